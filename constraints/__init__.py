@@ -1,0 +1,1 @@
+"""Whether a candidate may run, and by how much it misses."""

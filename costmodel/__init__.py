@@ -1,0 +1,1 @@
+"""What a candidate costs, in seconds and bytes."""

@@ -1,0 +1,19 @@
+"""Number formats of weights and caches."""
+
+from typing import Literal
+
+WeightDtype = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4"]
+KvDtype = Literal["bf16", "fp8", "fp4"]
+MathDtype = Literal["bf16", "fp8", "fp4"]
+
+# Scales included: one FP32 per 128 × 128 block (FP8), one byte per 16 (NVFP4) or 32 (MXFP4), two per 32 (INT4).
+WEIGHT_BYTES: dict[WeightDtype, float] = {
+    "bf16": 2.0,
+    "fp8": 1 + 4 / 16384,
+    "nvfp4": 0.5625,
+    "mxfp4": 0.53125,
+    "int4": 0.5625,
+}
+KV_BYTES: dict[KvDtype, float] = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5625}
+# An activation on the wire, with its scales.
+WIRE_BYTES: dict[MathDtype, float] = {"bf16": 2.0, "fp8": 1.03125, "fp4": 0.5625}

@@ -1,0 +1,20 @@
+"""The two ways in which a request fails, and the wording that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The input is wrong. The message names the cause and the fix."""
+
+
+class Infeasible(Exception):
+    """The input is valid, but nothing meets the limits."""
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> InputError:
+    """The error for a name that is not among the valid ones, with the nearest one if any is near."""
+    names = list(valid)
+    near = difflib.get_close_matches(name.lower(), names, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return InputError(f"unknown {what} {name!r}.{hint} Valid: {', '.join(names)}.")

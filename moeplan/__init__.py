@@ -1,0 +1,1 @@
+"""Plans how to serve large Mixture-of-Experts models."""

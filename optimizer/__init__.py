@@ -1,0 +1,1 @@
+"""What to choose: instances, their numbers, and the placement of experts."""

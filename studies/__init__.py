@@ -1,0 +1,1 @@
+"""Questions that take many runs of the optimizer or the cost model."""
