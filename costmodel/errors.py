@@ -12,6 +12,10 @@ class Infeasible(Exception):
     """The input is valid, but nothing meets the limits."""
 
 
+class InputWarning(UserWarning):
+    """The input was read, but a part of it was dropped or something was assumed."""
+
+
 def unknown(what: str, name: str, valid: Iterable[str]) -> InputError:
     """The error for a name that is not among the valid ones, with the nearest one if any is near."""
     names = list(valid)

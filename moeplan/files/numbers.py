@@ -1,0 +1,68 @@
+"""Reads the numbers in a table's cells, whichever country's spreadsheet wrote them."""
+
+from collections.abc import Collection, Mapping
+
+import polars as pl
+
+_BLANKS = ["na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—"]
+# A number as it is written where the decimal mark is a point, and where it is a comma.
+_STYLES = {
+    mark: rf"^[+-]?(([1-9][0-9]{{0,2}}([{group}][0-9]{{2,3}})*[{group}][0-9]{{3}}|[0-9]+)([{mark}][0-9]*)?"
+    rf"|[{mark}][0-9]+)(e[+-]?[0-9]+)?$"
+    for mark, group in [(".", ", '"), (",", ". '")]
+}
+
+
+def parse_numbers(
+    columns: Mapping[str, pl.Series], whole: Collection[str], delimiter: str
+) -> dict[str, tuple[pl.Series, pl.Series]]:
+    """Each column's values, and what is wrong with each cell. Both are null for a blank.
+
+    `1,234` and `1.234` can be read in two ways. The file's other numbers settle which; failing that, the
+    columns in `whole` do, since their numbers have no fraction. Otherwise such a cell is a fault.
+    """
+    readings = {name: _both_readings(cells) for name, cells in columns.items()}
+    point, comma = pl.col("point"), pl.col("comma")
+
+    def marks(names: Collection[str], is_point: pl.Expr, is_comma: pl.Expr) -> set[str]:
+        tests = {".": is_point.any(), ",": is_comma.any()}
+        return {mark for mark, test in tests.items() for name in names if readings[name].select(test).item()}
+
+    seen = marks(readings, point.is_not_null() & comma.is_null(), comma.is_not_null() & point.is_null())
+    if not seen and delimiter == ",":  # a file with commas between its cells has points in its numbers
+        seen = marks(readings, (point != comma) & pl.col("text").str.contains(".", literal=True), pl.lit(False))
+    seen = seen or marks(whole, (point % 1 == 0) & (comma % 1 != 0), (comma % 1 == 0) & (point % 1 != 0))
+    mark = seen.pop() if len(seen) == 1 else None
+    return {name: _settle(table, mark, name in whole) for name, table in readings.items()}
+
+
+def _both_readings(cells: pl.Series) -> pl.DataFrame:
+    """Columns `text`, `point` and `comma`: each cell, and its value under either decimal mark."""
+    plain = cells.cast(pl.Int64, strict=False)
+    if plain.null_count() == cells.null_count():  # the usual case, and much quicker
+        return pl.DataFrame({"text": cells, "point": plain.cast(pl.Float64), "comma": plain.cast(pl.Float64)})
+    tidy = pl.col("tidy")
+
+    def reading(mark: str) -> pl.Expr:
+        digits = tidy.str.replace_all(rf"[^0-9e+\-{mark}]", "").str.replace(",", ".", literal=True)
+        return pl.when(tidy.str.contains(_STYLES[mark])).then(digits.cast(pl.Float64, strict=False))
+
+    tidied = cells.str.to_lowercase().str.replace_all(r"[\s_]", " ").str.replace_many(["−", "’"], ["-", "'"])
+    return pl.DataFrame({"text": cells, "tidy": tidied.str.strip_prefix("'")}).select(
+        pl.when(~tidy.is_in(_BLANKS)).then("text"), point=reading("."), comma=reading(",")
+    )
+
+
+def _settle(readings: pl.DataFrame, mark: str | None, whole: bool) -> tuple[pl.Series, pl.Series]:
+    text, point, comma = pl.col("text"), pl.col("point"), pl.col("comma")
+    value = pl.coalesce(comma, point) if mark == "," else pl.coalesce(point, comma)
+    fault = (
+        pl.when(text.is_not_null() & ~value.is_finite().fill_null(False))
+        .then(pl.lit("which is not a number. Write digits only, without a unit."))
+        .when((point != comma) & (mark is None))
+        .then(pl.lit("which may be a decimal or have a thousands separator. Drop the separator, or add a decimal."))
+        .when((value % 1 != 0) & whole)
+        .then(pl.lit("which is not a whole number. Round it, or drop its thousands separator."))
+    )
+    result = readings.select(value=pl.when(fault.is_null()).then(value), fault=fault)
+    return result["value"], result["fault"]

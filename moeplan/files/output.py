@@ -1,0 +1,114 @@
+"""Writes a command's files so that the output folder holds all of the old ones or all of the new."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from costmodel.errors import InputError
+from moeplan.files.text import read_json
+
+MANIFEST = ".moeplan-files.json"  # which command wrote each file, and a digest of what it wrote
+
+
+def write_files(out: Path, command: str, files: Mapping[str, str | bytes], inputs: Iterable[Path] = ()) -> None:
+    """Write `files` under `out`, and remove those that `command` wrote earlier and nobody has changed since.
+
+    Names may hold subfolders, and `*.sh` are executable. One of `inputs` is never removed; before it is
+    replaced it is kept beside the new file, as `plan.previous.json`.
+    """
+    contents = {name: data.encode(errors="replace") if isinstance(data, str) else data for name, data in files.items()}
+    try:
+        _check_targets(out, contents)
+        protected = {path.resolve() for path in inputs}
+        manifest = _read_manifest(out)
+        earlier = {name for name, entry in manifest.items() if entry.get("command") == command} - contents.keys()
+        stale = [name for name in earlier if _is_unchanged(out, name, manifest[name].get("sha256"))]
+        stale = [name for name in stale if (out / name).resolve() not in protected]
+
+        manifest = {name: entry for name, entry in manifest.items() if name not in earlier}
+        manifest |= {name: {"command": command, "sha256": _digest(data)} for name, data in contents.items()}
+        for name in [name for name in contents if (out / name).resolve() in protected and (out / name).exists()]:
+            if (old := (out / name).read_bytes()) != contents[name]:
+                contents = {_free_name(out, name): old} | contents
+        contents[MANIFEST] = json.dumps({"format_version": 1, "files": manifest}, indent=1).encode()
+        _swap(out, contents, stale)
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {out}: {error.strerror or error}. Earlier output is untouched. "
+            "Free some space, or choose another folder with --out."
+        ) from None
+
+
+def _check_targets(out: Path, names: Iterable[str]) -> None:
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file. Give --out a folder.")
+    for name in names:
+        if not _is_inside(out, name):
+            raise InputError(f"{out / name} would lie outside {out}. Choose another folder with --out.")
+        if (out / name).is_dir():
+            raise InputError(f"{out / name} is a folder, where a file must go. Move it, or choose another --out.")
+
+
+def _is_inside(out: Path, name: str) -> bool:
+    return ".." not in Path(name).parts and (out / name).parent.resolve().is_relative_to(out.resolve())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _is_unchanged(out: Path, name: str, digest: str | None) -> bool:
+    path = out / name
+    return path.is_file() and not path.is_symlink() and _is_inside(out, name) and _digest(path.read_bytes()) == digest
+
+
+def _read_manifest(out: Path) -> dict[str, dict[str, str]]:
+    """A missing or damaged manifest lists nothing, so that nothing is removed."""
+    try:
+        return {name: dict(entry) for name, entry in read_json(out / MANIFEST)["files"].items()}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return {}
+
+
+def _free_name(out: Path, name: str) -> str:
+    path = Path(name)
+    names = (path.with_stem(f"{path.stem}.previous{f'-{n}' if n > 1 else ''}") for n in count(1))
+    return str(next(kept for kept in names if not (out / kept).exists()))
+
+
+def _swap(out: Path, contents: Mapping[str, bytes], stale: Iterable[str]) -> None:
+    """Stage every file, then rename them into place; undo the renames if one fails or is interrupted."""
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out, prefix=".staging-") as staging:
+        names = [*contents, *stale]
+        new = {name: Path(staging, f"{index}.new") for index, name in enumerate(contents)}
+        old = {name: Path(staging, f"{index}.old") for index, name in enumerate(names) if (out / name).exists()}
+        for name, path in new.items():
+            path.touch(0o777 if name.endswith(".sh") else 0o666)  # less the user's umask
+            path.write_bytes(contents[name])
+        for name, path in old.items():
+            shutil.copy2(out / name, path, follow_symlinks=False)
+        try:
+            for name in names:
+                if name in new:
+                    (out / name).parent.mkdir(parents=True, exist_ok=True)
+                    new[name].replace(out / name)
+                else:
+                    (out / name).unlink()
+        except BaseException:
+            for name in names:
+                with suppress(OSError):
+                    if name in old:
+                        old[name].replace(out / name)
+                    else:
+                        (out / name).unlink()
+            raise
+        finally:
+            for folder in sorted({folder for name in names for folder in Path(name).parents[:-1]}, reverse=True):
+                with suppress(OSError):  # goes only if it is empty
+                    (out / folder).rmdir()

@@ -1,0 +1,226 @@
+"""Opens users' files. Every reader starts here, so encodings, limits and syntax errors are handled once."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from costmodel.errors import InputError
+from costmodel.limits import MAX_FILE_BYTES, MAX_NESTING
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+# Without a mark, the zero bytes among the first four give a wide encoding away.
+_ZERO_BYTES = {(1, 2, 3): "utf-32-le", (0, 1, 2): "utf-32-be", (1, 3): "utf-16-le", (0, 2): "utf-16-be"}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\x1f\x8b": "compressed. Unpack it with gunzip",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
+}
+_SPACE = re.compile(r"\s*")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file in it.")
+        if path.stat().st_size <= MAX_FILE_BYTES:
+            data = bytearray()
+            with path.open("rb") as file:  # in pieces, since a pipe does not tell its size
+                while len(data) <= MAX_FILE_BYTES and (piece := file.read(2**20)):
+                    data += piece
+            if len(data) <= MAX_FILE_BYTES:
+                return bytes(data)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from None
+    raise InputError(f"{path} is past the limit of {MAX_FILE_BYTES / 2**20:,.0f} MiB. Use a part of it.")
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with plain newlines and no byte-order mark."""
+    data = read_bytes(path)
+    for magic, what in _NOT_TEXT.items():
+        if data.startswith(magic):
+            raise InputError(f"{path} is {what}.")
+    text = _decode(data)
+    if text is None or "\0" in text:
+        raise InputError(f"{path} is not text, or is damaged. Save it as UTF-8.")
+    text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.removesuffix("\x1a")  # DOS's end of file
+    if not text or text.isspace():
+        raise InputError(f"{path} is empty.")
+    return text
+
+
+def _decode(data: bytes) -> str | None:
+    zeros = tuple(index for index, byte in enumerate(data[:4]) if not byte)
+    declared = next((name for mark, name in _MARKS.items() if data.startswith(mark)), _ZERO_BYTES.get(zeros))
+    for encoding in [declared] if declared else ["utf-8", "cp1252"]:
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    return None
+
+
+def read_json(path: Path) -> Any:
+    """The one JSON document in a file."""
+    documents = _json_documents(read_text(path), path)
+    _, document = next(documents)
+    for line, _ in documents:
+        raise InputError(f"{path}, line {line}: a second JSON document starts here. Keep one in the file.")
+    return document
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object of a file with its line. Objects may come one to a line, indented, or in one array."""
+    return json_objects(read_text(path), path)
+
+
+def json_objects(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """As `read_json_lines`, for text that is already read. The objects of an array share its first line."""
+    for line, document in _json_documents(text, path):
+        for item in document if isinstance(document, list) else [document]:
+            if not isinstance(item, dict):
+                raise InputError(f"{path}, line {line}: expected a JSON object in braces, found {item!r:.40}.")
+            yield line, item
+
+
+def _json_documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        table = dict(pairs)
+        if len(table) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise _repeated(key, f"{path}, in the document that starts on line {line}")
+        return table
+
+    decoder = json.JSONDecoder(object_pairs_hook=unique)
+    start, end, line = 0, 0, 1
+    with _parsing(path, "JSON"):
+        while (space := _SPACE.match(text, end)) and space.end() < len(text):
+            line += text.count("\n", start, space.end())
+            start = space.end()
+            try:
+                document, end = decoder.raw_decode(text, start)
+            except json.JSONDecodeError as error:
+                raise InputError(f"{path}, line {error.lineno}: not valid JSON. {_json_fault(error)}") from None
+            if text.count("[", start, end) + text.count("{", start, end) > MAX_NESTING:
+                _check_nesting(document, path)
+            yield line, document
+
+
+def _json_fault(error: json.JSONDecodeError) -> str:
+    rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+    if not rest:
+        return "It ends too early; was the file cut short?"
+    if rest.startswith(("//", "/*", "#")):
+        return f"JSON has no comments; remove {rest!r}."
+    if rest[0] in "]}" and error.doc[: error.pos].rstrip().endswith(","):
+        return f"Remove the comma before {rest[0]!r}."
+    return f"{error.msg.removesuffix(' at')} at {rest!r}."
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    with _parsing(path, "TOML"):
+        try:
+            document = tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            at = re.search(r"at line (\d+)", str(error))
+            line = text.split("\n")[int(at[1]) - 1] if at else text.rstrip().rpartition("\n")[2]
+            raise InputError(
+                f"{path} is not valid TOML: {error}, in {line.strip()!r:.80}. "
+                'Give each key once, as key = 1.5 or key = "text".'
+            ) from None
+    _check_nesting(document, path)
+    return document
+
+
+def read_yaml(path: Path) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            seen = set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode):
+                    if key.value in seen:
+                        raise _repeated(key.value, f"{path}, line {key.start_mark.line + 1}")
+                    seen.add(key.value)
+            return super().construct_mapping(node, deep)
+
+    text = read_text(path)
+    with _parsing(path, "YAML"):
+        try:
+            document = yaml.load(text, Loader)
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
+        except yaml.YAMLError as error:
+            raise InputError(f"{path} is not valid YAML: {error}") from None
+    _check_nesting(document, path)
+    return document
+
+
+@contextmanager
+def _parsing(path: Path, language: str) -> Iterator[None]:
+    """Catches what parsers raise besides their syntax errors, as for a number of a thousand digits."""
+    try:
+        yield
+    except RecursionError:
+        raise _too_deep(path) from None
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{path} is not valid {language}: {error}") from None
+
+
+def _check_nesting(document: Any, path: Path) -> None:
+    level = [document]
+    for _ in range(MAX_NESTING + 1):
+        containers = {id(item): item for item in level if isinstance(item, dict | list)}  # YAML aliases count once
+        if not containers:
+            return
+        level = [child for item in containers.values() for child in (item.values() if isinstance(item, dict) else item)]
+    raise _too_deep(path)
+
+
+def _too_deep(path: Path) -> InputError:
+    return InputError(f"{path} is nested past the limit of {MAX_NESTING} levels. Is it the right file?")
+
+
+def _repeated(key: str, where: str) -> InputError:
+    return InputError(f"{where}: the key {key!r} appears twice. Keep one.")
+
+
+def fold(name: str) -> str:
+    """A name without its letter case, spacing and punctuation: `Request tokens` equals `requestTokens`."""
+    return re.sub(r"[\W_]+", "", name).lower()
+
+
+def fold_keys(table: Any, where: object, known: Iterable[str] = ()) -> dict[str, Any]:
+    """The top level of `table`, each key spelled as in `known`, or else in lower case with underscores."""
+    if not isinstance(table, Mapping):
+        raise InputError(f"{where}: expected keys with values, found {table!r:.40}.")
+    spellings = {fold(name): name for name in known}
+    folded = {}
+    for key, value in table.items():
+        name = spellings.get(fold(str(key))) or re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", str(key).strip()).lower()
+        if name in folded:
+            raise _repeated(name, where)
+        folded[name] = value
+    return folded
