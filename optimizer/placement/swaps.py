@@ -1,0 +1,108 @@
+"""Local search: pairs of GPUs trade one replica each, in all layers at once.
+
+A trade is taken when it lowers the sum of squared GPU loads over all windows. With one window that lowers the busier
+GPU of the two; with several it brings together experts that peak at different times.
+"""
+
+import numpy as np
+
+from optimizer.placement.dispatch import replicas, siblings, slot_loads
+from optimizer.placement.topology import Floats, Ints, Topology
+
+_OFFERED = 16  # slots of a GPU that one round looks at
+_LEAST_GAIN = 1e-13
+PINNED, IN_NODE, ANYWHERE = range(3)
+
+
+def reach(slots: Ints, topology: Topology) -> Ints:
+    """How far each replica may move without changing any share or leaving its group's node: [layer, slot]."""
+    if topology.shares_evenly:
+        return np.full(slots.shape, IN_NODE if topology.node_limited else ANYWHERE)
+    count, on_node = replicas(slots), siblings(slots, topology.nodes)[0]
+    return np.select([count == 1, (on_node == 1) | (on_node == count)], [ANYWHERE, IN_NODE], PINNED)
+
+
+def swap(
+    loads: Floats, slots: Ints, topology: Topology, rounds: int, rng: np.random.Generator, heat: float = 0
+) -> Ints:
+    """The placement after so many rounds of trades: [layer, slot]."""
+    if topology.gpus in (1, slots.shape[1]):
+        return slots
+    market = _Market(loads, slots, topology, rng)
+    for turn in range(rounds):
+        if len(loads) > 1:
+            market.trade_in_pairs(
+                rng.random((len(slots), topology.gpus)), turn, heat * max(0, 1 - 1.25 * turn / rounds)
+            )
+        elif turn % 3 == 2:
+            market.relieve_busiest()
+        else:
+            load = market.load[0].reshape(len(slots), -1)
+            market.trade_in_pairs(load, turn, 0)
+    return market.expert.T.reshape(slots.shape)
+
+
+class _Market:
+    """The replicas on every GPU. The last axis runs over the GPUs of all layers, which keeps numpy's loops long."""
+
+    def __init__(self, loads: Floats, slots: Ints, topology: Topology, rng: np.random.Generator) -> None:
+        self.topology, self.rng = topology, rng
+        self.layers = len(slots)
+        every_gpu = self.layers * topology.gpus
+        self.expert = slots.reshape(every_gpu, -1).T.copy()  # [slot, gpu]
+        self.reach = reach(slots, topology).reshape(every_gpu, -1).T.copy()
+        self.size = slot_loads(loads, slots, topology).reshape(len(loads), every_gpu, -1).transpose(0, 2, 1).copy()
+        self.load = self.size.sum(axis=1)  # [window, gpu]
+
+    def trade_in_pairs(self, key: Floats, turn: int, heat: float) -> None:
+        """Pair the GPUs that rank high by `key` with those that rank low, and let every pair make its best trade."""
+        topology = self.topology
+        local = topology.node_limited or (not topology.shares_evenly and turn % 2 == 1)
+        width = topology.gpus_per_node if local else topology.gpus
+        ranked = np.argsort(key.reshape(-1, width), axis=1) + np.arange(0, key.size, width)[:, None]
+        half = width // 2
+        partner = np.arange(half) if turn < 2 else self.rng.permutation(half)
+        a, b = ranked[:, ::-1][:, :half].ravel(), ranked[:, partner].ravel()
+        gain, i, j = self._best_trades(a, b)
+        good = gain > _LEAST_GAIN - (heat * self.rng.exponential(size=len(gain)) if heat else 0)
+        self._trade(a[good], i[good], b[good], j[good])
+
+    def relieve_busiest(self) -> None:
+        """The busiest GPU of each layer makes its best trade with any other."""
+        gpus = self.topology.gpus
+        first = np.arange(self.layers) * gpus
+        busiest = self.load[0].reshape(-1, gpus).argmax(axis=1) + first
+        gain, i, j = self._best_trades(np.repeat(busiest, gpus), np.arange(self.layers * gpus))
+        best = gain.reshape(-1, gpus).argmax(axis=1) + first
+        good = gain[best] > _LEAST_GAIN
+        self._trade(busiest[good], i[best[good]], best[good], j[best[good]])
+
+    def _best_trades(self, a: Ints, b: Ints) -> tuple[Floats, Ints, Ints]:
+        """For each pair of GPUs: half the fall in squared load, and the slots to trade."""
+        slots = len(self.expert)
+        offered = np.arange(slots) if slots <= _OFFERED else self.rng.permutation(slots)[:_OFFERED]
+        sizes = self.size if slots <= _OFFERED else self.size[:, offered]
+        gives, takes = sizes.take(a, axis=2), sizes.take(b, axis=2)
+        gap = (self.load.take(a, axis=1) - self.load.take(b, axis=1))[:, None]
+        # Moving d = gives - takes from a to b gains d × (gap - d); multiplied out, only one term needs both slots.
+        gain = np.einsum("wip,wjp->ijp", 2 * gives, takes)
+        gain += np.where(self._may_move(offered, a, b), (gives * (gap - gives)).sum(axis=0), -np.inf)[:, None]
+        gain -= np.where(self._may_move(offered, b, a), (takes * (gap + takes)).sum(axis=0), np.inf)
+        gain = gain.reshape(len(offered) ** 2, -1)
+        best = gain.argmax(axis=0)
+        return gain[best, np.arange(len(a))], offered[best // len(offered)], offered[best % len(offered)]
+
+    def _may_move(self, offered: Ints, source: Ints, target: Ints) -> Ints:
+        topology = self.topology
+        allowed = (self.expert[offered].take(source, axis=1)[:, None] != self.expert.take(target, axis=1)).all(axis=1)
+        if topology.node_limited or not topology.shares_evenly:
+            same_node = source // topology.gpus_per_node == target // topology.gpus_per_node
+            allowed &= self.reach[offered].take(source, axis=1) >= np.where(same_node, IN_NODE, ANYWHERE)
+        return allowed
+
+    def _trade(self, a: Ints, i: Ints, b: Ints, j: Ints) -> None:
+        moved = self.size[:, i, a] - self.size[:, j, b]
+        self.load[:, a] -= moved
+        self.load[:, b] += moved
+        for table in (self.expert, self.reach, self.size):
+            table[..., i, a], table[..., j, b] = table[..., j, b], table[..., i, a]
