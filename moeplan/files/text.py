@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 import tomllib
 from collections import Counter
@@ -32,10 +33,17 @@ _NOT_TEXT = {
 _SPACE = re.compile(r"\s*")
 
 
+def named_path(text: str) -> Path | None:
+    """The path that an option names, or None if it holds a bare name that is no file, such as a misspelt preset."""
+    if not (os.path.lexists(text) or re.search(r"[/\\]|\.(json|toml)$", text, re.IGNORECASE)):
+        return None
+    return Path(text).expanduser() if text.startswith("~/") else Path(text)
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a file in it.")
+            raise InputError(f"{path} is a folder. Name the file to read.")
         if path.stat().st_size <= MAX_FILE_BYTES:
             data = bytearray()
             with path.open("rb") as file:  # in pieces, since a pipe does not tell its size

@@ -1,0 +1,85 @@
+"""Finds the model that a user names: a preset, a config.json or its folder, or a Hugging Face id."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from costmodel import catalog
+from costmodel.errors import InputError, unknown
+from costmodel.hf_config import model_from_config
+from costmodel.model import Model
+from moeplan.files.text import fold_keys, named_path, read_json
+
+CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"
+_HF_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SECTIONS = {"text_config", "quantization_config", "quantization", "config_groups", "weights", "kv_cache_scheme"}
+
+
+def resolve_model(text: str) -> Model:
+    """A preset wins over a folder of the same name; `./name` means the folder."""
+    text = text.strip()
+    if catalog.find("models", text):
+        return catalog.model(text)
+    if _HF_ID.fullmatch(text) and not text.lower().endswith(".json") and not os.path.lexists(text):
+        return _download(text)
+    if path := named_path(text):
+        return read_model(path)
+    error = unknown("model", text, catalog.names("models"))
+    raise InputError(f"{error} Or give a config.json, its folder, or a Hugging Face id such as owner/name.")
+
+
+def read_model(path: Path) -> Model:
+    """The model in a config.json or its folder, named after the folder."""
+    config = path / CONFIG if os.path.lexists(path / CONFIG) else path
+    document, quant = _read(config), config.with_name(QUANT_CONFIG)
+    name = config.parent.resolve().name or config.stem
+    return model_from_config(document, name, _read(quant) if quant.exists() else None, str(config))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return _fold_sections(read_json(path), path)
+
+
+def _fold_sections(table: Any, path: Path, all_are_sections: bool = False) -> dict[str, Any]:
+    """Folds the letter case of keys, except where they are the names of modules."""
+    return {
+        key: _fold_sections(value, path, key == "config_groups")
+        if isinstance(value, dict) and (all_are_sections or key in _SECTIONS)
+        else value
+        for key, value in fold_keys(table, path).items()
+    }
+
+
+def _download(hf_id: str) -> Model:
+    config = _fetch(hf_id, CONFIG)
+    if config is None:
+        raise InputError(f"{hf_id} on Hugging Face has no {CONFIG}. Name the repository of the original checkpoint.")
+    quant = _fetch(hf_id, QUANT_CONFIG)
+    model = model_from_config(_read(config), hf_id.partition("/")[2], _read(quant) if quant else None, hf_id)
+    return model.replace(hf_ids=(hf_id,))
+
+
+def _fetch(hf_id: str, filename: str) -> Path | None:
+    """The file, or None if the repository is known to lack it."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(hf_id, filename, etag_timeout=5))
+    except errors.LocalEntryNotFoundError:
+        if huggingface_hub.try_to_load_from_cache(hf_id, filename) is not None:  # an earlier run found it missing
+            return None
+        why = "Hugging Face cannot be reached"
+    except errors.EntryNotFoundError:
+        return None
+    except errors.GatedRepoError:
+        why = "the repository is gated; accept its terms and set HF_TOKEN"
+    except errors.RepositoryNotFoundError:
+        why = "Hugging Face has no such public repository (a private one needs HF_TOKEN)"
+    except Exception as error:  # the transport's errors differ between releases of huggingface_hub
+        why = str(error).partition("\n")[0] or type(error).__name__
+    raise InputError(
+        f"{hf_id!r} is no preset or local path, and its {filename} could not be downloaded: {why}. "
+        f"Give a local config.json, or a preset: {', '.join(catalog.names('models'))}."
+    )
