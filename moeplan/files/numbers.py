@@ -4,7 +4,9 @@ from collections.abc import Collection, Mapping
 
 import polars as pl
 
-_BLANKS = ["na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—"]
+from moeplan.files.text import BLANKS
+
+_FLAGS = {"1": 1.0, "true": 1.0, "yes": 1.0, "y": 1.0, "0": 0.0, "false": 0.0, "no": 0.0, "n": 0.0}
 # A number as it is written where the decimal mark is a point, and where it is a comma.
 _STYLES = {
     mark: rf"^[+-]?(([1-9][0-9]{{0,2}}([{group}][0-9]{{2,3}})*[{group}][0-9]{{3}}|[0-9]+)([{mark}][0-9]*)?"
@@ -36,6 +38,14 @@ def parse_numbers(
     return {name: _settle(table, mark, name in whole) for name, table in readings.items()}
 
 
+def parse_flags(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """As `parse_numbers`, for one column of yes (1) or no (0)."""
+    words = cells.str.to_lowercase().str.replace(r"[.,]0*$", "")
+    values = words.replace_strict(_FLAGS, default=None, return_dtype=pl.Float64)
+    unreadable = values.is_null() & ~words.is_in(BLANKS)
+    return values, pl.select(pl.when(unreadable).then(pl.lit("which is neither yes nor no. Write 1 or 0."))).to_series()
+
+
 def _both_readings(cells: pl.Series) -> pl.DataFrame:
     """Columns `text`, `point` and `comma`: each cell, and its value under either decimal mark."""
     plain = cells.cast(pl.Int64, strict=False)
@@ -49,7 +59,7 @@ def _both_readings(cells: pl.Series) -> pl.DataFrame:
 
     tidied = cells.str.to_lowercase().str.replace_all(r"[\s_]", " ").str.replace_many(["−", "’"], ["-", "'"])
     return pl.DataFrame({"text": cells, "tidy": tidied.str.strip_prefix("'")}).select(
-        pl.when(~tidy.is_in(_BLANKS)).then("text"), point=reading("."), comma=reading(",")
+        pl.when(~tidy.is_in(BLANKS)).then("text"), point=reading("."), comma=reading(",")
     )
 
 

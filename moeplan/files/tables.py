@@ -41,11 +41,17 @@ class Table:
     frame: pl.DataFrame
     lines: pl.Series  # where each row starts
     faults: pl.Series  # per row: null, or a message that names the place, the value and the fix
+    ignored: list[str]  # the header's other names
 
-    def check(self) -> None:
-        """Raise the first fault."""
+    def check(self, required: Iterable[str] = ()) -> None:
+        """Raise the first fault, or the first gap in a `required` column."""
         if len(faults := self.faults.drop_nulls()):
             raise InputError(faults[0])
+        for name in required:
+            if name not in self.frame:
+                raise InputError(f"{self.path}: the column {name!r} is missing. Add it to the header.")
+            for line in self.lines.filter(self.frame[name].is_null()).head(1):
+                raise InputError(f"{self.path}, line {line}: {name} is blank. Fill it in, or remove the row.")
 
 
 class Grid(NamedTuple):
@@ -60,18 +66,19 @@ def read_table(
     numbers: Collection[str] = (),
     whole: Collection[str] = (),
     *,
+    flags: Collection[str] = (),
     content: str | None = None,
 ) -> Table:
-    """The columns named in `text` (String), `numbers` and `whole` (both Float64) that the file has.
+    """The columns named in `text` (String), `numbers`, `whole` and `flags` (Float64) that the file has.
 
     `content` is the file's text, where the caller has read it already.
     """
     import polars as pl
 
-    from moeplan.files.numbers import parse_numbers
+    from moeplan.files.numbers import parse_flags, parse_numbers
 
     content, delimiters = _take_sep_line(content or read_text(path))
-    known = {fold(name): name for name in (*text, *numbers, *whole)}
+    known = {fold(name): name for name in (*text, *numbers, *whole, *flags)}
     delimiter, header = _find_header(content, delimiters, known, path)
     positions: dict[str, int] = {}
     for position, cell in enumerate(header.cells):
@@ -80,16 +87,17 @@ def read_table(
 
     rows = (r for r in _rows(content, delimiter, path) if r.line > header.line and r.cells != header.cells)
     cells, lines, widths = _columns(rows, positions, path)
-    parsed = parse_numbers(
-        {name: cells[name] for name in positions if name not in text}, positions.keys() & set(whole), delimiter
-    )
+    numeric = {name: cells[name] for name in positions if name in numbers or name in whole}
+    parsed = parse_numbers(numeric, numeric.keys() & set(whole), delimiter)
+    parsed |= {name: parse_flags(cells[name]) for name in positions if name in flags}
     too_wide = f"the row has more cells than the header's {len(header.cells)}. Quote cells that hold {delimiter!r}."
     fault = pl.coalesce(
         pl.when(widths > len(header.cells)).then(pl.lit(too_wide)),
         *(pl.lit(f"{name} is '") + cells[name].str.head(40) + "', " + why for name, (_, why) in parsed.items()),
     )
     faults = pl.select(pl.lit(f"{path}, line ") + lines.cast(pl.String) + ": " + fault).to_series()
-    return Table(path, cells.with_columns(**{name: values for name, (values, _) in parsed.items()}), lines, faults)
+    frame = cells.with_columns(**{name: values for name, (values, _) in parsed.items()})
+    return Table(path, frame, lines, faults, [cell for cell in header.cells if cell and fold(cell) not in known])
 
 
 def read_grid(path: Path, whole: bool = False) -> Grid:

@@ -8,11 +8,14 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from costmodel.errors import InputError
 from costmodel.limits import MAX_FILE_BYTES, MAX_NESTING
+
+BLANKS = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—")  # what people write for nothing
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -94,18 +97,18 @@ def read_json(path: Path) -> Any:
     return document
 
 
-def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object of a file with its line. Objects may come one to a line, indented, or in one array."""
-    return json_objects(read_text(path), path)
+def read_json_lines(path: Path, content: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object of a file, with its place for messages. Objects come one to a line, indented, or in an array.
 
-
-def json_objects(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """As `read_json_lines`, for text that is already read. The objects of an array share its first line."""
-    for line, document in _json_documents(text, path):
-        for item in document if isinstance(document, list) else [document]:
+    `content` is the file's text, where the caller has read it already.
+    """
+    for line, document in _json_documents(content or read_text(path), path):
+        is_array = isinstance(document, list)
+        for number, item in enumerate(document if is_array else [document], 1):
+            place = f"{path}, item {number} of the array on line {line}" if is_array else f"{path}, line {line}"
             if not isinstance(item, dict):
-                raise InputError(f"{path}, line {line}: expected a JSON object in braces, found {item!r:.40}.")
-            yield line, item
+                raise InputError(f"{place}: expected a JSON object in braces, found {item!r:.40}.")
+            yield place, item
 
 
 def _json_documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
@@ -215,6 +218,7 @@ def _repeated(key: str, where: str) -> InputError:
     return InputError(f"{where}: the key {key!r} appears twice. Keep one.")
 
 
+@lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     """A name without its letter case, spacing and punctuation: `Request tokens` equals `requestTokens`."""
     return re.sub(r"[\W_]+", "", name).lower()

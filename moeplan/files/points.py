@@ -1,0 +1,51 @@
+"""Reads points: a table with one serving instance to a row, and what was measured on it."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from costmodel.errors import InputWarning
+from moeplan.files.tables import read_table
+from moeplan.files.text import BLANKS
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_FREE_TEXT = ("id", "group", "model", "gpu", "source", "notes")
+_KEYWORDS = ("engine", "phase", "expert_dtype", "kv_dtype", "combine_dtype")
+_COUNTS = (
+    "gpus",
+    "ep",
+    "attention_tp",
+    "redundant_experts",
+    "microbatches",
+    "draft_tokens",
+    "comm_sms",
+    "shared_expert_gpus",
+)
+_MEANS = ("accept_length", "batch_per_gpu", "tokens_per_gpu", "input_len", "output_len", "context")
+_MEASURED = ("tok_s_per_gpu", "tpot_ms", "ttft_ms")
+_FLAGS = ("balanced",)
+
+TEXT_COLUMNS = (*_FREE_TEXT, *_KEYWORDS)
+NUMERIC_COLUMNS = (*_COUNTS, *_MEANS, *_FLAGS, *_MEASURED)
+
+
+def read_points(path: Path) -> pl.DataFrame:
+    """Every known column, null where the file says nothing; then `error`, set where a row has an unreadable cell."""
+    import polars as pl
+
+    table = read_table(path, TEXT_COLUMNS, (*_MEANS, *_MEASURED), _COUNTS, flags=_FLAGS)
+    schema = dict.fromkeys(TEXT_COLUMNS, pl.String()) | dict.fromkeys(NUMERIC_COLUMNS, pl.Float64())
+    missing = [name for name in schema if name not in table.frame]
+    for name in table.ignored:
+        for near in difflib.get_close_matches(name.lower(), missing, n=1, cutoff=0.8):
+            warnings.warn(f"{path}: ignored the column {name!r}. Did you mean {near!r}?", InputWarning, stacklevel=2)
+    return (
+        table.frame.with_columns(pl.lit(None, schema[name]).alias(name) for name in missing)
+        .with_columns(pl.col(_KEYWORDS).str.to_lowercase().replace(dict.fromkeys(BLANKS)))
+        .select(*schema, error=table.faults)
+    )
