@@ -11,6 +11,7 @@ from optimizer.placement.topology import Floats, Ints, Topology
 
 _OFFERED = 16  # slots of a GPU that one round looks at
 _LEAST_GAIN = 1e-13
+_HEAT = 3e-4  # in squared mean GPU loads
 PINNED, IN_NODE, ANYWHERE = range(3)
 
 
@@ -23,22 +24,20 @@ def reach(slots: Ints, topology: Topology) -> Ints:
 
 
 def swap(
-    loads: Floats, slots: Ints, topology: Topology, rounds: int, rng: np.random.Generator, heat: float = 0
+    loads: Floats, slots: Ints, topology: Topology, rounds: int, rng: np.random.Generator, anneal: bool = False
 ) -> Ints:
-    """The placement after so many rounds of trades: [layer, slot]."""
-    if topology.gpus in (1, slots.shape[1]):
+    """The placement after so many rounds of trades: [layer, slot]. Annealing also takes small losses at first."""
+    if not rounds or topology.gpus in (1, slots.shape[1]):
         return slots
     market = _Market(loads, slots, topology, rng)
     for turn in range(rounds):
         if len(loads) > 1:
-            market.trade_in_pairs(
-                rng.random((len(slots), topology.gpus)), turn, heat * max(0, 1 - 1.25 * turn / rounds)
-            )
+            heat = anneal * _HEAT * max(0, 1 - 1.25 * turn / rounds)
+            market.trade_in_pairs(rng.random(market.load.shape[1]), turn, heat)
         elif turn % 3 == 2:
             market.relieve_busiest()
         else:
-            load = market.load[0].reshape(len(slots), -1)
-            market.trade_in_pairs(load, turn, 0)
+            market.trade_in_pairs(market.load[0], turn, 0)
     return market.expert.T.reshape(slots.shape)
 
 

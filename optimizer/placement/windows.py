@@ -37,6 +37,11 @@ def merged(loads: Floats) -> Floats:
     return np.add.reduceat(loads, starts) * (MAX_WINDOWS / windows)
 
 
+def condensed(loads: Floats) -> Floats:
+    """Counts with their windows merged once, for a caller that will try many topologies on them."""
+    return merged(normalised(loads, 1))
+
+
 def cautious(loads: Floats) -> Floats:
     """One load per expert that allows for its swings: [window, layer, expert] -> [layer, expert]."""
     return loads[0] if len(loads) == 1 else loads.mean(axis=0) + loads.std(axis=0) / 2

@@ -1,0 +1,147 @@
+"""moeplan place"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from costmodel.errors import InputError
+from moeplan.cli.common import json_option, out_option, progress_bar, seed_option, table, warn
+
+if TYPE_CHECKING:
+    from moeplan.files.loads import Loads
+    from moeplan.files.placements import Running
+    from moeplan.placing import Placement
+
+_FORMATS = ["sglang", "trtllm", "vllm-ascend", "vllm-ascend-legacy"]
+_BY_DECODER_LAYER = ["sglang", "trtllm"]
+_MOVES_SHOWN = 5
+
+
+@click.command("place")
+@click.argument("files", metavar="LOADS...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--gpus", type=int, help="GPUs that the experts are spread over.  [required, unless --from states it]")
+@click.option("--redundant", type=int, help="Extra slots per layer.  [default: the fewest that divide evenly]")
+@click.option("--nodes", type=int, help="Nodes that the GPUs are in; --groups and nearest dispatch need it.")
+@click.option("--groups", type=int, help="Keep each of so many routing groups, with its replicas, on one node.")
+@click.option(
+    "--dispatch",
+    type=click.Choice(["even", "nearest"], case_sensitive=False),
+    help="How the engine shares tokens among replicas; SGLang uses nearest.  [default: even]",
+)
+@click.option(
+    "--time-limit",
+    type=float,
+    metavar="SECONDS",
+    help="Solver effort over all layers, in deterministic work; 0 skips it.  [default: 0.04 a layer, at least 1]",
+)
+@click.option("--from", "start", type=click.Path(path_type=Path), help="A running placement, ours or an engine's.")
+@click.option("--max-moves", type=int, help="With --from, the most new experts to load per layer.")
+@click.option("--format", type=click.Choice(_FORMATS, case_sensitive=False), help="Also write this engine's file.")
+@click.option("--model", help="A preset, Hugging Face id or config.json; gives dense layers and an expert's size.")
+@click.option("--draft-layers", type=click.IntRange(0), default=0, help="MTP layers that the engine will run.")
+@seed_option
+@out_option
+@json_option
+def command(
+    files: tuple[Path, ...],
+    start: Path | None,
+    format: str | None,
+    model: str | None,
+    draft_layers: int,
+    out: Path,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Place experts on GPUs, from recorded loads.
+
+    LOADS are SGLang's recorder .pt or JSON, TensorRT-LLM's statistics folder, .npy or CSV, as [layer, expert] or
+    [window, layer, expert]. Each further file adds windows, and one placement stays balanced on all of them.
+
+    \b
+    Examples:
+      moeplan place loads.npy --gpus 144 --redundant 32
+      moeplan place recorded.pt --gpus 32 --redundant 32 --nodes 4 --groups 8 --format sglang
+      moeplan place today.pt --from moeplan-out/placement.json --max-moves 8 --model deepseek-v3
+    """
+    from moeplan.files.loads import read_loads
+    from moeplan.files.models import resolve_model
+    from moeplan.files.output import write_files
+    from moeplan.files.placements import engine_placement, read_running
+    from moeplan.placing import place
+
+    loads = read_loads(files, None if model is None else resolve_model(model))
+    options = {name: value for name, value in options.items() if value is not None}
+    if start:
+        options = _continuing(read_running(start, loads), start, options)
+    if "gpus" not in options:
+        raise InputError("the number of GPUs is missing. Give --gpus.")
+    if format:
+        _check_layers(format, loads, draft_layers)
+    with progress_bar("Placing") as progress:
+        placement = place(loads, progress=progress, **options)
+
+    texts = {"placement.json": placement.to_json()}
+    if format:
+        texts.update([engine_placement(placement, format, loads.model, draft_layers)])
+    write_files(out, "place", texts, inputs=[*files, start] if start else files)
+    if format == "sglang" and "dispatch" not in options and placement.redundant and not placement.groups:
+        warn("SGLang sends tokens to the nearest replica. Across nodes, add --dispatch nearest and --nodes.")
+    if as_json:
+        click.echo(texts["placement.json"], nl=False)
+    else:
+        click.echo(_summary(placement, len(loads.counts)))
+        click.echo("\nWrote " + ", ".join(str(out / name) for name in texts))
+
+
+def _continuing(running: Running, path: Path, options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with what they leave open taken from the running placement."""
+    stated = running.ours.model_dump(include={"nodes", "groups", "dispatch"}) if running.ours else {}
+    if running.gpus is not None:
+        if options.get("gpus", running.gpus) != running.gpus:
+            raise InputError(
+                f"{path} is for {running.gpus} GPUs, not {options['gpus']}. "
+                "Leave --gpus out, or place afresh without --from."
+            )
+        stated["gpus"] = running.gpus
+    return stated | options | {"start": running.slots}
+
+
+def _check_layers(format: str, loads: Loads, draft_layers: int) -> None:
+    """An engine would load a file with shifted or missing layers, so say what is taken for granted."""
+    from costmodel import catalog
+
+    if loads.model and loads.model.mtp_layers and not draft_layers and format in ("trtllm", "vllm-ascend"):
+        warn(f"the file is for running without MTP. With it, add --draft-layers {loads.model.mtp_layers}.")
+    if loads.model or format not in _BY_DECODER_LAYER or loads.total_layers > len(loads.layers):
+        return
+    for preset in map(catalog.model, catalog.names("models")):
+        if preset.dense_layer_ids and (preset.moe_layers, preset.experts) == loads.counts.shape[1:]:
+            raise InputError(
+                f"the {format} format counts dense layers too, and these loads look like the MoE layers of "
+                f"{preset.name} without them. Give --model."
+            )
+    warn("the loads show no dense layers, so the file has none. If the model has some, give --model.")
+
+
+def _summary(placement: Placement, windows: int) -> str:
+    p = placement
+    rows = [
+        ("Loads", f"{len(p.layers)} MoE layers of {p.num_experts} experts, {windows:,} window{'s' * (windows > 1)}"),
+        ("Slots", f"{p.slots_per_gpu} on each of {p.gpus} GPUs, {p.redundant} redundant"),
+        ("Rules", f"{p.dispatch} dispatch, " + (f"{p.groups} groups on {p.nodes} nodes" if p.groups else "global")),
+        ("Imbalance", f"{p.imbalance:.4f}  (busiest GPU over the mean, on these loads)"),
+        ("Lower bound", f"{p.lower_bound:.4f}  (proven; the gap is {p.imbalance / p.lower_bound - 1:.2%})"),
+    ]
+    if p.moves is None:
+        return table(rows, left=2)
+    size = "; give --model for their bytes" if p.moved_bytes is None else f", {p.moved_bytes / 1e9:,.2f} GB"
+    rows += [("Before", f"{p.imbalance_before:.4f}"), ("Moves", f"{len(p.moves):,}{size}")]
+    shown = [(m.layer, m.gpu, m.slot, m.old_expert, m.new_expert) for m in p.moves[:_MOVES_SHOWN]]
+    parts = [table(rows, left=2)]
+    if shown:
+        rest = f"\n... placement.json lists all {len(p.moves):,}" if len(p.moves) > len(shown) else ""
+        parts.append(table([("Layer", "GPU", "Slot", "Old expert", "New expert"), *shown], left=0) + rest)
+    return "\n\n".join(parts)

@@ -1,0 +1,66 @@
+"""From a running placement to a better one, copying few experts' weights."""
+
+import numpy as np
+
+from costmodel.errors import Infeasible
+from optimizer.placement.bounds import layer_bounds
+from optimizer.placement.descent import descend, without_second_copies
+from optimizer.placement.layer import TOLERANCE, Layer, MoveLimit, holdings
+from optimizer.placement.search import Packing, Progress, percent, prepared, solve
+from optimizer.placement.solver import refine
+from optimizer.placement.topology import Floats, Ints, Topology
+from optimizer.placement.validity import second_copies
+
+_SHARPNESS = 5
+
+
+def rebalance(
+    loads: Floats,
+    running: Ints,
+    topology: Topology,
+    max_moves: int,
+    *,
+    time_limit: float,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> Packing:
+    """The best placement found that differs from `running`, [layer, slot], in at most `max_moves` slots per layer.
+
+    `running` may hold an expert twice on a GPU, as EPLB's placements do; the first moves go to mending that.
+    """
+    windows, report = prepared(loads, topology), percent(progress)
+    max_moves = min(max_moves, running.shape[1])
+    if (needed := int(second_copies(running, topology).sum(axis=1).max())) > max_moves:
+        raise Infeasible(
+            f"the running placement holds experts twice on a GPU, and mending its worst layer takes {needed} "
+            f"move{'s' * (needed > 1)}. Give --max-moves {needed} or more."
+        )
+    # With moves to spare a fresh placement may be in reach, and only that can take a group to another node.
+    fresh = solve(loads, topology, time_limit=0, seed=seed).slots if 2 * max_moves > running.shape[1] else None
+
+    layers = []
+    for row, bound in enumerate(layer_bounds(windows, topology)):
+        limit, rng = MoveLimit(running[row], max_moves), np.random.default_rng([seed, row])
+        valid = without_second_copies(Layer(windows[:, row], running[row], bound, topology, rng, limit))
+        layer = Layer(windows[:, row], valid, bound, topology, rng, limit)
+        descend(layer, valid, limit.steps, _SHARPNESS)
+        if fresh is not None:
+            in_reach = layer.copies()[layer.gpu_of, fresh[row]].sum() <= max_moves
+            if in_reach and layer.peak_of(fresh[row]) < layer.peak * (1 - 10 * TOLERANCE):
+                layer.offer(fresh[row])
+        layers.append(layer)
+        report((row + 1) / len(running) / 2)
+    refine(layers, time_limit if max_moves else 0, lambda share: report((1 + share) / 2))
+    report(1)
+    slots = np.array([_aligned(layer, before) for layer, before in zip(layers, running, strict=True)])
+    return Packing.scored(loads, slots, np.array([layer.bound for layer in layers]), topology)
+
+
+def _aligned(layer: Layer, running: Ints) -> Ints:
+    """The layer's placement, ordered within each GPU so that an expert that stays on it keeps its slot."""
+    gpu, topology = layer.gpu_of, layer.topology
+    stays = holdings(layer.slots, topology.gpus, layer.experts)[gpu, running]
+    stays &= second_copies(running[None], topology)[0] == 0
+    slots = running.copy()
+    slots[~stays] = layer.slots[layer.copies()[gpu, layer.slots] == 1]
+    return slots
