@@ -1,0 +1,100 @@
+import json
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+from huggingface_hub import errors
+
+from costmodel import catalog
+from costmodel.errors import InputError
+from moeplan.files.models import resolve_model
+
+CONFIG = {
+    "model_type": "mixtral",
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 32,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "vocab_size": 100,
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "tiny").mkdir()
+    (tmp_path / "tiny/config.json").write_text(json.dumps(CONFIG))
+    return tmp_path / "tiny"
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch):
+    """Stands in for Hugging Face: maps a file's name to its path, or to the error that fetching it raises."""
+    files = {}
+
+    def download(repo_id, filename, **options):
+        found = files.get(filename, errors.EntryNotFoundError("no such file"))
+        if isinstance(found, Exception):
+            raise found
+        return str(found)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args: None)
+    return files
+
+
+@pytest.mark.parametrize("name", catalog.names("models"))
+def test_every_name_of_a_preset_finds_it_offline(name):
+    preset = catalog.model(name)
+    assert {resolve_model(text) for text in (name.upper(), *preset.aliases, *preset.hf_ids)} == {preset}
+
+
+def test_an_id_has_its_checkpoints_precision():
+    ids = "Qwen/Qwen3-235B-A22B", "Qwen/Qwen3-235B-A22B-FP8", "zai-org/GLM-5", "zai-org/GLM-5-FP8"
+    assert [resolve_model(hf_id).precision.experts for hf_id in ids] == ["bf16", "fp8", "bf16", "fp8"]
+
+
+def test_a_config_or_its_folder(folder):
+    model = resolve_model(str(folder))
+    assert (model.name, model.experts, model.hf_ids) == ("tiny", 8, ())
+    shouted = {"Text_Config": {key.upper(): value for key, value in CONFIG.items()}}
+    (folder / "config.json").write_text(json.dumps(shouted), "utf-16")
+    assert resolve_model(str(folder / "config.json")) == model
+
+
+def test_the_quantization_file_counts_locally_and_on_the_hub(folder, hub):
+    hub["config.json"] = folder / "config.json"
+    model = resolve_model("us/Tiny")
+    assert (model.name, model.hf_ids, model.precision.experts) == ("Tiny", ("us/Tiny",), "bf16")
+    hub["hf_quant_config.json"] = folder / "hf_quant_config.json"
+    hub["hf_quant_config.json"].write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert resolve_model("us/Tiny").precision.experts == resolve_model(str(folder)).precision.experts == "nvfp4"
+
+
+@pytest.mark.parametrize("filename", ["config.json", "hf_quant_config.json"])
+@pytest.mark.parametrize("error", [errors.LocalEntryNotFoundError("offline"), TimeoutError()])
+def test_a_failed_download_is_not_taken_for_a_missing_file(folder, hub, filename, error):
+    hub |= {"config.json": folder / "config.json", filename: error}
+    with pytest.raises(InputError, match=f"its {filename} could not be downloaded"):
+        resolve_model("us/tiny")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("kimi-k25", "Did you mean 'kimi-k2.5'.*glm-5"), ("no/config.json", "does not exist"), ("a/b", "no config.json")],
+)
+def test_unknown_names(text, cause):
+    with pytest.raises(InputError, match=cause):
+        resolve_model(text)
+
+
+def test_presets_and_output_need_no_slow_import(tmp_path):
+    script = (
+        "import pathlib, sys; from moeplan.files import hardware, models, output;"
+        "models.resolve_model('glm-5'); hardware.resolve_gpu('h20'); output.write_files(pathlib.Path(), 'x', {});"
+        "assert not {'polars', 'yaml', 'huggingface_hub'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

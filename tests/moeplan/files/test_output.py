@@ -1,0 +1,86 @@
+import errno
+import hashlib
+import json
+import os
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from costmodel.errors import InputError
+from moeplan.files.output import MANIFEST, write_files
+
+
+def contents(out):
+    files = (path for path in out.rglob("*") if path.is_file() and path.name != MANIFEST)
+    return {path.relative_to(out).as_posix(): path.read_text() for path in files}
+
+
+def test_subfolders_and_scripts(tmp_path):
+    write_files(tmp_path, "export", {"launch/run.sh": "a", "b.json": b"b"})
+    assert contents(tmp_path) == {"launch/run.sh": "a", "b.json": "b"}
+    assert [os.access(tmp_path / name, os.X_OK) for name in ("launch/run.sh", "b.json")] == [True, False]
+
+
+def test_only_the_same_commands_unchanged_files_are_removed(tmp_path):
+    write_files(tmp_path, "optimize", {"old/stale": "1", "edited": "1", "input": "1"})
+    write_files(tmp_path, "place", {"other": "1"})
+    (tmp_path / "edited").write_text("mine")
+    write_files(tmp_path, "optimize", {"new": "2"}, inputs=[tmp_path / "input"])
+    assert contents(tmp_path) == {"edited": "mine", "input": "1", "other": "1", "new": "2"}
+    assert not (tmp_path / "old").exists()
+
+
+def test_every_replaced_input_is_kept(tmp_path):
+    for version in "1233":
+        write_files(tmp_path, "optimize", {"plan.json": version}, inputs=[tmp_path / "plan.json"])
+    assert contents(tmp_path) == {"plan.previous.json": "1", "plan.previous-2.json": "2", "plan.json": "3"}
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+@pytest.mark.parametrize("step", ["write_bytes", "replace"])
+@pytest.mark.parametrize("call", range(3))
+def test_a_failure_at_any_step_leaves_earlier_output_whole(tmp_path, monkeypatch, fault, step, call):
+    write_files(tmp_path, "optimize", {"a": "old", "stale": "old"})
+    before = contents(tmp_path), (tmp_path / MANIFEST).read_text()
+    real, calls = getattr(Path, step), count()
+
+    def failing(*args):
+        if next(calls) == call:
+            raise fault
+        return real(*args)
+
+    monkeypatch.setattr(Path, step, failing)
+    with pytest.raises(InputError if isinstance(fault, OSError) else KeyboardInterrupt):
+        write_files(tmp_path, "optimize", {"a": "new", "sub/b": "new"})
+    assert (contents(tmp_path), (tmp_path / MANIFEST).read_text()) == before
+
+
+def test_nothing_outside_the_folder_is_touched(tmp_path):
+    out, outside = tmp_path / "out", tmp_path / "outside"
+    out.mkdir()
+    outside.write_text("x")
+    (out / "link").symlink_to(tmp_path)
+    entry = {"command": "place", "sha256": hashlib.sha256(b"x").hexdigest()}
+    (out / MANIFEST).write_text(
+        json.dumps({"files": dict.fromkeys(["../outside", str(outside), "link/outside"], entry)})
+    )
+    write_files(out, "place", {"a": "1"})
+    with pytest.raises(InputError, match="outside"):
+        write_files(out, "place", {"link/outside": "y"})
+    assert outside.read_text() == "x"
+
+
+def test_a_damaged_manifest_removes_nothing(tmp_path):
+    write_files(tmp_path, "place", {"a": "1"})
+    (tmp_path / MANIFEST).write_text("[")
+    write_files(tmp_path, "place", {"b": "2"})
+    assert contents(tmp_path) == {"a": "1", "b": "2"}
+
+
+def test_something_in_the_way(tmp_path):
+    write_files(tmp_path, "place", {"sub/a": "1"})
+    with pytest.raises(InputError, match="is a file"):
+        write_files(tmp_path / "sub/a", "place", {"b": "2"})
+    with pytest.raises(InputError, match="is a folder"):
+        write_files(tmp_path, "place", {"sub": "2"})

@@ -1,0 +1,35 @@
+import polars as pl
+import pytest
+
+from costmodel.errors import InputWarning
+from moeplan.files.points import NUMERIC_COLUMNS, read_points
+
+
+@pytest.fixture
+def points(tmp_path):
+    def read(content):
+        (tmp_path / "points.csv").write_text(content)
+        return read_points(tmp_path / "points.csv")
+
+    return read
+
+
+def test_types_blanks_and_letter_case(points):
+    frame = points("ID;Model;Phase;KV dtype;Batch per GPU;EP;balanced;owner\n007;./My/Model;Decode;N/A;1,5;;TRUE;me")
+    said = {name: value for name, value in frame.row(0, named=True).items() if value is not None}
+    assert said == {"id": "007", "model": "./My/Model", "phase": "decode", "batch_per_gpu": 1.5, "balanced": 1}
+    assert set(frame.select(NUMERIC_COLUMNS).dtypes) == {pl.Float64}
+
+
+def test_a_bad_row_does_not_stop_the_rest(points):
+    frame = points("id,gpus,balanced\na,eight,0\nb,16,\nc,8,maybe")
+    assert frame["gpus"].to_list() == [None, 16, 8]
+    first, second, third = frame["error"]
+    assert "line 2: gpus is 'eight'" in first
+    assert second is None
+    assert "line 4: balanced is 'maybe'" in third
+
+
+def test_a_misspelt_column_is_reported(points):
+    with pytest.warns(InputWarning, match="Did you mean 'microbatches'"):
+        points("gpus,microbatch\n8,2")

@@ -1,0 +1,127 @@
+import csv
+import io
+from pathlib import Path
+
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from costmodel.errors import InputError
+from moeplan.files.tables import csv_text, read_grid, read_table
+
+
+def table(content):
+    return read_table(Path("t.csv"), ["name"], ["tpot_ms"], ["gpus"], content=content)
+
+
+@pytest.fixture
+def grid(tmp_path):
+    def read(content, **options):
+        (tmp_path / "g.csv").write_text(content)
+        return read_grid(tmp_path / "g.csv", **options).values.tolist()
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'name,gpus,tpot_ms\n"a, b",1024,2.5',
+        'Runs by name\n\n NAME , GPUs ,Tpot (ms),other\n,,,\n"a, b" ,"1,024",2.5,x\n\n',
+        "sep=;\nname;gpus;tpot_ms\na, b;1.024;2,5",
+        "tpotMs\tname\tgpus\n2,50\ta, b\t1\u202f024\n# checked\ntpotMs\tname\tgpus",
+        "name|gpus|tpot_ms|\na, b|1'024|25E-1|",
+    ],
+)
+def test_forms_of_one_table(content):
+    assert table(content).frame.to_dicts() == [{"name": "a, b", "gpus": 1024, "tpot_ms": 2.5}]
+
+
+@given(st.lists(st.integers(-(10**12), 10**12), min_size=1), st.sampled_from([",.", ".,", " ,", "'."]))
+def test_numbers_survive_any_countrys_spelling(cents, marks):
+    cells = [f"{value / 100:,.2f}".translate(str.maketrans(",.", marks)) for value in cents]
+    content = "name;tpot_ms\n" + "\n".join(f"x;{cell}" for cell in cells)
+    assert table(content).frame["tpot_ms"].to_list() == [value / 100 for value in cents]
+
+
+@pytest.mark.parametrize(
+    ("content", "value"),
+    [
+        ("name,tpot_ms\na,1.234", 1.234),
+        ("name;tpot_ms\na;1.234\nb;0.5", 1.234),
+        ("name;tpot_ms\na;1.234\nb;0,5", 1234),
+        ("gpus;tpot_ms\n1.024;1,234", 1.234),
+    ],
+)
+def test_the_rest_of_the_file_settles_a_doubtful_number(content, value):
+    assert table(content).frame["tpot_ms"][0] == value
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("name;tpot_ms\na;1.234", "line 2: tpot_ms is '1.234'.*thousands separator"),
+        ("name;tpot_ms\na;1,234\nb;0,5\nc;0.5", "line 2.*thousands separator"),
+        ('name,gpus\n"two\nlines",1\n\nb,eight', "line 5: gpus is 'eight'"),
+        ("name,tpot_ms\na,1e999", "not a number"),
+        ("name,gpus\na,2.5", "not a whole number"),
+        ("name,tpot_ms\na,2,5", "line 2.*more cells"),
+        ('name,gpus\n"a,1\nb,2', "line 2.*quoted"),
+        ("name,gpus,GPUs\na,1,2", "appears twice"),
+        ("a,b\n1,2", "no header"),
+        ("name,gpus\n", "no rows"),
+    ],
+)
+def test_faults_name_line_and_value(content, cause):
+    with pytest.raises(InputError, match=cause):
+        table(content).check()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "5,1200,7\n3,0,9",
+        "5 1200  7\n3 0 9",
+        "Loads, day 1\n\ne0;e1;e2\n5,0;1.200,0;7\n3;0;9",
+        ",ep_0,ep_1,ep_2\nlayer_0,5,1200,7\nlayer_1,3,0,9",
+        ",0,1,2\n0,5,1200,7\n1,3,0,9",
+        "Layer\te0\te1\te2\n3\t5\t1200\t7\n4\t3\t0\t9",
+        "a,5,1200,7\nb,3,0,9",
+    ],
+)
+def test_forms_of_one_grid(grid, content):
+    assert grid(content) == [[5, 1200, 7], [3, 0, 9]]
+
+
+def test_counts_have_no_decimals(grid):
+    assert grid("5;1.200\n3;0", whole=True) == [[5, 1200], [3, 0]]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("5,6,7\n5,6\n5,6,7", "line 2.*2 values where others have 3"),
+        ("5,6x,7\n5,6,7", "line 1: column 2 is '6x'"),
+        ("5,6,7\n5,nan,7", "line 2: column 2"),
+        ("5,,7\n5,6,7", "line 1: column 2"),
+        ("a,5,6\nb,5,6\nTotal,10,12", "Total"),
+        ("5;1.200\n3;0", "thousands separator"),
+        ("only,words", "no rows of numbers"),
+    ],
+)
+def test_grid_faults(grid, content, cause):
+    with pytest.raises(InputError, match=cause):
+        grid(content)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-x", "@SUM(A1)", " =1", "\t=1", "a;=1", "a\r=1"])
+def test_names_stay_text_in_a_spreadsheet(name, delimiter):
+    rows = csv.reader(io.StringIO(csv_text([{name: name}])), delimiter=delimiter)
+    assert not any(cell.strip().startswith(tuple("=+-@")) for row in rows for cell in row)
+
+
+def test_frames_and_rows_are_written_alike():
+    rows = [{"name": "a,b", "x": -1.5}, {"name": "h800", "x": None}]
+    assert csv_text(rows) == csv_text(pl.DataFrame(rows)) == 'name,x\n"a,b",-1.5\nh800,\n'

@@ -1,0 +1,81 @@
+import pytest
+
+from costmodel.errors import InputError
+from costmodel.limits import MAX_NESTING
+from moeplan.files import text
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content):
+        (tmp_path / "f").write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / "f"
+
+    return write
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le", "cp1252"])
+def test_encoding_and_newlines_do_not_matter(file, encoding, newline):
+    assert text.read_text(file(f"café €{newline}2".encode(encoding))) == "café €\n2"
+
+
+def test_missing_files_and_folders(tmp_path):
+    for path, cause in [(tmp_path / "no", "does not exist"), (tmp_path, "folder"), (tmp_path / ("x" * 999), "read")]:
+        with pytest.raises(InputError, match=cause):
+            text.read_bytes(path)
+
+
+def test_the_size_limit(file, monkeypatch):
+    monkeypatch.setattr(text, "MAX_FILE_BYTES", 4)
+    assert text.read_bytes(file("1234")) == b"1234"
+    with pytest.raises(InputError, match="limit"):
+        text.read_bytes(file("12345"))
+
+
+@pytest.mark.parametrize(
+    ("read", "content", "cause"),
+    [
+        (text.read_text, " \n", "empty"),
+        (text.read_text, b"PK\x03\x04...", "Save the sheet as CSV"),
+        (text.read_text, b"\x93NUMPY\x01\x00", "not text"),
+        (text.read_json, '{\n"a": 1,\n}', "line 3.*Remove the comma"),
+        (text.read_json, '{"a": [1', "cut short"),
+        (text.read_json, '{"a": 1, "a": 2}', "'a' appears twice"),
+        (text.read_json, "{}\n{}", "line 2.*second"),
+        (text.read_json, "9" * 5000, "not valid JSON"),
+        (text.read_toml, "a = 1\na = 2\n", "line 2.*a = 2"),
+        (text.read_yaml, "a: 1\na: 2", "line 2.*'a' appears twice"),
+        (text.read_yaml, "a: 1\nb: c: d", "line 2"),
+        (text.read_yaml, "&a [*a]", "nested"),
+    ],
+)
+def test_faults_are_named(file, read, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(file(content))
+
+
+@pytest.mark.parametrize(
+    ("read", "form"), [(text.read_json, '{"a": %s}'), (text.read_toml, "a = %s"), (text.read_yaml, "a: %s")]
+)
+def test_the_nesting_limit(file, read, form):
+    assert "a" in read(file(form % ("[" * (MAX_NESTING - 1) + "]" * (MAX_NESTING - 1))))
+    for depth in MAX_NESTING, 1100:
+        with pytest.raises(InputError, match="nested"):
+            read(file(form % ("[" * depth + "]" * depth)))
+
+
+@pytest.mark.parametrize(
+    ("content", "second"), [('{"a": 1}\n\n{\n"a": 2\n}\n', "line 3"), ('[{"a": 1}, {"a": 2}]', "item 2")]
+)
+def test_json_lines_know_their_place(file, content, second):
+    places, objects = zip(*text.read_json_lines(file(content)), strict=True)
+    assert objects == ({"a": 1}, {"a": 2})
+    assert second in places[1]
+
+
+def test_keys_fold_unless_two_become_one():
+    folded = text.fold_keys({"HiddenSize": 1, "TOP-K": 2, "nicgbs": 3}, "f", ["nic_gb_s"])
+    assert folded == {"hidden_size": 1, "top_k": 2, "nic_gb_s": 3}
+    with pytest.raises(InputError, match="twice"):
+        text.fold_keys({"a": 1, "A": 2}, "f")
