@@ -44,7 +44,7 @@ def read_gpu(path: Path) -> Gpu:
         fields["nic_latency_us"] = NIC_LATENCY_US[_choose(fields.pop("network"), "network", [*NIC_LATENCY_US], path)]
     if "kernels" in fields:
         fields["kernels"] = _choose(fields["kernels"], "kernels", catalog.names("kernels"), path)
-    return Gpu.parse(base | {"name": path.stem} | fields, str(path))
+    return Gpu.parse(base | fields | {"name": fields.get("name") or path.stem}, str(path))
 
 
 def _choose(value: object, key: str, valid: list[str], path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from costmodel.model import Model
 from moeplan.files.text import fold_keys, named_path, read_json
 
 CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"
+_TIMEOUT_S = 5
 _HF_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SECTIONS = {"text_config", "quantization_config", "quantization", "config_groups", "weights", "kv_cache_scheme"}
 
@@ -61,25 +63,40 @@ def _download(hf_id: str) -> Model:
 
 
 def _fetch(hf_id: str, filename: str) -> Path | None:
-    """The file, or None if the repository is known to lack it."""
-    import huggingface_hub
+    """The file, or None if the repository is known to lack it. Without a network, the cache answers."""
+    import huggingface_hub as hub
     from huggingface_hub import errors
 
     try:
-        return Path(huggingface_hub.hf_hub_download(hf_id, filename, etag_timeout=5))
-    except errors.LocalEntryNotFoundError:
-        if huggingface_hub.try_to_load_from_cache(hf_id, filename) is not None:  # an earlier run found it missing
+        if not _exists(hf_id, filename):
             return None
-        why = "Hugging Face cannot be reached"
-    except errors.EntryNotFoundError:
-        return None
+        return Path(hub.hf_hub_download(hf_id, filename, etag_timeout=_TIMEOUT_S))
     except errors.GatedRepoError:
         why = "the repository is gated; accept its terms and set HF_TOKEN"
     except errors.RepositoryNotFoundError:
         why = "Hugging Face has no such public repository (a private one needs HF_TOKEN)"
     except Exception as error:  # the transport's errors differ between releases of huggingface_hub
-        why = str(error).partition("\n")[0] or type(error).__name__
+        with suppress(errors.HFValidationError):
+            if (cached := hub.try_to_load_from_cache(hf_id, filename)) is not None:
+                return Path(cached) if isinstance(cached, str) else None
+        why = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
     raise InputError(
         f"{hf_id!r} is no preset or local path, and its {filename} could not be downloaded: {why}. "
         f"Give a local config.json, or a preset: {', '.join(catalog.names('models'))}."
     )
+
+
+def _exists(hf_id: str, filename: str) -> bool:
+    """Asks once and briefly; where nothing answers, a download would retry for a minute."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(hf_id, filename), timeout=_TIMEOUT_S)
+    except errors.HfHubHTTPError as error:
+        if isinstance(error, errors.RepositoryNotFoundError) or error.response.status_code != 404:
+            raise
+        with suppress(OSError, errors.EntryNotFoundError):
+            hub.hf_hub_download(hf_id, filename)  # makes the cache remember the absence, for runs offline
+        return False
+    return True

@@ -57,7 +57,7 @@ def _both_readings(cells: pl.Series) -> pl.DataFrame:
         digits = tidy.str.replace_all(rf"[^0-9e+\-{mark}]", "").str.replace(",", ".", literal=True)
         return pl.when(tidy.str.contains(_STYLES[mark])).then(digits.cast(pl.Float64, strict=False))
 
-    tidied = cells.str.to_lowercase().str.replace_all(r"[\s_]", " ").str.replace_many(["−", "’"], ["-", "'"])
+    tidied = cells.str.normalize("NFKC").str.to_lowercase().str.replace_many(["−", "’", "_"], ["-", "'", " "])
     return pl.DataFrame({"text": cells, "tidy": tidied.str.strip_prefix("'")}).select(
         pl.when(~tidy.is_in(BLANKS)).then("text"), point=reading("."), comma=reading(",")
     )

@@ -14,8 +14,8 @@ from moeplan.files.text import BLANKS
 if TYPE_CHECKING:
     import polars as pl
 
-_FREE_TEXT = ("id", "group", "model", "gpu", "source", "notes")
-_KEYWORDS = ("engine", "phase", "expert_dtype", "kv_dtype", "combine_dtype")
+_FREE_TEXT = ("id", "model", "gpu", "source", "notes")
+_KEYWORDS = ("group", "engine", "phase", "expert_dtype", "kv_dtype", "combine_dtype")
 _COUNTS = (
     "gpus",
     "ep",
@@ -46,6 +46,12 @@ def read_points(path: Path) -> pl.DataFrame:
             warnings.warn(f"{path}: ignored the column {name!r}. Did you mean {near!r}?", InputWarning, stacklevel=2)
     return (
         table.frame.with_columns(pl.lit(None, schema[name]).alias(name) for name in missing)
-        .with_columns(pl.col(_KEYWORDS).str.to_lowercase().replace(dict.fromkeys(BLANKS)))
+        .with_columns(
+            pl.col(_KEYWORDS)
+            .str.normalize("NFKC")
+            .str.to_lowercase()
+            .str.strip_suffix(".")
+            .replace(dict.fromkeys(BLANKS))
+        )
         .select(*schema, error=table.faults)
     )

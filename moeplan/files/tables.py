@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from costmodel.errors import InputError
+from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_REQUESTS
-from moeplan.files.text import fold, read_text
+from moeplan.files.text import BLANKS, fold, read_text
 
 if TYPE_CHECKING:
     import numpy as np
@@ -51,7 +52,7 @@ class Table:
             if name not in self.frame:
                 raise InputError(f"{self.path}: the column {name!r} is missing. Add it to the header.")
             for line in self.lines.filter(self.frame[name].is_null()).head(1):
-                raise InputError(f"{self.path}, line {line}: {name} is blank. Fill it in, or remove the row.")
+                raise InputError(f"{self.path}, line {line}: {name} has no value. Fill it in, or remove the row.")
 
 
 class Grid(NamedTuple):
@@ -114,6 +115,9 @@ def read_grid(path: Path, whole: bool = False) -> Grid:
     delimiter = next((d for d in delimiters if 2 * sum(d in line for line in sample) >= len(sample)), ",")
     header, body = _split_grid(list(_rows(content, delimiter, path)), path)
     skip = int(_has_labels(header, body))
+    if header and all(len(row.cells) > 1 + skip and _is_remark(row.cells[-1]) for row in body):
+        warnings.warn(f"{path}: ignored the last column, which holds text.", InputWarning, stacklevel=2)
+        body = [_Row(row.line, row.cells[:-1]) for row in body]
     width = Counter(len(row.cells) for row in body).most_common(1)[0][0] - skip
     for row in body:
         if len(row.cells) - skip != width:
@@ -134,7 +138,7 @@ def read_grid(path: Path, whole: bool = False) -> Grid:
 
 def csv_text(table: pl.DataFrame | Iterable[Mapping[str, Any]]) -> str:
     """CSV of a frame, or of rows by column name. Text that a spreadsheet would run gets a leading apostrophe."""
-    if hasattr(table, "iter_rows"):
+    if hasattr(table, "iter_rows") and hasattr(table, "columns"):  # a frame, told without importing polars
         names, rows = list(table.columns), list(table.iter_rows(named=True))
     else:
         rows = list(table)
@@ -166,7 +170,7 @@ def _rows(content: str, delimiter: str, path: Path, strict: bool = True) -> Iter
     line = 1
     try:
         for raw in reader:
-            cells = [cell.strip() for cell in raw]
+            cells = list(map(str.strip, raw))
             while cells and not cells[-1]:
                 cells.pop()
             if cells and not (cells[0].startswith("#") and (len(cells) == 1 or cells[0].startswith("# "))):
@@ -235,6 +239,10 @@ def _split_grid(rows: list[_Row], path: Path) -> tuple[list[str], list[_Row]]:
 def _is_heading(cells: Sequence[str], width: int) -> bool:
     numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
     return numbers < len(cells) and 2 * numbers < width
+
+
+def _is_remark(cell: str) -> bool:
+    return cell[0].isalpha() and cell.lower() not in BLANKS and not _NUMBER.fullmatch(cell)
 
 
 def _has_labels(header: Sequence[str], body: Sequence[_Row]) -> bool:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import tomllib
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -72,6 +73,8 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not text, or is damaged. Save it as UTF-8.")
     text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     text = text.removesuffix("\x1a")  # DOS's end of file
+    if fenced := re.fullmatch(r"\s*```\w*(\n.*)```\s*", text, re.DOTALL):  # pasted from a chat or a README
+        text = fenced[1]
     if not text or text.isspace():
         raise InputError(f"{path} is empty.")
     return text
@@ -146,7 +149,7 @@ def _json_fault(error: json.JSONDecodeError) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # what copying from a web page leaves
     with _parsing(path, "TOML"):
         try:
             document = tomllib.loads(text)
@@ -214,14 +217,14 @@ def _too_deep(path: Path) -> InputError:
     return InputError(f"{path} is nested past the limit of {MAX_NESTING} levels. Is it the right file?")
 
 
-def _repeated(key: str, where: str) -> InputError:
+def _repeated(key: str, where: object) -> InputError:
     return InputError(f"{where}: the key {key!r} appears twice. Keep one.")
 
 
 @lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     """A name without its letter case, spacing and punctuation: `Request tokens` equals `requestTokens`."""
-    return re.sub(r"[\W_]+", "", name).lower()
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).lower()
 
 
 def fold_keys(table: Any, where: object, known: Iterable[str] = ()) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import polars as pl
 from costmodel.errors import InputError
 from moeplan.files.tables import Table
 
-# Cells are tidied first: every separator within a date becomes a space.
+# Every separator within a date is read as a space.
 _DATES = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%d %B %Y", "%B %d %Y", "%d %B %y")
 _CLOCKS = ("%H:%M:%S%.f", "%H:%M:%S%.f%#z", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p")
 _PARTS = r"^(?<date>.*?)[T ,]+(?<clock>\d{1,2}:.*)$"
@@ -15,7 +15,7 @@ def elapsed_seconds(table: Table, column: str) -> pl.Series:
     """Seconds since the earliest cell. A date such as 01/02/2024 is refused only if its two readings differ."""
     cells = table.frame[column]
     parts = cells.str.to_uppercase().str.extract_groups(_PARTS).struct.unnest()
-    dates = parts["date"].str.replace_all(r"[-/., ]+", " ")
+    dates = parts["date"]
     clocks = parts["clock"].str.replace(r" ?(UTC|GMT)$", "Z").str.replace_many([" ", ","], ["", "."])
 
     def fault(row: int, why: str) -> InputError:
@@ -41,5 +41,7 @@ def elapsed_seconds(table: Table, column: str) -> pl.Series:
 
 
 def _midnights_us(dates: pl.Series, form: str) -> pl.Series:
-    days = dates.str.to_date(form, strict=False)
-    return days.dt.epoch("us").set((days.dt.year() < 1900).fill_null(False), None)  # %Y also takes two digits
+    distinct = dates.unique()
+    days = distinct.str.replace_all(r"[-/., ]+", " ").str.to_date(form, strict=False)
+    fits = days.dt.year() >= 1900  # %Y also takes two digits
+    return dates.replace_strict(distinct.filter(fits), days.filter(fits).dt.epoch("us"), default=None)

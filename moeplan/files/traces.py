@@ -1,5 +1,6 @@
 """Reads request traces: Mooncake's JSON lines, and Azure's and BurstGPT's tables."""
 
+import re
 import warnings
 from pathlib import Path
 
@@ -33,7 +34,7 @@ class _MooncakeRequest(Record):
 def read_trace(path: Path) -> Trace:
     """The requests that succeeded, by arrival, the first at time zero. The content decides the format."""
     text = read_text(path)
-    is_json = text[:4096].lstrip("[ \t\n").startswith("{")
+    is_json = re.search(r"^[\[ \t]*\{", text[:4096], re.MULTILINE)
     arrival_s, input_len, output_len, blocks = _mooncake(path, text) if is_json else _table(path, text)
 
     order = np.argsort(arrival_s, kind="stable")

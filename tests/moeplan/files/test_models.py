@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -35,13 +36,15 @@ def hub(monkeypatch):
     """Stands in for Hugging Face: maps a file's name to its path, or to the error that fetching it raises."""
     files = {}
 
-    def download(repo_id, filename, **options):
-        found = files.get(filename, errors.EntryNotFoundError("no such file"))
+    def fetch(*where, **options):
+        response = Mock(status_code=404, headers={})
+        found = files.get(where[-1].rpartition("/")[2], errors.HfHubHTTPError("Not Found", response=response))
         if isinstance(found, Exception):
             raise found
         return str(found)
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", fetch)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args: None)
     return files
 
@@ -80,6 +83,13 @@ def test_a_failed_download_is_not_taken_for_a_missing_file(folder, hub, filename
     hub |= {"config.json": folder / "config.json", filename: error}
     with pytest.raises(InputError, match=f"its {filename} could not be downloaded"):
         resolve_model("us/tiny")
+
+
+def test_offline_the_cache_answers(folder, hub, monkeypatch):
+    hub |= dict.fromkeys(["config.json", "hf_quant_config.json"], ConnectionError())
+    cache = {"config.json": str(folder / "config.json"), "hf_quant_config.json": huggingface_hub._CACHED_NO_EXIST}
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda hf_id, filename: cache[filename])
+    assert resolve_model("us/tiny").experts == 8
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from costmodel.errors import InputError
+from costmodel.errors import InputError, InputWarning
 from moeplan.files.tables import csv_text, read_grid, read_table
 
 
@@ -92,6 +92,11 @@ def test_faults_name_line_and_value(content, cause):
 )
 def test_forms_of_one_grid(grid, content):
     assert grid(content) == [[5, 1200, 7], [3, 0, 9]]
+
+
+def test_a_column_of_remarks_is_dropped_with_a_warning(grid):
+    with pytest.warns(InputWarning, match="last column"):
+        assert grid("e0,e1,e2,note\n5,6,7,checked\n3,0,9,ok") == [[5, 6, 7], [3, 0, 9]]
 
 
 def test_counts_have_no_decimals(grid):

@@ -20,6 +20,10 @@ def test_encoding_and_newlines_do_not_matter(file, encoding, newline):
     assert text.read_text(file(f"café €{newline}2".encode(encoding))) == "café €\n2"
 
 
+def test_text_pasted_from_a_web_page(file):
+    assert text.read_toml(file("```toml\na =\N{NO-BREAK SPACE}1\n```\n")) == {"a": 1}
+
+
 def test_missing_files_and_folders(tmp_path):
     for path, cause in [(tmp_path / "no", "does not exist"), (tmp_path, "folder"), (tmp_path / ("x" * 999), "read")]:
         with pytest.raises(InputError, match=cause):
@@ -60,7 +64,7 @@ def test_faults_are_named(file, read, content, cause):
 )
 def test_the_nesting_limit(file, read, form):
     assert "a" in read(file(form % ("[" * (MAX_NESTING - 1) + "]" * (MAX_NESTING - 1))))
-    for depth in MAX_NESTING, 1100:
+    for depth in MAX_NESTING, 600:
         with pytest.raises(InputError, match="nested"):
             read(file(form % ("[" * depth + "]" * depth)))
 

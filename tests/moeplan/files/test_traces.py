@@ -67,7 +67,7 @@ def test_burstgpt_drops_failures_and_says_so(trace):
         (AZURE + "01/02/2024 10:00,1,1\n01/03/2024 10:00,1,1", "line 3.*day or its month"),
         (AZURE + "2024-01-01 10:00,1,1\n15:46.7,1,1", "line 3.*not a date"),
         (AZURE + "2024-01-01 10:00,-1,1", "line 2: ContextTokens is -1"),
-        (AZURE + "2024-01-01 10:00,1", "line 2: GeneratedTokens is blank"),
+        (AZURE + "2024-01-01 10:00,1", "line 2: GeneratedTokens has no value"),
         ("Timestamp,Request tokens\n1,2", "'Response tokens' is missing"),
         (BURSTGPT + "5,,ChatGPT,400,0,400", "no request"),
         (mooncake((0, 5, 5), (0, 10**12, 5)), "line 2: input_length"),
