@@ -54,7 +54,8 @@ def as_counts(value: Any, where: object) -> NDArray[np.float64]:
 
 def _check_lists(value: Any, where: object) -> None:
     """Every list is as long as the first at its depth, and holds numbers at the bottom."""
-    shape, first = [], value
+    shape: list[int] = []
+    first = value
     while isinstance(first, list | tuple | np.ndarray) and len(shape) <= len(_AXES):
         shape.append(len(first))
         first = first[0] if len(first) else None
@@ -100,7 +101,7 @@ def moe_loads(sources: Sequence[tuple[object, NDArray[np.float64]]], model: Mode
         loads = _join([(where, _without_dense(counts)) for where, counts in sources])
 
     names = ", ".join(str(where) for where, _ in sources)
-    used = loads.counts.any(axis=2)
+    used = loads.counts.sum(axis=2) > 0
     if not used.any():
         raise InputError(f"{names}: every count is 0. Record again while requests are running.")
     for row in np.flatnonzero(~used.any(axis=0))[:1]:

@@ -82,7 +82,10 @@ def _read_npy(path: Path) -> NDArray[Any]:
 
 def _read_csv(path: Path) -> NDArray[np.float64]:
     """One row per layer. Labels that hold a number, such as `layer_3`, give the order."""
-    grid = read_grid(path, whole=True)
+    try:
+        grid = read_grid(path, whole=True)  # counts, in which 1.234 has a thousands separator
+    except InputError:
+        grid = read_grid(path)  # rates or shares
     for row, column in np.argwhere(grid.values < 0)[:1]:
         raise InputError(
             f"{path}, line {grid.lines[row]}: the count of expert {column} is {grid.values[row, column]:g}. "

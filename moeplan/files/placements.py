@@ -90,6 +90,11 @@ def _select(rows: dict[int, Any], loads: Loads, path: Path) -> Ints:
     drafts = loads.model.mtp_layers if loads.model else MAX_LAYERS
     if len(rows) == len(loads.layers):
         chosen = sorted(rows)
+        if indexed and chosen not in (loads.layers, list(range(len(rows)))):
+            raise InputError(
+                f"{path} is for layers {chosen!s:.40}, but the loads' MoE layers are {loads.layers!s:.40}. "
+                "Check that both files are of one model."
+            )
     elif indexed and rows.keys() >= set(loads.layers) and max(rows) < loads.total_layers + drafts:
         chosen = loads.layers
     else:

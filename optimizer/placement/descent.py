@@ -6,7 +6,7 @@ no other share changed by more than an even split would make it; the best few ar
 
 import numpy as np
 
-from optimizer.placement.dispatch import gpu_loads, shares
+from optimizer.placement.dispatch import gpu_loads
 from optimizer.placement.layer import TOLERANCE, Layer, holdings
 from optimizer.placement.topology import Floats, Ints
 from optimizer.placement.validity import second_copies
@@ -52,7 +52,7 @@ class _Step:
         self.holds = holdings(slots, topology.gpus, layer.experts)
         self.on_node = holdings(slots, topology.nodes, layer.experts)
         self.count = np.bincount(slots, minlength=layer.experts)
-        self.size = layer.loads[:, slots] * shares(slots[None], topology)  # [window, slot]
+        self.size = layer.sizes(slots)  # [window, slot]
         self.load = self.size.reshape(len(self.size), topology.gpus, -1).sum(axis=2)  # [window, gpu]
         below = sharpness * (self.load - self.load.max(axis=1, keepdims=True))
         self.level = (below - np.log(np.exp(below).sum(axis=1, keepdims=True)))[:, self.gpu]  # log of its GPU's weight

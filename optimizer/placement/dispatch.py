@@ -17,15 +17,24 @@ def replicas(slots: Ints) -> Ints:
     return np.take_along_axis(tally(slots, int(slots.max()) + 1), slots, axis=1)
 
 
-def siblings(slots: Ints, parts: int) -> tuple[Ints, Ints]:
-    """With the slots cut into equal parts (nodes or GPUs): how many slots of its part hold each slot's expert, and
-    whether it is the first of them (1 or 0). Both are [layer, slot]."""
-    cut = slots.reshape(len(slots) * parts, -1)
-    keys = (cut + (int(slots.max()) + 1) * np.arange(len(cut))[:, None]).ravel()
-    _, first_at, kind, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    first = np.zeros(slots.size, dtype=np.int64)
-    first[first_at] = 1
-    return counts[kind].reshape(slots.shape), first.reshape(slots.shape)
+class Siblings:
+    """The slots that hold the same expert in the same part of a layer, such as on one node or one GPU."""
+
+    def __init__(self, slots: Ints, parts: int) -> None:
+        cut = slots.reshape(len(slots) * parts, -1)
+        width = cut.shape[1]
+        expert, position = np.divmod(np.sort(cut * width + np.arange(width)), width)
+        where = (position + width * np.arange(len(cut))[:, None]).ravel()
+        opens = (np.diff(expert, prepend=-1) != 0).ravel()
+        self._family = np.empty(slots.size, dtype=np.int64)
+        self._family[where] = np.cumsum(opens)
+        self.first = np.empty(slots.shape, dtype=bool)  # [layer, slot]
+        self.first.ravel()[where] = opens
+
+    def total(self, values: Ints | None = None) -> Ints:
+        """For each slot, the sum of `values` over it and its siblings; by default, their number."""
+        sums = np.bincount(self._family, None if values is None else values.ravel())
+        return sums[self._family].reshape(self.first.shape)
 
 
 def shares(slots: Ints, topology: Topology) -> Floats:
@@ -35,21 +44,12 @@ def shares(slots: Ints, topology: Topology) -> Floats:
     first on its node unless the node holds them all, else one dealt out evenly.
     """
     count = replicas(slots)
-    if topology.dispatch == "even":
+    if topology.dispatch == "even" or topology.redundant == 0:
         return 1 / count
-    on_node, first_on_node = siblings(slots, topology.nodes)
-    first_on_gpu = siblings(slots, topology.gpus)[1]
-    holders = _sum_over_siblings(first_on_gpu, slots, topology.nodes)
-    neighbours = first_on_node * (on_node < count) * (topology.gpus_per_node - holders)
-    own = first_on_gpu + neighbours
-    dealt = topology.gpus - _sum_over_siblings(own, slots, 1)
-    return (own + dealt / count) / topology.gpus
-
-
-def _sum_over_siblings(values: Floats | Ints, slots: Ints, parts: int) -> Floats:
-    cut = slots.reshape(len(slots) * parts, -1)
-    keys = (cut + (int(slots.max()) + 1) * np.arange(len(cut))[:, None]).ravel()
-    return np.bincount(keys, values.ravel())[keys].reshape(slots.shape).astype(np.float64, copy=False)
+    node, local = Siblings(slots, topology.nodes), Siblings(slots, topology.gpus).first.astype(np.int64)
+    senders = local + node.first * (node.total() < count) * (topology.gpus_per_node - node.total(local))
+    dealt = topology.gpus - Siblings(slots, 1).total(senders)
+    return (senders + dealt / count) / topology.gpus
 
 
 def slot_loads(loads: Floats, slots: Ints, topology: Topology) -> Floats:

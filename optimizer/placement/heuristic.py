@@ -55,7 +55,7 @@ def improve(
     """About `seconds` of local search, and a little even at 0. No layer gets worse."""
     windows, layers, experts = loads.shape
     per_gpu = topology.slots_per_gpu(experts)
-    swap_s = 2e-4 + layers * slots.shape[1] * (2 + min(per_gpu, 16)) * (2 + windows) * 2.5e-9
+    swap_s = 2e-4 + layers * slots.shape[1] * (2 + min(per_gpu, 12)) * (2 + windows) * 2.5e-9
     swaps = min(_MOST_SWAPS, 2 * _BATCH + int(seconds / swap_s))
     if windows > 1:
         return better(loads, slots, swap(loads, slots, topology, swaps, rng, anneal=swaps > 8 * _BATCH), topology)

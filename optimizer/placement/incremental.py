@@ -60,7 +60,7 @@ def _aligned(layer: Layer, running: Ints) -> Ints:
     """The layer's placement, ordered within each GPU so that an expert that stays on it keeps its slot."""
     gpu, topology = layer.gpu_of, layer.topology
     stays = holdings(layer.slots, topology.gpus, layer.experts)[gpu, running]
-    stays &= second_copies(running[None], topology)[0] == 0
+    stays &= ~second_copies(running[None], topology)[0]
     slots = running.copy()
     slots[~stays] = layer.slots[layer.copies()[gpu, layer.slots] == 1]
     return slots

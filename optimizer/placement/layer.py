@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from optimizer.placement.dispatch import peaks
-from optimizer.placement.topology import Floats, Ints, Topology
+from optimizer.placement.dispatch import peaks, slot_loads
+from optimizer.placement.topology import Flags, Floats, Ints, Topology
 
 TOLERANCE = 1e-4  # a layer this close to its bound is done
 
 
-def holdings(slots: Ints, gpus: int, experts: int) -> NDArray[np.bool_]:
+def holdings(slots: Ints, gpus: int, experts: int) -> Flags:
     """Whether each GPU holds each expert: [slot] -> [gpu, expert]."""
     held = np.zeros((gpus, experts), dtype=bool)
     np.put_along_axis(held, slots.reshape(gpus, -1), True, axis=1)
@@ -70,6 +69,10 @@ class Layer:
 
     def peak_of(self, slots: Ints) -> float:
         return float(peaks(self.loads[:, None], slots[None], self.topology)[0])
+
+    def sizes(self, slots: Ints) -> Floats:
+        """The load of each slot: [window, slot]."""
+        return slot_loads(self.loads[:, None], slots[None], self.topology)[:, 0]
 
     def offer(self, slots: Ints) -> None:
         """Keep this valid placement if it is better."""

@@ -15,7 +15,7 @@ def apportion(load: Floats, redundant: int, most: int) -> Ints:
     if redundant == 0:
         return np.ones(load.shape, dtype=np.int64)
     by_load = np.argsort(-load, axis=1, kind="stable")
-    rank, divisor = _claims(experts, redundant, most - 1)
+    rank, divisor = claims(experts, redundant, most - 1)
     quotients = np.take_along_axis(load, by_load, axis=1)[:, rank] / divisor
     granted = rank[np.argpartition(-quotients, redundant - 1, axis=1)[:, :redundant]]
     return 1 + tally(np.take_along_axis(by_load, granted, axis=1), experts)
@@ -23,12 +23,12 @@ def apportion(load: Floats, redundant: int, most: int) -> Ints:
 
 def heaviest_replica(descending: Floats, redundant: int) -> Floats:
     """The least that the heaviest replica can weigh, from sorted loads: [..., expert] -> [...]."""
-    rank, divisor = _claims(descending.shape[-1], redundant + 1, redundant + 1)
+    rank, divisor = claims(descending.shape[-1], redundant + 1, redundant + 1)
     return -np.partition(descending[..., rank] / -divisor, redundant, axis=-1)[..., redundant]
 
 
-def _claims(experts: int, seats: int, most: int) -> tuple[Ints, Ints]:
+def claims(experts: int, seats: int, most: int) -> tuple[Ints, Ints]:
     """The (rank, divisor) pairs that can be among the `seats` largest quotients: those with few ahead of them."""
-    claims = np.minimum(seats // np.arange(1, experts + 1), most)
-    rank = np.repeat(np.arange(experts), claims)
-    return rank, 1 + np.arange(len(rank)) - np.repeat(np.cumsum(claims) - claims, claims)
+    each = np.minimum(seats // np.arange(1, experts + 1), most)
+    rank = np.repeat(np.arange(experts), each)
+    return rank, 1 + np.arange(len(rank)) - np.repeat(np.cumsum(each) - each, each)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ Method = Callable[[Layer, float], float]  # works for about so many seconds, and
 
 _FIRST_TRY_S = 0.12
 _REPACK_S = 0.02
-_PATIENCE = 12  # tries in a row without a gain, after which a layer is left alone
+_PATIENCE = 8  # tries in a row without a gain, after which a layer is left alone
 _MOST_EXACT_CHOICES = 1_200
 _DESCENT_STEPS = 40
 
@@ -35,13 +36,25 @@ def refine(layers: Sequence[Layer], seconds: float, report: Callable[[float], No
 
 
 class _Job:
-    """Stays with a method while it gains, then turns to the next. A proof that ran out of time gets twice as much."""
+    """Stays with a method while it gains, then turns to the next. A try that ran out of time gets twice as much."""
 
     def __init__(self, layer: Layer) -> None:
+        from optimizer.placement import models
+
+        topology, windows = layer.topology, len(layer.loads)
+        per_gpu = topology.slots_per_gpu(layer.experts)
+        free = not topology.node_limited and layer.limit is None
+        suits: dict[Method, bool] = {  # those that also prove a bound come first
+            models.whole_layer: _is_small(layer),
+            models.paired_counts: free and per_gpu == 2 and windows == 1,
+            models.heaviest_replicas: free and per_gpu <= 2 and windows > 1 and topology.redundant > 0,
+            _polish: True,
+        }
         self.layer = layer
-        self.methods = _methods(layer)
+        self.methods = deque(method for method, suited in suits.items() if suited)
+        self.conclusive = (models.whole_layer, models.heaviest_replicas)  # once finished, they have nothing to add
         self.allowance_s = _FIRST_TRY_S
-        self.turn = self.misses = 0
+        self.misses = 0
 
     @property
     def open(self) -> bool:
@@ -49,27 +62,16 @@ class _Job:
 
     def attempt(self, seconds: float) -> float:
         gains = self.layer.gains
-        work = self.methods[self.turn % len(self.methods)](self.layer, seconds)
-        gained = self.layer.gains > gains
-        out_of_time = work > 0.9 * self.allowance_s
+        work = self.methods[0](self.layer, seconds)
+        self.misses = 0 if self.layer.gains > gains else self.misses + 1
+        out_of_time = work >= seconds
         if out_of_time:
-            self.allowance_s *= 2
-        self.misses = 0 if gained else self.misses + 1
-        self.turn += not gained
+            self.allowance_s = max(self.allowance_s, 2 * seconds)
+        if self.methods[0] in self.conclusive and not out_of_time:
+            self.methods.popleft()
+        elif self.misses:
+            self.methods.rotate(-1)
         return max(work, 1e-3)
-
-
-def _methods(layer: Layer) -> list[Method]:
-    from optimizer.placement import models
-
-    topology = layer.topology
-    methods: list[Method] = [lambda layer, seconds: models.repack(layer, min(seconds, _REPACK_S)), _wander]
-    paired = len(layer.slots) == 2 * topology.gpus and len(layer.loads) == 1
-    if paired and not topology.node_limited and layer.limit is None:
-        methods.insert(0, models.replica_counts)
-    if _is_small(layer):
-        methods.insert(0, models.whole_layer)
-    return methods
 
 
 def _is_small(layer: Layer) -> bool:
@@ -80,9 +82,10 @@ def _is_small(layer: Layer) -> bool:
     return sets * layer.experts <= _MOST_EXACT_CHOICES
 
 
-def _wander(layer: Layer, _seconds: float) -> float:
-    """A descent with a sharpness of its own. Under a limit on moves it starts over, to spend them another way."""
-    sharpness = 2 ** layer.rng.uniform(0.5, 4)
-    if layer.limit:
-        return descend(layer, layer.first, layer.limit.steps, sharpness)
-    return descend(layer, layer.slots, _DESCENT_STEPS, sharpness)
+def _polish(layer: Layer, _seconds: float) -> float:
+    """A descent with a sharpness of its own, then a repacking. Under a limit on moves the descent starts over."""
+    from optimizer.placement.models import repack
+
+    start, steps = (layer.first, layer.limit.steps) if layer.limit else (layer.slots, _DESCENT_STEPS)
+    work = descend(layer, start, steps, sharpness=2 ** layer.rng.uniform(0.5, 4))
+    return work + (repack(layer, _REPACK_S) if len(layer.slots) > layer.topology.gpus else 0)

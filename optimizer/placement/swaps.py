@@ -6,10 +6,10 @@ GPU of the two; with several it brings together experts that peak at different t
 
 import numpy as np
 
-from optimizer.placement.dispatch import replicas, siblings, slot_loads
-from optimizer.placement.topology import Floats, Ints, Topology
+from optimizer.placement.dispatch import Siblings, replicas, slot_loads
+from optimizer.placement.topology import Flags, Floats, Ints, Topology
 
-_OFFERED = 16  # slots of a GPU that one round looks at
+_OFFERED = 12  # slots of a GPU that one round looks at
 _LEAST_GAIN = 1e-13
 _HEAT = 3e-4  # in squared mean GPU loads
 PINNED, IN_NODE, ANYWHERE = range(3)
@@ -19,7 +19,7 @@ def reach(slots: Ints, topology: Topology) -> Ints:
     """How far each replica may move without changing any share or leaving its group's node: [layer, slot]."""
     if topology.shares_evenly:
         return np.full(slots.shape, IN_NODE if topology.node_limited else ANYWHERE)
-    count, on_node = replicas(slots), siblings(slots, topology.nodes)[0]
+    count, on_node = replicas(slots), Siblings(slots, topology.nodes).total()
     return np.select([count == 1, (on_node == 1) | (on_node == count)], [ANYWHERE, IN_NODE], PINNED)
 
 
@@ -91,7 +91,7 @@ class _Market:
         best = gain.argmax(axis=0)
         return gain[best, np.arange(len(a))], offered[best // len(offered)], offered[best % len(offered)]
 
-    def _may_move(self, offered: Ints, source: Ints, target: Ints) -> Ints:
+    def _may_move(self, offered: Ints, source: Ints, target: Ints) -> Flags:
         topology = self.topology
         allowed = (self.expert[offered].take(source, axis=1)[:, None] != self.expert.take(target, axis=1)).all(axis=1)
         if topology.node_limited or not topology.shares_evenly:

@@ -10,6 +10,7 @@ from costmodel.errors import InputError, unknown
 from costmodel.limits import MAX_INSTANCE_GPUS
 
 Dispatch = Literal["even", "nearest"]
+Flags = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 

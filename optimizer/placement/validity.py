@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from optimizer.placement.dispatch import siblings, tally
-from optimizer.placement.topology import Ints, Topology
+from optimizer.placement.dispatch import Siblings, tally
+from optimizer.placement.topology import Flags, Ints, Topology
 
 
-def second_copies(slots: Ints, topology: Topology) -> Ints:
-    """1 for a slot whose GPU already holds its expert: [layer, slot]."""
-    return 1 - siblings(slots, topology.gpus)[1]
+def second_copies(slots: Ints, topology: Topology) -> Flags:
+    """Whether an earlier slot of the same GPU holds the same expert: [layer, slot]."""
+    return ~Siblings(slots, topology.gpus).first
 
 
 def first_fault(slots: Ints, experts: int, topology: Topology, allow_twice: bool = False) -> tuple[int, str] | None:
