@@ -104,7 +104,7 @@ def read_table(
 def read_grid(path: Path, whole: bool = False) -> Grid:
     """A rectangle of finite numbers; a title, a header row and a column of labels are optional.
 
-    With `whole` the numbers are counts, which settles that `1,234` has a thousands separator.
+    Columns that the header numbers come in that order. With `whole` the numbers are counts, so `1,234` is 1234.
     """
     import polars as pl
 
@@ -114,10 +114,12 @@ def read_grid(path: Path, whole: bool = False) -> Grid:
     sample = [line for line in content.split("\n", _HEADER_LINES)[:_HEADER_LINES] if line.strip()]
     delimiter = next((d for d in delimiters if 2 * sum(d in line for line in sample) >= len(sample)), ",")
     header, body = _split_grid(list(_rows(content, delimiter, path)), path)
+    remarks = None
+    if header and all(len(row.cells) > 1 and _is_remark(row.cells[-1]) for row in body):
+        remarks, body = [row.cells[-1] for row in body], [_Row(line, cells[:-1]) for line, cells in body]
+        header = header[: len(body[0].cells)]
+        warnings.warn(f"{path}: the last column holds text, so it is not read as data.", InputWarning, stacklevel=2)
     skip = int(_has_labels(header, body))
-    if header and all(len(row.cells) > 1 + skip and _is_remark(row.cells[-1]) for row in body):
-        warnings.warn(f"{path}: ignored the last column, which holds text.", InputWarning, stacklevel=2)
-        body = [_Row(row.line, row.cells[:-1]) for row in body]
     width = Counter(len(row.cells) for row in body).most_common(1)[0][0] - skip
     for row in body:
         if len(row.cells) - skip != width:
@@ -132,8 +134,9 @@ def read_grid(path: Path, whole: bool = False) -> Grid:
         column = index % width + skip
         why = faults[index] or "which is not a number. Write 0 where there is nothing."
         raise InputError(f"{path}, line {line}: column {column + 1} is {row_cells[column]!r:.40}, {why}")
-    labels = [row.cells[0] for row in body] if skip else None
-    return Grid(values.to_numpy(writable=True).reshape(len(body), width), [row.line for row in body], labels)
+    labels = [row.cells[0] for row in body] if skip else remarks
+    grid = values.to_numpy().reshape(len(body), width)[:, _column_order(header[-width:], width)]
+    return Grid(grid, [row.line for row in body], labels)
 
 
 def csv_text(table: pl.DataFrame | Iterable[Mapping[str, Any]]) -> str:
@@ -239,6 +242,13 @@ def _split_grid(rows: list[_Row], path: Path) -> tuple[list[str], list[_Row]]:
 def _is_heading(cells: Sequence[str], width: int) -> bool:
     numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
     return numbers < len(cells) and 2 * numbers < width
+
+
+def _column_order(names: Sequence[str], width: int) -> list[int]:
+    """Positions by the number in each column's name, as in `ep_7`, if every one has its own; else as they come."""
+    numbers = [re.findall(r"\d{1,9}", name) for name in names]
+    positions = {int(found[0]): position for position, found in enumerate(numbers) if len(found) == 1}
+    return [positions[number] for number in sorted(positions)] if len(positions) == width else list(range(width))
 
 
 def _is_remark(cell: str) -> bool:

@@ -88,15 +88,17 @@ def test_faults_name_line_and_value(content, cause):
         ",0,1,2\n0,5,1200,7\n1,3,0,9",
         "Layer\te0\te1\te2\n3\t5\t1200\t7\n4\t3\t0\t9",
         "a,5,1200,7\nb,3,0,9",
+        "e2,e10,e1\n1200,7,5\n0,9,3",
     ],
 )
 def test_forms_of_one_grid(grid, content):
     assert grid(content) == [[5, 1200, 7], [3, 0, 9]]
 
 
-def test_a_column_of_remarks_is_dropped_with_a_warning(grid):
+@pytest.mark.parametrize("name", ["note", ""])
+def test_a_last_column_of_text_is_dropped_with_a_warning(grid, name):
     with pytest.warns(InputWarning, match="last column"):
-        assert grid("e0,e1,e2,note\n5,6,7,checked\n3,0,9,ok") == [[5, 6, 7], [3, 0, 9]]
+        assert grid(f"e0,e1,e2,{name}\n5,6,7,checked\n3,0,9,ok") == [[5, 6, 7], [3, 0, 9]]
 
 
 def test_counts_have_no_decimals(grid):
