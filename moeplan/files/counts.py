@@ -1,5 +1,6 @@
 """Checks token counts, wherever they came from, and lines them up with a model's MoE layers."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from costmodel.errors import InputError
+from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_EXPERTS, MAX_FILE_BYTES, MAX_LAYERS
 from costmodel.model import Model
 
@@ -149,4 +150,6 @@ def _model_rows(counts: NDArray[np.float64], model: Model, where: object) -> NDA
     for layer in model.dense_layer_ids:
         if layer < rows and counts[:, layer].any():
             raise InputError(f"{where}: layer {layer} has tokens, but it is dense in {model.name}. Check --model.")
+    if counts[:, model.layers :].any():
+        warnings.warn(f"{where}: the counts of the draft layers are left out.", InputWarning, stacklevel=2)
     return counts[:, model.moe_layer_ids]

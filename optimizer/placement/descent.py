@@ -14,6 +14,7 @@ from optimizer.placement.validity import second_copies
 _SOURCES, _GIVERS = 16, 64  # slots that a step looks at, to swap away and to give up
 _CHECKED, _CHECKED_UNEVEN = 4, 16  # steps of each kind that are scored
 _FREE_STEP = 0.3  # what a step that copies nothing new counts as
+_ROUNDING = 0.005  # what nearest dispatch may lose on a count that does not divide; smaller gaps keep their counts
 _SECONDS_PER_STEP = 8e-4  # for one window
 
 
@@ -90,6 +91,8 @@ class _Step:
         left = layer.most_moves - paid.sum()
         sources = np.argsort(-np.exp(self.level).sum(axis=0) * rng.uniform(0.7, 1, len(slots)))[:_SOURCES]
         givers = rng.permutation(np.flatnonzero(self.count[slots] > 1))[:_GIVERS]
+        if not layer.topology.shares_evenly and layer.gap < _ROUNDING:
+            givers = givers[:0]
 
         cost = copies[gpu[sources]][:, slots] + copies[:, slots[sources]][gpu].T - paid[sources, None] - paid
         i, j, swap_cost = self._shortlist(self.swaps(sources), cost, left)

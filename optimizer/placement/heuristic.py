@@ -7,7 +7,7 @@ from optimizer.placement.deal import deal
 from optimizer.placement.dispatch import peaks
 from optimizer.placement.layer import TOLERANCE
 from optimizer.placement.pairs import recount
-from optimizer.placement.replicas import apportion
+from optimizer.placement.replicas import apportion, dividing
 from optimizer.placement.swaps import swap
 from optimizer.placement.topology import Floats, Ints, Topology
 from optimizer.placement.windows import cautious
@@ -44,6 +44,8 @@ def pack(
     counts = apportion(load, topology.redundant, topology.gpus)
     if recounts:
         counts = recount(load, counts, topology.gpus, recounts, rng)
+    elif len(loads) == 1 and not topology.shares_evenly and topology.slots_per_gpu(load.shape[1]) >= 4:
+        counts = dividing(load, counts, topology.gpus)
     slots = deal(load, counts, topology)
     settled = len(loads) == 1 and slots.shape[1] <= 2 * topology.gpus and topology.shares_evenly
     return slots if settled else swap(loads, slots, topology, swaps, rng)

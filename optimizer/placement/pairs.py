@@ -18,7 +18,7 @@ def recount(load: Floats, counts: Ints, gpus: int, rounds: int, rng: np.random.G
     """Better counts by local search, each step passing one replica to another expert: [layer, expert]."""
     layers, experts = load.shape
     rows = np.arange(layers)[:, None]
-    load = load.astype(np.float32)
+    load = (load + 1e-12).astype(np.float32)  # a whole node may be idle
     held = np.repeat(np.tile(np.arange(experts), layers), counts.ravel()).reshape(layers, -1)
     best, best_peak = counts.copy(), np.full(layers, np.inf)
     heat = _HEAT * min(1, rounds / 400)

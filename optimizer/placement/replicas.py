@@ -5,6 +5,8 @@ import numpy as np
 from optimizer.placement.dispatch import tally
 from optimizer.placement.topology import Floats, Ints
 
+_PACKS_WELL = 0.55  # of the mean GPU; heavier replicas are hard to pack evenly
+
 
 def apportion(load: Floats, redundant: int, most: int) -> Ints:
     """The counts, at most `most` each, that make the heaviest replica lightest: [layer, expert] -> [layer, expert].
@@ -19,6 +21,24 @@ def apportion(load: Floats, redundant: int, most: int) -> Ints:
     quotients = np.take_along_axis(load, by_load, axis=1)[:, rank] / divisor
     granted = rank[np.argpartition(-quotients, redundant - 1, axis=1)[:, :redundant]]
     return 1 + tally(np.take_along_axis(by_load, granted, axis=1), experts)
+
+
+def dividing(load: Floats, counts: Ints, gpus: int) -> Ints:
+    """Nearby counts that divide the number of GPUs, in the layers that can afford them: [layer, expert].
+
+    Nearest dispatch deals whole senders to replicas, so only such counts share without a remainder.
+    """
+    if gpus % 2:
+        return counts
+    divisors = np.flatnonzero(gpus % np.arange(1, gpus + 1) == 0) + 1
+    ideal = load / (load / counts).max(axis=1, keepdims=True)
+    rounded = np.where(counts > 2, divisors[np.searchsorted(np.sqrt(divisors[1:] * divisors[:-1]), ideal)], 1)
+    # What is left over goes to second replicas of the heaviest other experts.
+    left = counts.sum(axis=1, keepdims=True) - rounded.sum(axis=1, keepdims=True)
+    rank = np.argsort(np.argsort(np.where(rounded > 1, np.inf, -load), axis=1, kind="stable"), axis=1)
+    rounded += (rank < left) & (rounded == 1)
+    affordable = (rounded.sum(axis=1) == counts.sum(axis=1)) & ((load / rounded).max(axis=1) <= _PACKS_WELL)
+    return np.where(affordable[:, None], rounded, counts)
 
 
 def heaviest_replica(descending: Floats, redundant: int) -> Floats:

@@ -2,13 +2,14 @@ import io
 import json
 import pickle
 import zipfile
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from costmodel import catalog
-from costmodel.errors import InputError
+from costmodel.errors import InputError, InputWarning
 from moeplan.files.loads import read_loads
 
 COUNTS = np.array([[0, 0, 0, 0], [90, 60, 30, 20], [5, 0, 1700, 8]])  # layer 0 is dense
@@ -85,7 +86,8 @@ def test_further_files_add_windows_with_or_without_dense_rows(tmp_path):
 @pytest.mark.parametrize(("dense", "rows"), [(0, 58), (3, 61), (3, 62)])
 def test_rows_line_up_with_the_models_moe_layers(tmp_path, dense, rows):
     counts = np.ones((rows, 256)) * np.maximum(np.arange(rows) - dense + 1, 0)[:, None]
-    loads = read_loads([write_npy(tmp_path / "a.npy", counts)], V3)
+    with pytest.warns(InputWarning, match="draft layers") if rows > V3.layers else nullcontext():
+        loads = read_loads([write_npy(tmp_path / "a.npy", counts)], V3)
     assert (loads.layers, loads.counts[0, :, 0].tolist()) == (list(range(3, 61)), list(range(1, 59)))
 
 

@@ -70,6 +70,7 @@ def test_small_cases_reach_and_prove_the_optimum(oracle, experts, topology, coun
         (256, Topology(144, 32)),
         (384, Topology(48, 48, 6, dispatch="nearest")),
         (512, Topology(32, 32, 4, 8)),
+        (128, Topology(80, 32, 4, 8)),
     ],
 )
 def test_idle_and_huge_experts_at_real_sizes(oracle, experts, topology):
@@ -93,6 +94,11 @@ def test_one_expert_at_ten_times_the_others(gpus, expected):
 def test_swaps_come_close_to_the_mean_where_greedy_does_not(dispatch):
     loads, topology = synthetic_loads(8, 256), Topology(64, 64, 8, dispatch=dispatch)
     assert solve(loads, topology, time_limit=0).imbalance < 1.003 < 1.01 < greedy(loads, topology).imbalance
+
+
+def test_nearest_dispatch_gets_counts_that_share_whole_senders_evenly():
+    slots = quick(synthetic_loads(8, 256), Topology(32, 32, 4, dispatch="nearest")).slots
+    assert {count for row in slots for count in np.bincount(row)} <= {1, 2, 4, 8}
 
 
 def test_two_slots_per_gpu_get_better_counts_and_a_proof():
