@@ -87,7 +87,7 @@ def _place(index: Sequence[int], axes: Sequence[str]) -> str:
 def _bad_count(value: object, index: Sequence[int], where: object) -> InputError:
     return InputError(
         f"{where}: the count of {_place(index, _AXES[-len(index) :])} is {value!s:.40}. "
-        "A count is a finite number, 0 or more."
+        "A count is a finite number, 0 or more, without quotes."
     )
 
 

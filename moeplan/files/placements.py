@@ -36,7 +36,9 @@ def _ours(document: dict[str, Any], path: Path) -> Placement:
     if "format_version" not in document:
         raise InputError(f"{path} has no format_version. Name a placement file that moeplan wrote.")
     if document["format_version"] != 1:
-        raise InputError(f"{path} has format_version {document['format_version']!r:.20}, not 1. Upgrade moeplan.")
+        raise InputError(
+            f"{path} has format_version {document['format_version']!r:.20}, and this moeplan reads 1. Upgrade moeplan."
+        )
     if _MAP not in document:
         raise InputError(f"{path} has no {_MAP}. Name a placement file; a plan names one for each pool.")
     return Placement.parse(document, str(path))
@@ -70,7 +72,9 @@ def _engine_rows(document: dict[str, Any], path: Path) -> tuple[dict[int, Any], 
                 raise InputError(f"{path}: the key {key!r:.40} is not a layer. Use the layers' numbers as keys.")
         return {int(key): row for key, row in rows.items()}, None
     if "target" in document:
-        return dict(enumerate(fold_keys(document["target"], path)[_MAP])), document["ep_size"]
+        if not _is_index(gpus := document["ep_size"]):
+            raise InputError(f"{path}: ep_size is {gpus!r:.40}. Give the number of GPUs.")
+        return dict(enumerate(fold_keys(document["target"], path)[_MAP])), int(gpus)
     if "layer_list" in document:
         layers = [fold_keys(layer, path)["device_list"] for layer in document["layer_list"]]
         held = [[fold_keys(device, path)["device_expert"] for device in devices] for devices in layers]
@@ -110,9 +114,15 @@ def _select(rows: dict[int, Any], loads: Loads, path: Path) -> Ints:
                 f"{path}: layer {layer} is not a list as long as the first. Give one expert for each slot."
             )
         for slot, expert in enumerate(row):
-            if type(expert) not in (int, float) or not 0 <= expert < MAX_EXPERTS or expert % 1:
-                raise InputError(f"{path}: slot {slot} of layer {layer} holds {expert!r:.40}. Give an expert's number.")
+            if not _is_index(expert):
+                raise InputError(
+                    f"{path}: slot {slot} of layer {layer} holds {expert!r:.40}. Give an expert's number, unquoted."
+                )
     return np.array([rows[layer] for layer in chosen], dtype=np.int64)
+
+
+def _is_index(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < MAX_EXPERTS and value % 1 == 0
 
 
 def engine_placement(placement: Placement, format: str, model: Model | None, draft_layers: int = 0) -> tuple[str, str]:

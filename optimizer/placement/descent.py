@@ -5,6 +5,7 @@ no other share changed by more than an even split would make it; the best few ar
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from optimizer.placement.dispatch import gpu_loads
 from optimizer.placement.layer import TOLERANCE, Layer, holdings
@@ -15,7 +16,6 @@ _SOURCES, _GIVERS = 16, 64  # slots that a step looks at, to swap away and to gi
 _CHECKED, _CHECKED_UNEVEN = 4, 16  # steps of each kind that are scored
 _FREE_STEP = 0.3  # what a step that copies nothing new counts as
 _ROUNDING = 0.005  # what nearest dispatch may lose on a count that does not divide; smaller gaps keep their counts
-_SECONDS_PER_STEP = 8e-4  # for one window
 
 
 def descend(layer: Layer, slots: Ints, steps: int, sharpness: float) -> float:
@@ -33,7 +33,13 @@ def descend(layer: Layer, slots: Ints, steps: int, sharpness: float) -> float:
             slots, peak = better
             if peak < layer.peak:
                 layer.offer(slots)
-    return done * _SECONDS_PER_STEP * (1 + len(layer.loads)) / (2 if layer.topology.shares_evenly else 1)
+    return done * _step_seconds(layer)
+
+
+def _step_seconds(layer: Layer) -> float:
+    """The work of one step, fitted to a current core."""
+    per_slot = (1 + len(layer.loads)) * (1e-6 if layer.topology.shares_evenly else 2.2e-6)
+    return 2e-4 + len(layer.slots) * per_slot + layer.topology.gpus * layer.experts * 1e-9
 
 
 def without_second_copies(layer: Layer) -> Ints:
@@ -46,7 +52,7 @@ def without_second_copies(layer: Layer) -> Ints:
 
 
 class _Step:
-    def __init__(self, layer: Layer, slots: Ints, copies: Ints, sharpness: float) -> None:
+    def __init__(self, layer: Layer, slots: Ints, copies: NDArray[np.int8], sharpness: float) -> None:
         topology = layer.topology
         self.layer, self.slots, self.copies, self.sharpness = layer, slots, copies, sharpness
         self.gpu, self.node = layer.gpu_of, layer.gpu_of // topology.gpus_per_node  # [slot]
@@ -111,7 +117,7 @@ class _Step:
         choice = gain.argmax()
         return (tried[choice], float(peak[:, choice].mean())) if gain[choice] > TOLERANCE / 100 else None
 
-    def _shortlist(self, harm: Floats, cost: Ints, left: int) -> tuple[Ints, Ints, Floats]:
+    def _shortlist(self, harm: Floats, cost: NDArray[np.integer], left: int) -> tuple[Ints, Ints, Floats]:
         """The row, column and cost of the affordable steps that promise most for their cost."""
         weight = np.maximum(cost, _FREE_STEP).ravel()
         rate = np.where(cost <= left, harm, np.inf).ravel() / weight

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from optimizer.placement.dispatch import peaks, slot_loads
 from optimizer.placement.topology import Flags, Floats, Ints, Topology
@@ -61,11 +62,11 @@ class Layer:
     def most_moves(self) -> int:
         return self.limit.most if self.limit else 0
 
-    def copies(self) -> Ints:
+    def copies(self) -> NDArray[np.int8]:
         """The moves that it takes to have each expert on each GPU: [gpu, expert]. Without a limit, none."""
         if self.limit is None:
-            return np.zeros((self.topology.gpus, self.experts), dtype=np.int64)
-        return (~holdings(self.limit.running, self.topology.gpus, self.experts)).astype(np.int64)
+            return np.zeros((self.topology.gpus, self.experts), dtype=np.int8)
+        return (~holdings(self.limit.running, self.topology.gpus, self.experts)).astype(np.int8)
 
     def peak_of(self, slots: Ints) -> float:
         return float(peaks(self.loads[:, None], slots[None], self.topology)[0])

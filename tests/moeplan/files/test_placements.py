@@ -98,6 +98,7 @@ def test_no_engine_file_is_written_for_another_model():
         ({"physical_to_logical_map": 7}, "not a whole placement"),
         ({"initial_global_assignments": {"2": ROW}}, r"is for layers \[2\]"),
         ({"target": {"physical_to_logical_map": [ROW]}}, "lacks 'ep_size'"),
+        ({"target": {"physical_to_logical_map": [ROW]}, "ep_size": None}, "ep_size is None"),
         ({"logical_count": [[1, 2]]}, "is not a placement"),
     ],
 )
