@@ -5,9 +5,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from costmodel.engine import Engine
 from costmodel.errors import unknown
 from costmodel.gpu import Gpu
+from costmodel.kernels import Kernels
 from costmodel.model import Model
+from costmodel.profile import Profile
 
 PRESETS = Path(__file__).parent / "presets"
 
@@ -45,3 +48,21 @@ def model(name: str) -> Model:
 @cache
 def gpu(name: str) -> Gpu:
     return Gpu.model_validate(_table("gpus", "GPU", name))
+
+
+@cache
+def engine(name: str) -> Engine:
+    return Engine.model_validate(_table("engines", "engine", name))
+
+
+@cache
+def kernels(name: str) -> Kernels:
+    table = _table("kernels", "kernel set", name)
+    stand_in = _table("kernels", "kernel set", table["like"]) if "like" in table else {}
+    return Kernels.model_validate(stand_in | table)
+
+
+@cache
+def profile() -> Profile:
+    """The coefficients that `moeplan calibrate --from-scratch` fitted on public measurements."""
+    return Profile.model_validate_json((PRESETS / "profile.json").read_text("utf-8"))

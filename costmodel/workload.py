@@ -58,3 +58,6 @@ class Workload(Spec):
             prefill_context=float(np.average((prompt + cached) / 2, weights=prompt - cached)),
             longest=float((prompt + output).max()),
         )
+
+
+DEFAULT_WORKLOAD = Workload.fixed(4383, 1210, 0.563)  # the mean request of DeepSeek's published day

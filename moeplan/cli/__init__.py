@@ -1,11 +1,13 @@
 """The command line. It only parses and prints; each command imports its work when it runs, so --help is quick."""
 
 import importlib
+import warnings
 from typing import Any
 
 import click
 
-from costmodel.errors import Infeasible, InputError
+from costmodel.errors import Infeasible, InputError, InputWarning
+from moeplan.cli.common import warn
 from moeplan.version import __version__
 
 COMMANDS = [
@@ -34,7 +36,10 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.simplefilter("always", InputWarning)
+                warnings.showwarning = lambda message, *_, **__: warn(str(message))
+                return super().invoke(ctx)
         except (InputError, Infeasible) as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(1 if isinstance(error, Infeasible) else 2)

@@ -28,7 +28,7 @@ _COUNTS = (
 )
 _MEANS = ("accept_length", "batch_per_gpu", "tokens_per_gpu", "input_len", "output_len", "context")
 _MEASURED = ("tok_s_per_gpu", "tpot_ms", "ttft_ms")
-_FLAGS = ("balanced",)
+_FLAGS = ("balanced", "node_limited")
 
 TEXT_COLUMNS = (*_FREE_TEXT, *_KEYWORDS)
 NUMERIC_COLUMNS = (*_COUNTS, *_MEANS, *_FLAGS, *_MEASURED)

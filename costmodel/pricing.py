@@ -1,0 +1,127 @@
+"""Operators, and the kernel forms that turn their FLOPs and bytes into time.
+
+No share of a peak exceeds 1 and a p-norm is at least its largest term, so no time beats its physical bound.
+"""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from costmodel.candidates import Array
+from costmodel.dtypes import WEIGHT_BYTES, WIRE_BYTES, MathDtype, WeightDtype
+from costmodel.kernels import Family, Form
+from costmodel.work import Work
+
+# `qkv` comes before core attention; `attention` runs from there to the router. A layer of either kind pays `reduce`.
+Stage = Literal["qkv", "attention", "shared", "dispatch", "experts", "combine", "reduce", "dense", "head"]
+
+TILE_ROWS = 64  # tensor cores take no less time for fewer rows
+STREAMING_SHARE = 0.8  # of peak bandwidth, for elementwise kernels
+
+
+class Op(NamedTuple):
+    """One operator of one microbatch in one layer, on the busiest GPU."""
+
+    name: str
+    stage: Stage
+    time_s: Array
+    fixed_s: Array  # the part of time_s that does not depend on the work
+    flops: Array = 0.0
+    compute_s: Array = 0.0
+    memory_s: Array = 0.0
+    on_link: bool = False
+    layer_share: float = 1.0  # share of the layers that have it, where they differ in their attention
+
+
+def _compute_rate(w: Work, form: Form, dtype: MathDtype, slowdown: Array) -> Array:
+    share = np.minimum(1.0, form.compute * w.system.kernels.compute_share / slowdown)
+    return w.system.gpu.flops_per_s(dtype) * share * w.compute_share
+
+
+def _memory_rate(w: Work, share: float, slowdown: Array) -> Array:
+    return w.system.gpu.hbm_bytes_per_s * np.minimum(1.0, share / slowdown)
+
+
+def _norm(p: float | None, compute_s: Array, memory_s: Array, floor_s: Array = 0.0) -> Array:
+    if p is None:
+        return np.maximum(compute_s, memory_s)
+    return (compute_s**p + memory_s**p + floor_s**p) ** (1 / p)
+
+
+def gemm(w: Work, name: str, stage: Stage, m: Array, k: Array, n: Array, weights: WeightDtype, batch: Array = 1) -> Op:
+    """`batch` products of [m, k] and [k, n]."""
+    knobs = w.system.knobs
+    form, dtype = w.system.kernels.form("gemm", w.system.math_dtype(weights))
+    params = batch * k * n
+    compute_s = np.maximum(m, TILE_ROWS) * (2 * params / _compute_rate(w, form, dtype, knobs.gemm_compute))
+    moved = params * WEIGHT_BYTES[weights] + m * (batch * (k * WIRE_BYTES[dtype] + 2 * n))
+    memory_s = moved / _memory_rate(w, form.memory, knobs.gemm_memory)
+    fixed_s = form.t0_us * 1e-6 * knobs.gemm_latency
+    floor_s = k * (form.a * 1e-9 * knobs.gemm_latency)  # few output tiles cannot fill the GPU, and each walks all of k
+    time_s = fixed_s + _norm(form.p, compute_s, memory_s, floor_s)
+    return Op(name, stage, time_s, fixed_s, 2 * m * params, compute_s, memory_s)
+
+
+def routed_experts(w: Work) -> Op:
+    """Both GEMMs, the activation and the permutation. An all-to-all hands its rows to kernels of their own."""
+    system = w.system
+    dtype = system.math_dtype(system.precision.experts)
+    family: Family = "contiguous_experts" if w.prefill else "masked_experts"
+    if dtype not in system.kernels.forms.get(family, ()) or not np.any(w.all_to_all):
+        return _experts(w, "fused_experts", dtype)
+    wide = _experts(w, family, dtype)
+    if np.all(w.all_to_all):
+        return wide
+    fused = _experts(w, "fused_experts", dtype)
+    return Op(
+        wide.name, wide.stage, *(np.where(w.all_to_all, a, b) for a, b in zip(wide[2:7], fused[2:7], strict=True))
+    )
+
+
+def _experts(w: Work, family: Family, dtype: MathDtype) -> Op:
+    system, knobs, hidden = w.system, w.system.knobs, w.system.model.hidden
+    form, dtype = system.kernels.form(family, dtype)
+    width = system.model.expert_width * w.c.ep / w.c.gpus
+    params = 3 * hidden * width
+    padded = np.maximum(w.rows, knobs.expert_tile * w.touched)
+    compute_s = 2 * params * padded / _compute_rate(w, form, dtype, knobs.expert_compute)
+    weight_bytes = params * w.touched * WEIGHT_BYTES[system.precision.experts]
+    memory_s = weight_bytes / _memory_rate(w, form.memory, knobs.expert_memory)
+    moved = w.rows * (hidden * (WIRE_BYTES[dtype] + 2) + width * (WIRE_BYTES[dtype] + 4))
+    if family != "masked_experts":  # scatter from, and gather into, the tokens that this GPU received
+        moved = moved + 4 * hidden * np.minimum(w.rows, w.instance_tokens)
+    traffic_s = moved * (form.a * knobs.expert_traffic / system.gpu.hbm_bytes_per_s)
+    fixed_s = form.t0_us * 1e-6 * knobs.expert_latency
+    time_s = fixed_s + _norm(form.p, compute_s, memory_s) + traffic_s
+    return Op("routed experts", "experts", time_s, fixed_s, 2 * params * w.rows, compute_s, memory_s + traffic_s)
+
+
+def core_attention(w: Work, family: Family, dtype: MathDtype, flops: Array, read: Array, padding: Array = 1.0) -> Op:
+    """`padding` is how many times its useful FLOPs the kernel executes."""
+    knobs = w.system.knobs
+    form, dtype = w.system.kernels.form(family, dtype)
+    if form.k0:  # short sequences waste more on tile edges; a causal token attends to half its sequence
+        padding = padding * (1 + form.k0 / (2 * w.context))
+    compute_s = flops * padding / _compute_rate(w, form, dtype, knobs.attention_compute)
+    memory_s = read / _memory_rate(w, form.memory, knobs.attention_memory)
+    fixed_s = form.t0_us * 1e-6 * knobs.attention_latency
+    time_s = fixed_s + _norm(form.p, compute_s, memory_s)
+    return Op("core attention", "attention", time_s, fixed_s, flops, compute_s, memory_s)
+
+
+def indexer(w: Work, dtype: MathDtype, flops: Array, read: Array) -> Op:
+    knobs = w.system.knobs
+    form, _ = w.system.kernels.form("indexer", dtype)
+    compute_s = flops / _compute_rate(w, form, dtype, knobs.indexer_time)
+    memory_s = read / _memory_rate(w, form.memory, knobs.indexer_time)
+    fixed_s = (form.t0_us * 1e-6 + 4 * knobs.small_latency) * knobs.indexer_time
+    time_s = fixed_s + _norm(form.p, compute_s, memory_s)
+    return Op("indexer", "attention", time_s, fixed_s, flops, compute_s, memory_s)
+
+
+def streaming(w: Work, name: str, stage: Stage, kernels: int, moved: Array, slowdown: Array = None) -> Op:
+    """Small kernels that only stream bytes."""
+    knobs = w.system.knobs
+    memory_s = moved / _memory_rate(w, STREAMING_SHARE, knobs.small_traffic if slowdown is None else slowdown)
+    fixed_s = kernels * knobs.small_latency
+    return Op(name, stage, fixed_s + memory_s, fixed_s, memory_s=memory_s)

@@ -1,0 +1,139 @@
+"""From operator times to a forward pass: a sum for one microbatch, the phase's overlap for two."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from costmodel.attention import Compressed
+from costmodel.candidates import Array
+from costmodel.layer import operators
+from costmodel.pricing import Op, Stage
+from costmodel.work import Work
+
+
+class Slot(NamedTuple):
+    """Compute, and the transfers that are in flight meanwhile."""
+
+    compute: tuple[Stage, ...] = ()
+    transfers: tuple[Stage, ...] = ()
+
+
+MOE: tuple[Stage, ...] = ("qkv", "attention", "dispatch", "shared", "experts", "combine", "reduce")
+DENSE: tuple[Stage, ...] = ("qkv", "attention", "dense", "reduce")
+
+SERIAL = (
+    Slot(("qkv", "attention")),
+    Slot(transfers=("dispatch",)),
+    Slot(("shared", "experts")),
+    Slot(transfers=("combine", "reduce")),
+)
+FUSED = (Slot(("qkv", "attention")), Slot(("shared", "experts"), ("dispatch", "combine")), Slot(transfers=("reduce",)))
+# DeepSeek's published schedules, in which the transfers are the other microbatch's. Decode's core attention is its
+# longest stage, so it hides the longer transfer.
+PREFILL_OVERLAP = (Slot(("shared", "qkv", "attention"), ("combine",)), Slot(("experts", "reduce"), ("dispatch",)))
+DECODE_OVERLAP = (
+    Slot(("shared", "qkv"), ("dispatch",)),
+    Slot(("experts", "reduce")),
+    Slot(("attention",), ("combine",)),
+)
+
+
+def slot_s(slot: Slot, stage_s: Mapping[Stage, Array], leak: Array = 0.0) -> Array:
+    """`leak` is the share of the shorter side that contention keeps from being hidden."""
+    compute_s, transfer_s = (sum(stage_s[stage] for stage in side) for side in slot)
+    if not (slot.compute and slot.transfers):
+        return compute_s + transfer_s
+    return np.maximum(compute_s, transfer_s) + np.minimum(leak, 1.0) * np.minimum(compute_s, transfer_s)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward pass over all microbatches, drafts included."""
+
+    work: Work
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        return operators(self.work)
+
+    @cached_property
+    def stage_s(self) -> dict[Stage, Array]:
+        """Per microbatch, in the mean layer."""
+        stages: dict[Stage, Array] = defaultdict(float)
+        for op in self.ops:
+            stages[op.stage] = stages[op.stage] + (op.time_s if op.layer_share == 1 else op.time_s * op.layer_share)
+        return stages
+
+    def schedule(self, microbatches: int) -> tuple[Slot, ...]:
+        if microbatches > 1:
+            return PREFILL_OVERLAP if self.work.prefill else DECODE_OVERLAP
+        return FUSED if self.work.system.engine.fuses_exchange else SERIAL
+
+    @cached_property
+    def moe_layer_s(self) -> Array:
+        leak = self.work.system.knobs.overlap_leak
+        one_s, two_s = (n * sum(slot_s(slot, self.stage_s, leak) for slot in self.schedule(n)) for n in (1, 2))
+        return np.where(self.work.c.microbatches > 1, two_s, one_s)
+
+    @cached_property
+    def draft_passes(self) -> Array:
+        drafts = self.work.c.draft_tokens * (not self.work.prefill)
+        return np.minimum(drafts, 1) if self.work.system.model.drafts_in_parallel else drafts
+
+    @cached_property
+    def moe_layers(self) -> Array:
+        """MoE layers that the pass runs. A draft layer is priced as one of them."""
+        w, model = self.work, self.work.system.model
+        layers = model.moe_layers + self.draft_passes * (model.mtp_layers if model.drafts_in_parallel else 1)
+        if w.prefill and model.prefill_layers:  # the layers past the encoder replay only the prompt's last window
+            window = max((a.window for a in model.attention if isinstance(a, Compressed)), default=0)
+            return model.prefill_layers + (layers - model.prefill_layers) * np.minimum(1.0, window / w.c.new_len)
+        return layers
+
+    def calls(self, op: Op) -> Array:
+        """How often the pass runs an operator."""
+        if op.stage == "head":
+            return 1 + self.draft_passes
+        dense_layers = len(self.work.system.model.dense_layer_ids)
+        layers = self.moe_layers * (op.stage in MOE) + dense_layers * (op.stage in DENSE)
+        return layers * self.work.c.microbatches * op.layer_share
+
+    @cached_property
+    def gpu_s(self) -> Array:
+        dense_layers = len(self.work.system.model.dense_layer_ids)
+        dense_s = dense_layers * self.work.c.microbatches * sum(self.stage_s[stage] for stage in DENSE)
+        return self.moe_layers * self.moe_layer_s + dense_s + (1 + self.draft_passes) * self.stage_s["head"]
+
+    @cached_property
+    def time_s(self) -> Array:
+        w, c, knobs = self.work, self.work.c, self.work.system.knobs
+        host_s = knobs.step_overhead + knobs.request_overhead * w.requests * c.microbatches
+        host_s = host_s + knobs.rank_sync * (c.attention_tp < c.gpus) + knobs.draft_overhead * self.draft_passes
+        if w.prefill:  # no CUDA graph, so a short pass waits for the CPU's launches
+            return host_s + np.hypot(self.gpu_s, knobs.eager_launch * self.moe_layers * c.microbatches)
+        return host_s + self.gpu_s
+
+    def causes(self) -> dict[str, Array]:
+        """The pass's seconds by what they are spent on. Communication counts only where no compute hides it."""
+        compute_s = memory_s = busy_s = 0.0
+        for op in self.ops:
+            if not op.on_link:
+                work_s, compute_bound = (op.time_s - op.fixed_s) * self.calls(op), op.compute_s > op.memory_s
+                compute_s, memory_s = compute_s + work_s * compute_bound, memory_s + work_s * (1 - compute_bound)
+                busy_s = busy_s + op.time_s * self.calls(op)
+        link_s = self.gpu_s - busy_s
+        return {
+            "compute": compute_s,
+            "memory_bandwidth": memory_s,
+            "communication": link_s,
+            "overhead": self.time_s - compute_s - memory_s - link_s,
+        }
+
+    def bottleneck(self) -> Array:
+        """The name of the largest cause."""
+        causes = self.causes()
+        return np.array(list(causes))[np.argmax(np.broadcast_arrays(*causes.values()), axis=0)]

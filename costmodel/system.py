@@ -1,0 +1,91 @@
+"""One model on one kind of GPU under one engine, in one phase: all that a set of candidates has in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from costmodel import catalog
+from costmodel.attention import Gqa
+from costmodel.dtypes import KvDtype, MathDtype, WeightDtype
+from costmodel.engine import Engine, Phase
+from costmodel.gpu import Gpu
+from costmodel.kernels import Kernels
+from costmodel.knobs import Knobs, tune
+from costmodel.model import Model, Precision
+from costmodel.profile import Profile
+
+
+@dataclass(frozen=True)
+class System:
+    model: Model
+    gpu: Gpu
+    engine: Engine
+    phase: Phase
+    profile: Profile
+    expert_dtype: WeightDtype | None = None  # None: the model's
+    kv_dtype: KvDtype = "bf16"
+    combine_dtype: Literal["bf16", "fp8"] = "bf16"
+    trial_knobs: Knobs | None = None  # a fit's values, in place of the profile's
+
+    def replace(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return catalog.kernels(self.gpu.kernels)
+
+    @cached_property
+    def precision(self) -> Precision:
+        """FP8 and BF16 checkpoints hold every linear layer so; four-bit ones change the routed experts alone."""
+        own, dtype = self.model.precision, self.expert_dtype
+        if dtype is None or dtype == own.experts:
+            return own
+        if dtype in ("fp8", "bf16"):
+            return own.replace(experts=dtype, shared=dtype, attention=dtype, attention_output=dtype)
+        return own.replace(experts=dtype)
+
+    def math_dtype(self, weights: WeightDtype) -> MathDtype:
+        """What the tensor cores multiply in. Weights that they cannot take are widened to BF16 as they are read."""
+        if weights == "fp8" and self.gpu.fp8_tflops:
+            return "fp8"
+        if weights in ("nvfp4", "mxfp4") and self.gpu.fp4_tflops:
+            return "fp4" if weights == "nvfp4" else "fp8"
+        return "bf16"
+
+    @cached_property
+    def traits(self) -> dict[str, list[str]]:
+        """The tags that scope coefficients, by what they describe."""
+        experts = self.precision.experts
+        widened = experts != "bf16" and self.math_dtype(experts) == "bf16"
+        kinds = {
+            "sliding" if isinstance(a, Gqa) and a.window else "sparse" if a.kind == "mla" and a.top_k else a.kind
+            for a in self.model.attention
+        }
+        return {
+            "hardware": [*self.kernels.tags, *(["rack"] if self.gpu.domain_gpus > self.gpu.gpus_per_node else [])],
+            "engine": [self.engine.name],
+            "weights": [experts, *(["widened"] if widened else [])],
+            "attention": sorted(kinds),
+            "phase": [self.phase],
+            "gpu": [f"gpu={self.gpu.name.replace('+', ' ')}"],
+        }
+
+    @cached_property
+    def tags(self) -> frozenset[str]:
+        return frozenset(tag for tags in self.traits.values() for tag in tags)
+
+    @cached_property
+    def knobs(self) -> Knobs:
+        return self.trial_knobs or tune(self.profile.coefficients, self.tags)
+
+    def accept_length(self, drafts: Any, acceptance: Sequence[float] = ()) -> Any:
+        """Mean tokens that a step yields. A draft counts only if all before it did; the last chance given repeats."""
+        chances = acceptance or self.model.acceptance or (self.knobs.first_acceptance, self.knobs.later_acceptance)
+        length, survival = 1.0 + 0 * drafts, 1.0
+        for position in range(int(np.max(drafts, initial=0))):
+            survival = survival * np.minimum(1.0, chances[min(position, len(chances) - 1)])
+            length = length + survival * (drafts > position)
+        return length

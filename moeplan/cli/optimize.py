@@ -1,0 +1,47 @@
+"""`moeplan optimize`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from moeplan.cli.common import json_option, out_option, progress_bar
+from moeplan.cli.options import problem_options
+
+
+@click.command("optimize")
+@problem_options
+@click.option("--price", type=float, help="Price of one GPU for an hour; shows the cost per million tokens.")
+@click.option(
+    "--storage", metavar="URL", help="Keep the study in a journal file or at postgresql://..., to resume or share."
+)
+@click.option("--study", metavar="NAME", help="The study's name there.  [default: derived from the problem]")
+@out_option
+@json_option
+def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
+    """Find the plan with the most throughput at a promised speed.
+
+    Writes plan.json, front.csv, the expert placements and report.html.
+
+    \b
+    Examples:
+      moeplan optimize --slo 20tps --gpus 226
+      moeplan optimize --slo 25ms --ttft 2s --nodes 18 --gpu gb200 --loads recorded.pt
+      moeplan optimize --slo 20tps --demand 500 --headroom 0.2 --price 2
+    """
+    from moeplan.cli.summary import summary
+    from moeplan.files.problems import problem_options as options_of
+    from moeplan.optimizing import optimize
+    from moeplan.problem import Problem
+
+    problem = Problem(**options_of(config, flags))
+    with progress_bar("trials") as progress:
+        plan = optimize(problem, progress=progress)
+    if config:
+        plan._inputs += (Path(config) / "plan.json" if Path(config).is_dir() else Path(config),)
+    plan.save(out)
+    click.echo(
+        plan.to_json().rstrip()
+        if as_json
+        else f"{summary(plan)}\n\nWrote the plan, placements and report.html to {out}"
+    )

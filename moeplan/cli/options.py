@@ -1,0 +1,66 @@
+"""The options that describe a problem, for `optimize` and `compare`. All default to None, so that a file can set them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def together(*options: Decorator) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+calibration_option = click.option("--calibration", metavar="FILE", help="A profile from `moeplan calibrate`.")
+
+system_options = together(
+    click.option("--model", help="A preset, a Hugging Face id, a config.json or its folder.  [default: deepseek-v3]"),
+    click.option("--gpu", help="A preset or a hardware file.  [default: h800]"),
+    click.option("--engine", help="See `moeplan list engines`.  [default: sglang]"),
+    click.option("--expert-dtype", metavar="DTYPE", help="bf16, fp8, nvfp4, mxfp4 or int4.  [default: the model's]"),
+    click.option("--kv-dtype", metavar="DTYPE", help="bf16, fp8 or fp4."),
+    click.option("--combine-dtype", metavar="DTYPE", help="bf16 or fp8.  [default: bf16]"),
+)
+
+problem_options = together(
+    click.option("--config", metavar="FILE", help="A TOML file of these options, or an earlier plan.json; flags win."),
+    click.option("--slo", help="Least speed per user (20tps) or most time per token (50ms).  [required]"),
+    click.option("--ttft", help="Most time to first token, such as 2s."),
+    click.option("--gpus", type=int, help="The budget in GPUs."),
+    click.option("--nodes", type=int, help="The budget in nodes."),
+    click.option("--demand", type=float, help="Requests per second; finds the fewest GPUs that serve them."),
+    click.option("--headroom", type=float, help="Spare share of --demand, such as 0.2."),
+    click.option("--attain", type=float, help="Size --demand by replay, for this share within the SLOs, such as 0.99."),
+    click.option("--max-instance-gpus", type=int, help="Caps what one failed node can take down."),
+    system_options,
+    click.option("--prefill-gpu", help="Another GPU for prefill; --gpu and its budget are then decode's."),
+    click.option("--prefill-gpus", type=int, help="The budget of --prefill-gpu."),
+    click.option(
+        "--acceptance", metavar="P[,P...]", help="Chance that a draft token is accepted, or one per position."
+    ),
+    click.option("--input-len", type=float, help="Mean prompt tokens.  [default: 4383]"),
+    click.option("--output-len", type=float, help="Mean output tokens.  [default: 1210]"),
+    click.option(
+        "--cache-hit", type=float, help="Share of prompt tokens cached.  [default: 0.563; 0 with own lengths]"
+    ),
+    click.option("--trace", metavar="FILE", help="A Mooncake, Azure or BurstGPT trace, instead of those three."),
+    click.option(
+        "--loads", metavar="FILE", multiple=True, help="Recorded expert loads; repeatable.  [default: synthetic]"
+    ),
+    click.option("--prefill-loads", metavar="FILE", multiple=True, help="Prefill's own loads."),
+    click.option("--mode", help="auto, disaggregated or aggregated.  [default: auto]"),
+    click.option(
+        "--pin", metavar="PHASE.FIELD=VALUE", multiple=True, help="Fix a pool field, such as decode.ep=72,144."
+    ),
+    click.option("--search", help="optuna or exhaustive.  [default: optuna]"),
+    click.option("--trials", type=int, help="Most Optuna trials; it stops earlier at the bound.  [default: 200]"),
+    click.option("--prefill-price", type=float, help="Price of one --prefill-gpu for an hour."),
+    calibration_option,
+    click.option("--seed", type=int, help="The same seed repeats a run.  [default: 0]"),
+)

@@ -1,0 +1,79 @@
+"""A plan on one screen."""
+
+import math
+import textwrap
+
+from moeplan.cli.common import table
+from moeplan.plan import Plan
+from moeplan.wording import fleet_text, headline, remarks
+from studies.pools import FrontPoint, PlannedPool
+
+WIDTH = 110
+SHOWN_POINTS = 5
+
+
+def summary(plan: Plan) -> str:
+    figures = (
+        f"{plan.tok_s:,.0f} tok/s (80% interval {plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f}), "
+        f"{plan.tok_s_per_gpu:,.0f} per GPU, {plan.requests_per_s:,.1f} requests/s\n"
+        f"{plan.tok_s_per_user:.1f} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms; "
+        f"optimality gap {plan.optimality_gap:.1%}"
+    )
+    assumed = "\n".join(_wrapped(note, "  ") for note in plan.assumptions)
+    parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(_wrapped, remarks(plan))), _front(plan)]
+    return "\n\n".join([*parts, f"Assumptions\n{assumed}"])
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, WIDTH, initial_indent=indent, subsequent_indent=indent + "  ")
+
+
+def _pools(plan: Plan) -> str:
+    def load(pool: PlannedPool) -> str:
+        return f"{pool.batch_per_gpu:g} req" if pool.batch_per_gpu else f"{pool.tokens_per_gpu:g} tok"
+
+    layout = [
+        ["Pool", "Instances", "EP", "DP x TP", "Redundant", "Microbatches", "Comm SMs", "Drafts", "Load/GPU", "Nodes"]
+    ]
+    result = [["Pool", "tok/s/GPU", "Used", "Imbalance", "Memory GiB", "Most time in", "Load limited by"]]
+    for p in plan.pools:
+        layout.append(
+            [
+                *(p.phase, f"{p.instances:,} x {p.gpus}", str(p.ep), f"{p.dp} x {p.attention_tp}"),
+                *map(str, (p.redundant_experts, p.microbatches, p.comm_sms or "-", p.draft_tokens or "-")),
+                *(load(p), _ranges(sorted({node for nodes in p.nodes for node in nodes}))),
+            ]
+        )
+        result.append(
+            [
+                *(p.phase, f"{p.tok_s_per_gpu:,.0f}", f"{p.utilization:.0%}", f"{p.imbalance:.2f}"),
+                *(f"{p.memory_gib:.1f} / {p.memory_limit_gib:.1f}", p.bottleneck.replace("_", " "), p.batch_limited_by),
+            ]
+        )
+    return f"{table(layout)}\n\n{table(result)}"
+
+
+def _ranges(nodes: list[int]) -> str:
+    """Such as 0-3,8-11, cut short where there are many."""
+    present = set(nodes)
+    starts, ends = [n for n in nodes if n - 1 not in present], [n for n in nodes if n + 1 not in present]
+    runs = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
+    return ",".join(runs[:2]) + ",..." * (len(runs) > 2)
+
+
+def _front(plan: Plan) -> str:
+    def is_plan(point: FrontPoint) -> bool:
+        return (point.tok_s, point.tok_s_per_user) == (plan.tok_s, plan.tok_s_per_user)
+
+    picks = {round(i * (len(plan.points) - 1) / (SHOWN_POINTS - 1)) for i in range(SHOWN_POINTS)}
+    rows = [
+        [
+            fleet_text(p.pools) + "  <- plan" * is_plan(p),
+            math.floor(p.tok_s_per_user * 10) / 10,
+            f"{p.tok_s:,.0f}",
+            f"{p.tok_s_per_gpu:,.0f}",
+        ]
+        for i, p in enumerate(plan.points)
+        if i in picks or is_plan(p)
+    ]
+    return table([[f"Front ({len(rows)} of {len(plan.points)} points)", "tok/s/user", "tok/s", "tok/s/GPU"], *rows])

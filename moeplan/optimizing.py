@@ -1,0 +1,124 @@
+"""`optimize`: from a Problem to a Plan."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from costmodel.errors import Infeasible, InputError
+from costmodel.limits import MAX_GPUS
+from costmodel.workload import Trace
+from moeplan import notes, tasks
+from moeplan.files.traces import read_trace
+from moeplan.placing import Placement
+from moeplan.plan import Gpus, NodeLoss, Plan, Sizing
+from moeplan.problem import Problem
+from moeplan.version import __version__
+from optimizer.fleet import Fleet
+from optimizer.packings import Effort
+from optimizer.reach import diagnose, smallest_budget
+from optimizer.search import Arrangement, arrangements, mode_of
+from optimizer.task import Budget, Task
+from studies.explanation import explain
+from studies.front import front, point, undominated
+from studies.planning import Method, choose
+from studies.pools import PlannedPool, Pool, describe, tok_s_without_a_node
+from studies.sizing import binding_slos, size
+
+
+def optimize(problem: Problem, *, progress: Callable[[int, int], None] | None = None) -> Plan:
+    """The plan with the most output tokens per second. `progress` is called with the trials done and their limit."""
+    given, problem = problem, problem.resolved()
+    trace = read_trace(problem.trace) if problem.trace else None
+    if (budget := tasks.budget(problem)).total > MAX_GPUS:
+        raise InputError(f"{budget.total:,} GPUs are past the limit of {MAX_GPUS:,}. Give a smaller budget.")
+    task = tasks.task(problem, trace)
+    ways = arrangements(task)
+    if problem.demand:
+        budget = _sized(problem, task, ways, trace)
+    fingerprint = tasks.fingerprint(problem, task)
+    study = problem.study or f"moeplan-{fingerprint[:12]}"
+    method = Method(problem.search, problem.trials, problem.storage, study, fingerprint, problem.seed, progress)
+    outcome = choose(task, ways, budget, method)
+
+    fleet = outcome.fleet
+    pools = describe([fleet], [task.slo])[0]
+    chosen, placements = point(fleet, pools), _placements(fleet)
+    planned = [
+        PlannedPool(
+            **dict(pool), placement=name, nodes=[s.nodes for s in seats], first_gpu=[s.first_gpu for s in seats]
+        )
+        for pool, name, seats in zip(pools, placements, fleet.seats, strict=True)
+    ]
+    lost = fleet.tok_s - tok_s_without_a_node(fleet)
+    total = fleet.gpus if problem.demand else budget.total
+    attainment = _attainment(problem, task, fleet, trace) if problem.attain else None
+    plan = Plan(
+        moeplan_version=__version__,
+        problem=problem.replace(storage=None, study=None),
+        workload=task.workload,
+        mode=mode_of(fleet),
+        gpus=Gpus(budget=total, used=fleet.gpus, idle=total - fleet.gpus),
+        idle_reason=None if problem.demand else notes.idle_reason(task, fleet),
+        **chosen.model_dump(exclude={"pools"}),
+        tpot_ms=max(pool.tpot_ms or 0.0 for pool in pools),
+        ttft_ms=max(pool.ttft_ms or 0.0 for pool in pools),
+        requests_per_s=fleet.tok_s / task.workload.output_len,
+        cost_per_million_tokens=_cost(problem, pools, fleet.tok_s),
+        optimality_gap=outcome.bound_tok_s / fleet.tok_s - 1,
+        trials=outcome.trials,
+        mode_tok_s=outcome.mode_tok_s,
+        node_loss=NodeLoss(tok_s=lost, share=lost / fleet.tok_s),
+        sizing=Sizing(binding_slos=binding_slos(pools), attainment=attainment) if problem.demand else None,
+        assumptions=notes.assumptions(task, pools, traced=trace is not None),
+        extrapolations=notes.extrapolations(task, pools),
+        pools=planned,
+        front=undominated([chosen, *front(ways, budget)]),
+        explanation=explain(task, ways, fleet, pools),
+    )
+    plan._placements, plan._inputs = placements, _input_files(given)
+    return plan
+
+
+def _sized(problem: Problem, task: Task, ways: Sequence[Arrangement], trace: Trace | None) -> Budget:
+    ample = Budget(MAX_GPUS, MAX_GPUS if problem.prefill_gpu else None)
+    if smallest_budget(ways, ample) is None:
+        raise Infeasible(diagnose(task, ways, ample))
+
+    def attains(fleet: Fleet) -> bool:
+        return _attainment(problem, task, fleet, trace) >= (problem.attain or 0)
+
+    tok_s = (problem.demand or 0) * (1 + problem.headroom) * task.workload.output_len
+    return size(ways, tok_s, apart=problem.prefill_gpu is not None, also=attains if problem.attain else None)
+
+
+def _attainment(problem: Problem, task: Task, fleet: Fleet, trace: Trace | None) -> float:
+    """The share of requests within the SLOs when the demand, with its headroom, is replayed."""
+    raise NotImplementedError
+
+
+def _placements(fleet: Fleet) -> dict[str, Placement]:
+    """One for each pool, by its file's name."""
+    placements, seen = {}, Counter[str]()
+    for kind, _ in fleet.groups:
+        sweep, model = kind.sweep, kind.sweep.system.model
+        topology = sweep.topologies[sweep.topology_of[kind.row]]
+        seen[sweep.phase] += 1
+        name = f"placement-{sweep.phase}{f'-{seen[sweep.phase]}' * (seen[sweep.phase] > 1)}.json"
+        loads = "recorded" if sweep.packings.recorded else "synthetic"
+        packing = sweep.packings.packing(topology, Effort.FINAL)
+        placements[name] = Placement.from_packing(packing, topology, model.moe_layer_ids, loads, model.layers)
+    return placements
+
+
+def _cost(problem: Problem, pools: Sequence[Pool], tok_s: float) -> float | None:
+    """Per million output tokens, for the GPUs in use, at full load."""
+    if problem.price is None:
+        return None
+    prices = {"prefill": problem.prefill_price or problem.price}
+    hourly = sum(pool.instances * pool.gpus * prices.get(pool.phase, problem.price) for pool in pools)
+    return hourly / (tok_s * 3600) * 1e6
+
+
+def _input_files(problem: Problem) -> tuple[Path, ...]:
+    named = (problem.model, problem.gpu, problem.prefill_gpu, problem.calibration, problem.trace)
+    return (*(Path(name) for name in named if isinstance(name, str | Path)), *problem.loads, *problem.prefill_loads)

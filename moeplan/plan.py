@@ -1,0 +1,115 @@
+"""The answer of `optimize`, as plan.json stores it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field, PrivateAttr
+
+from costmodel.spec import Spec
+from costmodel.workload import Workload
+from moeplan.files.documents import read_document
+from moeplan.files.output import write_files
+from moeplan.files.tables import csv_text
+from moeplan.placing import Placement, json_by_rows
+from moeplan.problem import Problem
+from optimizer.search import Mode
+from studies.explanation import Explanation
+from studies.pools import FrontPoint, PlannedPool
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class Gpus(Spec):
+    budget: int
+    used: int
+    idle: int
+
+
+class NodeLoss(Spec):
+    """What the failure of one node costs at worst, since it stops a whole instance."""
+
+    tok_s: float
+    share: float
+
+
+class Sizing(Spec):
+    binding_slos: list[str]  # "tpot", "ttft", both or neither
+    attainment: float | None  # in replay at the demand, where --attain asked for it
+
+
+class Plan(Spec):
+    format_version: Literal[1] = 1
+    moeplan_version: str
+    problem: Problem
+    workload: Workload
+    mode: Mode
+    gpus: Gpus
+    idle_reason: str | None
+    tok_s: float
+    tok_s_low: float
+    tok_s_high: float
+    tok_s_per_gpu: float
+    tok_s_per_user: float
+    tpot_ms: float
+    ttft_ms: float
+    requests_per_s: float
+    cost_per_million_tokens: float | None
+    optimality_gap: float
+    trials: int | None
+    mode_tok_s: dict[Mode, float | None]
+    node_loss: NodeLoss
+    sizing: Sizing | None
+    assumptions: list[str]
+    extrapolations: list[str]
+    pools: list[PlannedPool] = Field(min_length=1)
+    points: list[FrontPoint] = Field(alias="front")
+    explanation: Explanation
+
+    _placements: dict[str, Placement] = PrivateAttr(default_factory=dict)
+    _folder: Path | None = PrivateAttr(None)  # of a loaded plan, whose placements are read when they are asked for
+    _inputs: tuple[Path, ...] = PrivateAttr(())  # files that saving must not replace without keeping them
+
+    @property
+    def front(self) -> pl.DataFrame:
+        """One row per point, by rising speed."""
+        import polars as pl
+
+        return pl.from_dicts([point.model_dump() for point in self.points], infer_schema_length=None)
+
+    def placement(self, pool: PlannedPool) -> Placement:
+        from moeplan.files.placements import read_placement
+
+        if pool.placement not in self._placements:
+            self._placements[pool.placement] = read_placement((self._folder or Path()) / Path(pool.placement).name)
+        return self._placements[pool.placement]
+
+    def to_json(self) -> str:
+        return json_by_rows(self.model_dump(mode="json", by_alias=True))
+
+    def save(self, out: str | Path) -> None:
+        """Write plan.json, front.csv, the placements and report.html into a folder, all or none."""
+        from moeplan.report import plan_report
+
+        files = {Path(pool.placement).name: self.placement(pool).to_json() for pool in self.pools}
+        files |= {"front.csv": csv_text(self._front_rows()), "report.html": plan_report(self)}
+        write_files(Path(out), "optimize", files | {"plan.json": self.to_json()}, self._inputs)
+
+    def _front_rows(self) -> list[dict[str, Any]]:
+        return [
+            {"point": number}
+            | point.model_dump(include={"tok_s", "tok_s_per_user", "tok_s_per_gpu"})
+            | {f"pool_{name}": value for name, value in pool.model_dump().items()}
+            for number, point in enumerate(self.points)
+            for pool in point.pools
+        ]
+
+
+def load_plan(path: str | Path) -> Plan:
+    """Open a plan.json, or the one in a folder."""
+    path = Path(path)
+    plan = Plan.parse(read_document(path, "plan.json", "pools"), str(path))
+    plan._folder = (path if path.is_dir() else path.parent).absolute()
+    return plan

@@ -1,0 +1,2 @@
+def plan_report(plan):
+    return ""

@@ -1,0 +1,88 @@
+"""Opening an Optuna study: in memory, in a journal file on one host, or in a database that several hosts share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from costmodel.errors import InputError
+
+if TYPE_CHECKING:
+    import optuna
+
+POPULATION = 16
+STALE_LOCK_S = 5  # after this long, a journal's lock is taken to be a killed worker's
+CONNECT_TIMEOUT_S = 10
+
+
+def without_password(url: str) -> str:
+    url = re.sub(r"(://[^:/]*):.*@", r"\1:***@", url)
+    return re.sub(r"(?i)((?:password|passwd|pwd)=)[^&\s]*", r"\1***", url)
+
+
+@contextmanager
+def open_study(storage: str | None, name: str, fingerprint: str, seed: int) -> Iterator[optuna.Study]:
+    """The study of this name, made if it is new. It must belong to the problem with this fingerprint."""
+    import optuna
+
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with _reported(storage):
+            study = optuna.create_study(
+                storage=_backend(storage) if storage else None,
+                study_name=name,
+                direction="maximize",
+                load_if_exists=True,
+            )
+            if "problem" not in study.user_attrs and not study.get_trials(deepcopy=False):
+                study.set_user_attr("format_version", 1)
+                study.set_user_attr("problem", fingerprint)
+            if study.user_attrs.get("problem") != fingerprint:
+                raise InputError(
+                    f"the study {name!r} belongs to another problem. Give the options that it was started with, "
+                    "or another --study name."
+                )
+            # Workers that join later must not repeat the first one's draws.
+            offset = len(study.get_trials(deepcopy=False))
+            study.sampler = optuna.samplers.NSGAIISampler(population_size=POPULATION, seed=seed + offset)
+            yield study
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+def _backend(storage: str) -> optuna.storages.BaseStorage:
+    from optuna.storages import JournalStorage, RDBStorage, journal
+
+    scheme, separator, rest = storage.partition("://")
+    if not separator or scheme in ("journal", "file"):
+        path = rest or storage
+        return JournalStorage(journal.JournalFileBackend(path, journal.JournalFileOpenLock(path, STALE_LOCK_S)))
+    if scheme in ("postgres", "postgresql"):
+        options = {"connect_args": {"connect_timeout": CONNECT_TIMEOUT_S}}
+        try:
+            return RDBStorage(f"postgresql+psycopg://{rest}", engine_kwargs=options)
+        except Exception:  # two workers that start at once race to create the tables; the loser finds them made
+            return RDBStorage(f"postgresql+psycopg://{rest}", engine_kwargs=options)
+    return RDBStorage(storage)
+
+
+@contextmanager
+def _reported(storage: str | None) -> Iterator[None]:
+    """A storage's failures as InputError. Drivers quote parts of the URL, so only the kind of failure is passed on."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if storage is None:
+            raise
+        if isinstance(error, ImportError):
+            fix = "Its driver is missing; for PostgreSQL, install moeplan with the extra [postgres]."
+        elif "://" in storage:
+            fix = "Check that the server runs, and the URL's host, port, user, password and database."
+        else:
+            fix = "Give a journal file that moeplan wrote, or a new file in a folder that exists."
+        raise InputError(f"the storage {without_password(storage)} failed ({type(error).__name__}). {fix}") from None

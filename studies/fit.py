@@ -1,0 +1,113 @@
+"""Fitting coefficients to measured points: robust least squares on log time, with every factor drawn towards 1."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from costmodel.candidates import Array
+from costmodel.errors import InputError
+from costmodel.estimates import estimate
+from costmodel.knobs import SPREAD, Knobs, reach, tune
+from costmodel.profile import Profile
+from studies.points import Batch, Point, batches
+
+NOISE = 0.06  # errors beyond this count less and less, as in a Cauchy loss; repeated runs differ by about as much
+STEP = 1e-4  # of a knob's log, for derivatives
+
+
+@dataclass(frozen=True)
+class Data:
+    """Measured points, batched once for many evaluations."""
+
+    points: Sequence[Point]
+
+    def __post_init__(self) -> None:
+        for point in self.points:
+            if not (point.tok_s_per_gpu or _timed(point)):
+                raise InputError(f"row {point.id} has no measurement. Give it tpot_ms or tok_s_per_gpu.")
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        return batches(self.points, Profile())
+
+    @cached_property
+    def timed(self) -> Array:
+        """Whether each row is scored on its TPOT, and not on its throughput."""
+        return np.array([_timed(point) for point in self.points])
+
+    @cached_property
+    def measured(self) -> Array:
+        return np.array([point.tpot_ms if _timed(point) else point.tok_s_per_gpu for point in self.points])
+
+    def predict(self, coefficients: Mapping[str, float], nudge: bool = False) -> Array:
+        """In the units of `measured`: [row], or with `nudge` [1 + knob, row], each knob in turn raised by STEP."""
+        nudges = np.exp(STEP * np.eye(len(SPREAD) + 1))[1:, :, None] if nudge else np.ones(len(SPREAD))
+        result = np.empty((len(SPREAD) + 1, len(self.points)) if nudge else len(self.points))
+        for batch in self.batches:
+            values = vars(tune(coefficients, batch.system.tags)).values()
+            system = batch.system.replace(trial_knobs=Knobs(*(v * n for v, n in zip(values, nudges, strict=True))))
+            e = estimate(system, batch.candidates(system))
+            result[..., batch.rows] = np.where(self.timed[batch.rows], e.tpot_s * 1e3, e.tok_s_per_gpu)
+        return result
+
+    def weights(self, train: Array) -> Array:
+        """Rows of a layout share their error and small groups matter most, so both counts are discounted."""
+        used = [point for point, keep in zip(self.points, train, strict=True) if keep]
+        layouts, groups = Counter(p.layout for p in used), Counter(p.group for p in used)
+        largest = max(groups.values())
+        return train * np.array(
+            [(largest / max(groups[p.group], 1)) ** 0.25 / max(layouts[p.layout], 1) ** 0.3 for p in self.points]
+        )
+
+
+def _timed(point: Point) -> bool:
+    return point.tpot_ms is not None and point.phase != "prefill"
+
+
+@dataclass
+class Fit:
+    """Gauss-Newton steps on the logs of some coefficients, on top of a base that stays as it is."""
+
+    data: Data
+    weights: Array  # [row]; 0 leaves a row out
+    spreads: dict[str, float]  # the coefficients to fit, and how far each may plausibly lie from 1, in logs
+    base: Mapping[str, float]
+
+    def __post_init__(self) -> None:
+        self.logs = np.zeros(len(self.spreads))
+
+    @property
+    def coefficients(self) -> dict[str, float]:
+        fitted = zip(self.spreads, np.exp(self.logs), strict=True)
+        return {**self.base, **{name: self.base.get(name, 1.0) * float(factor) for name, factor in fitted}}
+
+    def run(self, steps: int) -> None:
+        for _ in range(steps):
+            matrix, target = self.normal_equations()
+            self.logs += np.clip(0.8 * (np.linalg.solve(matrix, target) - self.logs), -0.5, 0.5)
+
+    def keep(self, names: Sequence[str]) -> None:
+        logs = dict(zip(self.spreads, self.logs, strict=True))
+        self.spreads = {name: self.spreads[name] for name in names}
+        self.logs = np.array([logs[name] for name in names])
+
+    def normal_equations(self) -> tuple[Array, Array]:
+        """Of the problem as linearised here; their solution is the logs' next value."""
+        predicted = np.log(self.data.predict(self.coefficients, nudge=True))
+        residual, by_knob = predicted[0] - np.log(self.data.measured), (predicted[1:] - predicted[0]) / STEP
+        jacobian = np.zeros((len(residual), len(self.spreads)))
+        for batch in self.data.batches:
+            jacobian[batch.rows] = by_knob[:, batch.rows].T @ _reach(tuple(self.spreads), batch.system.tags)
+        weighted = jacobian.T * (self.weights / (NOISE**2 + residual**2))
+        prior = np.diag(1 / np.array(list(self.spreads.values())) ** 2)
+        return weighted @ jacobian + prior, weighted @ (jacobian @ self.logs - residual)
+
+
+@lru_cache(1024)
+def _reach(names: tuple[str, ...], tags: frozenset[str]) -> Array:
+    """[knob, coefficient]: 1 where the coefficient moves the knob."""
+    moved = [reach(name, tags) for name in names]
+    return np.array([[knob in knobs for knobs in moved] for knob in SPREAD], float)

@@ -1,0 +1,57 @@
+"""From a task and a budget to the best fleet, with final placements and a bound on all others."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from costmodel.errors import Infeasible
+from optimizer.fleet import Fleet
+from optimizer.packings import Effort
+from optimizer.reach import diagnose
+from optimizer.search import Arrangement, Mode, best_fleet, mode_of, settle
+from optimizer.storage import open_study
+from optimizer.task import Budget, Task
+from optimizer.trials import Search
+
+
+@dataclass(frozen=True)
+class Method:
+    search: Literal["optuna", "exhaustive"] = "optuna"
+    trials: int = 200
+    storage: str | None = None
+    study: str = "moeplan"
+    fingerprint: str = ""  # of the problem, so that a study is never resumed for another
+    seed: int = 0
+    progress: Callable[[int, int], None] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fleet: Fleet
+    bound_tok_s: float
+    trials: int | None
+    mode_tok_s: dict[Mode, float | None]  # the best of each mode that was searched; None where it has no plan
+
+
+def choose(task: Task, ways: Sequence[Arrangement], budget: Budget, method: Method) -> Outcome:
+    ceiling = best_fleet(ways, budget)
+    fleet, trials = None, None
+    if ceiling and method.search == "optuna":
+        with open_study(method.storage, method.study, method.fingerprint, method.seed) as study:
+            trials = Search(ways, budget, study).run(method.trials, method.progress)
+        fleet = settle(ways, budget, Effort.FINAL, among=Effort.QUICK)
+    if fleet is None:  # the exhaustive search; also where too few trials found nothing
+        fleet = ceiling = ceiling and settle(ways, budget, Effort.FINAL)
+    if fleet is None or ceiling is None:
+        raise Infeasible(diagnose(task, ways, budget))
+    return Outcome(fleet, max(ceiling.bound_tok_s, fleet.tok_s), trials, _modes(task, ways, fleet))
+
+
+def _modes(task: Task, ways: Sequence[Arrangement], chosen: Fleet) -> dict[Mode, float | None]:
+    result: dict[Mode, float | None] = {}
+    for mode, phase in zip(get_args(Mode), ("decode", "aggregated"), strict=True):
+        if phase in task.systems:
+            own = [way for way in ways if way.mode == mode]
+            fleet = chosen if mode == mode_of(chosen) else settle(own, chosen.budget, Effort.QUICK)
+            result[mode] = fleet.tok_s if fleet else None
+    return result
