@@ -1,9 +1,96 @@
+"""Why a plan is what it is: all that the report draws beyond the plan's own figures, small enough for plan.json."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from costmodel.candidates import Candidates
+from costmodel.estimates import estimate, prompt_wave
+from costmodel.schedule import Pass
 from costmodel.spec import Spec
+from costmodel.system import System
+from costmodel.work import Work
+from optimizer.fleet import Fleet
+from optimizer.packings import Effort
+from optimizer.placement import Packing, gpu_loads
+from optimizer.search import Arrangement
+from optimizer.sweep import Kind
+from optimizer.task import Task
+from studies.alternatives import Alternative, other_choices, upgrades
+from studies.breakdown import Breakdown, breakdown
+from studies.pools import Pool
+from studies.regimes import RegimeMap, regime_map
+from studies.timeline import Timeline, timeline
+
+DIGITS = 5  # significant
+
+
+class Balance(Spec):
+    """Each GPU's load over the mean, busiest first, averaged over layers and windows. The first is the imbalance."""
+
+    before: list[float]  # with the experts in checkpoint order
+    after: list[float]
+    recorded: bool  # otherwise the loads are synthetic
+
+
+class PoolExplanation(Spec):
+    breakdown: Breakdown
+    timelines: list[Timeline]  # an aggregated instance has a decode layer and a prefill layer
+    balance: Balance
+    regimes: RegimeMap
 
 
 class Explanation(Spec):
-    pass
+    pools: list[PoolExplanation]  # in the order of the plan's
+    choices: list[Alternative]
+    upgrades: list[Alternative]
 
 
-def explain(task, ways, fleet, pools):
-    return Explanation()
+def explain(task: Task, ways: Sequence[Arrangement], fleet: Fleet, pools: Sequence[Pool]) -> Explanation:
+    exact = Explanation(
+        pools=[_pool(task, kind, pool) for (kind, _), pool in zip(fleet.groups, pools, strict=True)],
+        choices=other_choices(ways, fleet),
+        upgrades=upgrades(ways, fleet),
+    )
+    return Explanation.model_validate(_rounded(exact.model_dump()))
+
+
+def _pool(task: Task, kind: Kind, pool: Pool) -> PoolExplanation:
+    system = task.systems[pool.phase]
+    e = estimate(system, pool.candidate(task.workload))
+    passes = [e.step, prompt_pass(system, e.step.work.c)] if pool.phase == "aggregated" else [e.step]
+    return PoolExplanation(
+        breakdown=breakdown(e),
+        timelines=[timeline(one) for one in passes],
+        balance=_balance(kind),
+        regimes=regime_map(e.step.work),
+    )
+
+
+def prompt_pass(system: System, c: Candidates) -> Pass:
+    """One of the passes in which an aggregated instance prefills a wave of prompts."""
+    prompts, _ = prompt_wave(system, c)
+    rank_tokens = np.maximum(1.0, prompts / c.dp) * c.new_len
+    passes = np.maximum(1.0, rank_tokens / (c.tokens_per_gpu * c.attention_tp))
+    return Pass(Work.of_prefill(system, c, rank_tokens / passes, prompts * c.new_len / passes))
+
+
+def _balance(kind: Kind) -> Balance:
+    packings, topology = kind.sweep.packings, kind.sweep.topologies[kind.sweep.topology_of[kind.row]]
+
+    def ranked(packing: Packing) -> list[float]:
+        loads = gpu_loads(packings.loads, packing.slots, topology).reshape(-1, topology.gpus)
+        loads = np.sort(loads[loads.any(axis=1)])[:, ::-1]
+        return (loads / loads.mean(axis=1, keepdims=True)).mean(axis=0).round(3).tolist()
+
+    before, after = packings.in_order(topology), packings.packing(topology, Effort.FINAL)
+    return Balance(before=ranked(before), after=ranked(after), recorded=packings.recorded)
+
+
+def _rounded(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _rounded(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_rounded(value) for value in data]
+    return float(f"{data:.{DIGITS}g}") if isinstance(data, float) else data

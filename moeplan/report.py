@@ -1,2 +1,0 @@
-def plan_report(plan):
-    return ""

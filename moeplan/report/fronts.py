@@ -1,0 +1,108 @@
+"""Throughput against speed per user, for one plan or several."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from moeplan.plan import Plan
+from moeplan.report.figures import (
+    BLUE,
+    GREY,
+    INK,
+    PLAN_MARKER,
+    Figure,
+    Trace,
+    axis,
+    colours,
+    figure,
+    hover,
+    label,
+    translucent,
+)
+from moeplan.wording import pool_text
+from studies.pools import FrontPoint, Pool
+
+SPEED = "Speed per user (tok/s)"
+
+
+def front_figure(plan: Plan) -> Figure:
+    traces = [
+        _band(plan, BLUE, 1) | {"name": "80% interval"},
+        _line(plan, BLUE, 1) | {"name": "Best fleet at each speed"},
+        _star(plan, INK, 1) | {"name": "Chosen plan"},
+    ]
+    return _figure(traces, [plan], "Output of the fleet (tok/s)")
+
+
+def fronts_figure(plans: Sequence[Plan], names: Sequence[str]) -> Figure:
+    """Over each plan's budget, so that fleets of different sizes compare."""
+    traces = []
+    for index, (plan, name, colour) in enumerate(zip(plans, names, colours(len(plans)), strict=True)):
+        group, gpus = {"legendgroup": str(index), "name": label(name)}, plan.gpus.budget
+        traces += [
+            _band(plan, colour, gpus) | group | {"showlegend": False},
+            _line(plan, colour, gpus, name) | group,
+            _star(plan, colour, gpus, name) | group | {"showlegend": False},
+        ]
+    return _figure(traces, plans, "Output per GPU of the budget (tok/s)")
+
+
+def settings(pool: Pool) -> str:
+    """What `pool_text` leaves out."""
+    shown = [
+        (pool.batch_per_gpu, f"{pool.batch_per_gpu or 0:g} requests per GPU"),
+        (pool.phase == "prefill", f"{pool.tokens_per_gpu or 0:,g} tokens per GPU"),
+        (pool.microbatches > 1, "two-batch overlap"),
+        (pool.redundant_experts, f"{pool.redundant_experts} redundant experts"),
+        (pool.comm_sms, f"{pool.comm_sms} communication SMs"),
+        (pool.draft_tokens, f"MTP {pool.draft_tokens}"),
+    ]
+    return ", ".join(text for applies, text in shown if applies)
+
+
+def _figure(traces: list[Trace], plans: Sequence[Plan], y_title: str) -> Figure:
+    slos = sorted({1 / plan.problem.tpot_s for plan in plans})
+    tall = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+    too_slow = {"type": "rect", "x0": 0, "x1": slos[0], "fillcolor": translucent(GREY, 0.12), "line": {"width": 0}}
+    lines = [{"type": "line", "x0": slo, "x1": slo, "line": {"color": INK, "width": 1, "dash": "dash"}} for slo in slos]
+    beside: dict[str, Any] = {"yref": "paper", "y": 1, "xanchor": "left", "xshift": 4, "showarrow": False}
+    return figure(
+        traces,
+        axis(SPEED, rangemode="tozero"),
+        axis(y_title, rangemode="tozero", tickformat=",~r"),
+        height=430,
+        shapes=[shape | tall for shape in (too_slow, *lines)],
+        annotations=[beside | {"x": slo, "text": f"SLO: {slo:.4g} tok/s"} for slo in slos],
+    )
+
+
+def _band(plan: Plan, colour: str, gpus: int) -> Trace:
+    out, back = plan.points, plan.points[::-1]
+    return {
+        "x": [p.tok_s_per_user for p in (*out, *back)],
+        "y": [p.tok_s_high / gpus for p in out] + [p.tok_s_low / gpus for p in back],
+        "mode": "none",
+        "fill": "toself",
+        "fillcolor": translucent(colour, 0.14),
+        "hoverinfo": "skip",
+    }
+
+
+def _line(plan: Plan, colour: str, gpus: int, *heading: str) -> Trace:
+    look = {"mode": "lines+markers", "line": {"color": colour, "width": 2}, "marker": {"size": 7}}
+    return _points(plan.points, gpus, heading) | look
+
+
+def _star(plan: Plan, colour: str, gpus: int, *heading: str) -> Trace:
+    return _points([plan], gpus, heading) | {"mode": "markers", "marker": PLAN_MARKER | {"color": colour}}
+
+
+def _points(points: Sequence[FrontPoint | Plan], gpus: int, heading: Sequence[str]) -> Trace:
+    texts = [
+        label(
+            *heading,
+            f"{p.tok_s:,.0f} tok/s ({p.tok_s_low:,.0f} to {p.tok_s_high:,.0f}) at {p.tok_s_per_user:.1f} tok/s per user",
+            *(f"{pool.phase} {pool.instances:,} x {pool_text(pool)}: {settings(pool)}" for pool in p.pools),
+        )
+        for p in points
+    ]
+    return {"x": [p.tok_s_per_user for p in points], "y": [p.tok_s / gpus for p in points]} | hover(texts)

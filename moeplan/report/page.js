@@ -1,0 +1,19 @@
+const config = {
+  responsive: true,
+  displaylogo: false,
+  modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
+  toImageButtonOptions: { scale: 2 },
+};
+
+const drawn = [...document.querySelectorAll(".chart")].map((chart) => {
+  const { data, layout } = JSON.parse(chart.dataset.figure);
+  chart.style.height = `${layout.height}px`;
+  return Plotly.newPlot(chart, data, layout, config);
+});
+Promise.all(drawn).then(() => document.body.classList.add("drawn"));
+
+for (const fold of document.querySelectorAll("details")) {
+  fold.addEventListener("toggle", () => {
+    if (fold.open) fold.querySelectorAll(".chart").forEach((chart) => Plotly.Plots.resize(chart));
+  });
+}
