@@ -1,0 +1,26 @@
+"""The instances that the analyses describe, as the cost model scores them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from costmodel import catalog
+from costmodel.engine import Phase
+from costmodel.estimates import Estimates, estimate
+from costmodel.system import System
+from studies.points import Point, batches
+
+
+def preset(model: str, gpu: str, engine: str, phase: Phase, **dtypes: Any) -> System:
+    return System(catalog.model(model), catalog.gpu(gpu), catalog.engine(engine), phase, catalog.profile(), **dtypes)
+
+
+def v3(phase: Phase, gpu: str = "h800", **dtypes: Any) -> System:
+    """DeepSeek-V3 on DeepSeek's own system."""
+    return preset("deepseek-v3", gpu, "deepseek", phase, **dtypes)
+
+
+def predict(system: System, variants: Sequence[dict[str, Any]] = ({},), /, **columns: Any) -> Estimates:
+    """What `moeplan estimate` gives for these columns: one candidate for each variant of them."""
+    shared = {name: getattr(system, name) for name in ("model", "gpu", "engine", "phase", "kv_dtype")}
+    (batch,) = batches([Point(**shared, **columns, **variant) for variant in variants], system.profile)
+    return estimate(batch.system, batch.candidates(batch.system))
