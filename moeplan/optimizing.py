@@ -7,7 +7,7 @@ from pathlib import Path
 from costmodel.errors import Infeasible, InputError
 from costmodel.limits import MAX_GPUS
 from costmodel.workload import Trace
-from moeplan import notes, tasks
+from moeplan import notes, replaying, tasks
 from moeplan.files.traces import read_trace
 from moeplan.placing import Placement
 from moeplan.plan import Gpus, NodeLoss, Plan, Sizing
@@ -93,7 +93,7 @@ def _sized(problem: Problem, task: Task, ways: Sequence[Arrangement], trace: Tra
 
 def _attainment(problem: Problem, task: Task, fleet: Fleet, trace: Trace | None) -> float:
     """The share of requests within the SLOs when the demand, with its headroom, is replayed."""
-    raise NotImplementedError
+    return replaying.attainment(problem, task, fleet, trace)
 
 
 def _placements(fleet: Fleet) -> dict[str, Placement]:

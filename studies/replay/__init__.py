@@ -1,0 +1,1 @@
+"""A discrete-event run of requests through a fleet's instances."""

@@ -1,0 +1,46 @@
+"""A prefill instance: its attention ranks run each pass together, each on a chunk of prompt tokens."""
+
+import heapq
+
+import numpy as np
+
+from costmodel.candidates import Array
+from costmodel.workload import Trace
+from studies.replay.server import Server
+
+
+def prefill(server: Server, requests: Trace) -> Array:
+    """When each prompt is done: [request].
+
+    Waiting prompts go in order to the rank with the fewest tokens in the pass. One that overflows the rank's chunk is
+    cut there, and goes on first in the next pass, on the same rank.
+    """
+    arrival_s, length, computed = (a.tolist() for a in (requests.arrival_s, requests.input_len, requests.cached_len))
+    count, chunk = len(requests), server.chunk
+    done_s = [0.0] * count
+    now_s, waiting = 0.0, 0  # the first request that no pass has taken
+    cut: list[int] = []
+    while waiting < count or cut:
+        if not cut:
+            now_s = max(now_s, arrival_s[waiting])
+        resumed, cut = cut, []
+        finished: list[int] = []
+        ranks = [0] * server.ranks  # a heap of their tokens; the resumed prompts find one empty rank each
+        attended = 0.0
+        while ranks[0] < chunk:
+            if resumed:
+                request = resumed.pop()
+            elif waiting < count and arrival_s[waiting] <= now_s:
+                request, waiting = waiting, waiting + 1
+            else:
+                break
+            tokens = min(length[request] - computed[request], chunk - ranks[0])
+            heapq.heapreplace(ranks, ranks[0] + tokens)
+            attended += tokens * (computed[request] + tokens / 2)
+            computed[request] += tokens
+            (finished if computed[request] == length[request] else cut).append(request)
+        total = sum(ranks)
+        now_s += server.pass_s(max(ranks), total, attended / total)
+        for request in finished:
+            done_s[request] = now_s
+    return np.array(done_s)

@@ -1,0 +1,60 @@
+"""What a run needs to know of one kind of instance, all of it from the cost model."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from costmodel.candidates import Array
+from costmodel.communication import kv_transfer_s
+from costmodel.estimates import estimate, prompt_wave
+from costmodel.memory import request_cache_bytes
+from costmodel.system import System
+from costmodel.workload import Trace, Workload
+from studies.pools import Pool
+from studies.replay.tables import DecodeTimes, PrefillTimes
+
+
+class Server:
+    """One instance of a pool, under the traffic that is replayed."""
+
+    def __init__(self, system: System, pool: Pool, workload: Workload, acceptance: Sequence[float] = ()) -> None:
+        self.system, self.phase, self.ranks = system, pool.phase, pool.dp
+        self.slots = round((pool.batch_per_gpu or 0) * pool.gpus)  # running requests, on all ranks
+        self.chunk = round((pool.tokens_per_gpu or 0) * pool.attention_tp)  # prompt tokens per rank and pass
+        self._c = pool.candidate(workload)
+
+        self._full = full = estimate(system, self._c)
+        self.rank_cache_bytes: float = np.ravel(system.gpu.memory_bytes - full.memory.total + full.memory.kv_cache)[0]
+        self.tpot_s, self.ttft_s = float(np.max(full.tpot_s)), float(np.max(full.ttft_s))
+        tokens = workload.new_len if pool.phase == "prefill" else workload.output_len
+        self.requests_per_s: float = full.tok_s_per_gpu.item() * pool.gpus / tokens
+
+        # [draft]: the chance that it is accepted, given that all before it were.
+        survival = np.diff(system.accept_length(np.arange(pool.draft_tokens + 1), acceptance), prepend=0.0)
+        self.chances: list[float] = (survival[1:] / np.maximum(survival[:-1], 1e-12)).clip(0, 1).tolist()
+
+    @cached_property
+    def step_s(self) -> DecodeTimes:
+        return DecodeTimes(self.system, self._c)
+
+    @cached_property
+    def pass_s(self) -> PrefillTimes:
+        return PrefillTimes(self.system, self._c)
+
+    @cached_property
+    def wave(self) -> float:
+        """Prompts that an aggregated instance prefills together at full load, on average."""
+        return prompt_wave(self.system, self._full.step.work.c)[0].item()
+
+    def cache_bytes(self, context: Array) -> Array:
+        """On each GPU of the rank that holds the request: [request] -> [request]."""
+        return request_cache_bytes(self.system, self._c, context)
+
+    def fits(self, requests: Trace) -> Array:
+        """Whether a rank could hold each request alone: [request]."""
+        longest = requests.input_len + requests.output_len * (self.phase != "prefill")
+        return self.cache_bytes(longest) <= self.rank_cache_bytes
+
+    def transfer_s(self, requests: Trace) -> Array:
+        return kv_transfer_s(self.system, self.cache_bytes(requests.input_len))

@@ -1,0 +1,76 @@
+"""A fleet once it has filled: what it sustains, and the highest rate that keeps the SLOs."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from constraints.load import Slo
+from studies.replay.cluster import Cluster
+from studies.replay.run import Run
+from studies.replay.traffic import Traffic
+
+# A turnover is the requests that arrive while one is served. A steady run fills the fleet for a few, is measured for
+# a few more, and goes on for one, so that no measured request gains from the drain.
+FILL_TURNOVERS, MEASURED_TURNOVERS = 3, 2
+LEAST_MEASURED = 20_000  # requests, so that 200 lie past the 99th percentile
+MOST_OF_A_TRACE = 100_000  # requests
+LARGEST_TURNOVER = 16_000  # past this, a part of the fleet stands for the whole
+STABLE_SHARE = 0.98  # of the saturated rate; nearer to it, a run cannot tell whether the queue is bounded
+RATE_TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Steady:
+    cluster: Cluster
+    traffic: Traffic
+
+    def turnover(self, rate: float) -> int:
+        """Long answers weigh more, since they take longer to settle."""
+        output = self.traffic.sample.output_len
+        stay_s = self.cluster.ttft_s + self.cluster.tpot_s * float(np.average(output, weights=output))
+        return math.ceil(min(rate, self.cluster.requests_per_s) * stay_s)
+
+    def window(self, rate: float, count: int) -> slice | None:
+        """The requests of a run that meet a filled fleet, if they are enough to measure."""
+        turnover = self.turnover(rate)
+        window = slice(FILL_TURNOVERS * turnover, count - turnover)
+        return window if window.stop - window.start >= max(MEASURED_TURNOVERS * turnover, LEAST_MEASURED) else None
+
+    def tok_s(self, rate: float) -> float:
+        run, window = self._run(rate)
+        return run.tok_s_during(window)
+
+    @cached_property
+    def saturated_rate(self) -> float:
+        """Requests per second that the fleet gets through when its queue is never empty."""
+        run, window = self._run(math.inf)
+        tokens = float((run.output_len * run.completed)[window].mean())
+        return run.tok_s_during(window) / tokens if tokens else 0.0
+
+    def is_stable(self, rate: float) -> bool:
+        return rate <= STABLE_SHARE * self.saturated_rate
+
+    def attainment(self, rate: float, slo: Slo) -> float:
+        """The share of requests within the SLOs in the long run, which is none where the queue grows without bound."""
+        if not self.is_stable(rate):
+            return 0.0
+        run, window = self._run(rate)
+        return float(run.within(slo)[window].mean())
+
+    def highest_rate(self, slo: Slo, share: float) -> float:
+        """That keeps `share` of the requests within the SLOs; 0 if not even a hundredth of the saturated rate does."""
+        low = 0.0
+        high = rate = STABLE_SHARE * self.saturated_rate
+        while high - low > RATE_TOLERANCE * high and high > RATE_TOLERANCE * self.saturated_rate:
+            low, high = (rate, high) if self.attainment(rate, slo) >= share else (low, rate)
+            rate = (low + high) / 2
+        return low
+
+    def _run(self, rate: float) -> tuple[Run, slice]:
+        part = self.cluster.one_in(math.ceil(self.turnover(rate) / LARGEST_TURNOVER))
+        turnover = math.ceil(self.turnover(rate) * part.stages[-1].share)
+        measured = max(MEASURED_TURNOVERS * turnover, LEAST_MEASURED, min(len(self.traffic.sample), MOST_OF_A_TRACE))
+        window = slice(FILL_TURNOVERS * turnover, FILL_TURNOVERS * turnover + measured)
+        return part.run(self.traffic.at(rate, window.stop + turnover), self.traffic.seed), window
