@@ -1,0 +1,118 @@
+"""A plan as it is to be launched: its services, its checkpoint and its nodes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from costmodel.errors import InputError
+from costmodel.model import Model
+from costmodel.system import System
+from moeplan import tasks
+from moeplan.launch.service import Instance, Service, can_balance, round_up
+from moeplan.placing import Placement
+from moeplan.plan import Plan
+from studies.pools import PlannedPool
+
+CONTEXT_SLACK = 1.05  # for chat templates and draft tokens
+
+
+class Process(NamedTuple):
+    """One run of a service's script."""
+
+    node: int
+    service: Service
+    instance: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Deployment:
+    plan: Plan
+    services: list[Service]
+    checkpoint: str | None  # None: the user has to name one
+
+    @classmethod
+    def of(cls, plan: Plan, model_path: str | None = None) -> Self:
+        services = list(_services(plan))
+        if model_path is None:
+            return cls(plan, services, _known_checkpoint(plan, services[0].system))
+        if not model_path.strip() or model_path.startswith("-") or "\0" in model_path:
+            raise InputError(
+                f"--model-path {model_path!r} would not reach the engine as a path. "
+                "Give a Hugging Face id, or the checkpoint's folder on the nodes."
+            )
+        return cls(plan, services, model_path)
+
+    @property
+    def model(self) -> Model:
+        return self.services[0].system.model
+
+    @property
+    def disaggregated(self) -> bool:
+        return self.services[0].disaggregated
+
+    @property
+    def context(self) -> int:
+        """The most tokens of one request, on which all pools must agree."""
+        longest, most = self.plan.workload.longest, self.model.max_context
+        wanted = round_up(longest * CONTEXT_SLACK, 256)
+        return min(wanted, most) if most and longest <= most else wanted
+
+    @property
+    def processes(self) -> list[Process]:
+        """By node."""
+        processes = (
+            Process(node, service, number, rank)
+            for service in self.services
+            for number, instance in enumerate(service.instances)
+            for rank, node in enumerate(instance.nodes)
+        )
+        return sorted(processes, key=lambda process: process.node)
+
+    @property
+    def nodes(self) -> int:
+        """Unused ones below the last included, since a node's number says which NVLink domain it is in."""
+        return self.processes[-1].node + 1
+
+    def instances(self, phase: str | None = None) -> list[Instance]:
+        return [i for service in self.services if phase in (None, service.pool.phase) for i in service.instances]
+
+
+def _services(plan: Plan) -> Iterator[Service]:
+    systems, seen = tasks.systems(plan.problem), Counter[str]()
+    # The plan numbers prefill's own GPUs apart; here they follow the others.
+    others = 1 + max(node for pool in plan.pools if pool.phase != "prefill" for nodes in pool.nodes for node in nodes)
+    for pool in plan.pools:
+        seen[pool.phase] += 1
+        first = others if pool.phase == "prefill" and plan.problem.prefill_gpu else 0
+        seats = zip(pool.nodes, pool.first_gpu, strict=True)
+        yield Service(
+            name=pool.phase + f"-{seen[pool.phase]}" * (seen[pool.phase] > 1),
+            pool=pool,
+            system=systems[pool.phase],
+            workload=plan.workload,
+            instances=[Instance([first + node for node in nodes], first_gpu) for nodes, first_gpu in seats],
+            drafts=max(p.draft_tokens for p in plan.pools) if pool.phase == "prefill" else pool.draft_tokens,
+            placement=_placement(plan, pool, systems[pool.phase]),
+        )
+
+
+def _placement(plan: Plan, pool: PlannedPool, system: System) -> Placement | None:
+    recorded = plan.problem.loads or (pool.phase == "prefill" and plan.problem.prefill_loads)
+    if not (recorded and system.engine.takes_placement and can_balance(system, pool)):
+        return None
+    placement = plan.placement(pool)
+    if (placement.gpus, placement.redundant) != (pool.ep, pool.redundant_experts):
+        raise InputError(
+            f"{pool.placement} is for EP{placement.gpus} with {placement.redundant} redundant experts, but the plan's "
+            f"{pool.phase} pool has EP{pool.ep} with {pool.redundant_experts}. Run `moeplan optimize` again."
+        )
+    return placement
+
+
+def _known_checkpoint(plan: Plan, system: System) -> str | None:
+    ids, named = system.model.hf_ids, plan.problem.model
+    if not ids or system.precision != system.model.precision:
+        return None
+    return named if isinstance(named, str) and named in ids else ids[0]

@@ -1,0 +1,63 @@
+"""What to know before launching: what is missing, and where the engine may not run the plan as it was made."""
+
+from collections.abc import Iterator
+
+from costmodel.gpu import GIB
+from moeplan.launch.deployment import Deployment
+from moeplan.launch.launcher import Launcher
+from moeplan.launch.service import Service
+from moeplan.launch.shell import one_line
+
+
+def notes(launcher: Launcher) -> list[str]:
+    """A note that several pools share comes once."""
+    deployment, pools = launcher.deployment, dict[str, list[str]]()
+    for service in deployment.services:
+        for note in [*launcher.notes(service), *_memory(service)]:
+            pools.setdefault(note, []).append(service.name)
+    lines = [*_fleet(deployment), *(f"{', '.join(names)}: {note}" for note, names in pools.items())]
+    return list(map(one_line, lines))
+
+
+def checkpoint_needed(deployment: Deployment) -> str:
+    model, planned = deployment.model, deployment.services[0].system.precision.experts
+    cause = f"No checkpoint is known for {model.name}."
+    if model.hf_ids:
+        cause = f"The plan has {planned} experts, but those of {model.hf_ids[0]} are {model.precision.experts}."
+    return one_line(f"{cause} Name a checkpoint with {planned} experts: export with --model-path, or set MODEL.")
+
+
+def _fleet(deployment: Deployment) -> Iterator[str]:
+    plan, model = deployment.plan, deployment.model
+    if deployment.checkpoint is None:
+        yield checkpoint_needed(deployment)
+    elif (planned := deployment.services[0].system.precision.experts) != model.precision.experts:
+        yield f"The checkpoint must have {planned} experts; the scripts do not quantize it."
+    if model.max_context and deployment.context > model.max_context:
+        yield (
+            f"The longest request is past the {model.max_context:,} tokens in the model's config, so the engine will "
+            "refuse the context length. Extend it there, as the model's publisher describes."
+        )
+    if plan.problem.combine_dtype != "bf16":
+        yield f"The plan combines experts' results in {plan.problem.combine_dtype}; the scripts leave that at BF16."
+    drafting = {service.drafts > 0 for service in deployment.services}
+    if deployment.disaggregated and len(drafting) > 1:
+        yield (
+            "Only some decode pools draft, but prefill and decode must agree on MTP to pass the cache. "
+            "Plan again with --pin decode.draft_tokens=0, or with a list that leaves out 0."
+        )
+    if any(drafting) and model.drafts_in_parallel:
+        yield f"{model.name} drafts all tokens in one pass. The scripts ask for MTP; name the engine's method for it."
+    for phase in dict.fromkeys(pool.phase for pool in plan.pools):
+        if len({pool.gpus for pool in plan.pools if pool.phase == phase}) > 1:
+            yield f"The {phase} instances differ in size, and the router does not weigh them by their capacity."
+
+
+def _memory(service: Service) -> Iterator[str]:
+    room = service.room
+    if -room.spare > room.cache / 100:
+        lack = -room.spare * service.system.gpu.memory_bytes / GIB
+        yield (
+            f"With attention TP, DeepEP's buffer is larger than planned, and the KV cache is {lack:.1f} GiB short. "
+            f"For the full batch, plan again with --pin {service.pool.phase}.attention_tp=1."
+        )

@@ -1,0 +1,128 @@
+"""One pool in the engines' terms: limits per attention rank, shares of memory, and where each instance runs."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from costmodel.memory import memory
+from costmodel.system import System
+from costmodel.workload import Workload
+from moeplan.placing import Placement
+from studies.pools import PlannedPool
+
+# Instances that share a node add their first GPU to each port.
+SERVER_PORT, BOOTSTRAP_PORT, SIDE_CHANNEL_PORT = 30000, 8998, 5600
+ROUTER_PORT = 8000
+PROMPT_SPREAD, MIN_PROMPTS = 4, 16  # a prefill pass may hold shorter prompts than the mean, and others are being sent
+
+
+class Instance(NamedTuple):
+    nodes: list[int]  # by rank; the first serves requests
+    first_gpu: int
+
+    @property
+    def port(self) -> int:
+        return SERVER_PORT + self.first_gpu
+
+
+class Room(NamedTuple):
+    """Shares of one GPU's memory, which sum to 1."""
+
+    weights: float
+    cache: float
+    working: float  # activations, buffers and the engine's reserve
+    spare: float  # negative where the engine's buffers are larger than planned
+
+    @property
+    def cache_given(self) -> float:
+        """Half of the spare memory keeps prefixes, and half is left for the estimate's error. A lack is the cache's."""
+        return self.cache + min(self.spare / 2, self.spare)
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str  # of its script, without `.sh`
+    pool: PlannedPool
+    system: System
+    workload: Workload
+    instances: list[Instance]
+    drafts: int  # in prefill, those of the decode pools: it fills the draft layer's cache for them
+    placement: Placement | None  # where the engine is to load one
+
+    @property
+    def prefills(self) -> bool:
+        return self.pool.phase != "decode"
+
+    @property
+    def decodes(self) -> bool:
+        return self.pool.phase != "prefill"
+
+    @property
+    def disaggregated(self) -> bool:
+        return self.pool.phase != "aggregated"
+
+    @property
+    def nodes(self) -> int:
+        return len(self.instances[0].nodes)
+
+    @property
+    def on_amd(self) -> bool:
+        return "amd" in self.system.tags
+
+    @property
+    def spans_rack(self) -> bool:
+        """Whether an instance has several nodes that share an NVLink domain."""
+        return self.nodes > 1 and "rack" in self.system.tags
+
+    @property
+    def balanced_online(self) -> bool:
+        return self.placement is None and can_balance(self.system, self.pool)
+
+    @property
+    def chunk(self) -> int:
+        """Prompt tokens per attention rank and step."""
+        return self._per_rank(self.pool.tokens_per_gpu)
+
+    @property
+    def requests(self) -> int:
+        """Per attention rank. The plan limits prefill by tokens, so there this only has to stay out of the way."""
+        if self.decodes:
+            return self._per_rank(self.pool.batch_per_gpu)
+        return min(self.chunk, max(MIN_PROMPTS, PROMPT_SPREAD * math.ceil(self.chunk / self.workload.new_len)))
+
+    @property
+    def decode_tokens(self) -> int:
+        """Per attention rank and step, drafts included."""
+        return self.requests * (1 + self.drafts) * self.decodes
+
+    @property
+    def step_tokens(self) -> int:
+        return self.chunk + self.decode_tokens
+
+    def _per_rank(self, per_gpu: float | None) -> int:
+        return math.ceil(round((per_gpu or 0) * self.pool.attention_tp, 6))
+
+    @cached_property
+    def room(self) -> Room:
+        candidate = self.pool.candidate(self.workload)
+        used = memory(self.system, candidate)
+        if self.system.engine.deepep:  # each GPU's buffer is sized for the whole batch of its attention rank
+            whole_batch = candidate.replace(batch_per_gpu=candidate.batch_per_gpu * candidate.attention_tp)
+            used = used._replace(buffers=memory(self.system, whole_batch).buffers)
+        parts = used.expert_weights + used.other_weights, used.kv_cache, used.activations + used.buffers + used.reserve
+        weights, cache, working = (part.item() / self.system.gpu.memory_bytes for part in parts)
+        return Room(weights, cache, working, 1 - weights - cache - working)
+
+
+def can_balance(system: System, pool: PlannedPool) -> bool:
+    return pool.ep > 1 and system.model.family not in system.engine.no_balancer
+
+
+def round_up(value: float, unit: int) -> int:
+    return math.ceil(value / unit) * unit
+
+
+def fraction(share: float) -> float:
+    """As an engine's flag takes it; rounded up, so that the planned cache fits."""
+    return math.ceil(share * 1000) / 1000
