@@ -12,7 +12,7 @@ import numpy as np
 from constraints.load import Slo
 from costmodel.candidates import Array
 from costmodel.errors import InputError, InputWarning
-from costmodel.limits import MAX_REQUESTS
+from costmodel.limits import MAX_GPUS, MAX_REQUESTS
 from costmodel.spec import Spec
 from costmodel.workload import Trace, Workload
 from moeplan import tasks
@@ -40,6 +40,7 @@ class Percentiles(Spec):
     p50: float | None = None
     p90: float | None = None
     p99: float | None = None
+    mean: float | None = None
 
 
 class Replay(Spec):
@@ -76,7 +77,8 @@ def replay(
     seed: int = 0,
 ) -> Replay:
     """Simulate traffic against a plan. The arguments are the options of `moeplan replay`."""
-    _check(requests, rate)
+    _check_options(requests, rate)
+    _check_pools(plan)
     limits = Slo(
         plan.problem.tpot_s if slo is None else milliseconds(slo, "slo") / 1e3,
         plan.problem.ttft_s if ttft is None else milliseconds(ttft, "ttft") / 1e3,
@@ -97,16 +99,16 @@ def replay(
     stable = steady.is_stable(rate) if completed and math.isfinite(rate) else None
     if stable is False:
         _warn(
-            f"at {rate:,.4g} requests/s the queue keeps growing, so the percentiles depend on the length of the run: "
-            f"the fleet saturates at {steady.saturated_rate:,.4g}. Lower --rate."
+            f"the fleet saturates at {steady.saturated_rate:,.2f} requests/s, so at {rate:,.2f} its queue does not "
+            "settle, and the percentiles depend on the length of the run. Lower --rate."
         )
     unbounded = stable is False and math.isinf(limits.ttft_s)
     judged = replace(limits, ttft_s=QUEUED_TTFT * steady.cluster.ttft_s) if unbounded else limits
 
     duration_s = max(run.end_s - float(arrivals.arrival_s[0]), 0.0)
-    whole_run_tok_s = run.tokens_by(run.end_s) / duration_s if completed else 0.0
+    whole_run_tok_s = float(run.tokens_by(run.end_s)) / duration_s if completed else 0.0
     if window := steady.window(rate, count):
-        tok_s, measured = run.tok_s_during(window), "leaves out the start and the drain."
+        tok_s, measured = run.tok_s(window), "leaves out the start and the drain."
     elif math.isfinite(rate):
         tok_s = steady.tok_s(rate)
         measured = "is of the same traffic kept up for longer, since this run is too short to measure a filled fleet."
@@ -141,13 +143,25 @@ def attainment(problem: Problem, task: Task, fleet: Fleet, trace: Trace | None) 
 
 
 def _steady(problem: Problem, pools: Sequence[Pool], traffic: Traffic) -> Steady:
-    systems, phases = tasks.systems(problem), {pool.phase for pool in pools}
-    if phases not in ({"prefill", "decode"}, {"aggregated"}) or not phases <= systems.keys():
+    workload = Workload.of_trace(traffic.sample)
+    return Steady(Cluster.of(pools, tasks.systems(problem), workload, problem.acceptance), traffic)
+
+
+def _check_pools(plan: Plan) -> None:
+    """People edit a plan's counts and loads to ask what if."""
+    phases = {pool.phase for pool in plan.pools}
+    if phases not in ({"prefill", "decode"}, {"aggregated"}) or not phases <= set(plan.problem.phases):
         raise InputError(f"pools for {' and '.join(sorted(phases))} do not serve this plan's problem. Optimize again.")
-    return Steady(Cluster.of(pools, systems, Workload.of_trace(traffic.sample), problem.acceptance), traffic)
+    for pool in plan.pools:
+        if not 1 <= pool.instances <= MAX_GPUS:
+            raise InputError(f"a {pool.phase} pool has {pool.instances:,} instances. Give it 1 to {MAX_GPUS:,}.")
+        if pool.phase != "prefill" and round((pool.batch_per_gpu or 0) * pool.gpus) < 1:
+            raise InputError(f"a {pool.phase} pool has room for no request. Raise its batch_per_gpu.")
+        if pool.phase != "decode" and round((pool.tokens_per_gpu or 0) * pool.attention_tp) < 1:
+            raise InputError(f"a {pool.phase} pool has room for no prompt token. Raise its tokens_per_gpu.")
 
 
-def _check(requests: int | None, rate: float | None) -> None:
+def _check_options(requests: int | None, rate: float | None) -> None:
     if requests is not None and not 1 <= requests <= MAX_REQUESTS:
         raise InputError(f"--requests is {requests:,}. Give a count from 1 to {MAX_REQUESTS:,}.")
     if rate is not None and not LEAST_RATE <= rate <= MOST_RATE:
@@ -172,21 +186,21 @@ def _arrivals(plan: Plan, traffic: Traffic, count: int, rate: float | None, reco
     lengths = "the trace's lengths" if recorded or plan.problem.trace else "the plan's fixed lengths"
     timed = math.isfinite(mean_rate(traffic.sample))
     how = "The trace keeps its order and bursts, rescaled to" if timed else f"Poisson arrivals with {lengths}, at"
-    return traffic.at(rate, count), rate, f"{how} {rate:,.4g} requests/s ({source})."
+    return traffic.at(rate, count), rate, f"{how} {rate:,.5g} requests/s ({source})."
 
 
 def _percentiles(times_s: Array) -> Percentiles:
     if np.isnan(times_s).all():
         return Percentiles()
     p50, p90, p99 = (np.nanpercentile(times_s, [50, 90, 99]) * 1e3).tolist()
-    return Percentiles(p50=p50, p90=p90, p99=p99)
+    return Percentiles(p50=p50, p90=p90, p99=p99, mean=float(np.nanmean(times_s)) * 1e3)
 
 
 def _caveats(limits: Slo, judged: Slo) -> list[str]:
     notes = ["TPOT includes any wait for a decode instance, and the highest rate must also keep the queues stable."]
     if judged != limits:
         notes.append(
-            f"There is no TTFT SLO and the queue keeps growing, so a first token later than {judged.ttft_s:.3g} s "
+            f"There is no TTFT SLO and the queue does not settle, so a first token later than {judged.ttft_s:.3g} s "
             f"({QUEUED_TTFT} x that at full load) counts as a miss."
         )
     return [*notes, "Simulated with the cost model's step times, not measured on a cluster."]

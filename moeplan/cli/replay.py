@@ -70,11 +70,16 @@ def _summary(plan: Plan, r: Replay) -> str:
     )
     times = {"TTFT": (*dict(r.ttft_ms).values(), r.slo_ttft_ms), "TPOT": (*dict(r.tpot_ms).values(), r.slo_tpot_ms)}
     rows = [[name, *(None if ms is None else f"{ms:,.1f}" for ms in row)] for name, row in times.items()]
-    rates = f"The fleet saturates at {r.saturated_rate:,.1f} requests/s."
+    rates = f"The fleet saturates at {r.saturated_rate:,.2f} requests/s."
     if r.max_rate:
-        rates += f" The highest rate with {ATTAIN:.0%} within the SLOs is {r.max_rate:,.4g} requests/s."
+        rates += f" The highest rate with {ATTAIN:.0%} within the SLOs is {r.max_rate:,.2f} requests/s."
     elif r.max_rate is not None:
         rates += f" Even a light load keeps less than {ATTAIN:.0%} within the SLOs."
     notes = (textwrap.fill(note, WIDTH, initial_indent="  ", subsequent_indent="    ") for note in r.assumptions)
-    parts = figures, table([["ms", "p50", "p90", "p99", "SLO"], *rows]), rates, "\n".join(["Assumptions", *notes])
+    parts = (
+        figures,
+        table([["ms", "p50", "p90", "p99", "Mean", "SLO"], *rows]),
+        rates,
+        "\n".join(["Assumptions", *notes]),
+    )
     return "\n\n".join(parts)

@@ -1,11 +1,22 @@
 """What happened in one run."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from constraints.load import Slo
 from costmodel.candidates import Array
+
+EDGE_SAMPLES = 64
+
+
+class Window(NamedTuple):
+    """The requests of a run that meet a filled fleet."""
+
+    start: int
+    stop: int
+    turnover: int  # requests that arrive while one is served
 
 
 @dataclass(frozen=True)
@@ -35,17 +46,21 @@ class Run:
     def end_s(self) -> float:
         return max((float(clock_s[-1]) for clock_s, _ in self.progress), default=0.0)
 
-    def tokens_by(self, time_s: float) -> float:
-        """The fleet's output so far. A first token counts when its request joins a batch."""
+    def tokens_by(self, time_s: Array) -> Array:
+        """The fleet's output up to each time. A first token counts when its request joins a batch."""
         decoded = sum(np.interp(time_s, clock_s, tokens) for clock_s, tokens in self.progress)
-        return float(decoded + np.count_nonzero(self.joined_s <= time_s)) / self.share
+        return (decoded + np.searchsorted(np.sort(self.joined_s), time_s, side="right")) / self.share
 
-    def tok_s(self, start_s: float, end_s: float) -> float:
-        return (self.tokens_by(end_s) - self.tokens_by(start_s)) / (end_s - start_s) if end_s > start_s else 0.0
+    def tok_s(self, window: Window) -> float:
+        """Output per second while the window's requests, counted in the order of their joining, enter the batches.
 
-    def tok_s_during(self, requests: slice) -> float:
-        """Output per second while these requests, counted in the order of their joining, enter the batches."""
+        Requests of one length move through a batch in waves, so each end of the window is averaged over a turnover.
+        """
         if not self.completed.any():
             return 0.0
-        shares = np.array([requests.start, requests.stop]) / len(self.joined_s)
-        return self.tok_s(*np.nanquantile(self.joined_s, shares).tolist())
+        start, stop, turnover = window
+        order = np.array([[start, stop - turnover], [start + turnover, stop]]) / len(self.joined_s)
+        from_s, to_s = np.nanquantile(self.joined_s, order)
+        times_s = np.linspace(from_s, to_s, EDGE_SAMPLES)  # [sample, end]
+        tokens, seconds = np.diff(self.tokens_by(times_s)).sum(), np.diff(times_s).sum()
+        return float(tokens / seconds) if seconds else 0.0

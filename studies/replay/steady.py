@@ -8,12 +8,12 @@ import numpy as np
 
 from constraints.load import Slo
 from studies.replay.cluster import Cluster
-from studies.replay.run import Run
+from studies.replay.run import Run, Window
 from studies.replay.traffic import Traffic
 
 # A turnover is the requests that arrive while one is served. A steady run fills the fleet for a few, is measured for
 # a few more, and goes on for one, so that no measured request gains from the drain.
-FILL_TURNOVERS, MEASURED_TURNOVERS = 3, 2
+FILL_TURNOVERS, MEASURED_TURNOVERS = 3, 3
 LEAST_MEASURED = 20_000  # requests, so that 200 lie past the 99th percentile
 MOST_OF_A_TRACE = 100_000  # requests
 LARGEST_TURNOVER = 16_000  # past this, a part of the fleet stands for the whole
@@ -32,22 +32,22 @@ class Steady:
         stay_s = self.cluster.ttft_s + self.cluster.tpot_s * float(np.average(output, weights=output))
         return math.ceil(min(rate, self.cluster.requests_per_s) * stay_s)
 
-    def window(self, rate: float, count: int) -> slice | None:
-        """The requests of a run that meet a filled fleet, if they are enough to measure."""
+    def window(self, rate: float, count: int) -> Window | None:
+        """Of a run of `count` requests, if it is long enough to measure."""
         turnover = self.turnover(rate)
-        window = slice(FILL_TURNOVERS * turnover, count - turnover)
+        window = Window(FILL_TURNOVERS * turnover, count - turnover, turnover)
         return window if window.stop - window.start >= max(MEASURED_TURNOVERS * turnover, LEAST_MEASURED) else None
 
     def tok_s(self, rate: float) -> float:
         run, window = self._run(rate)
-        return run.tok_s_during(window)
+        return run.tok_s(window)
 
     @cached_property
     def saturated_rate(self) -> float:
         """Requests per second that the fleet gets through when its queue is never empty."""
         run, window = self._run(math.inf)
-        tokens = float((run.output_len * run.completed)[window].mean())
-        return run.tok_s_during(window) / tokens if tokens else 0.0
+        tokens = float((run.output_len * run.completed)[window.start : window.stop].mean())
+        return run.tok_s(window) / tokens if tokens else 0.0
 
     def is_stable(self, rate: float) -> bool:
         return rate <= STABLE_SHARE * self.saturated_rate
@@ -57,7 +57,7 @@ class Steady:
         if not self.is_stable(rate):
             return 0.0
         run, window = self._run(rate)
-        return float(run.within(slo)[window].mean())
+        return float(run.within(slo)[window.start : window.stop].mean())
 
     def highest_rate(self, slo: Slo, share: float) -> float:
         """That keeps `share` of the requests within the SLOs; 0 if not even a hundredth of the saturated rate does."""
@@ -68,9 +68,9 @@ class Steady:
             rate = (low + high) / 2
         return low
 
-    def _run(self, rate: float) -> tuple[Run, slice]:
+    def _run(self, rate: float) -> tuple[Run, Window]:
         part = self.cluster.one_in(math.ceil(self.turnover(rate) / LARGEST_TURNOVER))
         turnover = math.ceil(self.turnover(rate) * part.stages[-1].share)
         measured = max(MEASURED_TURNOVERS * turnover, LEAST_MEASURED, min(len(self.traffic.sample), MOST_OF_A_TRACE))
-        window = slice(FILL_TURNOVERS * turnover, FILL_TURNOVERS * turnover + measured)
+        window = Window(FILL_TURNOVERS * turnover, FILL_TURNOVERS * turnover + measured, turnover)
         return part.run(self.traffic.at(rate, window.stop + turnover), self.traffic.seed), window

@@ -1,0 +1,105 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from moeplan import Problem, optimize
+
+SMALL = {"model": "qwen3-30b-a3b", "slo": "50tps", "input_len": 1000, "output_len": 200, "search": "exhaustive"}
+PINS = {"disaggregated": ["prefill.gpus=1", "decode.gpus=2"], "aggregated": ["aggregated.gpus=2"]}
+
+
+@pytest.fixture(scope="module")
+def plans():
+    return {mode: optimize(Problem(**SMALL, gpus=8, pin=pins)) for mode, pins in PINS.items()}
+
+
+@pytest.fixture
+def replay(cli, plans):
+    def run(*args, mode="disaggregated", edit=lambda plan: None, status=0):
+        document = json.loads(plans[mode].to_json())
+        edit(document)
+        Path("plan.json").write_text(json.dumps(document))
+        return cli("replay", "plan.json", *args, status=status)
+
+    return run
+
+
+def write_trace(*rows):
+    keys = ("timestamp", "input_length", "output_length")
+    Path("trace.jsonl").write_text("\n".join(json.dumps(dict(zip(keys, row, strict=True))) for row in rows))
+    return "trace.jsonl"
+
+
+@pytest.mark.parametrize("mode", PINS)
+@pytest.mark.parametrize("requests", [2000, 40_000])
+def test_overload_gives_the_plans_throughput_and_does_not_attain(replay, plans, mode, requests):
+    plan = plans[mode]
+    result = replay("--rate", 3 * plan.requests_per_s, "--requests", requests, "--no-search", "--json", mode=mode)
+    r = json.loads(result.stdout)
+    assert r["tok_s"] == pytest.approx(plan.tok_s, rel=0.05)
+    assert r["completed"] == r["requests"] == requests
+    assert r["slo_attainment"] < 0.5 and r["stable"] is False and r["max_rate"] is None
+    assert "does not settle" in result.stderr
+
+
+def test_a_default_run_says_what_it_assumed_and_writes_its_figures(replay, plans):
+    text = replay("--requests", 1000).stdout
+    r = json.loads(Path("moeplan-out/replay.json").read_text())
+    assert "80% of the plan's peak" in text and "highest rate" in text and "not measured" in text
+    assert r["format_version"] == 1 and r["stable"]
+    assert 0 < r["max_rate"] < plans["disaggregated"].requests_per_s
+    assert all(0 < r[name]["p50"] <= r[name]["p90"] <= r[name]["p99"] for name in ("ttft_ms", "tpot_ms"))
+
+
+def test_the_seed_decides_the_run_and_the_slos_only_judge_it(replay):
+    def run(*args):
+        return json.loads(replay("--requests", 500, "--rate", 5, "--no-search", "--json", *args).stdout)
+
+    usual, strict = run(), run("--ttft", "1ms")
+    assert usual == run() and usual["ttft_ms"] == strict["ttft_ms"] != run("--seed", 1)["ttft_ms"]
+    assert (usual["slo_attainment"], strict["slo_attainment"], run("--slo", "0.01ms")["slo_attainment"]) == (1, 0, 0)
+
+
+def test_a_trace_keeps_its_times_and_what_cannot_fit_is_not_completed(replay):
+    path = write_trace((0, 100, 10), (5000, 90_000_000, 10), (9000, 100, 1), (30_000, 100, 10))
+    result = replay("--trace", path, "--no-search", "--json")
+    r = json.loads(result.stdout)
+    assert (r["requests"], r["completed"], r["slo_attainment"], r["rate"]) == (4, 3, 0.75, 0.1)
+    assert 30 < r["duration_s"] < 32 and "1 of 4 requests fit the KV cache of no instance" in result.stderr
+
+
+def test_when_nothing_fits_there_are_no_percentiles(replay):
+    r = json.loads(replay("--trace", write_trace((0, 90_000_000, 10)), "--json").stdout)
+    assert (r["completed"], r["tok_s"], r["max_rate"], r["ttft_ms"]["p50"], r["rate"]) == (0, 0, 0, None, None)
+
+
+def test_a_plans_own_trace_is_the_default(replay):
+    def traced(plan):
+        plan["problem"] |= {"trace": "trace.jsonl", "input_len": None, "output_len": None, "cache_hit": None}
+
+    assert "--trace" in replay(edit=traced, status=2).stderr
+    write_trace((0, 100, 10), (1000, 200, 20))
+    r = json.loads(replay("--rate", 4, "--no-search", "--json", edit=traced).stdout)
+    assert r["requests"] == 2 and "rescaled to 4 requests/s" in r["assumptions"][0]
+
+
+@pytest.mark.parametrize(
+    "args", [("--rate", 0), ("--rate", "nan"), ("--requests", 0), ("--requests", 10**9), ("--slo", 20)]
+)
+def test_bad_options_are_refused_by_name(replay, args):
+    assert args[0].lstrip("-") in replay(*args, status=2).stderr
+    assert not Path("moeplan-out").exists()
+
+
+@pytest.mark.parametrize("field", ["instances", "tokens_per_gpu", "batch_per_gpu"])
+def test_an_edited_pool_that_cannot_serve_is_refused(replay, field):
+    result = replay(mode="aggregated", edit=lambda plan: plan["pools"][0].update({field: 0}), status=2)
+    assert field in result.stderr
+
+
+def test_sizing_by_replay_adds_gpus_until_the_share_is_kept():
+    pins = ["prefill.gpus=1", "prefill.tokens_per_gpu=1000", "decode.gpus=2"]
+    bare = optimize(Problem(**SMALL, demand=100, pin=pins))
+    sized = optimize(Problem(**SMALL, demand=100, pin=pins, attain=0.99, ttft=f"{1.3 * bare.ttft_ms}ms"))
+    assert sized.sizing.attainment >= 0.99 and sized.gpus.used > bare.gpus.used
