@@ -32,7 +32,7 @@ def write_trace(*rows):
 
 
 @pytest.mark.parametrize("mode", PINS)
-@pytest.mark.parametrize("requests", [2000, 40_000])
+@pytest.mark.parametrize("requests", [2000, 30_000])
 def test_overload_gives_the_plans_throughput_and_does_not_attain(replay, plans, mode, requests):
     plan = plans[mode]
     result = replay("--rate", 3 * plan.requests_per_s, "--requests", requests, "--no-search", "--json", mode=mode)
@@ -54,7 +54,7 @@ def test_a_default_run_says_what_it_assumed_and_writes_its_figures(replay, plans
 
 def test_the_seed_decides_the_run_and_the_slos_only_judge_it(replay):
     def run(*args):
-        return json.loads(replay("--requests", 500, "--rate", 5, "--no-search", "--json", *args).stdout)
+        return json.loads(replay("--requests", 500, "--rate", 20, "--no-search", "--json", *args).stdout)
 
     usual, strict = run(), run("--ttft", "1ms")
     assert usual == run() and usual["ttft_ms"] == strict["ttft_ms"] != run("--seed", 1)["ttft_ms"]

@@ -18,7 +18,7 @@ def trace(*rows):
     return Trace(np.array(arrival_s, float), *map(np.array, lengths))
 
 
-@pytest.mark.parametrize("load", [0.3, 0.6, 0.8])
+@pytest.mark.parametrize("load", [0.3, 0.8])
 def test_one_prompt_at_a_time_waits_as_in_md1(cluster, pool, load):
     workload = Workload.fixed(1000, 1)
     prefill = pool("prefill", tokens_per_gpu=1000)

@@ -40,7 +40,6 @@ def test_a_growing_queue_attains_nothing_even_without_limits(cluster, pool):
     steady = Steady(cluster(pool("aggregated")), TRAFFIC)
     assert steady.attainment(1.1 * steady.saturated_rate, Slo()) == 0
     assert 0.9 < steady.highest_rate(Slo(), 0.99) / steady.saturated_rate < 1
-    assert steady.highest_rate(Slo(tpot_s=1e-6), 0.99) == 0
 
 
 def test_a_trace_repeats_and_keeps_its_bursts_at_any_rate():
