@@ -6,11 +6,14 @@ from constraints.check import Check, at_most, forbid, multiple
 from costmodel.attention import Gqa, Linear
 from costmodel.candidates import Candidates
 from costmodel.dtypes import WeightDtype
+from costmodel.gpu import GIB
 from costmodel.system import System
 from costmodel.work import ffn_tp, uses_all_to_all
 
 # A tensor-parallel shard of a weight must hold whole scale blocks. Engines pad MXFP4 shards instead.
 SCALE_BLOCK: dict[WeightDtype, int] = {"bf16": 1, "fp8": 128, "nvfp4": 16, "mxfp4": 1, "int4": 32}
+# Launchers that otherwise fall back to all-gather without an error, however many redundant experts there are.
+EVEN_EP_ACROSS_DOMAINS = {"trtllm"}
 
 
 def layout_checks(system: System, c: Candidates) -> list[Check]:
@@ -79,6 +82,11 @@ def _engine(system: System, c: Candidates) -> list[Check]:
             "runs attention TP 1, or TP over all the GPUs",
         ),
         (not engine.more_gpus_than_experts and c.gpus > model.experts, "needs no more GPUs than experts"),
+        (
+            engine.launcher in EVEN_EP_ACROSS_DOMAINS
+            and all_to_all & (c.ep > system.gpu.domain_gpus) & (model.experts % c.ep > 0),
+            "has an all-to-all across NVLink domains only at an EP that divides the experts",
+        ),
         (not engine.overlaps(model, system.phase) and two, "has no two-batch overlap for this model"),
         (
             two & ~all_to_all,
@@ -106,6 +114,10 @@ def _deepep(system: System, c: Candidates) -> list[Check]:
     if system.phase != "decode":
         message = "DeepEP's normal mode has no EP{ep:g}; it has " + ", ".join(map(str, deepep.normal_eps))
         checks.append(forbid("engine", used & ~np.isin(c.ep, deepep.normal_eps), message, ep=c.ep))
+        # From EP144, each pair of SMs queues 720 tokens for each of 8 NVLink peers; at narrower EPs the queues fit.
+        queues_gib = c.comm_sms / 2 * 8 * 720 * (2 * model.hidden + 2056) / GIB
+        message = "DeepEP's NVLink buffer must stay under {limit} GiB, and these communication SMs need {need:.2f}"
+        checks.append(at_most("engine", queues_gib, 2, message, used & (c.ep >= 144)))
     if system.phase != "prefill":
         limits = [
             ("top-k", model.top_k, deepep.max_low_latency_top_k),
