@@ -33,7 +33,7 @@ def experts_text(service: Service) -> str:
         return "fixed placement, balancer off"
     if service.balanced_online:
         return "online balancer"
-    return "checkpoint order" if service.pool.ep > 1 else "all on every GPU"
+    return "checkpoint order" if service.pool.ep > 1 else "no expert parallelism"
 
 
 def _steps(launcher: Launcher) -> str:

@@ -38,7 +38,7 @@ class Trtllm(Launcher):
                 f" --ntasks-per-node {service.pool.gpus // service.nodes} --mpi=pmix)",
             ]
             program = [Code('"${slurm[@]}"'), "trtllm-llmapi-launch", *program]
-        if service.pool.all_to_all and service.spans_rack and _in_one_domain(service):
+        if service.pool.all_to_all and service.spans_rack and service.pool.gpus <= service.system.gpu.domain_gpus:
             env["TRTLLM_FORCE_COMM_METHOD"] = "NVLINK_ONE_SIDED"  # or a failure falls back to all-gather unseen
         options = {
             "--host": "0.0.0.0",
@@ -101,18 +101,9 @@ class Trtllm(Launcher):
 3. Give that folder to `moeplan optimize` as `--loads` or `--prefill-loads`, and export again."""
 
     def notes(self, service: Service) -> Iterator[str]:
-        pool, system = service.pool, service.system
-        if pool.all_to_all and system.model.experts % pool.ep and not _in_one_domain(service):
-            yield (
-                f"EP{pool.ep} does not divide {system.model.experts} experts, so across NVLink domains the engine "
-                f"falls back to all-gather, which is slower than planned. Pin {pool.phase}.ep to a divisor."
-            )
+        system = service.system
         if system.kv_dtype == "bf16" and system.model.kv_dtype not in (None, "bf16"):
             yield f"The cache will be {system.model.kv_dtype}, as the checkpoint says, where the plan assumes bf16."
-
-
-def _in_one_domain(service: Service) -> bool:
-    return service.pool.gpus <= service.system.gpu.domain_gpus
 
 
 def _layout(service: Service) -> dict[str, Any]:

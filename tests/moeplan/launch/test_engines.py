@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import moeplan
 from costmodel.engine import DeepEp
 from costmodel.memory import memory
 from moeplan import tasks
@@ -167,3 +168,15 @@ def test_deepep_settings_pass_its_assertions_across_nodes(ep):
     combine, nodes = normal_config(ep, 20)["normal_combine"], ep // 8
     assert combine["num_max_nvl_chunked_recv_tokens"] % nodes == 0
     assert combine["num_max_rdma_chunked_send_tokens"] >= 24 // nodes
+
+
+@pytest.mark.parametrize(
+    ("engine", "pin", "reason"),
+    [
+        ("sglang", ["prefill.ep=144", "prefill.comm_sms=48", "decode.ep=32"], "NVLink buffer must stay under 2 GiB"),
+        ("trtllm", ["prefill.ep=16", "decode.ep=72", "decode.attention_tp=1"], "EP that divides the experts"),
+    ],
+)
+def test_layouts_that_would_not_launch_are_not_planned(engine, pin, reason):
+    with pytest.raises(moeplan.Infeasible, match=reason):
+        moeplan.optimize(moeplan.Problem(slo="1tps", gpus=400, engine=engine, pin=pin))
