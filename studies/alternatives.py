@@ -58,11 +58,11 @@ class Rule(NamedTuple):
 
 
 def other_choices(ways: Sequence[Arrangement], fleet: Fleet) -> list[Alternative]:
-    """Those that the engine and the pins leave open."""
+    """Those that the engine, the pins and the budget leave open."""
     ways = _of_its_mode(ways, fleet)
     found = []
     for rule in _rules(fleet):
-        if rule.allows(rule.sweep.layouts).any():
+        if np.any(rule.allows(rule.sweep.layouts) & _affordable(rule.sweep, fleet)):
             left = [replace(way, parts=tuple(map(rule.restrict, way.parts))) for way in ways]
             found.append(_alternative(rule.name, best_fleet(left, fleet.budget)))
     return found
@@ -97,12 +97,16 @@ def _chosen(fleet: Fleet) -> dict[Sweep, list[int]]:
     return rows
 
 
+def _affordable(sweep: Sweep, fleet: Fleet) -> Array:
+    return sweep.layouts.gpus <= fleet.budget.of(sweep.phase)
+
+
 def _rules(fleet: Fleet) -> Iterator[Rule]:
     chosen = _chosen(fleet)
     for sweep, rows in chosen.items():
         c, phase = sweep.layouts, sweep.phase.capitalize()
-        for ep, side, words in _neighbours(c.ep[c.gpus <= fleet.budget.of(sweep.phase)], c.ep[rows]):
-            yield Rule(f"{phase} at EP{ep:g} {words}", sweep, _compared("ep", side, ep))
+        for ep, side, words in _neighbours(c.ep[_affordable(sweep, fleet)], c.ep[rows]):
+            yield Rule(f"{phase} at EP{ep:g}{words}", sweep, _compared("ep", side, ep))
         if c.comm_sms[rows].any():
             for sms, _, _ in _neighbours(c.comm_sms[c.comm_sms > 0], c.comm_sms[rows]):
                 yield Rule(f"{phase} with {sms:g} communication SMs", sweep, _compared("comm_sms", np.equal, sms))
@@ -116,9 +120,9 @@ def _rules(fleet: Fleet) -> Iterator[Rule]:
 def _neighbours(values: Array, own: Array) -> Iterator[tuple[float, np.ufunc, str]]:
     """The next value below all of a fleet's own and the next above, each with the comparison that leads away."""
     if (below := values[values < own.min()]).size:
-        yield below.max(), np.less_equal, "or less" if below.min() < below.max() else "only"
+        yield below.max(), np.less_equal, " or less" if below.min() < below.max() else ""
     if (above := values[values > own.max()]).size:
-        yield above.min(), np.greater_equal, "or more" if above.min() < above.max() else "only"
+        yield above.min(), np.greater_equal, " or more" if above.min() < above.max() else ""
 
 
 def _compared(field: str, comparison: np.ufunc, value: float) -> Callable[[Candidates], Array]:
@@ -128,7 +132,7 @@ def _compared(field: str, comparison: np.ufunc, value: float) -> Callable[[Candi
 def _contenders(sweep: Sweep, fleet: Fleet) -> Array:
     """The fleet's rows, and the fastest of each size, overlap and number of drafts."""
     c = sweep.layouts
-    rows = np.flatnonzero(c.gpus <= fleet.budget.of(sweep.phase))
+    rows = np.flatnonzero(_affordable(sweep, fleet))
     rows = rows[np.argsort(-sweep.tok_s_per_gpu[rows], kind="stable")]
     families = np.stack([c.gpus, c.microbatches, c.draft_tokens], axis=1)[rows]
     return np.union1d(rows[np.unique(families, axis=0, return_index=True)[1]], _chosen(fleet)[sweep])

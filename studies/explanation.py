@@ -48,18 +48,18 @@ class Explanation(Spec):
 
 
 def explain(task: Task, ways: Sequence[Arrangement], fleet: Fleet, pools: Sequence[Pool]) -> Explanation:
-    exact = Explanation(
-        pools=[_pool(task, kind, pool) for (kind, _), pool in zip(fleet.groups, pools, strict=True)],
+    exact = [_pool(task, kind, pool) for (kind, _), pool in zip(fleet.groups, pools, strict=True)]
+    return Explanation(
+        pools=[_rounded(pool.model_dump()) for pool in exact],
         choices=other_choices(ways, fleet),
         upgrades=upgrades(ways, fleet),
     )
-    return Explanation.model_validate(_rounded(exact.model_dump()))
 
 
 def _pool(task: Task, kind: Kind, pool: Pool) -> PoolExplanation:
     system = task.systems[pool.phase]
     e = estimate(system, pool.candidate(task.workload))
-    passes = [e.step, prompt_pass(system, e.step.work.c)] if pool.phase == "aggregated" else [e.step]
+    passes = [e.step, _prompt_pass(system, e.step.work.c)] if pool.phase == "aggregated" else [e.step]
     return PoolExplanation(
         breakdown=breakdown(e),
         timelines=[timeline(one) for one in passes],
@@ -68,7 +68,7 @@ def _pool(task: Task, kind: Kind, pool: Pool) -> PoolExplanation:
     )
 
 
-def prompt_pass(system: System, c: Candidates) -> Pass:
+def _prompt_pass(system: System, c: Candidates) -> Pass:
     """One of the passes in which an aggregated instance prefills a wave of prompts."""
     prompts, _ = prompt_wave(system, c)
     rank_tokens = np.maximum(1.0, prompts / c.dp) * c.new_len

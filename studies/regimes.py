@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from costmodel.candidates import Array
 from costmodel.schedule import Pass
 from costmodel.spec import Spec
 from costmodel.work import Work
@@ -22,6 +23,7 @@ class RegimeMap(Spec):
     tokens: list[float]
     binds: list[list[int]]  # [ep, tokens]: an index into REGIMES
     own_tokens: float
+    own_us: list[float]  # [regime]
 
 
 def regime_map(work: Work) -> RegimeMap:
@@ -36,8 +38,19 @@ def regime_map(work: Work) -> RegimeMap:
     ep, tokens = np.repeat(np.array(eps, float), len(loads)), np.tile(loads, len(eps))
     gpus = ep * c.gpus / c.ep
     grid = c.replace(ep=ep, gpus=gpus, attention_tp=np.minimum(c.attention_tp, gpus))
-    ops = Pass(replace(work, c=grid, tokens=tokens * grid.attention_tp, instance_tokens=tokens * gpus)).ops
+    times_s = _times_s(replace(work, c=grid, tokens=tokens * grid.attention_tp, instance_tokens=tokens * gpus))
+    return RegimeMap(
+        eps=eps,
+        tokens=loads.tolist(),
+        binds=times_s.argmax(axis=0).reshape(len(eps), -1).tolist(),
+        own_tokens=own_tokens,
+        own_us=(times_s[:, np.argmax((ep == c.ep) & (tokens == own_tokens))] * 1e6).tolist(),
+    )
+
+
+def _times_s(work: Work) -> Array:
+    """[regime, candidate]."""
+    ops = Pass(work).ops
     experts = next(op for op in ops if op.stage == "experts")
     link_s = sum(op.time_s for op in ops if op.stage in ("dispatch", "combine", "reduce"))
-    binds = np.argmax(np.broadcast_arrays(experts.compute_s, experts.memory_s, link_s), axis=0)
-    return RegimeMap(eps=eps, tokens=loads.tolist(), binds=binds.reshape(len(eps), -1).tolist(), own_tokens=own_tokens)
+    return np.array(np.broadcast_arrays(experts.compute_s, experts.memory_s, link_s))

@@ -5,24 +5,31 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from moeplan.plan import Plan
-from moeplan.report.page import note, section, table
+from moeplan.report.page import note, section, table, tag
 from studies.alternatives import Alternative, Instances
 
 BAR_PX = 160
-HELD = (
-    "Each row is the best fleet under that one change, with the same mode, budget, SLOs and pins. A choice that the "
-    "engine or a pin rules out has no row. Placements that the search did not make count at their lower bound, so "
-    "another choice costs at least what is shown. Hardware rows try again only the leading layouts of each size, and "
-    "keep the latencies, fixed costs and the communication kernels' own top speeds; a full search may gain more."
+CHOICES = (
+    "Each row is the best fleet under that one change, with the same mode, budget, SLOs and pins. A change may cost "
+    "nothing where its phase has capacity to spare, and has no row where the engine or a pin rules it out. Placements "
+    "that the search did not make count at their lower bound, so the true cost may be higher."
+)
+UPGRADES = (
+    "Only the leading layouts of each size are tried again, so a full search may gain more. Latencies, fixed costs "
+    "and the communication kernels' own top speeds stay as they are. The network is both the NIC and the scale-up link."
 )
 
 
 def alternatives_section(plan: Plan) -> Markup:
-    alternatives = [*plan.explanation.choices, *plan.explanation.upgrades]
-    widest = max([0.1, *(abs(a.tok_s / plan.tok_s - 1) for a in alternatives if a.tok_s)])
-    header = ["What if", "Throughput against the plan", "tok/s", "Its fleet: instances × GPUs"]
-    rows = [header, *(_row(alternative, plan, widest) for alternative in alternatives)]
-    return section("Why not otherwise", table(rows, words=(0, 1, 3)), note(HELD))
+    choices, upgrades = plan.explanation.choices, plan.explanation.upgrades
+    widest = max([0.1, *(abs(a.tok_s / plan.tok_s - 1) for a in (*choices, *upgrades) if a.tok_s)])
+
+    def part(title: str, alternatives: Sequence[Alternative], held: str) -> Markup:
+        header = [title, "Against the plan", "tok/s", "Fleet, as instances × GPUs"]
+        rows = [_row(alternative, plan, widest) for alternative in alternatives]
+        return tag("div", table([header, *rows], words=(0, 1, 3)), note(held), style="what-if") if rows else Markup()
+
+    return section("Why not otherwise", part("Another choice", choices, CHOICES), part("Hardware", upgrades, UPGRADES))
 
 
 def _row(alternative: Alternative, plan: Plan, widest: float) -> list[str]:

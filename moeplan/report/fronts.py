@@ -49,7 +49,7 @@ def fronts_figure(plans: Sequence[Plan], names: Sequence[str]) -> Figure:
 def settings(pool: Pool) -> str:
     """What `pool_text` leaves out."""
     shown = [
-        (pool.batch_per_gpu, f"{pool.batch_per_gpu or 0:g} requests per GPU"),
+        (pool.batch_per_gpu, f"batch {pool.batch_per_gpu or 0:g} per GPU"),
         (pool.phase == "prefill", f"{pool.tokens_per_gpu or 0:,g} tokens per GPU"),
         (pool.microbatches > 1, "two-batch overlap"),
         (pool.redundant_experts, f"{pool.redundant_experts} redundant experts"),
@@ -61,8 +61,8 @@ def settings(pool: Pool) -> str:
 
 def _figure(traces: list[Trace], plans: Sequence[Plan], y_title: str) -> Figure:
     slos = sorted({1 / plan.problem.tpot_s for plan in plans})
-    tall = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
-    too_slow = {"type": "rect", "x0": 0, "x1": slos[0], "fillcolor": translucent(GREY, 0.12), "line": {"width": 0}}
+    tall = {"yref": "paper", "y0": 0, "y1": 1}
+    too_slow = {"type": "rect", "x0": 0, "x1": slos[0], "fillcolor": translucent(GREY, 0.1), "line": {"width": 0}}
     lines = [{"type": "line", "x0": slo, "x1": slo, "line": {"color": INK, "width": 1, "dash": "dash"}} for slo in slos]
     beside: dict[str, Any] = {"yref": "paper", "y": 1, "xanchor": "left", "xshift": 4, "showarrow": False}
     return figure(
@@ -88,7 +88,7 @@ def _band(plan: Plan, colour: str, gpus: int) -> Trace:
 
 
 def _line(plan: Plan, colour: str, gpus: int, *heading: str) -> Trace:
-    look = {"mode": "lines+markers", "line": {"color": colour, "width": 2}, "marker": {"size": 7}}
+    look = {"mode": "lines+markers", "line": {"color": colour, "width": 2}, "marker": {"size": 7}, "cliponaxis": False}
     return _points(plan.points, gpus, heading) | look
 
 
@@ -100,7 +100,8 @@ def _points(points: Sequence[FrontPoint | Plan], gpus: int, heading: Sequence[st
     texts = [
         label(
             *heading,
-            f"{p.tok_s:,.0f} tok/s ({p.tok_s_low:,.0f} to {p.tok_s_high:,.0f}) at {p.tok_s_per_user:.1f} tok/s per user",
+            f"{p.tok_s:,.0f} tok/s ({p.tok_s_low:,.0f} to {p.tok_s_high:,.0f})",
+            f"{p.tok_s_per_user:.1f} tok/s per user, {p.tok_s_per_gpu:,.0f} per GPU",
             *(f"{pool.phase} {pool.instances:,} x {pool_text(pool)}: {settings(pool)}" for pool in p.pools),
         )
         for p in points

@@ -11,6 +11,7 @@ from moeplan.report.figures import (
     Figure,
     Trace,
     axis,
+    duration,
     figure,
     hover,
     label,
@@ -28,7 +29,6 @@ LANES: dict[Lane, str] = {
     "all-to-all": "Communication<br>(all-to-all)",
     "all-reduce": "Communication<br>(all-reduce)",
 }
-STAGES = {"qkv": "QKV", "shared": "shared expert", "experts": "routed experts"}
 PARTS = {"kv_cache": "KV cache", "buffers": "all-to-all buffers", "reserve": "engine's reserve"}
 BARS = {"type": "bar", "orientation": "h"}
 
@@ -37,10 +37,10 @@ def timeline_figure(timeline: Timeline) -> Figure:
     traces = []
     for microbatch, (letter, colour) in enumerate([("A", "#3d4f73"), ("B", PURPLE)][: timeline.microbatches]):
         spans = [span for span in timeline.spans if span.microbatch == microbatch]
-        names = [s.lane if s.lane == "all-reduce" else STAGES.get(s.stage, s.stage) for s in spans]
+        names = [s.lane if s.lane == "all-reduce" else s.stage.replace("qkv", "QKV") for s in spans]
         traces.append(
             BARS
-            | hover([f"{name}: {s.length_us:,.1f} µs" for name, s in zip(names, spans, strict=True)])
+            | hover([f"{name}: {duration(s.length_us)}" for name, s in zip(names, spans, strict=True)])
             | {
                 "name": f"Microbatch {letter}",
                 "y": [LANES[s.lane] for s in spans],
@@ -57,9 +57,9 @@ def timeline_figure(timeline: Timeline) -> Figure:
     lanes = [name for lane, name in LANES.items() if any(span.lane == lane for span in timeline.spans)]
     return figure(
         traces,
-        axis("µs", range=[0, timeline.layer_us], tickformat=",~r"),
+        axis(range=[0, timeline.layer_us], tickformat=",~r", ticksuffix=" µs"),
         axis(categoryorder="array", categoryarray=lanes[::-1], showgrid=False),
-        height=80 + 48 * len(lanes),
+        height=60 + 48 * len(lanes),
         barmode="overlay",
         bargap=0.15,
         showlegend=timeline.microbatches > 1,
@@ -71,13 +71,14 @@ def operators_figure(breakdown: Breakdown) -> Figure:
     ordered = sorted(breakdown.operators, key=lambda op: op.step_ms)
     traces = [
         _bars([op.name for op in ops], [op.step_ms for op in ops], colour)
-        | hover([label(op.name, f"{op.step_ms:,.2f} ms in all, {op.call_us:,.1f} µs a call") for op in ops])
+        | hover([label(op.name, f"{op.step_ms:,.2f} ms in all, {duration(op.call_us)} a call") for op in ops])
         | {"name": cause.replace("_", " ")}
         for cause, colour in CAUSES.items()
         if (ops := [op for op in ordered if op.bound == cause])
     ]
     y = axis(categoryorder="array", categoryarray=[label(op.name) for op in ordered], dtick=1, showgrid=False)
-    return figure(traces, axis("ms", range=[0, 1.12 * ordered[-1].step_ms]), y, _height(breakdown), barmode="overlay")
+    x = axis("ms", range=[0, 1.12 * ordered[-1].step_ms])
+    return figure(traces, x, y, _height(breakdown), barmode="overlay")
 
 
 def memory_figure(breakdown: Breakdown, limit_gib: float) -> Figure:
@@ -90,7 +91,8 @@ def memory_figure(breakdown: Breakdown, limit_gib: float) -> Figure:
         **hover([label(f"{part}: {gib:.2f} GiB") for part, gib in parts.items()]),
     }
     y = axis(autorange="reversed", showgrid=False)
-    return figure([trace], axis("GiB", range=[0, 1.1 * limit_gib]), y, _height(breakdown), showlegend=False, bargap=0.4)
+    x = axis("GiB", range=[0, 1.1 * limit_gib])
+    return figure([trace], x, y, _height(breakdown), showlegend=False, bargap=0.4)
 
 
 def balance_figure(balance: Balance) -> Figure:
@@ -134,7 +136,7 @@ def regimes_figure(regimes: RegimeMap, ep: int) -> Figure:
         }
         for name, c in zip(REGIMES, shades, strict=True)
     ]
-    own = {"name": "this pool", "x": [str(ep)], "y": [regimes.own_tokens], "mode": "markers", "marker": PLAN_MARKER}
+    own = {"showlegend": False, "x": [str(ep)], "y": [regimes.own_tokens], "mode": "markers", "marker": PLAN_MARKER}
     return figure(
         [cells, *key, own | hover([f"EP{ep}, {regimes.own_tokens:,.4g} tokens"]) | {"cliponaxis": False}],
         axis("EP", type="category", showgrid=False, tickangle=0),

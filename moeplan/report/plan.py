@@ -9,16 +9,17 @@ from moeplan.wording import fleet_text, headline, remarks
 
 
 def plan_report(plan: Plan) -> str:
+    margin = f" by more than {plan.optimality_gap:.2%}" if round(plan.optimality_gap, 4) else ""
     front = chart(
         front_figure(plan),
         caption="Each point is the best fleet that the budget holds at that speed; hover for its configuration. "
-        f"Under the model, no plan that meets the SLO beats the chosen one by more than {plan.optimality_gap:.1%}.",
+        f"Under the model, no plan that meets the SLO beats the chosen one{margin}.",
     )
     words = columns(
         tag("div", tag("h3", "Remarks"), bullets(remarks(plan))),
         tag("div", tag("h3", "Assumptions"), bullets(plan.assumptions)),
     )
-    units = note("A prefill pool's tok/s are new prompt tokens. Used is the share of a pool's capacity that is needed.")
+    units = note("Used is the share of a pool's capacity that the fleet needs. Prefill counts new prompt tokens.")
     return page(
         headline(plan),
         f"Run {fleet_text(plan.pools)}. All figures are predicted by a cost model; this plan has not been launched.",
@@ -32,7 +33,7 @@ def plan_report(plan: Plan) -> str:
 
 def _figures(plan: Plan) -> list[tuple[str, str, str]]:
     figures = [
-        ("Output, tok/s", f"{plan.tok_s:,.0f}", f"80%: {plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f}"),
+        ("Output, tok/s", f"{plan.tok_s:,.0f}", f"{plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f} (80%)"),
         ("Per GPU, tok/s", f"{plan.tok_s_per_gpu:,.0f}", f"{plan.gpus.used:,} of {plan.gpus.budget:,} GPUs used"),
         ("Per user, tok/s", f"{plan.tok_s_per_user:,.1f}", f"{plan.tpot_ms:,.1f} ms a token"),
         ("First token", f"{plan.ttft_ms:,.0f} ms", "without queueing"),

@@ -5,19 +5,21 @@ from collections.abc import Iterator
 from markupsafe import Markup
 
 from moeplan.plan import Plan
+from moeplan.report.figures import duration
 from moeplan.report.fronts import settings
 from moeplan.report.instance import balance_figure, memory_figure, operators_figure, regimes_figure, timeline_figure
 from moeplan.report.page import chart, columns, joined, note, section, table, tag
 from moeplan.wording import pool_text
 from studies.explanation import Balance, PoolExplanation
 from studies.pools import Pool
+from studies.regimes import REGIMES
 from studies.timeline import Timeline
 
 LIMITS = {
     "tpot": "speed SLO",
     "ttft": "TTFT SLO",
-    "max_chunk": "largest chunk searched",
-    "max_batch": "largest batch searched",
+    "max_chunk": "chunk cap",
+    "max_batch": "batch cap",
 }
 
 
@@ -29,7 +31,7 @@ def pools_table(plan: Plan) -> Markup:
             "EP": str(p.ep),
             "DP × TP": f"{p.dp} × {p.attention_tp}",
             "Redundant experts": str(p.redundant_experts),
-            "Micro- batches": str(p.microbatches),
+            "Micro\N{SOFT HYPHEN}batches": str(p.microbatches),
             "Comm SMs": str(p.comm_sms or "–"),
             "MTP drafts": str(p.draft_tokens or "–"),
             "Load per GPU": f"{p.batch_per_gpu:g} req" if p.batch_per_gpu else f"{p.tokens_per_gpu:,g} tok",
@@ -74,11 +76,13 @@ def _inside(pool: Pool, why: PoolExplanation) -> Markup:
         f"Memory per GPU: {pool.memory_gib:.1f} of {pool.memory_limit_gib:.1f} GiB",
         "On the busiest GPU, at full load.",
     )
+    own = ", ".join(f"{name} {duration(us)}" for name, us in zip(REGIMES, why.regimes.own_us, strict=True))
     regimes = chart(
         regimes_figure(why.regimes, pool.ep),
         "What binds the expert layer",
-        f"The longest of the routed experts' arithmetic, their memory reads, and the transfers around them in a {step}. "
-        "Drafts count as tokens. Memory limits, engine rules and overlap are left aside.",
+        f"The longest of three times for the routed experts in a {step}. The star is this pool: {own}. Overlap may "
+        "hide communication behind attention. Weight reads include the activations' traffic, and tokens include "
+        "drafts. Memory limits and engine rules are left aside.",
     )
     return joined(
         [
@@ -92,13 +96,13 @@ def _inside(pool: Pool, why: PoolExplanation) -> Markup:
 
 def _timeline(timeline: Timeline) -> Markup:
     computing = sum(span.length_us for span in timeline.spans if span.lane == "compute") / timeline.layer_us
-    caption = f"The busiest GPU computes for {computing:.0%} of the layer."
+    caption = f"The busiest GPU computes for {computing:.0%} of the layer's time."
     if timeline.microbatches > 1:
         caption += (
             " Each microbatch's transfers are paired with the other's compute as the model prices them, which need "
             "not be the engine's order. A gap in both lanes is what they lose to contention."
         )
-    title = f"One MoE layer in {'prefill' if timeline.prefill else 'decode'}: {timeline.layer_us:,.0f} µs"
+    title = f"One MoE layer in {'prefill' if timeline.prefill else 'decode'}: {duration(timeline.layer_us)}"
     return chart(timeline_figure(timeline), title, caption)
 
 
@@ -109,6 +113,6 @@ def _balance(pool: Pool, balance: Balance) -> Markup:
     return chart(
         balance_figure(balance),
         title,
-        f"On {'your recorded' if balance.recorded else 'synthetic'} expert loads, ranked within each layer and averaged "
+        f"On {'your recorded' if balance.recorded else 'synthetic'} expert loads, ranked in each layer and averaged "
         f"over the layers. With drift and one step's noise, the plan counts on {pool.imbalance:.2f} for the busiest.",
     )

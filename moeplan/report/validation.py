@@ -44,7 +44,7 @@ def _by(key: str, rows: Sequence[Row]) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
     for row in rows:
         groups.setdefault(str(row[key]), []).append(row)
-    return groups
+    return dict(sorted(groups.items()))
 
 
 def _error(row: Row) -> float:
