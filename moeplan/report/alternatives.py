@@ -12,7 +12,8 @@ BAR_PX = 160
 CHOICES = (
     "Each row is the best fleet under that one change, with the same mode, budget, SLOs and pins. A change may cost "
     "nothing where its phase has capacity to spare, and has no row where the engine or a pin rules it out. Placements "
-    "that the search did not make count at their lower bound, so the true cost may be higher."
+    "that the search did not make count at their lower bound, so the true cost may be higher; a gain here lies "
+    "within the plan's optimality gap."
 )
 UPGRADES = (
     "Only the leading layouts of each size are tried again, so a full search may gain more. Latencies, fixed costs "
