@@ -12,8 +12,6 @@ from costmodel.work import ffn_tp, uses_all_to_all
 
 # A tensor-parallel shard of a weight must hold whole scale blocks. Engines pad MXFP4 shards instead.
 SCALE_BLOCK: dict[WeightDtype, int] = {"bf16": 1, "fp8": 128, "nvfp4": 16, "mxfp4": 1, "int4": 32}
-# Launchers that otherwise fall back to all-gather without an error, however many redundant experts there are.
-EVEN_EP_ACROSS_DOMAINS = {"trtllm"}
 
 
 def layout_checks(system: System, c: Candidates) -> list[Check]:
@@ -83,7 +81,7 @@ def _engine(system: System, c: Candidates) -> list[Check]:
         ),
         (not engine.more_gpus_than_experts and c.gpus > model.experts, "needs no more GPUs than experts"),
         (
-            engine.launcher in EVEN_EP_ACROSS_DOMAINS
+            not engine.uneven_ep_across_domains
             and all_to_all & (c.ep > system.gpu.domain_gpus) & (model.experts % c.ep > 0),
             "has an all-to-all across NVLink domains only at an EP that divides the experts",
         ),

@@ -118,9 +118,12 @@ class Compressed(Spec):
 
     def entry_bytes(self, dtype: KvDtype) -> float:
         dtype = self.cache_dtype or dtype
-        if dtype == "fp8":  # RoPE kept in BF16, and eight bytes of scales
-            return self.head_dim + self.rope_dim + 8
-        return self.head_dim * KV_BYTES[dtype]
+        return self._fp8_entry_bytes if dtype == "fp8" else self.head_dim * KV_BYTES[dtype]
+
+    @property
+    def _fp8_entry_bytes(self) -> int:
+        """RoPE is kept in BF16, and there are eight bytes of scales."""
+        return self.head_dim + self.rope_dim + 8
 
     def key_bytes(self, dtype: KvDtype) -> float:
         if not self.indexer:
@@ -129,9 +132,10 @@ class Compressed(Spec):
         return {"bf16": 2 * width, "fp8": width + 4, "fp4": width / 2 + 4}[self.cache_dtype or dtype]
 
     def cache(self, dtype: KvDtype, tp: Any = 1) -> Cache:
-        entry = self.entry_bytes(dtype)
-        stores = self.ratio and not self.shares_cache
-        return Cache((entry + self.key_bytes(dtype)) / self.ratio if stores else 0.0, self.window, entry)
+        """The window is kept in at least FP8."""
+        entry, stores = self.entry_bytes(dtype), self.ratio and not self.shares_cache
+        per_token = (entry + self.key_bytes(dtype)) / self.ratio if stores else 0.0
+        return Cache(per_token, self.window, max(entry, self._fp8_entry_bytes))
 
 
 class Linear(Spec):

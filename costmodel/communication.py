@@ -14,6 +14,7 @@ from costmodel.work import Work
 
 LINK_SHARE = 0.8  # the H800's NVLink delivers 160 of its 200 GB/s
 NIC_SHARE = 0.86  # 43 of 50 GB/s
+BEST_SPEEDUP = 0.93  # no fit may make a transfer quicker than this: the best on record is 46 of 50 GB/s
 # Leaving the domain adds this many NIC latencies: 8.5 µs in low-latency mode, 63 µs with normal mode's handshakes.
 LOW_LATENCY_HOPS, NORMAL_HOPS, REDUCE_HOPS = 2.3, 17, 4
 FORWARDING_SM_SHARE = 0.55  # an SM moves this much less when it also forwards between the NIC and the link
@@ -31,10 +32,11 @@ def exchange_ops(w: Work) -> list[Op]:
         return []
     system, knobs = w.system, w.system.knobs
     latency_s, s_per_byte = _normal(w) if w.prefill else _low_latency(w)
-    fixed_s = (latency_s * knobs.exchange_latency + knobs.peer_latency * np.log2(w.c.ep)) * w.all_to_all
-    # The busiest GPU receives the most and the busiest rank sends the most. No fit may beat the wire itself.
-    tokens = np.maximum(w.ffn_tokens, w.instance_tokens / w.c.gpus * w.imbalance)
-    s_per_element = tokens * s_per_byte * (system.model.hidden * np.maximum(knobs.exchange_transfer, NIC_SHARE))
+    stragglers_s = knobs.peer_latency * np.log2(w.c.ep) / w.c.microbatches  # a second microbatch fills some of the wait
+    fixed_s = (latency_s * knobs.exchange_latency + stragglers_s) * w.all_to_all
+    # The busiest GPU receives the most and the busiest rank sends the most.
+    tokens = np.maximum(w.ffn_tokens, w.instance_tokens / w.c.gpus * (1 + knobs.exchange_skew * (w.imbalance - 1)))
+    s_per_element = tokens * s_per_byte * (system.model.hidden * np.maximum(knobs.exchange_transfer, BEST_SPEEDUP))
     s_per_element = s_per_element * w.all_to_all
     sent = WIRE_BYTES[system.math_dtype(system.precision.experts)]
     return [
@@ -57,13 +59,13 @@ def _low_latency(w: Work) -> tuple[Array, Array]:
 def _normal(w: Work) -> tuple[Array, Array]:
     """One copy per node over the NIC, then one per GPU over the link, all moved by the communication SMs."""
     system, gpu, links, c = w.system, w.system.gpu, w.system.kernels.links, w.c
-    top_k = system.model.top_k + (c.shared_expert_gpus > 0)
+    top_k: Array = system.model.top_k + (c.shared_expert_gpus > 0)
     local, domains = np.minimum(c.ep, gpu.domain_gpus), np.ceil(c.ep / gpu.domain_gpus)
-    gpus_hit = c.ep * (1 - (1 - 1 / c.ep) ** top_k)
-    remote = np.where(
+    gpus_hit: Array = c.ep * (1 - (1 - 1 / c.ep) ** top_k)
+    remote: Array = np.where(
         c.node_limited, routing.node_limited_copies(system.model, domains), routing.deduplicated_copies(top_k, domains)
     )
-    sms = np.where(c.comm_sms > 0, c.comm_sms, gpu.sms) * np.where(domains > 1, FORWARDING_SM_SHARE, 1.0)
+    sms: Array = np.where(c.comm_sms > 0, c.comm_sms, gpu.sms) * np.where(domains > 1, FORWARDING_SM_SHARE, 1.0)
     sm_s = gpus_hit / (sms * links.sm_gb_s * 1e9)
     link_s = gpus_hit * (1 - 1 / local) / _link_rate(system, local, links.normal_gb_s)
     nic_s = remote / (gpu.nic_bytes_per_s * NIC_SHARE)
@@ -83,7 +85,7 @@ def all_reduce(w: Work, name: str, stage: Stage, tokens: Array, members: Array) 
     latency_us = links.reduce_us * (members > 1) + (members > local) * (REDUCE_HOPS * gpu.nic_latency_us)
     fixed_s = latency_us * 1e-6 * knobs.reduce_latency
     ramp_s = links.reduce_a * 1e-3 * np.sqrt(link_s + nic_s) * knobs.reduce_latency
-    wire_s = link_s * np.maximum(knobs.reduce_transfer, NIC_SHARE) + nic_s * np.maximum(knobs.reduce_nic, 1.0)
+    wire_s = link_s * np.maximum(knobs.reduce_transfer, BEST_SPEEDUP) + nic_s * np.maximum(knobs.reduce_nic, 1.0)
     return [Op(name, stage, fixed_s + ramp_s + wire_s, fixed_s, on_link=True)]
 
 

@@ -23,6 +23,7 @@ class DeepEp(Spec):
 class Engine(Spec):
     name: str
     about: str
+    vendor: str | None = None  # where it runs on one vendor's GPUs only
     launcher: str | None = None  # the dialect of launch files; None where no launcher is public
 
     # Placement
@@ -38,9 +39,11 @@ class Engine(Spec):
     partial_ep: bool = True  # EP may lie between 1 and the instance's GPUs
     partial_attention_dp: bool = True  # attention TP may lie between 1 and the instance's GPUs
     more_gpus_than_experts: bool = True
+    uneven_ep_across_domains: bool = True  # an all-to-all over the NIC at an EP that does not divide the experts
 
     # Overlap and SMs
-    overlap: dict[Literal["prefill", "decode"], tuple[str, ...]] = {}  # noqa: RUF012 (families with a schedule)
+    overlap: dict[Literal["prefill", "decode"], tuple[str, ...]] = {}  # the families that have a schedule
+    overlaps_multimodal: bool = True
     fuses_exchange: bool = False  # one kernel overlaps dispatch and combine with the experts
     comm_sms: tuple[NonNegativeInt, ...] = (0,)  # the choices in prefill; 0: not a setting, the kernels take all
 
@@ -57,4 +60,5 @@ class Engine(Spec):
 
     def overlaps(self, model: Model, phase: Phase) -> bool:
         phases: list[Literal["prefill", "decode"]] = ["prefill", "decode"] if phase == "aggregated" else [phase]
-        return all(model.family in self.overlap.get(p, ()) for p in phases)
+        scheduled = all(model.family in self.overlap.get(p, ()) for p in phases)
+        return scheduled and (self.overlaps_multimodal or not model.multimodal)

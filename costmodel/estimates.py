@@ -1,6 +1,7 @@
 """What each phase achieves: one numpy pass from candidates to speeds, times and memory."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,15 +47,22 @@ def _aggregated(system: System, c: Candidates) -> Estimates:
     used = memory(system, c)
     c = c.replace(batch_per_gpu=np.minimum(c.batch_per_gpu, _cache_capacity(system, c, used)))
     step = Pass(Work.of_decode(system, c))
-    prompts, ttft_s = prompt_wave(system, c)
-    stall_s = system.knobs.interruption * ttft_s / prompts
+    wave = prompt_wave(system, c)
+    ttft_s = wave.passes * wave.each.time_s
+    stall_s = system.knobs.interruption * ttft_s / wave.prompts
     others = np.maximum(c.batch_per_gpu * c.gpus - 1, 0.0)
     tpot_s = step.time_s / c.accept_length + others * stall_s / c.output_len
     return Estimates(c.batch_per_gpu / (tpot_s + stall_s / c.output_len), tpot_s, ttft_s, used, step)
 
 
-def prompt_wave(system: System, c: Candidates) -> tuple[Array, Array]:
-    """How many prompts an aggregated instance prefills together, and how long that takes.
+class Wave(NamedTuple):
+    prompts: Array
+    passes: Array
+    each: Pass
+
+
+def prompt_wave(system: System, c: Candidates) -> Wave:
+    """The prompts that an aggregated instance prefills together, and the passes that they take.
 
     All attention ranks wait for a rank that has a prompt, so engines hold prompts back to fill several ranks at once.
     Those that arrive during one step join them.
@@ -65,7 +73,7 @@ def prompt_wave(system: System, c: Candidates) -> tuple[Array, Array]:
     rank_tokens = np.maximum(1.0, prompts / c.dp) * c.new_len
     passes = np.maximum(1.0, rank_tokens / (c.tokens_per_gpu * c.attention_tp))
     work = Work.of_prefill(system, c, rank_tokens / passes, prompts * c.new_len / passes)
-    return prompts, passes * Pass(work).time_s
+    return Wave(prompts, passes, Pass(work))
 
 
 def _cache_capacity(system: System, c: Candidates, used: Memory) -> Array:

@@ -22,32 +22,35 @@ class Knobs:
     gemm_compute: Any = knob(1.0, 0.15, "time of a GEMM's arithmetic")
     gemm_memory: Any = knob(1.0, 0.2, "time of a GEMM's reads")
     expert_latency: Any = knob(1.0, 0.4, "fixed cost of the routed experts")
-    expert_compute: Any = knob(1.0, 0.2, "time of the experts' arithmetic")
-    expert_memory: Any = knob(1.0, 0.25, "time to read the experts' weights")
+    expert_compute: Any = knob(1.0, 0.15, "time of the experts' arithmetic")
+    expert_memory: Any = knob(1.0, 0.15, "time to read the experts' weights")
     expert_traffic: Any = knob(1.0, 0.3, "time to permute the experts' activations")
     expert_tile: Any = knob(32.0, 0.5, "rows that an expert is padded to; some kernels swap operands to pad less")
+    expert_mixing: Any = knob(0.5, 0.6, "how well uneven experts still hide their reads behind arithmetic; 1 if even")
     attention_latency: Any = knob(1.0, 0.4, "fixed cost of core attention")
-    attention_compute: Any = knob(1.0, 0.2, "time of core attention's arithmetic")
-    attention_memory: Any = knob(1.0, 0.3, "time to read the KV cache")
+    attention_compute: Any = knob(1.0, 0.15, "time of core attention's arithmetic")
+    attention_memory: Any = knob(1.0, 0.15, "time to read the KV cache")
     indexer_time: Any = knob(1.0, 0.4, "time to score and select sparse entries")
     recurrent_time: Any = knob(1.0, 0.5, "time of linear attention's recurrence")
-    small_latency: Any = knob(2.5e-6, 0.5, "seconds per norm, RoPE, activation or top-k kernel")
+    small_latency: Any = knob(2e-6, 0.5, "seconds per norm, RoPE, activation or top-k kernel")
     small_traffic: Any = knob(1.0, 0.3, "time of those kernels' reads and writes")
-    exchange_latency: Any = knob(1.0, 0.25, "fixed cost of a dispatch or combine")
+    exchange_latency: Any = knob(1.0, 0.12, "fixed cost of a dispatch or combine")
     exchange_transfer: Any = knob(1.0, 0.12, "time on the wire of a dispatch or combine")
+    exchange_skew: Any = knob(0.7, 0.5, "share of the imbalance that also delays a dispatch or combine")
     reduce_latency: Any = knob(1.0, 0.4, "fixed cost of an all-reduce")
     reduce_transfer: Any = knob(1.0, 0.25, "time on the wire of an all-reduce")
     reduce_nic: Any = knob(2.0, 0.6, "time on the NICs of an all-reduce across domains, over its bound")
-    peer_latency: Any = knob(1e-6, 0.7, "seconds that a dispatch or combine waits longer per doubling of EP")
+    peer_latency: Any = knob(2e-6, 0.7, "seconds that a dispatch or combine waits for stragglers, per doubling of EP")
     shared_exposed: Any = knob(0.5, 0.6, "share of the shared expert's latency that a second stream leaves exposed")
-    overlap_leak: Any = knob(0.12, 0.5, "share of overlapped work that still shows")
+    prefill_leak: Any = knob(0.2, 0.3, "share of overlapped work that still shows, as transfers contend with compute")
+    decode_leak: Any = knob(0.03, 0.4, "the same in decode, whose transfers take no SMs")
     step_overhead: Any = knob(4e-4, 0.7, "seconds of scheduling per step")
     request_overhead: Any = knob(4e-6, 0.7, "seconds of scheduling and sampling per running request and step")
     rank_sync: Any = knob(1e-3, 0.7, "seconds per step to keep attention ranks in step")
     draft_overhead: Any = knob(5e-4, 0.9, "seconds of bookkeeping per draft pass")
     eager_launch: Any = knob(6e-4, 0.5, "seconds that the CPU needs to launch a prefill layer without a graph")
     skew: Any = knob(0.53, 0.5, "variance of the experts' loads over their squared mean")
-    drift: Any = knob(0.12, 0.3, "relative change of an expert's load since it was placed")
+    drift: Any = knob(0.12, 0.4, "relative change of an expert's load since it was placed")
     first_acceptance: Any = knob(0.8, 0.08, "chance that the first draft token is accepted")
     later_acceptance: Any = knob(0.6, 0.15, "chance for each later one")
     interruption: Any = knob(1.0, 0.3, "share of a prefill pass for which running requests stall")
@@ -61,8 +64,8 @@ GROUPS = {
     "latency": [name for name in SPREAD if name.endswith("_latency")],
     "compute": [name for name in SPREAD if name.endswith("_compute")],
     "memory": [name for name in SPREAD if name.endswith(("_memory", "_traffic"))],
-    "experts": [name for name in SPREAD if name.startswith("expert_")],
-    "attention": [name for name in SPREAD if name.startswith("attention_")],
+    "experts": ["expert_latency", "expert_memory", "expert_traffic"],
+    "attention": ["attention_latency", "attention_memory"],
     "host": ["step_overhead", "request_overhead", "rank_sync", "draft_overhead", "eager_launch"],
 }
 GROUPS["all"] = [

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from costmodel.attention import Attention
+from costmodel.attention import Attention, Gqa, Mla
 from costmodel.dtypes import KvDtype, WeightDtype
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.spec import Spec
@@ -26,6 +26,7 @@ class Model(Spec):
     aliases: tuple[str, ...] = ()
     caveat: str | None = None  # shown with every result, such as that the shape is known second-hand
     family: str  # the layer implementation in engines; their profiles say what each family can do
+    multimodal: bool = False  # the checkpoint also has a vision tower, which is not modelled
 
     hidden: PositiveInt
     vocab: PositiveInt
@@ -65,6 +66,15 @@ class Model(Spec):
     @property
     def layers(self) -> int:
         return sum(attention.layers for attention in self.attention)
+
+    @property
+    def attention_kinds(self) -> list[str]:
+        def kind(a: Attention) -> str:
+            if isinstance(a, Gqa) and a.window:
+                return "sliding"
+            return "sparse" if isinstance(a, Mla) and a.top_k else a.kind
+
+        return sorted({kind(a) for a in self.attention})
 
     @property
     def moe_layer_ids(self) -> list[int]:

@@ -42,7 +42,7 @@ def _memory_rate(w: Work, share: float, slowdown: Array) -> Array:
     return w.system.gpu.hbm_bytes_per_s * np.minimum(1.0, share / slowdown)
 
 
-def _norm(p: float | None, compute_s: Array, memory_s: Array, floor_s: Array = 0.0) -> Array:
+def _norm(p: Array, compute_s: Array, memory_s: Array, floor_s: Array = 0.0) -> Array:
     if p is None:
         return np.maximum(compute_s, memory_s)
     return (compute_s**p + memory_s**p + floor_s**p) ** (1 / p)
@@ -83,7 +83,8 @@ def _experts(w: Work, family: Family, dtype: MathDtype) -> Op:
     form, dtype = system.kernels.form(family, dtype)
     width = system.model.expert_width * w.c.ep / w.c.gpus
     params = 3 * hidden * width
-    padded = np.maximum(w.rows, knobs.expert_tile * w.touched)
+    tiles = knobs.expert_tile * w.touched
+    padded = np.maximum(w.rows + tiles / 2, tiles)  # each expert's last tile is half empty
     compute_s = 2 * params * padded / _compute_rate(w, form, dtype, knobs.expert_compute)
     weight_bytes = params * w.touched * WEIGHT_BYTES[system.precision.experts]
     memory_s = weight_bytes / _memory_rate(w, form.memory, knobs.expert_memory)
@@ -92,7 +93,9 @@ def _experts(w: Work, family: Family, dtype: MathDtype) -> Op:
         moved = moved + 4 * hidden * np.minimum(w.rows, w.instance_tokens)
     traffic_s = moved * (form.a * knobs.expert_traffic / system.gpu.hbm_bytes_per_s)
     fixed_s = form.t0_us * 1e-6 * knobs.expert_latency
-    time_s = fixed_s + _norm(form.p, compute_s, memory_s) + traffic_s
+    # Hot experts wait for arithmetic and cold ones for reads, so uneven routing brings the norm nearer to a sum.
+    p = form.p and 1 + (form.p - 1) * (np.where(w.c.balanced, 1.0, knobs.expert_mixing))
+    time_s = fixed_s + _norm(p, compute_s, memory_s) + traffic_s
     return Op("routed experts", "experts", time_s, fixed_s, 2 * params * w.rows, compute_s, memory_s + traffic_s)
 
 

@@ -23,7 +23,7 @@ class Measured(Spec):
 class Widths(Spec):
     """Half-widths of the 80% interval, in natural logs. Those that apply add in quadrature."""
 
-    vendor: dict[str, NonNegativeFloat] = {}  # noqa: RUF012 (on a layout that the fit did not see)
+    layout: dict[str, NonNegativeFloat] = {}  # for a layout that the fit did not see, by `uncertainty.regime`
     model: NonNegativeFloat = 0.0  # further, for a model that it did not see
     gpu: NonNegativeFloat = 0.0
     engine: NonNegativeFloat = 0.0
@@ -32,7 +32,7 @@ class Widths(Spec):
 
 class Profile(Spec):
     format_version: Literal[1] = 1
-    coefficients: dict[str, PositiveFloat] = {}  # noqa: RUF012
+    coefficients: dict[str, PositiveFloat] = {}
     measured: tuple[Measured, ...] = ()
     widths: Widths = Widths()
     own_rows: int = 0  # the user's measurements that went into it

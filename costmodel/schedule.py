@@ -20,6 +20,7 @@ class Slot(NamedTuple):
 
     compute: tuple[Stage, ...] = ()
     transfers: tuple[Stage, ...] = ()
+    microbatch: int = 0  # of two; the transfers and the shared expert are the other one's
 
 
 MOE: tuple[Stage, ...] = ("qkv", "attention", "dispatch", "shared", "experts", "combine", "reduce")
@@ -32,19 +33,25 @@ SERIAL = (
     Slot(transfers=("combine", "reduce")),
 )
 FUSED = (Slot(("qkv", "attention")), Slot(("shared", "experts"), ("dispatch", "combine")), Slot(transfers=("reduce",)))
-# DeepSeek's published schedules, in which the transfers are the other microbatch's. Decode's core attention is its
-# longest stage, so it hides the longer transfer.
-PREFILL_OVERLAP = (Slot(("shared", "qkv", "attention"), ("combine",)), Slot(("experts", "reduce"), ("dispatch",)))
-DECODE_OVERLAP = (
-    Slot(("shared", "qkv"), ("dispatch",)),
-    Slot(("experts", "reduce")),
-    Slot(("attention",), ("combine",)),
+# DeepSeek's published schedules. In prefill, each microbatch's attention and experts hide the other's transfers.
+PREFILL_OVERLAP = (
+    Slot(("shared", "qkv", "attention"), ("combine",), 0),
+    Slot(("qkv", "attention"), ("dispatch",), 1),
+    Slot(("experts", "reduce"), ("dispatch",), 0),
+    Slot(("experts", "reduce", "shared"), ("combine",), 1),
 )
+# In decode the microbatches take like turns, of which this is one. Core attention hides the longer transfer.
+DECODE_OVERLAP = (
+    Slot(("shared", "qkv"), ("dispatch",), 0),
+    Slot(("experts", "reduce"), (), 1),
+    Slot(("attention",), ("combine",), 0),
+)
+DECODE_TURNS = (*DECODE_OVERLAP, *(slot._replace(microbatch=1 - slot.microbatch) for slot in DECODE_OVERLAP))
 
 
 def slot_s(slot: Slot, stage_s: Mapping[Stage, Array], leak: Array = 0.0) -> Array:
     """`leak` is the share of the shorter side that contention keeps from being hidden."""
-    compute_s, transfer_s = (sum(stage_s[stage] for stage in side) for side in slot)
+    compute_s, transfer_s = (sum(stage_s[stage] for stage in side) for side in (slot.compute, slot.transfers))
     if not (slot.compute and slot.transfers):
         return compute_s + transfer_s
     return np.maximum(compute_s, transfer_s) + np.minimum(leak, 1.0) * np.minimum(compute_s, transfer_s)
@@ -69,14 +76,19 @@ class Pass:
         return stages
 
     def schedule(self, microbatches: int) -> tuple[Slot, ...]:
+        """The slots of one MoE layer, for all its microbatches."""
         if microbatches > 1:
-            return PREFILL_OVERLAP if self.work.prefill else DECODE_OVERLAP
+            return PREFILL_OVERLAP if self.work.prefill else DECODE_TURNS
         return FUSED if self.work.system.engine.fuses_exchange else SERIAL
+
+    @property
+    def leak(self) -> Array:
+        knobs = self.work.system.knobs
+        return knobs.prefill_leak if self.work.prefill else knobs.decode_leak
 
     @cached_property
     def moe_layer_s(self) -> Array:
-        leak = self.work.system.knobs.overlap_leak
-        one_s, two_s = (n * sum(slot_s(slot, self.stage_s, leak) for slot in self.schedule(n)) for n in (1, 2))
+        one_s, two_s = (sum(slot_s(slot, self.stage_s, self.leak) for slot in self.schedule(n)) for n in (1, 2))
         return np.where(self.work.c.microbatches > 1, two_s, one_s)
 
     @cached_property

@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from costmodel import catalog
-from costmodel.attention import Gqa
 from costmodel.dtypes import KvDtype, MathDtype, WeightDtype
 from costmodel.engine import Engine, Phase
 from costmodel.gpu import Gpu
@@ -60,15 +59,11 @@ class System:
         """The tags that scope coefficients, by what they describe."""
         experts = self.precision.experts
         widened = experts != "bf16" and self.math_dtype(experts) == "bf16"
-        kinds = {
-            "sliding" if isinstance(a, Gqa) and a.window else "sparse" if a.kind == "mla" and a.top_k else a.kind
-            for a in self.model.attention
-        }
         return {
             "hardware": [*self.kernels.tags, *(["rack"] if self.gpu.domain_gpus > self.gpu.gpus_per_node else [])],
             "engine": [self.engine.name],
             "weights": [experts, *(["widened"] if widened else [])],
-            "attention": sorted(kinds),
+            "attention": self.model.attention_kinds,
             "phase": [self.phase],
             "gpu": [f"gpu={self.gpu.name.replace('+', ' ')}"],
         }

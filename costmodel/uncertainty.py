@@ -25,6 +25,9 @@ def novelty(measured: Sequence[Measured], system: System, ep: float) -> Novelty:
         if all(getattr(m, term) != name for m in measured):
             terms[term] = 1.0
             reasons.append(f"no measurement of {name}")
+    if system.engine.vendor not in (None, system.kernels.tags[0]):
+        terms["engine"] = 1.0
+        reasons.append(f"{engine} runs only on {system.engine.vendor} GPUs, so this cannot be launched")
     eps = [m.ep for m in measured if (m.gpu, m.phase) == (gpu, phase)]
     if not eps:
         terms["gpu"] = 1.0
@@ -37,9 +40,18 @@ def novelty(measured: Sequence[Measured], system: System, ep: float) -> Novelty:
     return Novelty(terms, reasons)
 
 
+def regime(system: System, ep: float) -> str:
+    """Errors differ most by vendor, and by whether the experts span nodes."""
+    return f"{system.kernels.tags[0]}, {'several nodes' if ep > system.gpu.gpus_per_node else 'one node'}"
+
+
+def half_width(widths: Widths, of_regime: str, far: Novelty) -> float:
+    """In natural logs. A regime that was never measured counts as the worst that was."""
+    base = widths.layout.get(of_regime, max(widths.layout.values(), default=0.0))
+    return math.sqrt(base**2 + far.variance(widths))
+
+
 def interval(system: System, ep: float) -> tuple[float, list[str]]:
     """The factor by which the truth lies above or below a prediction four times in five, and what widened it."""
-    widths = system.profile.widths
-    base = widths.vendor.get(system.kernels.tags[0], max(widths.vendor.values(), default=0.0))
     far = novelty(system.profile.measured, system, ep)
-    return math.exp(math.sqrt(base**2 + far.variance(widths))), far.reasons
+    return math.exp(half_width(system.profile.widths, regime(system, ep), far)), far.reasons

@@ -49,7 +49,8 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
     if drafting := next((pool for pool in pools if pool.draft_tokens and pool.accept_length), None):
         source = "as given" if task.acceptance else "assumed; set --acceptance"
         notes.append(
-            f"With {_plural(drafting.draft_tokens, 'draft')}, a step yields {drafting.accept_length:.2f} tokens ({source})."
+            f"With {_plural(drafting.draft_tokens, 'draft')}, a step yields {drafting.accept_length:.2f} tokens "
+            f"({source})."
         )
     if system.model.caveat:
         notes.append(system.model.caveat)

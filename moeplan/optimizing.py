@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal
 
 from costmodel.errors import Infeasible, InputError
 from costmodel.limits import MAX_GPUS
@@ -104,7 +105,7 @@ def _placements(fleet: Fleet) -> dict[str, Placement]:
         topology = sweep.topologies[sweep.topology_of[kind.row]]
         seen[sweep.phase] += 1
         name = f"placement-{sweep.phase}{f'-{seen[sweep.phase]}' * (seen[sweep.phase] > 1)}.json"
-        loads = "recorded" if sweep.packings.recorded else "synthetic"
+        loads: Literal["recorded", "synthetic"] = "recorded" if sweep.packings.recorded else "synthetic"
         packing = sweep.packings.packing(topology, Effort.FINAL)
         placements[name] = Placement.from_packing(packing, topology, model.moe_layer_ids, loads, model.layers)
     return placements

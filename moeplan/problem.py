@@ -19,7 +19,7 @@ from costmodel.spec import Spec
 from costmodel.workload import DEFAULT_WORKLOAD
 from moeplan.files.hardware import resolve_gpu
 from moeplan.files.models import resolve_model
-from moeplan.files.profiles import read_profile
+from moeplan.files.profiles import resolve_profile
 from moeplan.units import milliseconds, parse_pins, pin_texts
 
 Count = Annotated[int, Field(gt=0, le=MAX_GPUS)]
@@ -205,7 +205,7 @@ class Problem(Spec):
         return _spec(self.prefill_gpu if phase == "prefill" and self.prefill_gpu else self.gpu, resolve_gpu)
 
     def profile(self) -> Profile:
-        return _spec(self.calibration or catalog.profile(), lambda text: read_profile(Path(text)))
+        return resolve_profile(self.calibration)
 
 
 def _spec(given: str | T, resolve: Callable[[str], T]) -> T:

@@ -17,7 +17,7 @@ from optimizer.sweep import UNITS_PER_TOK_S, Kind
 from optimizer.task import Budget
 
 MAX_KINDS = 3  # per phase; a further size gains next to nothing, and is one more thing to operate
-SOLVER_WORK = 0.2  # deterministic seconds; only budgets of many racks come near it
+SEARCH_WORK, FINAL_WORK = 0.1, 2.0  # deterministic seconds; only budgets of many racks come near them
 
 
 def fluid_tok_s(phases: Sequence[Sequence[Kind]], budget: Budget) -> float:
@@ -45,10 +45,10 @@ def count(phases: Sequence[Sequence[Kind]], budget: Budget, final: bool = False)
     relaxed = replace(relaxed, bound_tok_s=relaxed.tok_s)
     if not final and _keeps_rules(relaxed):
         return relaxed
-    ceiling = round(relaxed.tok_s * UNITS_PER_TOK_S)
-    if reached := _solve(phases, budget, ceiling, limiting=None):
+    ceiling, work = round(relaxed.tok_s * UNITS_PER_TOK_S), FINAL_WORK if final else SEARCH_WORK
+    if reached := _solve(phases, budget, ceiling, None, work):
         return reached
-    fleets = [fleet for limiting in range(len(phases)) if (fleet := _solve(phases, budget, ceiling, limiting))]
+    fleets = [fleet for limiting in range(len(phases)) if (fleet := _solve(phases, budget, ceiling, limiting, work))]
     if not fleets:
         return None
     return replace(max(fleets, key=lambda fleet: fleet.merit), bound_tok_s=max(f.bound_tok_s for f in fleets))
@@ -69,7 +69,9 @@ def _keeps_rules(fleet: Fleet) -> bool:
     return True
 
 
-def _solve(phases: Sequence[Sequence[Kind]], budget: Budget, ceiling: int, limiting: int | None) -> Fleet | None:
+def _solve(
+    phases: Sequence[Sequence[Kind]], budget: Budget, ceiling: int, limiting: int | None, work: float
+) -> Fleet | None:
     """The most output with one phase as the limit; with none, the ceiling itself. Then the fewest GPUs and kinds.
 
     Naming the limit spares the model a variable for the output, whose huge domain CP-SAT would climb in unit steps.
@@ -107,7 +109,7 @@ def _solve(phases: Sequence[Sequence[Kind]], budget: Budget, ceiling: int, limit
 
     solver = cp_model.CpSolver()
     solver.parameters.num_workers = 1
-    solver.parameters.max_deterministic_time = SOLVER_WORK
+    solver.parameters.max_deterministic_time = work
     solver.parameters.cp_model_presolve = False  # on models this small it costs more than the search
     solver.parameters.catch_sigint_signal = False
     status = solver.solve(model)

@@ -12,7 +12,7 @@ from optimizer.task import Budget
 
 
 def relaxed_counts(phases: Sequence[Sequence[Kind]], budget: Budget) -> Counter[Kind]:
-    """The counts with the most output, on the fewest GPUs; empty if the budget cannot hold an instance of each phase."""
+    """The counts with the most output, on the fewest GPUs; empty if the budget cannot hold each phase."""
     step = math.gcd(*(kind.gpus for kinds in phases for kind in kinds))
     curves = [_capacity(kinds, budget.of(kinds[0].sweep.phase) // step, step) for kinds in phases]
     shared = len(phases) == 2 and budget.prefill_gpus is None

@@ -95,7 +95,8 @@ def diagnose(task: Task, ways: Sequence[Arrangement], budget: Budget) -> str:
         return f"the instances do not fit the racks of {budget.total:,} GPUs.{remedy}"
     return (
         f"no plan {where} reaches {1 / task.slo.tpot_s:g} tok/s per user. The fastest reachable is "
-        f"{math.floor(10 / tpot_s) / 10:g} tok/s ({math.ceil(tpot_s * 1e5) / 100:g} ms per token); lower --slo to that.{remedy}"
+        f"{math.floor(10 / tpot_s) / 10:g} tok/s ({math.ceil(tpot_s * 1e5) / 100:g} ms per token); "
+        f"lower --slo to that.{remedy}"
     )
 
 

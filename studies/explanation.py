@@ -5,12 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from costmodel.candidates import Candidates
 from costmodel.estimates import estimate, prompt_wave
-from costmodel.schedule import Pass
 from costmodel.spec import Spec
-from costmodel.system import System
-from costmodel.work import Work
 from optimizer.fleet import Fleet
 from optimizer.packings import Effort
 from optimizer.placement import Packing, gpu_loads
@@ -59,21 +55,13 @@ def explain(task: Task, ways: Sequence[Arrangement], fleet: Fleet, pools: Sequen
 def _pool(task: Task, kind: Kind, pool: Pool) -> PoolExplanation:
     system = task.systems[pool.phase]
     e = estimate(system, pool.candidate(task.workload))
-    passes = [e.step, _prompt_pass(system, e.step.work.c)] if pool.phase == "aggregated" else [e.step]
+    passes = [e.step, prompt_wave(system, e.step.work.c).each] if pool.phase == "aggregated" else [e.step]
     return PoolExplanation(
         breakdown=breakdown(e),
         timelines=[timeline(one) for one in passes],
         balance=_balance(kind),
         regimes=regime_map(e.step.work),
     )
-
-
-def _prompt_pass(system: System, c: Candidates) -> Pass:
-    """One of the passes in which an aggregated instance prefills a wave of prompts."""
-    prompts, _ = prompt_wave(system, c)
-    rank_tokens = np.maximum(1.0, prompts / c.dp) * c.new_len
-    passes = np.maximum(1.0, rank_tokens / (c.tokens_per_gpu * c.attention_tp))
-    return Pass(Work.of_prefill(system, c, rank_tokens / passes, prompts * c.new_len / passes))
 
 
 def _balance(kind: Kind) -> Balance:

@@ -12,6 +12,7 @@ from costmodel.errors import InputError
 from costmodel.estimates import estimate
 from costmodel.knobs import SPREAD, Knobs, reach, tune
 from costmodel.profile import Profile
+from costmodel.system import System
 from studies.points import Batch, Point, batches
 
 NOISE = 0.06  # errors beyond this count less and less, as in a Cauchy loss; repeated runs differ by about as much
@@ -34,6 +35,12 @@ class Data:
         return batches(self.points, Profile())
 
     @cached_property
+    def systems(self) -> list[System]:
+        """[row]"""
+        by_row = {row: batch.system for batch in self.batches for row in batch.rows}
+        return [by_row[row] for row in range(len(self.points))]
+
+    @cached_property
     def timed(self) -> Array:
         """Whether each row is scored on its TPOT, and not on its throughput."""
         return np.array([_timed(point) for point in self.points])
@@ -54,13 +61,14 @@ class Data:
         return result
 
     def weights(self, train: Array) -> Array:
-        """Rows of a layout share their error and small groups matter most, so both counts are discounted."""
-        used = [point for point, keep in zip(self.points, train, strict=True) if keep]
-        layouts, groups = Counter(p.layout for p in used), Counter(p.group for p in used)
-        largest = max(groups.values())
-        return train * np.array(
-            [(largest / max(groups[p.group], 1)) ** 0.25 / max(layouts[p.layout], 1) ** 0.3 for p in self.points]
-        )
+        """Rows of a layout share their error and small groups matter most, so both counts are discounted.
+
+        Instances that span domains count as groups of their own: they alone measure the network.
+        """
+        keys = [(p.layout, (p.group, p.gpus > p.gpu.domain_gpus)) for p in self.points]
+        counts = Counter(key for pair, kept in zip(keys, train, strict=True) if kept for key in pair)
+        largest = max(counts.values())
+        return train * np.array([(largest / max(counts[group] * counts[layout], 1)) ** 0.3 for layout, group in keys])
 
 
 def _timed(point: Point) -> bool:
@@ -83,6 +91,9 @@ class Fit:
     def coefficients(self) -> dict[str, float]:
         fitted = zip(self.spreads, np.exp(self.logs), strict=True)
         return {**self.base, **{name: self.base.get(name, 1.0) * float(factor) for name, factor in fitted}}
+
+    def rounded(self) -> dict[str, float]:
+        return {name: float(f"{factor:.4g}") for name, factor in sorted(self.coefficients.items())}
 
     def run(self, steps: int) -> None:
         for _ in range(steps):

@@ -85,7 +85,7 @@ def front(ways: Sequence[Arrangement], budget: Budget) -> list[FrontPoint]:
 def _loaded_exactly(fleets: list[Fleet], slos: list[Slo]) -> list[Fleet]:
     """The same counts of the same layouts, each at its heaviest load under its real placement."""
     entries = [(kind, slo.tpot_s) for fleet, slo in zip(fleets, slos, strict=True) for kind, _ in fleet.groups]
-    exact = {}
+    exact: dict[tuple[Kind, float], Kind] = {}
     for sweep in {kind.sweep for kind, _ in entries}:
         own = [(kind, tpot_s) for kind, tpot_s in entries if kind.sweep is sweep]
         rows, limits = [kind.row for kind, _ in own], np.array([tpot_s for _, tpot_s in own])

@@ -60,7 +60,7 @@ class Point(Spec):
 
     @model_validator(mode="after")
     def _scorable(self) -> Self:
-        ep = self.ep or self.gpus
+        ep = self.width
         if max(ep, self.attention_tp) > self.gpus:
             raise ValueError(f"ep ({ep}) and attention_tp ({self.attention_tp}) cannot exceed gpus ({self.gpus}).")
         if self.phase != "prefill" and self.batch_per_gpu is None:
@@ -82,9 +82,12 @@ class Point(Spec):
 
     @property
     def redundant(self) -> int:
-        return (
-            -self.model.experts % (self.ep or self.gpus) if self.redundant_experts is None else self.redundant_experts
-        )
+        return -self.model.experts % self.width if self.redundant_experts is None else self.redundant_experts
+
+    @property
+    def width(self) -> int:
+        """The EP, which is all the GPUs unless it is given."""
+        return self.ep or self.gpus
 
     @property
     def layout(self) -> tuple[str | int, ...]:
@@ -95,7 +98,7 @@ class Point(Spec):
             self.engine.name,
             self.phase,
             self.gpus,
-            self.ep or self.gpus,
+            self.width,
             self.attention_tp,
         )
 
@@ -111,7 +114,7 @@ class Point(Spec):
         given = self.model_dump(include={"node_limited", "microbatches", "comm_sms", "accept_length"})
         return {name: np.nan if value is None else value for name, value in given.items()} | {
             "gpus": self.gpus,
-            "ep": self.ep or self.gpus,
+            "ep": self.width,
             "attention_tp": self.attention_tp,
             "redundant_experts": self.redundant,
             "shared_expert_gpus": self.shared_expert_gpus,

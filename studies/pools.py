@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from constraints.load import Slo
 from costmodel.candidates import Candidates
@@ -22,20 +23,20 @@ class Pool(Spec):
     """Like instances. The fields after `instances` are for one of them, and are None where they do not apply."""
 
     phase: Phase
-    instances: int
-    gpus: int
-    ep: int
-    dp: int
-    attention_tp: int
-    redundant_experts: int
+    instances: PositiveInt
+    gpus: PositiveInt
+    ep: PositiveInt
+    dp: PositiveInt
+    attention_tp: PositiveInt
+    redundant_experts: NonNegativeInt
     node_limited: bool
     all_to_all: bool
-    microbatches: int
-    comm_sms: int
-    draft_tokens: int
-    accept_length: float | None
-    batch_per_gpu: float | None
-    tokens_per_gpu: float | None
+    microbatches: PositiveInt
+    comm_sms: NonNegativeInt
+    draft_tokens: NonNegativeInt
+    accept_length: PositiveFloat | None
+    batch_per_gpu: PositiveFloat | None
+    tokens_per_gpu: PositiveFloat | None
     tok_s_per_gpu: float
     tpot_ms: float | None
     ttft_ms: float | None
@@ -93,7 +94,7 @@ def _fields(kinds: list[Kind], slo: Slo) -> list[dict[str, Any]]:
     layouts, steps = sweep.placed([kind.row for kind in kinds]), np.array([kind.steps for kind in kinds])
     c, (e, _) = sweep.loader.loaded(layouts, steps), sweep.loader.score(layouts, steps, slo)
     prefills, decodes = sweep.phase != "decode", sweep.phase != "prefill"
-    columns = {name: getattr(c, name) for name in Pool.model_fields if hasattr(c, name)} | {
+    columns: dict[str, Any] = {name: getattr(c, name) for name in Pool.model_fields if hasattr(c, name)} | {
         "phase": sweep.phase,
         "all_to_all": e.step.work.all_to_all,
         "accept_length": c.accept_length if decodes else None,

@@ -54,8 +54,8 @@ def _least(works: Callable[[int], bool], floor: float, step: int) -> int:
     while (high := low + stride) * step > MAX_GPUS or not works(high * step):
         if high * step > min(MAX_GPUS, 8 * floor + 1024):
             raise Infeasible(
-                f"{min(high * step, MAX_GPUS):,} GPUs do not meet the demand, and more are unlikely to. Lower --demand or --attain, "
-                "loosen the SLOs, or drop a --pin."
+                f"{min(high * step, MAX_GPUS):,} GPUs do not meet the demand, and more are unlikely to. Lower --demand "
+                "or --attain, or drop a --pin. If the longest prompts miss --ttft even on an idle fleet, loosen it."
             )
         low, stride = high, 2 * stride
     while high - low > 1:

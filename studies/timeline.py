@@ -1,14 +1,14 @@
 """One MoE layer laid out in time, from the schedule that the cost model prices."""
 
 from collections.abc import Iterator
-from itertools import groupby, product
+from itertools import groupby
 from typing import Literal
 
 import numpy as np
 
 from costmodel.candidates import Array
 from costmodel.pricing import Stage
-from costmodel.schedule import Pass, Slot, slot_s
+from costmodel.schedule import Pass, slot_s
 from costmodel.spec import Spec
 
 Lane = Literal["compute", "all-to-all", "all-reduce"]
@@ -35,23 +35,16 @@ def timeline(step: Pass) -> Timeline:
     """Of a pass of one candidate."""
     microbatches = int(_one(step.work.c.microbatches))
     spans, slot_start_us = [], 0.0
-    for turn, slot in product(range(microbatches), step.schedule(microbatches)):
+    for slot in step.schedule(microbatches):
         for side in (slot.compute, slot.transfers):
             start_us = slot_start_us
             for stage in side:
-                owner = (turn + _is_the_others(stage, slot)) % microbatches
+                owner = (slot.microbatch + (stage == "shared" or stage in slot.transfers)) % microbatches
                 for lane, length_us in _pieces(step, stage):
                     spans.append(Span(lane=lane, stage=stage, microbatch=owner, start_us=start_us, length_us=length_us))
                     start_us += length_us
-        slot_start_us += _one(slot_s(slot, step.stage_s, step.work.system.knobs.overlap_leak)) * 1e6
+        slot_start_us += _one(slot_s(slot, step.stage_s, step.leak)) * 1e6
     return Timeline(prefill=step.work.prefill, microbatches=microbatches, layer_us=slot_start_us, spans=spans)
-
-
-def _is_the_others(stage: Stage, slot: Slot) -> bool:
-    """A microbatch's turn is its attention. The experts meanwhile are the other's; a transfer is the idle one's."""
-    if stage in slot.transfers and slot.compute:
-        return not _is_the_others(slot.compute[-1], slot)
-    return stage not in ("qkv", "attention")
 
 
 def _pieces(step: Pass, stage: Stage) -> Iterator[tuple[Lane, float]]:

@@ -1,4 +1,4 @@
-"""The shipped coefficients: a fit of every plausible offset, pruned to the few that the data needs most."""
+"""Coefficients from scratch: a fit of every plausible offset, pruned to the few that the data needs most."""
 
 import itertools
 
@@ -6,42 +6,38 @@ import numpy as np
 
 from costmodel.candidates import Array
 from costmodel.knobs import SPREAD
+from costmodel.system import System
 from studies.fit import Data, Fit
 
 MAX_COEFFICIENTS = 100
+GROUP_SPREAD = {
+    "all": 0.1,
+    "compute": 0.08,
+    "memory": 0.15,
+    "latency": 0.3,
+    "experts": 0.3,
+    "attention": 0.3,
+    "host": 0.4,
+}
+SHRINKAGE = 0.7  # of the spread, for each tag in a scope
+UNMEASURED = 1.6  # times the spread, where no kernel timings lie behind a scope
 
-KERNELS = ["latency", "compute", "memory", "experts", "attention"]
-# What each trait of a system, or pair of traits, may plausibly change.
+# What each trait of a system, or pair of traits, may plausibly change. None names a model, a layout or a row.
 OFFSETS = {
     ("hardware",): [
-        "all",
-        *KERNELS,
-        "host",
-        "expert_memory",
-        "expert_latency",
-        "expert_compute",
-        "reduce_latency",
-        "reduce_transfer",
-        "exchange_latency",
-        "attention_memory",
+        *GROUP_SPREAD,
+        *("expert_latency", "expert_compute", "expert_memory", "attention_memory"),
+        *("reduce_latency", "reduce_transfer", "exchange_latency"),
     ],
     ("engine",): [
-        "all",
-        *KERNELS,
-        "host",
-        "step_overhead",
-        "request_overhead",
-        "rank_sync",
-        "eager_launch",
-        "interruption",
-        "reduce_latency",
-        "exchange_latency",
-        "draft_overhead",
-        "prompt_bunching",
+        *GROUP_SPREAD,
+        *("step_overhead", "request_overhead", "rank_sync", "draft_overhead", "eager_launch"),
+        *("exchange_transfer", "expert_compute", "peer_latency"),
+        *("drift", "interruption", "prompt_bunching", "reduce_latency", "exchange_latency"),
     ],
     ("weights",): ["experts", "expert_latency", "expert_compute", "expert_memory", "expert_tile", "gemm_latency"],
     ("attention",): ["attention", "attention_latency", "attention_memory", "small_latency", "latency", "skew"],
-    ("phase",): ["drift", "skew", "overlap_leak", "host", "compute"],
+    ("phase",): ["drift", "skew", "host", "compute"],
     ("hardware", "engine"): ["all", "latency", "experts", "attention", "host"],
     ("hardware", "weights"): ["experts", "expert_memory", "expert_latency"],
     ("hardware", "attention"): ["attention", "latency", "attention_memory"],
@@ -50,30 +46,30 @@ OFFSETS = {
 }
 
 
-def plausible(data: Data, train: Array) -> dict[str, float]:
-    """Every knob, and every offset whose scope the training rows have, with their spreads."""
-    spreads = dict(SPREAD)
-    for batch in data.batches:
-        if train[batch.rows].any():
-            for traits, targets in OFFSETS.items():
-                for scope in itertools.product(*(batch.system.traits[trait] for trait in traits)):
-                    for target in targets:
-                        spread = SPREAD.get(
-                            target, {"all": 0.1, "compute": 0.15, "memory": 0.15, "host": 0.4}.get(target, 0.3)
-                        )
-                        spreads[f"{target}@{'+'.join(scope)}"] = spread * 0.7 ** len(scope)
-    return spreads
-
-
 def train(data: Data, rows: Array) -> dict[str, float]:
-    """Coefficients from the chosen rows alone: those decide which offsets stay, too."""
-    fit = Fit(data, data.weights(rows), plausible(data, rows), {})
+    """Coefficients from the chosen rows alone; those also decide which offsets stay."""
+    fit = Fit(data, data.weights(rows), _plausible(data, rows), {})
     fit.run(8)
     _prune(fit, 2 * MAX_COEFFICIENTS)
     fit.run(3)
     _prune(fit, MAX_COEFFICIENTS)
     fit.run(6)
-    return {name: round(factor, 4) for name, factor in sorted(fit.coefficients.items())}
+    return fit.rounded()
+
+
+def _plausible(data: Data, rows: Array) -> dict[str, float]:
+    """Every knob, and every offset whose scope the rows have, with their spreads."""
+    spreads, own_spread = dict(SPREAD), SPREAD | GROUP_SPREAD
+    for system in (batch.system for batch in data.batches if rows[batch.rows].any()):
+        for traits, targets in OFFSETS.items():
+            for target, *scope in itertools.product(targets, *(system.traits[trait] for trait in traits)):
+                unmeasured = UNMEASURED if _unmeasured(system, scope) else 1.0
+                spreads[f"{target}@{'+'.join(scope)}"] = own_spread[target] * SHRINKAGE ** len(scope) * unmeasured
+    return spreads
+
+
+def _unmeasured(system: System, scope: list[str]) -> bool:
+    return bool(system.kernels.like and set(scope) & set(system.kernels.tags)) or bool({"widened", "int4"} & set(scope))
 
 
 def _prune(fit: Fit, count: int) -> None:

@@ -30,11 +30,11 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
       moeplan optimize --slo 20tps --demand 500 --headroom 0.2 --price 2
     """
     from moeplan.cli.summary import summary
-    from moeplan.files.problems import problem_options as options_of
+    from moeplan.files.problems import merged_options
     from moeplan.optimizing import optimize
     from moeplan.problem import Problem
 
-    problem = Problem(**options_of(config, flags))
+    problem = Problem(**merged_options(config, flags))
     with progress_bar("trials") as progress:
         plan = optimize(problem, progress=progress)
     if config:

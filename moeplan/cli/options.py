@@ -1,4 +1,4 @@
-"""The options that describe a problem, for `optimize` and `compare`. All default to None, so that a file can set them."""
+"""Options that describe a problem or an instance. All default to None, so that a file can set them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,8 +24,25 @@ system_options = together(
     click.option("--gpu", help="A preset or a hardware file.  [default: h800]"),
     click.option("--engine", help="See `moeplan list engines`.  [default: sglang]"),
     click.option("--expert-dtype", metavar="DTYPE", help="bf16, fp8, nvfp4, mxfp4 or int4.  [default: the model's]"),
-    click.option("--kv-dtype", metavar="DTYPE", help="bf16, fp8 or fp4."),
+    click.option("--kv-dtype", metavar="DTYPE", help="bf16, fp8 or fp4.  [default for plans: bf16]"),
     click.option("--combine-dtype", metavar="DTYPE", help="bf16 or fp8.  [default: bf16]"),
+)
+
+instance_options = together(
+    system_options,
+    click.option("--phase", help="prefill, decode or aggregated.  [default: decode]"),
+    click.option("--gpus", type=int, help="GPUs of the instance."),
+    click.option("--ep", type=int, help="Expert parallelism; experts are split over gpus / ep.  [default: --gpus]"),
+    click.option("--attention-tp", type=int, help="Attention DP is --gpus over this.  [default: 1]"),
+    click.option("--redundant-experts", type=int, help="Extra slots per layer.  [default: the fewest that divide]"),
+    click.option("--shared-expert-gpus", type=int, help="GPUs whose redundant slots hold a routed shared expert."),
+    click.option("--node-limited", type=bool, metavar="0|1", help="Each routing group lives on one node."),
+    click.option("--microbatches", type=int, help="2 means two-batch overlap."),
+    click.option("--comm-sms", type=int, help="SMs for prefill's all-to-all."),
+    click.option("--draft-tokens", type=int, help="Speculative tokens per step.  [default: 0]"),
+    click.option("--accept-length", type=float, help="Mean tokens that a step yields."),
+    click.option("--tokens-per-gpu", type=float, help="New prompt tokens per GPU in one prefill step."),
+    click.option("--balanced", is_flag=False, flag_value=True, type=bool, metavar="[0|1]", help="Routing is uniform."),
 )
 
 problem_options = together(

@@ -34,15 +34,19 @@ TEXT_COLUMNS = (*_FREE_TEXT, *_KEYWORDS)
 NUMERIC_COLUMNS = (*_COUNTS, *_MEANS, *_FLAGS, *_MEASURED)
 
 
-def read_points(path: Path) -> pl.DataFrame:
-    """Every known column, null where the file says nothing; then `error`, set where a row has an unreadable cell."""
+def read_points(path: Path, measured: bool = True) -> pl.DataFrame:
+    """Every known column, null where the file says nothing; then `error`, set where a row has an unreadable cell.
+
+    Without `measured`, the measured columns are not read, so nothing in them is an error.
+    """
     import polars as pl
 
-    table = read_table(path, TEXT_COLUMNS, (*_MEANS, *_MEASURED), _COUNTS, flags=_FLAGS)
+    table = read_table(path, TEXT_COLUMNS, (*_MEANS, *_MEASURED * measured), _COUNTS, flags=_FLAGS)
     schema = dict.fromkeys(TEXT_COLUMNS, pl.String()) | dict.fromkeys(NUMERIC_COLUMNS, pl.Float64())
     missing = [name for name in schema if name not in table.frame]
+    wanted = [name for name in missing if measured or name not in _MEASURED]
     for name in table.ignored:
-        for near in difflib.get_close_matches(name.lower(), missing, n=1, cutoff=0.8):
+        for near in difflib.get_close_matches(name.lower(), wanted, n=1, cutoff=0.8):
             warnings.warn(f"{path}: ignored the column {name!r}. Did you mean {near!r}?", InputWarning, stacklevel=2)
     return (
         table.frame.with_columns(pl.lit(None, schema[name]).alias(name) for name in missing)

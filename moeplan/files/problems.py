@@ -21,7 +21,7 @@ _DISPLACES = {
 }
 
 
-def problem_options(config: str | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+def merged_options(config: str | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that were given, over the file's options. Pins are merged field by field."""
     given = {name: value for name, value in flags.items() if value is not None and value != ()}
     stored = _read(Path(config)) if config else {}

@@ -2,9 +2,13 @@
 
 from pathlib import Path
 
+from costmodel import catalog
 from costmodel.profile import Profile
 from moeplan.files.documents import read_document
 
 
-def read_profile(path: Path) -> Profile:
-    return Profile.parse(read_document(path, "calibration.json", "coefficients"), str(path))
+def resolve_profile(given: str | Path | Profile | None) -> Profile:
+    """The profile in a file; without one, the shipped profile."""
+    if given is None or isinstance(given, Profile):
+        return given or catalog.profile()
+    return Profile.parse(read_document(Path(given), "calibration.json", "coefficients"), str(given))

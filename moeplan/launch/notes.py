@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from costmodel.gpu import GIB
 from moeplan.launch.deployment import Deployment
 from moeplan.launch.launcher import Launcher
-from moeplan.launch.service import Service
 from moeplan.launch.shell import one_line
 
 
@@ -13,7 +11,7 @@ def notes(launcher: Launcher) -> list[str]:
     """A note that several pools share comes once."""
     deployment, pools = launcher.deployment, dict[str, list[str]]()
     for service in deployment.services:
-        for note in [*launcher.notes(service), *_memory(service)]:
+        for note in launcher.notes(service):
             pools.setdefault(note, []).append(service.name)
     lines = [*_fleet(deployment), *(f"{', '.join(names)}: {note}" for note, names in pools.items())]
     return list(map(one_line, lines))
@@ -40,24 +38,8 @@ def _fleet(deployment: Deployment) -> Iterator[str]:
         )
     if plan.problem.combine_dtype != "bf16":
         yield f"The plan combines experts' results in {plan.problem.combine_dtype}; the scripts leave that at BF16."
-    drafting = {service.drafts > 0 for service in deployment.services}
-    if deployment.disaggregated and len(drafting) > 1:
-        yield (
-            "Only some decode pools draft, but prefill and decode must agree on MTP to pass the cache. "
-            "Plan again with --pin decode.draft_tokens=0, or with a list that leaves out 0."
-        )
-    if any(drafting) and model.drafts_in_parallel:
+    if model.drafts_in_parallel and any(service.drafts for service in deployment.services):
         yield f"{model.name} drafts all tokens in one pass. The scripts ask for MTP; name the engine's method for it."
     for phase in dict.fromkeys(pool.phase for pool in plan.pools):
         if len({pool.gpus for pool in plan.pools if pool.phase == phase}) > 1:
             yield f"The {phase} instances differ in size, and the router does not weigh them by their capacity."
-
-
-def _memory(service: Service) -> Iterator[str]:
-    room = service.room
-    if -room.spare > room.cache / 100:
-        lack = -room.spare * service.system.gpu.memory_bytes / GIB
-        yield (
-            f"With attention TP, DeepEP's buffer is larger than planned, and the KV cache is {lack:.1f} GiB short. "
-            f"For the full batch, plan again with --pin {service.pool.phase}.attention_tp=1."
-        )

@@ -32,12 +32,12 @@ class Room(NamedTuple):
     weights: float
     cache: float
     working: float  # activations, buffers and the engine's reserve
-    spare: float  # negative where the engine's buffers are larger than planned
+    spare: float
 
     @property
     def cache_given(self) -> float:
-        """Half of the spare memory keeps prefixes, and half is left for the estimate's error. A lack is the cache's."""
-        return self.cache + min(self.spare / 2, self.spare)
+        """Half of the spare memory keeps prefixes, and half is left for the estimate's error."""
+        return self.cache + self.spare / 2
 
 
 @dataclass(frozen=True)
@@ -107,9 +107,6 @@ class Service:
     def room(self) -> Room:
         candidate = self.pool.candidate(self.workload)
         used = memory(self.system, candidate)
-        if self.system.engine.deepep:  # each GPU's buffer is sized for the whole batch of its attention rank
-            whole_batch = candidate.replace(batch_per_gpu=candidate.batch_per_gpu * candidate.attention_tp)
-            used = used._replace(buffers=memory(self.system, whole_batch).buffers)
         parts = used.expert_weights + used.other_weights, used.kv_cache, used.activations + used.buffers + used.reserve
         weights, cache, working = (part.item() / self.system.gpu.memory_bytes for part in parts)
         return Room(weights, cache, working, 1 - weights - cache - working)

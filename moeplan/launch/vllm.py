@@ -10,7 +10,6 @@ from moeplan.launch.shell import HEAD, MODEL, RANK, RENDEZVOUS_PORT, Code, Comma
 from moeplan.launch.traffic import Traffic, openai_benchmark
 
 MAX_UTILIZATION = 0.98  # vLLM refuses a share that is not free, and its CUDA context is there already
-MULTIMODAL = {"kimi-k2.5"}  # presets with a vision tower, in a family whose text models can overlap
 DBO_THRESHOLDS = {"decode": 32, "prefill": 512}  # the tokens of a step from which it overlaps by default
 
 
@@ -53,8 +52,6 @@ vLLM takes no placement, so its balancer stays on; recorded loads only make the 
 
     def notes(self, service: Service) -> Iterator[str]:
         yield from deepep.rack_notes(service)
-        if service.pool.microbatches > 1 and service.system.model.name in MULTIMODAL:
-            yield f"vLLM does not overlap batches of a multimodal model. Pin {service.pool.phase}.microbatches=1."
         if service.pool.all_to_all and service.on_amd:
             yield "On AMD GPUs this needs the ROCm build of DeepEP."
 

@@ -98,10 +98,7 @@ def _timeline(timeline: Timeline) -> Markup:
     computing = sum(span.length_us for span in timeline.spans if span.lane == "compute") / timeline.layer_us
     caption = f"The busiest GPU computes for {computing:.0%} of the layer's time."
     if timeline.microbatches > 1:
-        caption += (
-            " Each microbatch's transfers are paired with the other's compute as the model prices them, which need "
-            "not be the engine's order. A gap in both lanes is what they lose to contention."
-        )
+        caption += " A gap in both lanes is what compute and transfers lose to contention."
     title = f"One MoE layer in {'prefill' if timeline.prefill else 'decode'}: {duration(timeline.layer_us)}"
     return chart(timeline_figure(timeline), title, caption)
 

@@ -83,7 +83,7 @@ def _figure(rows: Sequence[Row], unit: str, colour_of: Mapping[str, str]) -> Fig
     ]
     decades = [math.log10(low), math.log10(high)]
     scale: dict[str, Any] = {"type": "log", "range": decades, "tickformat": ",~r", "minorloglabels": "complete"}
-    scale["dtick"] = "D2" if decades[1] - decades[0] < 3 else 1
+    scale |= {"dtick": "D2" if decades[1] - decades[0] < 3 else 1}
     x, y = axis(f"Measured ({unit})", **scale), axis(f"Predicted ({unit})", **scale)
     return figure([band | guide, diagonal | guide, *points], x, y, height=520)
 

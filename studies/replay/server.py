@@ -45,7 +45,7 @@ class Server:
     @cached_property
     def wave(self) -> float:
         """Prompts that an aggregated instance prefills together at full load, on average."""
-        return prompt_wave(self.system, self._full.step.work.c)[0].item()
+        return prompt_wave(self.system, self._full.step.work.c).prompts.item()
 
     def cache_bytes(self, context: Array) -> Array:
         """On each GPU of the rank that holds the request: [request] -> [request]."""

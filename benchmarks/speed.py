@@ -1,0 +1,58 @@
+"""Time and memory of the headline command, its scaling, and the cost model's rate: python benchmarks/speed.py"""
+
+import json
+import time
+from pathlib import Path
+
+import click
+import numpy as np
+import timing
+
+from constraints.check import passing
+from moeplan import Problem, tasks
+from optimizer.loading import chunks
+from optimizer.sweep import Sweep
+
+PEER = (
+    "cli default --model deepseek-ai/DeepSeek-V3 --isl 4383 --osl 1210 --prefix 2468 --tpot 50 --ttft 5000 "
+    "--system h100_sxm --backend sglang --total-gpus 226"
+)
+
+
+def candidates_per_s(size: int = 2_000_000) -> float:
+    """The headline problem's own decode layouts at random batches: times, memory and the checks on both."""
+    task = tasks.task(Problem(slo="20tps", gpus=226).resolved(), None)
+    sweep, rng = Sweep(task, "decode"), np.random.default_rng(0)
+    layouts, steps = sweep.placed(rng.integers(len(sweep.layouts), size=size)), rng.integers(1, 256, size).astype(float)
+    start = time.perf_counter()
+    for rows in chunks(size):
+        passing(sweep.loader.score(layouts[rows], steps[rows], task.slo)[1], len(steps[rows]))
+    return size / (time.perf_counter() - start)
+
+
+def show(name: str, run: timing.Run) -> None:
+    plan = json.loads(run.output)
+    click.echo(
+        f"{name:>24}: {run.seconds:5.2f} s, {run.peak_mb:3.0f} MB, {len(plan['front'])} front points, "
+        f"gap {plan['optimality_gap']:.2%}, {plan['tok_s']:,.0f} tok/s"
+    )
+
+
+@click.command(help=__doc__)
+@click.option("--aiconfigurator", type=click.Path(exists=True, path_type=Path), help="Its executable.")
+def main(aiconfigurator: Path | None) -> None:
+    click.echo(f"--help: {timing.moeplan('--help', 5).seconds:.2f} s")
+    click.echo(f"Decode candidates per second on one core: {candidates_per_s():,.0f}")
+    for gpus in (226, 2260, 100_000):
+        show(f"{gpus:,} GPUs", timing.moeplan(f"optimize --slo 20tps --gpus {gpus} --json"))
+    if aiconfigurator:
+        same = "optimize --slo 20tps --ttft 5s --gpus 226 --gpu h100 --json"
+        ours, peer = timing.moeplan(same), timing.run(aiconfigurator.absolute(), *PEER.split())
+        show("H100", ours)
+        show("H100, exhaustive", timing.moeplan(f"{same} --search exhaustive", 1))
+        click.echo(f"aiconfigurator: {peer.seconds:.1f} s, {peer.peak_mb:.0f} MB; {peer.seconds / ours.seconds:.1f} x")
+        click.echo(peer.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""`moeplan calibrate`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from costmodel.errors import InputError
+from moeplan.cli.common import json_option, out_option, progress_bar, seed_option, table
+from moeplan.cli.options import instance_options
+
+
+@click.command("calibrate")
+@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
+@instance_options
+@click.option("--calibration", metavar="FILE", help="An earlier profile to go on from.")
+@click.option("--from-scratch", is_flag=True, help="Fit everything anew, as for the shipped profile.")
+@seed_option
+@out_option
+@json_option
+def command(
+    files: tuple[Path, ...],
+    calibration: str | None,
+    from_scratch: bool,
+    seed: int,
+    out: Path,
+    as_json: bool,
+    **layout: Any,
+) -> None:
+    """Pull the model towards your own measurements.
+
+    FILES are CSV files of points, or the JSON results of vLLM's or SGLang's benchmark against one instance, whose
+    layout the options give. Three rows already help. Writes calibration.json, which --calibration takes.
+
+    \b
+    Examples:
+      moeplan calibrate measured.csv
+      moeplan calibrate bench.jsonl --model deepseek-v3 --gpu h200 --phase aggregated --gpus 8 --attention-tp 8 --ep 1
+    """
+    from moeplan.files.output import write_files
+    from moeplan.files.profiles import resolve_profile
+    from moeplan.measurements import read_measurements
+    from moeplan.placing import json_by_rows
+    from studies import calibration as fitting
+    from studies.validation import with_profile
+
+    if from_scratch and calibration:
+        raise InputError("--from-scratch starts from no profile. Drop it, or --calibration.")
+    data, base = read_measurements(files, layout), resolve_profile(calibration)
+    with progress_bar("fits") as progress:
+        profile = fitting.from_scratch(data, seed, progress) if from_scratch else fitting.calibrate(data, base)
+    text = json_by_rows(profile.model_dump(mode="json"))
+    write_files(out, "calibrate", {"calibration.json": text}, [*files, *([Path(calibration)] if calibration else [])])
+    if as_json:
+        click.echo(text.rstrip())
+        return
+    fits = {name: with_profile(data, own) for name, own in (("before", base), ("after", profile))}
+    errors = [[name, f"{fit.accuracy(fit.half_widths(base.widths))[0].median_error:.1%}"] for name, fit in fits.items()]
+    click.echo(table([[f"{len(data.points):,} rows", "Median error"], *errors]))
+    click.echo("\nThe fit saw these rows, so other layouts will be further off; `moeplan validate` checks those.")
+    click.echo(f"Wrote {out / 'calibration.json'}; give it to --calibration.")

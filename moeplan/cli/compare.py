@@ -1,0 +1,65 @@
+"""`moeplan compare`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from moeplan.cli.common import json_option, out_option, progress_bar, table
+from moeplan.cli.options import problem_options
+
+
+@click.command("compare")
+@problem_options
+@click.option("--price", metavar="GPU=PRICE,...", help="Price of a GPU for an hour: one for all, or one for each.")
+@out_option
+@json_option
+def command(config: str | None, price: str | None, out: Path, as_json: bool, **flags: Any) -> None:
+    """Rank GPUs, engines or models on one workload.
+
+    Runs `optimize` for every combination of comma lists in --gpu, --engine and --model. Writes compare.json, and
+    compare.html with all the fronts in one plot.
+
+    \b
+    Example:
+      moeplan compare --slo 20tps --gpus 144 --gpu h100,h200,gb200 --price h100=2,h200=2.5,gb200=5
+    """
+    from moeplan.comparing import compare
+    from moeplan.files.output import write_files
+    from moeplan.files.problems import merged_options
+    from moeplan.placing import json_by_rows
+    from moeplan.report import comparison_report
+    from moeplan.wording import fleet_text
+
+    with progress_bar("plans") as progress:
+        plans, infeasible, ranked_by = compare(merged_options(config, flags), price, progress)
+    document = {
+        "format_version": 1,
+        "ranked_by": ranked_by,
+        "plans": [{"label": label} | plan.model_dump(mode="json", by_alias=True) for label, plan in plans.items()],
+        "infeasible": [{"label": label, "reason": reason} for label, reason in infeasible.items()],
+    }
+    text, page = json_by_rows(document), comparison_report(list(plans.values()), list(plans))
+    write_files(out, "compare", {"compare.json": text, "compare.html": page}, [Path(config)] if config else [])
+    if as_json:
+        click.echo(text.rstrip())
+        return
+    rows = [
+        [
+            *(label + "*" * bool(p.extrapolations), fleet_text(p.pools), f"{p.gpus.used:,}", f"{p.tok_s:,.0f}"),
+            *(f"{p.tok_s_high / p.tok_s - 1:.0%}", f"{p.tok_s_per_gpu:,.0f}"),
+            p.cost_per_million_tokens and f"{p.cost_per_million_tokens:.3f}",
+        ]
+        for label, p in plans.items()
+    ]
+    click.echo(
+        table([[f"By {ranked_by}", "Fleet", "GPUs", "tok/s", "+/-", "tok/s/GPU", "Cost/M tokens"], *rows], left=2)
+    )
+    for label, reason in infeasible.items():
+        click.echo(f"{label}: {reason}")
+    click.echo("\nPredicted saturated peaks, with 80% intervals; a rank within them is no verdict.")
+    if any(plan.extrapolations for plan in plans.values()):
+        click.echo("* extrapolates beyond the measurements.")
+    if any(not plan.problem.loads for plan in plans.values()):
+        click.echo("Expert loads are synthetic: the figures assume a placement made from your own.")
+    click.echo(f"Wrote compare.json and compare.html to {out}")

@@ -1,0 +1,99 @@
+"""`moeplan estimate`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from costmodel.errors import InputError
+from moeplan.cli.common import echo_json, json_option, table, warn
+from moeplan.cli.options import calibration_option, instance_options
+
+
+@click.command("estimate")
+@instance_options
+@click.option("--batch-per-gpu", type=float, help="Running requests over --gpus; decode and aggregated need it.")
+@click.option("--input-len", type=float, help="Mean prompt tokens.  [default: 4383]")
+@click.option("--output-len", type=float, help="Mean output tokens.  [default: 1210]")
+@click.option("--context", type=float, help="Decode: mean cached tokens per request. Prefill: the cached prefix.")
+@click.option("--points", type=click.Path(path_type=Path), help="Score every row of a CSV; options fill its blanks.")
+@calibration_option
+@json_option
+def command(points: Path | None, calibration: str | None, as_json: bool, **options: Any) -> None:
+    """Score one given instance, or a file of them.
+
+    Shows time per operator and memory per part. What is not given takes the engine's usual value.
+
+    \b
+    Examples:
+      moeplan estimate --phase decode --gpus 72 --ep 72 --batch-per-gpu 256 --context 2000
+      moeplan estimate --points rows.csv --json
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    if points:
+        _many(points, given, calibration, as_json)
+    else:
+        _one(given, calibration, as_json)
+
+
+def _many(points: Path, given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
+    from moeplan.estimating import point_rows, scored_rows
+
+    rows = scored_rows(point_rows(points, given, measured=False), calibration)
+    failed = [row for row in rows if "error" in row]
+    if failed:
+        first = failed[0]
+        message = f"{len(failed):,} of {len(rows):,} rows could not be scored. Row {first['id']}: {first['error']}"
+        if len(failed) == len(rows):
+            raise InputError(message)
+        warn(message)
+    if as_json:
+        echo_json({"format_version": 1, "rows": rows})
+        return
+    cells = [
+        [row["id"], None, None, None]
+        if "error" in row
+        else [row["id"], f"{row['tok_s_per_gpu']:,.0f}", _interval(row), row["tpot_ms"] and f"{row['tpot_ms']:.1f}"]
+        for row in rows
+    ]
+    lines = table([["id", "tok/s/GPU", "80% interval", "TPOT ms"], *cells]).splitlines()
+    remarks = ["", *(row.get("error") or row["reason"] or "" for row in rows)]
+    click.echo("\n".join(f"{line}  {remark}".rstrip() for line, remark in zip(lines, remarks, strict=True)))
+
+
+def _interval(row: dict[str, Any]) -> str:
+    return f"{row['low']:,.0f} to {row['high']:,.0f}"
+
+
+def _one(given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
+    from moeplan.estimating import detailed
+
+    result = detailed(given, calibration)
+    if as_json:
+        echo_json({"format_version": 1} | result)
+        return
+    times = [f"{name} {result[key]:,.1f} ms" for name, key in (("TPOT", "tpot_ms"), ("TTFT", "ttft_ms")) if result[key]]
+    causes = ", ".join(
+        f"{cause.replace('_', ' ')} {ms / result['step_ms']:.0%}" for cause, ms in result["causes_ms"].items()
+    )
+    operators = [
+        [o["name"], o["bound"].replace("_", " "), f"{o['call_us']:,.1f}", f"{o['step_ms']:,.2f}"]
+        for o in result["operators"]
+    ]
+    memory = [[part.replace("_", " "), f"{gib:.1f}"] for part, gib in result["memory_parts_gib"].items()]
+    settings = ", ".join(
+        f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in result["instance"].items()
+    )
+    lines = [
+        click.wrap_text(settings, 110),
+        f"\n{result['tok_s_per_gpu']:,.0f} tok/s per GPU (80% interval {_interval(result)}), {', '.join(times)}",
+        f"A step takes {result['step_ms']:,.1f} ms: {causes}. Imbalance {result['imbalance']:.2f}.\n",
+        table([["Operator", "Bound by", "us per call", "ms per step"], *operators], left=2),
+        "",
+        table([["Memory per GPU", "GiB"], *memory, ["total", f"{result['memory_gib']:.1f}"]]),
+        "\nIt fits." if result["fits"] else f"\nIt would not run as given: {result['reason']}.",
+        *([f"Extrapolation, so the interval is wider: {result['extrapolation']}."] if result["extrapolation"] else []),
+        *result["assumptions"],
+    ]
+    click.echo("\n".join(lines))

@@ -1,0 +1,83 @@
+"""`moeplan validate`."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import click
+
+from costmodel.errors import InputError
+from moeplan.cli.common import echo_json, json_option, out_option, progress_bar, seed_option, table
+from moeplan.cli.options import calibration_option, instance_options
+
+
+@click.command("validate")
+@click.argument("points", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--leave-out",
+    type=click.Choice(["layout", "model", "gpu", "engine"]),
+    help="Cross-validate: refit from scratch without each fold of layouts, or each model, GPU or engine.",
+)
+@calibration_option
+@instance_options
+@seed_option
+@out_option
+@json_option
+def command(
+    points: tuple[Path, ...],
+    leave_out: Any,
+    calibration: str | None,
+    seed: int,
+    out: Path,
+    as_json: bool,
+    **layout: Any,
+) -> None:
+    """Compare predictions with measurements.
+
+    POINTS are CSV files, or benchmark results with their layout given. A row is scored on tpot_ms where it has one,
+    else on tok_s_per_gpu. Writes validation.html and validation.csv.
+
+    \b
+    Example:
+      moeplan validate measured.csv
+    """
+    from moeplan.files.output import write_files
+    from moeplan.files.profiles import resolve_profile
+    from moeplan.files.tables import csv_text
+    from moeplan.measurements import read_measurements
+    from moeplan.report import validation_report
+    from studies import validation
+
+    if leave_out and calibration:
+        raise InputError("--leave-out refits from scratch, so it has no use for --calibration. Drop one of them.")
+    data, profile = read_measurements(points, layout), resolve_profile(calibration)
+    if leave_out:
+        folds, done = validation.folds(data, leave_out, seed), count(1)
+        with progress_bar("fits") as progress:
+            result = validation.cross_validate(data, folds, lambda: progress(next(done), folds.max() + 1))
+        widths = (
+            result.held_out_half_widths(profile.widths) if leave_out == "layout" else result.half_widths(profile.widths)
+        )
+        remark = f"Each row was predicted by a fit that saw no row of its {leave_out}."
+    else:
+        result = validation.with_profile(data, profile)
+        widths, seen = result.half_widths(profile.widths), validation.rows_in_seen_settings(data, profile)
+        remark = (
+            f"The fit saw measurements of the same model, GPU, engine and phase as {seen:,} of these rows. "
+            "For rows that it saw themselves, this is calibration, not validation; see --leave-out."
+            if seen
+            else "The fit saw no measurement in these rows' settings."
+        )
+    rows, groups = result.rows(), result.accuracy(widths)
+    write_files(out, "validate", {"validation.html": validation_report(rows), "validation.csv": csv_text(rows)}, points)
+    if as_json:
+        echo_json(
+            {"format_version": 1, "left_out": leave_out, "groups": [g.model_dump() for g in groups], "rows": rows}
+        )
+        return
+    cells = [
+        [g.group, f"{g.rows:,}", f"{g.median_error:.1%}", f"{g.mean_error:.1%}", f"{g.bias:+.1%}", f"{g.coverage:.0%}"]
+        for g in groups
+    ]
+    click.echo(table([["Group", "Rows", "Median error", "Mean error", "Too fast by", "In 80% interval"], *cells]))
+    click.echo(f"\n{click.wrap_text(remark, 110)}\nWrote validation.html and validation.csv to {out}")

@@ -1,0 +1,51 @@
+"""Starting moeplan: the command, `python -m`, the import, and the docs' examples."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import moeplan
+from moeplan.cli import COMMANDS
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, cwd):
+    return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(cli, command):
+    assert f"moeplan {command}" in cli(command, "--help").stdout.partition("Example")[2]
+
+
+def test_help_imports_nothing_heavy(tmp_path):
+    imported = python("-X", "importtime", "-m", "moeplan", "--help", cwd=tmp_path).stderr
+    assert "click" in imported
+    assert not re.findall(r"\b(numpy|pydantic|polars|optuna|ortools|plotly)\b", imported)
+
+
+@pytest.mark.parametrize("name", ["optimizer", "constraints"])
+def test_a_users_own_module_spares_the_command_and_is_named_on_import(tmp_path, name):
+    (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module ran')")
+    assert "tok/s" in python("-m", "moeplan", "estimate", "--gpus", "32", "--batch-per-gpu", "8", cwd=tmp_path).stdout
+    assert f"{name}.py hides moeplan's own package" in python("-c", "import moeplan", cwd=tmp_path).stderr
+
+
+def test_every_public_name_exists():
+    assert all(getattr(moeplan, name) for name in moeplan.__all__)
+
+
+def examples():
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        if blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+            yield pytest.param("\n".join(blocks), id=page.name)
+
+
+@pytest.mark.parametrize("code", examples())
+def test_the_docs_examples_run(code, tmp_path):
+    result = python("-c", code, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr

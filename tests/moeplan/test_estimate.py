@@ -1,0 +1,124 @@
+"""`estimate`, `validate`, `calibrate` and `list`. The measurements here are synthetic."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+
+import moeplan
+
+ROWS = pl.DataFrame({"gpu": "h200", "gpus": 32, "context": 3000, "batch_per_gpu": [4, 8, 16, 32, 64, 128]})
+
+
+def slower(factor, rows=ROWS):
+    return rows.with_columns(tpot_ms=moeplan.estimate(rows)["tpot_ms"] * factor)
+
+
+def test_one_instance_shows_operators_and_memory(cli):
+    instance = ("estimate", "--phase", "decode", "--gpus", 72, "--ep", 72, "--batch-per-gpu", 256, "--context", 2000)
+    result = json.loads(cli(*instance, "--json").stdout)
+    assert result["tok_s_per_gpu"] == pytest.approx(256e3 / result["tpot_ms"])
+    assert result["low"] < result["tok_s_per_gpu"] < result["high"]
+    assert sum(result["memory_parts_gib"].values()) == pytest.approx(result["memory_gib"])
+    assert 0.8 * result["step_ms"] < sum(op["step_ms"] for op in result["operators"]) < result["step_ms"]
+    assert result["instance"]["redundant_experts"] == 32
+    assert "core attention" in cli(*instance).stdout
+    assert "--batch-per-gpu is missing" in cli("estimate", "--gpus", 8, status=2).stderr
+
+
+def test_every_row_gets_a_score_or_an_error(cli):
+    Path("rows.csv").write_text(
+        "id,phase,gpus,batch_per_gpu,model,tpot_ms,colour\n"
+        "a,decode,32,8,,broken,red\nb,prefill,32,,,,\nc,decode,8,8,,,\nd,decode,32,8,gpt-9,,\ne,decode,0,8,,,\n"
+    )
+    result = cli("estimate", "--points", "rows.csv", "--json")
+    a, b, c, d, e = json.loads(result.stdout)["rows"]
+    assert (a["id"], a["fits"], b["tpot_ms"], c["fits"]) == ("a", True, None, False)
+    assert c["tok_s_per_gpu"] > 0
+    assert "memory" in c["reason"]
+    assert "unknown model" in d["error"]
+    assert set(e) == {"id", "error"}
+    assert "2 of 5 rows" in result.stderr
+
+
+def test_a_file_of_errors_alone_exits_2(cli):
+    Path("rows.csv").write_text("gpus,batch_per_gpu\n-1,8\n")
+    assert "gpus" in cli("estimate", "--points", "rows.csv", status=2).stderr
+
+
+def test_measured_columns_do_not_move_an_estimate():
+    assert moeplan.estimate(slower(3.0)).equals(moeplan.estimate(ROWS))
+
+
+def test_validate_reports_a_known_error(cli):
+    slower(1.25).write_csv("rows.csv")
+    [group] = json.loads(cli("validate", "rows.csv", "--json").stdout)["groups"]
+    assert (group["rows"], group["median_error"], group["bias"]) == (6, pytest.approx(0.2), pytest.approx(0.25))
+    assert Path("moeplan-out/validation.html").exists()
+
+
+@pytest.mark.parametrize("factor", [0.85, 1.3, 2.0])
+def test_three_rows_pull_the_model_towards_the_others_and_leave_other_gpus_alone(cli, factor):
+    measured = slower(factor)
+    measured[[0, 2, 4]].write_csv("rows.csv")
+    cli("calibrate", "rows.csv")
+    after = moeplan.estimate(ROWS, calibration="moeplan-out/calibration.json")["tpot_ms"]
+    assert np.abs((after / measured["tpot_ms"]).to_numpy()[[1, 3, 5]] - 1).max() < 0.04
+    other = ROWS.with_columns(gpu=pl.lit("b200"))
+    assert moeplan.estimate(other, calibration="moeplan-out/calibration.json").equals(moeplan.estimate(other))
+
+
+def test_calibrate_takes_benchmark_results_with_their_layout(cli):
+    run = {"duration": 100, "completed": 100, "total_input_tokens": 100_000, "total_output_tokens": 50_000}
+    run |= {"total_token_throughput": 1500, "mean_tpot_ms": 64, "mean_ttft_ms": 300}
+    Path("bench.json").write_text(json.dumps(run))
+    assert "--gpus" in cli("calibrate", "bench.json", status=2).stderr
+    layout = ("--model", "deepseek-v3", "--gpu", "h200", "--phase", "aggregated", "--gpus", 8, "--attention-tp", 8)
+    cli("calibrate", "bench.json", *layout)
+    load = ("--engine", "vllm", "--batch-per-gpu", 4, "--input-len", 1000, "--output-len", 500, "--json")
+    result = cli("estimate", *layout, *load, "--calibration", "moeplan-out/calibration.json")
+    assert json.loads(result.stdout)["tpot_ms"] == pytest.approx(64, rel=0.05)
+
+
+def test_cross_validation_never_sees_the_rows_that_it_predicts(cli):
+    rows = pl.concat([ROWS.with_columns(gpu=pl.lit(gpu)) for gpu in ("h200", "b200")])
+
+    def predicted(factor):
+        scale = np.where(rows["gpu"] == "h200", factor, 1.0)
+        slower(scale, rows).write_csv("rows.csv")
+        return [
+            r["predicted"]
+            for r in json.loads(cli("validate", "rows.csv", "--leave-out", "gpu", "--json").stdout)["rows"]
+        ]
+
+    plain, changed = predicted(1.0), predicted(1.2)
+    assert plain[:6] == changed[:6]
+    assert plain[6:] != changed[6:]
+
+
+def test_a_profile_from_scratch_fits_its_rows(cli):
+    settings = [("deepseek-v3", "h200", "sglang", 32), ("kimi-k2", "b200", "vllm", 16)]
+    rows = pl.concat(
+        ROWS.with_columns(model=pl.lit(m), gpu=pl.lit(g), engine=pl.lit(e), gpus=pl.lit(n)) for m, g, e, n in settings
+    )
+    slower(1.1, rows).write_csv("rows.csv")
+    profile = json.loads(cli("calibrate", "rows.csv", "--from-scratch", "--json").stdout)
+    assert len(profile["coefficients"]) <= 100
+    assert profile["widths"]["model"] > 0
+    result = cli("validate", "rows.csv", "--calibration", "moeplan-out", "--json")
+    assert json.loads(result.stdout)["groups"][0]["median_error"] < 0.03
+
+
+def test_a_version_1_profile_opens_and_applies():
+    sample = Path(__file__).parent.parent / "samples" / "calibration-v1.json"
+    seen, unseen = (ROWS.with_columns(gpu=pl.lit(gpu)) for gpu in ("h200", "h20-141g"))
+    assert moeplan.estimate(seen, calibration=sample)["extrapolation"].is_null().all()
+    assert moeplan.estimate(unseen, calibration=sample)["extrapolation"].is_not_null().all()
+
+
+@pytest.mark.parametrize(("what", "name"), [("models", "kimi-k2.5"), ("gpus", "mi355x"), ("engines", "deepinfer")])
+def test_list(cli, what, name):
+    assert name in cli("list", what).stdout
+    assert name in [row["name"] for row in json.loads(cli("list", what, "--json").stdout)[what]]

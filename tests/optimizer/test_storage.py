@@ -1,0 +1,89 @@
+"""Studies that outlive a worker, in a journal file and in PostgreSQL."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import optuna
+import pytest
+
+from moeplan import InputError, Problem, optimize
+from optimizer.storage import _backend, without_password
+
+PROBLEM = {"slo": "20tps", "gpus": 226, "mode": "disaggregated"}
+
+# After its second trial a worker says so, and waits for a line before it goes on.
+WORKER = """
+import json, sys, moeplan
+def progress(done, limit, calls=[]):
+    calls.append(done)
+    if len(calls) == 2:
+        print("paused", flush=True)
+        sys.stdin.readline()
+print(moeplan.optimize(moeplan.Problem(**json.loads(sys.argv[1])), progress=progress).tok_s)
+"""
+
+
+@pytest.fixture(params=["journal", "postgres"])
+def storage(request, tmp_path):
+    if request.param == "journal":
+        return str(tmp_path / "study.journal")
+    return os.environ.get("MOEPLAN_TEST_POSTGRES") or pytest.skip(
+        "no server in MOEPLAN_TEST_POSTGRES; .ci/run starts one"
+    )
+
+
+def worker(**options):
+    arguments = [sys.executable, "-c", WORKER, json.dumps(PROBLEM | options)]
+    return subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def test_a_second_worker_finishes_what_a_killed_one_began(storage, tmp_path):
+    shared = {"storage": storage, "study": uuid.uuid4().hex}
+
+    def trials():
+        return optuna.load_study(study_name=shared["study"], storage=_backend(storage)).trials
+
+    with worker(**shared) as victim:
+        assert victim.stdout.readline() == "paused\n"
+        begun = [trial.params for trial in trials() if trial.state.is_finished()]
+        with worker(**shared, seed=1) as survivor:
+            first_line = survivor.stdout.readline()  # both are in the study now
+            victim.send_signal(signal.SIGKILL)
+            tok_s = float((first_line + survivor.communicate("\n")[0]).split()[-1])
+    assert len(begun) == 2
+    assert [trial.params for trial in trials()[:2]] == begun
+    assert tok_s == pytest.approx(optimize(Problem(**PROBLEM)).tok_s, rel=0.01)
+
+    finished = len(trials())
+    resumed = optimize(Problem(**PROBLEM, **shared))
+    assert len(trials()) == finished
+    assert storage not in resumed.to_json()
+    with pytest.raises(InputError, match="belongs to another problem"):
+        optimize(Problem(**PROBLEM | {"gpus": 128}, **shared))
+
+
+def test_a_version_1_study_resumes(tmp_path):
+    journal = shutil.copy(Path(__file__).parent.parent / "samples" / "study-v1.journal", tmp_path)
+    stored = len(optuna.load_study(study_name="sample", storage=_backend(journal)).trials)
+    assert optimize(Problem(**PROBLEM, storage=journal, study="sample")).trials >= stored > 0
+
+
+def test_a_password_is_never_shown(cli):
+    url = "nosuchdatabase://me:hunter2@127.0.0.1/db"
+    result = cli("optimize", "--slo", "20tps", "--gpus", 64, "--storage", url, status=2)
+    assert "me:***@127.0.0.1" in result.output
+    assert "hunter2" not in result.output + repr(Problem(**PROBLEM, storage=url))
+    assert without_password("postgresql://me:p@ss/w@host/db") == "postgresql://me:***@host/db"
+    assert without_password("postgresql://host/db?password=x&a=1") == "postgresql://host/db?password=***&a=1"
+
+
+def test_a_file_that_is_no_journal_is_left_alone(cli):
+    Path("notes.txt").write_text("my notes\n")
+    assert "journal" in cli("optimize", "--slo", "20tps", "--gpus", 64, "--storage", "notes.txt", status=2).stderr
+    assert Path("notes.txt").read_text() == "my notes\n"
