@@ -83,7 +83,7 @@ def all_reduce(w: Work, name: str, stage: Stage, tokens: Array, members: Array) 
     link_s = both_ways * (1 - 1 / local) / _link_rate(system, local, links.reduce_gb_s)
     nic_s = both_ways * (1 / local - 1 / members) / (gpu.nic_bytes_per_s * NIC_SHARE)  # a domain's NICs share it
     latency_us = links.reduce_us * (members > 1) + (members > local) * (REDUCE_HOPS * gpu.nic_latency_us)
-    fixed_s = latency_us * 1e-6 * knobs.reduce_latency
+    fixed_s = (latency_us * 1e-6 + knobs.reduce_member * (members - 1)) * knobs.reduce_latency
     ramp_s = links.reduce_a * 1e-3 * np.sqrt(link_s + nic_s) * knobs.reduce_latency
     wire_s = link_s * np.maximum(knobs.reduce_transfer, BEST_SPEEDUP) + nic_s * np.maximum(knobs.reduce_nic, 1.0)
     return [Op(name, stage, fixed_s + ramp_s + wire_s, fixed_s, on_link=True)]

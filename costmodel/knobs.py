@@ -1,6 +1,6 @@
 """The physical quantities that end-to-end measurements may adjust, and how coefficients reach them.
 
-A coefficient is a factor with a name such as `expert_memory@int4` or `latency@amd+vllm`: a knob or a group of knobs,
+A coefficient is a factor with a name such as `fused_memory@int4` or `latency@amd+vllm`: a knob or a group of knobs,
 and the tags that a system must all have for it to apply.
 """
 
@@ -19,16 +19,20 @@ class Knobs:
     """Those with a prior of 1 multiply a time that kernel measurements give. A fit passes arrays."""
 
     gemm_latency: Any = knob(1.0, 0.4, "fixed cost of a GEMM")
-    gemm_compute: Any = knob(1.0, 0.15, "time of a GEMM's arithmetic")
+    gemm_compute: Any = knob(1.0, 0.08, "time of a GEMM's arithmetic")
     gemm_memory: Any = knob(1.0, 0.2, "time of a GEMM's reads")
     expert_latency: Any = knob(1.0, 0.4, "fixed cost of the routed experts")
-    expert_compute: Any = knob(1.0, 0.15, "time of the experts' arithmetic")
-    expert_memory: Any = knob(1.0, 0.15, "time to read the experts' weights")
     expert_traffic: Any = knob(1.0, 0.3, "time to permute the experts' activations")
     expert_tile: Any = knob(32.0, 0.5, "rows that an expert is padded to; some kernels swap operands to pad less")
     expert_mixing: Any = knob(0.5, 0.6, "how well uneven experts still hide their reads behind arithmetic; 1 if even")
+    narrow_width: Any = knob(30.0, 0.5, "width of an expert's shard at which its weights are read at half the rate")
+    grouped_compute: Any = knob(1.0, 0.1, "time of the experts' arithmetic behind an all-to-all, which is DeepGEMM's")
+    grouped_memory: Any = knob(1.0, 0.15, "time to read their weights there")
+    fused_compute: Any = knob(1.0, 0.3, "time of the experts' arithmetic in a fused kernel, which each engine brings")
+    fused_memory: Any = knob(1.0, 0.15, "time to read their weights there")
     attention_latency: Any = knob(1.0, 0.4, "fixed cost of core attention")
-    attention_compute: Any = knob(1.0, 0.15, "time of core attention's arithmetic")
+    prefill_attention_compute: Any = knob(1.0, 0.2, "time of core attention's arithmetic in prefill")
+    decode_attention_compute: Any = knob(1.0, 0.1, "the same in decode")
     attention_memory: Any = knob(1.0, 0.15, "time to read the KV cache")
     indexer_time: Any = knob(1.0, 0.4, "time to score and select sparse entries")
     recurrent_time: Any = knob(1.0, 0.5, "time of linear attention's recurrence")
@@ -38,6 +42,7 @@ class Knobs:
     exchange_transfer: Any = knob(1.0, 0.12, "time on the wire of a dispatch or combine")
     exchange_skew: Any = knob(0.7, 0.5, "share of the imbalance that also delays a dispatch or combine")
     reduce_latency: Any = knob(1.0, 0.4, "fixed cost of an all-reduce")
+    reduce_member: Any = knob(3e-7, 0.7, "seconds that each further member adds to it")
     reduce_transfer: Any = knob(1.0, 0.25, "time on the wire of an all-reduce")
     reduce_nic: Any = knob(2.0, 0.6, "time on the NICs of an all-reduce across domains, over its bound")
     peer_latency: Any = knob(2e-6, 0.7, "seconds that a dispatch or combine waits for stragglers, per doubling of EP")
@@ -64,7 +69,8 @@ GROUPS = {
     "latency": [name for name in SPREAD if name.endswith("_latency")],
     "compute": [name for name in SPREAD if name.endswith("_compute")],
     "memory": [name for name in SPREAD if name.endswith(("_memory", "_traffic"))],
-    "experts": ["expert_latency", "expert_memory", "expert_traffic"],
+    "experts": ["expert_latency", "expert_traffic", "fused_compute", "fused_memory"],
+    "grouped": ["grouped_compute", "grouped_memory"],
     "attention": ["attention_latency", "attention_memory"],
     "host": ["step_overhead", "request_overhead", "rank_sync", "draft_overhead", "eager_launch"],
 }

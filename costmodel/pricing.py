@@ -81,13 +81,16 @@ def routed_experts(w: Work) -> Op:
 def _experts(w: Work, family: Family, dtype: MathDtype) -> Op:
     system, knobs, hidden = w.system, w.system.knobs, w.system.model.hidden
     form, dtype = system.kernels.form(family, dtype)
+    fused = family == "fused_experts"
+    slower_compute = knobs.fused_compute if fused else knobs.grouped_compute
+    slower_memory = knobs.fused_memory if fused else knobs.grouped_memory
     width = system.model.expert_width * w.c.ep / w.c.gpus
     params = 3 * hidden * width
     tiles = knobs.expert_tile * w.touched
     padded = np.maximum(w.rows + tiles / 2, tiles)  # each expert's last tile is half empty
-    compute_s = 2 * params * padded / _compute_rate(w, form, dtype, knobs.expert_compute)
+    compute_s = 2 * params * padded / _compute_rate(w, form, dtype, slower_compute)
     weight_bytes = params * w.touched * WEIGHT_BYTES[system.precision.experts]
-    memory_s = weight_bytes / _memory_rate(w, form.memory, knobs.expert_memory)
+    memory_s = weight_bytes * (1 + knobs.narrow_width / width) / _memory_rate(w, form.memory, slower_memory)
     moved = w.rows * (hidden * (WIRE_BYTES[dtype] + 2) + width * (WIRE_BYTES[dtype] + 4))
     if family != "masked_experts":  # scatter from, and gather into, the tokens that this GPU received
         moved = moved + 4 * hidden * np.minimum(w.rows, w.instance_tokens)
@@ -105,7 +108,8 @@ def core_attention(w: Work, family: Family, dtype: MathDtype, flops: Array, read
     form, dtype = w.system.kernels.form(family, dtype)
     if form.k0:  # short sequences waste more on tile edges; a causal token attends to half its sequence
         padding = padding * (1 + form.k0 / (2 * w.context))
-    compute_s = flops * padding / _compute_rate(w, form, dtype, knobs.attention_compute)
+    slowdown = knobs.prefill_attention_compute if w.prefill else knobs.decode_attention_compute
+    compute_s = flops * padding / _compute_rate(w, form, dtype, slowdown)
     memory_s = read / _memory_rate(w, form.memory, knobs.attention_memory)
     fixed_s = form.t0_us * 1e-6 * knobs.attention_latency
     time_s = fixed_s + _norm(form.p, compute_s, memory_s)

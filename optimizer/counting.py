@@ -45,10 +45,10 @@ def count(phases: Sequence[Sequence[Kind]], budget: Budget, final: bool = False)
     relaxed = replace(relaxed, bound_tok_s=relaxed.tok_s)
     if not final and _keeps_rules(relaxed):
         return relaxed
-    ceiling, work = round(relaxed.tok_s * UNITS_PER_TOK_S), FINAL_WORK if final else SEARCH_WORK
-    if reached := _solve(phases, budget, ceiling, None, work):
+    work = FINAL_WORK if final else SEARCH_WORK
+    if reached := _solve(phases, relaxed, None, work):
         return reached
-    fleets = [fleet for limiting in range(len(phases)) if (fleet := _solve(phases, budget, ceiling, limiting, work))]
+    fleets = [fleet for limiting in range(len(phases)) if (fleet := _solve(phases, relaxed, limiting, work))]
     if not fleets:
         return None
     return replace(max(fleets, key=lambda fleet: fleet.merit), bound_tok_s=max(f.bound_tok_s for f in fleets))
@@ -69,21 +69,21 @@ def _keeps_rules(fleet: Fleet) -> bool:
     return True
 
 
-def _solve(
-    phases: Sequence[Sequence[Kind]], budget: Budget, ceiling: int, limiting: int | None, work: float
-) -> Fleet | None:
-    """The most output with one phase as the limit; with none, the ceiling itself. Then the fewest GPUs and kinds.
+def _solve(phases: Sequence[Sequence[Kind]], relaxed: Fleet, limiting: int | None, work: float) -> Fleet | None:
+    """The most output with one phase as the limit; with none, the relaxed fleet's. Then the fewest GPUs and kinds.
 
     Naming the limit spares the model a variable for the output, whose huge domain CP-SAT would climb in unit steps.
     """
     from ortools.sat.python import cp_model
 
-    model = cp_model.CpModel()
+    model, budget, ceiling = cp_model.CpModel(), relaxed.budget, round(relaxed.tok_s * UNITS_PER_TOK_S)
     most = {kind: budget.of(kind.sweep.phase) // kind.gpus for kinds in phases for kind in kinds}
     counts = {kind: model.new_int_var(0, limit, "") for kind, limit in most.items()}
     used = {kind: model.new_bool_var("") for kind in most}
     for kind, limit in most.items():
         model.add(counts[kind] <= limit * used[kind])
+        if limiting is None:
+            model.add_hint(counts[kind], dict(relaxed.groups).get(kind, 0))
     rates = [sum(kind.units * counts[kind] for kind in kinds) for kinds in phases]
     output = ceiling if limiting is None else rates[limiting]
     for kinds, rate in zip(phases, rates, strict=True):
@@ -91,7 +91,10 @@ def _solve(
             model.add_linear_constraint(rate, 1, ceiling)
         else:
             model.add(rate >= output)
-        model.add(sum(used[kind] for kind in kinds) <= MAX_KINDS)
+        if limiting is None:  # the knapsack has proved that fewer GPUs fall short
+            fewest = sum(kind.gpus * number for kind, number in relaxed.groups if kind in kinds)
+            model.add(sum(kind.gpus * counts[kind] for kind in kinds) >= fewest)
+        model.add_linear_constraint(sum(used[kind] for kind in kinds), 1, MAX_KINDS)
         if pinned := kinds[0].sweep.pins.get("instances"):
             allowed = cp_model.Domain.from_values([int(number) for number in pinned])
             model.add_linear_expression_in_domain(sum(counts[kind] for kind in kinds), allowed)

@@ -16,6 +16,7 @@ from costmodel.system import System
 from studies.points import Batch, Point, batches
 
 NOISE = 0.06  # errors beyond this count less and less, as in a Cauchy loss; repeated runs differ by about as much
+TRUST = 1.5  # in the rows, against the spreads
 STEP = 1e-4  # of a knob's log, for derivatives
 
 
@@ -112,7 +113,7 @@ class Fit:
         jacobian = np.zeros((len(residual), len(self.spreads)))
         for batch in self.data.batches:
             jacobian[batch.rows] = by_knob[:, batch.rows].T @ _reach(tuple(self.spreads), batch.system.tags)
-        weighted = jacobian.T * (self.weights / (NOISE**2 + residual**2))
+        weighted = jacobian.T * (TRUST * self.weights / (NOISE**2 + residual**2))
         prior = np.diag(1 / np.array(list(self.spreads.values())) ** 2)
         return weighted @ jacobian + prior, weighted @ (jacobian @ self.logs - residual)
 

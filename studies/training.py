@@ -16,30 +16,48 @@ GROUP_SPREAD = {
     "memory": 0.15,
     "latency": 0.3,
     "experts": 0.3,
+    "grouped": 0.2,
     "attention": 0.3,
     "host": 0.4,
 }
-SHRINKAGE = 0.7  # of the spread, for each tag in a scope
+SHRINKAGE = {1: 0.7, 2: 0.3}  # of the spread, by the number of tags in the scope
 UNMEASURED = 1.6  # times the spread, where no kernel timings lie behind a scope
 
 # What each trait of a system, or pair of traits, may plausibly change. None names a model, a layout or a row.
 OFFSETS = {
     ("hardware",): [
         *GROUP_SPREAD,
-        *("expert_latency", "expert_compute", "expert_memory", "attention_memory"),
-        *("reduce_latency", "reduce_transfer", "exchange_latency"),
+        *("expert_latency", "fused_compute", "fused_memory", "attention_memory"),
+        *("reduce_latency", "reduce_member", "reduce_transfer", "exchange_latency"),
     ],
     ("engine",): [
         *GROUP_SPREAD,
         *("step_overhead", "request_overhead", "rank_sync", "draft_overhead", "eager_launch"),
-        *("exchange_transfer", "expert_compute", "peer_latency"),
+        *("exchange_transfer", "fused_compute", "peer_latency"),
         *("drift", "interruption", "prompt_bunching", "reduce_latency", "exchange_latency"),
     ],
-    ("weights",): ["experts", "expert_latency", "expert_compute", "expert_memory", "expert_tile", "gemm_latency"],
-    ("attention",): ["attention", "attention_latency", "attention_memory", "small_latency", "latency", "skew"],
+    ("weights",): [
+        "experts",
+        "expert_latency",
+        "fused_compute",
+        "fused_memory",
+        "expert_tile",
+        "narrow_width",
+        "grouped",
+        "gemm_latency",
+    ],
+    ("attention",): [
+        "attention",
+        "attention_latency",
+        "attention_memory",
+        "prefill_attention_compute",
+        "small_latency",
+        "latency",
+        "skew",
+    ],
     ("phase",): ["drift", "skew", "host", "compute"],
     ("hardware", "engine"): ["all", "latency", "experts", "attention", "host"],
-    ("hardware", "weights"): ["experts", "expert_memory", "expert_latency"],
+    ("hardware", "weights"): ["experts", "fused_memory", "expert_latency"],
     ("hardware", "attention"): ["attention", "latency", "attention_memory"],
     ("engine", "weights"): ["experts", "latency"],
     ("engine", "attention"): ["attention", "latency"],
@@ -64,7 +82,7 @@ def _plausible(data: Data, rows: Array) -> dict[str, float]:
         for traits, targets in OFFSETS.items():
             for target, *scope in itertools.product(targets, *(system.traits[trait] for trait in traits)):
                 unmeasured = UNMEASURED if _unmeasured(system, scope) else 1.0
-                spreads[f"{target}@{'+'.join(scope)}"] = own_spread[target] * SHRINKAGE ** len(scope) * unmeasured
+                spreads[f"{target}@{'+'.join(scope)}"] = own_spread[target] * SHRINKAGE[len(scope)] * unmeasured
     return spreads
 
 

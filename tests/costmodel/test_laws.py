@@ -136,7 +136,7 @@ def test_a_draft_counts_only_after_all_before_it():
 
 
 def test_a_coefficient_applies_only_within_its_scope():
-    assert reach("expert_memory@amd+int4", {"amd", "int4", "vllm"}) == ["expert_memory"]
+    assert reach("fused_memory@amd+int4", {"amd", "int4", "vllm"}) == ["fused_memory"]
     assert tune({"latency@amd+int4": 2.0}, {"amd", "fp8"}) == Knobs()
 
 
