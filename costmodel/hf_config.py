@@ -54,7 +54,7 @@ def model_from_config(
     fields = {
         "name": name,
         "family": family,
-        "multimodal": "text_config" in top.values,
+        "multimodal": "vision_config" in top.values,
         "hidden": keys.count("hidden_size"),
         "vocab": keys.count("vocab_size"),
         "tied_embeddings": keys.flag("tie_word_embeddings"),

@@ -21,14 +21,15 @@ class Knobs:
     gemm_latency: Any = knob(1.0, 0.4, "fixed cost of a GEMM")
     gemm_compute: Any = knob(1.0, 0.08, "time of a GEMM's arithmetic")
     gemm_memory: Any = knob(1.0, 0.2, "time of a GEMM's reads")
-    expert_latency: Any = knob(1.0, 0.4, "fixed cost of the routed experts")
     expert_traffic: Any = knob(1.0, 0.3, "time to permute the experts' activations")
     expert_tile: Any = knob(32.0, 0.5, "rows that an expert is padded to; some kernels swap operands to pad less")
     expert_mixing: Any = knob(0.5, 0.6, "how well uneven experts still hide their reads behind arithmetic; 1 if even")
     narrow_width: Any = knob(30.0, 0.5, "width of an expert's shard at which its weights are read at half the rate")
-    grouped_compute: Any = knob(1.0, 0.1, "time of the experts' arithmetic behind an all-to-all, which is DeepGEMM's")
+    grouped_latency: Any = knob(1.0, 0.3, "fixed cost of the experts behind an all-to-all, in DeepGEMM's kernels")
+    grouped_compute: Any = knob(1.0, 0.1, "time of their arithmetic there")
     grouped_memory: Any = knob(1.0, 0.15, "time to read their weights there")
-    fused_compute: Any = knob(1.0, 0.3, "time of the experts' arithmetic in a fused kernel, which each engine brings")
+    fused_latency: Any = knob(1.0, 0.4, "fixed cost of the experts in a fused kernel, which each engine brings")
+    fused_compute: Any = knob(1.0, 0.3, "time of their arithmetic there")
     fused_memory: Any = knob(1.0, 0.15, "time to read their weights there")
     attention_latency: Any = knob(1.0, 0.4, "fixed cost of core attention")
     prefill_attention_compute: Any = knob(1.0, 0.2, "time of core attention's arithmetic in prefill")
@@ -69,8 +70,8 @@ GROUPS = {
     "latency": [name for name in SPREAD if name.endswith("_latency")],
     "compute": [name for name in SPREAD if name.endswith("_compute")],
     "memory": [name for name in SPREAD if name.endswith(("_memory", "_traffic"))],
-    "experts": ["expert_latency", "expert_traffic", "fused_compute", "fused_memory"],
-    "grouped": ["grouped_compute", "grouped_memory"],
+    "fused": ["fused_latency", "fused_compute", "fused_memory"],
+    "grouped": ["grouped_latency", "grouped_compute", "grouped_memory"],
     "attention": ["attention_latency", "attention_memory"],
     "host": ["step_overhead", "request_overhead", "rank_sync", "draft_overhead", "eager_launch"],
 }

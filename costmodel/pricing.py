@@ -81,9 +81,11 @@ def routed_experts(w: Work) -> Op:
 def _experts(w: Work, family: Family, dtype: MathDtype) -> Op:
     system, knobs, hidden = w.system, w.system.knobs, w.system.model.hidden
     form, dtype = system.kernels.form(family, dtype)
-    fused = family == "fused_experts"
-    slower_compute = knobs.fused_compute if fused else knobs.grouped_compute
-    slower_memory = knobs.fused_memory if fused else knobs.grouped_memory
+    slower_start, slower_compute, slower_memory = (
+        (knobs.fused_latency, knobs.fused_compute, knobs.fused_memory)
+        if family == "fused_experts"
+        else (knobs.grouped_latency, knobs.grouped_compute, knobs.grouped_memory)
+    )
     width = system.model.expert_width * w.c.ep / w.c.gpus
     params = 3 * hidden * width
     tiles = knobs.expert_tile * w.touched
@@ -95,7 +97,7 @@ def _experts(w: Work, family: Family, dtype: MathDtype) -> Op:
     if family != "masked_experts":  # scatter from, and gather into, the tokens that this GPU received
         moved = moved + 4 * hidden * np.minimum(w.rows, w.instance_tokens)
     traffic_s = moved * (form.a * knobs.expert_traffic / system.gpu.hbm_bytes_per_s)
-    fixed_s = form.t0_us * 1e-6 * knobs.expert_latency
+    fixed_s = form.t0_us * 1e-6 * slower_start
     # Hot experts wait for arithmetic and cold ones for reads, so uneven routing brings the norm nearer to a sum.
     p = form.p and 1 + (form.p - 1) * (np.where(w.c.balanced, 1.0, knobs.expert_mixing))
     time_s = fixed_s + _norm(p, compute_s, memory_s) + traffic_s

@@ -1,7 +1,7 @@
 """One problem on several GPUs, engines or models, ranked."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from costmodel.errors import Infeasible, InputError, unknown
 from moeplan.optimizing import optimize
 from moeplan.plan import Plan
 from moeplan.problem import Problem
+from optimizer.progress import Progress
 
 VARIED = ("model", "gpu", "engine")
 MAX_CASES = 200
@@ -20,7 +21,7 @@ class Comparison(NamedTuple):
     ranked_by: str
 
 
-def compare(options: Mapping[str, Any], prices: str | None, progress: Callable[[int, int], None]) -> Comparison:
+def compare(options: Mapping[str, Any], prices: str | None, progress: Progress) -> Comparison:
     """Ranks by cost where there are prices, else by the GPUs that a demand needs, else by throughput."""
     problems = _problems(options, prices)
     plans, infeasible = {}, {}

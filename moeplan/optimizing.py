@@ -1,7 +1,7 @@
 """`optimize`: from a Problem to a Plan."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +16,7 @@ from moeplan.problem import Problem
 from moeplan.version import __version__
 from optimizer.fleet import Fleet
 from optimizer.packings import Effort
+from optimizer.progress import Progress
 from optimizer.reach import diagnose, smallest_budget
 from optimizer.search import Arrangement, arrangements, mode_of
 from optimizer.task import Budget, Task
@@ -26,7 +27,7 @@ from studies.pools import PlannedPool, Pool, describe, tok_s_without_a_node
 from studies.sizing import binding_slos, size
 
 
-def optimize(problem: Problem, *, progress: Callable[[int, int], None] | None = None) -> Plan:
+def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     """The plan with the most output tokens per second. `progress` is called with the trials done and their limit."""
     given, problem = problem, problem.resolved()
     trace = read_trace(problem.trace) if problem.trace else None

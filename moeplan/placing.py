@@ -1,6 +1,5 @@
 """Places a model's experts on GPUs: `place`, and the `Placement` that it returns."""
 
-import json
 import math
 import operator
 from collections.abc import Sequence
@@ -18,10 +17,12 @@ from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.model import Model
 from costmodel.spec import Spec
 from moeplan.files.counts import Loads, as_counts, moe_loads
+from moeplan.files.documents import json_by_rows
 from moeplan.files.output import write_files
-from optimizer.placement import Dispatch, Packing, Progress, Topology, default_effort, imbalance, rebalance, solve
+from optimizer.placement import Dispatch, Packing, Topology, default_effort, imbalance, rebalance, solve
 from optimizer.placement.topology import Ints
 from optimizer.placement.validity import first_fault
+from optimizer.progress import Progress
 
 MAX_SLOTS = 2 * MAX_EXPERTS  # in one layer
 Index = Annotated[int, Field(ge=0, lt=MAX_EXPERTS)]
@@ -119,17 +120,6 @@ class Placement(Spec):
         path = Path(path)
         file = path if path.suffix.lower() == ".json" else path / "placement.json"
         write_files(file.parent, f"save {file.name}", {file.name: self.to_json()})
-
-
-def json_by_rows(document: Any, indent: str = "") -> str:
-    """JSON with one line for each key, and for each row of a table."""
-    inner = indent + "  "
-    if isinstance(document, dict):
-        lines = [f"{inner}{json.dumps(key)}: {json_by_rows(value, inner)}" for key, value in document.items()]
-        return "{\n" + ",\n".join(lines) + f"\n{indent}}}" + ("" if indent else "\n")
-    if isinstance(document, list) and document and isinstance(document[0], list | dict):
-        return "[\n" + ",\n".join(inner + json.dumps(row, separators=(",", ":")) for row in document) + f"\n{indent}]"
-    return json.dumps(document, separators=(",", ":"))
 
 
 def place(

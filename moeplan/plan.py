@@ -9,10 +9,10 @@ from pydantic import Field, PrivateAttr
 
 from costmodel.spec import Spec
 from costmodel.workload import Workload
-from moeplan.files.documents import read_document
+from moeplan.files.documents import json_by_rows, read_document
 from moeplan.files.output import write_files
 from moeplan.files.tables import csv_text
-from moeplan.placing import Placement, json_by_rows
+from moeplan.placing import Placement
 from moeplan.problem import Problem
 from optimizer.search import Mode
 from studies.explanation import Explanation

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from costmodel.errors import InputError
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 POPULATION = 16
 STALE_LOCK_S = 5  # after this long, a journal's lock is taken to be a killed worker's
 CONNECT_TIMEOUT_S = 10
+JOURNAL_START = b'{"op_code"'
 
 
 def without_password(url: str) -> str:
@@ -59,6 +61,7 @@ def _backend(storage: str) -> optuna.storages.BaseStorage:
     scheme, separator, rest = storage.partition("://")
     if not separator or scheme in ("journal", "file"):
         path = rest or storage
+        _refuse_other_files(path)
         return JournalStorage(journal.JournalFileBackend(path, journal.JournalFileOpenLock(path, STALE_LOCK_S)))
     if scheme in ("postgres", "postgresql"):
         options = {"connect_args": {"connect_timeout": CONNECT_TIMEOUT_S}}
@@ -67,6 +70,13 @@ def _backend(storage: str) -> optuna.storages.BaseStorage:
         except Exception:  # two workers that start at once race to create the tables; the loser finds them made
             return RDBStorage(f"postgresql+psycopg://{rest}", engine_kwargs=options)
     return RDBStorage(storage)
+
+
+def _refuse_other_files(path: str) -> None:
+    """Optuna would append to any file."""
+    with suppress(FileNotFoundError), Path(path).open("rb") as file:
+        if not JOURNAL_START.startswith(file.read(len(JOURNAL_START))):
+            raise InputError(f"{path} is not a study's journal. Give --storage a new file, or one that moeplan wrote.")
 
 
 @contextmanager

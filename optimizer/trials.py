@@ -7,7 +7,7 @@ a resumed or parallel worker does not pay for them again.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ from costmodel.candidates import Array
 from optimizer.counting import count
 from optimizer.fleet import Fleet
 from optimizer.packings import Effort
+from optimizer.progress import Progress
 from optimizer.search import Arrangement, best_fleet, place, unplaced
 from optimizer.sweep import Kind, Sweep
 from optimizer.task import Budget
@@ -40,7 +41,7 @@ class Search:
         self.choices = cache(_choices)
         self.sweeps = {part.sweep.phase: part.sweep for way in self.ways for part in way.parts}
 
-    def run(self, trials: int, progress: Callable[[int, int], None] | None = None) -> int:
+    def run(self, trials: int, progress: Progress | None = None) -> int:
         """Returns the number of trials that the study has finished."""
         while (done := self._catch_up()) < trials:
             ceiling = best_fleet(self.ways, self.budget)

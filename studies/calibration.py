@@ -1,11 +1,11 @@
 """Profiles from measurements: the shipped one from scratch, and a user's own as a pull on it."""
 
-from collections.abc import Callable
 from itertools import count
 
 import numpy as np
 
 from costmodel.profile import Profile, Widths
+from optimizer.progress import Progress
 from studies.fit import Data, Fit
 from studies.training import train
 from studies.validation import covering, cross_validate, folds, settings
@@ -16,7 +16,8 @@ CLUSTER_SPREAD = {
     "latency": 0.2,
     "compute": 0.12,
     "memory": 0.12,
-    "experts": 0.12,
+    "fused": 0.15,
+    "grouped": 0.15,
     "attention": 0.2,
     "host": 0.4,
     "exchange_transfer": 0.15,
@@ -39,7 +40,7 @@ def calibrate(data: Data, base: Profile) -> Profile:
     return base.replace(coefficients=fit.rounded(), measured=measured, own_rows=base.own_rows + len(data.points))
 
 
-def from_scratch(data: Data, seed: int = 0, progress: Callable[[int, int], None] = lambda done, total: None) -> Profile:
+def from_scratch(data: Data, seed: int = 0, progress: Progress = lambda done, total: None) -> Profile:
     """Coefficients from all rows, and each width from refits that left out what it stands for."""
     splits = {term: folds(data, term, seed) for term in ("layout", "model", "gpu", "engine")}
     wide = np.array([point.width > 2 * point.gpu.gpus_per_node for point in data.points])

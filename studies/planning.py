@@ -1,12 +1,13 @@
 """From a task and a budget to the best fleet, with final placements and a bound on all others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from costmodel.errors import Infeasible
 from optimizer.fleet import Fleet
 from optimizer.packings import Effort
+from optimizer.progress import Progress
 from optimizer.reach import diagnose
 from optimizer.search import Arrangement, Mode, best_fleet, mode_of, settle
 from optimizer.storage import open_study
@@ -22,7 +23,7 @@ class Method:
     study: str = "moeplan"
     fingerprint: str = ""  # of the problem, so that a study is never resumed for another
     seed: int = 0
-    progress: Callable[[int, int], None] | None = None
+    progress: Progress | None = None
 
 
 @dataclass(frozen=True)

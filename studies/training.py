@@ -15,7 +15,7 @@ GROUP_SPREAD = {
     "compute": 0.08,
     "memory": 0.15,
     "latency": 0.3,
-    "experts": 0.3,
+    "fused": 0.3,
     "grouped": 0.2,
     "attention": 0.3,
     "host": 0.4,
@@ -23,11 +23,14 @@ GROUP_SPREAD = {
 SHRINKAGE = {1: 0.7, 2: 0.3}  # of the spread, by the number of tags in the scope
 UNMEASURED = 1.6  # times the spread, where no kernel timings lie behind a scope
 
+# Offsets for the very kernels that were timed. A fit would hide other faults in them, which a search then exploits.
+TIMED = {"grouped@fp8", "grouped@hopper", "grouped@nvidia"}
+
 # What each trait of a system, or pair of traits, may plausibly change. None names a model, a layout or a row.
 OFFSETS = {
     ("hardware",): [
         *GROUP_SPREAD,
-        *("expert_latency", "fused_compute", "fused_memory", "attention_memory"),
+        *("fused_latency", "fused_compute", "fused_memory", "attention_memory"),
         *("reduce_latency", "reduce_member", "reduce_transfer", "exchange_latency"),
     ],
     ("engine",): [
@@ -37,8 +40,8 @@ OFFSETS = {
         *("drift", "interruption", "prompt_bunching", "reduce_latency", "exchange_latency"),
     ],
     ("weights",): [
-        "experts",
-        "expert_latency",
+        "fused",
+        "fused_latency",
         "fused_compute",
         "fused_memory",
         "expert_tile",
@@ -56,10 +59,10 @@ OFFSETS = {
         "skew",
     ],
     ("phase",): ["drift", "skew", "host", "compute"],
-    ("hardware", "engine"): ["all", "latency", "experts", "attention", "host"],
-    ("hardware", "weights"): ["experts", "fused_memory", "expert_latency"],
+    ("hardware", "engine"): ["all", "latency", "fused", "attention", "host"],
+    ("hardware", "weights"): ["fused", "fused_memory", "fused_latency"],
     ("hardware", "attention"): ["attention", "latency", "attention_memory"],
-    ("engine", "weights"): ["experts", "latency"],
+    ("engine", "weights"): ["fused", "latency"],
     ("engine", "attention"): ["attention", "latency"],
 }
 
@@ -83,7 +86,7 @@ def _plausible(data: Data, rows: Array) -> dict[str, float]:
             for target, *scope in itertools.product(targets, *(system.traits[trait] for trait in traits)):
                 unmeasured = UNMEASURED if _unmeasured(system, scope) else 1.0
                 spreads[f"{target}@{'+'.join(scope)}"] = own_spread[target] * SHRINKAGE[len(scope)] * unmeasured
-    return spreads
+    return {name: spread for name, spread in spreads.items() if name not in TIMED}
 
 
 def _unmeasured(system: System, scope: list[str]) -> bool:

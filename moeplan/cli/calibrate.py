@@ -37,10 +37,10 @@ def command(
       moeplan calibrate measured.csv
       moeplan calibrate bench.jsonl --model deepseek-v3 --gpu h200 --phase aggregated --gpus 8 --attention-tp 8 --ep 1
     """
+    from moeplan.files.documents import json_by_rows
     from moeplan.files.output import write_files
     from moeplan.files.profiles import resolve_profile
     from moeplan.measurements import read_measurements
-    from moeplan.placing import json_by_rows
     from studies import calibration as fitting
     from studies.validation import with_profile
 

@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import click
+
+from optimizer.progress import Progress
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 out_option = click.option(
@@ -15,10 +17,6 @@ out_option = click.option(
 seed_option = click.option(
     "--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True, help="The same seed repeats a run."
 )
-
-
-class Progress(Protocol):
-    def __call__(self, done: int, total: int, /) -> None: ...
 
 
 def echo_json(document: Any) -> None:

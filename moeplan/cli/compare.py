@@ -25,9 +25,9 @@ def command(config: str | None, price: str | None, out: Path, as_json: bool, **f
       moeplan compare --slo 20tps --gpus 144 --gpu h100,h200,gb200 --price h100=2,h200=2.5,gb200=5
     """
     from moeplan.comparing import compare
+    from moeplan.files.documents import json_by_rows
     from moeplan.files.output import write_files
     from moeplan.files.problems import merged_options
-    from moeplan.placing import json_by_rows
     from moeplan.report import comparison_report
     from moeplan.wording import fleet_text
 

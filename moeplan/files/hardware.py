@@ -6,9 +6,9 @@ from typing import Any
 from costmodel import catalog
 from costmodel.errors import InputError, unknown
 from costmodel.gpu import Gpu
+from moeplan.files.documents import FORMAT_VERSION, check_version
 from moeplan.files.text import fold, fold_keys, named_path, read_toml
 
-FORMAT_VERSION = 1
 NIC_LATENCY_US = {"infiniband": 3.7, "roce": 5.6}  # across leaf switches (arXiv 2505.09343)
 _KEYS = (*Gpu.model_fields, "format_version", "base", "network")
 
@@ -33,8 +33,7 @@ def read_gpu(path: Path) -> Gpu:
         if isinstance(value, bool) and key != "link_is_mesh":
             raise InputError(f"{path}: {key} cannot be {str(value).lower()}. Give it a value, or remove it.")
 
-    if (version := fields.pop("format_version", FORMAT_VERSION)) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
-        raise InputError(f"{path}: format_version is {version!r}; this moeplan reads {FORMAT_VERSION}. Upgrade it.")
+    check_version(fields.pop("format_version", FORMAT_VERSION), path)
     base: dict[str, Any] = {}
     if "base" in fields:
         base = catalog.gpu(_choose(fields.pop("base"), "base", catalog.names("gpus"), path)).model_dump()

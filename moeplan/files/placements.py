@@ -11,9 +11,10 @@ from costmodel.errors import InputError, unknown
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.model import Model
 from moeplan.files.counts import Loads
+from moeplan.files.documents import check_version, json_by_rows
 from moeplan.files.text import fold_keys, read_json, read_yaml
 from moeplan.files.torch_file import read_torch
-from moeplan.placing import Placement, json_by_rows
+from moeplan.placing import Placement
 from optimizer.placement.topology import Ints
 
 _MAP = "physical_to_logical_map"
@@ -35,10 +36,7 @@ def read_placement(path: Path) -> Placement:
 def _ours(document: dict[str, Any], path: Path) -> Placement:
     if "format_version" not in document:
         raise InputError(f"{path} has no format_version. Name a placement file that moeplan wrote.")
-    if document["format_version"] != 1:
-        raise InputError(
-            f"{path} has format_version {document['format_version']!r:.20}, and this moeplan reads 1. Upgrade moeplan."
-        )
+    check_version(document["format_version"], path)
     if _MAP not in document:
         raise InputError(f"{path} has no {_MAP}. Name a placement file; a plan names one for each pool.")
     return Placement.parse(document, str(path))

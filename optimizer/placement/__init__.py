@@ -5,7 +5,6 @@ from optimizer.placement.incremental import rebalance
 from optimizer.placement.search import (
     PLAN_EFFORT,
     Packing,
-    Progress,
     default_effort,
     greedy,
     imbalance,
@@ -20,7 +19,6 @@ __all__ = [
     "PLAN_EFFORT",
     "Dispatch",
     "Packing",
-    "Progress",
     "Topology",
     "condensed",
     "default_effort",

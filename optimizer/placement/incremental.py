@@ -6,10 +6,11 @@ from costmodel.errors import Infeasible
 from optimizer.placement.bounds import layer_bounds
 from optimizer.placement.descent import descend, without_second_copies
 from optimizer.placement.layer import TOLERANCE, Layer, MoveLimit, holdings
-from optimizer.placement.search import Packing, Progress, percent, prepared, solve
+from optimizer.placement.search import Packing, percent, prepared, solve
 from optimizer.placement.solver import refine
 from optimizer.placement.topology import Floats, Ints, Topology
 from optimizer.placement.validity import second_copies
+from optimizer.progress import Progress
 
 _SHARPNESS = 5
 

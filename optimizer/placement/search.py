@@ -12,8 +12,7 @@ from optimizer.placement.layer import Layer
 from optimizer.placement.solver import refine
 from optimizer.placement.topology import Floats, Ints, Topology
 from optimizer.placement.windows import merged, normalised
-
-Progress = Callable[[int, int], None]  # (done, total)
+from optimizer.progress import Progress
 
 PLAN_EFFORT = 0.15  # the time limit with which `optimize` places a pool
 _QUICK_SWAPS = 6  # rounds

@@ -45,7 +45,7 @@ def examples():
             yield pytest.param("\n".join(blocks), id=page.name)
 
 
-@pytest.mark.parametrize("code", examples())
+@pytest.mark.parametrize("code", list(examples()))
 def test_the_docs_examples_run(code, tmp_path):
     result = python("-c", code, cwd=tmp_path)
     assert result.returncode == 0, result.stderr

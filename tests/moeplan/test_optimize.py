@@ -174,7 +174,8 @@ def test_long_tailed_traffic_costs_more_than_its_means(tmp_path):
     ]
     (tmp_path / "trace.csv").write_text("\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows]))
     problem = {"slo": "20tps", "gpus": 8, "model": "qwen3-30b-a3b"}
-    traced = optimize(Problem(trace=tmp_path / "trace.csv", **problem))
+    with pytest.warns(moeplan.InputWarning, match="no cache hits"):
+        traced = optimize(Problem(trace=tmp_path / "trace.csv", **problem))
     assert (traced.workload.input_len, traced.workload.longest) == (3450, 32000)
     assert traced.tok_s < 0.8 * optimize(Problem(input_len=3450, output_len=290, **problem)).tok_s
 

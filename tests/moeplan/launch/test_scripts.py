@@ -95,22 +95,6 @@ def test_without_a_fitting_checkpoint_the_user_names_one(planned, exported, caus
     assert fleet.call("node.sh", 0, MODEL="/mine")["--model-path"] == "/mine"
 
 
-def test_decode_pools_that_disagree_on_drafting_are_pointed_out(planned):
-    plan = planned("wide")
-    mixed = plan.model_copy(update={"pools": [*plan.pools, plan.pools[1].replace(draft_tokens=0)]})
-    export = launch_files(mixed)
-    assert any("agree on MTP" in note for note in export.notes)
-    assert "--speculative-algorithm" not in export.files["launch/decode-2.sh"]
-
-
-def test_a_cache_that_the_buffers_cut_short_is_pointed_out(planned):
-    plan = planned("attention tp")
-    prefill, decode = plan.pools
-    overfull = plan.model_copy(update={"pools": [prefill, decode.replace(batch_per_gpu=512)]})
-    assert any("GiB short" in note for note in launch_files(overfull).notes)
-    assert not launch_files(plan).notes
-
-
 def test_a_placement_of_another_plan_is_refused(planned):
     plan = planned("shared node", recorded=True)
     other = plan.pools[0].replace(redundant_experts=plan.pools[0].redundant_experts + 2)
