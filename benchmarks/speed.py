@@ -51,7 +51,7 @@ def main(aiconfigurator: Path | None) -> None:
         show("H100", ours)
         show("H100, exhaustive", timing.moeplan(f"{same} --search exhaustive", 1))
         click.echo(f"aiconfigurator: {peer.seconds:.1f} s, {peer.peak_mb:.0f} MB; {peer.seconds / ours.seconds:.1f} x")
-        click.echo(peer.output)
+        click.echo("\n".join(line for line in peer.output.splitlines() if "Best" in line or "Per-" in line))
 
 
 if __name__ == "__main__":

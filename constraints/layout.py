@@ -112,10 +112,9 @@ def _deepep(system: System, c: Candidates) -> list[Check]:
     if system.phase != "decode":
         message = "DeepEP's normal mode has no EP{ep:g}; it has " + ", ".join(map(str, deepep.normal_eps))
         checks.append(forbid("engine", used & ~np.isin(c.ep, deepep.normal_eps), message, ep=c.ep))
-        # From EP144, each pair of SMs queues 720 tokens for each of 8 NVLink peers; at narrower EPs the queues fit.
-        queues_gib = c.comm_sms / 2 * 8 * 720 * (2 * model.hidden + 2056) / GIB
-        message = "DeepEP's NVLink buffer must stay under {limit} GiB, and these communication SMs need {need:.2f}"
-        checks.append(at_most("engine", queues_gib, 2, message, used & (c.ep >= 144)))
+        queues_gib = np.maximum(*deepep.queue_bytes(model.hidden, c.ep, c.comm_sms)) / GIB
+        message = "DeepEP's buffers must each stay under {limit} GiB, and these communication SMs need {need:.2f}"
+        checks.append(at_most("engine", queues_gib, 2, message, used & (c.ep > 8)))
     if system.phase != "prefill":
         limits = [
             ("top-k", model.top_k, deepep.max_low_latency_top_k),

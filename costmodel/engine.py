@@ -1,7 +1,8 @@
 """What a serving engine can run, and what it does by default. Its speed is in the coefficients, under its name."""
 
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from costmodel.model import Model
@@ -18,6 +19,12 @@ class DeepEp(Spec):
     max_low_latency_top_k: PositiveInt = 11
     max_low_latency_hidden: PositiveInt = 8192
     slots_per_sm: PositiveInt = 14
+
+    @staticmethod
+    def queue_bytes(hidden: int, ep: Any, sms: Any) -> tuple[Any, Any]:
+        """Normal mode's buffers for NVLink and RDMA. A pair of SMs queues up to 720 tokens a peer, and 256 a node."""
+        depth = 288 + 432 * (ep > 64)
+        return sms / 2 * np.minimum(ep, 8) * depth * (2 * hidden + 2056), sms * ep * 16 * (2 * hidden + 2072) * (ep > 8)
 
 
 class Engine(Spec):

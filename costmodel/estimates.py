@@ -30,16 +30,23 @@ def estimate(system: System, c: Candidates) -> Estimates:
 
 def _decode(system: System, c: Candidates) -> Estimates:
     step = Pass(Work.of_decode(system, c))
-    tpot_s = step.time_s / c.accept_length
+    receiving_s = c.batch_per_gpu * c.attention_tp * _transfer_s(system, c) / c.output_len  # per token of the batch
+    tpot_s = np.maximum(step.time_s / c.accept_length, receiving_s)
     return Estimates(c.batch_per_gpu / tpot_s, tpot_s, 0.0, memory(system, c), step)
 
 
 def _prefill(system: System, c: Candidates) -> Estimates:
     chunk = c.tokens_per_gpu * c.attention_tp
     step = Pass(Work.of_prefill(system, c, chunk, c.tokens_per_gpu * c.gpus))
-    transfer_s = kv_transfer_s(system, request_cache_bytes(system, c, c.input_len))
+    transfer_s = _transfer_s(system, c)
     ttft_s = step.time_s * np.maximum(1.0, c.new_len / chunk) + transfer_s
-    return Estimates(c.tokens_per_gpu / step.time_s, 0.0, ttft_s, memory(system, c), step)
+    period_s = np.maximum(step.time_s, chunk / c.new_len * transfer_s)
+    return Estimates(c.tokens_per_gpu / period_s, 0.0, ttft_s, memory(system, c), step)
+
+
+def _transfer_s(system: System, c: Candidates) -> Array:
+    """Of one prompt's cache. Where prompts are nearly all cached or answers are short, it bounds both phases."""
+    return kv_transfer_s(system, request_cache_bytes(system, c, c.input_len))
 
 
 def _aggregated(system: System, c: Candidates) -> Estimates:

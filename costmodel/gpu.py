@@ -9,6 +9,7 @@ from costmodel.limits import MAX_INSTANCE_GPUS
 from costmodel.spec import Spec
 
 GIB = 2**30
+USABLE_SHARE = 0.98  # of the memory; the rest is lost to fragmentation
 
 
 class Gpu(Spec):
@@ -36,6 +37,10 @@ class Gpu(Spec):
     @property
     def memory_bytes(self) -> float:
         return self.memory_gib * GIB
+
+    @property
+    def memory_limit_gib(self) -> float:
+        return round(self.memory_gib * USABLE_SHARE, 3)
 
     @property
     def hbm_bytes_per_s(self) -> float:

@@ -94,7 +94,7 @@ def _buffers(system: System, c: Candidates, decode_tokens: Array, prefill_tokens
     size = 0.0
     if system.phase != "prefill":  # any slot may get a rank's every token: 8 bytes an element, and 1 to receive
         size = 9 * hidden * (system.model.experts + c.redundant_experts) * decode_tokens * c.attention_tp
-    if system.phase != "decode":  # queues of 720 tokens per NVLink peer and 128 per node, for each channel
-        queues = c.comm_sms * (np.minimum(c.ep, 8) * 360 + c.ep * 16)
-        size = size + queues * (2 * hidden + 2072) + 4 * hidden * system.model.top_k * prefill_tokens
+    if system.phase != "decode":  # its queues, and the rows that arrive and leave
+        queues = sum(system.engine.deepep.queue_bytes(hidden, c.ep, c.comm_sms))
+        size = size + queues + 4 * hidden * system.model.top_k * prefill_tokens
     return size * uses_all_to_all(system, c)

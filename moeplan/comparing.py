@@ -49,13 +49,18 @@ def _problems(options: Mapping[str, Any], prices: str | None) -> dict[str, Probl
     cases = [dict(zip(VARIED, values, strict=True)) for values in itertools.product(*lists.values())]
     if not 0 < len(cases) <= MAX_CASES:
         raise InputError(f"the lists make {len(cases)} cases; give 1 to {MAX_CASES}.")
-    price_of = _prices(prices, lists["gpu"]) if prices else {}
+    price_of = _prices(prices, [_name(gpu) for gpu in lists["gpu"]]) if prices else {}
     problems = {}
     for case in cases:
-        label = " ".join(str(case[name]) for name in VARIED if len(lists[name]) > 1) or str(case["gpu"])
-        price = price_of[case["gpu"]] if price_of else options.get("price")
+        label = " ".join(_name(case[name]) for name in VARIED if len(lists[name]) > 1) or _name(case["gpu"])
+        price = price_of[_name(case["gpu"])] if price_of else options.get("price")
         problems[label] = Problem(**{**options, **case, "price": price}).resolved()
     return problems
+
+
+def _name(value: Any) -> str:
+    """A plan holds a model or GPU of the user's own as a table."""
+    return str(value.get("name") if isinstance(value, Mapping) else value)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from costmodel import catalog, estimates
+from costmodel import catalog
 from costmodel.errors import InputError
 from moeplan.files.hardware import resolve_gpu
 from moeplan.files.models import resolve_model
@@ -16,7 +16,7 @@ from moeplan.files.points import read_points
 from moeplan.files.profiles import resolve_profile
 from studies.breakdown import breakdown
 from studies.points import Point, batches
-from studies.scoring import Score, score
+from studies.scoring import Score, score, score_batch
 
 if TYPE_CHECKING:
     import polars as pl
@@ -58,14 +58,15 @@ def detailed(row: Mapping[str, Any], calibration: str | Path | None) -> dict[str
         raise InputError(re.sub(r"\b(\w+) is missing", lambda key: f"--{key[1].replace('_', '-')} is missing", point))
     [batch] = batches([point], profile)
     system, c = batch.system, batch.candidates(batch.system)
-    parts = breakdown(estimates.estimate(system, c))
+    [own], e = score_batch(batch)
+    parts = breakdown(e)
     shown = ["gpus", "ep", "attention_tp", "redundant_experts", "microbatches", *_SHOWN[system.phase]]
     names = {"model": system.model.name, "gpu": system.gpu.name, "engine": system.engine.name, "phase": system.phase}
     dtypes = {"expert_dtype": system.precision.experts, "kv_dtype": system.kv_dtype}
     routing = "Routing is forced to be uniform." if point.balanced else "Assumes a balancer, on synthetic expert loads."
     return {
         "instance": names | dtypes | {name: round(float(getattr(c, name)[0]), 3) for name in shown},
-        **score([point], profile)[0].model_dump(),
+        **own.model_dump(),
         **parts.model_dump(exclude={"memory_gib"}),
         "memory_parts_gib": parts.memory_gib,
         "assumptions": [routing, *filter(None, [system.model.caveat])],

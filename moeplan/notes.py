@@ -22,8 +22,8 @@ def idle_reason(task: Task, fleet: Fleet) -> str | None:
                 f"{budget:,}{name} is {_plural(budget // node, 'node')} and {_plural(budget % node, 'spare GPU')}"
             )
         if idle > spare:
-            limits = "within the pins" if any(task.pins.values()) else "that would raise throughput"
-            reasons.append(f"{idle - spare:,}{name} GPUs hold no further instance {limits}")
+            limits = " within the pins" * any(task.pins.values())
+            reasons.append(f"{idle - spare:,}{name} GPUs hold no further instance that would raise throughput{limits}")
     return "; ".join(reasons) or None
 
 
@@ -52,6 +52,8 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
             f"With {_plural(drafting.draft_tokens, 'draft')}, a step yields {drafting.accept_length:.2f} tokens "
             f"({source})."
         )
+    if "draft_tokens" not in task.pins.get(pools[-1].phase, {}) and pools[-1].draft_tokens == system.engine.max_drafts:
+        notes.append(f"The search stops at {system.engine.max_drafts} drafts; to try more, pin draft_tokens.")
     if system.model.caveat:
         notes.append(system.model.caveat)
     if system.profile.own_rows:

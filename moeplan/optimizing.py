@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from costmodel.errors import Infeasible, InputError
+from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS
 from costmodel.workload import Trace
 from moeplan import notes, replaying, tasks
@@ -17,12 +17,11 @@ from moeplan.version import __version__
 from optimizer.fleet import Fleet
 from optimizer.packings import Effort
 from optimizer.progress import Progress
-from optimizer.reach import diagnose, smallest_budget
-from optimizer.search import Arrangement, arrangements, mode_of
-from optimizer.task import Budget, Task
+from optimizer.search import mode_of
+from optimizer.task import Task
 from studies.explanation import explain
 from studies.front import front, point, undominated
-from studies.planning import Method, choose
+from studies.planning import Method, Outcome, choose
 from studies.pools import PlannedPool, Pool, describe, tok_s_without_a_node
 from studies.sizing import binding_slos, size
 
@@ -34,15 +33,25 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     if (budget := tasks.budget(problem)).total > MAX_GPUS:
         raise InputError(f"{budget.total:,} GPUs are past the limit of {MAX_GPUS:,}. Give a smaller budget.")
     task = tasks.task(problem, trace)
-    ways = arrangements(task)
-    if problem.demand:
-        budget = _sized(problem, task, ways, trace)
     fingerprint = tasks.fingerprint(problem, task)
     study = problem.study or f"moeplan-{fingerprint[:12]}"
     method = Method(problem.search, problem.trials, problem.storage, study, fingerprint, problem.seed, progress)
-    outcome = choose(task, ways, budget, method)
 
-    fleet = outcome.fleet
+    def attains(fleet: Fleet) -> bool:
+        return not problem.attain or replaying.attainment(problem, task, fleet, trace) >= problem.attain
+
+    if problem.demand:
+        tok_s = problem.demand * (1 + problem.headroom) * task.workload.output_len
+        outcome = size(task, tok_s, problem.prefill_gpu is not None, method, attains)
+    else:
+        outcome = choose(task, budget, method)
+    plan = _plan(problem, task, outcome, trace)
+    plan._inputs = _input_files(given)
+    return plan
+
+
+def _plan(problem: Problem, task: Task, outcome: Outcome, trace: Trace | None) -> Plan:
+    fleet, ways, budget = outcome.fleet, outcome.ways, outcome.fleet.budget
     pools = describe([fleet], [task.slo])[0]
     chosen, placements = point(fleet, pools), _placements(fleet)
     planned = [
@@ -53,7 +62,7 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     ]
     lost = fleet.tok_s - tok_s_without_a_node(fleet)
     total = fleet.gpus if problem.demand else budget.total
-    attainment = _attainment(problem, task, fleet, trace) if problem.attain else None
+    attainment = replaying.attainment(problem, task, fleet, trace) if problem.attain else None
     plan = Plan(
         moeplan_version=__version__,
         problem=problem.replace(storage=None, study=None),
@@ -77,25 +86,8 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
         front=undominated([chosen, *front(ways, budget)]),
         explanation=explain(task, ways, fleet, pools),
     )
-    plan._placements, plan._inputs = placements, _input_files(given)
+    plan._placements = placements
     return plan
-
-
-def _sized(problem: Problem, task: Task, ways: Sequence[Arrangement], trace: Trace | None) -> Budget:
-    ample = Budget(MAX_GPUS, MAX_GPUS if problem.prefill_gpu else None)
-    if smallest_budget(ways, ample) is None:
-        raise Infeasible(diagnose(task, ways, ample))
-
-    def attains(fleet: Fleet) -> bool:
-        return _attainment(problem, task, fleet, trace) >= (problem.attain or 0)
-
-    tok_s = (problem.demand or 0) * (1 + problem.headroom) * task.workload.output_len
-    return size(ways, tok_s, apart=problem.prefill_gpu is not None, also=attains if problem.attain else None)
-
-
-def _attainment(problem: Problem, task: Task, fleet: Fleet, trace: Trace | None) -> float:
-    """The share of requests within the SLOs when the demand, with its headroom, is replayed."""
-    return replaying.attainment(problem, task, fleet, trace)
 
 
 def _placements(fleet: Fleet) -> dict[str, Placement]:

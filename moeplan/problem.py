@@ -149,6 +149,10 @@ class Problem(Spec):
                 self.trace and any(getattr(self, name) is not None for name in LENGTHS),
                 "--trace gives the lengths and cache hits; drop --input-len, --output-len and --cache-hit.",
             ),
+            (
+                self.prefill_loads and self.phases == ["aggregated"],
+                "aggregated instances take --loads, not --prefill-loads.",
+            ),
             (self.study and not self.storage, "--study names a study in a storage; give --storage."),
             (self.storage and self.search != "optuna", "--storage keeps an Optuna study; drop --search exhaustive."),
             (

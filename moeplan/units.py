@@ -28,7 +28,7 @@ PIN_RANGES = {
     "batch_per_gpu": (1 / MAX_INSTANCE_GPUS, MAX_TOKENS),
     "tokens_per_gpu": (1, MAX_TOKENS),
 }
-_UNUSED = {"prefill": ("batch_per_gpu",), "decode": ("tokens_per_gpu",), "aggregated": ()}
+_UNUSED = {"prefill": ("batch_per_gpu", "draft_tokens"), "decode": ("tokens_per_gpu",), "aggregated": ()}
 MAX_PIN_VALUES = 64
 
 

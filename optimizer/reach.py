@@ -1,6 +1,7 @@
 """What a budget can reach at the lightest load, and so why a task has no plan."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from constraints.check import failures, passing
 from constraints.load import Slo
 from costmodel.candidates import Array
 from costmodel.limits import MAX_GPUS
+from optimizer import racks
 from optimizer.packings import Effort
-from optimizer.search import Arrangement, Part, settle
+from optimizer.search import Arrangement, Part, place
+from optimizer.sweep import Kind
 from optimizer.task import Budget, Task
 
 
@@ -57,27 +60,30 @@ def quickest(ways: Sequence[Arrangement], budget: Budget, figure: str, ttft_s: f
     return best
 
 
-def smallest_budget(ways: Sequence[Arrangement], like: Budget) -> Budget | None:
-    """The smallest budget that has a plan, split between the phases as `like` is."""
-    ample = Budget(MAX_GPUS, like.prefill_gpus and MAX_GPUS)
+def smallest_budget(ways: Sequence[Arrangement], apart: bool) -> Budget | None:
+    """The smallest budget that has a plan. With `apart`, prefill has GPUs of its own."""
     found = []
     for way in ways:
-        while all(kinds := [part.kinds() for part in way.parts]):
-            least = [k[0].gpus * int(min(k[0].sweep.pins.get("instances", (1,)))) for k in kinds]
-            budget = Budget(least[-1], least[0]) if like.prefill_gpus else Budget(sum(least))
-            if all(k[0].sweep.known(k[0].row, Effort.QUICK) for k in kinds):
-                while budget.gpus < ample.gpus and not settle([way], budget, Effort.QUICK):  # racks may need more
-                    budget = Budget(budget.gpus + way.parts[-1].sweep.system.gpu.gpus_per_node, budget.prefill_gpus)
-                found.append(budget)
+        while all(kinds := [part.kinds()[:1] for part in way.parts]):
+            smallest = [kind for [kind] in kinds]
+            if all(kind.sweep.known(kind.row, Effort.QUICK) for kind in smallest):
+                found.append(Budget(_room(smallest[1:]), _room(smallest[:1])) if apart else Budget(_room(smallest)))
                 break
-            for k in kinds:
-                k[0].sweep.place([k[0].row], Effort.QUICK)
+            place(smallest, Effort.QUICK)
     return min(found, key=lambda budget: budget.total, default=None)
+
+
+def _room(kinds: Sequence[Kind]) -> int:
+    """The fewest GPUs that seat the fewest instances of these kinds that the pins allow; racks may need spare ones."""
+    gpu = kinds[0].sweep.system.gpu
+    counts = [(kind.gpus, int(min(kind.sweep.pins.get("instances", (1,))))) for kind in kinds]
+    budgets = range(sum(gpus * n for gpus, n in counts), sum((gpus + gpu.domain_gpus) * n for gpus, n in counts))
+    return budgets.start + bisect_left(budgets, True, key=lambda budget: racks.surely_fit(gpu, budget, counts))
 
 
 def diagnose(task: Task, ways: Sequence[Arrangement], budget: Budget) -> str:
     """Why the budget has no plan, and what would have one."""
-    smallest, remedy = smallest_budget(ways, budget), ""
+    smallest, remedy = smallest_budget(ways, budget.apart("prefill")), ""
     if smallest:
         own = f" for decode and {smallest.prefill_gpus:,} for prefill" if smallest.prefill_gpus else ""
         remedy = f" The smallest budget that works is {smallest.gpus:,} GPUs{own}."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -81,13 +82,14 @@ def _refuse_other_files(path: str) -> None:
 
 @contextmanager
 def _reported(storage: str | None) -> Iterator[None]:
-    """A storage's failures as InputError. Drivers quote parts of the URL, so only the kind of failure is passed on."""
+    """What fails inside Optuna's storages, as InputError. Drivers quote the URL, so only the kind is passed on."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        if storage is None:
+        raised_by = {Path(frame.filename).parts for frame in traceback.extract_tb(error.__traceback__)}
+        if storage is None or not (isinstance(error, OSError) or any("storages" in parts for parts in raised_by)):
             raise
         if isinstance(error, ImportError):
             fix = "Its driver is missing; for PostgreSQL, install moeplan with the extra [postgres]."

@@ -73,15 +73,16 @@ class Search:
             for i, w in enumerate(self.ways)
             if w.parts[-1].sweep is kinds[-1].sweep and kinds[-1].row in w.parts[-1].rows
         )
-        starts = []
-        for ordered in (kinds, kinds[::-1]):  # the last of each phase's kinds, then the first
-            params = {
+        by_phase = [[kind for kind in kinds if kind.sweep is part.sweep] for part in self.ways[way].parts]
+        return [
+            {"arrangement": way}
+            | {
                 f"{kind.sweep.phase}.{name}": int(getattr(kind.sweep.layouts, name)[kind.row])
-                for kind in ordered
+                for kind in (own[turn % len(own)] for own in by_phase)
                 for name in FIELDS
             }
-            starts.append({"arrangement": way} | params)
-        return starts[:1] if starts[0] == starts[1] else starts
+            for turn in range(max(map(len, by_phase)))
+        ]
 
     def _run_trial(self, trial: optuna.Trial, must_place: bool) -> None:
         way = self.ways[trial.suggest_categorical("arrangement", range(len(self.ways)))]

@@ -9,7 +9,7 @@ from optimizer.fleet import Fleet
 from optimizer.packings import Effort
 from optimizer.progress import Progress
 from optimizer.reach import diagnose
-from optimizer.search import Arrangement, Mode, best_fleet, mode_of, settle
+from optimizer.search import Arrangement, Mode, arrangements, best_fleet, mode_of, settle
 from optimizer.storage import open_study
 from optimizer.task import Budget, Task
 from optimizer.trials import Search
@@ -29,12 +29,14 @@ class Method:
 @dataclass(frozen=True)
 class Outcome:
     fleet: Fleet
+    ways: Sequence[Arrangement]  # with all that the search has learnt
     bound_tok_s: float
     trials: int | None
     mode_tok_s: dict[Mode, float | None]  # the best of each mode that was searched; None where it has no plan
 
 
-def choose(task: Task, ways: Sequence[Arrangement], budget: Budget, method: Method) -> Outcome:
+def choose(task: Task, budget: Budget, method: Method) -> Outcome:
+    ways = arrangements(task)
     ceiling = best_fleet(ways, budget)
     fleet, trials = None, None
     if ceiling and method.search == "optuna":
@@ -45,7 +47,7 @@ def choose(task: Task, ways: Sequence[Arrangement], budget: Budget, method: Meth
         fleet = ceiling = ceiling and settle(ways, budget, Effort.FINAL)
     if fleet is None or ceiling is None:
         raise Infeasible(diagnose(task, ways, budget))
-    return Outcome(fleet, max(ceiling.bound_tok_s, fleet.tok_s), trials, _modes(task, ways, fleet))
+    return Outcome(fleet, ways, max(ceiling.bound_tok_s, fleet.tok_s), trials, _modes(task, ways, fleet))
 
 
 def _modes(task: Task, ways: Sequence[Arrangement], chosen: Fleet) -> dict[Mode, float | None]:

@@ -18,7 +18,7 @@ from costmodel.profile import Profile
 from costmodel.spec import Spec
 from costmodel.system import System
 from costmodel.work import uses_all_to_all
-from costmodel.workload import DEFAULT_WORKLOAD
+from costmodel.workload import DEFAULT_WORKLOAD, Workload
 from optimizer.packings import Effort, Packings, topologies
 from optimizer.space import usually_node_limited
 
@@ -104,12 +104,10 @@ class Point(Spec):
 
     def knobs(self) -> dict[str, float]:
         """The fields of Candidates; NaN where the usual value depends on the system."""
-        input_len, output_len = (
-            self.input_len or DEFAULT_WORKLOAD.input_len,
-            self.output_len or DEFAULT_WORKLOAD.output_len,
-        )
+        input_len = self.input_len or DEFAULT_WORKLOAD.input_len
         cached = (self.context or 0.0) if self.phase == "prefill" else 0.0
-        context = self.context if self.context and self.phase != "prefill" else input_len + output_len / 2
+        w = Workload.fixed(input_len, self.output_len or DEFAULT_WORKLOAD.output_len, cached / input_len)
+        context = self.context if self.context and self.phase != "prefill" else w.decode_context
         usual_tokens = self.engine.usual_chunk / self.attention_tp if self.phase != "decode" else 0.0
         given = self.model_dump(include={"node_limited", "microbatches", "comm_sms", "accept_length"})
         return {name: np.nan if value is None else value for name, value in given.items()} | {
@@ -123,10 +121,10 @@ class Point(Spec):
             "batch_per_gpu": self.batch_per_gpu or 0.0,
             "tokens_per_gpu": self.tokens_per_gpu or usual_tokens,
             "input_len": input_len,
-            "new_len": input_len - cached,
-            "output_len": output_len,
+            "new_len": w.new_len,
+            "output_len": w.output_len,
             "decode_context": context,
-            "prefill_context": (input_len + cached) / 2,
+            "prefill_context": w.prefill_context,
             "longest": input_len if self.phase == "prefill" else context,
         }
 

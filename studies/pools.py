@@ -105,7 +105,7 @@ def _fields(kinds: list[Kind], slo: Slo) -> list[dict[str, Any]]:
         "ttft_ms": e.ttft_s * 1e3 if prefills else None,
         "imbalance": e.step.work.imbalance,
         "memory_gib": e.memory.total / GIB,
-        "memory_limit_gib": sweep.system.gpu.memory_gib,
+        "memory_limit_gib": sweep.system.gpu.memory_limit_gib,
         "bottleneck": e.step.bottleneck(),
         "batch_limited_by": sweep.loader.limited_by(layouts, steps, slo),
     }

@@ -7,12 +7,12 @@ import numpy as np
 from constraints.check import failures
 from constraints.layout import layout_checks
 from constraints.load import Slo, load_checks
-from costmodel.estimates import estimate
+from costmodel.estimates import Estimates, estimate
 from costmodel.gpu import GIB
 from costmodel.profile import Profile
 from costmodel.spec import Spec
 from costmodel.uncertainty import interval
-from studies.points import Point, batches
+from studies.points import Batch, Point, batches
 
 
 class Score(Spec):
@@ -30,28 +30,33 @@ class Score(Spec):
 
 
 def score(points: Sequence[Point], profile: Profile) -> list[Score]:
-    scores = {}
-    for batch in batches(points, profile):
-        system, size = batch.system, len(batch.rows)
-        c = batch.candidates(system)
-        e = estimate(system, c)
-        checks = [*layout_checks(system, c), *load_checks(system, c, e, Slo())]
-        figures = (e.tok_s_per_gpu, e.tpot_s, e.ttft_s, e.memory.total, e.step.work.imbalance, e.step.bottleneck())
-        rate, tpot_s, ttft_s, memory, imbalance, bottleneck = (np.broadcast_to(figure, size) for figure in figures)
-        for i, row in enumerate(batch.rows):
-            factor, reasons = interval(system, c.ep[i])
-            broken = "; ".join(check.explain(i) for check in failures(checks, size, i))
-            scores[row] = Score(
-                tok_s_per_gpu=rate[i],
-                low=rate[i] / factor,
-                high=rate[i] * factor,
-                tpot_ms=tpot_s[i] * 1e3 or None,
-                ttft_ms=ttft_s[i] * 1e3 or None,
-                memory_gib=memory[i] / GIB,
-                imbalance=imbalance[i],
-                bottleneck=bottleneck[i],
-                fits=not broken,
-                reason=broken or None,
-                extrapolation="; ".join(reasons) or None,
-            )
-    return [scores[row] for row in range(len(points))]
+    by_row = {row: own for b in batches(points, profile) for row, own in zip(b.rows, score_batch(b)[0], strict=True)}
+    return [by_row[row] for row in range(len(points))]
+
+
+def score_batch(batch: Batch) -> tuple[list[Score], Estimates]:
+    system, size = batch.system, len(batch.rows)
+    c = batch.candidates(system)
+    e = estimate(system, c)
+    checks = [*layout_checks(system, c), *load_checks(system, c, e, Slo())]
+    figures = (e.tok_s_per_gpu, e.tpot_s, e.ttft_s, e.memory.total, e.step.work.imbalance, e.step.bottleneck())
+    rate, tpot_s, ttft_s, memory, imbalance, bottleneck = (np.broadcast_to(figure, size) for figure in figures)
+    scores = []
+    for i in range(size):
+        factor, reasons = interval(system, c.ep[i])
+        broken = "; ".join(check.explain(i) for check in failures(checks, size, i))
+        own = Score(
+            tok_s_per_gpu=rate[i],
+            low=rate[i] / factor,
+            high=rate[i] * factor,
+            tpot_ms=tpot_s[i] * 1e3 or None,
+            ttft_ms=ttft_s[i] * 1e3 or None,
+            memory_gib=memory[i] / GIB,
+            imbalance=imbalance[i],
+            bottleneck=bottleneck[i],
+            fits=not broken,
+            reason=broken or None,
+            extrapolation="; ".join(reasons) or None,
+        )
+        scores.append(own)
+    return scores, e

@@ -1,6 +1,7 @@
 """Coefficients from scratch: a fit of every plausible offset, pruned to the few that the data needs most."""
 
 import itertools
+from collections import defaultdict
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from costmodel.system import System
 from studies.fit import Data, Fit
 
 MAX_COEFFICIENTS = 100
+MIN_LAYOUTS = 3  # behind an offset, lest it stand for one layout
 GROUP_SPREAD = {
     "all": 0.1,
     "compute": 0.08,
@@ -79,14 +81,19 @@ def train(data: Data, rows: Array) -> dict[str, float]:
 
 
 def _plausible(data: Data, rows: Array) -> dict[str, float]:
-    """Every knob, and every offset whose scope the rows have, with their spreads."""
+    """Every knob, and every offset whose scope has enough layouts among the rows, with their spreads."""
     spreads, own_spread = dict(SPREAD), SPREAD | GROUP_SPREAD
-    for system in (batch.system for batch in data.batches if rows[batch.rows].any()):
+    layouts: dict[str, set[object]] = defaultdict(set)
+    for batch in data.batches:
+        seen = {data.points[row].layout for row in batch.rows if rows[row]}
         for traits, targets in OFFSETS.items():
-            for target, *scope in itertools.product(targets, *(system.traits[trait] for trait in traits)):
-                unmeasured = UNMEASURED if _unmeasured(system, scope) else 1.0
-                spreads[f"{target}@{'+'.join(scope)}"] = own_spread[target] * SHRINKAGE[len(scope)] * unmeasured
-    return {name: spread for name, spread in spreads.items() if name not in TIMED}
+            for target, *scope in itertools.product(targets, *(batch.system.traits[trait] for trait in traits)):
+                name = f"{target}@{'+'.join(scope)}"
+                layouts[name] |= seen
+                if len(layouts[name]) >= MIN_LAYOUTS and name not in TIMED:
+                    unmeasured = UNMEASURED if _unmeasured(batch.system, scope) else 1.0
+                    spreads[name] = own_spread[target] * SHRINKAGE[len(scope)] * unmeasured
+    return spreads
 
 
 def _unmeasured(system: System, scope: list[str]) -> bool:

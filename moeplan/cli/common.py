@@ -29,7 +29,7 @@ def warn(message: str) -> None:
 
 def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
     """Aligned columns; the first `left` of them are flush left, the rest flush right. None prints as a dash."""
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    cells = [["-" if cell is None else " ".join(str(cell).splitlines()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  ".join(

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+PHASES = ("prefill", "decode", "aggregated")
 
 
 def together(*options: Decorator) -> Decorator:
@@ -30,8 +31,8 @@ system_options = together(
 
 instance_options = together(
     system_options,
-    click.option("--phase", help="prefill, decode or aggregated.  [default: decode]"),
-    click.option("--gpus", type=int, help="GPUs of the instance."),
+    click.option("--phase", type=click.Choice(PHASES, case_sensitive=False), help="[default: decode]"),
+    click.option("--gpus", type=click.IntRange(1), help="GPUs of the instance."),
     click.option("--ep", type=int, help="Expert parallelism; experts are split over gpus / ep.  [default: --gpus]"),
     click.option("--attention-tp", type=int, help="Attention DP is --gpus over this.  [default: 1]"),
     click.option("--redundant-experts", type=int, help="Extra slots per layer.  [default: the fewest that divide]"),

@@ -17,12 +17,12 @@ def read_document(path: Path, usual_name: str, telltale: str) -> dict[str, Any]:
     check_version(document.get("format_version", FORMAT_VERSION), path)
     if telltale not in document:
         raise InputError(f"{path} has no {telltale!r}. Give a {usual_name} that moeplan wrote.")
-    return document
+    return document | {"format_version": FORMAT_VERSION}
 
 
 def check_version(version: object, path: Path) -> None:
     if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
-        raise InputError(f"{path}: format_version is {version!r:.20}; this moeplan reads {FORMAT_VERSION}. Upgrade it.")
+        raise InputError(f"{path}: format_version is {version!r:.20}, not {FORMAT_VERSION}. Upgrade moeplan.")
 
 
 def json_by_rows(document: Any, indent: str = "") -> str:

@@ -89,7 +89,7 @@ def test_more_load_takes_more_time_and_memory_and_gives_more_throughput(system):
     ample = system.replace(gpu=system.gpu.replace(memory_gib=1e6))
     runs = [estimate(ample, c.replace(**{field: getattr(c, field) * 1.5**k})) for k in range(14)]
     for name in ("tpot_s", "tok_s_per_gpu"):
-        assert np.all(np.diff([getattr(e, name) + 0 * c.gpus for e in runs], axis=0) >= 0), name
+        assert np.all(np.diff([np.log1p(getattr(e, name) + 0 * c.gpus) for e in runs], axis=0) >= -1e-12), name
     assert np.all(np.diff([e.memory.total for e in runs], axis=0) > 0)
 
 

@@ -152,7 +152,7 @@ def test_prefill_on_other_gpus_keeps_each_budget():
     for phase, budget, memory in (("prefill", 16, 79.2), ("decode", 64, 95)):
         pools = [pool for pool in plan.pools if pool.phase == phase]
         assert sum(pool.instances * pool.gpus for pool in pools) <= budget
-        assert {pool.memory_limit_gib for pool in pools} == {memory}
+        assert {pool.memory_limit_gib for pool in pools} == {round(0.98 * memory, 3)}
 
 
 def test_skewed_recorded_loads_cost_throughput(tmp_path):
@@ -277,3 +277,22 @@ def test_compare_ranks_by_cost_and_lists_what_has_no_plan(cli):
     assert [case["label"] for case in result["infeasible"]] == ["h100"]
     assert Path("moeplan-out/compare.html").exists()
     assert "none for b200" in cli(*common, "--price", "h200=1,h100=1", status=2).stderr
+
+
+def test_no_plan_moves_caches_faster_than_its_nics():
+    traffic = {"input_len": 8000, "output_len": 20, "cache_hit": 0.98}
+    plan = optimize(Problem(slo="20tps", gpus=64, model="qwen3-235b-a22b", gpu="h200", mode="disaggregated", **traffic))
+    for phase in ("prefill", "decode"):
+        gpus = sum(pool.instances * pool.gpus for pool in plan.pools if pool.phase == phase)
+        assert plan.requests_per_s * 8000 * 192_512 <= gpus * 50e9
+
+
+def test_instances_that_racks_cannot_seat_name_the_budget_that_can():
+    pins = ["prefill.ep=48", "prefill.instances=2"]
+    with pytest.raises(moeplan.Infeasible, match="120 for prefill"):
+        optimize(Problem(slo="20tps", gpus=64, prefill_gpu="gb200", prefill_gpus=96, pin=pins))
+
+
+def test_a_small_demand_gets_the_large_fleet_that_its_pins_force():
+    plan = optimize(Problem(slo="20tps", demand=10, pin=["decode.ep=72", "decode.instances=40"]))
+    assert plan.gpus.used == 40 * 72 + 16

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from constraints.check import passing
 from moeplan import Problem, tasks
-from optimizer.search import arrangements
 from optimizer.sweep import Sweep
 from optimizer.task import Budget
 from studies.planning import Method, choose
@@ -30,7 +29,7 @@ def task_of(**options):
 
 def outcome(gpus, search="optuna", **options):
     task = task_of(**options)
-    return choose(task, arrangements(task), Budget(gpus), Method(search))
+    return choose(task, Budget(gpus), Method(search))
 
 
 problems = st.tuples(st.sampled_from(SYSTEMS), st.integers(64, 400), st.integers(8, 30))
@@ -103,6 +102,6 @@ def test_bisection_finds_the_load_that_trying_every_one_does(phase):
 
 def test_one_trial_still_gives_a_plan_under_a_true_bound(unpinned):
     task = task_of()
-    short = choose(task, arrangements(task), Budget(226), Method(trials=1))
+    short = choose(task, Budget(226), Method(trials=1))
     assert short.trials == 1
     assert 0 < short.fleet.tok_s <= unpinned.fleet.tok_s <= short.bound_tok_s

@@ -173,7 +173,7 @@ def test_deepep_settings_pass_its_assertions_across_nodes(ep):
 @pytest.mark.parametrize(
     ("engine", "pin", "reason"),
     [
-        ("sglang", ["prefill.ep=144", "prefill.comm_sms=48", "decode.ep=32"], "NVLink buffer must stay under 2 GiB"),
+        ("sglang", ["prefill.ep=144", "prefill.comm_sms=48", "decode.ep=32"], "buffers must each stay under 2 GiB"),
         ("trtllm", ["prefill.ep=16", "decode.ep=72", "decode.attention_tp=1"], "EP that divides the experts"),
     ],
 )
