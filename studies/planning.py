@@ -14,6 +14,8 @@ from optimizer.storage import open_study
 from optimizer.task import Budget, Task
 from optimizer.trials import Search
 
+TOLERANCE = 0.01  # the optimality gap that ends a search with trials to spare
+
 
 @dataclass(frozen=True)
 class Method:
@@ -43,7 +45,9 @@ def choose(task: Task, budget: Budget, method: Method) -> Outcome:
         with open_study(method.storage, method.study, method.fingerprint, method.seed) as study:
             trials = Search(ways, budget, study).run(method.trials, method.progress)
         fleet = settle(ways, budget, Effort.FINAL, among=Effort.QUICK)
-    if fleet is None:  # the exhaustive search; also where too few trials found nothing
+        if trials < method.trials and (fleet is None or ceiling.bound_tok_s > (1 + TOLERANCE) * fleet.tok_s):
+            fleet, ways = None, arrangements(task)  # a layout that lost with its quick placement may win with its final
+    if fleet is None:  # the exhaustive search; also where the trials leave too wide a gap
         fleet = ceiling = ceiling and settle(ways, budget, Effort.FINAL)
     if fleet is None or ceiling is None:
         raise Infeasible(diagnose(task, ways, budget))

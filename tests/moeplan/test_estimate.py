@@ -103,16 +103,17 @@ def test_a_profile_from_scratch_fits_its_rows(cli):
     rows = pl.concat(
         ROWS.with_columns(model=pl.lit(m), gpu=pl.lit(g), engine=pl.lit(e), gpus=pl.lit(n)) for m, g, e, n in settings
     )
-    slower(1.1, rows).write_csv("rows.csv")
+    Path("truth.json").write_text('{"coefficients": {"grouped_memory": 1.3, "rank_sync": 4}}')
+    Path("unfitted.json").write_text('{"coefficients": {}}')
+    rows.with_columns(moeplan.estimate(rows, calibration="truth.json")["tpot_ms"]).write_csv("rows.csv")
     profile = json.loads(cli("calibrate", "rows.csv", "--from-scratch", "--json").stdout)
     assert len(profile["coefficients"]) <= 100
     assert profile["widths"]["model"] > 0
-    Path("unfitted.json").write_text('{"coefficients": {}}')
     fitted, unfitted = (
         json.loads(cli("validate", "rows.csv", "--calibration", name, "--json").stdout)["groups"][0]["mean_error"]
         for name in ("moeplan-out", "unfitted.json")
     )
-    assert fitted < 0.7 * unfitted
+    assert fitted < 0.02 < 0.1 < unfitted
 
 
 def test_a_version_1_profile_opens_and_applies():

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from constraints.check import passing
-from moeplan import Problem, tasks
+from moeplan import Problem, optimize, tasks
 from optimizer.sweep import Sweep
 from optimizer.task import Budget
 from studies.planning import Method, choose
@@ -105,3 +105,11 @@ def test_one_trial_still_gives_a_plan_under_a_true_bound(unpinned):
     short = choose(task, Budget(226), Method(trials=1))
     assert short.trials == 1
     assert 0 < short.fleet.tok_s <= unpinned.fleet.tok_s <= short.bound_tok_s
+
+
+def test_a_layout_that_only_its_final_placement_lets_win_is_found():
+    """At a few requests per GPU, a slightly better packing admits one request more."""
+    problem = {"slo": "48tps", "gpus": 411, "model": "kimi-k2", "gpu": "h20", "engine": "deepseek"}
+    found, best = (optimize(Problem(**problem, search=search)) for search in ("optuna", "exhaustive"))
+    assert found.tok_s >= 0.99 * best.tok_s
+    assert found.optimality_gap <= 0.01
