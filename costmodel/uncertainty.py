@@ -27,7 +27,7 @@ def novelty(measured: Sequence[Measured], system: System, ep: float) -> Novelty:
             reasons.append(f"no measurement of {name}")
     if system.engine.vendor not in (None, system.kernels.tags[0]):
         terms["engine"] = 1.0
-        reasons.append(f"{engine} runs only on {system.engine.vendor} GPUs, so this cannot be launched")
+        reasons.append(f"{engine} runs only on {system.engine.vendor} GPUs")
     eps = [m.ep for m in measured if (m.gpu, m.phase) == (gpu, phase)]
     if not eps:
         terms["gpu"] = 1.0

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from constraints.load import Slo
 from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS
 from costmodel.workload import Trace
@@ -37,20 +38,36 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     study = problem.study or f"moeplan-{fingerprint[:12]}"
     method = Method(problem.search, problem.trials, problem.storage, study, fingerprint, problem.seed, progress)
 
-    def attains(fleet: Fleet) -> bool:
-        return not problem.attain or replaying.attainment(problem, task, fleet, trace) >= problem.attain
-
-    if problem.demand:
-        tok_s = problem.demand * (1 + problem.headroom) * task.workload.output_len
-        outcome = size(task, tok_s, problem.prefill_gpu is not None, method, attains)
-    else:
-        outcome = choose(task, budget, method)
-    plan = _plan(problem, task, outcome, trace)
+    outcome, sizing = _size(problem, task, method, trace) if problem.demand else (choose(task, budget, method), None)
+    plan = _plan(problem, task, outcome, sizing, traced=trace is not None)
     plan._inputs = _input_files(given)
     return plan
 
 
-def _plan(problem: Problem, task: Task, outcome: Outcome, trace: Trace | None) -> Plan:
+def _size(problem: Problem, task: Task, method: Method, trace: Trace | None) -> tuple[Outcome, Sizing]:
+    """The SLO that binds is the one that a smaller fleet missed most in replay, or else one that caps a pool's load."""
+    too_small: list[Fleet] = []
+
+    def attainment(fleet: Fleet, slo: Slo = task.slo) -> float:
+        return replaying.attainment(problem, task.replace(slo=slo), fleet, trace)
+
+    def attains(fleet: Fleet) -> bool:
+        if problem.attain and attainment(fleet) < problem.attain:
+            too_small.append(fleet)
+            return False
+        return True
+
+    tok_s = (problem.demand or 0) * (1 + problem.headroom) * task.workload.output_len
+    outcome = size(task, tok_s, problem.prefill_gpu is not None, method, attains)
+    binding = binding_slos(describe([outcome.fleet], [task.slo])[0])
+    if too_small:
+        nearest = max(too_small, key=lambda fleet: fleet.gpus)
+        alone = {"tpot": Slo(tpot_s=task.slo.tpot_s), "ttft": Slo(ttft_s=task.slo.ttft_s)}
+        binding = [min(alone, key=lambda name: attainment(nearest, alone[name]))]
+    return outcome, Sizing(binding_slos=binding, attainment=attainment(outcome.fleet) if problem.attain else None)
+
+
+def _plan(problem: Problem, task: Task, outcome: Outcome, sizing: Sizing | None, traced: bool) -> Plan:
     fleet, ways, budget = outcome.fleet, outcome.ways, outcome.fleet.budget
     pools = describe([fleet], [task.slo])[0]
     chosen, placements = point(fleet, pools), _placements(fleet)
@@ -62,7 +79,6 @@ def _plan(problem: Problem, task: Task, outcome: Outcome, trace: Trace | None) -
     ]
     lost = fleet.tok_s - tok_s_without_a_node(fleet)
     total = fleet.gpus if problem.demand else budget.total
-    attainment = replaying.attainment(problem, task, fleet, trace) if problem.attain else None
     plan = Plan(
         moeplan_version=__version__,
         problem=problem.replace(storage=None, study=None),
@@ -79,8 +95,8 @@ def _plan(problem: Problem, task: Task, outcome: Outcome, trace: Trace | None) -
         trials=outcome.trials,
         mode_tok_s=outcome.mode_tok_s,
         node_loss=NodeLoss(tok_s=lost, share=lost / fleet.tok_s),
-        sizing=Sizing(binding_slos=binding_slos(pools), attainment=attainment) if problem.demand else None,
-        assumptions=notes.assumptions(task, pools, traced=trace is not None),
+        sizing=sizing,
+        assumptions=notes.assumptions(task, pools, traced),
         extrapolations=notes.extrapolations(task, pools),
         pools=planned,
         front=undominated([chosen, *front(ways, budget)]),

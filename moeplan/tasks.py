@@ -32,6 +32,11 @@ def budget(problem: Problem) -> Budget:
 def task(problem: Problem, trace: Trace | None) -> Task:
     own = systems(problem)
     any_system = next(iter(own.values()))
+    for system in own.values():
+        if system.engine.vendor not in (None, system.kernels.tags[0]):
+            message = f"{system.engine.name} does not run on {system.gpu.name}, so this plan cannot be launched."
+            warnings.warn(message, InputWarning, stacklevel=2)
+            break
     made: dict[tuple[Path, ...], Packings] = {}
     packings = {}
     for phase in own:

@@ -8,9 +8,14 @@ from studies.pools import Pool
 
 def headline(plan: Plan) -> str:
     p = plan.problem
-    gpu = p.gpu_spec().name + (f" (prefill on {p.gpu_spec('prefill').name})" if p.prefill_gpu else "")
+    gpus = f"{plan.gpus.budget:,} x {p.gpu_spec().name}"
+    if p.prefill_gpu:
+        own = p.prefill_gpus or sum(pool.instances * pool.gpus for pool in plan.pools if pool.phase == "prefill")
+        gpus = (
+            f"{plan.gpus.budget - own:,} x {p.gpu_spec().name} and {own:,} x {p.gpu_spec('prefill').name} for prefill"
+        )
     limits = f"at least {1 / p.tpot_s:.4g} tok/s per user" + (f", TTFT at most {p.ttft_s:g} s" if p.ttft else "")
-    return f"{p.model_spec().name} on {plan.gpus.budget:,} x {gpu} with {p.engine}, {limits}"
+    return f"{p.model_spec().name} on {gpus} with {p.engine}, {limits}"
 
 
 def pool_text(pool: Pool) -> str:
@@ -32,6 +37,8 @@ def remarks(plan: Plan) -> list[str]:
     loss = f"Failure: one lost node can cost {plan.node_loss.share:.0%} of the throughput"
     largest = max(len(pool.nodes[0]) for pool in plan.pools)
     lines.append(loss + ("; --max-instance-gpus trades some for less of that." if largest > 1 else "."))
+    if any(pool.phase == "prefill" and pool.utilization < 0.5 for pool in plan.pools):
+        lines.append("TTFT is for full passes. Prefill is under half used, so it will be shorter; --ttft caps it.")
     if plan.cost_per_million_tokens is not None:
         lines.append(
             f"Cost: {plan.cost_per_million_tokens:.3f} per million output tokens, on the used GPUs at full load."

@@ -49,9 +49,10 @@ class Fleet:
 
     @cached_property
     def seats(self) -> list[list[racks.Seat]]:
-        """[group][instance]. Where prefill has GPUs of its own, its nodes are numbered apart."""
+        """[group][instance]. Where prefill has GPUs of its own, its nodes follow the others in use."""
         result: list[list[racks.Seat]] = [[] for _ in self.groups]
-        for apart, flow in self.flows.items():
+        first = 0
+        for apart, flow in sorted(self.flows.items()):
             members = [
                 i
                 for i, (kind, count) in enumerate(self.groups)
@@ -63,5 +64,6 @@ class Fleet:
             for i, seat in zip(
                 members, racks.seats(sweep.system.gpu, self.budget.of(sweep.phase), sizes, flow), strict=True
             ):
-                result[i].append(seat)
+                result[i].append(seat._replace(nodes=[first + node for node in seat.nodes]))
+            first = 1 + max(max(seat.nodes) for seats in result for seat in seats)
         return result

@@ -89,7 +89,9 @@ def diagnose(task: Task, ways: Sequence[Arrangement], budget: Budget) -> str:
         remedy = f" The smallest budget that works is {smallest.gpus:,} GPUs{own}."
     least_ttft_s = quickest(ways, budget, "ttft_s")
     if math.isinf(least_ttft_s):
-        return _no_room(ways, budget) + (remedy or " No larger budget meets these limits either; loosen them.")
+        return _no_room(ways, budget) + (
+            remedy or " No larger budget works either: check --max-instance-gpus, any --pin and the SLOs."
+        )
     where = "on any budget" if budget.gpus == MAX_GPUS else f"on {budget.total:,} GPUs"
     if least_ttft_s > task.slo.ttft_s:
         return (

@@ -58,7 +58,7 @@ class PlannedPool(Pool):
     """A pool of the chosen plan."""
 
     placement: str  # a file beside plan.json
-    nodes: list[list[int]]  # [instance, node]; prefill's own GPUs are numbered apart
+    nodes: list[list[int]]  # [instance, node]; prefill's own GPUs come last
     first_gpu: list[int]  # [instance]: its first GPU on a node that it shares, else 0
 
 
@@ -115,9 +115,9 @@ def _fields(kinds: list[Kind], slo: Slo) -> list[dict[str, Any]]:
 
 def tok_s_without_a_node(fleet: Fleet) -> float:
     """What is left when the node that hurts most fails, and with it every instance that uses it."""
-    on_node: dict[tuple[bool, int], Counter[Kind]] = {}
+    on_node: dict[int, Counter[Kind]] = {}
     for (kind, _), seats in zip(fleet.groups, fleet.seats, strict=True):
         for seat in seats:
-            on_node.setdefault((fleet.budget.apart(kind.sweep.phase), seat.nodes[0]), Counter())[kind] += 1
+            on_node.setdefault(seat.nodes[0], Counter())[kind] += 1
     losses = {frozenset(lost.items()): lost for lost in on_node.values()}
     return min(fleet.without(lost).tok_s for lost in losses.values())

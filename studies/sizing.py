@@ -78,8 +78,9 @@ def _least(works: Callable[[int], bool], floor: float, step: int) -> int:
 
 def _out_of_reach(gpus: int) -> Infeasible:
     return Infeasible(
-        f"{min(gpus, MAX_GPUS):,} GPUs do not meet the demand, and more are unlikely to. Lower --demand or --attain, "
-        "or drop a --pin. If the longest prompts miss --ttft even on an idle fleet, loosen it."
+        f"{min(gpus, MAX_GPUS):,} GPUs do not meet the demand, and more are unlikely to. With --attain, the longest "
+        "requests probably miss an SLO even on an idle fleet: plan without it, and `moeplan replay` at a low --rate "
+        "shows the --ttft and --slo that they need. Otherwise lower --demand, or drop any --pin."
     )
 
 

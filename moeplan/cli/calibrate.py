@@ -58,4 +58,7 @@ def command(
     errors = [[name, f"{fit.accuracy(fit.half_widths(base.widths))[0].median_error:.1%}"] for name, fit in fits.items()]
     click.echo(table([[f"{len(data.points):,} rows", "Median error"], *errors]))
     click.echo("\nThe fit saw these rows, so other layouts will be further off; `moeplan validate` checks those.")
+    for gpu, engine in dict.fromkeys((point.gpu.name, point.engine.name) for point in data.points):
+        phases = sorted({p.phase for p in data.points if (p.gpu.name, p.engine.name) == (gpu, engine)})
+        click.echo(f"Rows of {' and '.join(phases)} now move every phase and model on {gpu} with {engine}.")
     click.echo(f"Wrote {out / 'calibration.json'}; give it to --calibration.")

@@ -12,7 +12,11 @@ from optimizer.progress import Progress
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 out_option = click.option(
-    "--out", type=click.Path(path_type=Path), default="moeplan-out", show_default=True, help="Folder for the files."
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="moeplan-out",
+    show_default=True,
+    help="Folder for the files.",
 )
 seed_option = click.option(
     "--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True, help="The same seed repeats a run."

@@ -75,6 +75,9 @@ def _summary(plan: Plan, r: Replay) -> str:
         rates += f" The highest rate with {ATTAIN:.0%} within the SLOs is {r.max_rate:,.2f} requests/s."
     elif r.max_rate is not None:
         rates += f" Even a light load keeps less than {ATTAIN:.0%} within the SLOs."
+        rates += "\nAt a low --rate, the p99 column shows the limits that the longest requests need."
+    if r.stable is False and r.slo_ttft_ms is None:
+        rates += "\nThe queue grows at this rate, so a first token later than twice the TTFT at full load is a miss."
     notes = (textwrap.fill(note, WIDTH, initial_indent="  ", subsequent_indent="    ") for note in r.assumptions)
     parts = (
         figures,

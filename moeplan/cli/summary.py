@@ -15,13 +15,22 @@ SHOWN_POINTS = 5
 def summary(plan: Plan) -> str:
     figures = (
         f"{plan.tok_s:,.0f} tok/s (80% interval {plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f}), "
-        f"{plan.tok_s_per_gpu:,.0f} per GPU, {plan.requests_per_s:,.1f} requests/s\n"
-        f"{plan.tok_s_per_user:.1f} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms; "
+        f"{_figure(plan.tok_s_per_gpu)} per GPU, {_figure(plan.requests_per_s)} requests/s\n"
+        f"{_speed(plan.tok_s_per_user)} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms; "
         f"optimality gap {plan.optimality_gap:.1%}"
     )
     assumed = "\n".join(_wrapped(note, "  ") for note in plan.assumptions)
     parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(_wrapped, remarks(plan))), _front(plan)]
     return "\n\n".join([*parts, f"Assumptions\n{assumed}"])
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _speed(tok_s: float) -> str:
+    """Rounded down, so that it can be given back as --slo."""
+    return f"{math.floor(tok_s * 10) / 10:.1f}"
 
 
 def _wrapped(text: str, indent: str = "") -> str:
@@ -69,9 +78,9 @@ def _front(plan: Plan) -> str:
     rows = [
         [
             fleet_text(p.pools) + "  <- plan" * is_plan(p),
-            math.floor(p.tok_s_per_user * 10) / 10,
+            _speed(p.tok_s_per_user),
             f"{p.tok_s:,.0f}",
-            f"{p.tok_s_per_gpu:,.0f}",
+            _figure(p.tok_s_per_gpu),
         ]
         for i, p in enumerate(plan.points)
         if i in picks or is_plan(p)

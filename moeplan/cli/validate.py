@@ -66,7 +66,7 @@ def command(
             f"The fit saw measurements of the same model, GPU, engine and phase as {seen:,} of these rows. "
             "For rows that it saw themselves, this is calibration, not validation; see --leave-out."
             if seen
-            else "The fit saw no measurement in these rows' settings."
+            else "The fit saw no measurement with the same model, GPU, engine and phase."
         )
     rows, groups = result.rows(), result.accuracy(widths)
     write_files(out, "validate", {"validation.html": validation_report(rows), "validation.csv": csv_text(rows)}, points)

@@ -1,10 +1,11 @@
 """Finds the GPU that a user names: a preset, or a hardware file."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 from costmodel import catalog
-from costmodel.errors import InputError, unknown
+from costmodel.errors import InputError, InputWarning, unknown
 from costmodel.gpu import Gpu
 from moeplan.files.documents import FORMAT_VERSION, check_version
 from moeplan.files.text import fold, fold_keys, named_path, read_toml
@@ -43,7 +44,11 @@ def read_gpu(path: Path) -> Gpu:
         fields["nic_latency_us"] = NIC_LATENCY_US[_choose(fields.pop("network"), "network", [*NIC_LATENCY_US], path)]
     if "kernels" in fields:
         fields["kernels"] = _choose(fields["kernels"], "kernels", catalog.names("kernels"), path)
-    return Gpu.parse(base | fields | {"name": fields.get("name") or path.stem}, str(path))
+    gpu = Gpu.parse(base | fields | {"name": fields.get("name") or path.stem}, str(path))
+    if gpu.nic_gb_s >= gpu.link_gb_s:
+        message = f"{path}: the NIC is as fast as the scale-up link. nic_gb_s is in gigabytes: 400 Gb/s is 50."
+        warnings.warn(message, InputWarning, stacklevel=2)
+    return gpu
 
 
 def _choose(value: object, key: str, valid: list[str], path: Path) -> str:

@@ -81,18 +81,15 @@ class Deployment:
 
 def _services(plan: Plan) -> Iterator[Service]:
     systems, seen = tasks.systems(plan.problem), Counter[str]()
-    # The plan numbers prefill's own GPUs apart; here they follow the others.
-    others = 1 + max(node for pool in plan.pools if pool.phase != "prefill" for nodes in pool.nodes for node in nodes)
     for pool in plan.pools:
         seen[pool.phase] += 1
-        first = others if pool.phase == "prefill" and plan.problem.prefill_gpu else 0
         seats = zip(pool.nodes, pool.first_gpu, strict=True)
         yield Service(
             name=pool.phase + f"-{seen[pool.phase]}" * (seen[pool.phase] > 1),
             pool=pool,
             system=systems[pool.phase],
             workload=plan.workload,
-            instances=[Instance([first + node for node in nodes], first_gpu) for nodes, first_gpu in seats],
+            instances=[Instance(nodes, first_gpu) for nodes, first_gpu in seats],
             drafts=max(p.draft_tokens for p in plan.pools) if pool.phase == "prefill" else pool.draft_tokens,
             placement=_placement(plan, pool, systems[pool.phase]),
         )

@@ -153,6 +153,8 @@ def test_prefill_on_other_gpus_keeps_each_budget():
         pools = [pool for pool in plan.pools if pool.phase == phase]
         assert sum(pool.instances * pool.gpus for pool in pools) <= budget
         assert {pool.memory_limit_gib for pool in pools} == {round(0.98 * memory, 3)}
+    nodes = [node for pool in plan.pools for own in pool.nodes for node in own]
+    assert len(set(nodes)) == len(nodes)
 
 
 def test_skewed_recorded_loads_cost_throughput(tmp_path):
