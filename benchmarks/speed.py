@@ -20,10 +20,10 @@ PEER = (
 
 
 def candidates_per_s(size: int = 2_000_000) -> float:
-    """The headline problem's own decode layouts at random batches: times, memory and the checks on both."""
+    """The headline problem's decode layouts, over and over at random batches: times, memory and the checks on both."""
     task = tasks.task(Problem(slo="20tps", gpus=226).resolved(), None)
     sweep, rng = Sweep(task, "decode"), np.random.default_rng(0)
-    layouts, steps = sweep.placed(rng.integers(len(sweep.layouts), size=size)), rng.integers(1, 256, size).astype(float)
+    layouts, steps = sweep.placed(np.arange(size) % len(sweep.layouts)), rng.integers(1, 256, size).astype(float)
     start = time.perf_counter()
     for rows in chunks(size):
         passing(sweep.loader.score(layouts[rows], steps[rows], task.slo)[1], len(steps[rows]))

@@ -28,7 +28,7 @@ class Check:
 
 def at_most(name: str, need: Array, limit: Array, message: str, when: Array = True) -> Check:
     values = {"need": need, "limit": limit, "over": need - limit}
-    return Check(name, np.where(when, need / limit - 1, -1.0), message, values)
+    return Check(name, need * (when / limit) - 1, message, values)
 
 
 def multiple(name: str, value: Array, unit: Array, message: str, when: Array = True) -> Check:

@@ -45,6 +45,9 @@ def _memory_rate(w: Work, share: float, slowdown: Array) -> Array:
 def _norm(p: Array, compute_s: Array, memory_s: Array, floor_s: Array = 0.0) -> Array:
     if p is None:
         return np.maximum(compute_s, memory_s)
+    if isinstance(p, float) and p == 1.5:  # Hopper's FP8 GEMM; roots take half the time of powers
+        total = compute_s * np.sqrt(compute_s) + memory_s * np.sqrt(memory_s) + floor_s * np.sqrt(floor_s)
+        return np.square(np.cbrt(total))
     return (compute_s**p + memory_s**p + floor_s**p) ** (1 / p)
 
 
@@ -52,14 +55,14 @@ def gemm(w: Work, name: str, stage: Stage, m: Array, k: Array, n: Array, weights
     """`batch` products of [m, k] and [k, n]."""
     knobs = w.system.knobs
     form, dtype = w.system.kernels.form("gemm", w.system.math_dtype(weights))
-    params = batch * k * n
-    compute_s = np.maximum(m, TILE_ROWS) * (2 * params / _compute_rate(w, form, dtype, knobs.gemm_compute))
-    moved = params * WEIGHT_BYTES[weights] + m * (batch * (k * WIRE_BYTES[dtype] + 2 * n))
-    memory_s = moved / _memory_rate(w, form.memory, knobs.gemm_memory)
+    row_flops, s_per_byte = 2 * batch * k * n, 1 / _memory_rate(w, form.memory, knobs.gemm_memory)
+    compute_s = np.maximum(m, TILE_ROWS) * row_flops * (1 / _compute_rate(w, form, dtype, knobs.gemm_compute))
+    row_s = (k * (WIRE_BYTES[dtype] / 2) + n) * (2 * batch * s_per_byte)
+    memory_s = row_flops * (WEIGHT_BYTES[weights] / 2 * s_per_byte) + m * row_s
     fixed_s = form.t0_us * 1e-6 * knobs.gemm_latency
     floor_s = k * (form.a * 1e-9 * knobs.gemm_latency)  # few output tiles cannot fill the GPU, and each walks all of k
     time_s = fixed_s + _norm(form.p, compute_s, memory_s, floor_s)
-    return Op(name, stage, time_s, fixed_s, 2 * m * params, compute_s, memory_s)
+    return Op(name, stage, time_s, fixed_s, m * row_flops, compute_s, memory_s)
 
 
 def routed_experts(w: Work) -> Op:

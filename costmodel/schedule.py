@@ -1,6 +1,6 @@
 """From operator times to a forward pass: a sum for one microbatch, the phase's overlap for two."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -88,7 +88,11 @@ class Pass:
 
     @cached_property
     def moe_layer_s(self) -> Array:
-        one_s, two_s = (sum(slot_s(slot, self.stage_s, self.leak) for slot in self.schedule(n)) for n in (1, 2))
+        def layer_s(slots: tuple[Slot, ...]) -> Array:
+            alike = Counter(slot._replace(microbatch=0) for slot in slots)
+            return sum(times * slot_s(slot, self.stage_s, self.leak) for slot, times in alike.items())
+
+        one_s, two_s = layer_s(self.schedule(1)), layer_s(self.schedule(2))
         return np.where(self.work.c.microbatches > 1, two_s, one_s)
 
     @cached_property
