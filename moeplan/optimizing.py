@@ -1,6 +1,5 @@
 """`optimize`: from a Problem to a Plan."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -23,7 +22,7 @@ from optimizer.task import Task
 from studies.explanation import explain
 from studies.front import front, point, undominated
 from studies.planning import Method, Outcome, choose
-from studies.pools import PlannedPool, Pool, describe, tok_s_without_a_node
+from studies.pools import PlannedPool, Pool, describe, pool_names, tok_s_without_a_node
 from studies.sizing import binding_slos, size
 
 
@@ -108,12 +107,10 @@ def _plan(problem: Problem, task: Task, outcome: Outcome, sizing: Sizing | None,
 
 def _placements(fleet: Fleet) -> dict[str, Placement]:
     """One for each pool, by its file's name."""
-    placements, seen = {}, Counter[str]()
-    for kind, _ in fleet.groups:
-        sweep, model = kind.sweep, kind.sweep.system.model
-        topology = sweep.topologies[sweep.topology_of[kind.row]]
-        seen[sweep.phase] += 1
-        name = f"placement-{sweep.phase}{f'-{seen[sweep.phase]}' * (seen[sweep.phase] > 1)}.json"
+    placements, kinds = {}, [kind for kind, _ in fleet.groups]
+    for kind, pool_name in zip(kinds, pool_names([kind.sweep.phase for kind in kinds]), strict=True):
+        sweep, model, topology = kind.sweep, kind.sweep.system.model, kind.topology
+        name = f"placement-{pool_name}.json"
         loads: Literal["recorded", "synthetic"] = "recorded" if sweep.packings.recorded else "synthetic"
         packing = sweep.packings.packing(topology, Effort.FINAL)
         placements[name] = Placement.from_packing(packing, topology, model.moe_layer_ids, loads, model.layers)

@@ -1,6 +1,6 @@
 """How many instances of each kind to run: the most output that every phase sustains, in whole nodes and racks.
 
-CP-SAT counts the plan. A knapsack, a hundred times faster, bounds it, and answers the search's many questions by itself
+CP-SAT counts the plan. A knapsack, far faster, bounds it, and answers the search's many questions by itself
 wherever its counts keep every rule.
 """
 

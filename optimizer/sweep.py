@@ -10,6 +10,7 @@ from costmodel.candidates import Array, Candidates
 from costmodel.engine import Phase
 from optimizer.loading import Loader
 from optimizer.packings import Effort, topologies
+from optimizer.placement import Topology
 from optimizer.space import layouts
 from optimizer.task import Task
 
@@ -69,6 +70,10 @@ class Kind:
     @cached_property
     def gpus(self) -> int:
         return int(self.sweep.layouts.gpus[self.row])
+
+    @property
+    def topology(self) -> Topology:
+        return self.sweep.topologies[self.sweep.topology_of[self.row]]
 
     @cached_property
     def units(self) -> int:

@@ -65,7 +65,7 @@ def _pool(task: Task, kind: Kind, pool: Pool) -> PoolExplanation:
 
 
 def _balance(kind: Kind) -> Balance:
-    packings, topology = kind.sweep.packings, kind.sweep.topologies[kind.sweep.topology_of[kind.row]]
+    packings, topology = kind.sweep.packings, kind.topology
 
     def ranked(packing: Packing) -> list[float]:
         loads = gpu_loads(packings.loads, packing.slots, topology).reshape(-1, topology.gpus)

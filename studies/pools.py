@@ -71,6 +71,12 @@ class FrontPoint(Spec):
     pools: list[Pool]
 
 
+def pool_names(phases: Sequence[Phase]) -> list[str]:
+    """What each pool's files are called: its phase, with a number from the phase's second pool on."""
+    numbers = [phases[: i + 1].count(phase) for i, phase in enumerate(phases)]
+    return [phase if number == 1 else f"{phase}-{number}" for phase, number in zip(phases, numbers, strict=True)]
+
+
 def describe(fleets: Sequence[Fleet], slos: Sequence[Slo]) -> list[list[Pool]]:
     """[fleet][pool]. Each sweep's instances are scored in one pass."""
     entries = [(kind, slo) for fleet, slo in zip(fleets, slos, strict=True) for kind, _ in fleet.groups]

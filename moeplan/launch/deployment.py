@@ -1,6 +1,5 @@
 """A plan as it is to be launched: its services, its checkpoint and its nodes."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -12,7 +11,7 @@ from moeplan import tasks
 from moeplan.launch.service import Instance, Service, can_balance, round_up
 from moeplan.placing import Placement
 from moeplan.plan import Plan
-from studies.pools import PlannedPool
+from studies.pools import PlannedPool, pool_names
 
 CONTEXT_SLACK = 1.05  # for chat templates and draft tokens
 
@@ -80,12 +79,11 @@ class Deployment:
 
 
 def _services(plan: Plan) -> Iterator[Service]:
-    systems, seen = tasks.systems(plan.problem), Counter[str]()
-    for pool in plan.pools:
-        seen[pool.phase] += 1
+    systems = tasks.systems(plan.problem)
+    for pool, name in zip(plan.pools, pool_names([pool.phase for pool in plan.pools]), strict=True):
         seats = zip(pool.nodes, pool.first_gpu, strict=True)
         yield Service(
-            name=pool.phase + f"-{seen[pool.phase]}" * (seen[pool.phase] > 1),
+            name=name,
             pool=pool,
             system=systems[pool.phase],
             workload=plan.workload,
