@@ -1,0 +1,111 @@
+"""Files that a release wrote open whole. The samples are those files, so they must never be written again."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import optuna
+import pytest
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend
+
+import moeplan
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+DIGESTS = {
+    "calibration-v1.json": "3afe78e89f0b",
+    "hardware-v1.toml": "632bea0a0ae7",
+    "placement-v1.json": "8b4660e4f55d",
+    "plan-v1/placement-decode.json": "628f2cb52f85",
+    "plan-v1/placement-prefill.json": "628f2cb52f85",
+    "plan-v1/plan.json": "c85089f2e251",
+    "study-v1.journal": "5a99bd924b92",
+    "surface-v1.txt": "fe99522217de",
+}
+COEFFICIENTS = """
+    gemm_latency gemm_compute gemm_memory expert_traffic expert_tile expert_mixing narrow_width grouped_latency
+    grouped_compute grouped_memory fused_latency fused_compute fused_memory attention_latency
+    prefill_attention_compute decode_attention_compute attention_memory indexer_time recurrent_time small_latency
+    small_traffic exchange_latency exchange_transfer exchange_skew reduce_latency reduce_member reduce_transfer
+    reduce_nic peer_latency shared_exposed prefill_leak decode_leak step_overhead request_overhead rank_sync
+    draft_overhead eager_launch skew drift first_acceptance later_acceptance interruption prompt_bunching latency
+    compute memory fused grouped attention host all
+""".split()  # noqa: SIM905
+
+
+def contains(whole, part):
+    """Whether `whole` has every key and value of `part`; it may have further keys."""
+    if isinstance(part, dict):
+        return all(key in whole and contains(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(contains, whole, part))
+    return whole == part
+
+
+def stored(name):
+    return json.loads((SAMPLES / name).read_text())
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_the_samples_are_unchanged(name):
+    assert hashlib.sha256((SAMPLES / name).read_bytes()).hexdigest()[:12] == DIGESTS[name]
+
+
+def test_a_plan_and_its_placements_are_saved_again_without_loss(tmp_path):
+    moeplan.load_plan(SAMPLES / "plan-v1").save(tmp_path)
+    for path in (SAMPLES / "plan-v1").iterdir():
+        assert contains(json.loads((tmp_path / path.name).read_text()), json.loads(path.read_text()))
+
+
+@pytest.mark.parametrize("command", ["report", "export", "replay --requests 500 --no-search"])
+def test_commands_take_a_stored_plan(cli, command):
+    assert json.loads(cli(*command.split(), SAMPLES / "plan-v1", "--out", "out", "--json").stdout)["format_version"]
+
+
+def test_a_placement_keeps_every_value():
+    document = stored("placement-v1.json")
+    assert contains(json.loads(moeplan.Placement(**document).to_json()), document)
+
+
+def test_a_profile_and_a_hardware_file_keep_every_value():
+    files = {"calibration": SAMPLES / "calibration-v1.json", "gpu": SAMPLES / "hardware-v1.toml"}
+    problem = moeplan.Problem(slo="20tps", gpus=8, **files).resolved().model_dump(mode="json")
+    assert contains(problem["calibration"], stored("calibration-v1.json"))
+    hardware = {"name": "h800-roce", "memory_gib": 79.5, "nic_gb_s": 25, "domain_gpus": 16, "nic_latency_us": 5.6}
+    assert contains(problem["gpu"], hardware)
+
+
+def test_every_released_coefficient_name_still_moves_a_prediction(cli):
+    """Each name is tried in a profile of its own, on instances that between them run every operator."""
+    Path("rows.csv").write_text(
+        "model,gpu,phase,gpus,ep,attention_tp,batch_per_gpu,draft_tokens,microbatches\n"
+        "deepseek-v3.2,h200,decode,32,32,1,128,2,2\n"
+        "deepseek-v3,h200,decode,32,32,1,128,0,1\n"
+        "deepseek-v3,h200,prefill,32,32,1,,0,2\n"
+        "deepseek-v3,h200,aggregated,16,1,16,8,0,1\n"
+        "deepseek-v3,h200,aggregated,8,8,1,8,0,1\n"
+        "qwen3.5-397b-a17b,h200,decode,8,1,8,8,0,1\n"
+    )
+
+    def speeds(coefficients):
+        Path("own.json").write_text(json.dumps({"format_version": 1, "coefficients": coefficients}))
+        rows = json.loads(cli("estimate", "--points", "rows.csv", "--calibration", "own.json", "--json").stdout)["rows"]
+        return [row["tok_s_per_gpu"] for row in rows]
+
+    plain = speeds({})
+    assert speeds(dict.fromkeys(COEFFICIENTS, 1.0)) == plain
+    assert [name for name in COEFFICIENTS if speeds({name: 1.5}) == plain] == []
+
+
+def test_a_study_keeps_its_trials_and_resumes(tmp_path):
+    journal = shutil.copy(SAMPLES / "study-v1.journal", tmp_path)
+
+    def finished():
+        study = optuna.load_study(study_name="sample", storage=JournalStorage(JournalFileBackend(journal)))
+        return [(trial.params, trial.value, trial.user_attrs) for trial in study.trials if trial.state.is_finished()]
+
+    before = finished()
+    problem = moeplan.Problem(slo="20tps", gpus=226, mode="disaggregated", storage=journal, study="sample")
+    assert moeplan.optimize(problem).trials == len(finished()) >= len(before) > 0
+    assert finished()[: len(before)] == before
