@@ -8,11 +8,11 @@ import numpy as np
 
 from costmodel import catalog
 from costmodel.candidates import Array
+from moeplan.api.measurements import read_measurements
 from moeplan.cli.common import table
-from moeplan.measurements import read_measurements
-from studies import validation
-from studies.calibration import calibrate
-from studies.fit import Data
+from studies.calibration import validation
+from studies.calibration.fit import Data
+from studies.calibration.profiles import calibrate
 
 
 def show(title: str, result: validation.Predictions, half_widths: Array) -> None:

@@ -12,7 +12,7 @@ import click
 
 from costmodel import catalog
 from costmodel.errors import InputError
-from costmodel.model import Model
+from costmodel.specs.model import Model
 from moeplan.cli.common import table
 from moeplan.files.models import read_model
 

@@ -22,8 +22,8 @@ import click
 import numpy as np
 
 import moeplan
+from moeplan.api.export import LAUNCHERS, Export, launch_files
 from moeplan.cli.common import table
-from moeplan.launch.exporting import LAUNCHERS, Export, launch_files
 
 LISTS = {
     "sglang serve 1.0.1": "sglang-flags.txt",

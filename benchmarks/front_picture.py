@@ -10,9 +10,9 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 import moeplan
+from moeplan.documents.wording import fleet_text, headline
 from moeplan.report.fronts import front_figure
 from moeplan.report.page import chart, note, page, section
-from moeplan.wording import fleet_text, headline
 
 PICTURE = Path(__file__).parents[1] / "docs" / "front.png"
 

@@ -10,9 +10,9 @@ import time
 import warnings
 
 from moeplan import InputWarning, Plan, Problem, optimize
+from moeplan.api.replay import replay
 from moeplan.cli.common import table
-from moeplan.replaying import replay
-from moeplan.wording import fleet_text
+from moeplan.documents.wording import fleet_text
 
 LIMIT_S = 30  # for each 100,000 requests
 TOLERANCE = 0.05

@@ -9,8 +9,9 @@ import numpy as np
 import timing
 
 from constraints.check import passing
-from moeplan import Problem, tasks
-from optimizer.loading import chunks
+from moeplan import Problem
+from moeplan.documents import tasks
+from optimizer.max_batch import chunks
 from optimizer.sweep import Sweep
 
 PEER = (

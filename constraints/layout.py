@@ -3,10 +3,10 @@
 import numpy as np
 
 from constraints.check import Check, at_most, forbid, multiple
-from costmodel.attention import Gqa, Linear
 from costmodel.candidates import Candidates
-from costmodel.dtypes import WeightDtype
-from costmodel.gpu import GIB
+from costmodel.specs.attention import Gqa, Linear
+from costmodel.specs.dtypes import WeightDtype
+from costmodel.specs.gpu import GIB
 from costmodel.system import System
 from costmodel.work import ffn_tp, uses_all_to_all
 

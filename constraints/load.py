@@ -6,8 +6,8 @@ import numpy as np
 
 from constraints.check import Check, at_most, forbid
 from costmodel.candidates import Array, Candidates
-from costmodel.estimates import Estimates
-from costmodel.gpu import GIB
+from costmodel.serving.estimates import Estimates
+from costmodel.specs.gpu import GIB
 from costmodel.system import System
 from costmodel.work import uses_all_to_all
 

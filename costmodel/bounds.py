@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from costmodel import routing
 from costmodel.candidates import Array
-from costmodel.dtypes import WEIGHT_BYTES, WIRE_BYTES, MathDtype, WeightDtype
-from costmodel.gpu import Gpu
-from costmodel.model import Model
-from costmodel.pricing import Op
+from costmodel.kernel_time import Op
 from costmodel.schedule import Pass
+from costmodel.specs.dtypes import WEIGHT_BYTES, WIRE_BYTES, MathDtype, WeightDtype
+from costmodel.specs.gpu import Gpu
+from costmodel.specs.model import Model
 
 BARE_BYTES: dict[MathDtype, float] = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5}  # an activation without its scales
 

@@ -1,11 +1,11 @@
-"""Instances to score: one array per knob."""
+"""Instances to score: one array per field."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from costmodel.workload import Workload
+from costmodel.specs.workload import Workload
 
 Array = Any  # a numpy array over [candidate], or one number for all of them
 

@@ -5,12 +5,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from costmodel.engine import Engine
+from costmodel.calibration.profile import Profile
 from costmodel.errors import unknown
-from costmodel.gpu import Gpu
-from costmodel.kernels import Kernels
-from costmodel.model import Model
-from costmodel.profile import Profile
+from costmodel.specs.engine import Engine
+from costmodel.specs.gpu import Gpu
+from costmodel.specs.kernels import Kernels
+from costmodel.specs.model import Model
 
 PRESETS = Path(__file__).parent / "presets"
 

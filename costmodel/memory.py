@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.attention_ops import projections
 from costmodel.candidates import Array, Candidates
-from costmodel.dtypes import WEIGHT_BYTES
-from costmodel.gpu import GIB
+from costmodel.operators.attention import projections
+from costmodel.specs.dtypes import WEIGHT_BYTES
+from costmodel.specs.gpu import GIB
 from costmodel.system import System
 from costmodel.work import ffn_tp, uses_all_to_all
 

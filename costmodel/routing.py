@@ -6,7 +6,7 @@ from math import comb
 import numpy as np
 
 from costmodel.candidates import Array
-from costmodel.model import Model
+from costmodel.specs.model import Model
 
 
 def expected_max(count: Array) -> Array:

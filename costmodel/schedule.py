@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.attention import Compressed
 from costmodel.candidates import Array
-from costmodel.layer import operators
-from costmodel.pricing import Op, Stage
+from costmodel.kernel_time import Op, Stage
+from costmodel.operators.layer import operators
+from costmodel.specs.attention import Compressed
 from costmodel.work import Work
 
 
@@ -83,8 +83,8 @@ class Pass:
 
     @property
     def leak(self) -> Array:
-        knobs = self.work.system.knobs
-        return knobs.prefill_leak if self.work.prefill else knobs.decode_leak
+        parameters = self.work.system.parameters
+        return parameters.prefill_leak if self.work.prefill else parameters.decode_leak
 
     @cached_property
     def moe_layer_s(self) -> Array:
@@ -126,11 +126,13 @@ class Pass:
 
     @cached_property
     def time_s(self) -> Array:
-        w, c, knobs = self.work, self.work.c, self.work.system.knobs
-        host_s = knobs.step_overhead + knobs.request_overhead * w.requests * c.microbatches
-        host_s = host_s + knobs.rank_sync * (c.attention_tp < c.gpus) + knobs.draft_overhead * self.draft_passes
+        w, c, parameters = self.work, self.work.c, self.work.system.parameters
+        host_s = parameters.step_overhead + parameters.request_overhead * w.requests * c.microbatches
+        host_s = (
+            host_s + parameters.rank_sync * (c.attention_tp < c.gpus) + parameters.draft_overhead * self.draft_passes
+        )
         if w.prefill:  # no CUDA graph, so a short pass waits for the CPU's launches
-            return host_s + np.hypot(self.gpu_s, knobs.eager_launch * self.moe_layers * c.microbatches)
+            return host_s + np.hypot(self.gpu_s, parameters.eager_launch * self.moe_layers * c.microbatches)
         return host_s + self.gpu_s
 
     def causes(self) -> dict[str, Array]:

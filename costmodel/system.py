@@ -8,13 +8,14 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from costmodel import catalog
-from costmodel.dtypes import KvDtype, MathDtype, WeightDtype
-from costmodel.engine import Engine, Phase
-from costmodel.gpu import Gpu
-from costmodel.kernels import Kernels
-from costmodel.knobs import Knobs, tune
-from costmodel.model import Model, Precision
-from costmodel.profile import Profile
+from costmodel.calibration.parameters import Parameters, parameters_for
+from costmodel.calibration.profile import Profile
+from costmodel.roles import ROLES, Phase, Role
+from costmodel.specs.dtypes import KvDtype, MathDtype, WeightDtype
+from costmodel.specs.engine import Engine
+from costmodel.specs.gpu import Gpu
+from costmodel.specs.kernels import Kernels
+from costmodel.specs.model import Model, Precision
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,14 @@ class System:
     expert_dtype: WeightDtype | None = None  # None: the model's
     kv_dtype: KvDtype = "bf16"
     combine_dtype: Literal["bf16", "fp8"] = "bf16"
-    trial_knobs: Knobs | None = None  # a fit's values, in place of the profile's
+    trial_parameters: Parameters | None = None  # a fit's values, in place of the profile's
 
     def replace(self, **changes: Any) -> Self:
         return replace(self, **changes)
+
+    @property
+    def role(self) -> Role:
+        return ROLES[self.phase]
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -73,12 +78,14 @@ class System:
         return frozenset(tag for tags in self.traits.values() for tag in tags)
 
     @cached_property
-    def knobs(self) -> Knobs:
-        return self.trial_knobs or tune(self.profile.coefficients, self.tags)
+    def parameters(self) -> Parameters:
+        return self.trial_parameters or parameters_for(self.profile.coefficients, self.tags)
 
     def accept_length(self, drafts: Any, acceptance: Sequence[float] = ()) -> Any:
         """Mean tokens that a step yields. A draft counts only if all before it did; the last chance given repeats."""
-        chances = acceptance or self.model.acceptance or (self.knobs.first_acceptance, self.knobs.later_acceptance)
+        chances = (
+            acceptance or self.model.acceptance or (self.parameters.first_acceptance, self.parameters.later_acceptance)
+        )
         length, survival = 1.0 + 0 * drafts, 1.0
         for position in range(int(np.max(drafts, initial=0))):
             survival = survival * np.minimum(1.0, chances[min(position, len(chances) - 1)])

@@ -80,7 +80,7 @@ class Work:
     def imbalance(self) -> Array:
         c, skewed = self.c, np.logical_not(self.c.balanced)
         packing = 1 + (c.packing - 1) * skewed
-        return routing.imbalance(packing, self.system.knobs.drift * skewed, self.slots, self.mean_rows, self.peak)
+        return routing.imbalance(packing, self.system.parameters.drift * skewed, self.slots, self.mean_rows, self.peak)
 
     @cached_property
     def rows(self) -> Array:
@@ -92,5 +92,5 @@ class Work:
     @cached_property
     def touched(self) -> Array:
         """Experts whose weights the busiest GPU reads."""
-        skew = self.system.knobs.skew * np.logical_not(self.c.balanced)
+        skew = self.system.parameters.skew * np.logical_not(self.c.balanced)
         return routing.busiest_touched(self.slots, routing.touched_share(self.mean_rows / self.slots, skew), self.peak)

@@ -13,11 +13,12 @@ from moeplan.version import __version__
 
 if TYPE_CHECKING:
     from costmodel.errors import Infeasible, InputError, InputWarning
-    from moeplan.estimating import estimate
-    from moeplan.optimizing import optimize
-    from moeplan.placing import Placement, place
-    from moeplan.plan import Plan, load_plan
-    from moeplan.problem import Problem
+    from moeplan.api.estimate import estimate
+    from moeplan.api.optimize import optimize
+    from moeplan.api.place import place
+    from moeplan.api.plan import Plan, load_plan
+    from moeplan.documents.placement import Placement
+    from moeplan.documents.problem import Problem
 
 __all__ = [
     "Infeasible",
@@ -35,11 +36,12 @@ __all__ = [
 
 _HOMES = {
     "costmodel.errors": ("Infeasible", "InputError", "InputWarning"),
-    "moeplan.estimating": ("estimate",),
-    "moeplan.optimizing": ("optimize",),
-    "moeplan.placing": ("Placement", "place"),
-    "moeplan.plan": ("Plan", "load_plan"),
-    "moeplan.problem": ("Problem",),
+    "moeplan.api.estimate": ("estimate",),
+    "moeplan.api.optimize": ("optimize",),
+    "moeplan.api.place": ("place",),
+    "moeplan.documents.placement": ("Placement",),
+    "moeplan.api.plan": ("Plan", "load_plan"),
+    "moeplan.documents.problem": ("Problem",),
 }
 
 guard_imports()

@@ -12,9 +12,9 @@ import numpy as np
 
 from costmodel.candidates import Array
 from costmodel.errors import Infeasible
-from optimizer.counting import count, fluid_tok_s
-from optimizer.fleet import Fleet
-from optimizer.packings import Effort
+from optimizer.fleet.counts import count, fluid_tok_s
+from optimizer.fleet.fleet import Fleet
+from optimizer.placer import Effort
 from optimizer.sweep import Kind, Sweep
 from optimizer.task import Budget, Task
 

@@ -7,8 +7,8 @@ import numpy as np
 from constraints.check import failures, passing
 from constraints.layout import layout_checks
 from costmodel.candidates import Array, Candidates
-from costmodel.engine import Phase
 from costmodel.errors import Infeasible
+from costmodel.roles import Phase
 from costmodel.system import System
 from costmodel.work import uses_all_to_all
 from optimizer.task import Pins, Task

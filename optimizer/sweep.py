@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from costmodel.candidates import Array, Candidates
-from costmodel.engine import Phase
-from optimizer.loading import Loader
-from optimizer.packings import Effort, topologies
+from costmodel.roles import Phase
+from optimizer.max_batch import Loader
 from optimizer.placement import Topology
+from optimizer.placer import Effort, topologies
 from optimizer.space import layouts
 from optimizer.task import Task
 
@@ -20,12 +20,12 @@ UNITS_PER_TOK_S = 100  # fleets are counted in integers, so that ties are exact
 class Sweep:
     def __init__(self, task: Task, phase: Phase) -> None:
         self.task, self.phase, self.system = task, phase, task.systems[phase]
-        self.packings, self.pins = task.packings[phase], task.pins.get(phase, {})
+        self.placer, self.pins = task.placers[phase], task.pins.get(phase, {})
         self.loader = Loader(self.system, ("tokens_per_gpu" if phase == "prefill" else "batch_per_gpu") in self.pins)
         self.layouts = layouts(task, phase)
         self.topologies, self.topology_of = topologies(self.system, self.layouts)
         self.effort = np.full(len(self.topologies), Effort.BOUND)
-        self.packing = np.array([self.packings.imbalance(topology, Effort.BOUND) for topology in self.topologies])
+        self.packing = np.array([self.placer.imbalance(topology, Effort.BOUND) for topology in self.topologies])
         self.steps, self.tok_s_per_gpu = self.loader.heaviest(self.placed(slice(None)), task.slo)
 
     def placed(self, rows: Array) -> Candidates:
@@ -38,7 +38,7 @@ class Sweep:
     def place(self, rows: Iterable[int], effort: Effort) -> None:
         """Make the placements that these layouts need."""
         needed = {self.topology_of[row] for row in rows if not self.known(row, effort)}
-        self.learn({t: self.packings.imbalance(self.topologies[t], effort) for t in needed}, effort)
+        self.learn({t: self.placer.imbalance(self.topologies[t], effort) for t in needed}, effort)
 
     def learn(self, imbalances: dict[int, float], effort: Effort) -> None:
         """Take the imbalance of some topologies' placements, and load the layouts that use them anew."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from constraints.load import Slo
-from costmodel.engine import Phase
+from costmodel.roles import Phase
+from costmodel.specs.workload import Workload
 from costmodel.system import System
-from costmodel.workload import Workload
-from optimizer.packings import Packings
+from optimizer.placer import Placer
 
 Pins = Mapping[str, tuple[float, ...]]  # the values that some fields of one phase's pools may take
 
@@ -32,7 +32,7 @@ class Budget:
 @dataclass(frozen=True)
 class Task:
     systems: Mapping[Phase, System]  # of the phases that may be used
-    packings: Mapping[Phase, Packings]
+    placers: Mapping[Phase, Placer]
     workload: Workload
     slo: Slo
     pins: Mapping[Phase, Pins] = field(default_factory=dict)

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from costmodel.candidates import Array
-from optimizer.counting import count
-from optimizer.fleet import Fleet
-from optimizer.packings import Effort
+from optimizer.fleet.counts import count
+from optimizer.fleet.fleet import Fleet
+from optimizer.placer import Effort
 from optimizer.progress import Progress
 from optimizer.search import Arrangement, best_fleet, place, unplaced
 from optimizer.sweep import Kind, Sweep

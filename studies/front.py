@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from constraints.load import Slo
-from costmodel.uncertainty import interval
-from optimizer.fleet import Fleet, Group
-from optimizer.loading import chunks
-from optimizer.packings import Effort
-from optimizer.reach import quickest
+from costmodel.calibration.uncertainty import interval
+from optimizer.diagnosis import quickest
+from optimizer.fleet.fleet import Fleet, Group
+from optimizer.max_batch import chunks
+from optimizer.placer import Effort
 from optimizer.search import Arrangement, Part, best_of, place
 from optimizer.sweep import Kind
 from optimizer.task import Budget

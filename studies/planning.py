@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from costmodel.errors import Infeasible
-from optimizer.fleet import Fleet
-from optimizer.packings import Effort
+from optimizer.diagnosis import diagnose
+from optimizer.fleet.fleet import Fleet
+from optimizer.placer import Effort
 from optimizer.progress import Progress
-from optimizer.reach import diagnose
 from optimizer.search import Arrangement, Mode, arrangements, best_fleet, mode_of, settle
 from optimizer.storage import open_study
 from optimizer.task import Budget, Task

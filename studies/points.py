@@ -8,18 +8,19 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
+from costmodel.calibration.profile import Profile
 from costmodel.candidates import Array, Candidates
-from costmodel.dtypes import KvDtype, WeightDtype
-from costmodel.engine import Engine, Phase
-from costmodel.gpu import Gpu
 from costmodel.limits import MAX_EXPERTS, MAX_INSTANCE_GPUS, MAX_TOKENS
-from costmodel.model import Model
-from costmodel.profile import Profile
-from costmodel.spec import Spec
+from costmodel.roles import Phase
+from costmodel.specs.base import Spec
+from costmodel.specs.dtypes import KvDtype, WeightDtype
+from costmodel.specs.engine import Engine
+from costmodel.specs.gpu import Gpu
+from costmodel.specs.model import Model
+from costmodel.specs.workload import DEFAULT_WORKLOAD, Workload
 from costmodel.system import System
 from costmodel.work import uses_all_to_all
-from costmodel.workload import DEFAULT_WORKLOAD, Workload
-from optimizer.packings import Effort, Packings, topologies
+from optimizer.placer import Effort, Placer, topologies
 from optimizer.space import usually_node_limited
 
 Gpus = Annotated[int, Field(gt=0, le=MAX_INSTANCE_GPUS)]
@@ -102,7 +103,7 @@ class Point(Spec):
             self.attention_tp,
         )
 
-    def knobs(self) -> dict[str, float]:
+    def candidate_fields(self) -> dict[str, float]:
         """The fields of Candidates; NaN where the usual value depends on the system."""
         input_len = self.input_len or DEFAULT_WORKLOAD.input_len
         cached = (self.context or 0.0) if self.phase == "prefill" else 0.0
@@ -138,7 +139,7 @@ class Batch:
     rows: Array  # their places among all the points
 
     def candidates(self, system: System) -> Candidates:
-        """Under `system`, which may carry a fit's trial knobs."""
+        """Under `system`, which may carry a fit's trial parameters."""
         c = self.given
         return c.replace(accept_length=_or(c.accept_length, system.accept_length(c.draft_tokens)))
 
@@ -147,17 +148,17 @@ def batches(points: Sequence[Point], profile: Profile) -> list[Batch]:
     rows = defaultdict(list)
     for row, p in enumerate(points):
         rows[p.model, p.gpu, p.engine.name, p.phase, p.expert_dtype, p.kv_dtype, p.combine_dtype].append(row)
-    packings: dict[tuple[Model, str], Packings] = {}
+    placers: dict[tuple[Model, str], Placer] = {}
     result = []
     for members in rows.values():
         p = points[members[0]]
         system = _system(p, profile)
-        knobs = [points[row].knobs() for row in members]
-        c = _usual(system, Candidates(**{name: np.array([k[name] for k in knobs], float) for name in knobs[0]}))
-        if (p.model, p.engine.name) not in packings:
-            packings[p.model, p.engine.name] = Packings.synthetic(system)
+        fields = [points[row].candidate_fields() for row in members]
+        c = _usual(system, Candidates(**{name: np.array([own[name] for own in fields], float) for name in fields[0]}))
+        if (p.model, p.engine.name) not in placers:
+            placers[p.model, p.engine.name] = Placer.synthetic(system)
         distinct, index = topologies(system, c)
-        packing = np.array([packings[p.model, p.engine.name].imbalance(t, Effort.QUICK) for t in distinct])[index]
+        packing = np.array([placers[p.model, p.engine.name].imbalance(t, Effort.QUICK) for t in distinct])[index]
         result.append(Batch(system, c.replace(packing=packing), np.array(members)))
     return result
 

@@ -9,11 +9,11 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from constraints.load import Slo
 from costmodel.candidates import Candidates
-from costmodel.engine import Phase
-from costmodel.gpu import GIB
-from costmodel.spec import Spec
-from costmodel.workload import Workload
-from optimizer.fleet import Fleet
+from costmodel.roles import ROLES, Phase, Role
+from costmodel.specs.base import Spec
+from costmodel.specs.gpu import GIB
+from costmodel.specs.workload import Workload
+from optimizer.fleet.fleet import Fleet
 from optimizer.sweep import Kind
 
 Cause = Literal["compute", "memory_bandwidth", "communication", "overhead"]
@@ -47,6 +47,10 @@ class Pool(Spec):
     memory_limit_gib: float
     bottleneck: Cause
     batch_limited_by: str
+
+    @property
+    def role(self) -> Role:
+        return ROLES[self.phase]
 
     def candidate(self, workload: Workload) -> Candidates:
         """This instance for the cost model, as an array of one."""

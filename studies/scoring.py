@@ -7,11 +7,11 @@ import numpy as np
 from constraints.check import failures
 from constraints.layout import layout_checks
 from constraints.load import Slo, load_checks
-from costmodel.estimates import Estimates, estimate
-from costmodel.gpu import GIB
-from costmodel.profile import Profile
-from costmodel.spec import Spec
-from costmodel.uncertainty import interval
+from costmodel.calibration.profile import Profile
+from costmodel.calibration.uncertainty import interval
+from costmodel.serving.estimates import Estimates, estimate
+from costmodel.specs.base import Spec
+from costmodel.specs.gpu import GIB
 from studies.points import Batch, Point, batches
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from costmodel.errors import Infeasible
 from costmodel.limits import MAX_GPUS
-from optimizer.counting import fluid_tok_s
-from optimizer.fleet import Fleet
-from optimizer.packings import Effort
-from optimizer.reach import diagnose, smallest_budget
+from optimizer.diagnosis import diagnose, smallest_budget
+from optimizer.fleet.counts import fluid_tok_s
+from optimizer.fleet.fleet import Fleet
+from optimizer.placer import Effort
 from optimizer.search import Arrangement, arrangements, settle
 from optimizer.task import Budget, Task
 from studies.planning import Method, Outcome, choose

@@ -37,12 +37,12 @@ def command(
       moeplan calibrate measured.csv
       moeplan calibrate bench.jsonl --model deepseek-v3 --gpu h200 --phase aggregated --gpus 8 --attention-tp 8 --ep 1
     """
-    from moeplan.files.documents import json_by_rows
+    from moeplan.api.measurements import read_measurements
+    from moeplan.documents.profile import resolve_profile
+    from moeplan.documents.versions import json_by_rows
     from moeplan.files.output import write_files
-    from moeplan.files.profiles import resolve_profile
-    from moeplan.measurements import read_measurements
-    from studies import calibration as fitting
-    from studies.validation import with_profile
+    from studies.calibration import profiles as fitting
+    from studies.calibration.validation import with_profile
 
     if from_scratch and calibration:
         raise InputError("--from-scratch starts from no profile. Drop it, or --calibration.")

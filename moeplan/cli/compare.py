@@ -24,12 +24,12 @@ def command(config: str | None, price: str | None, out: Path, as_json: bool, **f
     Example:
       moeplan compare --slo 20tps --gpus 144 --gpu h100,h200,gb200 --price h100=2,h200=2.5,gb200=5
     """
-    from moeplan.comparing import compare
-    from moeplan.files.documents import json_by_rows
+    from moeplan.api.compare import compare
+    from moeplan.documents.problem_file import merged_options
+    from moeplan.documents.versions import json_by_rows
+    from moeplan.documents.wording import fleet_text
     from moeplan.files.output import write_files
-    from moeplan.files.problems import merged_options
     from moeplan.report import comparison_report
-    from moeplan.wording import fleet_text
 
     with progress_bar("plans") as progress:
         plans, infeasible, ranked_by = compare(merged_options(config, flags), price, progress)

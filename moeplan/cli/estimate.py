@@ -37,7 +37,7 @@ def command(points: Path | None, calibration: str | None, as_json: bool, **optio
 
 
 def _many(points: Path, given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
-    from moeplan.estimating import point_rows, scored_rows
+    from moeplan.api.estimate import point_rows, scored_rows
 
     rows = scored_rows(point_rows(points, given, measured=False), calibration)
     failed = [row for row in rows if "error" in row]
@@ -66,7 +66,7 @@ def _interval(row: dict[str, Any]) -> str:
 
 
 def _one(given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
-    from moeplan.estimating import detailed
+    from moeplan.api.estimate import detailed
 
     result = detailed(given, calibration)
     if as_json:

@@ -25,10 +25,10 @@ def command(plan: Path, engine_version: str | None, model_path: str | None, out:
       moeplan export moeplan-out/plan.json
       moeplan export moeplan-out --engine-version 0.5.20 --model-path /models/DeepSeek-V3
     """
-    from moeplan.launch.exporting import FOLDER, launch_files
+    from moeplan.api.export import FOLDER, launch_files
+    from moeplan.api.plan import load_plan
+    from moeplan.documents.wording import pool_text
     from moeplan.launch.readme import experts_text
-    from moeplan.plan import load_plan
-    from moeplan.wording import pool_text
 
     export = launch_files(load_plan(plan), engine_version, model_path)
     export.save(out)

@@ -29,10 +29,10 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
       moeplan optimize --slo 25ms --ttft 2s --nodes 18 --gpu gb200 --loads recorded.pt
       moeplan optimize --slo 20tps --demand 500 --headroom 0.2 --price 2
     """
+    from moeplan.api.optimize import optimize
     from moeplan.cli.summary import summary
-    from moeplan.files.problems import merged_options
-    from moeplan.optimizing import optimize
-    from moeplan.problem import Problem
+    from moeplan.documents.problem import Problem
+    from moeplan.documents.problem_file import merged_options
 
     problem = Problem(**merged_options(config, flags))
     with progress_bar("trials") as progress:

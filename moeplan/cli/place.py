@@ -11,9 +11,9 @@ from costmodel.errors import InputError
 from moeplan.cli.common import json_option, out_option, progress_bar, seed_option, table, warn
 
 if TYPE_CHECKING:
-    from moeplan.files.loads import Loads
-    from moeplan.files.placements import Running
-    from moeplan.placing import Placement
+    from moeplan.documents.engine_placements import Running
+    from moeplan.documents.placement import Placement
+    from moeplan.files.counts import Loads
 
 _FORMATS = ["sglang", "trtllm", "vllm-ascend", "vllm-ascend-legacy"]
 _BY_DECODER_LAYER = ["sglang", "trtllm"]
@@ -66,11 +66,11 @@ def command(
       moeplan place recorded.pt --gpus 32 --redundant 32 --nodes 4 --groups 8 --format sglang
       moeplan place today.pt --from moeplan-out/placement.json --max-moves 8 --model deepseek-v3
     """
+    from moeplan.api.place import place
+    from moeplan.documents.engine_placements import engine_placement, read_running
     from moeplan.files.loads import read_loads
     from moeplan.files.models import resolve_model
     from moeplan.files.output import write_files
-    from moeplan.files.placements import engine_placement, read_running
-    from moeplan.placing import place
 
     loads = read_loads(files, None if model is None else resolve_model(model))
     options = {name: value for name, value in options.items() if value is not None}

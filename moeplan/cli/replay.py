@@ -11,8 +11,8 @@ import click
 from moeplan.cli.common import json_option, out_option, seed_option, table
 
 if TYPE_CHECKING:
-    from moeplan.plan import Plan
-    from moeplan.replaying import Replay
+    from moeplan.api.plan import Plan
+    from moeplan.api.replay import Replay
 
 
 @click.command("replay")
@@ -46,9 +46,9 @@ def command(path: Path, out: Path, as_json: bool, **options: Any) -> None:
       moeplan replay moeplan-out --rate 120 --requests 50000 --ttft 3s
       moeplan replay moeplan-out --trace conversation.jsonl --no-search
     """
+    from moeplan.api.plan import load_plan
+    from moeplan.api.replay import replay
     from moeplan.files.output import write_files
-    from moeplan.plan import load_plan
-    from moeplan.replaying import replay
 
     plan = load_plan(path)
     result = replay(plan, **options)
@@ -58,9 +58,9 @@ def command(path: Path, out: Path, as_json: bool, **options: Any) -> None:
 
 
 def _summary(plan: Plan, r: Replay) -> str:
+    from moeplan.api.replay import ATTAIN
     from moeplan.cli.summary import WIDTH
-    from moeplan.replaying import ATTAIN
-    from moeplan.wording import fleet_text
+    from moeplan.documents.wording import fleet_text
 
     figures = (
         f"{fleet_text(plan.pools)}\n"

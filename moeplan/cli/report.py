@@ -20,8 +20,8 @@ def command(plan: Path, out: Path | None, as_json: bool) -> None:
     Example:
       moeplan report moeplan-out/plan.json
     """
+    from moeplan.api.plan import load_plan
     from moeplan.files.output import write_files
-    from moeplan.plan import load_plan
     from moeplan.report import plan_report
 
     out = out or (plan if plan.is_dir() else plan.parent)

@@ -3,9 +3,9 @@
 import math
 import textwrap
 
+from moeplan.api.plan import Plan
 from moeplan.cli.common import table
-from moeplan.plan import Plan
-from moeplan.wording import fleet_text, headline, remarks
+from moeplan.documents.wording import fleet_text, headline, remarks
 from studies.pools import FrontPoint, PlannedPool
 
 WIDTH = 110

@@ -41,12 +41,12 @@ def command(
     Example:
       moeplan validate measured.csv
     """
+    from moeplan.api.measurements import read_measurements
+    from moeplan.documents.profile import resolve_profile
     from moeplan.files.output import write_files
-    from moeplan.files.profiles import resolve_profile
     from moeplan.files.tables import csv_text
-    from moeplan.measurements import read_measurements
     from moeplan.report import validation_report
-    from studies import validation
+    from studies.calibration import validation
 
     if leave_out and calibration:
         raise InputError("--leave-out refits from scratch, so it has no use for --calibration. Drop one of them.")

@@ -1,1 +1,1 @@
-"""Reading and writing users' files."""
+"""Reads the files that users bring from other programs, and writes output safely."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from costmodel.errors import InputError
-from costmodel.model import Model
+from costmodel.specs.model import Model
 from moeplan.files.counts import Loads, as_counts, check_shape, check_size, moe_loads
 from moeplan.files.tables import read_grid
 from moeplan.files.text import fold_keys, read_bytes, read_json, read_text

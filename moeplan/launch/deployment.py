@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from costmodel.errors import InputError
-from costmodel.model import Model
+from costmodel.specs.model import Model
 from costmodel.system import System
-from moeplan import tasks
+from moeplan.documents import tasks
+from moeplan.documents.placement import Placement
+from moeplan.documents.plan import PlanDocument
 from moeplan.launch.service import Instance, Service, can_balance, round_up
-from moeplan.placing import Placement
-from moeplan.plan import Plan
 from studies.pools import PlannedPool, pool_names
 
 CONTEXT_SLACK = 1.05  # for chat templates and draft tokens
@@ -27,12 +27,12 @@ class Process(NamedTuple):
 
 @dataclass(frozen=True)
 class Deployment:
-    plan: Plan
+    plan: PlanDocument
     services: list[Service]
     checkpoint: str | None  # None: the user has to name one
 
     @classmethod
-    def of(cls, plan: Plan, model_path: str | None = None) -> Self:
+    def of(cls, plan: PlanDocument, model_path: str | None = None) -> Self:
         services = list(_services(plan))
         if model_path is None:
             return cls(plan, services, _known_checkpoint(plan, services[0].system))
@@ -78,7 +78,7 @@ class Deployment:
         return [i for service in self.services if phase in (None, service.pool.phase) for i in service.instances]
 
 
-def _services(plan: Plan) -> Iterator[Service]:
+def _services(plan: PlanDocument) -> Iterator[Service]:
     systems = tasks.systems(plan.problem)
     for pool, name in zip(plan.pools, pool_names([pool.phase for pool in plan.pools]), strict=True):
         seats = zip(pool.nodes, pool.first_gpu, strict=True)
@@ -93,7 +93,7 @@ def _services(plan: Plan) -> Iterator[Service]:
         )
 
 
-def _placement(plan: Plan, pool: PlannedPool, system: System) -> Placement | None:
+def _placement(plan: PlanDocument, pool: PlannedPool, system: System) -> Placement | None:
     recorded = plan.problem.loads or (pool.phase == "prefill" and plan.problem.prefill_loads)
     if not (recorded and system.engine.takes_placement and can_balance(system, pool)):
         return None
@@ -106,7 +106,7 @@ def _placement(plan: Plan, pool: PlannedPool, system: System) -> Placement | Non
     return placement
 
 
-def _known_checkpoint(plan: Plan, system: System) -> str | None:
+def _known_checkpoint(plan: PlanDocument, system: System) -> str | None:
     ids, named = system.model.hf_ids, plan.problem.model
     if not ids or system.precision != system.model.precision:
         return None

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from moeplan.documents.wording import headline, pool_text
 from moeplan.launch.launcher import Launcher
 from moeplan.launch.service import ROUTER_PORT, Instance, Service
 from moeplan.launch.shell import one_line
 from moeplan.launch.traffic import Traffic
-from moeplan.wording import headline, pool_text
 
 
 def readme(launcher: Launcher, notes: Sequence[str]) -> str:

@@ -3,12 +3,12 @@
 from importlib.resources import files
 from itertools import groupby
 
+from moeplan.documents.wording import fleet_text, headline
 from moeplan.launch.deployment import Process
 from moeplan.launch.launcher import Launcher, array
 from moeplan.launch.notes import checkpoint_needed
 from moeplan.launch.service import ROUTER_PORT, SERVER_PORT, Service
 from moeplan.launch.shell import beside, comment, word
-from moeplan.wording import fleet_text, headline
 
 
 def scripts(launcher: Launcher) -> dict[str, str]:

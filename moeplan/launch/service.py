@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from costmodel.memory import memory
+from costmodel.specs.workload import Workload
 from costmodel.system import System
-from costmodel.workload import Workload
-from moeplan.placing import Placement
+from moeplan.documents.placement import Placement
 from studies.pools import PlannedPool
 
 # Instances that share a node add their first GPU to each port.

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moeplan.files.placements import engine_placement
+from moeplan.documents.engine_placements import engine_placement
 from moeplan.launch import deepep
 from moeplan.launch.launcher import Launcher
 from moeplan.launch.routers import LISTEN, WORKERS, gateway, worker_urls
 from moeplan.launch.service import BOOTSTRAP_PORT, SERVER_PORT, Service, fraction, round_up
 from moeplan.launch.shell import MODEL, PORT, RANK, Code, Command, Options, beside, word
 from moeplan.launch.traffic import Traffic, sglang_benchmark
-from optimizer.loading import PAGE_TOKENS
+from optimizer.max_batch import PAGE_TOKENS
 
 DEEPEP_MODES = {"prefill": "normal", "decode": "low_latency", "aggregated": "auto"}
 DEFAULT_PREFILL_TOKENS = 16384

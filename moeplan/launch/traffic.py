@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple, Self
 
+from moeplan.documents.plan import PlanDocument
 from moeplan.launch.shell import MODEL, Code, Command, Options
-from moeplan.plan import Plan
 
 ROUNDS, MIN_PROMPTS = 5, 100  # the running batch turns over this often, so that its ramps weigh little
 
@@ -17,7 +17,7 @@ class Traffic(NamedTuple):
     concurrency: int
 
     @classmethod
-    def of(cls, plan: Plan) -> Self:
+    def of(cls, plan: PlanDocument) -> Self:
         workload = plan.workload
         new_len = max(1, round(workload.new_len))
         lifetime_s = (plan.ttft_ms + plan.tpot_ms * workload.output_len) / 1e3

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from costmodel.errors import InputError
-from moeplan.files.placements import engine_placement
+from moeplan.documents.engine_placements import engine_placement
 from moeplan.launch.deployment import Deployment
 from moeplan.launch.launcher import Launcher, address
 from moeplan.launch.routers import vllm_router

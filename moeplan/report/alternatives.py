@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from moeplan.plan import Plan
+from moeplan.documents.plan import PlanDocument
 from moeplan.report.page import note, section, table, tag
-from studies.alternatives import Alternative, Instances
+from studies.explain.alternatives import Alternative, Instances
 
 BAR_PX = 160
 CHOICES = (
@@ -21,7 +21,7 @@ UPGRADES = (
 )
 
 
-def alternatives_section(plan: Plan) -> Markup:
+def alternatives_section(plan: PlanDocument) -> Markup:
     choices, upgrades = plan.explanation.choices, plan.explanation.upgrades
     widest = max([0.1, *(abs(a.tok_s / plan.tok_s - 1) for a in (*choices, *upgrades) if a.tok_s)])
 
@@ -33,7 +33,7 @@ def alternatives_section(plan: Plan) -> Markup:
     return section("Why not otherwise", part("Another choice", choices, CHOICES), part("Hardware", upgrades, UPGRADES))
 
 
-def _row(alternative: Alternative, plan: Plan, widest: float) -> list[str]:
+def _row(alternative: Alternative, plan: PlanDocument, widest: float) -> list[str]:
     if alternative.tok_s is None:
         return [alternative.name, "no fleet meets the limits", "–", "–"]
     change = round(alternative.tok_s / plan.tok_s - 1, 3)

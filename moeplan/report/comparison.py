@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from moeplan.plan import Plan
+from moeplan.documents.plan import PlanDocument
+from moeplan.documents.wording import fleet_text
 from moeplan.report.fronts import fronts_figure
 from moeplan.report.page import bullets, chart, note, page, section, table
-from moeplan.wording import fleet_text
 
 HEADER = (
     *("Rank", "Plan", "tok/s", "80% interval", "tok/s per GPU", "tok/s per user", "TTFT ms", "GPUs used"),
@@ -13,7 +13,7 @@ HEADER = (
 )
 
 
-def comparison_report(plans: Sequence[Plan], labels: Sequence[str]) -> str:
+def comparison_report(plans: Sequence[PlanDocument], labels: Sequence[str]) -> str:
     """The plans are ranked in the order given, best first."""
     named = list(zip(labels, plans, strict=True))
     rows = [[str(rank), name, *_figures(plan)] for rank, (name, plan) in enumerate(named, 1)]
@@ -31,7 +31,7 @@ def comparison_report(plans: Sequence[Plan], labels: Sequence[str]) -> str:
     )
 
 
-def _figures(plan: Plan) -> list[str]:
+def _figures(plan: PlanDocument) -> list[str]:
     cost = plan.cost_per_million_tokens
     return [
         f"{plan.tok_s:,.0f}",
@@ -45,7 +45,7 @@ def _figures(plan: Plan) -> list[str]:
     ]
 
 
-def _assumptions(named: Sequence[tuple[str, Plan]]) -> list[str]:
+def _assumptions(named: Sequence[tuple[str, PlanDocument]]) -> list[str]:
     """Each once, with the plans that it holds for unless that is all of them."""
     holders: dict[str, list[str]] = {}
     for name, plan in named:

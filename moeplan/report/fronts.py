@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from moeplan.plan import Plan
+from moeplan.documents.plan import PlanDocument
+from moeplan.documents.wording import pool_text
 from moeplan.report.figures import (
     BLUE,
     GREY,
@@ -18,13 +19,12 @@ from moeplan.report.figures import (
     label,
     translucent,
 )
-from moeplan.wording import pool_text
 from studies.pools import FrontPoint, Pool
 
 SPEED = "Speed per user (tok/s)"
 
 
-def front_figure(plan: Plan) -> Figure:
+def front_figure(plan: PlanDocument) -> Figure:
     traces = [
         _band(plan, BLUE, 1) | {"name": "80% interval"},
         _line(plan, BLUE, 1) | {"name": "Best fleet at each speed"},
@@ -33,7 +33,7 @@ def front_figure(plan: Plan) -> Figure:
     return _figure(traces, [plan], "Output of the fleet (tok/s)")
 
 
-def fronts_figure(plans: Sequence[Plan], names: Sequence[str]) -> Figure:
+def fronts_figure(plans: Sequence[PlanDocument], names: Sequence[str]) -> Figure:
     """Over each plan's budget, so that fleets of different sizes compare."""
     traces = []
     for index, (plan, name, colour) in enumerate(zip(plans, names, colours(len(plans)), strict=True)):
@@ -59,7 +59,7 @@ def settings(pool: Pool) -> str:
     return ", ".join(text for applies, text in shown if applies)
 
 
-def _figure(traces: list[Trace], plans: Sequence[Plan], y_title: str) -> Figure:
+def _figure(traces: list[Trace], plans: Sequence[PlanDocument], y_title: str) -> Figure:
     slos = sorted({1 / plan.problem.tpot_s for plan in plans})
     tall = {"yref": "paper", "y0": 0, "y1": 1}
     too_slow = {"type": "rect", "x0": 0, "x1": slos[0], "fillcolor": translucent(GREY, 0.1), "line": {"width": 0}}
@@ -75,7 +75,7 @@ def _figure(traces: list[Trace], plans: Sequence[Plan], y_title: str) -> Figure:
     )
 
 
-def _band(plan: Plan, colour: str, gpus: int) -> Trace:
+def _band(plan: PlanDocument, colour: str, gpus: int) -> Trace:
     out, back = plan.points, plan.points[::-1]
     return {
         "x": [p.tok_s_per_user for p in (*out, *back)],
@@ -87,16 +87,16 @@ def _band(plan: Plan, colour: str, gpus: int) -> Trace:
     }
 
 
-def _line(plan: Plan, colour: str, gpus: int, *heading: str) -> Trace:
+def _line(plan: PlanDocument, colour: str, gpus: int, *heading: str) -> Trace:
     look = {"mode": "lines+markers", "line": {"color": colour, "width": 2}, "marker": {"size": 7}, "cliponaxis": False}
     return _points(plan.points, gpus, heading) | look
 
 
-def _star(plan: Plan, colour: str, gpus: int, *heading: str) -> Trace:
+def _star(plan: PlanDocument, colour: str, gpus: int, *heading: str) -> Trace:
     return _points([plan], gpus, heading) | {"mode": "markers", "marker": PLAN_MARKER | {"color": colour}}
 
 
-def _points(points: Sequence[FrontPoint | Plan], gpus: int, heading: Sequence[str]) -> Trace:
+def _points(points: Sequence[FrontPoint | PlanDocument], gpus: int, heading: Sequence[str]) -> Trace:
     texts = [
         label(
             *heading,

@@ -17,11 +17,11 @@ from moeplan.report.figures import (
     label,
     translucent,
 )
-from studies.breakdown import Breakdown
-from studies.explanation import Balance
+from studies.explain.breakdown import Breakdown
+from studies.explain.explanation import Balance
+from studies.explain.regimes import REGIMES, RegimeMap
+from studies.explain.timeline import Lane, Timeline
 from studies.pools import Cause
-from studies.regimes import REGIMES, RegimeMap
-from studies.timeline import Lane, Timeline
 
 CAUSES: dict[Cause, str] = {"compute": BLUE, "memory_bandwidth": GREEN, "communication": ORANGE, "overhead": GREY}
 LANES: dict[Lane, str] = {

@@ -1,14 +1,14 @@
 """The report of one plan, drawn from plan.json alone."""
 
-from moeplan.plan import Plan
+from moeplan.documents.plan import PlanDocument
+from moeplan.documents.wording import fleet_text, headline, remarks
 from moeplan.report.alternatives import alternatives_section
 from moeplan.report.fronts import front_figure
 from moeplan.report.page import bullets, chart, columns, note, page, section, tag, tiles
 from moeplan.report.pools import phase_sections, pools_table
-from moeplan.wording import fleet_text, headline, remarks
 
 
-def plan_report(plan: Plan) -> str:
+def plan_report(plan: PlanDocument) -> str:
     margin = f" by more than {plan.optimality_gap:.2%}" if round(plan.optimality_gap, 4) else ""
     front = chart(
         front_figure(plan),
@@ -31,7 +31,7 @@ def plan_report(plan: Plan) -> str:
     )
 
 
-def _figures(plan: Plan) -> list[tuple[str, str, str]]:
+def _figures(plan: PlanDocument) -> list[tuple[str, str, str]]:
     figures = [
         ("Output, tok/s", f"{plan.tok_s:,.0f}", f"{plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f} (80%)"),
         ("Per GPU, tok/s", f"{plan.tok_s_per_gpu:,.0f}", f"{plan.gpus.used:,} of {plan.gpus.budget:,} GPUs used"),

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 from markupsafe import Markup
 
-from moeplan.plan import Plan
+from moeplan.documents.plan import PlanDocument
+from moeplan.documents.wording import pool_text
 from moeplan.report.figures import duration
 from moeplan.report.fronts import settings
 from moeplan.report.instance import balance_figure, memory_figure, operators_figure, regimes_figure, timeline_figure
 from moeplan.report.page import chart, columns, joined, note, section, table, tag
-from moeplan.wording import pool_text
-from studies.explanation import Balance, PoolExplanation
+from studies.explain.explanation import Balance, PoolExplanation
+from studies.explain.regimes import REGIMES
+from studies.explain.timeline import Timeline
 from studies.pools import Pool
-from studies.regimes import REGIMES
-from studies.timeline import Timeline
 
 LIMITS = {
     "tpot": "speed SLO",
@@ -23,7 +23,7 @@ LIMITS = {
 }
 
 
-def pools_table(plan: Plan) -> Markup:
+def pools_table(plan: PlanDocument) -> Markup:
     rows = [
         {
             "Pool": p.phase,
@@ -46,7 +46,7 @@ def pools_table(plan: Plan) -> Markup:
     return table([list(rows[0]), *(list(row.values()) for row in rows)], words=(0, len(rows[0]) - 1))
 
 
-def phase_sections(plan: Plan) -> Iterator[Markup]:
+def phase_sections(plan: PlanDocument) -> Iterator[Markup]:
     """The pool with the most GPUs is open, and the phase's others fold away."""
     explained = list(zip(plan.pools, plan.explanation.pools, strict=False))
     for phase in dict.fromkeys(pool.phase for pool, _ in explained):

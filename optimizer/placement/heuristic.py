@@ -3,8 +3,8 @@
 import numpy as np
 
 from optimizer.placement.bounds import group_loads
-from optimizer.placement.deal import deal
 from optimizer.placement.dispatch import peaks
+from optimizer.placement.first_packing import first_packing
 from optimizer.placement.layer import TOLERANCE
 from optimizer.placement.pairs import recount
 from optimizer.placement.replicas import apportion, dividing
@@ -46,7 +46,7 @@ def pack(
         counts = recount(load, counts, topology.gpus, recounts, rng)
     elif len(loads) == 1 and not topology.shares_evenly and topology.slots_per_gpu(load.shape[1]) >= 4:
         counts = dividing(load, counts, topology.gpus)
-    slots = deal(load, counts, topology)
+    slots = first_packing(load, counts, topology)
     settled = len(loads) == 1 and slots.shape[1] <= 2 * topology.gpus and topology.shares_evenly
     return slots if settled else swap(loads, slots, topology, swaps, rng)
 

@@ -15,7 +15,7 @@ _HEAT = 3e-4  # in squared mean GPU loads
 PINNED, IN_NODE, ANYWHERE = range(3)
 
 
-def reach(slots: Ints, topology: Topology) -> Ints:
+def movable_range(slots: Ints, topology: Topology) -> Ints:
     """How far each replica may move without changing any share or leaving its group's node: [layer, slot]."""
     if topology.shares_evenly:
         return np.full(slots.shape, IN_NODE if topology.node_limited else ANYWHERE)
@@ -49,7 +49,7 @@ class _Market:
         self.layers = len(slots)
         every_gpu = self.layers * topology.gpus
         self.expert = slots.reshape(every_gpu, -1).T.copy()  # [slot, gpu]
-        self.reach = reach(slots, topology).reshape(every_gpu, -1).T.copy()
+        self.movable_range = movable_range(slots, topology).reshape(every_gpu, -1).T.copy()
         self.size = slot_loads(loads, slots, topology).reshape(len(loads), every_gpu, -1).transpose(0, 2, 1).copy()
         self.load = self.size.sum(axis=1)  # [window, gpu]
 
@@ -96,12 +96,12 @@ class _Market:
         allowed = (self.expert[offered].take(source, axis=1)[:, None] != self.expert.take(target, axis=1)).all(axis=1)
         if topology.node_limited or not topology.shares_evenly:
             same_node = source // topology.gpus_per_node == target // topology.gpus_per_node
-            allowed &= self.reach[offered].take(source, axis=1) >= np.where(same_node, IN_NODE, ANYWHERE)
+            allowed &= self.movable_range[offered].take(source, axis=1) >= np.where(same_node, IN_NODE, ANYWHERE)
         return allowed
 
     def _trade(self, a: Ints, i: Ints, b: Ints, j: Ints) -> None:
         moved = self.size[:, i, a] - self.size[:, j, b]
         self.load[:, a] -= moved
         self.load[:, b] += moved
-        for table in (self.expert, self.reach, self.size):
+        for table in (self.expert, self.movable_range, self.size):
             table[..., i, a], table[..., j, b] = table[..., j, b], table[..., i, a]

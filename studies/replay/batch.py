@@ -8,7 +8,7 @@ import numpy as np
 
 from costmodel.candidates import Array
 from costmodel.memory import CACHE_SLACK
-from costmodel.workload import Trace
+from costmodel.specs.workload import Trace
 from studies.replay.server import Server
 
 

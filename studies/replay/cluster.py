@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 
 from costmodel.candidates import Array
-from costmodel.engine import Phase
+from costmodel.roles import Phase
+from costmodel.specs.workload import Trace, Workload
 from costmodel.system import System
-from costmodel.workload import Trace, Workload
 from studies.pools import Pool
 from studies.replay.batch import Batch
 from studies.replay.decode import decode, prefill_and_decode

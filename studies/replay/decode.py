@@ -5,7 +5,7 @@ from bisect import bisect_right
 import numpy as np
 
 from costmodel.candidates import Array
-from costmodel.workload import Trace
+from costmodel.specs.workload import Trace
 from studies.replay.batch import Batch
 from studies.replay.server import Server
 
@@ -46,7 +46,7 @@ def prefill_and_decode(server: Server, batch: Batch, requests: Trace) -> Array:
                 limit = stop - 1
         wave_s = _wave_s(server, new[start:stop], sum(attended[start:stop]))
         done_s += [batch.now_s + wave_s] * (stop - start)
-        batch.pause(server.system.knobs.interruption * wave_s)
+        batch.pause(server.system.parameters.interruption * wave_s)
         for request in range(start, stop):
             batch.join(request)
     batch.drain()

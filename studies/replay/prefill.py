@@ -5,7 +5,7 @@ import heapq
 import numpy as np
 
 from costmodel.candidates import Array
-from costmodel.workload import Trace
+from costmodel.specs.workload import Trace
 from studies.replay.server import Server
 
 

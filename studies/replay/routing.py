@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from costmodel.candidates import Array
-from costmodel.workload import Trace
+from costmodel.specs.workload import Trace
 from studies.replay.server import Server
 
 

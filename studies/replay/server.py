@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from costmodel.candidates import Array
-from costmodel.communication import kv_transfer_s
-from costmodel.estimates import estimate, prompt_wave
 from costmodel.memory import request_cache_bytes
+from costmodel.operators.collectives import kv_transfer_s
+from costmodel.serving.estimates import estimate, prompt_wave
+from costmodel.specs.workload import Trace, Workload
 from costmodel.system import System
-from costmodel.workload import Trace, Workload
 from studies.pools import Pool
 from studies.replay.tables import DecodeTimes, PrefillTimes
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from costmodel.candidates import Array
-from costmodel.workload import Trace, Workload
+from costmodel.specs.workload import Trace, Workload
 
 
 def subset(trace: Trace, index: Array) -> Trace:

@@ -5,10 +5,10 @@ import numpy as np
 from constraints.load import Slo
 from costmodel import bounds
 from costmodel.candidates import Candidates
-from costmodel.dtypes import MathDtype
-from costmodel.estimates import estimate
 from costmodel.memory import memory
-from optimizer.loading import Loader
+from costmodel.serving.estimates import estimate
+from costmodel.specs.dtypes import MathDtype
+from optimizer.max_batch import Loader
 from studies.reproductions.figures import Analysis, Figure, Section, figure
 from studies.reproductions.instances import v3
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from constraints.load import Slo
 from costmodel import bounds
-from costmodel.dtypes import MathDtype
-from costmodel.engine import Phase
-from costmodel.estimates import Estimates
-from costmodel.pricing import Stage
+from costmodel.kernel_time import Stage
+from costmodel.roles import Phase
 from costmodel.schedule import DECODE_OVERLAP, Pass, slot_s
-from costmodel.workload import DEFAULT_WORKLOAD
-from optimizer.counting import count, fluid_tok_s
-from optimizer.packings import Effort, Packings
+from costmodel.serving.estimates import Estimates
+from costmodel.specs.dtypes import MathDtype
+from costmodel.specs.workload import DEFAULT_WORKLOAD
+from optimizer.fleet.counts import count, fluid_tok_s
+from optimizer.placer import Effort, Placer
 from optimizer.sweep import UNITS_PER_TOK_S, Kind, Sweep
 from optimizer.task import Budget, Pins, Task
 from studies.reproductions.figures import Analysis, Basis, Figure, Section, figure
@@ -196,8 +196,8 @@ def _fleets() -> list[Section]:
 def _kinds() -> list[Kind]:
     """DeepSeek's prefill and decode instance, each at the best load that we find for it."""
     systems = {phase: v3(phase) for phase in PINS}
-    packings = dict.fromkeys(PINS, Packings.synthetic(systems["decode"]))
-    task = Task(systems, packings, DEFAULT_WORKLOAD, Slo(tpot_s=1 / 20), PINS)
+    placers = dict.fromkeys(PINS, Placer.synthetic(systems["decode"]))
+    task = Task(systems, placers, DEFAULT_WORKLOAD, Slo(tpot_s=1 / 20), PINS)
     kinds = []
     for phase in PINS:
         sweep = Sweep(task, phase)

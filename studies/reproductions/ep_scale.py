@@ -4,9 +4,9 @@ import numpy as np
 
 from costmodel import bounds, routing
 from costmodel.candidates import Array, Candidates
-from costmodel.dtypes import MathDtype, WeightDtype
-from costmodel.engine import Phase
+from costmodel.roles import Phase
 from costmodel.schedule import Pass
+from costmodel.specs.dtypes import MathDtype, WeightDtype
 from costmodel.system import System
 from costmodel.work import Work
 from optimizer.placement import Topology, gpu_loads

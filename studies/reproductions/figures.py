@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import computed_field
 
 from costmodel.candidates import Array
-from costmodel.spec import Spec
+from costmodel.specs.base import Spec
 
 Basis = Literal["exact", "accounted", "predicted", "calibrated"]
 

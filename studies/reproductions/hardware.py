@@ -3,10 +3,10 @@
 from collections import defaultdict
 
 from costmodel import bounds
-from costmodel.attention import Gqa
-from costmodel.model import Model
-from costmodel.pricing import Stage
+from costmodel.kernel_time import Stage
 from costmodel.schedule import DECODE_OVERLAP, slot_s
+from costmodel.specs.attention import Gqa
+from costmodel.specs.model import Model
 from studies.reproductions.figures import Analysis, Section, figure
 from studies.reproductions.instances import predict, v3
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from costmodel import catalog
-from costmodel.engine import Phase
-from costmodel.estimates import Estimates, estimate
+from costmodel.roles import Phase
+from costmodel.serving.estimates import Estimates, estimate
 from costmodel.system import System
 from studies.points import Point, batches
 

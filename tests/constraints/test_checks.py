@@ -6,15 +6,15 @@ from constraints.layout import layout_checks
 from constraints.load import Slo, load_checks
 from costmodel import catalog
 from costmodel.candidates import Candidates
-from costmodel.estimates import estimate
+from costmodel.serving.estimates import estimate
+from costmodel.specs.workload import DEFAULT_WORKLOAD
 from costmodel.system import System
-from costmodel.workload import DEFAULT_WORKLOAD
 
 
-def faults(engine="sglang", phase="decode", model="deepseek-v3", slo=None, **knobs):
+def faults(engine="sglang", phase="decode", model="deepseek-v3", slo=None, **parameters):
     system = System(catalog.model(model), catalog.gpu("h200"), catalog.engine(engine), phase, catalog.profile())
-    knobs = {"ep": knobs["gpus"], "batch_per_gpu": 8, "tokens_per_gpu": 4096} | knobs
-    c = Candidates(**{name: np.array([value]) for name, value in knobs.items()}).serving(DEFAULT_WORKLOAD)
+    parameters = {"ep": parameters["gpus"], "batch_per_gpu": 8, "tokens_per_gpu": 4096} | parameters
+    c = Candidates(**{name: np.array([value]) for name, value in parameters.items()}).serving(DEFAULT_WORKLOAD)
     checks = [*layout_checks(system, c), *load_checks(system, c, estimate(system, c), slo or Slo())]
     return [check.explain(0) for check in failures(checks, 1, 0)]
 

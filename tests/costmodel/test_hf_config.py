@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from costmodel import catalog
 from costmodel.errors import InputError
-from costmodel.hf_config import model_from_config
+from costmodel.specs.hf.config import model_from_config
 
 
 def shape(model_type, layers, hidden, heads, vocab, top_k, **rest):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from costmodel import bounds, catalog, pricing, routing
+from costmodel import bounds, catalog, kernel_time, routing
+from costmodel.calibration.profile import Profile
 from costmodel.candidates import Candidates
-from costmodel.dtypes import WEIGHT_BYTES
-from costmodel.estimates import estimate
-from costmodel.profile import Profile
 from costmodel.schedule import DECODE_OVERLAP, PREFILL_OVERLAP, slot_s
+from costmodel.serving.estimates import estimate
+from costmodel.specs.dtypes import WEIGHT_BYTES
 from costmodel.system import System
 
 V3, V41 = catalog.model("deepseek-v3"), catalog.model("deepseek-v4.1-flash")
@@ -88,7 +88,7 @@ def test_gflops_of_the_routed_experts_and_the_layer(phase, c, up, down, total):
     step = v3(phase, c).step
     w, flops = step.work, bounds.layer_flops(step)
     shapes = [(V3.hidden, 2 * V3.expert_width), (V3.expert_width, V3.hidden)]
-    halves = [pricing.gemm(w, "", "experts", w.mean_rows, k, n, "fp8").flops for k, n in shapes]
+    halves = [kernel_time.gemm(w, "", "experts", w.mean_rows, k, n, "fp8").flops for k, n in shapes]
     assert [half / 1e9 for half in halves] == [printed(up), printed(down)]
     assert flops["routed experts"] == approx(sum(halves))
 

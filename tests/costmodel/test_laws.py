@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from costmodel import catalog, routing
+from costmodel.calibration.parameters import Parameters, parameters_for, scaled_parameters
 from costmodel.candidates import Candidates
-from costmodel.dtypes import WEIGHT_BYTES
-from costmodel.estimates import estimate
-from costmodel.knobs import Knobs, reach, tune
+from costmodel.serving.estimates import estimate
+from costmodel.specs.dtypes import WEIGHT_BYTES
+from costmodel.specs.workload import Workload
 from costmodel.system import System
-from costmodel.workload import Workload
 
 
 @st.composite
@@ -67,7 +67,7 @@ def test_a_faster_gpu_never_slows_a_step(system):
 
 @given(systems(), st.sampled_from([1.0, 0.01]))
 def test_no_time_beats_its_physical_bound_however_kind_the_coefficients(system, factor):
-    system = system.replace(trial_knobs=tune({"all": factor}, set()))
+    system = system.replace(trial_parameters=parameters_for({"all": factor}, set()))
     c, gpu, model = mixed(system), system.gpu, system.model
     step = estimate(system, c).step
     ops, work = {op.name: op for op in step.ops}, step.work
@@ -136,8 +136,8 @@ def test_a_draft_counts_only_after_all_before_it():
 
 
 def test_a_coefficient_applies_only_within_its_scope():
-    assert reach("fused_memory@amd+int4", {"amd", "int4", "vllm"}) == ["fused_memory"]
-    assert tune({"latency@amd+int4": 2.0}, {"amd", "fp8"}) == Knobs()
+    assert scaled_parameters("fused_memory@amd+int4", {"amd", "int4", "vllm"}) == ["fused_memory"]
+    assert parameters_for({"latency@amd+int4": 2.0}, {"amd", "fp8"}) == Parameters()
 
 
 def test_the_shipped_coefficients_are_few_and_name_no_model():

@@ -14,8 +14,9 @@ from constraints.check import passing
 from constraints.layout import layout_checks
 from constraints.load import Slo, load_checks
 from costmodel import catalog
-from costmodel.estimates import estimate
-from moeplan import Problem, optimize, tasks
+from costmodel.serving.estimates import estimate
+from moeplan import Problem, optimize
+from moeplan.documents import tasks
 
 SMALL = ("--model", "qwen3-30b-a3b", "--gpu", "h100", "--max-instance-gpus", 8)
 SAMPLES = Path(__file__).parent.parent / "samples"

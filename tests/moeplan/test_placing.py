@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from costmodel.errors import InputError
-from moeplan.placing import place
+from moeplan.api.place import place
 
 LOADS = [[0, 0, 0, 0], [90, 60, 30, 20]]
 

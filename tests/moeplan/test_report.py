@@ -9,8 +9,8 @@ from playwright.sync_api import sync_playwright
 
 from costmodel import catalog
 from moeplan import Problem, load_plan, optimize
+from moeplan.documents.wording import pool_text
 from moeplan.report import comparison_report, plan_report, validation_report
-from moeplan.wording import pool_text
 
 HOSTILE = """</script><img src=x onerror="window.hit=1"><a href='x'>link</a><b>%{x}</b> {0} &amp; $a$"""
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from costmodel import catalog
-from optimizer.counting import count
+from optimizer.fleet.counts import count
 from optimizer.task import Budget
 
 

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from constraints.check import passing
-from moeplan import Problem, optimize, tasks
+from moeplan import Problem, optimize
+from moeplan.documents import tasks
 from optimizer.sweep import Sweep
 from optimizer.task import Budget
 from studies.planning import Method, choose
@@ -22,8 +23,8 @@ SYSTEMS = [
 
 def task_of(**options):
     task = tasks.task(Problem(**{"slo": "20tps", "gpus": 1} | options).resolved(), None)
-    for packings in task.packings.values():
-        packings.loads = packings.loads[:, :8]  # a few layers keep the placements quick
+    for placer in task.placers.values():
+        placer.loads = placer.loads[:, :8]  # a few layers keep the placements quick
     return task
 
 

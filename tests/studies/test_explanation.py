@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from costmodel import catalog
-from costmodel.estimates import estimate
-from moeplan import Problem, optimize, tasks
-from optimizer.packings import Effort
+from costmodel.serving.estimates import estimate
+from moeplan import Problem, optimize
+from moeplan.documents import tasks
+from optimizer.placer import Effort
 from optimizer.search import arrangements, best_fleet, settle
-from studies.alternatives import UPGRADES
-from studies.explanation import Explanation, explain
+from studies.explain.alternatives import UPGRADES
+from studies.explain.explanation import Explanation, explain
 from studies.pools import describe
 
 SMALL = {"model": "qwen3-30b-a3b", "max_instance_gpus": 16}

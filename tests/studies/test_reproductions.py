@@ -7,8 +7,8 @@ import pytest
 from pytest import approx
 
 from costmodel import catalog
-from optimizer.packings import Packings
 from optimizer.placement import Topology
+from optimizer.placer import Placer
 from studies.reproductions import ANALYSES, hardware, reproduce
 from studies.reproductions.instances import predict, preset
 
@@ -120,8 +120,8 @@ def test_imbalance(section):
 
 def test_imbalance_without_a_balancer():
     """Reported as 2.0 to 2.9, for a decode that runs at EP64 to EP128. Our loads are synthetic."""
-    packings = Packings.synthetic(preset("deepseek-v4.1-flash", "gb200", "deepinfer", "decode"))
-    assert [packings.in_order(Topology(ep, 0)).imbalance for ep in (64, 128)] == approx([2.0, 2.9], rel=0.25)
+    placer = Placer.synthetic(preset("deepseek-v4.1-flash", "gb200", "deepinfer", "decode"))
+    assert [placer.in_order(Topology(ep, 0)).imbalance for ep in (64, 128)] == approx([2.0, 2.9], rel=0.25)
 
 
 def test_decode_curves(section):

@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 import numpy as np
 from ortools.sat.python import cp_model
 
-from optimizer.placement.deal import deal
+from optimizer.placement.first_packing import first_packing
 from optimizer.placement.layer import TOLERANCE, Layer
 from optimizer.placement.models.cpsat import FOUND, SCALE, SECONDS_PER_VARIABLE, run, total, units
 from optimizer.placement.replicas import claims
@@ -50,7 +50,7 @@ def heaviest_replicas(layer: Layer, seconds: float) -> float:
             counts[which] += solver.value(variable)
         for _ in range(len(layer.slots) - counts.sum()):  # slots that no window's peak needs
             counts[np.where(counts < topology.gpus, load[0] / counts, -1).argmax()] += 1
-        layer.offer(deal(load, counts[None], topology)[0])
+        layer.offer(first_packing(load, counts[None], topology)[0])
         layer.rule_out(solver.best_objective_bound / SCALE / len(layer.loads), everywhere=True)
     return work
 
@@ -96,7 +96,7 @@ def paired_counts(layer: Layer, seconds: float) -> float:
     solver, status, work = run(model, seconds, add_lp_constraints_lazily=False, **plain)
     if status in FOUND:
         counts = np.array([count for _, count, variable in choices if solver.value(variable)])
-        layer.offer(deal(load[None], counts[None], topology)[0])
+        layer.offer(first_packing(load[None], counts[None], topology)[0])
     elif status == cp_model.INFEASIBLE and complete:  # uneven shares could still do better
         layer.rule_out(target, everywhere=topology.shares_evenly)
     return work

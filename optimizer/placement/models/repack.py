@@ -8,7 +8,7 @@ from ortools.sat.python import cp_model
 
 from optimizer.placement.layer import Layer
 from optimizer.placement.models.cpsat import FOUND, run, total, units
-from optimizer.placement.swaps import ANYWHERE, IN_NODE, PINNED, reach
+from optimizer.placement.swaps import ANYWHERE, IN_NODE, PINNED, movable_range
 from optimizer.placement.topology import Floats
 
 _REPACKED_GPUS, _REPACKED_SLOTS = 4, 4
@@ -58,7 +58,7 @@ def repack(layer: Layer, seconds: float) -> float:
 
 def _moves(layer: Layer, loose: dict[int, list[int]]) -> Iterator[tuple[int, int]]:
     """Each loose slot with each GPU that its replica may end on."""
-    freedom, per_node = reach(layer.slots[None], layer.topology)[0], layer.topology.gpus_per_node
+    freedom, per_node = movable_range(layer.slots[None], layer.topology)[0], layer.topology.gpus_per_node
     for gpu in loose:
         staying = set(layer.slots[np.setdiff1d(np.flatnonzero(layer.gpu_of == gpu), loose[gpu])])
         for home, slots in loose.items():

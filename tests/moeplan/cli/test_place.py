@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from moeplan.cli.place import command
-from moeplan.files.placements import FORMATS
+from moeplan.documents.engine_placements import FORMATS
 
 OUT = Path("moeplan-out")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import moeplan
-from moeplan.launch.exporting import launch_files
+from moeplan.api.export import launch_files
 
 PROGRAMS = ("sglang", "vllm", "trtllm-serve", "srun", "sgl-router", "vllm-router", "python3")
 STAND_IN = """#!/bin/sh

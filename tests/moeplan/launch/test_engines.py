@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 import moeplan
-from costmodel.engine import DeepEp
 from costmodel.memory import memory
-from moeplan import tasks
+from costmodel.specs.engine import DeepEp
+from moeplan.documents import tasks
 from moeplan.launch.deepep import normal_config
 
 

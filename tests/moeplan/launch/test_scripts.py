@@ -5,7 +5,7 @@ import json
 import pytest
 
 from costmodel.errors import InputError
-from moeplan.launch.exporting import launch_files
+from moeplan.api.export import launch_files
 
 HOSTILE = '/models/it\'s "v3" $(touch pwned) `touch pwned` ${HOME} *\\ #é\n; touch pwned\n'
 

@@ -1,8 +1,8 @@
 import pytest
 
 from costmodel import catalog
+from costmodel.specs.workload import Workload
 from costmodel.system import System
-from costmodel.workload import Workload
 from studies.pools import Pool
 from studies.replay.cluster import Cluster
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from costmodel.estimates import estimate
-from costmodel.workload import Trace, Workload
+from costmodel.serving.estimates import estimate
+from costmodel.specs.workload import Trace, Workload
 from studies.replay.batch import steps_needed
 from studies.replay.routing import route
 from studies.replay.traffic import Traffic
@@ -85,7 +85,7 @@ def test_prompts_stall_an_aggregated_batch(cluster, pool):
     fleet = cluster(pool("aggregated"), workload=Workload.fixed(8000, 1000))
     alone = fleet.run(trace((0, 10, 1000, 0)), 0)
     stalled = fleet.run(trace((0, 10, 1000, 0), (alone.rest_s[0] / 2, 8000, 1, 0)), 0)
-    interruption = fleet.stages[0].instances[0].system.knobs.interruption
+    interruption = fleet.stages[0].instances[0].system.parameters.interruption
     assert stalled.rest_s[0] - alone.rest_s[0] == pytest.approx(interruption * stalled.ttft_s[1], rel=0.1)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from constraints.load import Slo
-from costmodel.workload import Trace, Workload
+from costmodel.specs.workload import Trace, Workload
 from studies.replay.steady import Steady
 from studies.replay.traffic import Traffic, mean_rate
 

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from costmodel.schedule import Pass
+from costmodel.specs.workload import Workload
 from costmodel.work import Work
-from costmodel.workload import Workload
 
 WORKLOAD = Workload.fixed(30_000, 1000)
 

@@ -1,0 +1,107 @@
+"""The physical quantities that end-to-end measurements may adjust, and the coefficients that scale them.
+
+A coefficient is a factor with a name such as `fused_memory@int4` or `latency@amd+vllm`: a parameter or a group of
+them, and the tags that a system must all have for it to apply.
+"""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def parameter(prior: float, spread: float, meaning: str) -> Any:
+    """`spread` is how far, in natural logs, a fit may plausibly move it from `prior`."""
+    return field(default=prior, metadata={"spread": spread, "meaning": meaning})
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Those with a prior of 1 multiply a time that kernel measurements give. A fit passes arrays."""
+
+    gemm_latency: Any = parameter(1.0, 0.4, "fixed cost of a GEMM")
+    gemm_compute: Any = parameter(1.0, 0.08, "time of a GEMM's arithmetic")
+    gemm_memory: Any = parameter(1.0, 0.2, "time of a GEMM's reads")
+    expert_traffic: Any = parameter(1.0, 0.3, "time to permute the experts' activations")
+    expert_tile: Any = parameter(32.0, 0.5, "rows that an expert is padded to; some kernels swap operands to pad less")
+    expert_mixing: Any = parameter(
+        0.5, 0.6, "how well uneven experts still hide their reads behind arithmetic; 1 if even"
+    )
+    narrow_width: Any = parameter(
+        30.0, 0.5, "width of an expert's shard at which its weights are read at half the rate"
+    )
+    grouped_latency: Any = parameter(1.0, 0.3, "fixed cost of the experts behind an all-to-all, in DeepGEMM's kernels")
+    grouped_compute: Any = parameter(1.0, 0.1, "time of their arithmetic there")
+    grouped_memory: Any = parameter(1.0, 0.15, "time to read their weights there")
+    fused_latency: Any = parameter(1.0, 0.4, "fixed cost of the experts in a fused kernel, which each engine brings")
+    fused_compute: Any = parameter(1.0, 0.3, "time of their arithmetic there")
+    fused_memory: Any = parameter(1.0, 0.15, "time to read their weights there")
+    attention_latency: Any = parameter(1.0, 0.4, "fixed cost of core attention")
+    prefill_attention_compute: Any = parameter(1.0, 0.2, "time of core attention's arithmetic in prefill")
+    decode_attention_compute: Any = parameter(1.0, 0.1, "the same in decode")
+    attention_memory: Any = parameter(1.0, 0.15, "time to read the KV cache")
+    indexer_time: Any = parameter(1.0, 0.4, "time to score and select sparse entries")
+    recurrent_time: Any = parameter(1.0, 0.5, "time of linear attention's recurrence")
+    small_latency: Any = parameter(2e-6, 0.5, "seconds per norm, RoPE, activation or top-k kernel")
+    small_traffic: Any = parameter(1.0, 0.3, "time of those kernels' reads and writes")
+    exchange_latency: Any = parameter(1.0, 0.12, "fixed cost of a dispatch or combine")
+    exchange_transfer: Any = parameter(1.0, 0.12, "time on the wire of a dispatch or combine")
+    exchange_skew: Any = parameter(0.7, 0.5, "share of the imbalance that also delays a dispatch or combine")
+    reduce_latency: Any = parameter(1.0, 0.4, "fixed cost of an all-reduce")
+    reduce_member: Any = parameter(3e-7, 0.7, "seconds that each further member adds to it")
+    reduce_transfer: Any = parameter(1.0, 0.25, "time on the wire of an all-reduce")
+    reduce_nic: Any = parameter(2.0, 0.6, "time on the NICs of an all-reduce across domains, over its bound")
+    peer_latency: Any = parameter(
+        2e-6, 0.7, "seconds that a dispatch or combine waits for stragglers, per doubling of EP"
+    )
+    shared_exposed: Any = parameter(
+        0.5, 0.6, "share of the shared expert's latency that a second stream leaves exposed"
+    )
+    prefill_leak: Any = parameter(
+        0.2, 0.3, "share of overlapped work that still shows, as transfers contend with compute"
+    )
+    decode_leak: Any = parameter(0.03, 0.4, "the same in decode, whose transfers take no SMs")
+    step_overhead: Any = parameter(4e-4, 0.7, "seconds of scheduling per step")
+    request_overhead: Any = parameter(4e-6, 0.7, "seconds of scheduling and sampling per running request and step")
+    rank_sync: Any = parameter(1e-3, 0.7, "seconds per step to keep attention ranks in step")
+    draft_overhead: Any = parameter(5e-4, 0.9, "seconds of bookkeeping per draft pass")
+    eager_launch: Any = parameter(6e-4, 0.5, "seconds that the CPU needs to launch a prefill layer without a graph")
+    skew: Any = parameter(0.53, 0.5, "variance of the experts' loads over their squared mean")
+    drift: Any = parameter(0.12, 0.4, "relative change of an expert's load since it was placed")
+    first_acceptance: Any = parameter(0.8, 0.08, "chance that the first draft token is accepted")
+    later_acceptance: Any = parameter(0.6, 0.15, "chance for each later one")
+    interruption: Any = parameter(1.0, 0.3, "share of a prefill pass for which running requests stall")
+    prompt_bunching: Any = parameter(
+        0.5, 0.4, "exponent of the attention ranks in the prompts that share a prefill pass"
+    )
+
+
+SPREAD: dict[str, float] = {f.name: f.metadata["spread"] for f in fields(Parameters)}
+MEANING: dict[str, str] = {f.name: f.metadata["meaning"] for f in fields(Parameters)}
+
+GROUPS = {
+    "latency": [name for name in SPREAD if name.endswith("_latency")],
+    "compute": [name for name in SPREAD if name.endswith("_compute")],
+    "memory": [name for name in SPREAD if name.endswith(("_memory", "_traffic"))],
+    "fused": ["fused_latency", "fused_compute", "fused_memory"],
+    "grouped": ["grouped_latency", "grouped_compute", "grouped_memory"],
+    "attention": ["attention_latency", "attention_memory"],
+    "host": ["step_overhead", "request_overhead", "rank_sync", "draft_overhead", "eager_launch"],
+}
+GROUPS["all"] = [
+    *(name for group in ("latency", "compute", "memory", "host") for name in GROUPS[group]),
+    *("indexer_time", "recurrent_time", "exchange_transfer", "reduce_transfer"),
+]
+
+
+def scaled_parameters(coefficient: str, tags: Set[str]) -> list[str]:
+    """The parameters that a coefficient moves on a system with these tags."""
+    target, _, scope = coefficient.partition("@")
+    return GROUPS.get(target, [target]) if not scope or tags >= set(scope.split("+")) else []
+
+
+def parameters_for(coefficients: Mapping[str, float], tags: Set[str]) -> Parameters:
+    values = dict(vars(Parameters()))
+    for coefficient, factor in coefficients.items():
+        for name in scaled_parameters(coefficient, tags):
+            values[name] *= factor
+    return Parameters(**values)

@@ -1,0 +1,143 @@
+"""The operators of each kind of attention. Its projections give both the GEMMs and the weights that a GPU holds."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from costmodel import kernel_time
+from costmodel.candidates import Array
+from costmodel.kernel_time import TILE_ROWS, Op, Stage
+from costmodel.specs.attention import Attention, Compressed, Gqa, Indexer, Linear, Mla
+from costmodel.specs.dtypes import MathDtype, WeightDtype
+from costmodel.system import System
+from costmodel.work import Work
+
+
+class Projection(NamedTuple):
+    """`batch` weights of [k, n] on one GPU."""
+
+    name: str
+    stage: Stage
+    k: Array
+    n: Array
+    dtype: WeightDtype
+    batch: Array = 1
+    expands_cache: bool = False  # also runs over the cached prefix
+
+
+def projections(system: System, a: Attention, tp: Array, prefill: bool) -> list[Projection]:
+    hidden, dtype = system.model.hidden, system.precision.attention
+
+    def before(name: str, k: Array, n: Array, batch: Array = 1) -> Projection:
+        return Projection(name, "qkv", k, n, dtype, batch)
+
+    def output(k: Array) -> Projection:
+        return Projection("output projection", "attention", k, hidden, system.precision.attention_output)
+
+    def index(rank: int, indexer: Indexer | None) -> list[Projection]:
+        return [before("indexer query", rank, indexer.heads * indexer.head_dim)] if indexer else []
+
+    match a:
+        case Gqa():
+            heads = (1 + a.gated) * a.heads / tp + 2 * np.maximum(1, a.kv_heads / tp)
+            return [before("QKV projection", hidden, heads * a.head_dim), output(a.heads / tp * a.head_dim)]
+        case Linear():
+            return [before("input projection", hidden, a.input_width / tp), output(a.value_heads * a.value_dim / tp)]
+        case Compressed():
+            width, ranks = a.heads * a.head_dim / tp, a.o_groups * a.o_rank / tp
+            return [
+                before("down projection", hidden, a.q_rank + a.head_dim + a.compressor_width()),
+                before("query up", a.q_rank, width),
+                *index(a.q_rank, a.indexer),
+                Projection("output groups", "attention", width / (a.o_groups / tp), a.o_rank, dtype, a.o_groups / tp),
+                output(ranks),
+            ]
+        case Mla():
+            heads, keys = a.heads / tp, a.indexer.head_dim + a.indexer.heads if a.indexer else 0
+            if prefill and not a.top_k:  # expanded: fewer FLOPs per pair of tokens
+                kv_up = [before("KV up", a.kv_rank, heads * (a.nope_dim + a.v_dim))._replace(expands_cache=True)]
+            else:  # absorbed: attention runs on the latents themselves
+                kv_up = [
+                    before("absorb keys", a.nope_dim, a.kv_rank, heads),
+                    Projection("absorb values", "attention", a.kv_rank, a.v_dim, dtype, heads),
+                ]
+            return [
+                before("down projection", hidden, (a.q_rank or 0) + a.kv_rank + a.rope_dim + keys),
+                before("query up", a.q_rank or hidden, heads * (a.nope_dim + a.rope_dim)),
+                *index(a.q_rank or hidden, a.indexer),
+                *kv_up,
+                output(heads * a.v_dim),
+            ]
+
+
+def attention_ops(w: Work, a: Attention) -> list[Op]:
+    system = w.system
+    parts = projections(system, a, w.c.attention_tp, w.prefill)
+    gemms = [
+        kernel_time.gemm(w, p.name, p.stage, _expanded(w) if p.expands_cache else w.tokens, p.k, p.n, p.dtype, p.batch)
+        for p in parts
+    ]
+    # Two norms each read and write the activation and every residual stream; RoPE and cache writes pass over Q, K, V.
+    streams = a.streams if isinstance(a, Compressed) else 1
+    elements = 4 * (1 + streams) * system.model.hidden + sum(p.n for p in parts if p.stage == "qkv")
+    small = kernel_time.streaming(w, "norms and RoPE", "qkv", 4 if streams == 1 else 8, 2 * w.tokens * elements)
+    ops = [small, *(op for op in gemms if op.stage == "qkv"), *_core(w, a), *(op for op in gemms if op.stage != "qkv")]
+    return [op._replace(layer_share=a.layers / system.model.layers) for op in ops]
+
+
+def _expanded(w: Work) -> Array:
+    """New tokens, and the cached prefixes behind them."""
+    return w.tokens * (w.c.input_len / w.c.new_len)
+
+
+def _core(w: Work, a: Attention) -> list[Op]:
+    kv, tp = w.system.kv_dtype, w.c.attention_tp
+    math: MathDtype = "bf16" if kv == "bf16" else "fp8"
+    match a:
+        case Linear():
+            return [_recurrence(w, a)]
+        case Gqa():
+            seen = np.minimum(w.context, a.window) if a.window else w.context
+            flops = 4 * w.tokens * seen * a.heads / tp * a.head_dim
+            read = w.requests * a.cache(kv, tp).bytes(w.context)
+            return [kernel_time.core_attention(w, "gqa_prefill" if w.prefill else "gqa_decode", math, flops, read)]
+        case Compressed():
+            entries = w.context / a.ratio if a.ratio else 0.0
+            seen = np.minimum(w.context, a.window) + np.minimum(entries, a.top_k or np.inf)
+            core = _sparse(w, a.heads, seen, 2 * a.head_dim, a.entry_bytes(kv))
+            return [*_index(w, a.indexer, entries, a.key_bytes(kv), "fp4" if a.cache_dtype == "fp4" else "fp8"), core]
+        case Mla() if a.top_k:
+            core = _sparse(w, a.heads, np.minimum(w.context, a.top_k), 2 * a.kv_rank + a.rope_dim, a.entry_bytes(kv))
+            return [*_index(w, a.indexer, w.context, a.key_bytes(kv), "fp8"), core]
+        case Mla():
+            pairs, read = w.tokens * w.context * a.heads / tp, w.requests * w.context * a.entry_bytes(kv)
+            if w.prefill:
+                flops = 2 * pairs * (a.nope_dim + a.rope_dim + a.v_dim)
+                return [kernel_time.core_attention(w, "mla_prefill", math, flops, read)]
+            padding = np.maximum(1, TILE_ROWS * tp / (a.heads * (1 + w.c.draft_tokens)))
+            flops = 2 * pairs * (2 * a.kv_rank + a.rope_dim)
+            return [kernel_time.core_attention(w, "mla_decode", math, flops, read, padding)]
+
+
+def _sparse(w: Work, heads: int, seen: Array, width: int, entry_bytes: float) -> Op:
+    """Each query gathers entries of its own; in prefill its neighbours' picks are still in the L2 cache."""
+    heads = heads / w.c.attention_tp
+    read = (w.requests if w.prefill else w.tokens) * seen * entry_bytes
+    flops = 2 * w.tokens * seen * heads * width
+    return kernel_time.core_attention(w, "sparse_attention", "bf16", flops, read, np.maximum(1, TILE_ROWS / heads))
+
+
+def _index(w: Work, indexer: Indexer | None, entries: Array, key_bytes: float, dtype: MathDtype) -> list[Op]:
+    """Every rank of an attention group scores all keys, writes the FP32 scores, and reads them to pick the best."""
+    if indexer is None:
+        return []
+    flops = 2 * w.tokens * entries * indexer.heads * indexer.head_dim
+    return [kernel_time.indexer(w, dtype, flops, entries * (w.requests * key_bytes + 8 * w.tokens))]
+
+
+def _recurrence(w: Work, a: Linear) -> Op:
+    """Decode reads the state and writes one per token. Prefill does so per chunk of 64, in several passes."""
+    state = a.cache(w.system.kv_dtype, w.c.attention_tp).state
+    states = w.requests + (w.tokens / 32 if w.prefill else w.tokens)
+    moved = states * state + w.tokens * 16 * a.conv_channels / w.c.attention_tp
+    return kernel_time.streaming(w, "recurrence", "attention", 4, moved, w.system.parameters.recurrent_time)

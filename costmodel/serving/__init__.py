@@ -1,0 +1,1 @@
+"""From the time of a pass to an instance's throughput, TPOT and TTFT."""

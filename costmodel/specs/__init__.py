@@ -1,0 +1,1 @@
+"""Descriptions of models, GPUs, engines and traffic, validated once at the edge."""

@@ -1,0 +1,1 @@
+"""Reads a model from its Hugging Face config.json."""

@@ -1,0 +1,63 @@
+"""Traffic: a trace of requests, and the few moments of it that the cost model needs."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveFloat
+
+from costmodel.specs.base import Spec
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Requests by rising arrival time; every field is [request]."""
+
+    arrival_s: NDArray[np.float64]
+    input_len: NDArray[np.int64]
+    output_len: NDArray[np.int64]
+    cached_len: NDArray[np.int64]  # the prefix found in the cache; always less than input_len
+
+    def __len__(self) -> int:
+        return len(self.arrival_s)
+
+
+class Workload(Spec):
+    input_len: PositiveFloat
+    output_len: PositiveFloat
+    cache_hit: float = Field(ge=0, lt=1)  # share of prompt tokens that need no prefill
+    decode_context: PositiveFloat  # cached tokens behind the mean output token
+    prefill_context: PositiveFloat  # tokens that the mean new prompt token attends to
+    longest: PositiveFloat  # input plus output of the longest request
+
+    @property
+    def new_len(self) -> float:
+        return self.input_len * (1 - self.cache_hit)
+
+    @classmethod
+    def fixed(cls, input_len: float, output_len: float, cache_hit: float = 0.0) -> Self:
+        return cls(
+            input_len=input_len,
+            output_len=output_len,
+            cache_hit=cache_hit,
+            decode_context=input_len + output_len / 2,
+            prefill_context=input_len * (1 + cache_hit) / 2,
+            longest=input_len + output_len,
+        )
+
+    @classmethod
+    def of_trace(cls, trace: Trace) -> Self:
+        """Contexts are weighted by tokens: long outputs stay in the batch longer, and long prompts attend to more."""
+        prompt, output, cached = trace.input_len, trace.output_len, trace.cached_len
+        return cls(
+            input_len=float(prompt.mean()),
+            output_len=float(output.mean()),
+            cache_hit=float(cached.sum() / prompt.sum()),
+            decode_context=float(np.average(prompt + output / 2, weights=output)),
+            prefill_context=float(np.average((prompt + cached) / 2, weights=prompt - cached)),
+            longest=float((prompt + output).max()),
+        )
+
+
+DEFAULT_WORKLOAD = Workload.fixed(4383, 1210, 0.563)  # the mean request of DeepSeek's published day

@@ -1,0 +1,133 @@
+"""`optimize`: from a Problem to a Plan."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from constraints.load import Slo
+from costmodel.errors import InputError
+from costmodel.limits import MAX_GPUS
+from costmodel.specs.workload import Trace
+from moeplan.api import notes, replay
+from moeplan.api.plan import Plan
+from moeplan.documents import tasks
+from moeplan.documents.placement import Placement
+from moeplan.documents.plan import Gpus, NodeLoss, Sizing
+from moeplan.documents.problem import Problem
+from moeplan.files.traces import read_trace
+from moeplan.version import __version__
+from optimizer.fleet.fleet import Fleet
+from optimizer.placer import Effort
+from optimizer.progress import Progress
+from optimizer.search import mode_of
+from optimizer.task import Task
+from studies.explain.explanation import explain
+from studies.front import front, point, undominated
+from studies.planning import Method, Outcome, choose
+from studies.pools import PlannedPool, Pool, describe, pool_names, tok_s_without_a_node
+from studies.sizing import binding_slos, size
+
+
+def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
+    """The plan with the most output tokens per second. `progress` is called with the trials done and their limit."""
+    given, problem = problem, problem.resolved()
+    trace = read_trace(problem.trace) if problem.trace else None
+    if (budget := tasks.budget(problem)).total > MAX_GPUS:
+        raise InputError(f"{budget.total:,} GPUs are past the limit of {MAX_GPUS:,}. Give a smaller budget.")
+    task = tasks.task(problem, trace)
+    fingerprint = tasks.fingerprint(problem, task)
+    study = problem.study or f"moeplan-{fingerprint[:12]}"
+    method = Method(problem.search, problem.trials, problem.storage, study, fingerprint, problem.seed, progress)
+
+    outcome, sizing = _size(problem, task, method, trace) if problem.demand else (choose(task, budget, method), None)
+    plan = _plan(problem, task, outcome, sizing, traced=trace is not None)
+    plan._inputs = _input_files(given)
+    return plan
+
+
+def _size(problem: Problem, task: Task, method: Method, trace: Trace | None) -> tuple[Outcome, Sizing]:
+    """The SLO that binds is the one that a smaller fleet missed most in replay, or else one that caps a pool's load."""
+    too_small: list[Fleet] = []
+
+    def attainment(fleet: Fleet, slo: Slo = task.slo) -> float:
+        return replay.attainment(problem, task.replace(slo=slo), fleet, trace)
+
+    def attains(fleet: Fleet) -> bool:
+        if problem.attain and attainment(fleet) < problem.attain:
+            too_small.append(fleet)
+            return False
+        return True
+
+    tok_s = (problem.demand or 0) * (1 + problem.headroom) * task.workload.output_len
+    outcome = size(task, tok_s, problem.prefill_gpu is not None, method, attains)
+    binding = binding_slos(describe([outcome.fleet], [task.slo])[0])
+    if too_small:
+        nearest = max(too_small, key=lambda fleet: fleet.gpus)
+        alone = {"tpot": Slo(tpot_s=task.slo.tpot_s), "ttft": Slo(ttft_s=task.slo.ttft_s)}
+        binding = [min(alone, key=lambda name: attainment(nearest, alone[name]))]
+    return outcome, Sizing(binding_slos=binding, attainment=attainment(outcome.fleet) if problem.attain else None)
+
+
+def _plan(problem: Problem, task: Task, outcome: Outcome, sizing: Sizing | None, traced: bool) -> Plan:
+    fleet, ways, budget = outcome.fleet, outcome.ways, outcome.fleet.budget
+    pools = describe([fleet], [task.slo])[0]
+    chosen, placements = point(fleet, pools), _placements(fleet)
+    planned = [
+        PlannedPool(
+            **dict(pool), placement=name, nodes=[s.nodes for s in seats], first_gpu=[s.first_gpu for s in seats]
+        )
+        for pool, name, seats in zip(pools, placements, fleet.seats, strict=True)
+    ]
+    lost = fleet.tok_s - tok_s_without_a_node(fleet)
+    total = fleet.gpus if problem.demand else budget.total
+    plan = Plan(
+        moeplan_version=__version__,
+        problem=problem.replace(storage=None, study=None),
+        workload=task.workload,
+        mode=mode_of(fleet),
+        gpus=Gpus(budget=total, used=fleet.gpus, idle=total - fleet.gpus),
+        idle_reason=None if problem.demand else notes.idle_reason(task, fleet),
+        **chosen.model_dump(exclude={"pools"}),
+        tpot_ms=max(pool.tpot_ms or 0.0 for pool in pools),
+        ttft_ms=max(pool.ttft_ms or 0.0 for pool in pools),
+        requests_per_s=fleet.tok_s / task.workload.output_len,
+        cost_per_million_tokens=_cost(problem, pools, fleet.tok_s),
+        optimality_gap=outcome.bound_tok_s / fleet.tok_s - 1,
+        trials=outcome.trials,
+        mode_tok_s=outcome.mode_tok_s,
+        node_loss=NodeLoss(tok_s=lost, share=lost / fleet.tok_s),
+        sizing=sizing,
+        assumptions=notes.assumptions(task, pools, traced),
+        extrapolations=notes.extrapolations(task, pools),
+        pools=planned,
+        front=undominated([chosen, *front(ways, budget)]),
+        explanation=explain(task, ways, fleet, pools),
+    )
+    plan._placements = placements
+    return plan
+
+
+def _placements(fleet: Fleet) -> dict[str, Placement]:
+    """One for each pool, by its file's name."""
+    placements, kinds = {}, [kind for kind, _ in fleet.groups]
+    for kind, pool_name in zip(kinds, pool_names([kind.sweep.phase for kind in kinds]), strict=True):
+        sweep, model, topology = kind.sweep, kind.sweep.system.model, kind.topology
+        name = f"placement-{pool_name}.json"
+        loads: Literal["recorded", "synthetic"] = "recorded" if sweep.placer.recorded else "synthetic"
+        packing = sweep.placer.packing(topology, Effort.FINAL)
+        placements[name] = Placement.from_packing(packing, topology, model.moe_layer_ids, loads, model.layers)
+    return placements
+
+
+def _cost(problem: Problem, pools: Sequence[Pool], tok_s: float) -> float | None:
+    """Per million output tokens, for the GPUs in use, at full load."""
+    if problem.price is None:
+        return None
+    prices = {"prefill": problem.prefill_price or problem.price}
+    hourly = sum(pool.instances * pool.gpus * prices.get(pool.phase, problem.price) for pool in pools)
+    return hourly / (tok_s * 3600) * 1e6
+
+
+def _input_files(problem: Problem) -> tuple[Path, ...]:
+    named = (problem.model, problem.gpu, problem.prefill_gpu, problem.calibration, problem.trace)
+    return (*(Path(name) for name in named if isinstance(name, str | Path)), *problem.loads, *problem.prefill_loads)

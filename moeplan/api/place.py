@@ -1,0 +1,145 @@
+"""`place`: from expert loads to a Placement."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from costmodel.errors import InputError
+from costmodel.limits import MAX_EXPERTS
+from costmodel.specs.dtypes import WEIGHT_BYTES
+from costmodel.specs.model import Model
+from moeplan.documents.placement import Move, Placement
+from moeplan.files.counts import Loads, as_counts, moe_loads
+from optimizer.placement import Dispatch, Topology, default_effort, imbalance, rebalance, solve
+from optimizer.placement.topology import Ints
+from optimizer.placement.validity import first_fault
+from optimizer.progress import Progress
+
+MAX_SLOTS = 2 * MAX_EXPERTS  # in one layer
+
+
+def place(
+    loads: ArrayLike | Loads,
+    *,
+    gpus: int,
+    redundant: int | None = None,
+    nodes: int | None = None,
+    groups: int | None = None,
+    dispatch: Dispatch = "even",
+    time_limit: float | None = None,
+    start: Placement | ArrayLike | None = None,
+    max_moves: int | None = None,
+    model: Model | str | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> Placement:
+    """Balance `loads`, which are [layer, expert] or [window, layer, expert], over the GPUs.
+
+    `redundant` defaults to the fewest that divide the slots evenly. `time_limit` is the solver's effort over all
+    layers, in seconds of deterministic work; 0 skips it. From a running placement `start`, [MoE layer, slot], at most
+    `max_moves` slots of each layer change. `model` checks the shape of the loads and sizes the moves.
+    """
+    if isinstance(model, str):
+        from moeplan.files.models import resolve_model
+
+        model = resolve_model(model)
+    if not isinstance(loads, Loads):
+        loads = moe_loads([("loads", as_counts(loads, "loads"))], model)
+    _, layers, experts = loads.counts.shape
+    running = None if start is None else _running_slots(start, loads)
+    if redundant is None and running is not None:
+        redundant = running.shape[1] - experts
+    topology = _topology(experts, gpus, redundant, nodes, groups, dispatch)
+    if time_limit is None:
+        time_limit = default_effort(layers)
+    if not isinstance(time_limit, int | float | np.number) or not 0 <= time_limit < math.inf:
+        raise InputError(f"the time limit is {time_limit!r}. Give a number of seconds, 0 or more.")
+    seed = _whole("seed", seed)
+
+    if running is None:
+        if max_moves is not None:
+            raise InputError("a limit on moves needs the running placement. Give it with --from (start= in Python).")
+        packing = solve(loads.counts, topology, time_limit=time_limit, seed=seed, progress=progress)
+        return Placement.from_packing(packing, topology, loads.layers, "recorded", loads.total_layers)
+
+    _check_running(running, loads, topology)
+    budget = running.shape[1] if max_moves is None else _whole("max_moves", max_moves)
+    packing = rebalance(loads.counts, running, topology, budget, time_limit=time_limit, seed=seed, progress=progress)
+    placement = Placement.from_packing(packing, topology, loads.layers, "recorded", loads.total_layers)
+    return _with_moves(placement, running, loads)
+
+
+def _whole(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+    return operator.index(value)
+
+
+def _topology(
+    experts: int, gpus: int, redundant: int | None, nodes: int | None, groups: int | None, dispatch: Dispatch
+) -> Topology:
+    if nodes is None and (groups is not None or dispatch == "nearest"):
+        raise InputError("groups and nearest dispatch depend on how the GPUs are spread. Give the number of --nodes.")
+    gpus = _whole("gpus", gpus, 1)
+    topology = Topology(
+        gpus,
+        -experts % gpus if redundant is None else _whole("redundant", redundant),
+        1 if nodes is None else _whole("nodes", nodes, 1),
+        None if groups is None else _whole("groups", groups, 1),
+        dispatch,
+    )
+    topology.check(experts)
+    if experts + topology.redundant > MAX_SLOTS:
+        raise InputError(f"a layer would have more than {MAX_SLOTS:,} slots, the limit. Use fewer redundant experts.")
+    return topology
+
+
+def _running_slots(start: Placement | ArrayLike, loads: Loads) -> Ints:
+    try:
+        slots = start.slots if isinstance(start, Placement) else np.asarray(start)
+    except ValueError:
+        slots = np.empty(0)
+    _, layers, experts = loads.counts.shape
+    if slots.dtype.kind not in "iu" or slots.ndim != 2 or len(slots) != layers or slots.shape[1] < experts:
+        raise InputError(
+            f"the running placement must hold whole numbers: {layers} rows, one for each MoE layer of the loads, "
+            f"each of {experts} slots or more. Check that both are of one model."
+        )
+    return slots.astype(np.int64)
+
+
+def _check_running(running: Ints, loads: Loads, topology: Topology) -> None:
+    experts = loads.counts.shape[2]
+    if running.shape[1] != experts + topology.redundant:
+        raise InputError(
+            f"the running placement has {running.shape[1] - experts} redundant experts, not {topology.redundant}. "
+            "Leave --redundant out, or place afresh without --from."
+        )
+    if fault := first_fault(running, experts, topology, allow_twice=True):
+        raise InputError(
+            f"in layer {loads.layers[fault[0]]} of the running placement, {fault[1]}. "
+            "Check that it was made for these loads and groups, or place afresh without --from."
+        )
+
+
+def _with_moves(placement: Placement, running: Ints, loads: Loads) -> Placement:
+    slots, per_gpu, model = placement.slots, placement.slots_per_gpu, loads.model
+    moves = [
+        Move(
+            layer=placement.layers[row],
+            slot=slot,
+            gpu=slot // per_gpu,
+            old_expert=int(running[row, slot]),
+            new_expert=int(slots[row, slot]),
+        )
+        for row, slot in np.argwhere(slots != running).tolist()
+    ]
+    expert_bytes = model and round(model.expert_params * WEIGHT_BYTES[model.precision.experts])
+    return placement.replace(
+        moves=moves,
+        moved_bytes=expert_bytes and expert_bytes * len(moves),
+        imbalance_before=imbalance(loads.counts, running, placement.topology),
+    )

@@ -1,0 +1,210 @@
+"""`replay`: requests through a plan's instances, and the percentiles that they see."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from constraints.load import Slo
+from costmodel.candidates import Array
+from costmodel.errors import InputError, InputWarning
+from costmodel.limits import MAX_GPUS, MAX_REQUESTS
+from costmodel.specs.base import Spec
+from costmodel.specs.workload import Trace, Workload
+from moeplan.api.plan import Plan
+from moeplan.documents import tasks
+from moeplan.documents.problem import Problem
+from moeplan.documents.units import milliseconds
+from moeplan.files.traces import read_trace
+from optimizer.fleet.fleet import Fleet
+from optimizer.task import Task
+from studies.pools import Pool, describe
+from studies.replay.cluster import Cluster
+from studies.replay.steady import Steady
+from studies.replay.traffic import Traffic, mean_rate
+
+DEFAULT_REQUESTS = 100_000
+DEFAULT_LOAD = 0.8  # of the plan's capacity
+ATTAIN = 0.99  # the share of requests that the highest rate keeps within the SLOs
+LEAST_RATE, MOST_RATE = 1e-4, 1e12  # per second; any slower, and the clock grows too large to resolve a step
+QUEUED_TTFT = 2  # times the TTFT at full load: one pass to wait for, and the request's own
+
+
+class Percentiles(Spec):
+    """None where no request has the figure."""
+
+    p50: float | None = None
+    p90: float | None = None
+    p99: float | None = None
+    mean: float | None = None
+
+
+class Replay(Spec):
+    """As replay.json stores it; docs/replay.md defines the fields."""
+
+    format_version: Literal[1] = 1
+    requests: int
+    completed: int
+    rate: float | None
+    tok_s: float
+    whole_run_tok_s: float
+    duration_s: float
+    slo_attainment: float
+    ttft_ms: Percentiles
+    tpot_ms: Percentiles
+    slo_ttft_ms: float | None
+    slo_tpot_ms: float
+    stable: bool | None
+    saturated_rate: float
+    max_rate: float | None
+    seed: int
+    assumptions: list[str]
+
+
+def replay(
+    plan: Plan,
+    *,
+    trace: str | Path | None = None,
+    requests: int | None = None,
+    rate: float | None = None,
+    slo: str | None = None,
+    ttft: str | None = None,
+    search: bool = True,
+    seed: int = 0,
+) -> Replay:
+    """Simulate traffic against a plan. The arguments are the options of `moeplan replay`."""
+    _check_options(requests, rate)
+    _check_pools(plan)
+    limits = Slo(
+        plan.problem.tpot_s if slo is None else milliseconds(slo, "slo") / 1e3,
+        plan.problem.ttft_s if ttft is None else milliseconds(ttft, "ttft") / 1e3,
+    )
+    sample = _own_trace(plan) if trace is None else read_trace(Path(trace))
+    traffic = Traffic(sample, seed) if sample else Traffic.fixed(plan.workload, seed)
+    steady = _steady(plan.problem, plan.pools, traffic)
+    count = requests or (len(sample) if sample else DEFAULT_REQUESTS)
+    arrivals, rate, origin = _arrivals(plan, traffic, count, rate, recorded=trace is not None)
+
+    run = steady.cluster.run(arrivals, seed)
+    completed = int(run.completed.sum())
+    if completed < count:
+        _warn(
+            f"{count - completed:,} of {count:,} requests fit the KV cache of no instance, and count as not completed. "
+            "Plan for this traffic with `moeplan optimize --trace`."
+        )
+    stable = steady.is_stable(rate) if completed and math.isfinite(rate) else None
+    if stable is False:
+        _warn(
+            f"the fleet saturates at {steady.saturated_rate:,.2f} requests/s, so at {rate:,.2f} its queue does not "
+            "settle, and the percentiles depend on the length of the run. Lower --rate."
+        )
+    unbounded = stable is False and math.isinf(limits.ttft_s)
+    judged = replace(limits, ttft_s=QUEUED_TTFT * steady.cluster.ttft_s) if unbounded else limits
+
+    duration_s = max(run.end_s - float(arrivals.arrival_s[0]), 0.0)
+    whole_run_tok_s = float(run.tokens_by(run.end_s)) / duration_s if completed else 0.0
+    if window := steady.window(rate, count):
+        tok_s, measured = run.tok_s(window), "leaves out the start and the drain."
+    elif math.isfinite(rate):
+        tok_s = steady.tok_s(rate)
+        measured = "is of the same traffic kept up for longer, since this run is too short to measure a filled fleet."
+    else:
+        tok_s, measured = whole_run_tok_s, "is of the whole run."
+
+    return Replay(
+        requests=count,
+        completed=completed,
+        rate=rate if math.isfinite(rate) else None,
+        tok_s=tok_s,
+        whole_run_tok_s=whole_run_tok_s,
+        duration_s=duration_s,
+        slo_attainment=float(run.within(judged).mean()),
+        ttft_ms=_percentiles(run.ttft_s),
+        tpot_ms=_percentiles(run.tpot_s),
+        slo_ttft_ms=limits.ttft_s * 1e3 if math.isfinite(limits.ttft_s) else None,
+        slo_tpot_ms=limits.tpot_s * 1e3,
+        stable=stable,
+        saturated_rate=steady.saturated_rate,
+        max_rate=steady.highest_rate(limits, ATTAIN) if search else None,
+        seed=seed,
+        assumptions=[origin, f"The fleet starts empty. The steady output {measured}", *_caveats(limits, judged)],
+    )
+
+
+def attainment(problem: Problem, task: Task, fleet: Fleet, trace: Trace | None) -> float:
+    """The share of requests within the SLOs when the demand, with its headroom, is replayed."""
+    traffic = Traffic(trace, problem.seed) if trace else Traffic.fixed(task.workload, problem.seed)
+    steady = _steady(problem, describe([fleet], [task.slo])[0], traffic)
+    return steady.attainment((problem.demand or 0) * (1 + problem.headroom), task.slo)
+
+
+def _steady(problem: Problem, pools: Sequence[Pool], traffic: Traffic) -> Steady:
+    workload = Workload.of_trace(traffic.sample)
+    return Steady(Cluster.of(pools, tasks.systems(problem), workload, problem.acceptance), traffic)
+
+
+def _check_pools(plan: Plan) -> None:
+    """People edit a plan's counts and loads to ask what if."""
+    phases = {pool.phase for pool in plan.pools}
+    if phases not in ({"prefill", "decode"}, {"aggregated"}) or not phases <= set(plan.problem.phases):
+        raise InputError(f"pools for {' and '.join(sorted(phases))} do not serve this plan's problem. Optimize again.")
+    for pool in plan.pools:
+        if not 1 <= pool.instances <= MAX_GPUS:
+            raise InputError(f"a {pool.phase} pool has {pool.instances:,} instances. Give it 1 to {MAX_GPUS:,}.")
+        if pool.phase != "prefill" and round((pool.batch_per_gpu or 0) * pool.gpus) < 1:
+            raise InputError(f"a {pool.phase} pool has room for no request. Raise its batch_per_gpu.")
+        if pool.phase != "decode" and round((pool.tokens_per_gpu or 0) * pool.attention_tp) < 1:
+            raise InputError(f"a {pool.phase} pool has room for no prompt token. Raise its tokens_per_gpu.")
+
+
+def _check_options(requests: int | None, rate: float | None) -> None:
+    if requests is not None and not 1 <= requests <= MAX_REQUESTS:
+        raise InputError(f"--requests is {requests:,}. Give a count from 1 to {MAX_REQUESTS:,}.")
+    if rate is not None and not LEAST_RATE <= rate <= MOST_RATE:
+        raise InputError(f"--rate is {rate:g}. Give requests per second, from {LEAST_RATE:g} to {MOST_RATE:g}.")
+
+
+def _own_trace(plan: Plan) -> Trace | None:
+    path = plan.problem.trace
+    if path and not path.exists():
+        raise InputError(f"the plan was made for the trace {path}, which is gone. Say where it is with --trace.")
+    return read_trace(path) if path else None
+
+
+def _arrivals(plan: Plan, traffic: Traffic, count: int, rate: float | None, recorded: bool) -> tuple[Trace, float, str]:
+    """The requests, their rate, and a sentence on where both came from."""
+    if recorded and rate is None:
+        requests = traffic.recorded(count)
+        return requests, mean_rate(requests), "The trace is played at its recorded times."
+    usual = "the plan's demand" if plan.problem.demand else f"{DEFAULT_LOAD:.0%} of the plan's peak"
+    source = "as given" if rate else usual
+    rate = rate or plan.problem.demand or DEFAULT_LOAD * plan.requests_per_s
+    lengths = "the trace's lengths" if recorded or plan.problem.trace else "the plan's fixed lengths"
+    timed = math.isfinite(mean_rate(traffic.sample))
+    how = "The trace keeps its order and bursts, rescaled to" if timed else f"Poisson arrivals with {lengths}, at"
+    return traffic.at(rate, count), rate, f"{how} {rate:,.5g} requests/s ({source})."
+
+
+def _percentiles(times_s: Array) -> Percentiles:
+    if np.isnan(times_s).all():
+        return Percentiles()
+    p50, p90, p99 = (np.nanpercentile(times_s, [50, 90, 99]) * 1e3).tolist()
+    return Percentiles(p50=p50, p90=p90, p99=p99, mean=float(np.nanmean(times_s)) * 1e3)
+
+
+def _caveats(limits: Slo, judged: Slo) -> list[str]:
+    notes = ["TPOT includes any wait for a decode instance, and the highest rate must also keep the queues stable."]
+    if judged != limits:
+        notes.append(
+            f"There is no TTFT SLO and the queue does not settle, so a first token later than {judged.ttft_s:.3g} s "
+            f"({QUEUED_TTFT} x that at full load) counts as a miss."
+        )
+    return [*notes, "Simulated with the cost model's step times, not measured on a cluster."]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=3)

@@ -1,0 +1,1 @@
+"""moeplan's own documents: problems, plans, placements, hardware files and calibration profiles."""

@@ -1,0 +1,85 @@
+"""The answer of `optimize`, as plan.json stores it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field, PrivateAttr
+
+from costmodel.specs.base import Spec
+from costmodel.specs.workload import Workload
+from moeplan.documents.placement import Placement, read_placement
+from moeplan.documents.problem import Problem
+from moeplan.documents.versions import json_by_rows
+from optimizer.search import Mode
+from studies.explain.explanation import Explanation
+from studies.pools import FrontPoint, PlannedPool
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class Gpus(Spec):
+    budget: int
+    used: int
+    idle: int
+
+
+class NodeLoss(Spec):
+    """What the failure of one node costs at worst, since it stops a whole instance."""
+
+    tok_s: float
+    share: float
+
+
+class Sizing(Spec):
+    binding_slos: list[str]  # "tpot", "ttft", both or neither
+    attainment: float | None  # in replay at the demand, where --attain asked for it
+
+
+class PlanDocument(Spec):
+    format_version: Literal[1] = 1
+    moeplan_version: str
+    problem: Problem
+    workload: Workload
+    mode: Mode
+    gpus: Gpus
+    idle_reason: str | None
+    tok_s: float
+    tok_s_low: float
+    tok_s_high: float
+    tok_s_per_gpu: float
+    tok_s_per_user: float
+    tpot_ms: float
+    ttft_ms: float
+    requests_per_s: float
+    cost_per_million_tokens: float | None
+    optimality_gap: float
+    trials: int | None
+    mode_tok_s: dict[Mode, float | None]
+    node_loss: NodeLoss
+    sizing: Sizing | None
+    assumptions: list[str]
+    extrapolations: list[str]
+    pools: list[PlannedPool] = Field(min_length=1)
+    points: list[FrontPoint] = Field(alias="front")
+    explanation: Explanation
+
+    _placements: dict[str, Placement] = PrivateAttr(default_factory=dict)
+    _folder: Path | None = PrivateAttr(None)  # of a loaded plan, whose placements are read when they are asked for
+
+    @property
+    def front(self) -> pl.DataFrame:
+        """One row per point, by rising speed."""
+        import polars as pl
+
+        return pl.from_dicts([point.model_dump() for point in self.points], infer_schema_length=None)
+
+    def placement(self, pool: PlannedPool) -> Placement:
+        if pool.placement not in self._placements:
+            self._placements[pool.placement] = read_placement((self._folder or Path()) / Path(pool.placement).name)
+        return self._placements[pool.placement]
+
+    def to_json(self) -> str:
+        return json_by_rows(self.model_dump(mode="json", by_alias=True))

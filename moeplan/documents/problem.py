@@ -1,0 +1,221 @@
+"""What a user asks of `optimize`. The fields are the options' names."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import Field, PositiveFloat, ValidationError, ValidationInfo, field_validator, model_validator
+
+from costmodel import catalog
+from costmodel.calibration.profile import Profile
+from costmodel.errors import InputError
+from costmodel.limits import MAX_GPUS, MAX_TOKENS
+from costmodel.roles import Phase
+from costmodel.specs.base import Spec
+from costmodel.specs.dtypes import KvDtype, WeightDtype
+from costmodel.specs.gpu import Gpu
+from costmodel.specs.model import Model
+from costmodel.specs.workload import DEFAULT_WORKLOAD
+from moeplan.documents.hardware import resolve_gpu
+from moeplan.documents.profile import resolve_profile
+from moeplan.documents.units import milliseconds, parse_pins, pin_texts
+from moeplan.files.models import resolve_model
+
+Count = Annotated[int, Field(gt=0, le=MAX_GPUS)]
+Length = Annotated[float, Field(ge=1, le=MAX_TOKENS)]
+Chance = Annotated[float, Field(ge=0, le=1)]
+
+T = TypeVar("T", bound=Spec)
+Named = TypeVar("Named", Model, Gpu)
+
+BUDGETS = ("gpus", "nodes", "demand")
+LENGTHS = ("input_len", "output_len", "cache_hit")
+
+
+class Problem(Spec):
+    """A serving problem. Bad values raise InputError; files and presets are looked up by `optimize`."""
+
+    slo: str
+    ttft: str | None = None
+    gpus: Count | None = None
+    nodes: Count | None = None
+    demand: float | None = Field(None, gt=0, le=1e9)
+    headroom: float = Field(0.0, ge=0, le=100)
+    attain: float | None = Field(None, gt=0, le=1)
+    max_instance_gpus: Count | None = None
+
+    model: str | Model = "deepseek-v3"
+    gpu: str | Gpu = "h800"
+    prefill_gpu: str | Gpu | None = None
+    prefill_gpus: Count | None = None
+    engine: str = "sglang"
+    expert_dtype: WeightDtype | None = None
+    kv_dtype: KvDtype = "bf16"
+    combine_dtype: Literal["bf16", "fp8"] = "bf16"
+    acceptance: tuple[Chance, ...] = ()
+    calibration: str | Profile | None = None
+    price: PositiveFloat | None = None
+    prefill_price: PositiveFloat | None = None
+
+    input_len: Length | None = None
+    output_len: Length | None = None
+    cache_hit: float | None = Field(None, ge=0, lt=1)
+    trace: Path | None = None
+    loads: tuple[Path, ...] = ()
+    prefill_loads: tuple[Path, ...] = ()
+
+    mode: Literal["auto", "disaggregated", "aggregated"] = "auto"
+    pin: tuple[str, ...] = ()
+    search: Literal["optuna", "exhaustive"] = "optuna"
+    trials: int = Field(200, gt=0, le=1_000_000)
+    storage: str | None = Field(None, repr=False, exclude=True)  # may hold a password
+    study: str | None = Field(None, exclude=True)
+    seed: int = Field(0, ge=0, lt=2**31)
+
+    def __init__(self, **options: Any) -> None:
+        try:
+            super().__init__(**{name: value for name, value in options.items() if value is not None})
+        except ValidationError as error:
+            raise InputError(self.explain(error)) from None
+
+    @field_validator("slo", "ttft", mode="before")
+    @classmethod
+    def _in_milliseconds(cls, text: object, info: ValidationInfo) -> str:
+        return f"{milliseconds(text, str(info.field_name)):.12g}ms"
+
+    @field_validator("gpus", "nodes", "demand", "prefill_gpus", "trials", mode="before")
+    @classmethod
+    def _no_truth_values(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, bool):
+            raise ValueError(f"{info.field_name} needs a number, not {str(value).lower()}.")
+        return value
+
+    @field_validator("engine", "expert_dtype", "kv_dtype", "combine_dtype", "mode", "search", mode="before")
+    @classmethod
+    def _any_case(cls, word: object) -> object:
+        return word.strip().lower() if isinstance(word, str) else word
+
+    @field_validator("model", "gpu", "prefill_gpu", "calibration", "storage", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: object) -> object:
+        return str(Path(value).absolute()) if isinstance(value, os.PathLike) else value
+
+    @field_validator("loads", "prefill_loads", mode="before")
+    @classmethod
+    def _one_or_many(cls, paths: object) -> object:
+        return (paths,) if isinstance(paths, str | os.PathLike) else paths
+
+    @field_validator("acceptance", mode="before")
+    @classmethod
+    def _chances(cls, value: object) -> object:
+        return value.split(",") if isinstance(value, str) else (value,) if isinstance(value, int | float) else value
+
+    @field_validator("pin", mode="before")
+    @classmethod
+    def _pins(cls, given: Any) -> tuple[str, ...]:
+        return pin_texts(parse_pins(given if isinstance(given, str | list | tuple | Mapping) else str(given)))
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        budgets = [name for name in BUDGETS if getattr(self, name)]
+        rules = [
+            (
+                len(budgets) != 1,
+                f"give exactly one of --gpus, --nodes and --demand, not {' and '.join(budgets) or 'none'}.",
+            ),
+            (
+                (self.headroom or self.attain) and not self.demand,
+                "--headroom and --attain size a fleet; give --demand.",
+            ),
+            (
+                self.prefill_gpus and not self.prefill_gpu,
+                "--prefill-gpus is the budget of --prefill-gpu; name that GPU.",
+            ),
+            (self.prefill_gpus and self.demand, "--demand finds both budgets; drop --prefill-gpus."),
+            (
+                self.prefill_gpu and not (self.prefill_gpus or self.demand),
+                "--prefill-gpu needs its own budget; give --prefill-gpus.",
+            ),
+            (
+                self.prefill_price and not (self.prefill_gpu and self.price),
+                "--prefill-price needs --prefill-gpu and --price.",
+            ),
+            (
+                self.prefill_gpu and self.price and not self.prefill_price,
+                "--prefill-gpu needs its own price; give --prefill-price.",
+            ),
+            (
+                self.trace and any(getattr(self, name) is not None for name in LENGTHS),
+                "--trace gives the lengths and cache hits; drop --input-len, --output-len and --cache-hit.",
+            ),
+            (
+                self.prefill_loads and self.phases == ["aggregated"],
+                "aggregated instances take --loads, not --prefill-loads.",
+            ),
+            (self.study and not self.storage, "--study names a study in a storage; give --storage."),
+            (self.storage and self.search != "optuna", "--storage keeps an Optuna study; drop --search exhaustive."),
+            (
+                not self.phases,
+                "--mode, --pin and --prefill-gpu disagree: aggregated instances have no prefill or decode pool.",
+            ),
+        ]
+        for broken, message in rules:
+            if broken:
+                raise ValueError(message)
+        return self
+
+    @property
+    def tpot_s(self) -> float:
+        return milliseconds(self.slo, "slo") / 1e3
+
+    @property
+    def ttft_s(self) -> float:
+        return milliseconds(self.ttft, "ttft") / 1e3 if self.ttft else float("inf")
+
+    @property
+    def phases(self) -> list[Phase]:
+        """Those that may be used. A pin's phase implies the mode."""
+        pinned = {pin.partition(".")[0] for pin in self.pin}
+        split = self.mode != "aggregated" and "aggregated" not in pinned
+        joint = self.mode != "disaggregated" and not pinned - {"aggregated"} and not self.prefill_gpu
+        phases: dict[Phase, bool] = {"prefill": split, "decode": split, "aggregated": joint}
+        return [phase for phase, allowed in phases.items() if allowed]
+
+    def resolved(self) -> Self:
+        """With defaults filled in, paths made absolute, and what small files held in place of their names."""
+        changes: dict[str, Any] = {
+            "model": _by_name(_spec(self.model, resolve_model), "models", catalog.model),
+            "gpu": _by_name(self.gpu_spec(), "gpus", catalog.gpu),
+            "prefill_gpu": self.prefill_gpu and _by_name(self.gpu_spec("prefill"), "gpus", catalog.gpu),
+            "engine": catalog.engine(self.engine).name,
+            "calibration": self.calibration and self.profile(),
+            "trace": self.trace and self.trace.absolute(),
+            "loads": tuple(path.absolute() for path in self.loads),
+            "prefill_loads": tuple(path.absolute() for path in self.prefill_loads),
+        }
+        if isinstance(changes["model"], str) and self.model in self.model_spec().hf_ids:
+            changes["model"] = self.model  # launch files load the checkpoint that was named
+        if not self.trace:
+            own = self.input_len or self.output_len
+            defaults = DEFAULT_WORKLOAD.model_dump(include=set(LENGTHS)) | ({"cache_hit": 0.0} if own else {})
+            changes |= defaults | self.model_dump(include=set(LENGTHS), exclude_none=True)
+        return self.replace(**changes)
+
+    def model_spec(self) -> Model:
+        return _spec(self.model, resolve_model)
+
+    def gpu_spec(self, phase: Phase = "decode") -> Gpu:
+        return _spec(self.prefill_gpu if phase == "prefill" and self.prefill_gpu else self.gpu, resolve_gpu)
+
+    def profile(self) -> Profile:
+        return resolve_profile(self.calibration)
+
+
+def _spec(given: str | T, resolve: Callable[[str], T]) -> T:
+    return resolve(given) if isinstance(given, str) else given
+
+
+def _by_name(spec: Named, folder: str, preset: Callable[[str], Named]) -> str | Named:
+    """A preset's name, or else the whole spec."""
+    return spec.name if catalog.find(folder, spec.name) and preset(spec.name) == spec else spec

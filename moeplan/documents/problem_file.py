@@ -1,0 +1,60 @@
+"""Reads problem files, and lays flags over them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from costmodel import catalog
+from costmodel.errors import InputError, unknown
+from moeplan.documents.problem import BUDGETS, LENGTHS, Problem
+from moeplan.documents.units import parse_pins
+from moeplan.documents.versions import read_document
+from moeplan.files.text import fold_keys, read_toml
+
+_PATHS = ("trace", "loads", "prefill_loads", "calibration", "model", "gpu", "prefill_gpu")
+# A flag also displaces the file's values that it could not stand beside.
+_DISPLACES = {
+    **dict.fromkeys(("gpus", "nodes"), (*BUDGETS, "headroom", "attain")),
+    "demand": (*BUDGETS, "prefill_gpus"),
+    "trace": LENGTHS,
+    **dict.fromkeys(LENGTHS, ("trace",)),
+}
+
+
+def merged_options(config: str | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that were given, over the file's options. Pins are merged field by field."""
+    given = {name: value for name, value in flags.items() if value is not None and value != ()}
+    stored = _read(Path(config)) if config else {}
+    displaced = {other for name in given for other in _DISPLACES.get(name, ())}
+    options = {name: value for name, value in stored.items() if name not in displaced} | given
+    if stored.get("pin") and "pin" in given:
+        options["pin"] = parse_pins(stored["pin"]) | parse_pins(given["pin"])
+    if "slo" not in options:
+        raise InputError("--slo is missing. Give a speed per user (--slo 20tps) or a time per token (--slo 50ms).")
+    return options
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.is_dir() or path.suffix.lower() == ".json":
+        table = read_document(path, "plan.json", "problem")["problem"]
+    else:
+        table = read_toml(path)
+    options = fold_keys(table, path, Problem.model_fields)
+    for name, value in options.items():
+        if name not in Problem.model_fields:
+            raise InputError(f"{path}: {unknown('key', name, Problem.model_fields)}")
+        if name in _PATHS:
+            options[name] = (
+                [_beside(path, name, v) for v in value] if isinstance(value, list) else _beside(path, name, value)
+            )
+    return options
+
+
+def _beside(config: Path, name: str, value: Any) -> Any:
+    """A relative path starts from the file's folder. A preset's name or a Hugging Face id stays as it is."""
+    if not isinstance(value, str):
+        return value
+    path = config.parent / value
+    if folder := {"model": "models", "gpu": "gpus", "prefill_gpu": "gpus"}.get(name):
+        return str(path.absolute()) if path.exists() and not catalog.find(folder, value) else value
+    return str(path)

@@ -1,0 +1,14 @@
+"""Reads calibration profiles."""
+
+from pathlib import Path
+
+from costmodel import catalog
+from costmodel.calibration.profile import Profile
+from moeplan.documents.versions import read_document
+
+
+def resolve_profile(given: str | Path | Profile | None) -> Profile:
+    """The profile in a file; without one, the shipped profile."""
+    if given is None or isinstance(given, Profile):
+        return given or catalog.profile()
+    return Profile.parse(read_document(Path(given), "calibration.json", "coefficients"), str(given))

@@ -1,0 +1,86 @@
+"""Turns a resolved Problem into what the optimizer takes, reading its trace and loads."""
+
+import hashlib
+import warnings
+from pathlib import Path
+
+from constraints.load import Slo
+from costmodel import catalog
+from costmodel.errors import InputError, InputWarning
+from costmodel.roles import Phase
+from costmodel.specs.workload import Trace, Workload
+from costmodel.system import System
+from moeplan.documents.problem import Problem
+from moeplan.documents.units import parse_pins
+from moeplan.files.loads import read_loads
+from optimizer.placement import condensed
+from optimizer.placer import Placer
+from optimizer.task import Budget, Task
+
+
+def systems(problem: Problem) -> dict[Phase, System]:
+    model, engine, profile = problem.model_spec(), catalog.engine(problem.engine), problem.profile()
+    dtypes = problem.expert_dtype, problem.kv_dtype, problem.combine_dtype
+    return {phase: System(model, problem.gpu_spec(phase), engine, phase, profile, *dtypes) for phase in problem.phases}
+
+
+def budget(problem: Problem) -> Budget:
+    gpus = problem.gpus or (problem.nodes or 0) * problem.gpu_spec().gpus_per_node
+    return Budget(gpus, problem.prefill_gpus)
+
+
+def task(problem: Problem, trace: Trace | None) -> Task:
+    own = systems(problem)
+    any_system = next(iter(own.values()))
+    for system in own.values():
+        if system.engine.vendor not in (None, system.kernels.tags[0]):
+            message = f"{system.engine.name} does not run on {system.gpu.name}, so this plan cannot be launched."
+            warnings.warn(message, InputWarning, stacklevel=2)
+            break
+    made: dict[tuple[Path, ...], Placer] = {}
+    placers = {}
+    for phase in own:
+        paths = problem.prefill_loads if phase == "prefill" and problem.prefill_loads else problem.loads
+        if paths not in made:
+            made[paths] = (
+                Placer(any_system, condensed(read_loads(paths, any_system.model).counts), True, problem.seed)
+                if paths
+                else Placer.synthetic(any_system)
+            )
+        placers[phase] = made[paths]
+    pins = parse_pins(problem.pin)
+    return Task(
+        systems=own,
+        placers=placers,
+        workload=_workload(problem, trace, any_system),
+        slo=Slo(problem.tpot_s, problem.ttft_s),
+        pins={phase: {key.partition(".")[2]: v for key, v in pins.items() if key.startswith(phase)} for phase in own},
+        acceptance=problem.acceptance,
+        max_instance_gpus=problem.max_instance_gpus,
+    )
+
+
+def _workload(problem: Problem, trace: Trace | None, system: System) -> Workload:
+    if trace:
+        workload = Workload.of_trace(trace)
+    else:
+        workload = Workload.fixed(problem.input_len or 0, problem.output_len or 0, problem.cache_hit or 0)
+    if workload.new_len < 1:
+        raise InputError("the cache hits leave less than one token of a prompt to compute. Lower --cache-hit.")
+    model = system.model
+    if model.max_context and workload.longest > model.max_context:
+        message = (
+            f"a request has {workload.longest:,.0f} tokens, past the {model.max_context:,} in {model.name}'s config."
+        )
+        warnings.warn(f"{message} The engine will need a longer context.", InputWarning, stacklevel=2)
+    return workload
+
+
+def fingerprint(problem: Problem, task: Task) -> str:
+    """Of all that decides the search. Files count by their content, so that workers may keep them anywhere."""
+    unimportant = {"trials", "seed", "price", "prefill_price", "trace", "loads", "prefill_loads"}
+    digest = hashlib.sha256(problem.model_dump_json(exclude=unimportant, exclude_defaults=True).encode())
+    digest.update(task.workload.model_dump_json().encode())
+    for placer in task.placers.values():
+        digest.update(placer.loads.round(6).tobytes() if placer.recorded else b"synthetic")
+    return digest.hexdigest()

@@ -1,0 +1,93 @@
+"""The short texts that options take: speeds, times and pins."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args
+
+from costmodel.errors import InputError, unknown
+from costmodel.limits import MAX_EXPERTS, MAX_GPUS, MAX_INSTANCE_GPUS, MAX_TOKENS
+from costmodel.roles import Phase
+
+_QUANTITY = re.compile(r"\s*([+]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z/ ]*?)\s*")
+_MS = {"ms": 1.0, "msec": 1.0, "s": 1e3, "sec": 1e3}
+_SPEEDS = ("tps", "tok/s", "toks/s", "token/s", "tokens/s", "t/s", "tok/sec", "tokens/sec")
+
+# The least and the most that each field of a pool may be pinned to.
+PIN_RANGES = {
+    "instances": (1, MAX_GPUS),
+    "gpus": (1, MAX_INSTANCE_GPUS),
+    "ep": (1, MAX_INSTANCE_GPUS),
+    "dp": (1, MAX_INSTANCE_GPUS),
+    "attention_tp": (1, MAX_INSTANCE_GPUS),
+    "redundant_experts": (0, MAX_EXPERTS),
+    "node_limited": (0, 1),
+    "microbatches": (1, 2),
+    "comm_sms": (0, 512),
+    "draft_tokens": (0, 16),
+    "batch_per_gpu": (1 / MAX_INSTANCE_GPUS, MAX_TOKENS),
+    "tokens_per_gpu": (1, MAX_TOKENS),
+}
+_UNUSED = {"prefill": ("batch_per_gpu", "draft_tokens"), "decode": ("tokens_per_gpu",), "aggregated": ()}
+MAX_PIN_VALUES = 64
+
+
+def milliseconds(text: object, option: str) -> float:
+    """A time; for the SLO also a speed, as the time per token. `20tps` gives exactly what `50ms` does."""
+    match = _QUANTITY.fullmatch(str(text).lower())
+    number, unit = (float(match[1]), match[2].replace(" ", "")) if match else (0.0, "?")
+    speeds = _SPEEDS if option == "slo" else ()
+    if 1e-9 < number < 1e12 and (unit in _MS or unit in speeds):
+        return float(f"{1e3 / number if unit in speeds else number * _MS[unit]:.12g}")
+    forms = "a speed per user (20tps, '20 tok/s') or a time per token (50ms, 0.05s)" if speeds else "a time (2s, 500ms)"
+    fault = "has no unit, so it is ambiguous" if not unit else "is not a positive number with a unit"
+    raise InputError(f"{option} {text!r} {fault}. Valid: {forms}.")
+
+
+def parse_pins(given: Iterable[str] | Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
+    """From `PHASE.FIELD=VALUE,...` texts, or from a table of them, flat or by phase."""
+    pins: dict[str, tuple[float, ...]] = {}
+    for key, values in _pairs(given):
+        phase, _, field = key.strip().lower().replace("-", "_").partition(".")
+        if phase not in get_args(Phase):
+            raise InputError(f"pin {key!r}: {unknown('phase', phase, get_args(Phase))} Write it as decode.ep=144.")
+        valid = [name for name in PIN_RANGES if name not in _UNUSED[phase]]
+        if field not in valid:
+            raise InputError(f"pin {key!r}: {unknown(f'{phase} field', field, valid)}")
+        numbers = tuple(sorted({_pin_value(key, field, value) for value in values}))
+        if not 0 < len(numbers) <= MAX_PIN_VALUES:
+            raise InputError(f"pin {key!r} needs 1 to {MAX_PIN_VALUES} values.")
+        if pins.setdefault(f"{phase}.{field}", numbers) != numbers:
+            raise InputError(f"{phase}.{field} is pinned twice. To allow several values, list them: {key}=32,64.")
+    return dict(sorted(pins.items()))
+
+
+def pin_texts(pins: Mapping[str, tuple[float, ...]]) -> tuple[str, ...]:
+    return tuple(f"{key}={','.join(f'{value:.12g}' for value in values)}" for key, values in pins.items())
+
+
+def _pairs(given: Iterable[str] | Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, list[Any]]]:
+    if not isinstance(given, Mapping):
+        for text in [given] if isinstance(given, str) else given:
+            key, equals, values = str(text).partition("=")
+            if not equals:
+                raise InputError(f"pin {text!r} has no value. Write it as PHASE.FIELD=VALUE, such as decode.ep=144.")
+            yield key, values.split(",")
+        return
+    for key, value in given.items():
+        if isinstance(value, Mapping):
+            yield from _pairs(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, list(value) if isinstance(value, list | tuple) else str(value).split(",")
+
+
+def _pin_value(key: str, field: str, value: object) -> float:
+    text = str(value).strip().lower()
+    try:
+        number = float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
+        number = math.nan
+    (least, most), whole = PIN_RANGES[field], field != "batch_per_gpu"
+    if not least <= number <= most or (whole and not number.is_integer()):
+        raise InputError(f"pin {key}={value}: give a {'whole ' * whole}number from {least:g} to {most:,}.")
+    return number

@@ -1,0 +1,36 @@
+"""The documents in moeplan's own formats. A migration from an older format version belongs here."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from costmodel.errors import InputError
+from moeplan.files.text import fold_keys, read_json
+
+FORMAT_VERSION = 1
+
+
+def read_document(path: Path, usual_name: str, required_key: str) -> dict[str, Any]:
+    """From the file, or from `usual_name` in a folder. Only this kind of document has the key `required_key`."""
+    path = path / usual_name if path.is_dir() else path
+    document = fold_keys(read_json(path), path)
+    check_version(document.get("format_version", FORMAT_VERSION), path)
+    if required_key not in document:
+        raise InputError(f"{path} has no {required_key!r}. Give a {usual_name} that moeplan wrote.")
+    return document | {"format_version": FORMAT_VERSION}
+
+
+def check_version(version: object, path: Path) -> None:
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+        raise InputError(f"{path}: format_version is {version!r:.20}, not {FORMAT_VERSION}. Upgrade moeplan.")
+
+
+def json_by_rows(document: Any, indent: str = "") -> str:
+    """JSON with one line for each key, and for each row of a table."""
+    inner = indent + "  "
+    if isinstance(document, dict):
+        lines = [f"{inner}{json.dumps(key)}: {json_by_rows(value, inner)}" for key, value in document.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}" + ("" if indent else "\n")
+    if isinstance(document, list) and document and isinstance(document[0], list | dict):
+        return "[\n" + ",\n".join(inner + json.dumps(row, separators=(",", ":")) for row in document) + f"\n{indent}]"
+    return json.dumps(document, separators=(",", ":"))

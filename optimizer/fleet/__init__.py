@@ -1,0 +1,1 @@
+"""How many instances of each option to run, and on which nodes."""

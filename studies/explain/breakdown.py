@@ -1,0 +1,59 @@
+"""Where one instance's time and memory go."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from costmodel.kernel_time import Op
+from costmodel.serving.estimates import Estimates
+from costmodel.specs.base import Spec
+from costmodel.specs.gpu import GIB
+from studies.pools import Cause
+
+
+class OperatorTime(Spec):
+    name: str
+    call_us: float  # for one microbatch in one layer
+    step_ms: float  # over all its calls in a step, hidden or not
+    bound: Cause
+
+
+class Breakdown(Spec):
+    """Of a prefill pass or a decode step; of an aggregated instance, its decode step."""
+
+    step_ms: float
+    operators: list[OperatorTime]
+    causes_ms: dict[str, float]  # adds up to step_ms
+    memory_gib: dict[str, float]
+
+
+def breakdown(e: Estimates, index: int = 0) -> Breakdown:
+    """Of one candidate. Operators of one name in different kinds of layer are merged."""
+
+    def one(value: object) -> float:
+        array = np.asarray(value)
+        return float(array[index] if array.ndim else array)
+
+    def bound(op: Op) -> Cause:
+        if op.on_link:
+            return "communication"
+        if one(op.fixed_s) > max(one(op.compute_s), one(op.memory_s)):
+            return "overhead"
+        return "compute" if one(op.compute_s) > one(op.memory_s) else "memory_bandwidth"
+
+    named = defaultdict(list)
+    for op in e.step.ops:
+        if one(op.time_s) > 0:
+            named[op.name].append((one(op.time_s * e.step.calls(op)), one(e.step.calls(op)), bound(op)))
+    operators = []
+    for name, parts in named.items():
+        total_s, calls = sum(part[0] for part in parts), sum(part[1] for part in parts)
+        operators.append(
+            OperatorTime(name=name, call_us=total_s / calls * 1e6, step_ms=total_s * 1e3, bound=max(parts)[2])
+        )
+    return Breakdown(
+        step_ms=one(e.step.time_s) * 1e3,
+        operators=operators,
+        causes_ms={cause: one(seconds) * 1e3 for cause, seconds in e.step.causes().items()},
+        memory_gib={part: one(size) / GIB for part, size in e.memory._asdict().items()},
+    )

@@ -1,0 +1,84 @@
+"""Why a plan is what it is: all that the report draws beyond the plan's own figures, small enough for plan.json."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from costmodel.serving.estimates import estimate, prompt_wave
+from costmodel.specs.base import Spec
+from optimizer.fleet.fleet import Fleet
+from optimizer.placement import Packing, gpu_loads
+from optimizer.placer import Effort
+from optimizer.search import Arrangement
+from optimizer.sweep import Kind
+from optimizer.task import Task
+from studies.explain.alternatives import Alternative, other_choices, upgrades
+from studies.explain.breakdown import Breakdown, breakdown
+from studies.explain.regimes import RegimeMap, regime_map
+from studies.explain.timeline import Timeline, timeline
+from studies.pools import Pool
+
+DIGITS = 5  # significant
+
+
+class Balance(Spec):
+    """Each GPU's load over the mean, busiest first, averaged over layers and windows. The first is the imbalance."""
+
+    before: list[float]  # with the experts in checkpoint order
+    after: list[float]
+    recorded: bool  # otherwise the loads are synthetic
+
+
+class PoolExplanation(Spec):
+    breakdown: Breakdown
+    timelines: list[Timeline]  # an aggregated instance has a decode layer and a prefill layer
+    balance: Balance
+    regimes: RegimeMap
+
+
+class Explanation(Spec):
+    pools: list[PoolExplanation]  # in the order of the plan's
+    choices: list[Alternative]
+    upgrades: list[Alternative]
+
+
+def explain(task: Task, ways: Sequence[Arrangement], fleet: Fleet, pools: Sequence[Pool]) -> Explanation:
+    exact = [_pool(task, kind, pool) for (kind, _), pool in zip(fleet.groups, pools, strict=True)]
+    return Explanation(
+        pools=[_rounded(pool.model_dump()) for pool in exact],
+        choices=other_choices(ways, fleet),
+        upgrades=upgrades(ways, fleet),
+    )
+
+
+def _pool(task: Task, kind: Kind, pool: Pool) -> PoolExplanation:
+    system = task.systems[pool.phase]
+    e = estimate(system, pool.candidate(task.workload))
+    passes = [e.step, prompt_wave(system, e.step.work.c).each] if pool.phase == "aggregated" else [e.step]
+    return PoolExplanation(
+        breakdown=breakdown(e),
+        timelines=[timeline(one) for one in passes],
+        balance=_balance(kind),
+        regimes=regime_map(e.step.work),
+    )
+
+
+def _balance(kind: Kind) -> Balance:
+    placer, topology = kind.sweep.placer, kind.topology
+
+    def ranked(packing: Packing) -> list[float]:
+        loads = gpu_loads(placer.loads, packing.slots, topology).reshape(-1, topology.gpus)
+        loads = np.sort(loads[loads.any(axis=1)])[:, ::-1]
+        return (loads / loads.mean(axis=1, keepdims=True)).mean(axis=0).round(3).tolist()
+
+    before, after = placer.in_order(topology), placer.packing(topology, Effort.FINAL)
+    return Balance(before=ranked(before), after=ranked(after), recorded=placer.recorded)
+
+
+def _rounded(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _rounded(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_rounded(value) for value in data]
+    return float(f"{data:.{DIGITS}g}") if isinstance(data, float) else data
