@@ -7,7 +7,7 @@ import click
 import numpy as np
 
 from costmodel import catalog
-from costmodel.candidates import Array
+from costmodel.arrays import Floats
 from moeplan.api.measurements import read_measurements
 from moeplan.cli.common import table
 from studies.calibration import validation
@@ -15,7 +15,7 @@ from studies.calibration.fit import Data
 from studies.calibration.profiles import calibrate
 
 
-def show(title: str, result: validation.Predictions, half_widths: Array) -> None:
+def show(title: str, result: validation.Predictions, half_widths: Floats) -> None:
     rows = [
         [g.group, g.rows, f"{g.median_error:.1%}", f"{g.mean_error:.1%}", f"{g.coverage:.0%}"]
         for g in result.accuracy(half_widths)

@@ -20,8 +20,8 @@ from typing import Any
 
 import numpy as np
 
+from costmodel.arrays import Floats, Ints
 from optimizer.placement import Packing, Topology, default_effort, imbalance, rebalance, solve
-from optimizer.placement.topology import Floats, Ints
 
 ROWS = [
     Topology(16, 0),

@@ -12,6 +12,7 @@ from constraints.check import passing
 from moeplan import Problem
 from moeplan.documents import tasks
 from optimizer.max_batch import chunks
+from optimizer.space import Space
 from optimizer.sweep import Sweep
 
 PEER = (
@@ -23,11 +24,11 @@ PEER = (
 def candidates_per_s(size: int = 2_000_000) -> float:
     """The headline problem's decode layouts, over and over at random batches: times, memory and the checks on both."""
     task = tasks.task(Problem(slo="20tps", gpus=226).resolved(), None)
-    sweep, rng = Sweep(task, "decode"), np.random.default_rng(0)
-    layouts, steps = sweep.placed(np.arange(size) % len(sweep.layouts)), rng.integers(1, 256, size).astype(float)
+    sweep, rng = Sweep(Space(task, "decode")), np.random.default_rng(0)
+    layouts, batch = sweep.candidates(np.resize(sweep.rows, size)), rng.integers(1, 256, size).astype(float)
     start = time.perf_counter()
     for rows in chunks(size):
-        passing(sweep.loader.score(layouts[rows], steps[rows], task.slo)[1], len(steps[rows]))
+        passing(sweep.space.batcher.score(layouts[rows], batch[rows], task.slo)[1], len(batch[rows]))
     return size / (time.perf_counter() - start)
 
 

@@ -1,1 +1,22 @@
 """Whether a candidate may run, and by how much it misses."""
+
+from constraints.check import Check
+from constraints.engine import deepep_batch_checks, deepep_checks, engine_checks
+from constraints.memory import memory_check
+from constraints.sharding import sharding_checks
+from constraints.slo import Slo, slo_checks
+from constraints.topology import topology_checks
+from costmodel.candidates import Candidates
+from costmodel.serving.estimates import Estimates
+from costmodel.system import System
+
+
+def layout_checks(system: System, c: Candidates) -> list[Check]:
+    """Those that hold or fail whatever the batch."""
+    groups = (topology_checks, sharding_checks, engine_checks, deepep_checks)
+    return [check for checks in groups for check in checks(system, c)]
+
+
+def batch_checks(system: System, c: Candidates, e: Estimates, slo: Slo) -> list[Check]:
+    """Those that limit the batch."""
+    return [memory_check(system, e), *slo_checks(system, c, e, slo), *deepep_batch_checks(system, c, e)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from costmodel.candidates import Array
+from costmodel.arrays import Condition, Flags, Floats, Values
 
 TOLERANCE = 1e-9  # a limit that was printed and read back still holds
 
@@ -13,35 +13,35 @@ TOLERANCE = 1e-9  # a limit that was printed and read back still holds
 @dataclass(frozen=True)
 class Check:
     name: str
-    excess: Array  # relative, [candidate]; at most 0 passes
+    excess: Values  # relative, [candidate]; at most 0 passes
     message: str  # a format string over `values`
-    values: dict[str, Array] = field(default_factory=dict)
+    values: dict[str, Values] = field(default_factory=dict)
 
     @property
-    def passes(self) -> Array:
+    def passes(self) -> Condition:
         return self.excess <= TOLERANCE
 
     def explain(self, index: int) -> str:
-        values = {name: value[index] if np.ndim(value) else value for name, value in self.values.items()}
+        values = {name: np.asarray(value)[index] if np.ndim(value) else value for name, value in self.values.items()}
         return f"{self.name}: {self.message.format(**values)}"
 
 
-def at_most(name: str, need: Array, limit: Array, message: str, when: Array = True) -> Check:
+def at_most(name: str, need: Values, limit: Values, message: str, when: Condition = True) -> Check:
     values = {"need": need, "limit": limit, "over": need - limit}
     return Check(name, need * (when / limit) - 1, message, values)
 
 
-def multiple(name: str, value: Array, unit: Array, message: str, when: Array = True) -> Check:
+def multiple(name: str, value: Values, unit: Values, message: str, when: Condition = True) -> Check:
     """The excess is the share of a unit that is left over."""
     values = {"value": value, "unit": unit, "below": value // unit * unit, "above": (value // unit + 1) * unit}
     return Check(name, value % unit / unit * when, message, values)
 
 
-def forbid(name: str, broken: Array, message: str, **values: Array) -> Check:
+def forbid(name: str, broken: Condition, message: str, **values: Values) -> Check:
     return Check(name, np.asarray(broken, float), message, values)
 
 
-def passing(checks: Iterable[Check], size: int) -> Array:
+def passing(checks: Iterable[Check], size: int) -> Flags:
     passes = np.ones(size, bool)
     for check in checks:
         passes &= check.passes
@@ -50,3 +50,13 @@ def passing(checks: Iterable[Check], size: int) -> Array:
 
 def failures(checks: Iterable[Check], size: int, index: int) -> list[Check]:
     return [check for check in checks if not np.broadcast_to(check.passes, size)[index]]
+
+
+def excesses(checks: Iterable[Check], size: int) -> Floats:
+    """[check, candidate]"""
+    return np.array([np.broadcast_to(check.excess, size) for check in checks])
+
+
+def reasons(checks: Iterable[Check], size: int, index: int) -> str:
+    """Why one candidate fails; empty if it passes."""
+    return "; ".join(check.explain(index) for check in failures(checks, size, index))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from costmodel import routing
-from costmodel.candidates import Array
+from costmodel.arrays import Values
 from costmodel.kernel_time import Op
 from costmodel.schedule import Pass
 from costmodel.specs.dtypes import WEIGHT_BYTES, WIRE_BYTES, MathDtype, WeightDtype
@@ -17,41 +17,41 @@ BARE_BYTES: dict[MathDtype, float] = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5}  # an
 class ExpertLayer(NamedTuple):
     """Seconds that one GPU needs for each resource of a layer's shared and routed experts."""
 
-    compute: Array
-    weight_read: Array
-    communication: Array
+    compute: Values
+    weight_read: Values
+    communication: Values
 
 
-def layer_flops(step: Pass) -> dict[str, Array]:
+def layer_flops(step: Pass) -> dict[str, Values]:
     """By operator, for one microbatch on the mean GPU, in the mean layer that has it."""
-    flops: dict[str, Array] = defaultdict(float)
+    flops: dict[str, Values] = defaultdict(float)
     for op in step.ops:
         flops[op.name] += _mean_flops(step, op) * op.layer_share
     return dict(flops)
 
 
-def token_flops(step: Pass) -> Array:
+def token_flops(step: Pass) -> Values:
     """Of the whole pass, for one token of an instance with data-parallel attention."""
     total = sum(_mean_flops(step, op) * step.calls(op) for op in step.ops)
     return total / (step.work.tokens * step.work.c.microbatches)
 
 
-def _mean_flops(step: Pass, op: Op) -> Array:
+def _mean_flops(step: Pass, op: Op) -> Values:
     return op.flops * (step.work.mean_rows / step.work.rows if op.stage == "experts" else 1.0)
 
 
-def compute_ceiling(step: Pass) -> Array:
+def compute_ceiling(step: Pass) -> Values:
     """Tokens per second and GPU, were every FLOP run at the peak of the experts' format."""
     system = step.work.system
     return system.gpu.flops_per_s(system.math_dtype(system.precision.experts)) / token_flops(step)
 
 
-def exchange_bytes(model: Model, copies: Array, dtype: MathDtype, scales: bool = True) -> Array:
+def exchange_bytes(model: Model, copies: Values, dtype: MathDtype, scales: bool = True) -> Values:
     """Of one dispatch or combine that carries this many copies of tokens."""
     return copies * model.hidden * (WIRE_BYTES if scales else BARE_BYTES)[dtype]
 
 
-def network_ceiling(model: Model, copies: Array, combine: MathDtype, bytes_per_s: float) -> Array:
+def network_ceiling(model: Model, copies: Values, combine: MathDtype, bytes_per_s: float) -> Values:
     """Tokens per second and GPU, where a token leaves `copies` times in a pass, as bare FP8, and each copy returns."""
     return bytes_per_s / sum(exchange_bytes(model, copies, dtype, scales=False) for dtype in ("fp8", combine))
 

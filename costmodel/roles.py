@@ -31,3 +31,7 @@ PREFILL = Role("prefill", prefills=True, sends_cache=True)
 DECODE = Role("decode", decodes=True, receives_cache=True)
 AGGREGATED = Role("aggregated", prefills=True, decodes=True)
 ROLES: dict[str, Role] = {role.phase: role for role in (PREFILL, DECODE, AGGREGATED)}
+
+
+Mode = Literal["disaggregated", "aggregated"]
+MODES: dict[Mode, tuple[Role, ...]] = {"disaggregated": (PREFILL, DECODE), "aggregated": (AGGREGATED,)}

@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from costmodel.candidates import Array
+from costmodel.arrays import Values
 from costmodel.kernel_time import Op, Stage
 from costmodel.operators.layer import operators
 from costmodel.specs.attention import Compressed
@@ -49,7 +50,7 @@ DECODE_OVERLAP = (
 DECODE_TURNS = (*DECODE_OVERLAP, *(slot._replace(microbatch=1 - slot.microbatch) for slot in DECODE_OVERLAP))
 
 
-def slot_s(slot: Slot, stage_s: Mapping[Stage, Array], leak: Array = 0.0) -> Array:
+def slot_s(slot: Slot, stage_s: Mapping[Stage, Values], leak: Values = 0.0) -> Values:
     """`leak` is the share of the shorter side that contention keeps from being hidden."""
     compute_s, transfer_s = (sum(stage_s[stage] for stage in side) for side in (slot.compute, slot.transfers))
     if not (slot.compute and slot.transfers):
@@ -68,9 +69,9 @@ class Pass:
         return operators(self.work)
 
     @cached_property
-    def stage_s(self) -> dict[Stage, Array]:
+    def stage_s(self) -> dict[Stage, Values]:
         """Per microbatch, in the mean layer."""
-        stages: dict[Stage, Array] = defaultdict(float)
+        stages: dict[Stage, Values] = defaultdict(float)
         for op in self.ops:
             stages[op.stage] = stages[op.stage] + (op.time_s if op.layer_share == 1 else op.time_s * op.layer_share)
         return stages
@@ -82,13 +83,13 @@ class Pass:
         return FUSED if self.work.system.engine.fuses_exchange else SERIAL
 
     @property
-    def leak(self) -> Array:
+    def leak(self) -> Values:
         parameters = self.work.system.parameters
         return parameters.prefill_leak if self.work.prefill else parameters.decode_leak
 
     @cached_property
-    def moe_layer_s(self) -> Array:
-        def layer_s(slots: tuple[Slot, ...]) -> Array:
+    def moe_layer_s(self) -> Values:
+        def layer_s(slots: tuple[Slot, ...]) -> Values:
             alike = Counter(slot._replace(microbatch=0) for slot in slots)
             return sum(times * slot_s(slot, self.stage_s, self.leak) for slot, times in alike.items())
 
@@ -96,21 +97,21 @@ class Pass:
         return np.where(self.work.c.microbatches > 1, two_s, one_s)
 
     @cached_property
-    def draft_passes(self) -> Array:
+    def draft_passes(self) -> Values:
         drafts = self.work.c.draft_tokens * (not self.work.prefill)
         return np.minimum(drafts, 1) if self.work.system.model.drafts_in_parallel else drafts
 
     @cached_property
-    def moe_layers(self) -> Array:
-        """MoE layers that the pass runs. A draft layer is priced as one of them."""
+    def moe_layers(self) -> Values:
+        """MoE layers that the pass runs. A draft layer takes as long as one of them."""
         w, model = self.work, self.work.system.model
-        layers = model.moe_layers + self.draft_passes * (model.mtp_layers if model.drafts_in_parallel else 1)
+        layers = w.groups.experts.layers + self.draft_passes * (model.mtp_layers if model.drafts_in_parallel else 1)
         if w.prefill and model.prefill_layers:  # the layers past the encoder replay only the prompt's last window
             window = max((a.window for a in model.attention if isinstance(a, Compressed)), default=0)
             return model.prefill_layers + (layers - model.prefill_layers) * np.minimum(1.0, window / w.c.new_len)
         return layers
 
-    def calls(self, op: Op) -> Array:
+    def calls(self, op: Op) -> Values:
         """How often the pass runs an operator."""
         if op.stage == "head":
             return 1 + self.draft_passes
@@ -119,13 +120,13 @@ class Pass:
         return layers * self.work.c.microbatches * op.layer_share
 
     @cached_property
-    def gpu_s(self) -> Array:
+    def gpu_s(self) -> Values:
         dense_layers = len(self.work.system.model.dense_layer_ids)
         dense_s = dense_layers * self.work.c.microbatches * sum(self.stage_s[stage] for stage in DENSE)
         return self.moe_layers * self.moe_layer_s + dense_s + (1 + self.draft_passes) * self.stage_s["head"]
 
     @cached_property
-    def time_s(self) -> Array:
+    def time_s(self) -> Values:
         w, c, parameters = self.work, self.work.c, self.work.system.parameters
         host_s = parameters.step_overhead + parameters.request_overhead * w.requests * c.microbatches
         host_s = (
@@ -135,9 +136,10 @@ class Pass:
             return host_s + np.hypot(self.gpu_s, parameters.eager_launch * self.moe_layers * c.microbatches)
         return host_s + self.gpu_s
 
-    def causes(self) -> dict[str, Array]:
+    def causes(self) -> dict[str, Values]:
         """The pass's seconds by what they are spent on. Communication counts only where no compute hides it."""
-        compute_s = memory_s = busy_s = 0.0
+        compute_s: Values = 0.0
+        memory_s = busy_s = compute_s
         for op in self.ops:
             if not op.on_link:
                 work_s, compute_bound = (op.time_s - op.fixed_s) * self.calls(op), op.compute_s > op.memory_s
@@ -151,7 +153,7 @@ class Pass:
             "overhead": self.time_s - compute_s - memory_s - link_s,
         }
 
-    def bottleneck(self) -> Array:
+    def bottleneck(self) -> NDArray[np.str_]:
         """The name of the largest cause."""
         causes = self.causes()
         return np.array(list(causes))[np.argmax(np.broadcast_arrays(*causes.values()), axis=0)]

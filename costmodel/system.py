@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from costmodel import catalog
+from costmodel.arrays import Values
 from costmodel.calibration.parameters import Parameters, parameters_for
 from costmodel.calibration.profile import Profile
 from costmodel.roles import ROLES, Phase, Role
@@ -81,12 +82,13 @@ class System:
     def parameters(self) -> Parameters:
         return self.trial_parameters or parameters_for(self.profile.coefficients, self.tags)
 
-    def accept_length(self, drafts: Any, acceptance: Sequence[float] = ()) -> Any:
+    def accept_length(self, drafts: Values, acceptance: Sequence[float] = ()) -> Values:
         """Mean tokens that a step yields. A draft counts only if all before it did; the last chance given repeats."""
         chances = (
             acceptance or self.model.acceptance or (self.parameters.first_acceptance, self.parameters.later_acceptance)
         )
-        length, survival = 1.0 + 0 * drafts, 1.0
+        length: Values = 1.0 + 0 * drafts
+        survival: Values = 1.0
         for position in range(int(np.max(drafts, initial=0))):
             survival = survival * np.minimum(1.0, chances[min(position, len(chances) - 1)])
             length = length + survival * (drafts > position)

@@ -6,91 +6,87 @@ from functools import cached_property
 import numpy as np
 
 from costmodel import routing
-from costmodel.candidates import Array, Candidates
+from costmodel.arrays import Values
+from costmodel.candidates import Candidates
+from costmodel.groups import Groups, gpu_groups
 from costmodel.system import System
-
-
-def uses_all_to_all(system: System, c: Candidates) -> Array:
-    """Otherwise every GPU sees every token, and the results are all-reduced."""
-    return (c.ep == c.gpus) & (c.attention_tp < c.gpus) & system.engine.has_all_to_all(system.model, system.phase)
-
-
-def ffn_tp(system: System, c: Candidates) -> Array:
-    """GPUs that the shared expert and the dense layers are split over."""
-    return np.where(uses_all_to_all(system, c), 1.0, c.gpus)
 
 
 @dataclass(frozen=True)
 class Work:
     system: System
     c: Candidates
+    groups: Groups
     prefill: bool
-    requests: Array  # on the busiest attention rank
-    tokens: Array  # on that rank
-    instance_tokens: Array  # on all ranks
-    context: Array  # tokens that the mean token attends to
+    requests: Values  # on the busiest attention rank
+    tokens: Values  # on that rank
+    instance_tokens: Values  # on all ranks
+    context: Values  # tokens that the mean token attends to
 
     @classmethod
     def of_decode(cls, system: System, c: Candidates) -> "Work":
         batch, queries = c.batch_per_gpu / c.microbatches, 1 + c.draft_tokens
         requests = np.maximum(1.0, batch * c.attention_tp)
         running = np.maximum(1.0, batch * c.gpus)
-        return cls(system, c, False, requests, requests * queries, running * queries, c.decode_context)
+        return cls(
+            system, c, gpu_groups(system, c), False, requests, requests * queries, running * queries, c.decode_context
+        )
 
     @classmethod
-    def of_prefill(cls, system: System, c: Candidates, rank_tokens: Array, instance_tokens: Array) -> "Work":
+    def of_prefill(cls, system: System, c: Candidates, rank_tokens: Values, instance_tokens: Values) -> "Work":
         tokens = rank_tokens / c.microbatches
         requests = np.maximum(1.0, tokens / c.new_len)
-        return cls(system, c, True, requests, tokens, instance_tokens / c.microbatches, c.prefill_context)
+        return cls(
+            system,
+            c,
+            gpu_groups(system, c),
+            True,
+            requests,
+            tokens,
+            instance_tokens / c.microbatches,
+            c.prefill_context,
+        )
 
     @cached_property
-    def all_to_all(self) -> Array:
-        return uses_all_to_all(self.system, self.c)
-
-    @cached_property
-    def ffn_tp(self) -> Array:
-        return ffn_tp(self.system, self.c)
-
-    @cached_property
-    def ffn_tokens(self) -> Array:
+    def ffn_tokens(self) -> Values:
         """Tokens that pass this GPU's router, shared expert and dense layers."""
-        return np.where(self.all_to_all, self.tokens / self.c.attention_tp, self.instance_tokens)
+        return np.where(self.groups.all_to_all, self.tokens / self.groups.attention.tp, self.instance_tokens)
 
     @cached_property
-    def compute_share(self) -> Array:
+    def compute_share(self) -> Values:
         """Share of the SMs left for compute. Only overlapped prefill keeps some for communication."""
         if not self.prefill:
             return 1.0
-        return 1 - self.c.comm_sms * (self.all_to_all & (self.c.microbatches > 1)) / self.system.gpu.sms
+        return 1 - self.c.comm_sms * (self.groups.all_to_all & (self.c.microbatches > 1)) / self.system.gpu.sms
 
     @cached_property
-    def slots(self) -> Array:
-        return np.ceil((self.system.model.experts + self.c.redundant_experts) / self.c.ep)
+    def slots(self) -> Values:
+        return np.ceil((self.system.model.experts + self.c.redundant_experts) / self.groups.experts.ranks)
 
     @cached_property
-    def mean_rows(self) -> Array:
+    def mean_rows(self) -> Values:
         """Token-expert pairs on the mean GPU of those that hold routed experts."""
-        return self.instance_tokens * self.system.model.top_k / (self.c.ep - self.c.shared_expert_gpus)
+        return self.instance_tokens * self.system.model.top_k / (self.groups.experts.ranks - self.c.shared_expert_gpus)
 
     @cached_property
-    def peak(self) -> Array:
-        return routing.expected_max(self.c.ep)
+    def peak(self) -> Values:
+        return routing.expected_max(self.groups.experts.ranks)
 
     @cached_property
-    def imbalance(self) -> Array:
+    def imbalance(self) -> Values:
         c, skewed = self.c, np.logical_not(self.c.balanced)
         packing = 1 + (c.packing - 1) * skewed
         return routing.imbalance(packing, self.system.parameters.drift * skewed, self.slots, self.mean_rows, self.peak)
 
     @cached_property
-    def rows(self) -> Array:
+    def rows(self) -> Values:
         """Token-expert pairs on the busiest GPU, which may be one that holds a routed shared expert."""
         shared_gpus = self.c.shared_expert_gpus
         shared_rows = self.instance_tokens * ((shared_gpus > 0) / np.maximum(shared_gpus, 1))
         return np.maximum(self.mean_rows * self.imbalance, shared_rows)
 
     @cached_property
-    def touched(self) -> Array:
+    def touched(self) -> Values:
         """Experts whose weights the busiest GPU reads."""
         skew = self.system.parameters.skew * np.logical_not(self.c.balanced)
         return routing.busiest_touched(self.slots, routing.touched_share(self.mean_rows / self.slots, skew), self.peak)

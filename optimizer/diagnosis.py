@@ -1,128 +1,131 @@
-"""What a budget can reach at the lightest load, and so why a task has no plan."""
+"""What a budget can do at the smallest batch, and so why a task has no plan."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from constraints.check import failures, passing
-from constraints.load import Slo
-from costmodel.candidates import Array
+from constraints.check import excesses, passing, reasons
+from constraints.slo import Slo
+from costmodel.arrays import Flags, Floats
 from costmodel.limits import MAX_GPUS
 from optimizer.fleet import racks
+from optimizer.option import Option
 from optimizer.placer import Effort
-from optimizer.search import Arrangement, Part, place
-from optimizer.sweep import Kind
-from optimizer.task import Budget, Task
+from optimizer.search import Arrangement, Part, Search
+from optimizer.task import Budget, Supply
 
 
-class Lightest(NamedTuple):
-    """The layouts of a part at their best latency: [row]."""
+class Latencies(NamedTuple):
+    """The layouts of a part, each at the batch that makes it quickest: [row]."""
 
-    gpus: Array  # of the fewest instances that the pins allow
-    fits: Array  # passes all but the SLOs
-    tpot_s: Array
-    ttft_s: Array
+    gpus: Floats  # of the fewest instances that the pins allow
+    fits: Flags  # passes all but the SLOs
+    tpot_s: Floats
+    ttft_s: Floats
 
 
-def lightest(part: Part) -> Lightest:
-    sweep, c = part.sweep, part.sweep.placed(part.rows)
-    e, checks = sweep.loader.score(c, 1, Slo())
+class Pick(NamedTuple):
+    options: Sequence[Option]
+    seconds: float = 0.0
+
+
+def _latencies(part: Part) -> Latencies:
+    batcher, c = part.space.batcher, part.sweep.candidates(part.rows)
+    e, checks = batcher.score(c, 1, Slo())
     fits, ttft_s = passing(checks, len(c)), np.broadcast_to(e.ttft_s, len(c))
-    if sweep.phase == "prefill":  # its quickest pass is the one that just holds a prompt
-        for steps in sweep.loader.steps_near_one_prompt(c):
-            e, checks = sweep.loader.score(c, steps, Slo())
+    if part.space.system.role.sends_cache:  # its quickest pass is the one that just holds a prompt
+        for batch in batcher.near_one_prompt(c):
+            e, checks = batcher.score(c, batch, Slo())
             ttft_s = np.where(passing(checks, len(c)), np.minimum(ttft_s, e.ttft_s), ttft_s)
-    return Lightest(c.gpus * min(sweep.pins.get("instances", (1,))), fits, np.broadcast_to(e.tpot_s, len(c)), ttft_s)
+    return Latencies(c.column("gpus") * part.space.fewest_instances, fits, np.broadcast_to(e.tpot_s, len(c)), ttft_s)
 
 
-def quickest(ways: Sequence[Arrangement], budget: Budget, figure: str, ttft_s: float = math.inf) -> float:
-    """The least `tpot_s` or `ttft_s` of any fleet in the budget that keeps within `ttft_s`; infinite if none does."""
+def quickest(search: Search, budget: Budget, figure: Literal["tpot_s", "ttft_s"], ttft_s: float = math.inf) -> float:
+    """The least TPOT or TTFT of any fleet in the budget that keeps within `ttft_s`; infinite if none does."""
     best = math.inf
-    for way in ways:
-        index = -1 if figure == "tpot_s" else 0
-        while True:  # until the winner's placement is real
-            part, lights = way.parts[index], [lightest(part) for part in way.parts]
-            allowed = [light.fits & (light.ttft_s <= ttft_s) for light in lights]
-            least = [light.gpus[ok].min(initial=math.inf) for light, ok in zip(lights, allowed, strict=True)]
-            if any(need > budget.of(p.sweep.phase) for need, p in zip(least, way.parts, strict=True)):
-                break
-            others = sum(least) - least[index] if budget.prefill_gpus is None else 0
-            room = budget.of(part.sweep.phase) - others
-            values = np.where(allowed[index] & (lights[index].gpus <= room), getattr(lights[index], figure), math.inf)
-            row = part.rows[values.argmin()]
-            if values.min() >= best or part.sweep.known(row, Effort.QUICK):
-                best = min(best, float(values.min()))
-                break
-            part.sweep.place([row], Effort.QUICK)
+
+    def better_in(arrangement: Arrangement) -> Pick | None:
+        latencies = {part.space.phase: _latencies(part) for part in arrangement.parts}
+        allowed = {phase: own.fits & (own.ttft_s <= ttft_s) for phase, own in latencies.items()}
+        least = {phase: own.gpus[allowed[phase]].min(initial=math.inf) for phase, own in latencies.items()}
+        if any(need > budget.of(phase).gpus for phase, need in least.items()):
+            return None
+        part = arrangement.decoding if figure == "tpot_s" else arrangement.prefilling
+        phase, supply = part.space.phase, budget.of(part.space.phase)
+        room = supply.gpus - sum(least.get(other, 0) for other in supply.phases if other != phase)
+        times = np.where(allowed[phase] & (latencies[phase].gpus <= room), getattr(latencies[phase], figure), math.inf)
+        return Pick([part.sweep.option(part.rows[times.argmin()])], float(times.min())) if times.min() < best else None
+
+    for arrangement in search.arrangements:
+        if pick := search.until_placed(partial(better_in, arrangement), Effort.QUICK):
+            best = pick.seconds
     return best
 
 
-def smallest_budget(ways: Sequence[Arrangement], apart: bool) -> Budget | None:
-    """The smallest budget that has a plan. With `apart`, prefill has GPUs of its own."""
-    found = []
-    for way in ways:
-        while all(kinds := [part.kinds()[:1] for part in way.parts]):
-            smallest = [kind for [kind] in kinds]
-            if all(kind.sweep.known(kind.row, Effort.QUICK) for kind in smallest):
-                found.append(Budget(_room(smallest[1:]), _room(smallest[:1])) if apart else Budget(_room(smallest)))
-                break
-            place(smallest, Effort.QUICK)
-    return min(found, key=lambda budget: budget.total, default=None)
+def smallest_budget(search: Search, like: Budget) -> Budget | None:
+    """The fewest GPUs, of the same supplies, that have a plan."""
+
+    def smallest_in(arrangement: Arrangement) -> Pick | None:
+        menu = [search.options(part) for part in arrangement.parts]
+        return Pick([min(options, key=lambda option: option.gpus) for options in menu]) if all(menu) else None
+
+    picks = (search.until_placed(partial(smallest_in, own), Effort.QUICK) for own in search.arrangements)
+    budgets = (like.resized(*(_gpus_needed(s, pick.options) for s in like.supplies)) for pick in picks if pick)
+    return min(budgets, key=lambda budget: budget.total, default=None)
 
 
-def _room(kinds: Sequence[Kind]) -> int:
-    """The fewest GPUs that seat the fewest instances of these kinds that the pins allow; racks may need spare ones."""
-    gpu = kinds[0].sweep.system.gpu
-    counts = [(kind.gpus, int(min(kind.sweep.pins.get("instances", (1,))))) for kind in kinds]
+def _gpus_needed(supply: Supply, options: Sequence[Option]) -> int:
+    """For the fewest instances of these options that the pins allow; racks may need spare GPUs."""
+    gpu, counts = supply.gpu, [(o.gpus, o.space.fewest_instances) for o in options if o.phase in supply.phases]
     budgets = range(sum(gpus * n for gpus, n in counts), sum((gpus + gpu.domain_gpus) * n for gpus, n in counts))
     return budgets.start + bisect_left(budgets, True, key=lambda budget: racks.surely_fit(gpu, budget, counts))
 
 
-def diagnose(task: Task, ways: Sequence[Arrangement], budget: Budget) -> str:
+def diagnose(search: Search, budget: Budget) -> str:
     """Why the budget has no plan, and what would have one."""
-    smallest, remedy = smallest_budget(ways, budget.apart("prefill")), ""
-    if smallest:
-        own = f" for decode and {smallest.prefill_gpus:,} for prefill" if smallest.prefill_gpus else ""
-        remedy = f" The smallest budget that works is {smallest.gpus:,} GPUs{own}."
-    least_ttft_s = quickest(ways, budget, "ttft_s")
+    slo, remedy = search.task.slo, ""
+    if smallest := smallest_budget(search, budget):
+        first, *others = smallest.supplies
+        rest = "".join(f" for {first.phases[0]} and {other.gpus:,} for {other.phases[0]}" for other in others)
+        remedy = f" The smallest budget that works is {first.gpus:,} GPUs{rest}."
+    least_ttft_s = quickest(search, budget, "ttft_s")
     if math.isinf(least_ttft_s):
-        return _no_room(ways, budget) + (
+        return _nearest_miss(search, budget) + (
             remedy or " No larger budget works either: check --max-instance-gpus, any --pin and the SLOs."
         )
-    where = "on any budget" if budget.gpus == MAX_GPUS else f"on {budget.total:,} GPUs"
-    if least_ttft_s > task.slo.ttft_s:
+    where = "on any budget" if budget.total >= MAX_GPUS else f"on {budget.total:,} GPUs"
+    if least_ttft_s > slo.ttft_s:
         return (
-            f"no plan {where} gives the first token within {task.slo.ttft_s:g} s. The shortest reachable TTFT is "
+            f"no plan {where} gives the first token within {slo.ttft_s:g} s. The shortest reachable TTFT is "
             f"{math.ceil(least_ttft_s * 1e3):,} ms; raise --ttft to that.{remedy}"
         )
-    tpot_s = quickest(ways, budget, "tpot_s", task.slo.ttft_s)
-    if tpot_s <= task.slo.tpot_s:
+    tpot_s = quickest(search, budget, "tpot_s", slo.ttft_s)
+    if tpot_s <= slo.tpot_s:
         return f"the instances do not fit the racks of {budget.total:,} GPUs.{remedy}"
     return (
-        f"no plan {where} reaches {1 / task.slo.tpot_s:g} tok/s per user. The fastest reachable is "
+        f"no plan {where} reaches {1 / slo.tpot_s:g} tok/s per user. The fastest reachable is "
         f"{math.floor(10 / tpot_s) / 10:g} tok/s ({math.ceil(tpot_s * 1e5) / 100:g} ms per token); "
         f"lower --slo to that.{remedy}"
     )
 
 
-def _no_room(ways: Sequence[Arrangement], budget: Budget) -> str:
-    """The nearest miss among the instances that the budget could hold."""
+def _nearest_miss(search: Search, budget: Budget) -> str:
+    """Among the instances that the budget could hold."""
     misses = []
-    for part in (part for way in ways for part in way.parts):
-        light = lightest(part)
-        within = light.gpus <= budget.of(part.sweep.phase)
-        if within.any() and not light.fits[within].any():
-            c = part.sweep.placed(part.rows[within])
-            _, checks = part.sweep.loader.score(c, 1, Slo())
-            excess = np.max([np.broadcast_to(check.excess, len(c)) for check in checks], axis=0)
+    for part in (part for arrangement in search.arrangements for part in arrangement.parts):
+        phase, latencies = part.space.phase, _latencies(part)
+        within = latencies.gpus <= budget.of(phase).gpus
+        if within.any() and not latencies.fits[within].any():
+            c = part.sweep.candidates(part.rows[within])
+            _, checks = part.space.batcher.score(c, 1, Slo())
+            excess = excesses(checks, len(c)).max(axis=0)
             i = int(excess.argmin())
-            why = "; ".join(check.explain(i) for check in failures(checks, len(c), i))
-            misses.append(
-                (excess[i], f"the nearest {part.sweep.phase} instance, on {c.gpus[i]:g} GPUs, fails on {why}.")
-            )
+            nearest = f"the nearest {phase} instance, on {c.column('gpus')[i]:g} GPUs"
+            misses.append((excess[i], f"{nearest}, fails on {reasons(checks, len(c), i)}."))
     if misses:
         return f"nothing fits on {budget.total:,} GPUs: {min(misses)[1]}"
-    return f"{budget.total:,} GPUs cannot hold an instance that fits in memory and keeps the pins for every phase."
+    return f"{budget.total:,} GPUs cannot hold, for every phase, an instance that fits in memory and matches the pins."

@@ -1,18 +1,22 @@
-"""The heaviest load that each layout bears.
+"""The largest batch that each layout can run.
 
-A load is a whole number of steps: requests per microbatch and attention rank, or pages of prompt tokens. Throughput,
-time per token and memory all rise with it, so the best load is the largest that passes, and bisection finds it.
+Here a batch is a whole number of units: requests per microbatch and attention rank, or pages of prompt tokens.
+Throughput, time per token and memory all rise with it, so the best batch is the largest that passes the checks, and
+bisection finds it.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from constraints.check import Check, passing
-from constraints.load import Slo, load_checks
-from costmodel.candidates import Array, Candidates
-from costmodel.serving.estimates import CHUNK, Estimates, estimate
+from constraints import batch_checks
+from constraints.check import Check, excesses, passing
+from constraints.slo import Slo
+from costmodel.arrays import Floats, Values
+from costmodel.candidates import Candidates
+from costmodel.serving import estimate
+from costmodel.serving.estimates import CHUNK, Estimates
 from costmodel.system import System
 
 PAGE_TOKENS = 256  # a multiple of every engine's page size
@@ -20,55 +24,52 @@ MAX_REQUESTS = 4096  # per attention rank
 
 
 @dataclass(frozen=True)
-class Loader:
-    """Puts loads on the layouts of one system."""
+class Batcher:
+    """Chooses and scores batches for the layouts of one system."""
 
     system: System
-    pinned: bool = False  # the layouts come with their load, which counts as one step
+    pinned: bool = False  # the layouts come with their batch, which counts as one unit
 
-    @property
-    def field(self) -> str:
-        return "tokens_per_gpu" if self.system.phase == "prefill" else "batch_per_gpu"
-
-    def most_steps(self, c: Candidates) -> Array:
+    def limit(self, c: Candidates) -> Floats:
+        """The largest batch that is tried."""
         if self.pinned:
             return np.ones(len(c))
-        prefill = self.system.phase == "prefill"
-        return np.zeros(len(c)) + (
-            self.system.engine.max_chunk // PAGE_TOKENS if prefill else MAX_REQUESTS // c.microbatches
-        )
+        if self.system.role.decodes:
+            return MAX_REQUESTS // c.column("microbatches")
+        return np.full(len(c), float(self.system.engine.max_chunk // PAGE_TOKENS))
 
-    def steps_near_one_prompt(self, c: Candidates) -> list[Array]:
-        pages = np.clip(c.new_len / PAGE_TOKENS, 1, self.most_steps(c))
+    def near_one_prompt(self, c: Candidates) -> list[Floats]:
+        """The prefill batches just below and above the mean prompt."""
+        pages = np.clip(c.new_len / PAGE_TOKENS, 1, self.limit(c))
         return [np.floor(pages), np.ceil(pages)]
 
-    def loaded(self, c: Candidates, steps: Array) -> Candidates:
+    def with_batch(self, c: Candidates, batch: Values) -> Candidates:
         if self.pinned:
             return c
-        step = PAGE_TOKENS if self.system.phase == "prefill" else c.microbatches
-        return c.replace(**{self.field: steps * step / c.attention_tp})
+        unit = c.microbatches if self.system.role.decodes else PAGE_TOKENS
+        return c.replace(**{self.system.role.batch_field: batch * unit / c.attention_tp})
 
-    def score(self, c: Candidates, steps: Array, slo: Slo) -> tuple[Estimates, list[Check]]:
-        c = self.loaded(c, steps)
+    def score(self, c: Candidates, batch: Values, slo: Slo) -> tuple[Estimates, list[Check]]:
+        c = self.with_batch(c, batch)
         e = estimate(self.system, c)
-        return e, load_checks(self.system, c, e, slo)
+        return e, batch_checks(self.system, c, e, slo)
 
-    def heaviest(self, c: Candidates, slo: Slo, at_most: Array = None) -> tuple[Array, Array]:
-        """Each layout's steps and its tokens per second and GPU at them; both 0 where no load passes."""
-        at_most = self.most_steps(c) if at_most is None else at_most
-        steps, rate = np.zeros(len(c)), np.zeros(len(c))
+    def max_batch(self, c: Candidates, slo: Slo) -> tuple[Floats, Floats]:
+        """Each layout's batch, and its tokens per second and GPU with it; both 0 where no batch passes."""
+        batch, rate = np.zeros(len(c)), np.zeros(len(c))
         for rows in chunks(len(c)):
-            limits = Slo(*(limit[rows] if np.ndim(limit) else limit for limit in (slo.tpot_s, slo.ttft_s)))
-            steps[rows], rate[rows] = self._bisect(c[rows], limits, at_most[rows])
-        return steps, rate
+            limits = replace(slo, tpot_s=slo.tpot_s[rows]) if isinstance(slo.tpot_s, np.ndarray) else slo
+            batch[rows], rate[rows] = self._bisect(c[rows], limits)
+        return batch, rate
 
-    def _bisect(self, c: Candidates, slo: Slo, high: Array) -> tuple[Array, Array]:
-        low, rate, probe = np.zeros(len(c)), np.zeros(len(c)), high
+    def _bisect(self, c: Candidates, slo: Slo) -> tuple[Floats, Floats]:
+        low, rate = np.zeros(len(c)), np.zeros(len(c))
+        probe = high = self.limit(c)
         while np.any(undecided := low < high):
             probe = np.maximum(probe, 1)
             e, checks = self.score(c, probe, slo)
             passes = rises = passing(checks, len(c))
-            if self.system.phase == "prefill":  # until one pass holds a whole prompt, more tokens shorten the TTFT
+            if self.system.role.sends_cache:  # until one pass holds a whole prompt, more tokens shorten the TTFT
                 too_few = (probe * PAGE_TOKENS < c.new_len) & (not self.pinned)
                 rises = passes | (too_few & passing([k for k in checks if k.name != "ttft"], len(c)))
             rate = np.where(undecided & rises, e.tok_s_per_gpu * passes, rate)
@@ -76,13 +77,13 @@ class Loader:
             probe = np.ceil((low + high) / 2)
         return low * (rate > 0), rate
 
-    def limited_by(self, c: Candidates, steps: Array, slo: Slo) -> list[str]:
-        """The constraint that one more step would break by the most."""
+    def limited_by(self, c: Candidates, batch: Floats, slo: Slo) -> list[str]:
+        """The check that one more unit would fail by the most."""
         if self.pinned:
             return ["pin"] * len(c)
-        _, checks = self.score(c, steps + 1, slo)
-        excess = np.array([np.broadcast_to(check.excess, len(c)) for check in checks])
-        top = "max_chunk" if self.system.phase == "prefill" else "max_batch"
+        _, checks = self.score(c, batch + 1, slo)
+        excess = excesses(checks, len(c))
+        top = "max_batch" if self.system.role.decodes else "max_chunk"
         return [checks[worst].name if excess[worst, i] > 0 else top for i, worst in enumerate(excess.argmax(axis=0))]
 
 

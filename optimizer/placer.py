@@ -1,13 +1,14 @@
-"""The placements that a phase's layouts would run with, made on demand and kept."""
+"""The placements that a phase's layouts would run with, computed on demand and cached."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
 
-from costmodel.candidates import Array, Candidates
+from costmodel.arrays import Floats, Ints
+from costmodel.candidates import Candidates
+from costmodel.groups import uses_all_to_all
 from costmodel.system import System
-from costmodel.work import uses_all_to_all
 from optimizer import placement
 from optimizer.placement import Packing, Topology
 
@@ -15,12 +16,14 @@ DIGITS = 2  # of an imbalance that the cost model sees; drift alone moves it by 
 
 
 class Effort(IntEnum):
-    BOUND = 0  # no placement, only what none can beat
+    """How much work went into a placement."""
+
+    BOUND = 0  # no placement yet, only the imbalance that none can beat
     QUICK = 1
     FINAL = 2
 
 
-def topologies(system: System, c: Candidates) -> tuple[list[Topology], Array]:
+def topologies(system: System, c: Candidates) -> tuple[list[Topology], Ints]:
     """The distinct placement problems among the candidates, and each candidate's index in them."""
     nodes = np.ceil(c.gpus / system.gpu.gpus_per_node)
     nearest = uses_all_to_all(system, c) & (system.engine.dispatch == "nearest") & (c.redundant_experts > 0)
@@ -40,7 +43,7 @@ def topologies(system: System, c: Candidates) -> tuple[list[Topology], Array]:
 @dataclass
 class Placer:
     system: System
-    loads: Array  # [window, MoE layer, expert]
+    loads: Floats  # [window, MoE layer, expert]
     recorded: bool = False
     seed: int = 0
     _made: dict[tuple[Topology, Effort], Packing] = field(default_factory=dict)
@@ -50,8 +53,7 @@ class Placer:
         return cls(system, placement.synthetic_loads(system.model.moe_layers, system.model.experts, seed), False, seed)
 
     @property
-    def ours(self) -> bool:
-        """Whether the engine runs a placement of ours."""
+    def uses_our_placement(self) -> bool:
         return self.system.engine.takes_placement and not self._unbalanced
 
     @property
@@ -59,7 +61,7 @@ class Placer:
         return self.system.model.family in self.system.engine.no_balancer
 
     def packing(self, topology: Topology, effort: Effort) -> Packing:
-        effort = effort if self.ours else Effort.QUICK
+        effort = effort if self.uses_our_placement else Effort.QUICK
         if (topology, effort) not in self._made:
             self._made[topology, effort] = self._make(topology, effort)
         return self._made[topology, effort]
@@ -80,7 +82,7 @@ class Placer:
     def _make(self, topology: Topology, effort: Effort) -> Packing:
         if self._unbalanced:
             return self.in_order(topology)
-        if not self.ours:
+        if not self.uses_our_placement:
             return placement.greedy(self.loads, topology)
         if effort == Effort.FINAL:
             return placement.solve(self.loads, topology, time_limit=placement.PLAN_EFFORT, seed=self.seed)

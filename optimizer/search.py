@@ -1,100 +1,137 @@
-"""The best fleet over all sweeps, by branch and bound on the placements.
+"""The search: branch and bound over expert placements, which are too slow to compute for every layout.
 
-A layout whose placement has not been made yet is scored at its lower bound. So the best fleet bounds every plan, and
-once all of its own placements are real, it is the best plan.
+A layout that has no placement yet is scored at its lower bound on imbalance. So the best fleet bounds every plan, and
+once all of its own layouts have real placements, it is the best plan.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self, TypeVar
 
-import numpy as np
-
-from costmodel.candidates import Array
+from costmodel.arrays import Ints
 from costmodel.errors import Infeasible
-from optimizer.fleet.counts import count, fluid_tok_s
+from costmodel.roles import AGGREGATED, DECODE, MODES, PREFILL, Mode, Phase
 from optimizer.fleet.fleet import Fleet
+from optimizer.objective import Objective
+from optimizer.option import Option
 from optimizer.placer import Effort
-from optimizer.sweep import Kind, Sweep
+from optimizer.space import Space
+from optimizer.sweep import Sweep
 from optimizer.task import Budget, Task
 
-Mode = Literal["disaggregated", "aggregated"]
+
+class Choice(Protocol):
+    """A fleet, or any other answer that rests on some options."""
+
+    @property
+    def options(self) -> Sequence[Option]: ...
+
+
+C = TypeVar("C", bound=Choice)
 
 
 class Part(NamedTuple):
     """The layouts of one sweep that may serve together."""
 
     sweep: Sweep
-    rows: Array
+    rows: Ints
 
-    def kinds(self, among: Effort = Effort.BOUND) -> list[Kind]:
-        rows = self.rows[self.sweep.known(self.rows, among)]
-        return self.sweep.kinds(rows, self.sweep.steps[rows], self.sweep.tok_s_per_gpu[rows])
+    @property
+    def space(self) -> Space:
+        return self.sweep.space
 
 
 @dataclass(frozen=True)
 class Arrangement:
-    """A way to serve, with one part for each phase that it needs."""
+    """A way to serve, with one part for each role of its mode."""
 
     mode: Mode
     parts: tuple[Part, ...]
 
+    @property
+    def prefilling(self) -> Part:
+        return next(part for part in self.parts if part.space.system.role.prefills)
 
-def arrangements(task: Task) -> list[Arrangement]:
-    """Engines need MTP on both sides of a KV transfer or on neither, so drafting and plain decoders never mix."""
-    sweeps, faults = {}, []
-    for phase in task.systems:
-        try:
-            sweeps[phase] = Sweep(task, phase)
-        except Infeasible as fault:
-            faults.append(fault)
-    whole = {phase: Part(sweep, np.arange(len(sweep.layouts))) for phase, sweep in sweeps.items()}
-    found = [Arrangement("aggregated", (whole["aggregated"],))] if "aggregated" in whole else []
-    if "prefill" in whole and "decode" in whole:
-        drafting = sweeps["decode"].layouts.draft_tokens > 0
-        decoders = [Part(sweeps["decode"], np.flatnonzero(rows)) for rows in (~drafting, drafting) if rows.any()]
-        found += [Arrangement("disaggregated", (whole["prefill"], part)) for part in decoders]
-    if not found:
-        raise faults[0]
-    return found
+    @property
+    def decoding(self) -> Part:
+        return next(part for part in self.parts if part.space.system.role.decodes)
 
 
-def best_of(options: Iterable[Sequence[Sequence[Kind]]], budget: Budget, final: bool = False) -> Fleet | None:
-    """The best fleet among several sets of kinds; those whose fluid bound falls short of it are not solved."""
-    best = None
-    for phases in sorted(options, key=lambda phases: -fluid_tok_s(phases, budget)):
-        if best and fluid_tok_s(phases, budget) < best.tok_s:
-            break
-        fleet = count(phases, budget, final)
-        if fleet and (best is None or fleet.merit > best.merit):
-            best = fleet
-    return best
+@dataclass(frozen=True)
+class Search:
+    task: Task
+    objective: Objective
+    sweeps: Mapping[Phase, Sweep]
+    arrangements: Sequence[Arrangement]
+
+    @classmethod
+    def start(cls, task: Task, objective: Objective) -> Self:
+        """With no placement computed yet."""
+        sweeps, faults = {}, []
+        for phase in task.systems:
+            try:
+                sweeps[phase] = Sweep(Space(task, phase))
+            except Infeasible as fault:
+                faults.append(fault)
+        if not (arrangements := list(_arrangements(sweeps))):
+            raise faults[0]
+        return cls(task, objective, sweeps, arrangements)
+
+    def of_mode(self, mode: Mode) -> Self:
+        return replace(self, arrangements=[own for own in self.arrangements if own.mode == mode])
+
+    def options(self, part: Part, min_effort: Effort = Effort.BOUND) -> list[Option]:
+        sweep, rows = part.sweep, part.rows[part.sweep.is_placed(part.rows, min_effort)]
+        return self.objective.options(sweep, rows, sweep.batch[rows], sweep.tok_s_per_gpu[rows])
+
+    def best_fleet(self, budget: Budget, min_effort: Effort = Effort.BOUND, final: bool = False) -> Fleet | None:
+        """With the placements known so far, over the layouts that have one of at least `min_effort`."""
+        menus = ([self.options(part, min_effort) for part in own.parts] for own in self.arrangements)
+        return self.objective.best_fleet(menus, budget, final)
+
+    def best_placed_fleet(self, budget: Budget, effort: Effort, min_effort: Effort = Effort.BOUND) -> Fleet | None:
+        """The best fleet whose placements are all computed with this effort."""
+        return self.until_placed(lambda: self.best_fleet(budget, min_effort, final=effort == Effort.FINAL), effort)
+
+    def until_placed(
+        self, choose: Callable[[], C | None], effort: Effort, place: Callable[[C], None] | None = None
+    ) -> C | None:
+        """The one search loop: choose, compute the placements that the choice assumed, and choose again.
+
+        It ends when they leave the choice as it was, or when `choose` gives None. `place` may do the computing.
+        """
+        while choice := choose():
+            if place and not self.are_placed(choice.options, effort):
+                place(choice)
+            else:
+                self.place(choice.options, effort)
+            if self.are_placed(choice.options, effort) and all(o == self.rescored(o) for o in choice.options):
+                break
+        return choice
+
+    def are_placed(self, options: Iterable[Option], effort: Effort) -> bool:
+        return all(self.sweeps[option.phase].is_placed(option.row, effort) for option in options)
+
+    def place(self, options: Sequence[Option], effort: Effort) -> None:
+        for phase in dict.fromkeys(option.phase for option in options):
+            self.sweeps[phase].place([option.row for option in options if option.phase == phase], effort)
+
+    def rescored(self, option: Option) -> Option:
+        """The same layout, with what is known now of its placement."""
+        return self.sweeps[option.phase].option(option.row)
 
 
-def best_fleet(
-    ways: Sequence[Arrangement], budget: Budget, among: Effort = Effort.BOUND, final: bool = False
-) -> Fleet | None:
-    """With the placements as far as they are known, over the layouts whose own are known at least to `among`."""
-    return best_of(([part.kinds(among) for part in way.parts] for way in ways), budget, final)
-
-
-def place(kinds: Sequence[Kind], effort: Effort) -> None:
-    for sweep in dict.fromkeys(kind.sweep for kind in kinds):
-        sweep.place([kind.row for kind in kinds if kind.sweep is sweep], effort)
-
-
-def unplaced(fleet: Fleet, effort: Effort) -> list[Kind]:
-    return [kind for kind, _ in fleet.groups if not kind.sweep.known(kind.row, effort)]
-
-
-def settle(ways: Sequence[Arrangement], budget: Budget, effort: Effort, among: Effort = Effort.BOUND) -> Fleet | None:
-    """The best fleet whose placements are all made with this effort."""
-    while fleet := best_fleet(ways, budget, among, final=effort == Effort.FINAL):
-        place(unplaced(fleet, effort), effort)
-        if all(kind == kind.sweep.kind(kind.row) for kind, _ in fleet.groups):
-            break  # the placements changed nothing
-    return fleet
+def _arrangements(sweeps: Mapping[Phase, Sweep]) -> Iterator[Arrangement]:
+    """Stored studies name these by their position."""
+    aggregated, prefill, decode = (sweeps.get(role.phase) for role in (AGGREGATED, PREFILL, DECODE))
+    if aggregated:
+        yield Arrangement("aggregated", (Part(aggregated, aggregated.rows),))
+    if prefill and decode:
+        # Engines need MTP on both sides of a KV transfer or on neither, so drafting and plain decoders never mix.
+        drafting = decode.space.layouts.column("draft_tokens") > 0
+        for rows in filter(len, (decode.rows[~drafting], decode.rows[drafting])):
+            yield Arrangement("disaggregated", (Part(prefill, prefill.rows), Part(decode, rows)))
 
 
 def mode_of(fleet: Fleet) -> Mode:
-    return "aggregated" if fleet.groups[0].kind.sweep.phase == "aggregated" else "disaggregated"
+    return next(mode for mode, roles in MODES.items() if fleet.options[0].space.system.role in roles)

@@ -4,13 +4,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from constraints.check import failures, passing
-from constraints.layout import layout_checks
-from costmodel.candidates import Array, Candidates
+from constraints import layout_checks
+from constraints.check import TOLERANCE, excesses, passing, reasons
+from costmodel.arrays import Condition
+from costmodel.candidates import Candidates
 from costmodel.errors import Infeasible
+from costmodel.groups import uses_all_to_all
+from costmodel.layout import BATCH_FIELDS, FIELDS, SWITCHES
 from costmodel.roles import Phase
 from costmodel.system import System
-from costmodel.work import uses_all_to_all
+from optimizer.max_batch import Batcher
+from optimizer.placer import topologies
 from optimizer.task import Pins, Task
 
 TP_SIZES = (1, 2, 4, 8, 16)
@@ -19,30 +23,43 @@ MAX_GATHERING_GPUS = 32  # without an all-to-all, every GPU receives every token
 SMALL_CHUNK = 2048  # aggregated instances also try it, for the memory that it saves
 
 
-def layouts(task: Task, phase: Phase) -> Candidates:
-    """Simplest first, so that a tie goes to the simpler. Loads are left for the sweep, unless they are pinned."""
-    system, pins = task.systems[phase], task.pins.get(phase, {})
-    c = _enumerate(system, pins, task.max_instance_gpus)
+class Space:
+    """The layouts of one phase, and what is needed to score and place them. It never changes."""
+
+    def __init__(self, task: Task, phase: Phase) -> None:
+        self.task, self.phase, self.system = task, phase, task.systems[phase]
+        self.placer, self.pins = task.placers[phase], task.pins.get(phase, {})
+        self.batcher = Batcher(self.system, pinned=self.system.role.batch_field in self.pins)
+        self.layouts = _runnable(self.system, _enumerate(self.system, self.pins, task.max_instance_gpus), task)
+        self.gpus = self.layouts.column("gpus")
+        self.topologies, self.topology_of = topologies(self.system, self.layouts)
+
+    @property
+    def fewest_instances(self) -> int:
+        return int(min(self.pins.get("instances", (1,))))
+
+
+def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
     checks = layout_checks(system, c)
     valid = passing(checks, len(c))
     if not valid.any():
-        broken = sum(np.broadcast_to(~check.passes, len(c)).astype(int) for check in checks)
-        nearest = failures(checks, len(c), int(np.argmin(broken))) if len(c) else []
-        why = "; ".join(check.explain(int(np.argmin(broken))) for check in nearest) or "the sizes do not fit together"
-        raise Infeasible(f"no {phase} layout can run ({why}). Change or drop a --pin, or --max-instance-gpus.")
+        broken = (excesses(checks, len(c)) > TOLERANCE).sum(axis=0)
+        why = reasons(checks, len(c), int(broken.argmin())) if len(c) else "the sizes do not fit together"
+        raise Infeasible(f"no {system.phase} layout can run ({why}). Change or drop a --pin, or --max-instance-gpus.")
     c = c[valid].serving(task.workload)
     return c.replace(accept_length=system.accept_length(c.draft_tokens, task.acceptance))
 
 
-def usually_node_limited(system: System, c: Candidates) -> Array:
+def usually_node_limited(system: System, c: Candidates) -> Condition:
     """Engines' own balancers keep routing groups on nodes wherever they divide; ours does only where it may pay."""
     divides = system.model.groups % np.ceil(c.gpus / system.gpu.gpus_per_node) == 0
     possible = uses_all_to_all(system, c) & (c.gpus > system.gpu.domain_gpus) & divides
-    return possible & (system.phase == "prefill" or not system.engine.takes_placement)
+    return possible & (system.role.sends_cache or not system.engine.takes_placement)
 
 
 def _enumerate(system: System, pins: Pins, max_gpus: int | None) -> Candidates:
-    engine, model, phase = system.engine, system.model, system.phase
+    """Simplest first, so that a tie goes to the simpler. The batch is left to the sweep, unless it is pinned."""
+    engine, model, role = system.engine, system.model, system.role
     rows = [
         (gpus, ep, tp, redundant)
         for gpus in _sizes(system, pins)
@@ -54,25 +71,23 @@ def _enumerate(system: System, pins: Pins, max_gpus: int | None) -> Candidates:
     ]
     gpus, ep, tp, redundant = np.array(rows, float).reshape(-1, 4).T
     c = Candidates(gpus, ep, tp, redundant)
-    drafts = range(1 + engine.max_drafts if model.mtp_layers and phase != "prefill" else 1)
-    c = _cross(c, "draft_tokens", pins.get("draft_tokens", drafts))
-    c = _cross(c, "microbatches", pins.get("microbatches", (1, 2)))
-
-    sms = {"prefill": engine.comm_sms, "decode": (), "aggregated": (engine.usual_comm_sms,)}[phase]
-    c = _cross(c, "comm_sms", pins.get("comm_sms", sorted({0, *sms})))
-    c = _cross(c, "node_limited", pins.get("node_limited", (0, 1)))
-    c = c.replace(node_limited=c.node_limited > 0)
+    for name, declared in FIELDS.items():
+        if declared.tried:
+            c = _cross(
+                c, name, pins.get(name, declared.tried(system) if role in declared.roles else [declared.default or 0])
+            )
+    c = c.replace(**{name: c.column(name) > 0 for name in SWITCHES})
     usual = usually_node_limited(system, c)
     if not engine.takes_placement:
         c = c[c.node_limited == usual]
     elif "node_limited" not in pins:
         c = c[c.node_limited <= usual]
 
-    if phase == "aggregated" and "tokens_per_gpu" not in pins:
+    if role.prefills and role.decodes and "tokens_per_gpu" not in pins:
         c = _cross(c, "tokens_per_gpu", (engine.usual_chunk, SMALL_CHUNK))
         c = c.replace(tokens_per_gpu=c.tokens_per_gpu / c.attention_tp)
-    for load in ("batch_per_gpu", "tokens_per_gpu"):
-        c = _cross(c, load, pins[load]) if load in pins else c
+    for name in BATCH_FIELDS:
+        c = _cross(c, name, pins[name]) if name in pins else c
     if not pins.keys() & {"gpus", "ep", "dp"}:
         c = c[uses_all_to_all(system, c) | (c.gpus <= MAX_GATHERING_GPUS)]
     return c

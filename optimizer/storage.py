@@ -14,7 +14,6 @@ from costmodel.errors import InputError
 if TYPE_CHECKING:
     import optuna
 
-POPULATION = 16
 STALE_LOCK_S = 5  # after this long, a journal's lock is taken to be a killed worker's
 CONNECT_TIMEOUT_S = 10
 JOURNAL_START = b'{"op_code"'
@@ -38,6 +37,7 @@ def open_study(storage: str | None, name: str, fingerprint: str, seed: int) -> I
                 storage=_backend(storage) if storage else None,
                 study_name=name,
                 direction="maximize",
+                sampler=optuna.samplers.RandomSampler(seed),  # draws only if another worker took the queued trial
                 load_if_exists=True,
             )
             if "problem" not in study.user_attrs and not study.get_trials(deepcopy=False):
@@ -48,9 +48,6 @@ def open_study(storage: str | None, name: str, fingerprint: str, seed: int) -> I
                     f"the study {name!r} belongs to another problem. Give the options that it was started with, "
                     "or another --study name."
                 )
-            # Workers that join later must not repeat the first one's draws.
-            offset = len(study.get_trials(deepcopy=False))
-            study.sampler = optuna.samplers.NSGAIISampler(population_size=POPULATION, seed=seed + offset)
             yield study
     finally:
         optuna.logging.set_verbosity(verbosity)

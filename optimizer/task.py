@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from constraints.load import Slo
+from constraints.slo import Slo
 from costmodel.roles import Phase
+from costmodel.specs.gpu import Gpu
 from costmodel.specs.workload import Workload
 from costmodel.system import System
 from optimizer.placer import Placer
@@ -13,20 +14,27 @@ from optimizer.placer import Placer
 Pins = Mapping[str, tuple[float, ...]]  # the values that some fields of one phase's pools may take
 
 
+class Supply(NamedTuple):
+    """GPUs of one kind, and the phases that share them."""
+
+    gpu: Gpu
+    gpus: int
+    phases: tuple[Phase, ...]
+
+
 @dataclass(frozen=True)
 class Budget:
-    gpus: int
-    prefill_gpus: int | None = None  # where prefill has GPUs of its own; `gpus` is then decode's
+    supplies: tuple[Supply, ...]  # nodes are numbered in this order
 
-    def apart(self, phase: Phase) -> bool:
-        return phase == "prefill" and self.prefill_gpus is not None
-
-    def of(self, phase: Phase) -> int:
-        return (self.prefill_gpus or 0) if self.apart(phase) else self.gpus
+    def of(self, phase: Phase) -> Supply:
+        return next(supply for supply in self.supplies if phase in supply.phases)
 
     @property
     def total(self) -> int:
-        return self.gpus + (self.prefill_gpus or 0)
+        return sum(supply.gpus for supply in self.supplies)
+
+    def resized(self, *gpus: int) -> Self:
+        return type(self)(tuple(supply._replace(gpus=n) for supply, n in zip(self.supplies, gpus, strict=True)))
 
 
 @dataclass(frozen=True)

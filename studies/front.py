@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from constraints.load import Slo
+from constraints.slo import Slo
 from costmodel.calibration.uncertainty import interval
 from optimizer.diagnosis import quickest
-from optimizer.fleet.fleet import Fleet, Group
+from optimizer.fleet.fleet import Fleet
 from optimizer.max_batch import chunks
+from optimizer.objective import Objective
+from optimizer.option import Option
 from optimizer.placer import Effort
-from optimizer.search import Arrangement, Part, best_of, place
-from optimizer.sweep import Kind
+from optimizer.search import Part, Search
 from optimizer.task import Budget
 from studies.pools import FrontPoint, Pool, describe
 
@@ -21,88 +22,76 @@ CURVE_POINTS = 8
 
 
 class Curves:
-    """Time per token against load for the layouts of a part, at a few loads, to tell which is best at any speed."""
+    """Time per token against batch for the layouts of a part, at a few batches, to tell which is best at any speed."""
 
     def __init__(self, part: Part, budget: Budget) -> None:
-        self.sweep = sweep = part.sweep
-        rows = part.rows[sweep.layouts.gpus[part.rows] <= budget.gpus]
-        self.most, _ = sweep.loader.heaviest(sweep.placed(rows), Slo(ttft_s=sweep.task.slo.ttft_s))
-        self.rows, self.most = rows[self.most > 0], self.most[self.most > 0]
-        self.steps = np.round(self.most[:, None] ** np.linspace(0, 1, CURVE_POINTS))  # [row, point]
-        self.tpot_s, self.rate = np.empty((2, *self.steps.shape))
-        for part_rows in chunks(len(self.rows)):
-            c = sweep.placed(self.rows[part_rows])
+        self.sweep, space = part.sweep, part.space
+        rows = part.rows[space.gpus[part.rows] <= budget.of(space.phase).gpus]
+        most, _ = space.batcher.max_batch(part.sweep.candidates(rows), Slo(ttft_s=space.task.slo.ttft_s))
+        self.rows = rows[most > 0]
+        self.batch = np.round(most[most > 0, None] ** np.linspace(0, 1, CURVE_POINTS))  # [row, point]
+        self.tpot_s, self.rate = np.empty((2, *self.batch.shape))
+        for chunk in chunks(len(self.rows)):
+            c = part.sweep.candidates(self.rows[chunk])
             for point in range(CURVE_POINTS):
-                e, _ = sweep.loader.score(c, self.steps[part_rows, point], Slo())
-                self.tpot_s[part_rows, point], self.rate[part_rows, point] = e.tpot_s, e.tok_s_per_gpu
+                e, _ = space.batcher.score(c, self.batch[chunk, point], Slo())
+                self.tpot_s[chunk, point], self.rate[chunk, point] = e.tpot_s, e.tok_s_per_gpu
 
-    def kinds(self, tpot_s: float) -> list[Kind]:
-        """The best of each size, by interpolation: time per token is nearly linear in the load."""
+    def options(self, objective: Objective, tpot_s: float) -> list[Option]:
+        """By interpolation: time per token is nearly linear in the batch."""
         passed = (self.tpot_s <= tpot_s * (1 + 1e-9)).sum(axis=1)
-        rows, low, high = np.arange(len(passed)), np.maximum(passed - 1, 0), np.minimum(passed, CURVE_POINTS - 1)
-        steps, times = (
-            (self.steps[rows, low], self.steps[rows, high]),
-            (self.tpot_s[rows, low], self.tpot_s[rows, high]),
-        )
-        slope = (times[1] - times[0]) / np.maximum(steps[1] - steps[0], 1)
-        more = np.floor(np.clip((tpot_s - times[0]) / np.maximum(slope, 1e-12), 0, steps[1] - steps[0]))
-        rate = self.rate[rows, low] * (1 + more / steps[0]) / (1 + more * slope / times[0])
-        return self.sweep.kinds(self.rows, steps[0] + more, rate * (passed > 0))
+        rows = np.arange(len(passed))
+        low, high = (rows, np.maximum(passed - 1, 0)), (rows, np.minimum(passed, CURVE_POINTS - 1))
+        span = self.batch[high] - self.batch[low]
+        slope = (self.tpot_s[high] - self.tpot_s[low]) / np.maximum(span, 1)
+        more = np.floor(np.clip((tpot_s - self.tpot_s[low]) / np.maximum(slope, 1e-12), 0, span))
+        rate = self.rate[low] * (1 + more / self.batch[low]) / (1 + more * slope / self.tpot_s[low])
+        return objective.options(self.sweep, self.rows, self.batch[low] + more, rate * (passed > 0))
 
 
-def front(ways: Sequence[Arrangement], budget: Budget) -> list[FrontPoint]:
+def front(search: Search, budget: Budget) -> list[FrontPoint]:
     """Points that real placements reach, from the speed of the most throughput to the fastest that is reachable."""
-    ttft_s = ways[0].parts[0].sweep.task.slo.ttft_s
-    fastest_s = quickest(ways, budget, "tpot_s", ttft_s)
-    curves = [Curves(way.parts[-1], budget) for way in ways]
+    ttft_s, objective = search.task.slo.ttft_s, search.objective
+    fastest_s = quickest(search, budget, "tpot_s", ttft_s)
+    curves = [Curves(arrangement.decoding, budget) for arrangement in search.arrangements]
 
     def best(tpot_s: float) -> Fleet | None:
-        options = [
-            [*(part.kinds() for part in way.parts[:-1]), curve.kinds(tpot_s)]
-            for way, curve in zip(ways, curves, strict=True)
+        menus = [
+            [curve.options(objective, tpot_s) if part is own.decoding else search.options(part) for part in own.parts]
+            for own, curve in zip(search.arrangements, curves, strict=True)
         ]
-        fleet = best_of(options, budget)
-        if fleet:
-            place([kind for kind, _ in fleet.groups], Effort.QUICK)
+        if fleet := objective.best_fleet(menus, budget):
+            search.place(fleet.options, Effort.QUICK)
         return fleet
 
-    unlimited = best(np.inf)
-    if unlimited is None:
+    if not (unlimited := best(np.inf)):
         return []
-    slowest_s = max(pool.tpot_ms or 0.0 for pool in describe([unlimited], [Slo()])[0]) / 1e3
-    limits = np.geomspace(max(slowest_s, fastest_s), fastest_s, SPEEDS)
-    found = [(fleet, Slo(limit, ttft_s)) for limit in np.unique(limits) if (fleet := best(limit))]
-    fleets = _loaded_exactly([fleet for fleet, _ in found], [slo for _, slo in found])
-    kept = [
-        (fleet, slo)
-        for fleet, (_, slo) in zip(fleets, found, strict=True)
-        if fleet.tok_s and all(k.steps for k, _ in fleet.groups)
-    ]
-    pools = describe([fleet for fleet, _ in kept], [slo for _, slo in kept])
-    return [point(fleet, own) for (fleet, _), own in zip(kept, pools, strict=True)]
+    placed = {replace(o, packing=search.rescored(o).packing): count for o, count in unlimited.counts.items()}
+    slowest_s = max(pool.tpot_ms or 0.0 for pool in describe([replace(unlimited, counts=placed)], [Slo()])[0]) / 1e3
+    limits = np.unique(np.geomspace(max(slowest_s, fastest_s), fastest_s, SPEEDS))
+    fleets = _with_exact_batches(search, {limit: fleet for limit in limits if (fleet := best(limit))})
+    kept = {limit: fleet for limit, fleet in fleets.items() if fleet.tok_s and all(o.batch for o in fleet.options)}
+    pools = describe(list(kept.values()), [Slo(limit, ttft_s) for limit in kept])
+    return [point(fleet, own) for fleet, own in zip(kept.values(), pools, strict=True)]
 
 
-def _loaded_exactly(fleets: list[Fleet], slos: list[Slo]) -> list[Fleet]:
-    """The same counts of the same layouts, each at its heaviest load under its real placement."""
-    entries = [(kind, slo.tpot_s) for fleet, slo in zip(fleets, slos, strict=True) for kind, _ in fleet.groups]
-    exact: dict[tuple[Kind, float], Kind] = {}
-    for sweep in {kind.sweep for kind, _ in entries}:
-        own = [(kind, tpot_s) for kind, tpot_s in entries if kind.sweep is sweep]
-        rows, limits = [kind.row for kind, _ in own], np.array([tpot_s for _, tpot_s in own])
-        steps, rates = sweep.loader.heaviest(sweep.placed(rows), Slo(limits, sweep.task.slo.ttft_s))
-        exact |= {
-            key: Kind(sweep, row, int(n), float(rate))
-            for key, row, n, rate in zip(own, rows, steps, rates, strict=True)
-        }
-    return [
-        replace(fleet, groups=tuple(Group(exact[kind, slo.tpot_s], count) for kind, count in fleet.groups))
-        for fleet, slo in zip(fleets, slos, strict=True)
-    ]
+def _with_exact_batches(search: Search, fleets: dict[float, Fleet]) -> dict[float, Fleet]:
+    """By TPOT limit: the same counts of the same layouts, each at its largest batch under its real placement."""
+    exact: dict[tuple[Option, float], Option] = {}
+    for phase, sweep in search.sweeps.items():
+        own = [(option, limit) for limit, fleet in fleets.items() for option in fleet.options if option.phase == phase]
+        rows, limits = np.array([option.row for option, _ in own], int), np.array([limit for _, limit in own])
+        batches, rates = sweep.space.batcher.max_batch(sweep.candidates(rows), Slo(limits, search.task.slo.ttft_s))
+        exact |= zip(own, map(sweep.option_with, rows, batches, rates), strict=True)
+    return {
+        limit: replace(fleet, counts={exact[option, limit]: count for option, count in fleet.counts.items()})
+        for limit, fleet in fleets.items()
+    }
 
 
 def point(fleet: Fleet, pools: list[Pool]) -> FrontPoint:
     """Its speed is that of its slowest pool, and its interval that of its least certain one."""
-    factor = max(interval(kind.sweep.system, pool.ep)[0] for (kind, _), pool in zip(fleet.groups, pools, strict=True))
+    factor = max(interval(option.space.system, option.value("ep"))[0] for option in fleet.options)
     return FrontPoint(
         tok_s=fleet.tok_s,
         tok_s_per_user=1e3 / max(pool.tpot_ms or 0.0 for pool in pools),

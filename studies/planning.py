@@ -1,20 +1,21 @@
 """From a task and a budget to the best fleet, with final placements and a bound on all others."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 from costmodel.errors import Infeasible
+from costmodel.roles import MODES, Mode
 from optimizer.diagnosis import diagnose
 from optimizer.fleet.fleet import Fleet
+from optimizer.objective import Objective
 from optimizer.placer import Effort
 from optimizer.progress import Progress
-from optimizer.search import Arrangement, Mode, arrangements, best_fleet, mode_of, settle
+from optimizer.search import Search, mode_of
 from optimizer.storage import open_study
 from optimizer.task import Budget, Task
-from optimizer.trials import Search
+from optimizer.trials import Trials
 
-TOLERANCE = 0.01  # the optimality gap that ends a search with trials to spare
+MAX_GAP = 0.01  # a search with trials to spare goes on exhaustively if its optimality gap is wider
 
 
 @dataclass(frozen=True)
@@ -31,34 +32,29 @@ class Method:
 @dataclass(frozen=True)
 class Outcome:
     fleet: Fleet
-    ways: Sequence[Arrangement]  # with all that the search has learnt
+    search: Search  # with all the placements that it computed
     bound_tok_s: float
     trials: int | None
-    mode_tok_s: dict[Mode, float | None]  # the best of each mode that was searched; None where it has no plan
+    exhaustive: bool  # the fleet came from the exhaustive search, not from the trials
+
+    @property
+    def mode_tok_s(self) -> dict[Mode, float | None]:
+        """The best of each mode that was searched; None where it has no plan."""
+        searched = [mode for mode, roles in MODES.items() if all(r.phase in self.search.task.systems for r in roles)]
+        others = (mode for mode in searched if mode != mode_of(self.fleet))
+        fleets = {mode: self.search.of_mode(mode).best_placed_fleet(self.fleet.budget, Effort.QUICK) for mode in others}
+        return {mode: fleet.tok_s if (fleet := fleets.get(mode, self.fleet)) else None for mode in searched}
 
 
-def choose(task: Task, budget: Budget, method: Method) -> Outcome:
-    ways = arrangements(task)
-    ceiling = best_fleet(ways, budget)
-    fleet, trials = None, None
-    if ceiling and method.search == "optuna":
+def best_plan(task: Task, budget: Budget, objective: Objective, method: Method) -> Outcome:
+    search, trials = Search.start(task, objective), None
+    if method.search == "optuna" and (ceiling := search.best_fleet(budget)):
         with open_study(method.storage, method.study, method.fingerprint, method.seed) as study:
-            trials = Search(ways, budget, study).run(method.trials, method.progress)
-        fleet = settle(ways, budget, Effort.FINAL, among=Effort.QUICK)
-        if trials < method.trials and (fleet is None or ceiling.bound_tok_s > (1 + TOLERANCE) * fleet.tok_s):
-            fleet, ways = None, arrangements(task)  # a layout that lost with its quick placement may win with its final
-    if fleet is None:  # the exhaustive search; also where the trials leave too wide a gap
-        fleet = ceiling = ceiling and settle(ways, budget, Effort.FINAL)
-    if fleet is None or ceiling is None:
-        raise Infeasible(diagnose(task, ways, budget))
-    return Outcome(fleet, ways, max(ceiling.bound_tok_s, fleet.tok_s), trials, _modes(task, ways, fleet))
-
-
-def _modes(task: Task, ways: Sequence[Arrangement], chosen: Fleet) -> dict[Mode, float | None]:
-    result: dict[Mode, float | None] = {}
-    for mode, phase in zip(get_args(Mode), ("decode", "aggregated"), strict=True):
-        if phase in task.systems:
-            own = [way for way in ways if way.mode == mode]
-            fleet = chosen if mode == mode_of(chosen) else settle(own, chosen.budget, Effort.QUICK)
-            result[mode] = fleet.tok_s if fleet else None
-    return result
+            trials = Trials(search, budget, study, method.trials, method.progress).run()
+        fleet = search.best_placed_fleet(budget, Effort.FINAL, min_effort=Effort.QUICK)
+        if fleet and (trials >= method.trials or ceiling.bound_tok_s <= (1 + MAX_GAP) * fleet.tok_s):
+            return Outcome(fleet, search, max(ceiling.bound_tok_s, fleet.tok_s), trials, exhaustive=False)
+        search = Search.start(task, objective)  # a layout that lost with its quick placement may win with its final
+    if not (fleet := search.best_placed_fleet(budget, Effort.FINAL)):
+        raise Infeasible(diagnose(search, budget))
+    return Outcome(fleet, search, max(fleet.bound_tok_s, fleet.tok_s), trials, exhaustive=True)

@@ -3,15 +3,18 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, create_model, model_validator
 
+from costmodel.arrays import Floats, Ints, Values
 from costmodel.calibration.profile import Profile
-from costmodel.candidates import Array, Candidates
-from costmodel.limits import MAX_EXPERTS, MAX_INSTANCE_GPUS, MAX_TOKENS
-from costmodel.roles import Phase
+from costmodel.candidates import Candidates
+from costmodel.groups import uses_all_to_all
+from costmodel.layout import FIELDS, SWITCHES, Layout, LayoutField
+from costmodel.limits import MAX_INSTANCE_GPUS, MAX_TOKENS
+from costmodel.roles import ROLES, Phase, Role
 from costmodel.specs.base import Spec
 from costmodel.specs.dtypes import KvDtype, WeightDtype
 from costmodel.specs.engine import Engine
@@ -19,16 +22,32 @@ from costmodel.specs.gpu import Gpu
 from costmodel.specs.model import Model
 from costmodel.specs.workload import DEFAULT_WORKLOAD, Workload
 from costmodel.system import System
-from costmodel.work import uses_all_to_all
 from optimizer.placer import Effort, Placer, topologies
 from optimizer.space import usually_node_limited
 
-Gpus = Annotated[int, Field(gt=0, le=MAX_INSTANCE_GPUS)]
 Tokens = Annotated[float, Field(gt=0, le=MAX_TOKENS)]
 
 
-class Point(Spec):
-    """One instance under one load, and what was measured on it, if anything. None takes the usual value."""
+def _given(declared: LayoutField) -> Any:
+    """A measured batch is a mean, and may be any fraction of a request."""
+    kinds: dict[type, Any] = {
+        int: Annotated[int, Field(ge=declared.least, le=declared.most)],
+        bool: bool,
+        float: Tokens,
+    }
+    return kinds[declared.type] | None, None
+
+
+if TYPE_CHECKING:
+
+    class _PointLayout(Spec, Layout[int | None, bool | None, float | None]): ...
+
+else:
+    _PointLayout = create_model("_PointLayout", __base__=Spec, **{name: _given(f) for name, f in FIELDS.items()})
+
+
+class Point(_PointLayout):
+    """One instance with one batch, and what was measured on it, if anything. None takes the usual value."""
 
     id: str = ""
     group: str = "own"
@@ -36,21 +55,12 @@ class Point(Spec):
     gpu: Gpu
     engine: Engine
     phase: Phase
-    gpus: Gpus
-    ep: Gpus | None = None
-    attention_tp: Gpus = 1
-    redundant_experts: int | None = Field(None, ge=0, le=MAX_EXPERTS)
+    gpus: int = Field(gt=0, le=MAX_INSTANCE_GPUS)
     shared_expert_gpus: int = Field(0, ge=0)
-    node_limited: bool | None = None
-    microbatches: int | None = Field(None, ge=1, le=2)
-    comm_sms: int | None = Field(None, ge=0)
-    draft_tokens: int = Field(0, ge=0, le=16)
     accept_length: float | None = Field(None, ge=1)
     expert_dtype: WeightDtype | None = None
     kv_dtype: KvDtype | None = None
     combine_dtype: Literal["bf16", "fp8"] = "bf16"
-    batch_per_gpu: Tokens | None = None
-    tokens_per_gpu: Tokens | None = None
     input_len: Tokens | None = None
     output_len: Tokens | None = None
     context: float | None = Field(None, ge=0, le=MAX_TOKENS)
@@ -61,14 +71,14 @@ class Point(Spec):
 
     @model_validator(mode="after")
     def _scorable(self) -> Self:
-        ep = self.width
-        if max(ep, self.attention_tp) > self.gpus:
-            raise ValueError(f"ep ({ep}) and attention_tp ({self.attention_tp}) cannot exceed gpus ({self.gpus}).")
-        if self.phase != "prefill" and self.batch_per_gpu is None:
+        ep, drafts = self.ep_size, self.draft_tokens or 0
+        if max(ep, self.tp_size) > self.gpus:
+            raise ValueError(f"ep ({ep}) and attention_tp ({self.tp_size}) cannot exceed gpus ({self.gpus}).")
+        if self.role.decodes and self.batch_per_gpu is None:
             raise ValueError(f"batch_per_gpu is missing; phase {self.phase} needs it.")
-        if self.accept_length and self.accept_length > 1 + self.draft_tokens:
-            raise ValueError(f"accept_length {self.accept_length:g} needs more than {self.draft_tokens} draft_tokens.")
-        if self.phase == "prefill" and (self.context or 0) >= (self.input_len or DEFAULT_WORKLOAD.input_len):
+        if self.accept_length and self.accept_length > 1 + drafts:
+            raise ValueError(f"accept_length {self.accept_length:g} needs more than {drafts} draft_tokens.")
+        if self.role.sends_cache and (self.context or 0) >= (self.input_len or DEFAULT_WORKLOAD.input_len):
             raise ValueError("in prefill, context is the cached part of input_len, so it must be less than input_len.")
         if self.comm_sms and self.comm_sms >= self.gpu.sms:
             raise ValueError(f"comm_sms must be less than the {self.gpu.sms} SMs of {self.gpu.name}.")
@@ -83,50 +93,42 @@ class Point(Spec):
 
     @property
     def redundant(self) -> int:
-        return -self.model.experts % self.width if self.redundant_experts is None else self.redundant_experts
+        return -self.model.experts % self.ep_size if self.redundant_experts is None else self.redundant_experts
 
     @property
-    def width(self) -> int:
-        """The EP, which is all the GPUs unless it is given."""
+    def role(self) -> Role:
+        return ROLES[self.phase]
+
+    @property
+    def ep_size(self) -> int:
         return self.ep or self.gpus
+
+    @property
+    def tp_size(self) -> int:
+        return self.attention_tp or 1
 
     @property
     def layout(self) -> tuple[str | int, ...]:
         """Rows of one layout lie on one curve."""
-        return (
-            self.model.name,
-            self.gpu.name,
-            self.engine.name,
-            self.phase,
-            self.gpus,
-            self.width,
-            self.attention_tp,
-        )
+        return self.model.name, self.gpu.name, self.engine.name, self.phase, self.gpus, self.ep_size, self.tp_size
 
     def candidate_fields(self) -> dict[str, float]:
-        """The fields of Candidates; NaN where the usual value depends on the system."""
+        """The fields of Candidates; NaN where `_with_usual_values` has to fill them in."""
         input_len = self.input_len or DEFAULT_WORKLOAD.input_len
-        cached = (self.context or 0.0) if self.phase == "prefill" else 0.0
+        cached = (self.context or 0.0) if self.role.sends_cache else 0.0
         w = Workload.fixed(input_len, self.output_len or DEFAULT_WORKLOAD.output_len, cached / input_len)
-        context = self.context if self.context and self.phase != "prefill" else w.decode_context
-        usual_tokens = self.engine.usual_chunk / self.attention_tp if self.phase != "decode" else 0.0
-        given = self.model_dump(include={"node_limited", "microbatches", "comm_sms", "accept_length"})
+        context = self.context if self.context and self.role.decodes else w.decode_context
+        given = self.model_dump(include={*FIELDS, "accept_length", "shared_expert_gpus", "balanced"})
         return {name: np.nan if value is None else value for name, value in given.items()} | {
-            "gpus": self.gpus,
-            "ep": self.width,
-            "attention_tp": self.attention_tp,
+            "ep": self.ep_size,
+            "attention_tp": self.tp_size,
             "redundant_experts": self.redundant,
-            "shared_expert_gpus": self.shared_expert_gpus,
-            "draft_tokens": self.draft_tokens,
-            "balanced": self.balanced,
-            "batch_per_gpu": self.batch_per_gpu or 0.0,
-            "tokens_per_gpu": self.tokens_per_gpu or usual_tokens,
             "input_len": input_len,
             "new_len": w.new_len,
             "output_len": w.output_len,
             "decode_context": context,
             "prefill_context": w.prefill_context,
-            "longest": input_len if self.phase == "prefill" else context,
+            "longest": context if self.role.decodes else input_len,
         }
 
 
@@ -136,7 +138,7 @@ class Batch:
 
     system: System
     given: Candidates  # accept_length is NaN where the model's own applies
-    rows: Array  # their places among all the points
+    rows: Ints  # their places among all the points
 
     def candidates(self, system: System) -> Candidates:
         """Under `system`, which may carry a fit's trial parameters."""
@@ -154,7 +156,8 @@ def batches(points: Sequence[Point], profile: Profile) -> list[Batch]:
         p = points[members[0]]
         system = _system(p, profile)
         fields = [points[row].candidate_fields() for row in members]
-        c = _usual(system, Candidates(**{name: np.array([own[name] for own in fields], float) for name in fields[0]}))
+        given: dict[str, Any] = {name: np.array([own[name] for own in fields], float) for name in fields[0]}
+        c = _with_usual_values(system, Candidates(**given))
         if (p.model, p.engine.name) not in placers:
             placers[p.model, p.engine.name] = Placer.synthetic(system)
         distinct, index = topologies(system, c)
@@ -169,16 +172,20 @@ def _system(p: Point, profile: Profile) -> System:
     return System(p.model, p.gpu, p.engine, p.phase, profile, p.expert_dtype, kv_dtype, p.combine_dtype)
 
 
-def _usual(system: System, c: Candidates) -> Candidates:
-    engine, all_to_all = system.engine, uses_all_to_all(system, c)
-    overlaps = all_to_all & engine.overlaps(system.model, system.phase)
-    return c.replace(
-        balanced=c.balanced > 0,
-        node_limited=_or(c.node_limited, usually_node_limited(system, c)) > 0,
-        microbatches=_or(c.microbatches, np.where(overlaps, engine.usual_microbatches, 1)),
-        comm_sms=_or(c.comm_sms, engine.usual_comm_sms * all_to_all * (system.phase != "decode")),
-    )
+def _with_usual_values(system: System, c: Candidates) -> Candidates:
+    """What the engine would run with, or else each field's default."""
+    engine, prefills, all_to_all = system.engine, system.role.prefills, uses_all_to_all(system, c)
+    usual: dict[str, Any] = {
+        name: declared.default for name, declared in FIELDS.items() if declared.default is not None
+    } | {
+        "node_limited": usually_node_limited(system, c),
+        "microbatches": np.where(all_to_all & engine.overlaps(system.model, system.role), engine.usual_microbatches, 1),
+        "comm_sms": engine.usual_comm_sms * (all_to_all & prefills),
+        "tokens_per_gpu": engine.usual_chunk / c.attention_tp * prefills,
+    }
+    c = c.replace(**{name: _or(c.column(name), value) for name, value in usual.items()})
+    return c.replace(balanced=c.column("balanced") > 0, **{name: c.column(name) > 0 for name in SWITCHES})
 
 
-def _or(given: Array, usual: Array) -> Array:
+def _or(given: Values, usual: Values) -> Floats:
     return np.where(np.isnan(given), usual, given)

@@ -1,42 +1,58 @@
-"""A fleet as people read it: one Pool for each kind of instance."""
+"""A fleet as people read it: one Pool for each of its options."""
 
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, create_model
 
-from constraints.load import Slo
+from constraints.slo import Slo
 from costmodel.candidates import Candidates
+from costmodel.layout import BATCH_FIELDS, FIELDS, Layout, LayoutField
 from costmodel.roles import ROLES, Phase, Role
 from costmodel.specs.base import Spec
 from costmodel.specs.gpu import GIB
 from costmodel.specs.workload import Workload
 from optimizer.fleet.fleet import Fleet
-from optimizer.sweep import Kind
+from optimizer.option import Option, candidates_of
 
 Cause = Literal["compute", "memory_bandwidth", "communication", "overhead"]
 
 
-class Pool(Spec):
-    """Like instances. The fields after `instances` are for one of them, and are None where they do not apply."""
+# Every stored plan has these, and front.csv starts with them in this order. Later fields need a default.
+FORMAT_1_FIELDS = (
+    *("phase", "instances", "gpus", "ep", "dp", "attention_tp", "redundant_experts", "node_limited", "all_to_all"),
+    *("microbatches", "comm_sms", "draft_tokens", "accept_length", "batch_per_gpu", "tokens_per_gpu", "tok_s_per_gpu"),
+    *("tpot_ms", "ttft_ms", "utilization", "packing", "imbalance", "memory_gib", "memory_limit_gib", "bottleneck"),
+    "batch_limited_by",
+)
 
+
+class _Instances(Spec):
     phase: Phase
     instances: PositiveInt
-    gpus: PositiveInt
-    ep: PositiveInt
+
+
+def _stored(name: str, declared: LayoutField) -> Any:
+    kinds = {int: Annotated[int, Field(ge=declared.least)], bool: bool, float: PositiveFloat | None}
+    return kinds[declared.type], ... if name in FORMAT_1_FIELDS else declared.default
+
+
+if TYPE_CHECKING:
+
+    class _PoolLayout(_Instances, Layout[int, bool, float | None]): ...
+
+else:
+    _PoolLayout = create_model("_PoolLayout", __base__=_Instances, **{n: _stored(n, f) for n, f in FIELDS.items()})
+
+
+class Pool(_PoolLayout):
+    """Instances of one layout. All but `instances` describes one of them, and is None where it does not apply."""
+
     dp: PositiveInt
-    attention_tp: PositiveInt
-    redundant_experts: NonNegativeInt
-    node_limited: bool
     all_to_all: bool
-    microbatches: PositiveInt
-    comm_sms: NonNegativeInt
-    draft_tokens: NonNegativeInt
     accept_length: PositiveFloat | None
-    batch_per_gpu: PositiveFloat | None
-    tokens_per_gpu: PositiveFloat | None
     tok_s_per_gpu: float
     tpot_ms: float | None
     ttft_ms: float | None
@@ -82,52 +98,40 @@ def pool_names(phases: Sequence[Phase]) -> list[str]:
 
 
 def describe(fleets: Sequence[Fleet], slos: Sequence[Slo]) -> list[list[Pool]]:
-    """[fleet][pool]. Each sweep's instances are scored in one pass."""
-    entries = [(kind, slo) for fleet, slo in zip(fleets, slos, strict=True) for kind, _ in fleet.groups]
-    fields: dict[int, dict[str, Any]] = {}
-    for sweep in {kind.sweep for kind, _ in entries}:
-        members = [i for i, (kind, _) in enumerate(entries) if kind.sweep is sweep]
-        slo = Slo(np.array([entries[i][1].tpot_s for i in members]), sweep.task.slo.ttft_s)
-        fields |= zip(members, _fields([entries[i][0] for i in members], slo), strict=True)
-    ordered = (fields[i] for i in range(len(entries)))
+    """[fleet][pool]. The options of each phase are scored in one pass."""
+    entries = [(option, slo) for fleet, slo in zip(fleets, slos, strict=True) for option in fleet.options]
+    scored: dict[tuple[Option, Slo], dict[str, Any]] = {}
+    for space in {option.space for option, _ in entries}:
+        own = [(option, slo) for option, slo in entries if option.space is space]
+        limits = replace(space.task.slo, tpot_s=np.array([slo.tpot_s for _, slo in own]))
+        scored |= zip(own, _fields([option for option, _ in own], limits), strict=True)
     return [
         [
-            Pool(instances=count, utilization=fleet.tok_s / fleet.phase_tok_s[kind.sweep.phase], **next(ordered))
-            for kind, count in fleet.groups
+            Pool(instances=count, utilization=fleet.tok_s / fleet.phase_tok_s[option.phase], **scored[option, slo])
+            for option, count in fleet.counts.items()
         ]
-        for fleet in fleets
+        for fleet, slo in zip(fleets, slos, strict=True)
     ]
 
 
-def _fields(kinds: list[Kind], slo: Slo) -> list[dict[str, Any]]:
-    sweep = kinds[0].sweep
-    layouts, steps = sweep.placed([kind.row for kind in kinds]), np.array([kind.steps for kind in kinds])
-    c, (e, _) = sweep.loader.loaded(layouts, steps), sweep.loader.score(layouts, steps, slo)
-    prefills, decodes = sweep.phase != "decode", sweep.phase != "prefill"
-    columns: dict[str, Any] = {name: getattr(c, name) for name in Pool.model_fields if hasattr(c, name)} | {
-        "phase": sweep.phase,
-        "all_to_all": e.step.work.all_to_all,
-        "accept_length": c.accept_length if decodes else None,
-        "batch_per_gpu": c.batch_per_gpu if decodes else None,
-        "tokens_per_gpu": c.tokens_per_gpu if prefills else None,
+def _fields(options: list[Option], slo: Slo) -> list[dict[str, Any]]:
+    batcher, system = options[0].space.batcher, options[0].space.system
+    layouts, batch = candidates_of(options), np.array([option.batch for option in options], float)
+    c, (e, _) = batcher.with_batch(layouts, batch), batcher.score(layouts, batch, slo)
+    columns: dict[str, Any] = {name: getattr(c, name) for name in (*FIELDS, "dp", "packing")}
+    columns |= {name: None for name in BATCH_FIELDS if system.role not in FIELDS[name].roles}
+    columns |= {
+        "phase": system.phase,
+        "all_to_all": e.step.work.groups.all_to_all,
+        "accept_length": c.accept_length if system.role.decodes else None,
         "tok_s_per_gpu": e.tok_s_per_gpu,
-        "tpot_ms": e.tpot_s * 1e3 if decodes else None,
-        "ttft_ms": e.ttft_s * 1e3 if prefills else None,
+        "tpot_ms": e.tpot_s * 1e3 if system.role.decodes else None,
+        "ttft_ms": e.ttft_s * 1e3 if system.role.prefills else None,
         "imbalance": e.step.work.imbalance,
         "memory_gib": e.memory.total / GIB,
-        "memory_limit_gib": sweep.system.gpu.memory_limit_gib,
+        "memory_limit_gib": system.gpu.memory_limit_gib,
         "bottleneck": e.step.bottleneck(),
-        "batch_limited_by": sweep.loader.limited_by(layouts, steps, slo),
+        "batch_limited_by": batcher.limited_by(layouts, batch, slo),
     }
-    lists = [np.broadcast_to(column, len(kinds)).tolist() for column in columns.values()]
+    lists = [np.broadcast_to(column, len(options)).tolist() for column in columns.values()]
     return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
-
-
-def tok_s_without_a_node(fleet: Fleet) -> float:
-    """What is left when the node that hurts most fails, and with it every instance that uses it."""
-    on_node: dict[int, Counter[Kind]] = {}
-    for (kind, _), seats in zip(fleet.groups, fleet.seats, strict=True):
-        for seat in seats:
-            on_node.setdefault(seat.nodes[0], Counter())[kind] += 1
-    losses = {frozenset(lost.items()): lost for lost in on_node.values()}
-    return min(fleet.without(lost).tok_s for lost in losses.values())

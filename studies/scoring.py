@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from constraints.check import failures
-from constraints.layout import layout_checks
-from constraints.load import Slo, load_checks
+from constraints import batch_checks, layout_checks
+from constraints.check import reasons
+from constraints.slo import Slo
 from costmodel.calibration.profile import Profile
 from costmodel.calibration.uncertainty import interval
-from costmodel.serving.estimates import Estimates, estimate
+from costmodel.serving import estimate
+from costmodel.serving.estimates import Estimates
 from costmodel.specs.base import Spec
 from costmodel.specs.gpu import GIB
 from studies.points import Batch, Point, batches
@@ -38,13 +39,13 @@ def score_batch(batch: Batch) -> tuple[list[Score], Estimates]:
     system, size = batch.system, len(batch.rows)
     c = batch.candidates(system)
     e = estimate(system, c)
-    checks = [*layout_checks(system, c), *load_checks(system, c, e, Slo())]
+    checks = [*layout_checks(system, c), *batch_checks(system, c, e, Slo())]
     figures = (e.tok_s_per_gpu, e.tpot_s, e.ttft_s, e.memory.total, e.step.work.imbalance, e.step.bottleneck())
     rate, tpot_s, ttft_s, memory, imbalance, bottleneck = (np.broadcast_to(figure, size) for figure in figures)
     scores = []
     for i in range(size):
-        factor, reasons = interval(system, c.ep[i])
-        broken = "; ".join(check.explain(i) for check in failures(checks, size, i))
+        factor, unmeasured = interval(system, c.column("ep")[i])
+        broken = reasons(checks, size, i)
         own = Score(
             tok_s_per_gpu=rate[i],
             low=rate[i] / factor,
@@ -56,7 +57,7 @@ def score_batch(batch: Batch) -> tuple[list[Score], Estimates]:
             bottleneck=bottleneck[i],
             fits=not broken,
             reason=broken or None,
-            extrapolation="; ".join(reasons) or None,
+            extrapolation="; ".join(unmeasured) or None,
         )
         scores.append(own)
     return scores, e

@@ -1,65 +1,62 @@
 """The fewest GPUs that meet a demand."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from costmodel.errors import Infeasible
 from costmodel.limits import MAX_GPUS
 from optimizer.diagnosis import diagnose, smallest_budget
 from optimizer.fleet.counts import fluid_tok_s
-from optimizer.fleet.fleet import Fleet
+from optimizer.objective import Objective
+from optimizer.option import Menu
 from optimizer.placer import Effort
-from optimizer.search import Arrangement, arrangements, settle
-from optimizer.task import Budget, Task
-from studies.planning import Method, Outcome, choose
+from optimizer.search import Search
+from optimizer.task import Budget, Supply, Task
+from studies.planning import Method, Outcome, best_plan
 from studies.pools import Pool
 
 NEAR_MISS = 0.98  # of the demand; from there a final placement may close the gap
 
 
-def size(task: Task, tok_s: float, apart: bool, method: Method, also: Callable[[Fleet], bool]) -> Outcome:
-    """The best fleet in the smallest budget where it gives `tok_s` and passes `also`.
+def smallest_plan(task: Task, like: Budget, tok_s: float, objective: Objective, method: Method) -> Outcome:
+    """The best fleet in the smallest budget, of the same supplies, that serves `tok_s`.
 
-    With `apart`, prefill has GPUs of its own. The budget is planned afresh, so `--gpus` gives the same plan for it.
+    The budget is planned afresh, so `--gpus` gives the same plan for it.
     """
-    outcomes = (choose(task, budget, method) for budget in _budgets(task, tok_s, apart, also))
-    return next(outcome for outcome in outcomes if outcome.fleet.tok_s >= tok_s and also(outcome.fleet))
+    budgets = _budgets(Search.start(task, objective), like, tok_s)
+    outcomes = (best_plan(task, budget, objective, method) for budget in budgets)
+    return next(outcome for outcome in outcomes if objective.serves(outcome.fleet, tok_s))
 
 
-def _budgets(task: Task, tok_s: float, apart: bool, also: Callable[[Fleet], bool]) -> Iterator[Budget]:
+def _budgets(search: Search, like: Budget, tok_s: float) -> Iterator[Budget]:
     """The smallest that works with quick placements; then larger ones, should its final plan fall just short."""
-    ways = arrangements(task)
-    smallest = smallest_budget(ways, apart)
-    if smallest is None:
-        raise Infeasible(diagnose(task, ways, Budget(MAX_GPUS, MAX_GPUS if apart else None)))
+    unlimited = like.resized(*(MAX_GPUS for _ in like.supplies))
+    if not (smallest := smallest_budget(search, like)):
+        raise Infeasible(diagnose(search, unlimited))
 
-    def works(budget: Budget) -> bool:
-        fleet = settle(ways, budget, Effort.QUICK)
+    def works(index: int, gpus: int) -> bool:
+        budget = like.resized(*sizes[:index], gpus, *sizes[index + 1 :])
+        fleet = search.best_placed_fleet(budget, Effort.QUICK)
         if fleet and NEAR_MISS * tok_s <= fleet.tok_s < tok_s:
-            fleet = settle(ways, budget, Effort.FINAL, among=Effort.QUICK)
-        return fleet is not None and fleet.tok_s >= tok_s and also(fleet)
+            fleet = search.best_placed_fleet(budget, Effort.FINAL, min_effort=Effort.QUICK)
+        return fleet is not None and search.objective.serves(fleet, tok_s)
 
-    def floor(parts: slice, fewest: int) -> float:
-        """The GPUs that these parts would need in fractions of instances."""
-        best = max(fluid_tok_s([part.kinds() for part in way.parts[parts]], Budget(MAX_GPUS)) for way in ways)
-        return max(tok_s * MAX_GPUS / best, fewest)
-
-    step, own_step = _step(ways, -1), _step(ways, 0)
-    if smallest.prefill_gpus:
-        own_floor = floor(slice(1), smallest.prefill_gpus)
-        ample = min(MAX_GPUS, int(3 * own_floor) + 1024)
-        gpus = _least(lambda gpus: works(Budget(gpus, ample)), floor(slice(1, 2), smallest.gpus), step)
-        own = _least(lambda own: works(Budget(gpus, own)), own_floor, own_step)
-    else:
-        gpus, own = _least(lambda gpus: works(Budget(gpus)), floor(slice(2), smallest.gpus), step), None
-    for more in range(max(gpus // step, 8)):
-        yield Budget(gpus + more * step, own and own + more * own_step)
-    raise _out_of_reach(2 * gpus)
+    menus = [[search.options(part) for part in own.parts] for own in search.arrangements]
+    least_gpus = min(option.gpus for menu in menus for options in menu for option in options)
+    steps = [min(supply.gpu.gpus_per_node, least_gpus) for supply in like.supplies]
+    floors = [max(_fluid_gpus(menus, supply, tok_s), supply.gpus) for supply in smallest.supplies]
+    sizes = [min(MAX_GPUS, int(3 * floor) + 1024) for floor in floors]  # ample, until each supply is sized in turn
+    for index, (floor, step) in enumerate(zip(floors, steps, strict=True)):
+        sizes[index] = _least(partial(works, index), floor, step)
+    for more in range(max(sizes[0] // steps[0], 8)):
+        yield like.resized(*(size + more * step for size, step in zip(sizes, steps, strict=True)))
+    raise _out_of_reach(2 * sizes[0])
 
 
-def _step(ways: Sequence[Arrangement], index: int) -> int:
-    """A node of the GPUs of one part, or less where an instance is smaller."""
-    smallest = [kind.gpus for way in ways for part in way.parts for kind in part.kinds()[:1]]
-    return min([ways[0].parts[index].sweep.system.gpu.gpus_per_node, *smallest])
+def _fluid_gpus(menus: Sequence[Menu], supply: Supply, tok_s: float) -> float:
+    """What a supply's phases would need in fractions of instances."""
+    own = ([options for options in menu if options[0].phase in supply.phases] for menu in menus if all(menu))
+    return tok_s * MAX_GPUS / max(fluid_tok_s(menu, Budget((supply._replace(gpus=MAX_GPUS),))) for menu in own)
 
 
 def _least(works: Callable[[int], bool], floor: float, step: int) -> int:
@@ -85,5 +82,5 @@ def _out_of_reach(gpus: int) -> Infeasible:
 
 
 def binding_slos(pools: Sequence[Pool]) -> list[str]:
-    """The SLOs that keep some pool from a heavier load."""
+    """The SLOs that keep some pool from a larger batch."""
     return sorted({pool.batch_limited_by for pool in pools} & {"tpot", "ttft"})

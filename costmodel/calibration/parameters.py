@@ -8,6 +8,8 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from costmodel.arrays import Values
+
 
 def parameter(prior: float, spread: float, meaning: str) -> Any:
     """`spread` is how far, in natural logs, a fit may plausibly move it from `prior`."""
@@ -18,59 +20,63 @@ def parameter(prior: float, spread: float, meaning: str) -> Any:
 class Parameters:
     """Those with a prior of 1 multiply a time that kernel measurements give. A fit passes arrays."""
 
-    gemm_latency: Any = parameter(1.0, 0.4, "fixed cost of a GEMM")
-    gemm_compute: Any = parameter(1.0, 0.08, "time of a GEMM's arithmetic")
-    gemm_memory: Any = parameter(1.0, 0.2, "time of a GEMM's reads")
-    expert_traffic: Any = parameter(1.0, 0.3, "time to permute the experts' activations")
-    expert_tile: Any = parameter(32.0, 0.5, "rows that an expert is padded to; some kernels swap operands to pad less")
-    expert_mixing: Any = parameter(
+    gemm_latency: Values = parameter(1.0, 0.4, "fixed cost of a GEMM")
+    gemm_compute: Values = parameter(1.0, 0.08, "time of a GEMM's arithmetic")
+    gemm_memory: Values = parameter(1.0, 0.2, "time of a GEMM's reads")
+    expert_traffic: Values = parameter(1.0, 0.3, "time to permute the experts' activations")
+    expert_tile: Values = parameter(
+        32.0, 0.5, "rows that an expert is padded to; some kernels swap operands to pad less"
+    )
+    expert_mixing: Values = parameter(
         0.5, 0.6, "how well uneven experts still hide their reads behind arithmetic; 1 if even"
     )
-    narrow_width: Any = parameter(
+    narrow_width: Values = parameter(
         30.0, 0.5, "width of an expert's shard at which its weights are read at half the rate"
     )
-    grouped_latency: Any = parameter(1.0, 0.3, "fixed cost of the experts behind an all-to-all, in DeepGEMM's kernels")
-    grouped_compute: Any = parameter(1.0, 0.1, "time of their arithmetic there")
-    grouped_memory: Any = parameter(1.0, 0.15, "time to read their weights there")
-    fused_latency: Any = parameter(1.0, 0.4, "fixed cost of the experts in a fused kernel, which each engine brings")
-    fused_compute: Any = parameter(1.0, 0.3, "time of their arithmetic there")
-    fused_memory: Any = parameter(1.0, 0.15, "time to read their weights there")
-    attention_latency: Any = parameter(1.0, 0.4, "fixed cost of core attention")
-    prefill_attention_compute: Any = parameter(1.0, 0.2, "time of core attention's arithmetic in prefill")
-    decode_attention_compute: Any = parameter(1.0, 0.1, "the same in decode")
-    attention_memory: Any = parameter(1.0, 0.15, "time to read the KV cache")
-    indexer_time: Any = parameter(1.0, 0.4, "time to score and select sparse entries")
-    recurrent_time: Any = parameter(1.0, 0.5, "time of linear attention's recurrence")
-    small_latency: Any = parameter(2e-6, 0.5, "seconds per norm, RoPE, activation or top-k kernel")
-    small_traffic: Any = parameter(1.0, 0.3, "time of those kernels' reads and writes")
-    exchange_latency: Any = parameter(1.0, 0.12, "fixed cost of a dispatch or combine")
-    exchange_transfer: Any = parameter(1.0, 0.12, "time on the wire of a dispatch or combine")
-    exchange_skew: Any = parameter(0.7, 0.5, "share of the imbalance that also delays a dispatch or combine")
-    reduce_latency: Any = parameter(1.0, 0.4, "fixed cost of an all-reduce")
-    reduce_member: Any = parameter(3e-7, 0.7, "seconds that each further member adds to it")
-    reduce_transfer: Any = parameter(1.0, 0.25, "time on the wire of an all-reduce")
-    reduce_nic: Any = parameter(2.0, 0.6, "time on the NICs of an all-reduce across domains, over its bound")
-    peer_latency: Any = parameter(
+    grouped_latency: Values = parameter(
+        1.0, 0.3, "fixed cost of the experts behind an all-to-all, in DeepGEMM's kernels"
+    )
+    grouped_compute: Values = parameter(1.0, 0.1, "time of their arithmetic there")
+    grouped_memory: Values = parameter(1.0, 0.15, "time to read their weights there")
+    fused_latency: Values = parameter(1.0, 0.4, "fixed cost of the experts in a fused kernel, which each engine brings")
+    fused_compute: Values = parameter(1.0, 0.3, "time of their arithmetic there")
+    fused_memory: Values = parameter(1.0, 0.15, "time to read their weights there")
+    attention_latency: Values = parameter(1.0, 0.4, "fixed cost of core attention")
+    prefill_attention_compute: Values = parameter(1.0, 0.2, "time of core attention's arithmetic in prefill")
+    decode_attention_compute: Values = parameter(1.0, 0.1, "the same in decode")
+    attention_memory: Values = parameter(1.0, 0.15, "time to read the KV cache")
+    indexer_time: Values = parameter(1.0, 0.4, "time to score and select sparse entries")
+    recurrent_time: Values = parameter(1.0, 0.5, "time of linear attention's recurrence")
+    small_latency: Values = parameter(2e-6, 0.5, "seconds per norm, RoPE, activation or top-k kernel")
+    small_traffic: Values = parameter(1.0, 0.3, "time of those kernels' reads and writes")
+    exchange_latency: Values = parameter(1.0, 0.12, "fixed cost of a dispatch or combine")
+    exchange_transfer: Values = parameter(1.0, 0.12, "time on the wire of a dispatch or combine")
+    exchange_skew: Values = parameter(0.7, 0.5, "share of the imbalance that also delays a dispatch or combine")
+    reduce_latency: Values = parameter(1.0, 0.4, "fixed cost of an all-reduce")
+    reduce_member: Values = parameter(3e-7, 0.7, "seconds that each further member adds to it")
+    reduce_transfer: Values = parameter(1.0, 0.25, "time on the wire of an all-reduce")
+    reduce_nic: Values = parameter(2.0, 0.6, "time on the NICs of an all-reduce across domains, over its bound")
+    peer_latency: Values = parameter(
         2e-6, 0.7, "seconds that a dispatch or combine waits for stragglers, per doubling of EP"
     )
-    shared_exposed: Any = parameter(
+    shared_exposed: Values = parameter(
         0.5, 0.6, "share of the shared expert's latency that a second stream leaves exposed"
     )
-    prefill_leak: Any = parameter(
+    prefill_leak: Values = parameter(
         0.2, 0.3, "share of overlapped work that still shows, as transfers contend with compute"
     )
-    decode_leak: Any = parameter(0.03, 0.4, "the same in decode, whose transfers take no SMs")
-    step_overhead: Any = parameter(4e-4, 0.7, "seconds of scheduling per step")
-    request_overhead: Any = parameter(4e-6, 0.7, "seconds of scheduling and sampling per running request and step")
-    rank_sync: Any = parameter(1e-3, 0.7, "seconds per step to keep attention ranks in step")
-    draft_overhead: Any = parameter(5e-4, 0.9, "seconds of bookkeeping per draft pass")
-    eager_launch: Any = parameter(6e-4, 0.5, "seconds that the CPU needs to launch a prefill layer without a graph")
-    skew: Any = parameter(0.53, 0.5, "variance of the experts' loads over their squared mean")
-    drift: Any = parameter(0.12, 0.4, "relative change of an expert's load since it was placed")
-    first_acceptance: Any = parameter(0.8, 0.08, "chance that the first draft token is accepted")
-    later_acceptance: Any = parameter(0.6, 0.15, "chance for each later one")
-    interruption: Any = parameter(1.0, 0.3, "share of a prefill pass for which running requests stall")
-    prompt_bunching: Any = parameter(
+    decode_leak: Values = parameter(0.03, 0.4, "the same in decode, whose transfers take no SMs")
+    step_overhead: Values = parameter(4e-4, 0.7, "seconds of scheduling per step")
+    request_overhead: Values = parameter(4e-6, 0.7, "seconds of scheduling and sampling per running request and step")
+    rank_sync: Values = parameter(1e-3, 0.7, "seconds per step to keep attention ranks in step")
+    draft_overhead: Values = parameter(5e-4, 0.9, "seconds of bookkeeping per draft pass")
+    eager_launch: Values = parameter(6e-4, 0.5, "seconds that the CPU needs to launch a prefill layer without a graph")
+    skew: Values = parameter(0.53, 0.5, "variance of the experts' loads over their squared mean")
+    drift: Values = parameter(0.12, 0.4, "relative change of an expert's load since it was placed")
+    first_acceptance: Values = parameter(0.8, 0.08, "chance that the first draft token is accepted")
+    later_acceptance: Values = parameter(0.6, 0.15, "chance for each later one")
+    interruption: Values = parameter(1.0, 0.3, "share of a prefill pass for which running requests stall")
+    prompt_bunching: Values = parameter(
         0.5, 0.4, "exponent of the attention ranks in the prompts that share a prefill pass"
     )
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel import kernel_time
-from costmodel.candidates import Array
+from costmodel.arrays import Values
 from costmodel.kernel_time import TILE_ROWS, Op, Stage
 from costmodel.specs.attention import Attention, Compressed, Gqa, Indexer, Linear, Mla
 from costmodel.specs.dtypes import MathDtype, WeightDtype
@@ -18,20 +18,20 @@ class Projection(NamedTuple):
 
     name: str
     stage: Stage
-    k: Array
-    n: Array
+    k: Values
+    n: Values
     dtype: WeightDtype
-    batch: Array = 1
+    batch: Values = 1
     expands_cache: bool = False  # also runs over the cached prefix
 
 
-def projections(system: System, a: Attention, tp: Array, prefill: bool) -> list[Projection]:
+def projections(system: System, a: Attention, tp: Values, prefill: bool) -> list[Projection]:
     hidden, dtype = system.model.hidden, system.precision.attention
 
-    def before(name: str, k: Array, n: Array, batch: Array = 1) -> Projection:
+    def before(name: str, k: Values, n: Values, batch: Values = 1) -> Projection:
         return Projection(name, "qkv", k, n, dtype, batch)
 
-    def output(k: Array) -> Projection:
+    def output(k: Values) -> Projection:
         return Projection("output projection", "attention", k, hidden, system.precision.attention_output)
 
     def index(rank: int, indexer: Indexer | None) -> list[Projection]:
@@ -72,7 +72,7 @@ def projections(system: System, a: Attention, tp: Array, prefill: bool) -> list[
 
 def attention_ops(w: Work, a: Attention) -> list[Op]:
     system = w.system
-    parts = projections(system, a, w.c.attention_tp, w.prefill)
+    parts = projections(system, a, w.groups.attention.tp, w.prefill)
     gemms = [
         kernel_time.gemm(w, p.name, p.stage, _expanded(w) if p.expands_cache else w.tokens, p.k, p.n, p.dtype, p.batch)
         for p in parts
@@ -85,13 +85,13 @@ def attention_ops(w: Work, a: Attention) -> list[Op]:
     return [op._replace(layer_share=a.layers / system.model.layers) for op in ops]
 
 
-def _expanded(w: Work) -> Array:
+def _expanded(w: Work) -> Values:
     """New tokens, and the cached prefixes behind them."""
     return w.tokens * (w.c.input_len / w.c.new_len)
 
 
 def _core(w: Work, a: Attention) -> list[Op]:
-    kv, tp = w.system.kv_dtype, w.c.attention_tp
+    kv, tp = w.system.kv_dtype, w.groups.attention.tp
     math: MathDtype = "bf16" if kv == "bf16" else "fp8"
     match a:
         case Linear():
@@ -119,15 +119,15 @@ def _core(w: Work, a: Attention) -> list[Op]:
             return [kernel_time.core_attention(w, "mla_decode", math, flops, read, padding)]
 
 
-def _sparse(w: Work, heads: int, seen: Array, width: int, entry_bytes: float) -> Op:
+def _sparse(w: Work, heads: Values, seen: Values, width: int, entry_bytes: float) -> Op:
     """Each query gathers entries of its own; in prefill its neighbours' picks are still in the L2 cache."""
-    heads = heads / w.c.attention_tp
+    heads = heads / w.groups.attention.tp
     read = (w.requests if w.prefill else w.tokens) * seen * entry_bytes
     flops = 2 * w.tokens * seen * heads * width
     return kernel_time.core_attention(w, "sparse_attention", "bf16", flops, read, np.maximum(1, TILE_ROWS / heads))
 
 
-def _index(w: Work, indexer: Indexer | None, entries: Array, key_bytes: float, dtype: MathDtype) -> list[Op]:
+def _index(w: Work, indexer: Indexer | None, entries: Values, key_bytes: float, dtype: MathDtype) -> list[Op]:
     """Every rank of an attention group scores all keys, writes the FP32 scores, and reads them to pick the best."""
     if indexer is None:
         return []
@@ -137,7 +137,7 @@ def _index(w: Work, indexer: Indexer | None, entries: Array, key_bytes: float, d
 
 def _recurrence(w: Work, a: Linear) -> Op:
     """Decode reads the state and writes one per token. Prefill does so per chunk of 64, in several passes."""
-    state = a.cache(w.system.kv_dtype, w.c.attention_tp).state
+    state = a.cache(w.system.kv_dtype, w.groups.attention.tp).state
     states = w.requests + (w.tokens / 32 if w.prefill else w.tokens)
-    moved = states * state + w.tokens * 16 * a.conv_channels / w.c.attention_tp
+    moved = states * state + w.tokens * 16 * a.conv_channels / w.groups.attention.tp
     return kernel_time.streaming(w, "recurrence", "attention", 4, moved, w.system.parameters.recurrent_time)

@@ -1,10 +1,11 @@
 """The kinds of attention: their shapes, parameters and caches. Each spec stands for `layers` like layers."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from costmodel.arrays import Values
 from costmodel.specs.base import Spec
 from costmodel.specs.dtypes import KV_BYTES, KvDtype
 
@@ -12,12 +13,12 @@ from costmodel.specs.dtypes import KV_BYTES, KvDtype
 class Cache(NamedTuple):
     """What one layer stores for one request on one GPU. Fields are arrays where the attention TP is."""
 
-    per_token: Any = 0.0  # bytes for every token of the context
+    per_token: Values = 0.0  # bytes for every token of the context
     window: int = 0
-    per_window_token: Any = 0.0  # bytes for each of the last `window` tokens
-    state: Any = 0.0  # bytes whatever the context
+    per_window_token: Values = 0.0  # bytes for each of the last `window` tokens
+    state: Values = 0.0  # bytes whatever the context
 
-    def bytes(self, context: Any) -> Any:
+    def bytes(self, context: Values) -> Values:
         return self.per_token * context + self.per_window_token * np.minimum(context, self.window) + self.state
 
 
@@ -45,7 +46,7 @@ class Gqa(Spec):
     def params(self, hidden: int) -> int:
         return hidden * self.head_dim * ((2 + self.gated) * self.heads + 2 * self.kv_heads)
 
-    def cache(self, dtype: KvDtype, tp: Any = 1) -> Cache:
+    def cache(self, dtype: KvDtype, tp: Values = 1) -> Cache:
         entry = 2 * np.maximum(1, self.kv_heads / tp) * self.head_dim * KV_BYTES[dtype]
         return Cache(window=self.window, per_window_token=entry) if self.window else Cache(entry)
 
@@ -81,7 +82,7 @@ class Mla(Spec):
         """An indexer key is FP8 with one scale, whatever the cache's dtype."""
         return self.indexer.head_dim + 4 if self.indexer else 0
 
-    def cache(self, dtype: KvDtype, tp: Any = 1) -> Cache:
+    def cache(self, dtype: KvDtype, tp: Values = 1) -> Cache:
         return Cache(self.entry_bytes(dtype) + self.key_bytes(dtype))
 
 
@@ -131,7 +132,7 @@ class Compressed(Spec):
         width = self.indexer.head_dim
         return {"bf16": 2 * width, "fp8": width + 4, "fp4": width / 2 + 4}[self.cache_dtype or dtype]
 
-    def cache(self, dtype: KvDtype, tp: Any = 1) -> Cache:
+    def cache(self, dtype: KvDtype, tp: Values = 1) -> Cache:
         """The window is kept in at least FP8."""
         entry, stores = self.entry_bytes(dtype), self.ratio and not self.shares_cache
         per_token = (entry + self.key_bytes(dtype)) / self.ratio if stores else 0.0
@@ -161,7 +162,7 @@ class Linear(Spec):
     def params(self, hidden: int) -> int:
         return hidden * (self.input_width + self.value_heads * self.value_dim) + self.conv_channels * self.conv_width
 
-    def cache(self, dtype: KvDtype, tp: Any = 1) -> Cache:
+    def cache(self, dtype: KvDtype, tp: Values = 1) -> Cache:
         recurrent = self.value_heads * self.value_dim * self.key_dim * self.state_element_bytes
         return Cache(state=(recurrent + self.conv_channels * (self.conv_width - 1) * 2) / tp)
 

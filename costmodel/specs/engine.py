@@ -1,11 +1,12 @@
 """What a serving engine can run, and what it does by default. Its speed is in the coefficients, under its name."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from costmodel.roles import Phase
+from costmodel.arrays import Values
+from costmodel.roles import DECODE, PREFILL, Phase, Role
 from costmodel.specs.base import Spec
 from costmodel.specs.model import Model
 
@@ -20,7 +21,7 @@ class DeepEp(Spec):
     slots_per_sm: PositiveInt = 14
 
     @staticmethod
-    def queue_bytes(hidden: int, ep: Any, sms: Any) -> tuple[Any, Any]:
+    def queue_bytes(hidden: int, ep: Values, sms: Values) -> tuple[Values, Values]:
         """Normal mode's buffers for NVLink and RDMA. A pair of SMs queues up to 720 tokens a peer, and 256 a node."""
         depth = 288 + 432 * (ep > 64)
         return sms / 2 * np.minimum(ep, 8) * depth * (2 * hidden + 2056), sms * ep * 16 * (2 * hidden + 2072) * (ep > 8)
@@ -48,7 +49,7 @@ class Engine(Spec):
     uneven_ep_across_domains: bool = True  # an all-to-all over the NIC at an EP that does not divide the experts
 
     # Overlap and SMs
-    overlap: dict[Literal["prefill", "decode"], tuple[str, ...]] = {}  # the families that have a schedule
+    overlap: dict[Phase, tuple[str, ...]] = {}  # the families that have a schedule
     overlaps_multimodal: bool = True
     fuses_exchange: bool = False  # one kernel overlaps dispatch and combine with the experts
     comm_sms: tuple[NonNegativeInt, ...] = (0,)  # the choices in prefill; 0: not a setting, the kernels take all
@@ -61,10 +62,16 @@ class Engine(Spec):
     max_drafts: NonNegativeInt = 3  # likewise
     reserve_gib: float = 3.9  # context, collectives and graphs; the figure is aiconfigurator's
 
-    def has_all_to_all(self, model: Model, phase: Phase) -> bool:
-        return model.family not in self.no_all_to_all and (phase != "aggregated" or self.aggregated_all_to_all)
+    def has_all_to_all(self, model: Model, role: Role) -> bool:
+        return model.family not in self.no_all_to_all and (role.disaggregated or self.aggregated_all_to_all)
 
-    def overlaps(self, model: Model, phase: Phase) -> bool:
-        phases: list[Literal["prefill", "decode"]] = ["prefill", "decode"] if phase == "aggregated" else [phase]
-        scheduled = all(model.family in self.overlap.get(p, ()) for p in phases)
+    def comm_sm_choices(self, role: Role) -> list[int]:
+        """A prefill instance tunes them; one that also decodes keeps the usual number."""
+        if not role.prefills:
+            return [0]
+        return sorted({0, *([self.usual_comm_sms] if role.decodes else self.comm_sms)})
+
+    def overlaps(self, model: Model, role: Role) -> bool:
+        in_prefill, in_decode = (model.family in self.overlap.get(own.phase, ()) for own in (PREFILL, DECODE))
+        scheduled = (in_prefill or not role.prefills) and (in_decode or not role.decodes)
         return scheduled and (self.overlaps_multimodal or not model.multimodal)

@@ -1,4 +1,4 @@
-"""Fitted coefficients of one GPU generation's kernels. `pricing` and `communication` hold the forms that use them."""
+"""Fitted coefficients of one GPU generation's kernels. kernel_time.py and operators/ hold the formulas."""
 
 from typing import Literal
 

@@ -1,9 +1,10 @@
 """The shape of a Mixture-of-Experts model, and the counts that follow from it."""
 
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from costmodel.arrays import Values
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.specs.attention import Attention, Gqa, Mla
 from costmodel.specs.base import Spec
@@ -108,6 +109,6 @@ class Model(Spec):
         """The part of the cache that grows with the context."""
         return float(sum(a.layers * a.cache(dtype).per_token for a in self.attention))
 
-    def kv_bytes(self, context: Any, dtype: KvDtype, tp: Any = 1) -> Any:
+    def kv_bytes(self, context: Values, dtype: KvDtype, tp: Values = 1) -> Values:
         """One request's whole cache on one GPU of an attention group of `tp`."""
         return sum(a.layers * a.cache(dtype, tp).bytes(context) for a in self.attention)

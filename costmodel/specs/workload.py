@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat
 
+from costmodel.arrays import Floats, Ints
 from costmodel.specs.base import Spec
 
 
@@ -14,10 +14,10 @@ from costmodel.specs.base import Spec
 class Trace:
     """Requests by rising arrival time; every field is [request]."""
 
-    arrival_s: NDArray[np.float64]
-    input_len: NDArray[np.int64]
-    output_len: NDArray[np.int64]
-    cached_len: NDArray[np.int64]  # the prefix found in the cache; always less than input_len
+    arrival_s: Floats
+    input_len: Ints
+    output_len: Ints
+    cached_len: Ints  # the prefix found in the cache; always less than input_len
 
     def __len__(self) -> int:
         return len(self.arrival_s)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from costmodel import catalog
 from costmodel.errors import InputError
+from costmodel.layout import FIELDS
 from moeplan.documents.hardware import resolve_gpu
 from moeplan.documents.profile import resolve_profile
 from moeplan.files.models import resolve_model
@@ -23,9 +24,6 @@ if TYPE_CHECKING:
 
 DEFAULTS = {"model": "deepseek-v3", "gpu": "h800", "engine": "sglang", "phase": "decode"}
 MEASURED = ("tok_s_per_gpu", "tpot_ms")
-_DECODE = ("draft_tokens", "accept_length", "batch_per_gpu", "decode_context")
-_PREFILL = ("comm_sms", "tokens_per_gpu", "input_len", "new_len")
-_SHOWN = {"decode": _DECODE, "prefill": _PREFILL, "aggregated": (*_DECODE, *_PREFILL, "output_len")}
 _RESOLVERS: dict[str, Callable[[str], Any]] = {"model": resolve_model, "gpu": resolve_gpu, "engine": catalog.engine}
 _KEYWORDS = ("phase", "expert_dtype", "kv_dtype", "combine_dtype")
 
@@ -60,12 +58,15 @@ def detailed(row: Mapping[str, Any], calibration: str | Path | None) -> dict[str
     system, c = batch.system, batch.candidates(batch.system)
     [own], e = score_batch(batch)
     parts = breakdown(e)
-    shown = ["gpus", "ep", "attention_tp", "redundant_experts", "microbatches", *_SHOWN[system.phase]]
+    role = system.role
+    shown = [name for name, declared in FIELDS.items() if role in declared.roles]
+    shown += ["accept_length", "decode_context"] * role.decodes + ["input_len", "new_len"] * role.prefills
+    shown += ["output_len"] * (role.prefills and role.decodes)
     names = {"model": system.model.name, "gpu": system.gpu.name, "engine": system.engine.name, "phase": system.phase}
     dtypes = {"expert_dtype": system.precision.experts, "kv_dtype": system.kv_dtype}
     routing = "Routing is forced to be uniform." if point.balanced else "Assumes a balancer, on synthetic expert loads."
     return {
-        "instance": names | dtypes | {name: round(float(getattr(c, name)[0]), 3) for name in shown},
+        "instance": names | dtypes | {name: round(float(c.column(name)[0]), 3) for name in shown},
         **own.model_dump(),
         **parts.model_dump(exclude={"memory_gib"}),
         "memory_parts_gib": parts.memory_gib,

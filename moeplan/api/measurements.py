@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from costmodel.errors import InputError
+from costmodel.roles import ROLES
 from moeplan.api.estimate import as_points, point_rows
 from moeplan.files.bench_results import read_bench_results
 from moeplan.files.text import read_text
@@ -36,7 +37,7 @@ def _benchmark_rows(path: Path, layout: Mapping[str, Any]) -> Iterator[dict[str,
         if run.accept_length and run.accept_length > 1 and "draft_tokens" not in layout:
             raise InputError(f"{run.source} ran with MTP, but does not record how many drafts. Give --draft-tokens.")
         tok_s_per_gpu = run.output_tok_s / layout["gpus"]
-        if layout["phase"] == "prefill":
+        if ROLES[layout["phase"]].sends_cache:
             measured = {"tok_s_per_gpu": tok_s_per_gpu * run.input_len / run.output_len}
         else:  # by Little's law; requests that still wait for their first token are not in the batch
             running = tok_s_per_gpu * run.tpot_ms / 1e3 if run.tpot_ms else run.concurrency / layout["gpus"]

@@ -10,13 +10,11 @@ from studies.pools import Pool
 
 def idle_reason(task: Task, fleet: Fleet) -> str | None:
     reasons = []
-    for apart in sorted(fleet.flows):
-        groups = [(kind, n) for kind, n in fleet.groups if fleet.budget.apart(kind.sweep.phase) == apart]
-        sweep = groups[0][0].sweep
-        budget, node = fleet.budget.of(sweep.phase), sweep.system.gpu.gpus_per_node
-        idle = budget - sum(kind.gpus * n for kind, n in groups)
+    for supply in fleet.budget.supplies:
+        budget, node = supply.gpus, supply.gpu.gpus_per_node
+        idle = budget - sum(option.gpus * count for option, count in fleet.on(supply).items())
         spare = min(idle, budget % node) if budget > node else 0
-        name = f" {sweep.system.gpu.name}" if len(fleet.flows) > 1 else ""
+        name = f" {supply.gpu.name}" if len(fleet.budget.supplies) > 1 else ""
         if spare:
             reasons.append(
                 f"{budget:,}{name} is {_plural(budget // node, 'node')} and {_plural(budget % node, 'spare GPU')}"
@@ -40,7 +38,7 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
     placers = {pool.phase: task.placers[pool.phase] for pool in pools}
     synthetic = [phase for phase, own in placers.items() if not own.recorded]
     subject = "Expert loads" if len(synthetic) == len(placers) else f"Expert loads for {' and '.join(synthetic)}"
-    if not task.placers[pools[0].phase].ours:
+    if not task.placers[pools[0].phase].uses_our_placement:
         packer = "their checkpoint order" if system.model.family in system.engine.no_balancer else "its greedy balancer"
         notes.append(f"{system.engine.name} takes no placement for this model, so experts are scored in {packer}.")
         notes += [f"{subject} are synthetic; give your own with --loads."] if synthetic else []
@@ -52,7 +50,8 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
             f"With {_plural(drafting.draft_tokens, 'draft')}, a step yields {drafting.accept_length:.2f} tokens "
             f"({source})."
         )
-    if "draft_tokens" not in task.pins.get(pools[-1].phase, {}) and pools[-1].draft_tokens == system.engine.max_drafts:
+    unpinned = [pool for pool in pools if pool.role.decodes and "draft_tokens" not in task.pins.get(pool.phase, {})]
+    if any(pool.draft_tokens == system.engine.max_drafts for pool in unpinned):
         notes.append(f"The search stops at {system.engine.max_drafts} drafts; to try more, pin draft_tokens.")
     if system.model.caveat:
         notes.append(system.model.caveat)

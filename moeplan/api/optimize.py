@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from constraints.load import Slo
 from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS
 from costmodel.specs.workload import Trace
-from moeplan.api import notes, replay
+from moeplan.api import notes
 from moeplan.api.plan import Plan
 from moeplan.documents import tasks
 from moeplan.documents.placement import Placement
@@ -17,15 +16,18 @@ from moeplan.documents.problem import Problem
 from moeplan.files.traces import read_trace
 from moeplan.version import __version__
 from optimizer.fleet.fleet import Fleet
+from optimizer.objective import Objective
 from optimizer.placer import Effort
 from optimizer.progress import Progress
 from optimizer.search import mode_of
 from optimizer.task import Task
 from studies.explain.explanation import explain
 from studies.front import front, point, undominated
-from studies.planning import Method, Outcome, choose
-from studies.pools import PlannedPool, Pool, describe, pool_names, tok_s_without_a_node
-from studies.sizing import binding_slos, size
+from studies.goodput import Goodput
+from studies.planning import Method, Outcome, best_plan
+from studies.pools import PlannedPool, Pool, describe, pool_names
+from studies.replay.traffic import Traffic
+from studies.sizing import binding_slos, smallest_plan
 
 
 def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
@@ -39,46 +41,37 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     study = problem.study or f"moeplan-{fingerprint[:12]}"
     method = Method(problem.search, problem.trials, problem.storage, study, fingerprint, problem.seed, progress)
 
-    outcome, sizing = _size(problem, task, method, trace) if problem.demand else (choose(task, budget, method), None)
+    if problem.demand:
+        outcome, sizing = _size(problem, task, method, trace)
+    else:
+        outcome, sizing = best_plan(task, budget, Objective(), method), None
     plan = _plan(problem, task, outcome, sizing, traced=trace is not None)
     plan._inputs = _input_files(given)
     return plan
 
 
 def _size(problem: Problem, task: Task, method: Method, trace: Trace | None) -> tuple[Outcome, Sizing]:
-    """The SLO that binds is the one that a smaller fleet missed most in replay, or else one that caps a pool's load."""
-    too_small: list[Fleet] = []
-
-    def attainment(fleet: Fleet, slo: Slo = task.slo) -> float:
-        return replay.attainment(problem, task.replace(slo=slo), fleet, trace)
-
-    def attains(fleet: Fleet) -> bool:
-        if problem.attain and attainment(fleet) < problem.attain:
-            too_small.append(fleet)
-            return False
-        return True
-
-    tok_s = (problem.demand or 0) * (1 + problem.headroom) * task.workload.output_len
-    outcome = size(task, tok_s, problem.prefill_gpu is not None, method, attains)
-    binding = binding_slos(describe([outcome.fleet], [task.slo])[0])
-    if too_small:
-        nearest = max(too_small, key=lambda fleet: fleet.gpus)
-        alone = {"tpot": Slo(tpot_s=task.slo.tpot_s), "ttft": Slo(ttft_s=task.slo.ttft_s)}
-        binding = [min(alone, key=lambda name: attainment(nearest, alone[name]))]
-    return outcome, Sizing(binding_slos=binding, attainment=attainment(outcome.fleet) if problem.attain else None)
+    """The SLO that binds is the one that a smaller fleet missed most in replay, or else one that caps a batch."""
+    rate, traffic = (problem.demand or 0) * (1 + problem.headroom), Traffic.of(trace, task.workload, problem.seed)
+    goodput = Goodput(task, traffic, rate, problem.attain) if problem.attain else None
+    tok_s = rate * task.workload.output_len
+    outcome = smallest_plan(task, tasks.budget(problem), tok_s, goodput or Objective(), method)
+    binding = (goodput and goodput.binding_slos()) or binding_slos(describe([outcome.fleet], [task.slo])[0])
+    attainment = goodput.attainment(outcome.fleet, task.slo) if goodput else None
+    return outcome, Sizing(binding_slos=binding, attainment=attainment)
 
 
 def _plan(problem: Problem, task: Task, outcome: Outcome, sizing: Sizing | None, traced: bool) -> Plan:
-    fleet, ways, budget = outcome.fleet, outcome.ways, outcome.fleet.budget
+    fleet, search, budget = outcome.fleet, outcome.search, outcome.fleet.budget
     pools = describe([fleet], [task.slo])[0]
     chosen, placements = point(fleet, pools), _placements(fleet)
     planned = [
         PlannedPool(
-            **dict(pool), placement=name, nodes=[s.nodes for s in seats], first_gpu=[s.first_gpu for s in seats]
+            **dict(pool), placement=name, nodes=[at.nodes for at in own], first_gpu=[at.first_gpu for at in own]
         )
-        for pool, name, seats in zip(pools, placements, fleet.seats, strict=True)
+        for pool, name, own in zip(pools, placements, fleet.locations.values(), strict=True)
     ]
-    lost = fleet.tok_s - tok_s_without_a_node(fleet)
+    lost = fleet.tok_s - fleet.tok_s_without_a_node
     total = fleet.gpus if problem.demand else budget.total
     plan = Plan(
         moeplan_version=__version__,
@@ -100,8 +93,8 @@ def _plan(problem: Problem, task: Task, outcome: Outcome, sizing: Sizing | None,
         assumptions=notes.assumptions(task, pools, traced),
         extrapolations=notes.extrapolations(task, pools),
         pools=planned,
-        front=undominated([chosen, *front(ways, budget)]),
-        explanation=explain(task, ways, fleet, pools),
+        front=undominated([chosen, *front(search, budget)]),
+        explanation=explain(search, fleet, pools),
     )
     plan._placements = placements
     return plan
@@ -109,12 +102,12 @@ def _plan(problem: Problem, task: Task, outcome: Outcome, sizing: Sizing | None,
 
 def _placements(fleet: Fleet) -> dict[str, Placement]:
     """One for each pool, by its file's name."""
-    placements, kinds = {}, [kind for kind, _ in fleet.groups]
-    for kind, pool_name in zip(kinds, pool_names([kind.sweep.phase for kind in kinds]), strict=True):
-        sweep, model, topology = kind.sweep, kind.sweep.system.model, kind.topology
+    placements = {}
+    for option, pool_name in zip(fleet.options, pool_names([o.phase for o in fleet.options]), strict=True):
+        placer, model, topology = option.space.placer, option.space.system.model, option.topology
         name = f"placement-{pool_name}.json"
-        loads: Literal["recorded", "synthetic"] = "recorded" if sweep.placer.recorded else "synthetic"
-        packing = sweep.placer.packing(topology, Effort.FINAL)
+        loads: Literal["recorded", "synthetic"] = "recorded" if placer.recorded else "synthetic"
+        packing = placer.packing(topology, Effort.FINAL)
         placements[name] = Placement.from_packing(packing, topology, model.moe_layer_ids, loads, model.layers)
     return placements
 

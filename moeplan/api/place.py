@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS
 from costmodel.specs.dtypes import WEIGHT_BYTES
@@ -14,7 +15,6 @@ from costmodel.specs.model import Model
 from moeplan.documents.placement import Move, Placement
 from moeplan.files.counts import Loads, as_counts, moe_loads
 from optimizer.placement import Dispatch, Topology, default_effort, imbalance, rebalance, solve
-from optimizer.placement.topology import Ints
 from optimizer.placement.validity import first_fault
 from optimizer.progress import Progress
 

@@ -10,6 +10,7 @@ from moeplan.documents.versions import read_document
 from moeplan.files.output import write_files
 from moeplan.files.tables import csv_text
 from moeplan.report import plan_report
+from studies.pools import FORMAT_1_FIELDS
 
 
 class Plan(PlanDocument):
@@ -25,7 +26,7 @@ class Plan(PlanDocument):
         return [
             {"point": number}
             | point.model_dump(include={"tok_s", "tok_s_per_user", "tok_s_per_gpu"})
-            | {f"pool_{name}": value for name, value in pool.model_dump().items()}
+            | {f"pool_{name}": value for name, value in (dict.fromkeys(FORMAT_1_FIELDS) | pool.model_dump()).items()}
             for number, point in enumerate(self.points)
             for pool in point.pools
         ]

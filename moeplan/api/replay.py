@@ -2,28 +2,23 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from constraints.load import Slo
-from costmodel.candidates import Array
+from constraints.slo import Slo
+from costmodel.arrays import Floats, one
 from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_GPUS, MAX_REQUESTS
+from costmodel.roles import MODES
 from costmodel.specs.base import Spec
-from costmodel.specs.workload import Trace, Workload
+from costmodel.specs.workload import Trace
 from moeplan.api.plan import Plan
 from moeplan.documents import tasks
-from moeplan.documents.problem import Problem
 from moeplan.documents.units import milliseconds
 from moeplan.files.traces import read_trace
-from optimizer.fleet.fleet import Fleet
-from optimizer.task import Task
-from studies.pools import Pool, describe
-from studies.replay.cluster import Cluster
 from studies.replay.steady import Steady
 from studies.replay.traffic import Traffic, mean_rate
 
@@ -84,8 +79,8 @@ def replay(
         plan.problem.ttft_s if ttft is None else milliseconds(ttft, "ttft") / 1e3,
     )
     sample = _own_trace(plan) if trace is None else read_trace(Path(trace))
-    traffic = Traffic(sample, seed) if sample else Traffic.fixed(plan.workload, seed)
-    steady = _steady(plan.problem, plan.pools, traffic)
+    traffic = Traffic.of(sample, plan.workload, seed)
+    steady = Steady.of(plan.pools, tasks.systems(plan.problem), plan.problem.acceptance, traffic)
     count = requests or (len(sample) if sample else DEFAULT_REQUESTS)
     arrivals, rate, origin = _arrivals(plan, traffic, count, rate, recorded=trace is not None)
 
@@ -126,7 +121,7 @@ def replay(
         ttft_ms=_percentiles(run.ttft_s),
         tpot_ms=_percentiles(run.tpot_s),
         slo_ttft_ms=limits.ttft_s * 1e3 if math.isfinite(limits.ttft_s) else None,
-        slo_tpot_ms=limits.tpot_s * 1e3,
+        slo_tpot_ms=one(limits.tpot_s) * 1e3,
         stable=stable,
         saturated_rate=steady.saturated_rate,
         max_rate=steady.highest_rate(limits, ATTAIN) if search else None,
@@ -135,29 +130,17 @@ def replay(
     )
 
 
-def attainment(problem: Problem, task: Task, fleet: Fleet, trace: Trace | None) -> float:
-    """The share of requests within the SLOs when the demand, with its headroom, is replayed."""
-    traffic = Traffic(trace, problem.seed) if trace else Traffic.fixed(task.workload, problem.seed)
-    steady = _steady(problem, describe([fleet], [task.slo])[0], traffic)
-    return steady.attainment((problem.demand or 0) * (1 + problem.headroom), task.slo)
-
-
-def _steady(problem: Problem, pools: Sequence[Pool], traffic: Traffic) -> Steady:
-    workload = Workload.of_trace(traffic.sample)
-    return Steady(Cluster.of(pools, tasks.systems(problem), workload, problem.acceptance), traffic)
-
-
 def _check_pools(plan: Plan) -> None:
-    """People edit a plan's counts and loads to ask what if."""
+    """People edit a plan's counts and batches to ask what if."""
     phases = {pool.phase for pool in plan.pools}
-    if phases not in ({"prefill", "decode"}, {"aggregated"}) or not phases <= set(plan.problem.phases):
+    if phases != {role.phase for role in MODES[plan.mode]} or not phases <= set(plan.problem.phases):
         raise InputError(f"pools for {' and '.join(sorted(phases))} do not serve this plan's problem. Optimize again.")
     for pool in plan.pools:
         if not 1 <= pool.instances <= MAX_GPUS:
             raise InputError(f"a {pool.phase} pool has {pool.instances:,} instances. Give it 1 to {MAX_GPUS:,}.")
-        if pool.phase != "prefill" and round((pool.batch_per_gpu or 0) * pool.gpus) < 1:
+        if pool.role.decodes and round((pool.batch_per_gpu or 0) * pool.gpus) < 1:
             raise InputError(f"a {pool.phase} pool has room for no request. Raise its batch_per_gpu.")
-        if pool.phase != "decode" and round((pool.tokens_per_gpu or 0) * pool.attention_tp) < 1:
+        if pool.role.prefills and round((pool.tokens_per_gpu or 0) * pool.attention_tp) < 1:
             raise InputError(f"a {pool.phase} pool has room for no prompt token. Raise its tokens_per_gpu.")
 
 
@@ -189,7 +172,7 @@ def _arrivals(plan: Plan, traffic: Traffic, count: int, rate: float | None, reco
     return traffic.at(rate, count), rate, f"{how} {rate:,.5g} requests/s ({source})."
 
 
-def _percentiles(times_s: Array) -> Percentiles:
+def _percentiles(times_s: Floats) -> Percentiles:
     if np.isnan(times_s).all():
         return Percentiles()
     p50, p90, p99 = (np.nanpercentile(times_s, [50, 90, 99]) * 1e3).tolist()

@@ -7,12 +7,12 @@ import click
 
 from costmodel.errors import InputError
 from moeplan.cli.common import echo_json, json_option, table, warn
-from moeplan.cli.options import calibration_option, instance_options
+from moeplan.cli.options import calibration_option, instance_options, layout_option
 
 
 @click.command("estimate")
 @instance_options
-@click.option("--batch-per-gpu", type=float, help="Running requests over --gpus; decode and aggregated need it.")
+@layout_option("batch_per_gpu")
 @click.option("--input-len", type=float, help="Mean prompt tokens.  [default: 4383]")
 @click.option("--output-len", type=float, help="Mean output tokens.  [default: 1210]")
 @click.option("--context", type=float, help="Decode: mean cached tokens per request. Prefill: the cached prefix.")

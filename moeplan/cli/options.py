@@ -5,8 +5,10 @@ from typing import Any
 
 import click
 
+from costmodel.layout import FIELDS
+from costmodel.roles import DECODE, ROLES
+
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-PHASES = ("prefill", "decode", "aggregated")
 
 
 def together(*options: Decorator) -> Decorator:
@@ -16,6 +18,13 @@ def together(*options: Decorator) -> Decorator:
         return command
 
     return decorate
+
+
+def layout_option(name: str) -> Decorator:
+    declared = FIELDS[name]
+    kind = click.IntRange(1) if name == "gpus" else declared.type  # benchmark results are divided by it
+    metavar = "0|1" if declared.type is bool else None
+    return click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=declared.help)
 
 
 calibration_option = click.option("--calibration", metavar="FILE", help="A profile from `moeplan calibrate`.")
@@ -31,18 +40,10 @@ system_options = together(
 
 instance_options = together(
     system_options,
-    click.option("--phase", type=click.Choice(PHASES, case_sensitive=False), help="[default: decode]"),
-    click.option("--gpus", type=click.IntRange(1), help="GPUs of the instance."),
-    click.option("--ep", type=int, help="Expert parallelism; experts are split over gpus / ep.  [default: --gpus]"),
-    click.option("--attention-tp", type=int, help="Attention DP is --gpus over this.  [default: 1]"),
-    click.option("--redundant-experts", type=int, help="Extra slots per layer.  [default: the fewest that divide]"),
+    click.option("--phase", type=click.Choice(list(ROLES), case_sensitive=False), help="[default: decode]"),
+    *(layout_option(name) for name in FIELDS if name != DECODE.batch_field),
     click.option("--shared-expert-gpus", type=int, help="GPUs whose redundant slots hold a routed shared expert."),
-    click.option("--node-limited", type=bool, metavar="0|1", help="Each routing group lives on one node."),
-    click.option("--microbatches", type=int, help="2 means two-batch overlap."),
-    click.option("--comm-sms", type=int, help="SMs for prefill's all-to-all."),
-    click.option("--draft-tokens", type=int, help="Speculative tokens per step.  [default: 0]"),
     click.option("--accept-length", type=float, help="Mean tokens that a step yields."),
-    click.option("--tokens-per-gpu", type=float, help="New prompt tokens per GPU in one prefill step."),
     click.option("--balanced", is_flag=False, flag_value=True, type=bool, metavar="[0|1]", help="Routing is uniform."),
 )
 

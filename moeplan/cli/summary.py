@@ -3,6 +3,7 @@
 import math
 import textwrap
 
+from costmodel.layout import LABELS
 from moeplan.api.plan import Plan
 from moeplan.cli.common import table
 from moeplan.documents.wording import fleet_text, headline, remarks
@@ -38,19 +39,17 @@ def _wrapped(text: str, indent: str = "") -> str:
 
 
 def _pools(plan: Plan) -> str:
-    def load(pool: PlannedPool) -> str:
+    def batch(pool: PlannedPool) -> str:
         return f"{pool.batch_per_gpu:g} req" if pool.batch_per_gpu else f"{pool.tokens_per_gpu:g} tok"
 
-    layout = [
-        ["Pool", "Instances", "EP", "DP x TP", "Redundant", "Microbatches", "Comm SMs", "Drafts", "Load/GPU", "Nodes"]
-    ]
-    result = [["Pool", "tok/s/GPU", "Used", "Imbalance", "Memory GiB", "Most time in", "Load limited by"]]
+    layout = [["Pool", "Instances", "EP", "DP x TP", *LABELS.values(), "Batch/GPU", "Nodes"]]
+    result = [["Pool", "tok/s/GPU", "Used", "Imbalance", "Memory GiB", "Most time in", "Batch limited by"]]
     for p in plan.pools:
         layout.append(
             [
                 *(p.phase, f"{p.instances:,} x {p.gpus}", str(p.ep), f"{p.dp} x {p.attention_tp}"),
-                *map(str, (p.redundant_experts, p.microbatches, p.comm_sms or "-", p.draft_tokens or "-")),
-                *(load(p), _ranges(sorted({node for nodes in p.nodes for node in nodes}))),
+                *(str(getattr(p, name) or "-") for name in LABELS),
+                *(batch(p), _ranges(sorted({node for nodes in p.nodes for node in nodes}))),
             ]
         )
         result.append(

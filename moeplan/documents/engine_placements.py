@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from costmodel.arrays import Ints
 from costmodel.errors import InputError, unknown
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.specs.model import Model
@@ -15,7 +16,6 @@ from moeplan.documents.versions import json_by_rows
 from moeplan.files.counts import Loads
 from moeplan.files.text import fold_keys, read_json, read_yaml
 from moeplan.files.torch_file import read_torch
-from optimizer.placement.topology import Ints
 
 _MAP = "physical_to_logical_map"
 

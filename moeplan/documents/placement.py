@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.specs.base import Spec
@@ -15,7 +16,6 @@ from moeplan.documents.versions import check_version, json_by_rows
 from moeplan.files.output import write_files
 from moeplan.files.text import fold_keys, read_json
 from optimizer.placement import Dispatch, Packing, Topology
-from optimizer.placement.topology import Ints
 from optimizer.placement.validity import first_fault
 
 Index = Annotated[int, Field(ge=0, lt=MAX_EXPERTS)]

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, PrivateAttr
 
+from costmodel.roles import Mode
 from costmodel.specs.base import Spec
 from costmodel.specs.workload import Workload
 from moeplan.documents.placement import Placement, read_placement
 from moeplan.documents.problem import Problem
 from moeplan.documents.versions import json_by_rows
-from optimizer.search import Mode
 from studies.explain.explanation import Explanation
 from studies.pools import FrontPoint, PlannedPool
 

@@ -11,7 +11,7 @@ from costmodel import catalog
 from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS, MAX_TOKENS
-from costmodel.roles import Phase
+from costmodel.roles import AGGREGATED, MODES, PREFILL, ROLES, Phase
 from costmodel.specs.base import Spec
 from costmodel.specs.dtypes import KvDtype, WeightDtype
 from costmodel.specs.gpu import Gpu
@@ -150,7 +150,7 @@ class Problem(Spec):
                 "--trace gives the lengths and cache hits; drop --input-len, --output-len and --cache-hit.",
             ),
             (
-                self.prefill_loads and self.phases == ["aggregated"],
+                self.prefill_loads and self.phases == [AGGREGATED.phase],
                 "aggregated instances take --loads, not --prefill-loads.",
             ),
             (self.study and not self.storage, "--study names a study in a storage; give --storage."),
@@ -175,12 +175,10 @@ class Problem(Spec):
 
     @property
     def phases(self) -> list[Phase]:
-        """Those that may be used. A pin's phase implies the mode."""
-        pinned = {pin.partition(".")[0] for pin in self.pin}
-        split = self.mode != "aggregated" and "aggregated" not in pinned
-        joint = self.mode != "disaggregated" and not pinned - {"aggregated"} and not self.prefill_gpu
-        phases: dict[Phase, bool] = {"prefill": split, "decode": split, "aggregated": joint}
-        return [phase for phase, allowed in phases.items() if allowed]
+        """Those that may be used. A pin's phase implies the mode, and so does --prefill-gpu."""
+        needed = {ROLES[pin.partition(".")[0]] for pin in self.pin} | ({PREFILL} if self.prefill_gpu else set())
+        modes = (roles for mode, roles in MODES.items() if self.mode in ("auto", mode) and needed <= set(roles))
+        return [role.phase for roles in modes for role in roles]
 
     def resolved(self) -> Self:
         """With defaults filled in, paths made absolute, and what small files held in place of their names."""
@@ -206,7 +204,10 @@ class Problem(Spec):
         return _spec(self.model, resolve_model)
 
     def gpu_spec(self, phase: Phase = "decode") -> Gpu:
-        return _spec(self.prefill_gpu if phase == "prefill" and self.prefill_gpu else self.gpu, resolve_gpu)
+        return _spec(self.prefill_gpu if ROLES[phase].sends_cache and self.prefill_gpu else self.gpu, resolve_gpu)
+
+    def loads_of(self, phase: Phase) -> tuple[Path, ...]:
+        return self.prefill_loads if ROLES[phase].sends_cache and self.prefill_loads else self.loads
 
     def profile(self) -> Profile:
         return resolve_profile(self.calibration)

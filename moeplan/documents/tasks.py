@@ -4,10 +4,10 @@ import hashlib
 import warnings
 from pathlib import Path
 
-from constraints.load import Slo
+from constraints.slo import Slo
 from costmodel import catalog
 from costmodel.errors import InputError, InputWarning
-from costmodel.roles import Phase
+from costmodel.roles import PREFILL, Phase
 from costmodel.specs.workload import Trace, Workload
 from costmodel.system import System
 from moeplan.documents.problem import Problem
@@ -15,7 +15,7 @@ from moeplan.documents.units import parse_pins
 from moeplan.files.loads import read_loads
 from optimizer.placement import condensed
 from optimizer.placer import Placer
-from optimizer.task import Budget, Task
+from optimizer.task import Budget, Supply, Task
 
 
 def systems(problem: Problem) -> dict[Phase, System]:
@@ -25,8 +25,13 @@ def systems(problem: Problem) -> dict[Phase, System]:
 
 
 def budget(problem: Problem) -> Budget:
-    gpus = problem.gpus or (problem.nodes or 0) * problem.gpu_spec().gpus_per_node
-    return Budget(gpus, problem.prefill_gpus)
+    """Under --demand, every supply has no GPUs yet."""
+    gpu, own = problem.gpu_spec(), (PREFILL.phase,) if problem.prefill_gpu else ()
+    shared = tuple(phase for phase in problem.phases if phase not in own)
+    supplies = [Supply(gpu, problem.gpus or (problem.nodes or 0) * gpu.gpus_per_node, shared)]
+    if own:
+        supplies.append(Supply(problem.gpu_spec(PREFILL.phase), problem.prefill_gpus or 0, own))
+    return Budget(tuple(supplies))
 
 
 def task(problem: Problem, trace: Trace | None) -> Task:
@@ -40,7 +45,7 @@ def task(problem: Problem, trace: Trace | None) -> Task:
     made: dict[tuple[Path, ...], Placer] = {}
     placers = {}
     for phase in own:
-        paths = problem.prefill_loads if phase == "prefill" and problem.prefill_loads else problem.loads
+        paths = problem.loads_of(phase)
         if paths not in made:
             made[paths] = (
                 Placer(any_system, condensed(read_loads(paths, any_system.model).counts), True, problem.seed)

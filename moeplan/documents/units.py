@@ -3,32 +3,18 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, get_args
+from typing import Any
 
 from costmodel.errors import InputError, unknown
-from costmodel.limits import MAX_EXPERTS, MAX_GPUS, MAX_INSTANCE_GPUS, MAX_TOKENS
-from costmodel.roles import Phase
+from costmodel.layout import FIELDS, LayoutField
+from costmodel.limits import MAX_GPUS
+from costmodel.roles import ROLES
 
 _QUANTITY = re.compile(r"\s*([+]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z/ ]*?)\s*")
 _MS = {"ms": 1.0, "msec": 1.0, "s": 1e3, "sec": 1e3}
 _SPEEDS = ("tps", "tok/s", "toks/s", "token/s", "tokens/s", "t/s", "tok/sec", "tokens/sec")
 
-# The least and the most that each field of a pool may be pinned to.
-PIN_RANGES = {
-    "instances": (1, MAX_GPUS),
-    "gpus": (1, MAX_INSTANCE_GPUS),
-    "ep": (1, MAX_INSTANCE_GPUS),
-    "dp": (1, MAX_INSTANCE_GPUS),
-    "attention_tp": (1, MAX_INSTANCE_GPUS),
-    "redundant_experts": (0, MAX_EXPERTS),
-    "node_limited": (0, 1),
-    "microbatches": (1, 2),
-    "comm_sms": (0, 512),
-    "draft_tokens": (0, 16),
-    "batch_per_gpu": (1 / MAX_INSTANCE_GPUS, MAX_TOKENS),
-    "tokens_per_gpu": (1, MAX_TOKENS),
-}
-_UNUSED = {"prefill": ("batch_per_gpu", "draft_tokens"), "decode": ("tokens_per_gpu",), "aggregated": ()}
+PINS = {"instances": LayoutField(int, 1, MAX_GPUS, "Instances of the phase."), "dp": FIELDS["gpus"], **FIELDS}
 MAX_PIN_VALUES = 64
 
 
@@ -49,9 +35,9 @@ def parse_pins(given: Iterable[str] | Mapping[str, Any]) -> dict[str, tuple[floa
     pins: dict[str, tuple[float, ...]] = {}
     for key, values in _pairs(given):
         phase, _, field = key.strip().lower().replace("-", "_").partition(".")
-        if phase not in get_args(Phase):
-            raise InputError(f"pin {key!r}: {unknown('phase', phase, get_args(Phase))} Write it as decode.ep=144.")
-        valid = [name for name in PIN_RANGES if name not in _UNUSED[phase]]
+        if phase not in ROLES:
+            raise InputError(f"pin {key!r}: {unknown('phase', phase, ROLES)} Write it as decode.ep=144.")
+        valid = [name for name, declared in PINS.items() if ROLES[phase] in declared.roles]
         if field not in valid:
             raise InputError(f"pin {key!r}: {unknown(f'{phase} field', field, valid)}")
         numbers = tuple(sorted({_pin_value(key, field, value) for value in values}))
@@ -87,7 +73,7 @@ def _pin_value(key: str, field: str, value: object) -> float:
         number = float({"true": "1", "false": "0"}.get(text, text))
     except ValueError:
         number = math.nan
-    (least, most), whole = PIN_RANGES[field], field != "batch_per_gpu"
+    least, most, whole = PINS[field].least, PINS[field].most, PINS[field].type is not float
     if not least <= number <= most or (whole and not number.is_integer()):
         raise InputError(f"pin {key}={value}: give a {'whole ' * whole}number from {least:g} to {most:,}.")
     return number

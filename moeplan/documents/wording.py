@@ -10,7 +10,7 @@ def headline(plan: PlanDocument) -> str:
     p = plan.problem
     gpus = f"{plan.gpus.budget:,} x {p.gpu_spec().name}"
     if p.prefill_gpu:
-        own = p.prefill_gpus or sum(pool.instances * pool.gpus for pool in plan.pools if pool.phase == "prefill")
+        own = p.prefill_gpus or sum(pool.instances * pool.gpus for pool in plan.pools if pool.role.sends_cache)
         gpus = (
             f"{plan.gpus.budget - own:,} x {p.gpu_spec().name} and {own:,} x {p.gpu_spec('prefill').name} for prefill"
         )
@@ -36,8 +36,8 @@ def remarks(plan: PlanDocument) -> list[str]:
     lines = [f"GPUs: {plan.gpus.used:,} used{idle}.", *_sizing(plan), *_modes(plan)]
     loss = f"Failure: one lost node can cost {plan.node_loss.share:.0%} of the throughput"
     largest = max(len(pool.nodes[0]) for pool in plan.pools)
-    lines.append(loss + ("; --max-instance-gpus trades some for less of that." if largest > 1 else "."))
-    if any(pool.phase == "prefill" and pool.utilization < 0.5 for pool in plan.pools):
+    lines.append(loss + (". Smaller instances lose less; --max-instance-gpus caps their size." if largest > 1 else "."))
+    if any(pool.role.sends_cache and pool.utilization < 0.5 for pool in plan.pools):
         lines.append("TTFT is for full passes. Prefill is under half used, so it will be shorter; --ttft caps it.")
     if plan.cost_per_million_tokens is not None:
         lines.append(
@@ -53,16 +53,14 @@ def _sizing(plan: PlanDocument) -> list[str]:
         return []
     p, slos = plan.problem, " and ".join(slo.upper() for slo in plan.sizing.binding_slos)
     limits = ", ".join(dict.fromkeys(pool.batch_limited_by for pool in plan.pools))
-    binds = f"the {slos} SLO binds" if slos else f"neither SLO binds, but {limits}"
+    binds = f"the {slos} SLO binds" if slos else f"neither SLO binds; the batches are limited by {limits}"
     lines = [
         f"Sizing: the fewest GPUs for {p.demand:g} requests/s{f' plus {p.headroom:.0%}' * (p.headroom > 0)}; {binds}."
     ]
     if plan.sizing.attainment is not None:
         lines.append(f"Replay at that rate keeps {plan.sizing.attainment:.1%} of the requests within the SLOs.")
     elif not p.headroom:
-        lines.append(
-            "That is bare capacity, at which queues grow: add --headroom 0.2, or size by replay with --attain 0.99."
-        )
+        lines.append("At full load, queues grow: add --headroom 0.2, or size by replay with --attain 0.99.")
     return lines
 
 

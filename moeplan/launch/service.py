@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from costmodel.arrays import one
 from costmodel.memory import memory
 from costmodel.specs.workload import Workload
 from costmodel.system import System
@@ -108,7 +109,7 @@ class Service:
         candidate = self.pool.candidate(self.workload)
         used = memory(self.system, candidate)
         parts = used.expert_weights + used.other_weights, used.kv_cache, used.activations + used.buffers + used.reserve
-        weights, cache, working = (part.item() / self.system.gpu.memory_bytes for part in parts)
+        weights, cache, working = (one(part) / self.system.gpu.memory_bytes for part in parts)
         return Room(weights, cache, working, 1 - weights - cache - working)
 
 

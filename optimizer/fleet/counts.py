@@ -1,113 +1,99 @@
-"""How many instances of each kind to run: the most output that every phase sustains, in whole nodes and racks.
+"""How many instances of each option to run: the most output that every phase sustains, in whole nodes and racks.
 
-CP-SAT counts the plan. A knapsack, far faster, bounds it, and answers the search's many questions by itself
-wherever its counts keep every rule.
+CP-SAT counts the plan. A knapsack, far faster, bounds it, and answers the search's many intermediate questions by
+itself wherever its counts break no rule.
 """
-
-from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from optimizer.fleet import racks
-from optimizer.fleet.fleet import Fleet, Group
+from optimizer.fleet.fleet import Fleet
 from optimizer.fleet.knapsack import relaxed_counts
-from optimizer.sweep import UNITS_PER_TOK_S, Kind
+from optimizer.option import UNITS_PER_TOK_S, Menu, Option
 from optimizer.task import Budget
 
-MAX_KINDS = 3  # per phase; a further size gains next to nothing, and is one more thing to operate
+MAX_POOLS = 3  # per phase; a further size gains next to nothing, and is one more thing to operate
 SEARCH_WORK, FINAL_WORK = 0.1, 2.0  # deterministic seconds; only budgets of many racks come near them
 
 
-def fluid_tok_s(phases: Sequence[Sequence[Kind]], budget: Budget) -> float:
+def fluid_tok_s(menu: Menu, budget: Budget) -> float:
     """The bound that fractions of instances would reach."""
-    rates = [
-        max((k.units / k.gpus / UNITS_PER_TOK_S for k in kinds if k.gpus <= budget.of(k.sweep.phase)), default=0.0)
-        for kinds in phases
-    ]
-    if not all(rates):
+    if not all(fitting := [_fitting(options, budget) for options in menu]):
         return 0.0
-    if budget.prefill_gpus is None:
-        return budget.gpus / sum(1 / rate for rate in rates)
-    return min(rate * budget.of(kinds[0].sweep.phase) for rate, kinds in zip(rates, phases, strict=True))
+    rates = {own[0].phase: max(o.capacity / o.gpus / UNITS_PER_TOK_S for o in own) for own in fitting}
+    if not all(rates.values()):
+        return 0.0
+    needs = [sum(1 / rates[phase] for phase in supply.phases if phase in rates) for supply in budget.supplies]
+    return min(supply.gpus / need for supply, need in zip(budget.supplies, needs, strict=True) if need)
 
 
-def count(phases: Sequence[Sequence[Kind]], budget: Budget, final: bool = False) -> Fleet | None:
-    """The best fleet, or None if the budget holds none. Only a `final` one is sure to know its seats."""
-    if not fluid_tok_s(phases, budget):
+def best_counts(menu: Menu, budget: Budget, final: bool = False) -> Fleet | None:
+    """The best fleet, or None if the budget holds none. Only a `final` one is sure to know its nodes."""
+    if not fluid_tok_s(menu, budget):
         return None
-    phases = [_useful(kinds, budget) for kinds in phases]
-    counts = relaxed_counts(phases, budget)
-    if not counts:
+    menu = [_useful(_fitting(options, budget)) for options in menu]
+    if not (counts := relaxed_counts(menu, budget)):
         return None
-    relaxed = Fleet(tuple(Group(k, counts[k]) for kinds in phases for k in kinds if counts[k]), budget, 0.0, {})
+    relaxed = Fleet(counts, budget, 0.0)
     relaxed = replace(relaxed, bound_tok_s=relaxed.tok_s)
-    if not final and _keeps_rules(relaxed):
+    if not final and _breaks_no_rule(relaxed):
         return relaxed
     work = FINAL_WORK if final else SEARCH_WORK
-    if reached := _solve(phases, relaxed, None, work):
+    if reached := _solve(menu, relaxed, None, work):
         return reached
-    fleets = [fleet for limiting in range(len(phases)) if (fleet := _solve(phases, relaxed, limiting, work))]
+    fleets = [fleet for limiting in range(len(menu)) if (fleet := _solve(menu, relaxed, limiting, work))]
     if not fleets:
         return None
     return replace(max(fleets, key=lambda fleet: fleet.merit), bound_tok_s=max(f.bound_tok_s for f in fleets))
 
 
-def _keeps_rules(fleet: Fleet) -> bool:
-    for sweep, kinds in Counter(kind.sweep for kind, _ in fleet.groups).items():
-        neighbours = [
-            g for g in fleet.groups if fleet.budget.apart(g.kind.sweep.phase) == fleet.budget.apart(sweep.phase)
-        ]
-        sizes = [(kind.gpus, number) for kind, number in neighbours]
-        if (
-            kinds > MAX_KINDS
-            or "instances" in sweep.pins
-            or not racks.surely_fit(sweep.system.gpu, fleet.budget.of(sweep.phase), sizes)
-        ):
-            return False
-    return True
+def _breaks_no_rule(fleet: Fleet) -> bool:
+    pools = Counter(option.space for option in fleet.counts)
+    return all(number <= MAX_POOLS and "instances" not in space.pins for space, number in pools.items()) and all(
+        racks.surely_fit(supply.gpu, supply.gpus, [(option.gpus, n) for option, n in fleet.on(supply).items()])
+        for supply in fleet.budget.supplies
+    )
 
 
-def _solve(phases: Sequence[Sequence[Kind]], relaxed: Fleet, limiting: int | None, work: float) -> Fleet | None:
-    """The most output with one phase as the limit; with none, the relaxed fleet's. Then the fewest GPUs and kinds.
+def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fleet | None:
+    """The most output with one phase as the limit; with none, the relaxed fleet's. Then the fewest GPUs and pools.
 
     Naming the limit spares the model a variable for the output, whose huge domain CP-SAT would climb in unit steps.
     """
     from ortools.sat.python import cp_model
 
     model, budget, ceiling = cp_model.CpModel(), relaxed.budget, round(relaxed.tok_s * UNITS_PER_TOK_S)
-    most = {kind: budget.of(kind.sweep.phase) // kind.gpus for kinds in phases for kind in kinds}
-    counts = {kind: model.new_int_var(0, limit, "") for kind, limit in most.items()}
-    used = {kind: model.new_bool_var("") for kind in most}
-    for kind, limit in most.items():
-        model.add(counts[kind] <= limit * used[kind])
+    most = {option: budget.of(option.phase).gpus // option.gpus for options in menu for option in options}
+    counts = {option: model.new_int_var(0, limit, "") for option, limit in most.items()}
+    used = {option: model.new_bool_var("") for option in most}
+    for option, limit in most.items():
+        model.add(counts[option] <= limit * used[option])
         if limiting is None:
-            model.add_hint(counts[kind], dict(relaxed.groups).get(kind, 0))
-    rates = [sum(kind.units * counts[kind] for kind in kinds) for kinds in phases]
+            model.add_hint(counts[option], relaxed.counts.get(option, 0))
+    rates = [sum(option.capacity * counts[option] for option in options) for options in menu]
     output = ceiling if limiting is None else rates[limiting]
-    for kinds, rate in zip(phases, rates, strict=True):
+    for options, rate in zip(menu, rates, strict=True):
         if rate is output:
             model.add_linear_constraint(rate, 1, ceiling)
         else:
             model.add(rate >= output)
         if limiting is None:  # the knapsack has proved that fewer GPUs fall short
-            fewest = sum(kind.gpus * number for kind, number in relaxed.groups if kind in kinds)
-            model.add(sum(kind.gpus * counts[kind] for kind in kinds) >= fewest)
-        model.add_linear_constraint(sum(used[kind] for kind in kinds), 1, MAX_KINDS)
-        if pinned := kinds[0].sweep.pins.get("instances"):
+            fewest = sum(option.gpus * relaxed.counts.get(option, 0) for option in options)
+            model.add(sum(option.gpus * counts[option] for option in options) >= fewest)
+        model.add_linear_constraint(sum(used[option] for option in options), 1, MAX_POOLS)
+        if pinned := options[0].space.pins.get("instances"):
             allowed = cp_model.Domain.from_values([int(number) for number in pinned])
-            model.add_linear_expression_in_domain(sum(counts[kind] for kind in kinds), allowed)
-
-    flows = {}
-    for apart in sorted({budget.apart(kind.sweep.phase) for kind in counts}):
-        members = [kind for kind in counts if budget.apart(kind.sweep.phase) == apart]
-        gpu, gpus = members[0].sweep.system.gpu, budget.of(members[0].sweep.phase)
-        model.add(sum(kind.gpus * counts[kind] for kind in members) <= gpus)
-        flows[apart] = racks.constrain(model, gpu, gpus, [(kind.gpus, counts[kind]) for kind in members])
-    per_gpu = 2 * MAX_KINDS + 1
+            model.add_linear_expression_in_domain(sum(counts[option] for option in options), allowed)
+    flows = []
+    for supply in budget.supplies:
+        sizes = [(option.gpus, count) for option, count in counts.items() if option.phase in supply.phases]
+        model.add(sum(gpus * count for gpus, count in sizes) <= supply.gpus)
+        flows.append(racks.constrain(model, supply.gpu, supply.gpus, sizes))
+    per_gpu = 2 * MAX_POOLS + 1
     per_unit = per_gpu * (budget.total + 1)
-    cost = sum(per_gpu * kind.gpus * counts[kind] + used[kind] for kind in counts)
+    cost = sum(per_gpu * option.gpus * counts[option] + used[option] for option in counts)
     model.maximize(per_unit * output - cost)
 
     solver = cp_model.CpSolver()
@@ -119,23 +105,27 @@ def _solve(phases: Sequence[Sequence[Kind]], relaxed: Fleet, limiting: int | Non
     if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
         return None
     return Fleet(
-        groups=tuple(Group(kind, solver.value(number)) for kind, number in counts.items() if solver.value(number)),
+        counts={option: solver.value(number) for option, number in counts.items() if solver.value(number)},
         budget=budget,
         bound_tok_s=(solver.value(output) if status == cp_model.OPTIMAL else ceiling) / UNITS_PER_TOK_S,
-        flows={apart: {arc: solver.value(arcs) for arc, arcs in flow.items()} for apart, flow in flows.items()},
+        flows=[{arc: solver.value(arcs) for arc, arcs in flow.items()} for flow in flows],
     )
 
 
-def _useful(kinds: Sequence[Kind], budget: Budget) -> list[Kind]:
-    """Those that the budget holds, without any that several of one smaller kind would match in the same place."""
-    sweep = kinds[0].sweep
-    domain, node = sweep.system.gpu.domain_gpus, sweep.system.gpu.gpus_per_node
-    fitting = [kind for kind in kinds if kind.gpus <= budget.of(sweep.phase)]
+def _fitting(options: Sequence[Option], budget: Budget) -> list[Option]:
+    gpus = budget.of(options[0].phase).gpus if options else 0
+    return [option for option in options if option.gpus <= gpus]
 
-    def replaces(small: Kind, large: Kind) -> bool:
-        same_place = large.gpus <= domain or domain == node or domain % small.gpus == 0
-        return small.gpus < large.gpus and same_place and large.gpus // small.gpus * small.units >= large.units
 
-    if "instances" in sweep.pins:
-        return fitting
-    return [kind for kind in fitting if not any(replaces(other, kind) for other in fitting)]
+def _useful(options: Sequence[Option]) -> Sequence[Option]:
+    """Without any that several instances of a smaller one would match on the same nodes."""
+    space = options[0].space
+    domain, node = space.system.gpu.domain_gpus, space.system.gpu.gpus_per_node
+
+    def replaces(small: Option, large: Option) -> bool:
+        fit = large.gpus <= domain or domain == node or domain % small.gpus == 0
+        return small.gpus < large.gpus and fit and large.gpus // small.gpus * small.capacity >= large.capacity
+
+    if "instances" in space.pins:
+        return options
+    return [option for option in options if not any(replaces(other, option) for other in options)]

@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 Arc = tuple[int, int]  # its first node in the domain, and its length; length 0 leaves one node to others
 
 
-class Seat(NamedTuple):
+class Location(NamedTuple):
     nodes: list[int]
     first_gpu: int = 0  # within the node, for an instance that shares one
 
 
 def surely_fit(gpu: Gpu, budget: int, counts: Sequence[tuple[int, int]]) -> bool:
-    """Whether best fit, largest first, seats instances that are within the budget, given as (GPUs, count)."""
+    """Whether best fit, largest first, finds room for instances that are within the budget, given as (GPUs, count)."""
     width, nodes = gpu.domain_gpus // gpu.gpus_per_node, budget // gpu.gpus_per_node
     sized = [(gpus // gpu.gpus_per_node, count) for gpus, count in counts]
     whole = nodes // width - sum(size // width * count for size, count in sized)
@@ -68,8 +68,8 @@ def constrain(model: CpModel, gpu: Gpu, budget: int, counts: Sequence[tuple[int,
     return flow
 
 
-def seats(gpu: Gpu, budget: int, sizes: Sequence[int], flow: Mapping[Arc, int]) -> list[Seat]:
-    """Where each instance sits, given its GPUs and the solved flow. Nodes are numbered domain by domain."""
+def locate(gpu: Gpu, budget: int, sizes: Sequence[int], flow: Mapping[Arc, int]) -> list[Location]:
+    """Where each instance runs, given its GPUs and the solved flow. Nodes are numbered domain by domain."""
     node, width = gpu.gpus_per_node, gpu.domain_gpus // gpu.gpus_per_node
     spans, start = [], 0
     for size in sizes:  # whole domains come first
@@ -79,8 +79,8 @@ def seats(gpu: Gpu, budget: int, sizes: Sequence[int], flow: Mapping[Arc, int]) 
         if length := size // node % width:
             span += rests[length].pop(0)
 
-    result, used = [Seat(span) for span in spans], {n for span in spans for n in span}
-    spare = (Seat([n], first) for n in itertools.count() if n not in used for first in range(node))
+    result, used = [Location(span) for span in spans], {n for span in spans for n in span}
+    spare = (Location([n], first) for n in itertools.count() if n not in used for first in range(node))
     for i in sorted((i for i, size in enumerate(sizes) if size < node), key=lambda i: -sizes[i]):
         result[i], *_ = itertools.islice(spare, sizes[i])  # larger ones first, so none straddles two nodes
     return result

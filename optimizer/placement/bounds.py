@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from costmodel.arrays import Floats
 from optimizer.placement.replicas import heaviest_replica
-from optimizer.placement.topology import Floats, Topology
+from optimizer.placement.topology import Topology
 
 
 def layer_bounds(loads: Floats, topology: Topology) -> Floats:

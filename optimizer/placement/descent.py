@@ -7,9 +7,9 @@ no other share changed by more than an even split would make it; the best few ar
 import numpy as np
 from numpy.typing import NDArray
 
+from costmodel.arrays import Floats, Ints
 from optimizer.placement.dispatch import gpu_loads
 from optimizer.placement.layer import TOLERANCE, Layer, holdings
-from optimizer.placement.topology import Floats, Ints
 from optimizer.placement.validity import second_copies
 
 _SOURCES, _GIVERS = 16, 64  # slots that a step looks at, to swap away and to give up

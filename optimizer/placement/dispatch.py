@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from optimizer.placement.topology import Floats, Ints, Topology
+from costmodel.arrays import Floats, Ints
+from optimizer.placement.topology import Topology
 
 
 def tally(values: Ints, size: int) -> Ints:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from optimizer.placement.topology import Floats, Ints, Topology
+from costmodel.arrays import Floats, Ints
+from optimizer.placement.topology import Topology
 
 # What keeps a replica off a GPU, by rising weight. Loads are in units of about one GPU.
 _UNEVEN, _TWICE, _FULL = 1e5, 1e7, np.inf

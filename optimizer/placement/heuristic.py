@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from costmodel.arrays import Floats, Ints
 from optimizer.placement.bounds import group_loads
 from optimizer.placement.dispatch import peaks
 from optimizer.placement.first_packing import first_packing
@@ -9,7 +10,7 @@ from optimizer.placement.layer import TOLERANCE
 from optimizer.placement.pairs import recount
 from optimizer.placement.replicas import apportion, dividing
 from optimizer.placement.swaps import swap
-from optimizer.placement.topology import Floats, Ints, Topology
+from optimizer.placement.topology import Topology
 from optimizer.placement.windows import cautious
 
 _BATCH = 24  # rounds of swaps between looks at which layers still gain

@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from costmodel.arrays import Floats, Ints
 from costmodel.errors import Infeasible
 from optimizer.placement.bounds import layer_bounds
 from optimizer.placement.descent import descend, without_second_copies
 from optimizer.placement.layer import TOLERANCE, Layer, MoveLimit, holdings
 from optimizer.placement.search import Packing, percent, prepared, solve
 from optimizer.placement.solver import refine
-from optimizer.placement.topology import Floats, Ints, Topology
+from optimizer.placement.topology import Topology
 from optimizer.placement.validity import second_copies
 from optimizer.progress import Progress
 

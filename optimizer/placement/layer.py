@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from costmodel.arrays import Flags, Floats, Ints
 from optimizer.placement.dispatch import peaks, slot_loads
-from optimizer.placement.topology import Flags, Floats, Ints, Topology
+from optimizer.placement.topology import Topology
 
 TOLERANCE = 1e-4  # a layer this close to its bound is done
 

@@ -6,8 +6,8 @@ slivers make partners for the heavy replicas that remain.
 
 import numpy as np
 
+from costmodel.arrays import Floats, Ints
 from optimizer.placement.dispatch import tally
-from optimizer.placement.topology import Floats, Ints
 
 _TRIED = 32  # transfers per layer and round
 _SHARPNESS = (100, 800)  # of the soft maximum, from the first round to the last

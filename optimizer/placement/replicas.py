@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from costmodel.arrays import Floats, Ints
 from optimizer.placement.dispatch import tally
-from optimizer.placement.topology import Floats, Ints
 
 _PACKS_WELL = 0.55  # of the mean GPU; heavier replicas are hard to pack evenly
 

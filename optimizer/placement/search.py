@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from costmodel.arrays import Floats, Ints
 from optimizer.placement.bounds import group_loads, layer_bounds
 from optimizer.placement.dispatch import peaks
 from optimizer.placement.heuristic import better, improve, pack
 from optimizer.placement.layer import Layer
 from optimizer.placement.solver import refine
-from optimizer.placement.topology import Floats, Ints, Topology
+from optimizer.placement.topology import Topology
 from optimizer.placement.windows import merged, normalised
 from optimizer.progress import Progress
 

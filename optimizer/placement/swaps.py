@@ -6,8 +6,9 @@ GPU of the two; with several it brings together experts that peak at different t
 
 import numpy as np
 
+from costmodel.arrays import Flags, Floats, Ints
 from optimizer.placement.dispatch import Siblings, replicas, slot_loads
-from optimizer.placement.topology import Flags, Floats, Ints, Topology
+from optimizer.placement.topology import Topology
 
 _OFFERED = 12  # slots of a GPU that one round looks at
 _LEAST_GAIN = 1e-13

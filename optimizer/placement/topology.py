@@ -3,16 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
 from costmodel.errors import InputError, unknown
 from costmodel.limits import MAX_INSTANCE_GPUS
 
 Dispatch = Literal["even", "nearest"]
-Flags = NDArray[np.bool_]
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from costmodel.arrays import Flags, Ints
 from optimizer.placement.dispatch import Siblings, tally
-from optimizer.placement.topology import Flags, Ints, Topology
+from optimizer.placement.topology import Topology
 
 
 def second_copies(slots: Ints, topology: Topology) -> Flags:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from optimizer.placement.topology import Floats
+from costmodel.arrays import Floats
 
 SYNTHETIC_SIGMA = 0.65  # of the logarithm of DeepSeek-V3's recorded loads within a layer
 MAX_WINDOWS = 12

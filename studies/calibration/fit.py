@@ -7,11 +7,11 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from costmodel.arrays import Flags, Floats
 from costmodel.calibration.parameters import SPREAD, Parameters, parameters_for, scaled_parameters
 from costmodel.calibration.profile import Profile
-from costmodel.candidates import Array
 from costmodel.errors import InputError
-from costmodel.serving.estimates import estimate
+from costmodel.serving import estimate
 from costmodel.system import System
 from studies.points import Batch, Point, batches
 
@@ -42,15 +42,15 @@ class Data:
         return [by_row[row] for row in range(len(self.points))]
 
     @cached_property
-    def timed(self) -> Array:
+    def timed(self) -> Flags:
         """Whether each row is scored on its TPOT, and not on its throughput."""
         return np.array([_timed(point) for point in self.points])
 
     @cached_property
-    def measured(self) -> Array:
+    def measured(self) -> Floats:
         return np.array([point.tpot_ms if _timed(point) else point.tok_s_per_gpu for point in self.points])
 
-    def predict(self, coefficients: Mapping[str, float], nudge: bool = False) -> Array:
+    def predict(self, coefficients: Mapping[str, float], nudge: bool = False) -> Floats:
         """In the units of `measured`: [row], or with `nudge` [1 + parameter, row], each in turn raised by STEP."""
         nudges = np.exp(STEP * np.eye(len(SPREAD) + 1))[1:, :, None] if nudge else np.ones(len(SPREAD))
         result = np.empty((len(SPREAD) + 1, len(self.points)) if nudge else len(self.points))
@@ -63,7 +63,7 @@ class Data:
             result[..., batch.rows] = np.where(self.timed[batch.rows], e.tpot_s * 1e3, e.tok_s_per_gpu)
         return result
 
-    def weights(self, train: Array) -> Array:
+    def weights(self, train: Flags) -> Floats:
         """Rows of a layout share their error and small groups matter most, so both counts are discounted.
 
         Instances that span domains count as groups of their own: they alone measure the network.
@@ -75,7 +75,7 @@ class Data:
 
 
 def _timed(point: Point) -> bool:
-    return point.tpot_ms is not None and point.phase != "prefill"
+    return point.tpot_ms is not None and point.role.decodes
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Fit:
     """Gauss-Newton steps on the logs of some coefficients, on top of a base that stays as it is."""
 
     data: Data
-    weights: Array  # [row]; 0 leaves a row out
+    weights: Floats  # [row]; 0 leaves a row out
     spreads: dict[str, float]  # the coefficients to fit, and how far each may plausibly lie from 1, in logs
     base: Mapping[str, float]
 
@@ -108,7 +108,7 @@ class Fit:
         self.spreads = {name: self.spreads[name] for name in names}
         self.logs = np.array([logs[name] for name in names])
 
-    def normal_equations(self) -> tuple[Array, Array]:
+    def normal_equations(self) -> tuple[Floats, Floats]:
         """Of the problem as linearised here; their solution is the logs' next value."""
         predicted = np.log(self.data.predict(self.coefficients, nudge=True))
         residual, by_parameter = predicted[0] - np.log(self.data.measured), (predicted[1:] - predicted[0]) / STEP
@@ -121,7 +121,7 @@ class Fit:
 
 
 @lru_cache(1024)
-def _scaling(names: tuple[str, ...], tags: frozenset[str]) -> Array:
+def _scaling(names: tuple[str, ...], tags: frozenset[str]) -> Floats:
     """[parameter, coefficient]: 1 where the coefficient moves the parameter."""
     moved = [scaled_parameters(name, tags) for name in names]
     return np.array([[parameter in parameters for parameters in moved] for parameter in SPREAD], float)

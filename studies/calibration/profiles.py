@@ -43,7 +43,7 @@ def calibrate(data: Data, base: Profile) -> Profile:
 def from_scratch(data: Data, seed: int = 0, progress: Progress = lambda done, total: None) -> Profile:
     """Coefficients from all rows, and each width from refits that left out what it stands for."""
     splits = {term: folds(data, term, seed) for term in ("layout", "model", "gpu", "engine")}
-    wide = np.array([point.width > 2 * point.gpu.gpus_per_node for point in data.points])
+    wide = np.array([point.ep_size > 2 * point.gpu.gpus_per_node for point in data.points])
     if wide.any() and not wide.all():
         splits["ep_doubling"] = np.where(wide, 0, -1)
     done, total = count(1), sum(fold_of.max() + 1 for fold_of in splits.values())

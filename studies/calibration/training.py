@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import numpy as np
 
+from costmodel.arrays import Flags
 from costmodel.calibration.parameters import SPREAD
-from costmodel.candidates import Array
 from costmodel.system import System
 from studies.calibration.fit import Data, Fit
 
@@ -69,7 +69,7 @@ OFFSETS = {
 }
 
 
-def train(data: Data, rows: Array) -> dict[str, float]:
+def train(data: Data, rows: Flags) -> dict[str, float]:
     """Coefficients from the chosen rows alone; those also decide which offsets stay."""
     fit = Fit(data, data.weights(rows), _plausible(data, rows), {})
     fit.run(8)
@@ -80,7 +80,7 @@ def train(data: Data, rows: Array) -> dict[str, float]:
     return fit.rounded()
 
 
-def _plausible(data: Data, rows: Array) -> dict[str, float]:
+def _plausible(data: Data, rows: Flags) -> dict[str, float]:
     """Every parameter, and every offset whose scope has enough layouts among the rows, with their spreads."""
     spreads, own_spread = dict(SPREAD), SPREAD | GROUP_SPREAD
     layouts: dict[str, set[object]] = defaultdict(set)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
+from costmodel.arrays import Flags, Floats, Ints
 from costmodel.calibration.profile import Measured, Profile, Widths
 from costmodel.calibration.uncertainty import Novelty, half_width, novelty, regime
-from costmodel.candidates import Array
 from costmodel.errors import InputError
 from costmodel.specs.base import Spec
 from studies.calibration.fit import Data
@@ -35,31 +36,31 @@ class Accuracy(Spec):
 @dataclass(frozen=True)
 class Predictions:
     data: Data
-    predicted: Array  # [row], in the units of data.measured
+    predicted: Floats  # [row], in the units of data.measured
     novelties: list[Novelty]  # [row], against what its fit saw
-    folds: Array  # [row]
+    folds: Ints  # [row]
 
     @property
-    def log_errors(self) -> Array:
+    def log_errors(self) -> Floats:
         return np.log(self.predicted / self.data.measured)
 
     @property
-    def regimes(self) -> Array:
+    def regimes(self) -> NDArray[np.str_]:
         return np.array(
-            [regime(system, p.width) for system, p in zip(self.data.systems, self.data.points, strict=True)]
+            [regime(system, p.ep_size) for system, p in zip(self.data.systems, self.data.points, strict=True)]
         )
 
-    def half_widths(self, widths: Widths) -> Array:
+    def half_widths(self, widths: Widths) -> Floats:
         return np.array([half_width(widths, own, far) for own, far in zip(self.regimes, self.novelties, strict=True)])
 
-    def layout_widths(self, widths: Widths, rows: Array) -> Widths:
+    def layout_widths(self, widths: Widths, rows: Flags) -> Widths:
         """`widths` with the base widths at which these rows' intervals hold 80% of them."""
         rest = self.log_errors**2 - np.array([far.variance(widths) for far in self.novelties])
         own = {name: rows & (self.regimes == name) for name in sorted(set(self.regimes))}
         enough = {name: mask for name, mask in own.items() if mask.sum() >= MIN_ROWS} or {"any": rows}
         return widths.replace(layout={str(name): covering(rest[mask]) for name, mask in enough.items()})
 
-    def held_out_half_widths(self, widths: Widths) -> Array:
+    def held_out_half_widths(self, widths: Widths) -> Floats:
         """Each fold's base widths come from the other folds' errors."""
         result = np.zeros(len(self.folds))
         for fold in np.unique(self.folds):
@@ -77,7 +78,7 @@ class Predictions:
             for p, timed, real, ours in columns
         ]
 
-    def accuracy(self, half_widths: Array) -> list[Accuracy]:
+    def accuracy(self, half_widths: Floats) -> list[Accuracy]:
         """Over all rows, by group, and by vendor where there are several."""
         groups = np.array([point.group for point in self.data.points])
         vendors = np.array([system.kernels.tags[0] for system in self.data.systems])
@@ -100,9 +101,9 @@ class Predictions:
         ]
 
 
-def covering(squares: Array) -> float:
+def covering(squares: Floats) -> float:
     """The half-width whose square covers 80% of these."""
-    return round(float(np.sqrt(max(np.quantile(squares, COVERAGE), 0.0))), 4)
+    return round(float(np.sqrt(max(float(np.quantile(squares, COVERAGE)), 0.0))), 4)
 
 
 def settings(points: list[Point]) -> tuple[Measured, ...]:
@@ -110,7 +111,7 @@ def settings(points: list[Point]) -> tuple[Measured, ...]:
     widest: dict[tuple[str, str, str, str], int] = {}
     for p in points:
         key = (p.model.name, p.gpu.name, p.engine.name, p.phase)
-        widest[key] = max(widest.get(key, 1), p.width)
+        widest[key] = max(widest.get(key, 1), p.ep_size)
     return tuple(
         Measured(model=m, gpu=g, engine=e, phase=phase, ep=ep) for (m, g, e, phase), ep in sorted(widest.items())
     )
@@ -123,13 +124,13 @@ def rows_in_seen_settings(data: Data, profile: Profile) -> int:
 
 def with_profile(data: Data, profile: Profile) -> Predictions:
     novelties = [
-        novelty(profile.measured, system, p.width) for system, p in zip(data.systems, data.points, strict=True)
+        novelty(profile.measured, system, p.ep_size) for system, p in zip(data.systems, data.points, strict=True)
     ]
     return Predictions(data, data.predict(profile.coefficients), novelties, np.zeros(len(novelties), int))
 
 
-def folds(data: Data, left_out: LeftOut, seed: int = 0) -> Array:
-    """[row]: layouts are dealt into five folds at random; each model, GPU or engine is a fold of its own."""
+def folds(data: Data, left_out: LeftOut, seed: int = 0) -> Ints:
+    """[row]: layouts are split into five random folds; each model, GPU or engine is a fold of its own."""
     keys: list[Hashable] = [p.layout if left_out == "layout" else getattr(p, left_out).name for p in data.points]
     distinct = sorted(set(keys), key=str)
     if len(distinct) < 2:
@@ -141,14 +142,14 @@ def folds(data: Data, left_out: LeftOut, seed: int = 0) -> Array:
     return np.array([fold_of[key] for key in keys])
 
 
-def refits(data: Data, fold_of: Array) -> Iterator[tuple[Array, Profile]]:
+def refits(data: Data, fold_of: Ints) -> Iterator[tuple[Flags, Profile]]:
     """Each fold's rows, with a profile fitted on all others. Fold -1 is never left out."""
     for fold in np.unique(fold_of[fold_of >= 0]):
         seen = [point for point, own in zip(data.points, fold_of, strict=True) if own != fold]
         yield fold_of == fold, Profile(coefficients=train(data, fold_of != fold), measured=settings(seen))
 
 
-def cross_validate(data: Data, fold_of: Array, tick: Tick = lambda: None) -> Predictions:
+def cross_validate(data: Data, fold_of: Ints, tick: Tick = lambda: None) -> Predictions:
     predicted, novelties = data.measured.copy(), [Novelty({}, [])] * len(fold_of)
     for rows, profile in refits(data, fold_of):
         own = with_profile(data, profile)

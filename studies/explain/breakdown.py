@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-import numpy as np
-
+from costmodel.arrays import one
 from costmodel.kernel_time import Op
 from costmodel.serving.estimates import Estimates
 from costmodel.specs.base import Spec
@@ -27,12 +26,8 @@ class Breakdown(Spec):
     memory_gib: dict[str, float]
 
 
-def breakdown(e: Estimates, index: int = 0) -> Breakdown:
+def breakdown(e: Estimates) -> Breakdown:
     """Of one candidate. Operators of one name in different kinds of layer are merged."""
-
-    def one(value: object) -> float:
-        array = np.asarray(value)
-        return float(array[index] if array.ndim else array)
 
     def bound(op: Op) -> Cause:
         if op.on_link:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from costmodel.serving.estimates import estimate, prompt_wave
+from costmodel.serving import estimate
+from costmodel.serving.aggregated import prompt_wave
 from costmodel.specs.base import Spec
 from optimizer.fleet.fleet import Fleet
+from optimizer.option import Option
 from optimizer.placement import Packing, gpu_loads
 from optimizer.placer import Effort
-from optimizer.search import Arrangement
-from optimizer.sweep import Kind
-from optimizer.task import Task
+from optimizer.search import Search
 from studies.explain.alternatives import Alternative, other_choices, upgrades
 from studies.explain.breakdown import Breakdown, breakdown
 from studies.explain.regimes import RegimeMap, regime_map
@@ -43,29 +43,29 @@ class Explanation(Spec):
     upgrades: list[Alternative]
 
 
-def explain(task: Task, ways: Sequence[Arrangement], fleet: Fleet, pools: Sequence[Pool]) -> Explanation:
-    exact = [_pool(task, kind, pool) for (kind, _), pool in zip(fleet.groups, pools, strict=True)]
+def explain(search: Search, fleet: Fleet, pools: Sequence[Pool]) -> Explanation:
+    exact = [_pool(option, pool) for option, pool in zip(fleet.options, pools, strict=True)]
     return Explanation(
         pools=[_rounded(pool.model_dump()) for pool in exact],
-        choices=other_choices(ways, fleet),
-        upgrades=upgrades(ways, fleet),
+        choices=other_choices(search, fleet),
+        upgrades=upgrades(search, fleet),
     )
 
 
-def _pool(task: Task, kind: Kind, pool: Pool) -> PoolExplanation:
-    system = task.systems[pool.phase]
-    e = estimate(system, pool.candidate(task.workload))
-    passes = [e.step, prompt_wave(system, e.step.work.c).each] if pool.phase == "aggregated" else [e.step]
+def _pool(option: Option, pool: Pool) -> PoolExplanation:
+    system = option.space.system
+    e = estimate(system, pool.candidate(option.space.task.workload))
+    passes = [e.step, prompt_wave(system, e.step.work.c).each] if pool.role.prefills and pool.role.decodes else [e.step]
     return PoolExplanation(
         breakdown=breakdown(e),
         timelines=[timeline(one) for one in passes],
-        balance=_balance(kind),
+        balance=_balance(option),
         regimes=regime_map(e.step.work),
     )
 
 
-def _balance(kind: Kind) -> Balance:
-    placer, topology = kind.sweep.placer, kind.topology
+def _balance(option: Option) -> Balance:
+    placer, topology = option.space.placer, option.topology
 
     def ranked(packing: Packing) -> list[float]:
         loads = gpu_loads(placer.loads, packing.slots, topology).reshape(-1, topology.gpus)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from costmodel.candidates import Array
+from costmodel.arrays import Floats, one
+from costmodel.groups import gpu_groups
 from costmodel.schedule import Pass
 from costmodel.specs.base import Spec
 from costmodel.work import Work
@@ -29,7 +30,7 @@ class RegimeMap(Spec):
 def regime_map(work: Work) -> RegimeMap:
     """Around the work of one instance, whose other choices stay: precision, redundancy, SMs and tensor parallelism."""
     c = work.c[0]
-    own_tokens = (work.instance_tokens / c.gpus).item()
+    own_tokens = one(work.instance_tokens / c.gpus)
     widest = MAX_GPUS_PER_EXPERT * work.system.model.experts
     eps = sorted({int(c.ep), *(ep for ep in EP_SIZES if ep <= widest)})
     low, high = STEPS_PER_DOUBLING * np.log2([min(1, own_tokens) / own_tokens, max(MOST_TOKENS / own_tokens, 1)])
@@ -38,7 +39,8 @@ def regime_map(work: Work) -> RegimeMap:
     ep, tokens = np.repeat(np.array(eps, float), len(loads)), np.tile(loads, len(eps))
     gpus = ep * c.gpus / c.ep
     grid = c.replace(ep=ep, gpus=gpus, attention_tp=np.minimum(c.attention_tp, gpus))
-    times_s = _times_s(replace(work, c=grid, tokens=tokens * grid.attention_tp, instance_tokens=tokens * gpus))
+    on_grid = replace(work, c=grid, groups=gpu_groups(work.system, grid))
+    times_s = _times_s(replace(on_grid, tokens=tokens * grid.attention_tp, instance_tokens=tokens * gpus))
     return RegimeMap(
         eps=eps,
         tokens=loads.tolist(),
@@ -48,7 +50,7 @@ def regime_map(work: Work) -> RegimeMap:
     )
 
 
-def _times_s(work: Work) -> Array:
+def _times_s(work: Work) -> Floats:
     """[regime, candidate]."""
     ops = Pass(work).ops
     experts = next(op for op in ops if op.stage == "experts")

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal
 
-import numpy as np
-
-from costmodel.candidates import Array
+from costmodel.arrays import one
 from costmodel.kernel_time import Stage
 from costmodel.schedule import Pass, slot_s
 from costmodel.specs.base import Spec
@@ -33,7 +31,7 @@ class Timeline(Spec):
 
 def timeline(step: Pass) -> Timeline:
     """Of a pass of one candidate."""
-    microbatches = int(_one(step.work.c.microbatches))
+    microbatches = int(one(step.work.c.microbatches))
     spans, slot_start_us = [], 0.0
     for slot in step.schedule(microbatches):
         for side in (slot.compute, slot.transfers):
@@ -43,7 +41,7 @@ def timeline(step: Pass) -> Timeline:
                 for lane, length_us in _pieces(step, stage):
                     spans.append(Span(lane=lane, stage=stage, microbatch=owner, start_us=start_us, length_us=length_us))
                     start_us += length_us
-        slot_start_us += _one(slot_s(slot, step.stage_s, step.leak)) * 1e6
+        slot_start_us += one(slot_s(slot, step.stage_s, step.leak)) * 1e6
     return Timeline(prefill=step.work.prefill, microbatches=microbatches, layer_us=slot_start_us, spans=spans)
 
 
@@ -51,9 +49,5 @@ def _pieces(step: Pass, stage: Stage) -> Iterator[tuple[Lane, float]]:
     """A stage's microseconds, cut where it moves between the SMs and a link."""
     link: Lane = "all-to-all" if stage in ("dispatch", "combine") else "all-reduce"
     for on_link, ops in groupby((op for op in step.ops if op.stage == stage), key=lambda op: op.on_link):
-        if length_us := sum(_one(op.time_s) * op.layer_share for op in ops) * 1e6:
+        if length_us := sum(one(op.time_s) * op.layer_share for op in ops) * 1e6:
             yield link if on_link else "compute", length_us
-
-
-def _one(value: Array) -> float:
-    return float(np.asarray(value).item())

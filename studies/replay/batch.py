@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from costmodel.candidates import Array
+from costmodel.arrays import Ints
 from costmodel.memory import CACHE_SLACK
 from costmodel.specs.workload import Trace
 from studies.replay.server import Server
 
 
-def steps_needed(tokens: Array, chances: Sequence[float], rng: np.random.Generator) -> Array:
+def steps_needed(tokens: Ints, chances: Sequence[float], rng: np.random.Generator) -> Ints:
     """Steps until each request has its tokens, where a step yields one and the drafts before the first rejection.
 
     No request can finish in fewer steps than if all drafts were accepted, so that many are drawn at once.
@@ -68,7 +68,7 @@ class Batch:
         self._tick(self.now_s + seconds, 0.0)
 
     def run(self, until_s: float = math.inf) -> None:
-        """Step until a request leaves or `until_s` has passed. The steps between two events are priced as one."""
+        """Step until a request leaves or `until_s` has passed. The steps between two events are timed as one."""
         if not self._running:
             self._tick(until_s, 0.0)
             return

@@ -10,8 +10,8 @@ from typing import Self
 
 import numpy as np
 
-from costmodel.candidates import Array
-from costmodel.roles import Phase
+from costmodel.arrays import Flags
+from costmodel.roles import ROLES, Phase
 from costmodel.specs.workload import Trace, Workload
 from costmodel.system import System
 from studies.pools import Pool
@@ -25,7 +25,7 @@ from studies.replay.traffic import subset
 
 
 @dataclass(frozen=True)
-class Stage:
+class PhaseServers:
     """The instances of one phase."""
 
     counts: Mapping[Server, int]
@@ -39,25 +39,33 @@ class Stage:
     def requests_per_s(self) -> float:
         return sum(server.requests_per_s * count for server, count in self.counts.items())
 
-    def fits(self, requests: Trace) -> Array:
+    def fits(self, requests: Trace) -> Flags:
         return np.any([server.fits(requests) for server in self.counts], axis=0)
 
-    def one_in(self, many: int) -> "Stage":
-        part = Stage({server: math.ceil(count / many) for server, count in self.counts.items()})
+    def one_in(self, many: int) -> "PhaseServers":
+        part = PhaseServers({server: math.ceil(count / many) for server, count in self.counts.items()})
         return replace(part, share=self.share * part.requests_per_s / self.requests_per_s)
 
 
 @dataclass(frozen=True)
 class Cluster:
-    stages: tuple[Stage, ...]  # prefill and decode, or the aggregated instances alone
+    stages: tuple[PhaseServers, ...]  # prefill and decode, or the aggregated instances alone
 
     @classmethod
     def of(
         cls, pools: Sequence[Pool], systems: Mapping[Phase, System], workload: Workload, acceptance: Sequence[float]
     ) -> Self:
         counts = {Server(systems[pool.phase], pool, workload, acceptance): pool.instances for pool in pools}
-        phases = ({s: n for s, n in counts.items() if s.phase == p} for p in ("prefill", "decode", "aggregated"))
-        return cls(tuple(Stage(own) for own in phases if own))
+        phases = ({s: n for s, n in counts.items() if s.role is role} for role in ROLES.values())
+        return cls(tuple(PhaseServers(own) for own in phases if own))
+
+    @property
+    def prefilling(self) -> PhaseServers:
+        return next(stage for stage in self.stages if next(iter(stage.counts)).role.prefills)
+
+    @property
+    def decoding(self) -> PhaseServers:
+        return next(stage for stage in self.stages if next(iter(stage.counts)).role.decodes)
 
     @property
     def requests_per_s(self) -> float:
@@ -66,18 +74,18 @@ class Cluster:
 
     @property
     def ttft_s(self) -> float:
-        return max(server.ttft_s for server in self.stages[0].counts)
+        return max(server.ttft_s for server in self.prefilling.counts)
 
     @property
     def tpot_s(self) -> float:
-        return max(server.tpot_s for server in self.stages[-1].counts)
+        return max(server.tpot_s for server in self.decoding.counts)
 
     def one_in(self, many: int) -> "Cluster":
         """A part that stands for the whole: its runs slow the traffic so that each instance keeps its load."""
         return Cluster(tuple(stage.one_in(many) for stage in self.stages))
 
     def run(self, requests: Trace, seed: int) -> Run:
-        first, last = self.stages[0], self.stages[-1]
+        first, last = self.prefilling, self.decoding
         ttft_s, wait_s, decode_s, joined_s = np.full((4, len(requests)), np.nan)
         served = np.flatnonzero(first.fits(requests) & last.fits(requests))
         requests = replace(requests, arrival_s=requests.arrival_s / first.share)

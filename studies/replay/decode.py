@@ -4,7 +4,7 @@ from bisect import bisect_right
 
 import numpy as np
 
-from costmodel.candidates import Array
+from costmodel.arrays import Floats
 from costmodel.specs.workload import Trace
 from studies.replay.batch import Batch
 from studies.replay.server import Server
@@ -21,7 +21,7 @@ def decode(batch: Batch, requests: Trace) -> None:
     batch.drain()
 
 
-def prefill_and_decode(server: Server, batch: Batch, requests: Trace) -> Array:
+def prefill_and_decode(server: Server, batch: Batch, requests: Trace) -> Floats:
     """Waiting prompts are prefilled in waves, which stall the batch. Returns when each is done: [request].
 
     A wave is at most as large as the cost model's. While others decode, it is held back to fill, for at most the time
@@ -46,7 +46,7 @@ def prefill_and_decode(server: Server, batch: Batch, requests: Trace) -> Array:
                 limit = stop - 1
         wave_s = _wave_s(server, new[start:stop], sum(attended[start:stop]))
         done_s += [batch.now_s + wave_s] * (stop - start)
-        batch.pause(server.system.parameters.interruption * wave_s)
+        batch.pause(server.stall_share * wave_s)
         for request in range(start, stop):
             batch.join(request)
     batch.drain()

@@ -4,12 +4,12 @@ import heapq
 
 import numpy as np
 
-from costmodel.candidates import Array
+from costmodel.arrays import Floats
 from costmodel.specs.workload import Trace
 from studies.replay.server import Server
 
 
-def prefill(server: Server, requests: Trace) -> Array:
+def prefill(server: Server, requests: Trace) -> Floats:
     """When each prompt is done: [request].
 
     Waiting prompts go in order to the rank with the fewest tokens in the pass. One that overflows the rank's chunk is

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from constraints.load import Slo
-from costmodel.candidates import Array
+from constraints.slo import Slo
+from costmodel.arrays import Flags, Floats, Ints, Values
 
 EDGE_SAMPLES = 64
 
@@ -23,30 +23,30 @@ class Window(NamedTuple):
 class Run:
     """Arrays are [request]. Times are NaN for a request that fits no instance."""
 
-    output_len: Array
-    ttft_s: Array
-    rest_s: Array  # from the first token to the last, with any wait for room in a batch
-    joined_s: Array  # when it entered a batch
-    progress: list[tuple[Array, Array]]  # [instance]: times, and the tokens that its steps had yielded by then
+    output_len: Ints
+    ttft_s: Floats
+    rest_s: Floats  # from the first token to the last, with any wait for room in a batch
+    joined_s: Floats  # when it entered a batch
+    progress: list[tuple[Floats, Floats]]  # [instance]: times, and the tokens that its steps had yielded by then
     share: float  # of the fleet's batches that were simulated
 
     @property
-    def completed(self) -> Array:
+    def completed(self) -> Flags:
         return np.isfinite(self.rest_s)
 
     @property
-    def tpot_s(self) -> Array:
+    def tpot_s(self) -> Floats:
         """NaN also for an answer of one token."""
         return self.rest_s / np.where(self.output_len > 1, self.output_len - 1, np.nan)
 
-    def within(self, slo: Slo) -> Array:
+    def within(self, slo: Slo) -> Flags:
         return self.completed & (self.ttft_s <= slo.ttft_s) & ~(self.tpot_s > slo.tpot_s)
 
     @property
     def end_s(self) -> float:
         return max((float(clock_s[-1]) for clock_s, _ in self.progress), default=0.0)
 
-    def tokens_by(self, time_s: Array) -> Array:
+    def tokens_by(self, time_s: Values) -> Floats:
         """The fleet's output up to each time. A first token counts when its request joins a batch."""
         decoded = sum(np.interp(time_s, clock_s, tokens) for clock_s, tokens in self.progress)
         return (decoded + np.searchsorted(np.sort(self.joined_s), time_s, side="right")) / self.share

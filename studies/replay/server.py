@@ -1,14 +1,15 @@
-"""What a run needs to know of one kind of instance, all of it from the cost model."""
+"""What a run needs to know of a pool's instances, all of it from the cost model."""
 
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from costmodel.candidates import Array
+from costmodel.arrays import Flags, Floats, Ints, Values, one
 from costmodel.memory import request_cache_bytes
-from costmodel.operators.collectives import kv_transfer_s
-from costmodel.serving.estimates import estimate, prompt_wave
+from costmodel.operators.kv_transfer import kv_transfer_s
+from costmodel.serving import estimate
+from costmodel.serving.aggregated import prompt_wave
 from costmodel.specs.workload import Trace, Workload
 from costmodel.system import System
 from studies.pools import Pool
@@ -19,19 +20,20 @@ class Server:
     """One instance of a pool, under the traffic that is replayed."""
 
     def __init__(self, system: System, pool: Pool, workload: Workload, acceptance: Sequence[float] = ()) -> None:
-        self.system, self.phase, self.ranks = system, pool.phase, pool.dp
+        self.system, self.role, self.ranks = system, pool.role, pool.dp
         self.slots = round((pool.batch_per_gpu or 0) * pool.gpus)  # running requests, on all ranks
         self.chunk = round((pool.tokens_per_gpu or 0) * pool.attention_tp)  # prompt tokens per rank and pass
         self._c = pool.candidate(workload)
 
         self._full = full = estimate(system, self._c)
-        self.rank_cache_bytes: float = np.ravel(system.gpu.memory_bytes - full.memory.total + full.memory.kv_cache)[0]
-        self.tpot_s, self.ttft_s = float(np.max(full.tpot_s)), float(np.max(full.ttft_s))
-        tokens = workload.new_len if pool.phase == "prefill" else workload.output_len
-        self.requests_per_s: float = full.tok_s_per_gpu.item() * pool.gpus / tokens
+        self.rank_cache_bytes = one(system.gpu.memory_bytes - full.memory.total + full.memory.kv_cache)
+        self.tpot_s, self.ttft_s = one(full.tpot_s), one(full.ttft_s)
+        self.stall_share = one(system.parameters.interruption)  # of a prefill pass, for the running requests
+        tokens = workload.output_len if self.role.decodes else workload.new_len
+        self.requests_per_s = one(full.tok_s_per_gpu) * pool.gpus / tokens
 
         # [draft]: the chance that it is accepted, given that all before it were.
-        survival = np.diff(system.accept_length(np.arange(pool.draft_tokens + 1), acceptance), prepend=0.0)
+        survival = np.diff(system.accept_length(np.arange(pool.draft_tokens + 1.0), acceptance), prepend=0.0)
         self.chances: list[float] = (survival[1:] / np.maximum(survival[:-1], 1e-12)).clip(0, 1).tolist()
 
     @cached_property
@@ -45,16 +47,16 @@ class Server:
     @cached_property
     def wave(self) -> float:
         """Prompts that an aggregated instance prefills together at full load, on average."""
-        return prompt_wave(self.system, self._full.step.work.c).prompts.item()
+        return one(prompt_wave(self.system, self._full.step.work.c).prompts)
 
-    def cache_bytes(self, context: Array) -> Array:
+    def cache_bytes(self, context: Floats | Ints) -> Floats:
         """On each GPU of the rank that holds the request: [request] -> [request]."""
-        return request_cache_bytes(self.system, self._c, context)
+        return np.asarray(request_cache_bytes(self.system, self._c, np.asarray(context, float)))
 
-    def fits(self, requests: Trace) -> Array:
+    def fits(self, requests: Trace) -> Flags:
         """Whether a rank could hold each request alone: [request]."""
-        longest = requests.input_len + requests.output_len * (self.phase != "prefill")
+        longest = requests.input_len + requests.output_len * self.role.decodes
         return self.cache_bytes(longest) <= self.rank_cache_bytes
 
-    def transfer_s(self, requests: Trace) -> Array:
+    def transfer_s(self, requests: Trace) -> Values:
         return kv_transfer_s(self.system, self.cache_bytes(requests.input_len))

@@ -1,12 +1,18 @@
 """A fleet once it has filled: what it sustains, and the highest rate that keeps the SLOs."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
-from constraints.load import Slo
+from constraints.slo import Slo
+from costmodel.roles import Phase
+from costmodel.specs.workload import Workload
+from costmodel.system import System
+from studies.pools import Pool
 from studies.replay.cluster import Cluster
 from studies.replay.run import Run, Window
 from studies.replay.traffic import Traffic
@@ -25,6 +31,12 @@ RATE_TOLERANCE = 0.01
 class Steady:
     cluster: Cluster
     traffic: Traffic
+
+    @classmethod
+    def of(
+        cls, pools: Sequence[Pool], systems: Mapping[Phase, System], acceptance: Sequence[float], traffic: Traffic
+    ) -> Self:
+        return cls(Cluster.of(pools, systems, Workload.of_trace(traffic.sample), acceptance), traffic)
 
     def turnover(self, rate: float) -> int:
         """Long answers weigh more, since they take longer to settle."""
@@ -70,7 +82,7 @@ class Steady:
 
     def _run(self, rate: float) -> tuple[Run, Window]:
         part = self.cluster.one_in(math.ceil(self.turnover(rate) / LARGEST_TURNOVER))
-        turnover = math.ceil(self.turnover(rate) * part.stages[-1].share)
+        turnover = math.ceil(self.turnover(rate) * part.decoding.share)
         measured = max(MEASURED_TURNOVERS * turnover, LEAST_MEASURED, min(len(self.traffic.sample), MOST_OF_A_TRACE))
         window = Window(FILL_TURNOVERS * turnover, FILL_TURNOVERS * turnover + measured, turnover)
         return part.run(self.traffic.at(rate, window.stop + turnover), self.traffic.seed), window

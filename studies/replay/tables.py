@@ -1,20 +1,21 @@
-"""Step times, priced once by the cost model on a grid and then interpolated, since a run asks for millions."""
+"""Step times, computed once by the cost model on a grid and then interpolated, since a run asks for millions."""
 
 from bisect import bisect_right
 
 import numpy as np
 
-from costmodel.candidates import Array, Candidates
+from costmodel.arrays import Floats, Values, one
+from costmodel.candidates import Candidates
 from costmodel.schedule import Pass
 from costmodel.system import System
 from costmodel.work import Work
 
 
 class Axis:
-    """Points from 1 to `top`, each `ratio` times the last. The plan's own are among them, and so are priced exactly."""
+    """Points from 1 to `top`, each `ratio` times the last. The plan's own are among them, so they are exact."""
 
-    def __init__(self, top: float, ratio: float, *exact: Array) -> None:
-        top = max(top, 2.0)
+    def __init__(self, top: Values, ratio: float, *exact: Values) -> None:
+        top = max(one(top), 2.0)
         grid = np.geomspace(1, top, 2 + int(np.log(top) / np.log(ratio))).round()
         self.points: list[float] = np.unique(np.hstack([grid, *exact]).clip(1, None)).tolist()
         self._last = len(self.points) - 1
@@ -31,18 +32,18 @@ def _between(plane: list[list[float]], i: int, u: float, j: int, v: float) -> fl
     return (1 - u) * (low[j] + v * (low[j + 1] - low[j])) + u * (high[j] + v * (high[j + 1] - high[j]))
 
 
-def _grid(*axes: Axis) -> tuple[Array, ...]:
+def _grid(*axes: Axis) -> tuple[Floats, ...]:
     return np.meshgrid(*(axis.points for axis in axes), indexing="ij")
 
 
 class DecodeTimes:
     def __init__(self, system: System, c: Candidates) -> None:
         slots = c.batch_per_gpu * c.gpus
-        self._running = Axis(slots.item(), 1.05, slots)
+        self._running = Axis(slots, 1.05, slots)
         self._context = Axis(c.longest, 1.25, c.decode_context)
         running, context = _grid(self._running, self._context)
         work = Work.of_decode(system, c.replace(batch_per_gpu=running / c.gpus, decode_context=context))
-        self._seconds: list[list[float]] = Pass(work).time_s.tolist()
+        self._seconds: list[list[float]] = np.asarray(Pass(work).time_s).tolist()
 
     def __call__(self, running: int, context: float) -> float:
         """Seconds of one step, given the instance's requests and their mean context."""
@@ -52,12 +53,12 @@ class DecodeTimes:
 class PrefillTimes:
     def __init__(self, system: System, c: Candidates) -> None:
         chunk = c.tokens_per_gpu * c.attention_tp
-        self._tokens = Axis(chunk.item(), 1.2, chunk, np.minimum(c.new_len, chunk))
-        self._ranks = Axis(c.dp.item(), 1.3, c.dp)
+        self._tokens = Axis(chunk, 1.2, chunk, np.minimum(c.new_len, chunk))
+        self._ranks = Axis(c.dp, 1.3, c.dp)
         self._context = Axis(c.longest, 2, c.prefill_context)
         tokens, ranks, context = _grid(self._tokens, self._ranks, self._context)
         work = Work.of_prefill(system, c.replace(prefill_context=context), tokens, tokens * ranks)
-        self._seconds: list[list[list[float]]] = Pass(work).time_s.tolist()
+        self._seconds: list[list[list[float]]] = np.asarray(Pass(work).time_s).tolist()
 
     def __call__(self, rank_tokens: float, instance_tokens: float, context: float) -> float:
         """Seconds of one pass, given the tokens on the busiest rank and on all, and what the mean one attends to."""

@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from costmodel.candidates import Array
+from costmodel.arrays import Ints
 from costmodel.specs.workload import Trace, Workload
 
 
-def subset(trace: Trace, index: Array) -> Trace:
+def subset(trace: Trace, index: Ints) -> Trace:
     return Trace(**{name: values[index] for name, values in vars(trace).items()})
 
 
@@ -30,6 +30,10 @@ class Traffic:
         prompt, output = round(workload.input_len), round(workload.output_len)
         cached = min(round(prompt * workload.cache_hit), prompt - 1)
         return cls(Trace(np.zeros(1), np.array([prompt]), np.array([output]), np.array([cached])), seed)
+
+    @classmethod
+    def of(cls, trace: Trace | None, workload: Workload, seed: int) -> Self:
+        return cls(trace, seed) if trace else cls.fixed(workload, seed)
 
     def recorded(self, count: int) -> Trace:
         """The first `count` requests at their own times; the sample starts again when it ends."""

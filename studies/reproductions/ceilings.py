@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from constraints.load import Slo
+from constraints.slo import Slo
 from costmodel import bounds
 from costmodel.candidates import Candidates
 from costmodel.memory import memory
-from costmodel.serving.estimates import estimate
+from costmodel.serving import estimate
 from costmodel.specs.dtypes import MathDtype
-from optimizer.max_batch import Loader
+from optimizer.max_batch import Batcher
 from studies.reproductions.figures import Analysis, Figure, Section, figure
 from studies.reproductions.instances import v3
 
@@ -39,9 +39,9 @@ def _sizes() -> Section:
 def _memory() -> Section:
     system = v3("decode", kv_dtype="fp8")
     contexts = np.array([2000.0, 6000.0])
-    short, long = Loader(system).heaviest(Candidates(np.full(2, EP), EP, decode_context=contexts), Slo())[0]
+    short, long = Batcher(system).max_batch(Candidates(np.full(2, EP), EP, decode_context=contexts), Slo())[0]
 
-    gpus = np.arange(2, EP + 1)
+    gpus = np.arange(2, EP + 1, dtype=float)
     used = memory(system, Candidates(gpus, gpus, batch_per_gpu=1, decode_context=contexts[0]))
     read_s = (used.expert_weights + used.other_weights) / system.gpu.hbm_bytes_per_s
     return Section(

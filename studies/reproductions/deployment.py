@@ -4,18 +4,21 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from constraints.load import Slo
+from constraints.slo import Slo
 from costmodel import bounds
+from costmodel.arrays import Values
 from costmodel.kernel_time import Stage
 from costmodel.roles import Phase
 from costmodel.schedule import DECODE_OVERLAP, Pass, slot_s
 from costmodel.serving.estimates import Estimates
 from costmodel.specs.dtypes import MathDtype
 from costmodel.specs.workload import DEFAULT_WORKLOAD
-from optimizer.fleet.counts import count, fluid_tok_s
+from optimizer.fleet.counts import best_counts, fluid_tok_s
+from optimizer.option import UNITS_PER_TOK_S, Option
 from optimizer.placer import Effort, Placer
-from optimizer.sweep import UNITS_PER_TOK_S, Kind, Sweep
-from optimizer.task import Budget, Pins, Task
+from optimizer.space import Space
+from optimizer.sweep import Sweep
+from optimizer.task import Budget, Pins, Supply, Task
 from studies.reproductions.figures import Analysis, Basis, Figure, Section, figure
 from studies.reproductions.instances import predict, v3
 
@@ -130,10 +133,10 @@ def _prefill_pass(e: Estimates) -> Section:
 def _decode_step(e: Estimates) -> Section:
     w, model = e.step.work, e.step.work.system.model
 
-    def layer_us(stage_us: dict[Stage, float]) -> float:
+    def layer_us(stage_us: dict[Stage, float]) -> Values:
         return sum(slot_s(slot, defaultdict(float, stage_us)) for slot in DECODE_OVERLAP)
 
-    def wire_us(dtype: MathDtype) -> float:
+    def wire_us(dtype: MathDtype) -> Values:
         return bounds.exchange_bytes(model, w.tokens * model.top_k, dtype, scales=False) / DECODE_BYTES_PER_S * 1e6
 
     moe_us, dense_us = layer_us(DECODE_STAGE_US | DECODE_TRANSFER_US), layer_us(DECODE_STAGE_US)
@@ -155,12 +158,12 @@ def _decode_step(e: Estimates) -> Section:
 
 
 def _fleets() -> list[Section]:
-    ours = _kinds()
+    ours = _options()
     day, peak = (
-        [replace(kind, tok_s_per_gpu=rate) for kind, rate in zip(ours, rates, strict=True)]
+        [replace(option, tok_s_per_gpu=rate) for option, rate in zip(ours, rates, strict=True)]
         for rates in (DAY_RATES, PEAK_RATES)
     )
-    node = ours[0].sweep.system.gpu.gpus_per_node
+    node = ours[0].space.system.gpu.gpus_per_node
     gpus = round(FLEET_NODES * node)
     prefill, decode = _fractions(day, gpus)
     published = Section(
@@ -193,31 +196,35 @@ def _fleets() -> list[Section]:
     return [published, predicted, small]
 
 
-def _kinds() -> list[Kind]:
-    """DeepSeek's prefill and decode instance, each at the best load that we find for it."""
+def _options() -> list[Option]:
+    """DeepSeek's prefill and decode instance, each at the best batch that we find for it."""
     systems = {phase: v3(phase) for phase in PINS}
     placers = dict.fromkeys(PINS, Placer.synthetic(systems["decode"]))
     task = Task(systems, placers, DEFAULT_WORKLOAD, Slo(tpot_s=1 / 20), PINS)
-    kinds = []
+    options = []
     for phase in PINS:
-        sweep = Sweep(task, phase)
-        sweep.place(range(len(sweep.layouts)), Effort.QUICK)
-        kinds.append(sweep.kind(int(sweep.tok_s_per_gpu.argmax())))
-    return kinds
+        sweep = Sweep(Space(task, phase))
+        sweep.place(sweep.rows, Effort.QUICK)
+        options.append(sweep.option(int(sweep.tok_s_per_gpu.argmax())))
+    return options
 
 
-def _tok_s(kinds: list[Kind], gpus: int) -> float:
-    return fluid_tok_s([[kind] for kind in kinds], Budget(gpus))
+def _budget(gpus: int) -> Budget:
+    return Budget((Supply(v3("decode").gpu, gpus, tuple(PINS)),))
 
 
-def _fractions(kinds: list[Kind], gpus: int) -> list[float]:
-    """Instances of each kind in a balanced fleet, were fractions allowed."""
-    return [_tok_s(kinds, gpus) * UNITS_PER_TOK_S / kind.units for kind in kinds]
+def _tok_s(options: list[Option], gpus: int) -> float:
+    return fluid_tok_s([[option] for option in options], _budget(gpus))
 
 
-def _whole(kinds: list[Kind], gpus: int, published: tuple[int | None, ...], basis: Basis) -> list[Figure]:
-    fleet = count([[kind] for kind in kinds], Budget(gpus))
+def _fractions(options: list[Option], gpus: int) -> list[float]:
+    """Instances of each option in a balanced fleet, were fractions allowed."""
+    return [_tok_s(options, gpus) * UNITS_PER_TOK_S / option.capacity for option in options]
+
+
+def _whole(options: list[Option], gpus: int, published: tuple[int | None, ...], basis: Basis) -> list[Figure]:
+    fleet = best_counts([[option] for option in options], _budget(gpus))
     assert fleet, "every budget here holds an instance of each phase"
     names = ("Prefill instances of EP32", "Decode instances of EP144", "Idle GPUs")
-    ours = (*(group.instances for group in fleet.groups), gpus - fleet.gpus)
+    ours = (*fleet.counts.values(), gpus - fleet.gpus)
     return [figure(*line, basis) for line in zip(names, published, ours, strict=True)]

@@ -3,7 +3,8 @@
 import numpy as np
 
 from costmodel import bounds, routing
-from costmodel.candidates import Array, Candidates
+from costmodel.arrays import Values
+from costmodel.candidates import Candidates
 from costmodel.roles import Phase
 from costmodel.schedule import Pass
 from costmodel.specs.dtypes import MathDtype, WeightDtype
@@ -38,7 +39,7 @@ def _system(gpu: str, phase: Phase = "decode") -> System:
     return system.replace(gpu=system.gpu.replace(hbm_tb_s=B200_TB_S)) if gpu == "b200" else system
 
 
-def _step(ep: Array, tokens: Array) -> Pass:
+def _step(ep: Values, tokens: Values) -> Pass:
     return Pass(Work.of_decode(_system("b200"), Candidates(ep, ep, batch_per_gpu=tokens)))
 
 
@@ -102,18 +103,20 @@ def _imbalance() -> Section:
         return figure(f"EP{ep}, one expert at ten times the rest", published, per_gpu.max() / per_gpu.min())
 
     prefill = predict(_system("gb200", "prefill"), [{"gpus": 2}, {"gpus": 4}], tokens_per_gpu=PREFILL_TOKENS)
+    ep2, ep4 = np.ravel(prefill.step.work.imbalance)
     decode = predict(_system("gb200"), gpus=64, redundant_experts=64, batch_per_gpu=64, **BENCHMARK)
     return Section(
         title="Imbalance of the busiest GPU",
         figures=[
             hot(8, 1.19),
             hot(64, 2.5),
-            figure("Prefill at EP2, with a balancer", 1.045, prefill.step.work.imbalance[0], "predicted"),
-            figure("Prefill at EP4, with a balancer", 1.074, prefill.step.work.imbalance[1], "predicted"),
+            figure("Prefill at EP2, with a balancer", 1.045, ep2, "predicted"),
+            figure("Prefill at EP4, with a balancer", 1.074, ep4, "predicted"),
             figure("Decode at EP64, with a balancer", 1.09, decode.step.work.imbalance, "predicted"),
         ],
         note="The first two compare with a GPU that lacks the busy expert, as the source's formula does; against the "
-        "mean GPU they are 2% lower. The rest are DeepInfer's measurements beside ours on synthetic loads.",
+        "mean GPU they are 2% lower. The rest are DeepInfer's measurements beside ours on synthetic loads. In "
+        "prefill our excess over 1 is several times too small: the model has no term for prompts on one topic.",
     )
 
 
@@ -127,7 +130,7 @@ def _maps() -> list[Section]:
 
 def _map(link: str, bytes_per_s: float, part: str, published: tuple[int, ...]) -> Section:
     """The source's map has two regions, so the border between them states all of it."""
-    layer = bounds.expert_layer(_step(np.array(EPS)[:, None], TOKENS), bytes_per_s)
+    layer = bounds.expert_layer(_step(np.array(EPS)[:, None], TOKENS.astype(float)), bytes_per_s)
     slowest = np.argmax(np.broadcast_arrays(*layer), axis=0)  # [EP, tokens]
     borders = TOKENS[np.argmax(slowest == layer._fields.index(part), axis=1)]
     marks = np.array(["math", "read", "link"])[slowest]
@@ -147,7 +150,7 @@ def _curves() -> Section:
         e = predict(_system("gb200"), variants, gpus=ep, redundant_experts=redundant, balanced=True, **BENCHMARK)
         figures += [
             figure(f"EP{ep}, {batch} requests per GPU", published, ours, basis)
-            for batch, published, ours in zip(BATCHES, CURVES[ep], e.tok_s_per_gpu, strict=True)
+            for batch, published, ours in zip(BATCHES, CURVES[ep], np.ravel(e.tok_s_per_gpu), strict=True)
         ]
     return Section(
         title="DeepInfer's decode at context 131,072 with 3 drafts, tok/s per GPU",

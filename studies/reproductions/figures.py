@@ -2,10 +2,9 @@
 
 from typing import Literal
 
-import numpy as np
 from pydantic import computed_field
 
-from costmodel.candidates import Array
+from costmodel.arrays import Values, one
 from costmodel.specs.base import Spec
 
 Basis = Literal["exact", "accounted", "predicted", "calibrated"]
@@ -58,6 +57,6 @@ class Reproduction(Spec):
         return [abs(f.gap) for f in self.figures if f.basis == basis and f.gap is not None and not f.slip]
 
 
-def figure(name: str, published: float | None, ours: Array, basis: Basis = "exact", slip: str | None = None) -> Figure:
+def figure(name: str, published: float | None, ours: Values, basis: Basis = "exact", slip: str | None = None) -> Figure:
     """`ours` may be the cost model's array for one candidate."""
-    return Figure(name=name, published=published, ours=np.asarray(ours).item(), basis=basis, slip=slip)
+    return Figure(name=name, published=published, ours=one(ours), basis=basis, slip=slip)

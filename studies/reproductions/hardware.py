@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 
+import numpy as np
+
 from costmodel import bounds
+from costmodel.arrays import Values
 from costmodel.kernel_time import Stage
 from costmodel.schedule import DECODE_OVERLAP, slot_s
 from costmodel.specs.attention import Gqa
@@ -26,7 +29,7 @@ def analysis() -> Analysis:
 
 
 def _cache() -> Section:
-    def gqa_kb(layers: int, heads: int) -> float:
+    def gqa_kb(layers: int, heads: int) -> Values:
         return layers * Gqa(layers=layers, heads=heads, kv_heads=8, head_dim=128).cache("bf16").per_token / 1e3
 
     figures = [
@@ -37,10 +40,10 @@ def _cache() -> Section:
     return Section(title="BF16 cache per token, kB", figures=figures)
 
 
-def wire_bound_s(model: Model, bytes_per_s: float) -> tuple[float, float]:
+def wire_bound_s(model: Model, bytes_per_s: float) -> tuple[Values, Values]:
     """One microbatch's layer and a whole step of two, under decode's overlap, if compute took no time."""
     copies = TOKENS * (model.top_k + 1)
-    stage_s: dict[Stage, float] = defaultdict(float)
+    stage_s: dict[Stage, Values] = defaultdict(float)
     stage_s["dispatch"] = bounds.exchange_bytes(model, copies, "fp8", scales=False) / bytes_per_s
     stage_s["combine"] = bounds.exchange_bytes(model, copies, "bf16") / bytes_per_s
     layer_s = sum(slot_s(slot, stage_s) for slot in DECODE_OVERLAP)
@@ -77,7 +80,7 @@ def _mtp() -> Section:
         figure("Tokens per step at 90% acceptance", None, high),
     ]
     for batch in (2, 2 * TOKENS):
-        plain_s, drafting_s = predict(system, variants, batch_per_gpu=batch, **UNIT).tpot_s
+        plain_s, drafting_s = np.ravel(predict(system, variants, batch_per_gpu=batch, **UNIT).tpot_s)
         figures.append(figure(f"Speed-up at 85%, {batch} requests per GPU", 1.8, plain_s / drafting_s, "predicted"))
     return Section(
         title="MTP with one draft token",

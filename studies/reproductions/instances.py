@@ -5,7 +5,8 @@ from typing import Any
 
 from costmodel import catalog
 from costmodel.roles import Phase
-from costmodel.serving.estimates import Estimates, estimate
+from costmodel.serving import estimate
+from costmodel.serving.estimates import Estimates
 from costmodel.system import System
 from studies.points import Point, batches
 

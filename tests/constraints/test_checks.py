@@ -1,21 +1,21 @@
 import numpy as np
 import pytest
 
+from constraints import batch_checks, layout_checks
 from constraints.check import at_most, failures, multiple
-from constraints.layout import layout_checks
-from constraints.load import Slo, load_checks
+from constraints.slo import Slo
 from costmodel import catalog
 from costmodel.candidates import Candidates
-from costmodel.serving.estimates import estimate
+from costmodel.serving import estimate
 from costmodel.specs.workload import DEFAULT_WORKLOAD
 from costmodel.system import System
 
 
-def faults(engine="sglang", phase="decode", model="deepseek-v3", slo=None, **parameters):
+def faults(engine="sglang", phase="decode", model="deepseek-v3", slo=None, **layout):
     system = System(catalog.model(model), catalog.gpu("h200"), catalog.engine(engine), phase, catalog.profile())
-    parameters = {"ep": parameters["gpus"], "batch_per_gpu": 8, "tokens_per_gpu": 4096} | parameters
-    c = Candidates(**{name: np.array([value]) for name, value in parameters.items()}).serving(DEFAULT_WORKLOAD)
-    checks = [*layout_checks(system, c), *load_checks(system, c, estimate(system, c), slo or Slo())]
+    layout = {"ep": layout["gpus"], "batch_per_gpu": 8, "tokens_per_gpu": 4096} | layout
+    c = Candidates(**{name: np.array([value]) for name, value in layout.items()}).serving(DEFAULT_WORKLOAD)
+    checks = [*layout_checks(system, c), *batch_checks(system, c, estimate(system, c), slo or Slo())]
     return [check.explain(0) for check in failures(checks, 1, 0)]
 
 

@@ -10,7 +10,7 @@ from costmodel import bounds, catalog, kernel_time, routing
 from costmodel.calibration.profile import Profile
 from costmodel.candidates import Candidates
 from costmodel.schedule import DECODE_OVERLAP, PREFILL_OVERLAP, slot_s
-from costmodel.serving.estimates import estimate
+from costmodel.serving import estimate
 from costmodel.specs.dtypes import WEIGHT_BYTES
 from costmodel.system import System
 

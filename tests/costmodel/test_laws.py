@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from costmodel import catalog, routing
 from costmodel.calibration.parameters import Parameters, parameters_for, scaled_parameters
 from costmodel.candidates import Candidates
-from costmodel.serving.estimates import estimate
+from costmodel.serving import estimate
 from costmodel.specs.dtypes import WEIGHT_BYTES
 from costmodel.specs.workload import Workload
 from costmodel.system import System
@@ -76,7 +76,7 @@ def test_no_time_beats_its_physical_bound_however_kind_the_coefficients(system, 
     weights = work.touched * model.expert_params * work.c.ep / work.c.gpus * WEIGHT_BYTES[system.precision.experts]
     assert np.all(ops["routed experts"].time_s >= weights / gpu.hbm_bytes_per_s)
     if "combine" in ops and system.phase != "prefill":
-        remote = model.top_k * (1 - np.minimum(1, gpu.domain_gpus / c.ep)) * work.all_to_all
+        remote = model.top_k * (1 - np.minimum(1, gpu.domain_gpus / c.ep)) * work.groups.all_to_all
         assert np.all(ops["combine"].time_s >= work.ffn_tokens * remote * 2 * model.hidden / gpu.nic_bytes_per_s)
     assert np.all(step.gpu_s * (1 + 1e-9) >= sum(op.time_s * step.calls(op) for op in step.ops if not op.on_link))
 

@@ -10,11 +10,11 @@ import polars as pl
 import pytest
 
 import moeplan
+from constraints import batch_checks, layout_checks
 from constraints.check import passing
-from constraints.layout import layout_checks
-from constraints.load import Slo, load_checks
+from constraints.slo import Slo
 from costmodel import catalog
-from costmodel.serving.estimates import estimate
+from costmodel.serving import estimate
 from moeplan import Problem, optimize
 from moeplan.documents import tasks
 
@@ -39,7 +39,7 @@ def assert_sound(plan):
         for pool in point.pools:
             system, c = systems[pool.phase], pool.candidate(plan.workload)
             e, slo = estimate(system, c), Slo(1 / point.tok_s_per_user, plan.problem.ttft_s)
-            assert passing([*layout_checks(system, c), *load_checks(system, c, e, slo)], 1).all()
+            assert passing([*layout_checks(system, c), *batch_checks(system, c, e, slo)], 1).all()
             assert pool.tok_s_per_gpu == pytest.approx(e.tok_s_per_gpu[0])
             assert pool.memory_gib <= pool.memory_limit_gib
             tok_s = pool.instances * pool.gpus * pool.tok_s_per_gpu * pool.utilization

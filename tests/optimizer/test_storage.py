@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -66,12 +65,6 @@ def test_a_second_worker_finishes_what_a_killed_one_began(storage, tmp_path):
     assert storage not in resumed.to_json()
     with pytest.raises(InputError, match="belongs to another problem"):
         optimize(Problem(**PROBLEM | {"gpus": 128}, **shared))
-
-
-def test_a_version_1_study_resumes(tmp_path):
-    journal = shutil.copy(Path(__file__).parent.parent / "samples" / "study-v1.journal", tmp_path)
-    stored = len(optuna.load_study(study_name="sample", storage=_backend(journal)).trials)
-    assert optimize(Problem(**PROBLEM, storage=journal, study="sample")).trials >= stored > 0
 
 
 def test_a_password_is_never_shown(cli):

@@ -100,8 +100,8 @@ def python_facts():
         for attribute in dir(instance):
             if not attribute.startswith(("_", "model_")):
                 yield f"python {name}.{attribute}"
-    for method in (plan.save, plan.placement, plan.to_json, objects["Placement"].save):
-        yield from parameter_facts(method.__qualname__, method)
+    for name, method in [("Plan", "save"), ("Plan", "placement"), ("Plan", "to_json"), ("Placement", "save")]:
+        yield from parameter_facts(f"{name}.{method}", getattr(objects[name], method))
     yield f"python Plan.pools[].phase is a {type(pool.phase).__name__}"
     yield from (f"python Plan.front has {column}" for column in plan.front.columns)
     scores = moeplan.estimate(pl.DataFrame({"gpus": [32], "batch_per_gpu": [8]}))

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 from costmodel import catalog
-from costmodel.serving.estimates import estimate
+from costmodel.serving import estimate
 from moeplan import Problem, optimize
 from moeplan.documents import tasks
+from optimizer.objective import Objective
 from optimizer.placer import Effort
-from optimizer.search import arrangements, best_fleet, settle
+from optimizer.search import Search
 from studies.explain.alternatives import UPGRADES
 from studies.explain.explanation import Explanation, explain
 from studies.pools import describe
@@ -24,7 +25,7 @@ PROBLEMS = {
     "aggregated": {"gpus": 8, "gpu": "h200", "mode": "aggregated"},
     "one GPU": SMALL | {"gpus": 1},
     "EP1": SMALL | {"gpus": 8, "pin": ["aggregated.ep=1", "aggregated.gpus=2"]},
-    "prefill apart": SMALL | {"gpus": 8, "gpu": "h20", "prefill_gpu": "h100", "prefill_gpus": 4, "engine": "vllm"},
+    "two kinds of GPU": SMALL | {"gpus": 8, "gpu": "h20", "prefill_gpu": "h100", "prefill_gpus": 4, "engine": "vllm"},
     "huge": SMALL | {"gpus": 100_000},
 }
 
@@ -32,15 +33,15 @@ PROBLEMS = {
 def solved(options):
     problem = Problem(slo="20tps", **options).resolved()
     task = tasks.task(problem, None)
-    return task, arrangements(task), tasks.budget(problem)
+    return task, Search.start(task, Objective()), tasks.budget(problem)
 
 
 @cache
 def explained(name):
-    task, ways, budget = solved(PROBLEMS[name])
-    fleet = settle(ways, budget, Effort.FINAL)
+    task, search, budget = solved(PROBLEMS[name])
+    fleet = search.best_placed_fleet(budget, Effort.FINAL)
     pools = describe([fleet], [task.slo])[0]
-    return task, fleet, pools, explain(task, ways, fleet, pools)
+    return task, fleet, pools, explain(search, fleet, pools)
 
 
 @pytest.fixture(params=PROBLEMS)
@@ -143,8 +144,8 @@ def test_a_choice_costs_what_pinning_it_costs():
     asked = pins.keys() & choices.keys()
     assert len(asked) == 2
     for name in asked:
-        _, ways, budget = solved(options | {"pin": [pins[name]]})
-        assert choices[name] == pytest.approx(best_fleet(ways, budget).tok_s, rel=0.02)
+        _, search, budget = solved(options | {"pin": [pins[name]]})
+        assert choices[name] == pytest.approx(search.best_fleet(budget).tok_s, rel=0.02)
 
 
 def test_the_next_ep_sizes_leave_the_plans_own():

@@ -113,9 +113,11 @@ def test_bottleneck_map(section, link):
 
 
 def test_imbalance(section):
-    hot8, hot64, *balanced = ours(section("Imbalance"))
+    hot8, hot64, ep2, ep4, ep64 = ours(section("Imbalance"))
     assert (hot8, hot64) == approx((1.19, 2.5), abs=0.005)
-    assert balanced == approx([1.045, 1.074, 1.09], abs=0.12)
+    assert 1 < ep2 < ep4 < ep64
+    assert ep64 - 1 == approx(0.09, rel=0.5)
+    assert ep4 < 1.074  # the note in the output says that prefill's is too low
 
 
 def test_imbalance_without_a_balancer():

@@ -3,7 +3,7 @@
 import numpy as np
 from ortools.sat.python import cp_model
 
-from optimizer.placement.topology import Floats, Ints
+from costmodel.arrays import Floats, Ints
 
 SCALE = 1e6  # integer units per mean GPU; rounding down keeps the bounds true
 FOUND = (cp_model.OPTIMAL, cp_model.FEASIBLE)

@@ -6,10 +6,10 @@ from itertools import chain
 import numpy as np
 from ortools.sat.python import cp_model
 
+from costmodel.arrays import Floats
 from optimizer.placement.layer import Layer
 from optimizer.placement.models.cpsat import FOUND, run, total, units
 from optimizer.placement.swaps import ANYWHERE, IN_NODE, PINNED, movable_range
-from optimizer.placement.topology import Floats
 
 _REPACKED_GPUS, _REPACKED_SLOTS = 4, 4
 

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from ortools.sat.python import cp_model
 
+from costmodel.arrays import Flags, Ints
 from optimizer.placement.dispatch import shares
 from optimizer.placement.layer import TOLERANCE, Layer, holdings
 from optimizer.placement.models.cpsat import FOUND, SCALE, run, total, units
-from optimizer.placement.topology import Flags, Ints
 
 
 def whole_layer(layer: Layer, seconds: float) -> float:

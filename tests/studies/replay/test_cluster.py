@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from costmodel.serving.estimates import estimate
+from costmodel.serving import estimate
 from costmodel.specs.workload import Trace, Workload
 from studies.replay.batch import steps_needed
 from studies.replay.routing import route

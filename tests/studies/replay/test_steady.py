@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from constraints.load import Slo
+from constraints.slo import Slo
 from costmodel.specs.workload import Trace, Workload
 from studies.replay.steady import Steady
 from studies.replay.traffic import Traffic, mean_rate

@@ -1,0 +1,76 @@
+"""The layout of one instance: every field that the search chooses, declared once.
+
+Candidates, a plan's pools, pins, the options and columns of `estimate`, the tables that show a plan, the search space
+and Optuna's parameters all follow from this table. Stored plans and studies use the fields' names, so never rename one.
+`--help` reads it too, so it imports nothing heavy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import MISSING, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from costmodel.limits import MAX_EXPERTS, MAX_INSTANCE_GPUS, MAX_TOKENS
+from costmodel.roles import AGGREGATED, DECODE, PREFILL, Role
+
+if TYPE_CHECKING:
+    from costmodel.system import System
+
+# Plain numbers in a pool, arrays in candidates.
+Count = TypeVar("Count")
+Switch = TypeVar("Switch")
+Size = TypeVar("Size")
+
+
+@dataclass(frozen=True)
+class LayoutField:
+    type: type[int] | type[bool] | type[float]
+    least: float
+    most: float
+    help: str
+    default: float | None = None  # turns the feature off; also its value in plans that were stored before it existed
+    label: str | None = None  # its column in the tables of a plan, if it has one to itself
+    roles: tuple[Role, ...] = (PREFILL, DECODE, AGGREGATED)
+    tried: Callable[[System], Iterable[int]] | None = None  # None where optimizer/space.py derives it from the others
+
+
+def declare(*arguments: Any, **options: Any) -> Any:
+    declared = LayoutField(*arguments, **options)
+    return field(default=MISSING if declared.default is None else declared.default, metadata={"declared": declared})
+
+
+@dataclass(frozen=True)
+class Layout(Generic[Count, Switch, Size]):
+    # fmt: off
+    gpus: Count = declare(int, 1, MAX_INSTANCE_GPUS,
+        help="GPUs of the instance.")
+    ep: Count = declare(int, 1, MAX_INSTANCE_GPUS,
+        help="Expert parallelism; experts are split over gpus / ep.  [default: --gpus]")
+    attention_tp: Count = declare(int, 1, MAX_INSTANCE_GPUS, default=1,
+        help="Attention DP is --gpus over this.  [default: 1]")
+    redundant_experts: Count = declare(int, 0, MAX_EXPERTS, default=0, label="Redundant",
+        help="Extra slots per layer.  [default: the fewest that divide]")
+    node_limited: Switch = declare(bool, 0, 1, default=False,
+        help="Each routing group lives on one node.",
+        tried=lambda system: (0, 1))
+    microbatches: Count = declare(int, 1, 2, default=1, label="Microbatches",
+        help="2 means two-batch overlap.",
+        tried=lambda system: (1, 2))
+    comm_sms: Count = declare(int, 0, 512, default=0, label="Comm SMs",
+        help="SMs for prefill's all-to-all.",
+        tried=lambda system: system.engine.comm_sm_choices(system.role))
+    draft_tokens: Count = declare(int, 0, 16, default=0, label="Drafts", roles=(DECODE, AGGREGATED),
+        help="Speculative tokens per step.  [default: 0]",
+        tried=lambda system: range(1 + system.engine.max_drafts if system.model.mtp_layers else 1))
+    batch_per_gpu: Size = declare(float, 1 / MAX_INSTANCE_GPUS, MAX_TOKENS, default=0.0, roles=(DECODE, AGGREGATED),
+        help="Running requests over --gpus; decode and aggregated need it.")
+    tokens_per_gpu: Size = declare(float, 1, MAX_TOKENS, default=0.0, roles=(PREFILL, AGGREGATED),
+        help="New prompt tokens per GPU in one prefill step.")
+    # fmt: on
+
+
+FIELDS: dict[str, LayoutField] = {f.name: f.metadata["declared"] for f in fields(Layout)}
+BATCH_FIELDS = tuple(name for name, f in FIELDS.items() if f.type is float)  # found by bisection, not enumerated
+SWITCHES = tuple(name for name, f in FIELDS.items() if f.type is bool)
+LABELS = {name: f.label for name, f in FIELDS.items() if f.label}

@@ -1,0 +1,17 @@
+"""Moving a request's KV cache from its prefill instance to its decode instance."""
+
+from costmodel.arrays import Values
+from costmodel.candidates import Candidates
+from costmodel.memory import request_cache_bytes
+from costmodel.operators.collectives import NIC_SHARE
+from costmodel.system import System
+
+
+def kv_transfer_s(system: System, cache_bytes: Values) -> Values:
+    """To hand one request's cache to a decode instance, over one GPU's NIC and with nothing hidden."""
+    return system.gpu.nic_latency_us * 1e-6 + cache_bytes / (system.gpu.nic_bytes_per_s * NIC_SHARE)
+
+
+def prompt_transfer_s(system: System, c: Candidates) -> Values:
+    """Of the mean prompt. Where prompts are nearly all cached or answers are short, it bounds both phases."""
+    return kv_transfer_s(system, request_cache_bytes(system, c, c.input_len))

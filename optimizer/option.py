@@ -1,0 +1,54 @@
+"""An option: one layout with its batch, and the output that an instance of it supports. Fleets are made of options."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from costmodel.candidates import Candidates
+from costmodel.roles import Phase
+from optimizer.placement.topology import Topology
+from optimizer.space import Space
+
+UNITS_PER_TOK_S = 100  # capacity is counted in integers, so that ties are exact
+
+
+@dataclass(frozen=True)
+class Option:
+    space: Space
+    row: int  # of the space's layouts
+    packing: float  # the placement's imbalance that it was scored with
+    batch: int  # in the units of max_batch.py; 0 if no batch meets the limits
+    tok_s_per_gpu: float
+
+    @property
+    def phase(self) -> Phase:
+        return self.space.phase
+
+    @cached_property
+    def gpus(self) -> int:
+        return int(self.space.gpus[self.row])
+
+    @property
+    def topology(self) -> Topology:
+        return self.space.topologies[self.space.topology_of[self.row]]
+
+    def value(self, field: str) -> float:
+        return float(self.space.layouts.column(field)[self.row])
+
+    @cached_property
+    def capacity(self) -> int:
+        """The output that one instance supports; a prefill instance, through the prompts that it takes."""
+        workload = self.space.task.workload
+        per_token = 1.0 if self.space.system.role.decodes else workload.output_len / workload.new_len
+        return int(self.gpus * self.tok_s_per_gpu * per_token * UNITS_PER_TOK_S)
+
+
+Menu = Sequence[Sequence[Option]]  # [phase][option]: what a fleet may be made of
+
+
+def candidates_of(options: Sequence[Option]) -> Candidates:
+    """Options of one space as the cost model takes them, without their batches."""
+    layouts = options[0].space.layouts[[option.row for option in options]]
+    return layouts.replace(packing=np.array([option.packing for option in options]))

@@ -1,0 +1,116 @@
+"""Instance counts and rack packing, against brute force."""
+
+import itertools
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from costmodel import catalog
+from optimizer.fleet.counts import best_counts
+from optimizer.task import Budget, Supply
+
+
+@dataclass(eq=False)
+class FakeSpace:
+    system: SimpleNamespace
+    pins: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class FakeOption:
+    space: FakeSpace
+    phase: str
+    gpus: int
+    capacity: int
+
+
+def menu_of(gpu, prefill, decode):
+    """From the capacity per GPU of each size."""
+    spaces = {phase: FakeSpace(SimpleNamespace(gpu=gpu)) for phase in ("prefill", "decode")}
+    return [
+        [FakeOption(space, phase, gpus, gpus * rate) for gpus, rate in sorted(own.items())]
+        for (phase, space), own in zip(spaces.items(), (prefill, decode), strict=True)
+    ]
+
+
+def counted(menu, gpus, final=False):
+    return best_counts(menu, Budget((Supply(menu[0][0].space.system.gpu, gpus, ("prefill", "decode")),)), final)
+
+
+def packs(sizes, room, domain):
+    """Whether the instances fit the domains, by trying every assignment."""
+    if not sizes:
+        return True
+    size, *rest = sizes
+    pieces = [domain, size - domain] if size > domain else [size]
+    if len(pieces) > 1:
+        return packs([*pieces, *rest], room, domain)
+    return any(
+        packs(rest, [*room[:i], free - size, *room[i + 1 :]], domain) for i, free in enumerate(room) if free >= size
+    )
+
+
+def brute_force(menu, budget, domain):
+    options, best = [*menu[0], *menu[1]], (0, 0)
+    for counts in itertools.product(*(range(budget // option.gpus + 1) for option in options)):
+        chosen = [option for option, n in zip(options, counts, strict=True) for _ in range(n)]
+        sizes = sorted((option.gpus for option in chosen), reverse=True)
+        merit = min(sum(k.capacity for k in chosen if k in own) for own in menu), -sum(sizes)
+        if (
+            sum(sizes) <= budget
+            and merit > best
+            and packs(sizes, [domain] * (budget // domain) + [budget % domain], domain)
+        ):
+            best = merit
+    return best
+
+
+offers = st.dictionaries(st.sampled_from([8, 12, 16, 20, 28]), st.integers(500, 900), min_size=1, max_size=3)
+
+
+@settings(max_examples=60)
+@given(offers, offers, st.integers(8, 75), st.sampled_from([4, 24]), st.booleans())
+def test_counts_are_optimal_and_on_the_fewest_gpus(prefill, decode, budget, domain, final):
+    menu = menu_of(catalog.gpu("gb200").replace(domain_gpus=domain), prefill, decode)
+    fleet = counted(menu, budget, final)
+    found = (round(fleet.tok_s * 100), -fleet.gpus) if fleet else (0, 0)
+    assert found == brute_force(menu, budget, domain if domain > 4 else 10**6)
+
+
+@settings(max_examples=40)
+@given(
+    st.dictionaries(st.sampled_from([1, 2, 4, 16, 32]), st.integers(500, 900), min_size=1),
+    st.dictionaries(st.sampled_from([24, 48, 64, 72, 96, 160]), st.integers(500, 900), min_size=1),
+    st.integers(200, 700),
+    st.sampled_from(["gb200", "h100"]),
+)
+def test_locations_are_disjoint_and_span_no_more_domains_than_they_must(prefill, decode, budget, name):
+    gpu = catalog.gpu(name)
+    node = gpu.gpus_per_node
+    fleet = counted(menu_of(gpu, prefill, decode), budget, final=True)
+    taken = []
+    for option, locations in fleet.locations.items():
+        assert len(locations) == fleet.counts[option]
+        for location in locations:
+            own = [n * node + location.first_gpu + i for n in location.nodes for i in range(min(node, option.gpus))]
+            assert len(own) == option.gpus
+            assert len({g // gpu.domain_gpus for g in own}) == -(-option.gpus // gpu.domain_gpus)
+            taken += own
+    assert len(set(taken)) == len(taken) == fleet.gpus
+    assert max(taken) < budget
+
+
+def test_226_gpus_hold_one_of_deepseeks_decode_units_and_two_prefill_units():
+    fleet = counted(menu_of(catalog.gpu("h800"), {32: 2544}, {144: 1850}), 226, final=True)
+    assert [(option.gpus, n) for option, n in fleet.counts.items()] == [(32, 2), (144, 1)]
+
+
+def test_pinned_counts_and_separate_budgets_hold():
+    menu = menu_of(catalog.gpu("h800"), {16: 900}, {32: 500})
+    gpu = catalog.gpu("h800")
+    separate = Budget((Supply(gpu, 64, ("decode",)), Supply(gpu, 16, ("prefill",))))
+    assert list(best_counts(menu, separate).counts.values()) == [1, 1]
+    menu[0][0].space.pins["instances"] = (3.0,)
+    assert list(counted(menu, 128).counts.values()) == [3, 2]
