@@ -10,7 +10,6 @@ from itertools import count
 from pathlib import Path
 
 from costmodel.errors import InputError
-from moeplan.files.text import read_json
 
 MANIFEST = ".moeplan-files.json"  # which command wrote each file, and a digest of what it wrote
 
@@ -70,8 +69,8 @@ def _is_unchanged(out: Path, name: str, digest: str | None) -> bool:
 def _read_manifest(out: Path) -> dict[str, dict[str, str]]:
     """A missing or damaged manifest lists nothing, so that nothing is removed."""
     try:
-        return {name: dict(entry) for name, entry in read_json(out / MANIFEST)["files"].items()}
-    except (ValueError, LookupError, TypeError, AttributeError):
+        return {name: dict(entry) for name, entry in json.loads((out / MANIFEST).read_bytes())["files"].items()}
+    except (OSError, RecursionError, ValueError, LookupError, TypeError, AttributeError):
         return {}
 
 
@@ -82,7 +81,7 @@ def _free_name(out: Path, name: str) -> str:
 
 
 def _swap(out: Path, contents: Mapping[str, bytes], stale: Iterable[str]) -> None:
-    """Stage every file, then rename them into place; undo the renames if one fails or is interrupted."""
+    """Write every file to a temporary folder, then rename them into place. A failure or Ctrl-C undoes it."""
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".staging-") as staging:
         names = [*contents, *stale]

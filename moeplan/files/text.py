@@ -1,7 +1,7 @@
 """Opens users' files. Every reader starts here, so encodings, limits and syntax errors are handled once."""
 
-import codecs
 import json
+import math
 import os
 import re
 import tomllib
@@ -16,18 +16,9 @@ from typing import Any
 from costmodel.errors import InputError
 from costmodel.limits import MAX_FILE_BYTES, MAX_NESTING
 
-BLANKS = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—")  # what people write for nothing
+BLANKS = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—")  # ways to write a missing value
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-# Without a mark, the zero bytes among the first four give a wide encoding away.
-_ZERO_BYTES = {(1, 2, 3): "utf-32-le", (0, 1, 2): "utf-32-be", (1, 3): "utf-16-le", (0, 2): "utf-16-be"}
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -38,7 +29,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def named_path(text: str) -> Path | None:
-    """The path that an option names, or None if it holds a bare name that is no file, such as a misspelt preset."""
+    """The path that an option names, or None if no such file exists and the text does not look like a path."""
     if not (os.path.lexists(text) or re.search(r"[/\\]|\.(json|toml)$", text, re.IGNORECASE)):
         return None
     return Path(text).expanduser() if text.startswith("~/") else Path(text)
@@ -64,12 +55,17 @@ def read_bytes(path: Path) -> bytes:
 
 def read_text(path: Path) -> str:
     """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with plain newlines and no byte-order mark."""
+    from charset_normalizer import from_bytes
+
     data = read_bytes(path)
     for magic, what in _NOT_TEXT.items():
         if data.startswith(magic):
             raise InputError(f"{path} is {what}.")
-    text = _decode(data)
-    if text is None or "\0" in text:
+    # Unrestricted, the library takes some short files for UTF-16, and some valid UTF-8 for Windows-1252.
+    encodings, max_noise = (_WIDE_ENCODINGS, 1.0) if b"\0" in data else (["utf_8", "cp1252"], math.inf)
+    matches = from_bytes(data, cp_isolation=encodings, threshold=max_noise, preemptive_behaviour=False)
+    text = str(max(matches, key=lambda match: match.encoding == "utf_8", default=""))
+    if not matches or "\0" in text or text.startswith("ï»¿"):  # a UTF-8 byte-order mark before other bytes
         raise InputError(f"{path} is not text, or is damaged. Save it as UTF-8.")
     text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     text = text.removesuffix("\x1a")  # DOS's end of file
@@ -78,17 +74,6 @@ def read_text(path: Path) -> str:
     if not text or text.isspace():
         raise InputError(f"{path} is empty.")
     return text
-
-
-def _decode(data: bytes) -> str | None:
-    zeros = tuple(index for index, byte in enumerate(data[:4]) if not byte)
-    declared = next((name for mark, name in _MARKS.items() if data.startswith(mark)), _ZERO_BYTES.get(zeros))
-    for encoding in [declared] if declared else ["utf-8", "cp1252"]:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return None
 
 
 def read_json(path: Path) -> Any:
@@ -101,7 +86,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_json_lines(path: Path, content: str | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of a file, with its place for messages. Objects come one to a line, indented, or in an array.
+    """Each object of a file, with its file and line. Objects come one to a line, indented, or in an array.
 
     `content` is the file's text, where the caller has read it already.
     """
@@ -115,6 +100,8 @@ def read_json_lines(path: Path, content: str | None = None) -> Iterator[tuple[st
 
 
 def _json_documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each top-level value, with the line on which it starts."""
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table = dict(pairs)
         if len(table) < len(pairs):
@@ -128,38 +115,16 @@ def _json_documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         while (space := _SPACE.match(text, end)) and space.end() < len(text):
             line += text.count("\n", start, space.end())
             start = space.end()
-            try:
-                document, end = decoder.raw_decode(text, start)
-            except json.JSONDecodeError as error:
-                raise InputError(f"{path}, line {error.lineno}: not valid JSON. {_json_fault(error)}") from None
+            document, end = decoder.raw_decode(text, start)
             if text.count("[", start, end) + text.count("{", start, end) > MAX_NESTING:
                 _check_nesting(document, path)
             yield line, document
 
 
-def _json_fault(error: json.JSONDecodeError) -> str:
-    rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
-    if not rest:
-        return "It ends too early; was the file cut short?"
-    if rest.startswith(("//", "/*", "#")):
-        return f"JSON has no comments; remove {rest!r}."
-    if rest[0] in "]}" and error.doc[: error.pos].rstrip().endswith(","):
-        return f"Remove the comma before {rest[0]!r}."
-    return f"{error.msg.removesuffix(' at')} at {rest!r}."
-
-
 def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # what copying from a web page leaves
     with _parsing(path, "TOML"):
-        try:
-            document = tomllib.loads(text)
-        except tomllib.TOMLDecodeError as error:
-            at = re.search(r"at line (\d+)", str(error))
-            line = text.split("\n")[int(at[1]) - 1] if at else text.rstrip().rpartition("\n")[2]
-            raise InputError(
-                f"{path} is not valid TOML: {error}, in {line.strip()!r:.80}. "
-                'Give each key once, as key = 1.5 or key = "text".'
-            ) from None
+        document = tomllib.loads(text)
     _check_nesting(document, path)
     return document
 
@@ -167,7 +132,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 def read_yaml(path: Path) -> Any:
     import yaml
 
-    class Loader(yaml.SafeLoader):
+    class Loader(yaml.SafeLoader):  # PyYAML itself silently keeps the last of two equal keys
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
             seen = set()
             for key, _ in node.value:
@@ -178,28 +143,22 @@ def read_yaml(path: Path) -> Any:
             return super().construct_mapping(node, deep)
 
     text = read_text(path)
-    with _parsing(path, "YAML"):
-        try:
-            document = yaml.load(text, Loader)
-        except yaml.MarkedYAMLError as error:
-            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
-        except yaml.YAMLError as error:
-            raise InputError(f"{path} is not valid YAML: {error}") from None
+    with _parsing(path, "YAML", yaml.YAMLError):
+        document = yaml.load(text, Loader)
     _check_nesting(document, path)
     return document
 
 
 @contextmanager
-def _parsing(path: Path, language: str) -> Iterator[None]:
-    """Catches what parsers raise besides their syntax errors, as for a number of a thousand digits."""
+def _parsing(path: Path, language: str, syntax_error: type[Exception] = ValueError) -> Iterator[None]:
+    """Adds the file's name to a parser's error, which gives the line and the cause."""
     try:
         yield
     except RecursionError:
         raise _too_deep(path) from None
     except InputError:
         raise
-    except ValueError as error:
+    except (ValueError, syntax_error) as error:
         raise InputError(f"{path} is not valid {language}: {error}") from None
 
 

@@ -103,8 +103,9 @@ def test_unknown_names(text, cause):
 
 def test_presets_and_output_need_no_slow_import(tmp_path):
     script = (
-        "import pathlib, sys; from moeplan.files import hardware, models, output;"
-        "models.resolve_model('glm-5'); hardware.resolve_gpu('h20'); output.write_files(pathlib.Path(), 'x', {});"
-        "assert not {'polars', 'yaml', 'huggingface_hub'} & sys.modules.keys()"
+        "import pathlib, sys; from moeplan.documents import hardware; from moeplan.files import models, output;"
+        "models.resolve_model('glm-5'); hardware.resolve_gpu('h20');"
+        "output.write_files(pathlib.Path(), 'x', {}); output.write_files(pathlib.Path(), 'x', {});"
+        "assert not {'polars', 'yaml', 'huggingface_hub', 'charset_normalizer', 'clevercsv'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

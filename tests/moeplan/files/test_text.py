@@ -20,6 +20,12 @@ def test_encoding_and_newlines_do_not_matter(file, encoding, newline):
     assert text.read_text(file(f"café €{newline}2".encode(encoding))) == "café €\n2"
 
 
+@pytest.mark.parametrize("content", ["id,gpus,notes\na,1✓024,°\n", "5;1\N{MINUS SIGN}200\n3;═══\n", "°±°±§"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_symbols_are_not_taken_for_another_encoding(file, content, encoding):
+    assert text.read_text(file(f"{content}\n".encode(encoding))) == f"{content}\n"
+
+
 def test_text_pasted_from_a_web_page(file):
     assert text.read_toml(file("```toml\na =\N{NO-BREAK SPACE}1\n```\n")) == {"a": 1}
 
@@ -43,12 +49,13 @@ def test_the_size_limit(file, monkeypatch):
         (text.read_text, " \n", "empty"),
         (text.read_text, b"PK\x03\x04...", "Save the sheet as CSV"),
         (text.read_text, b"\x93NUMPY\x01\x00", "not text"),
-        (text.read_json, '{\n"a": 1,\n}', "line 3.*Remove the comma"),
-        (text.read_json, '{"a": [1', "cut short"),
+        (text.read_text, b"\xef\xbb\xbfid\ncaf\xe9", "damaged"),
+        (text.read_json, '{\n"a": 1,\n}', "not valid JSON.*line [23]"),
+        (text.read_json, '{"a": [1', "not valid JSON.*line 1 column 9"),
         (text.read_json, '{"a": 1, "a": 2}', "'a' appears twice"),
         (text.read_json, "{}\n{}", "line 2.*second"),
         (text.read_json, "9" * 5000, "not valid JSON"),
-        (text.read_toml, "a = 1\na = 2\n", "line 2.*a = 2"),
+        (text.read_toml, "a = 1\na = 2\n", "not valid TOML.*line 2"),
         (text.read_yaml, "a: 1\na: 2", "line 2.*'a' appears twice"),
         (text.read_yaml, "a: 1\nb: c: d", "line 2"),
         (text.read_yaml, "&a [*a]", "nested"),
