@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from costmodel.errors import InputError
 from costmodel.specs.model import Model
 from moeplan.files.counts import Loads, as_counts, check_shape, check_size, moe_loads
-from moeplan.files.tables import read_grid
 from moeplan.files.text import fold_keys, read_bytes, read_json, read_text
 from moeplan.files.torch_file import read_torch
 
@@ -82,6 +81,8 @@ def _read_npy(path: Path) -> NDArray[Any]:
 
 def _read_csv(path: Path) -> NDArray[np.float64]:
     """One row per layer. Labels that hold a number, such as `layer_3`, give the order."""
+    from moeplan.files.grids import read_grid
+
     try:
         grid = read_grid(path, whole=True)  # counts, in which 1.234 has a thousands separator
     except InputError:

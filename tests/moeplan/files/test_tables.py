@@ -4,11 +4,12 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from costmodel.errors import InputError, InputWarning
-from moeplan.files.tables import csv_text, read_grid, read_table
+from moeplan.files.grids import read_grid
+from moeplan.files.tables import csv_text, read_table
 
 
 def table(content):
@@ -32,12 +33,27 @@ def grid(tmp_path):
         "sep=;\nname;gpus;tpot_ms\na, b;1.024;2,5",
         "tpotMs\tname\tgpus\n2,50\ta, b\t1\u202f024\n# checked\ntpotMs\tname\tgpus",
         "name|gpus|tpot_ms|\na, b|1'024|25E-1|",
+        'Runs of the whole week\nSaved by Jo, 2024-01-01 10:00\nname gpus tpot_ms\n"a, b" 1024 2,5',
+        "Runs, all of them, by day, by GPU, by model\nname;gpus;tpot_ms\na, b;1024;2,5",
     ],
 )
 def test_forms_of_one_table(content):
     assert table(content).frame.to_dicts() == [{"name": "a, b", "gpus": 1024, "tpot_ms": 2.5}]
 
 
+def test_quotes_and_line_numbers_are_kept_in_untidy_text():
+    read = table('# 5" disks\nname, gpus\n5" disk, 1\n\n "a, b" , 2\n')
+    assert (read.frame.rows(), read.lines.to_list()) == ([('5" disk', 1), ("a, b", 2)], [3, 5])
+
+
+def test_the_row_limit(monkeypatch):
+    monkeypatch.setattr("moeplan.files.tables.MAX_REQUESTS", 5000)
+    assert len(table("gpus\n" + "8\n" * 5000).frame) == 5000
+    with pytest.raises(InputError, match="limit of 5,000 rows"):
+        table("gpus\n" + "8\n" * 5001)
+
+
+@settings(deadline=None)  # the first example imports the libraries
 @given(st.lists(st.integers(-(10**12), 10**12), min_size=1), st.sampled_from([",.", ".,", " ,", "'."]))
 def test_numbers_survive_any_countrys_spelling(cents, marks):
     cells = [f"{value / 100:,.2f}".translate(str.maketrans(",.", marks)) for value in cents]
@@ -54,7 +70,7 @@ def test_numbers_survive_any_countrys_spelling(cents, marks):
         ("gpus;tpot_ms\n1.024;1,234", 1.234),
     ],
 )
-def test_the_rest_of_the_file_settles_a_doubtful_number(content, value):
+def test_the_rest_of_the_file_decides_an_ambiguous_number(content, value):
     assert table(content).frame["tpot_ms"][0] == value
 
 
@@ -70,6 +86,7 @@ def test_the_rest_of_the_file_settles_a_doubtful_number(content, value):
         ('name,gpus\n"a,1\nb,2', "line 2.*quoted"),
         ("name,gpus,GPUs\na,1,2", "appears twice"),
         ("a,b\n1,2", "no header"),
+        ("spare gpus\n8 16", "no header"),
         ("name,gpus\n", "no rows"),
     ],
 )
@@ -89,10 +106,18 @@ def test_faults_name_line_and_value(content, cause):
         "Layer\te0\te1\te2\n3\t5\t1200\t7\n4\t3\t0\t9",
         "a,5,1200,7\nb,3,0,9",
         "e2,e10,e1\n1200,7,5\n0,9,3",
+        "Loads of the week\n5,1 200,7\n3,0,9",
+        "Loads, all ranks, day 1\n5 | 1200 | 7\n3 | 0 | 9",
+        "Loads, all ranks, day 1\n5 1200 7\n3 0 9",
+        "MoE layer no.,e0,e1,e2\n3,5,1200,7\n4,3,0,9",
     ],
 )
 def test_forms_of_one_grid(grid, content):
     assert grid(content) == [[5, 1200, 7], [3, 0, 9]]
+
+
+def test_layer_numbers_may_start_after_the_dense_layers(grid):
+    assert grid("".join(f"{layer},5,1200,7\n" for layer in range(3, 11))) == [[5, 1200, 7]] * 8
 
 
 @pytest.mark.parametrize("name", ["note", ""])
@@ -126,7 +151,9 @@ def test_grid_faults(grid, content, cause):
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-x", "@SUM(A1)", " =1", "\t=1", "a;=1", "a\r=1"])
 def test_names_stay_text_in_a_spreadsheet(name, delimiter):
     rows = csv.reader(io.StringIO(csv_text([{name: name}])), delimiter=delimiter)
-    assert not any(cell.strip().startswith(tuple("=+-@")) for row in rows for cell in row)
+    cells = [cell.strip() for row in rows for cell in row]
+    assert len(cells) >= 2
+    assert not any(cell.startswith(tuple("=+-@")) for cell in cells)
 
 
 def test_frames_and_rows_are_written_alike():
