@@ -66,7 +66,7 @@ def test_nothing_outside_the_folder_is_touched(tmp_path):
         json.dumps({"files": dict.fromkeys(["../outside", str(outside), "link/outside"], entry)})
     )
     write_files(out, "place", {"a": "1"})
-    with pytest.raises(InputError, match="outside"):
+    with pytest.raises(InputError, match="would lie outside"):
         write_files(out, "place", {"link/outside": "y"})
     assert outside.read_text() == "x"
 

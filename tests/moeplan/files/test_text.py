@@ -31,15 +31,15 @@ def test_text_pasted_from_a_web_page(file):
 
 
 def test_missing_files_and_folders(tmp_path):
-    for path, cause in [(tmp_path / "no", "does not exist"), (tmp_path, "folder"), (tmp_path / ("x" * 999), "read")]:
+    for name, cause in [("no", "does not exist"), ("", "is a folder"), ("x" * 999, "cannot be read")]:
         with pytest.raises(InputError, match=cause):
-            text.read_bytes(path)
+            text.read_bytes(tmp_path / name)
 
 
 def test_the_size_limit(file, monkeypatch):
     monkeypatch.setattr(text, "MAX_FILE_BYTES", 4)
     assert text.read_bytes(file("1234")) == b"1234"
-    with pytest.raises(InputError, match="limit"):
+    with pytest.raises(InputError, match="past the limit"):
         text.read_bytes(file("12345"))
 
 
