@@ -1,4 +1,4 @@
-"""Checks token counts, wherever they came from, and lines them up with a model's MoE layers."""
+"""Checks token counts, wherever they came from, and matches their rows to a model's MoE layers."""
 
 import warnings
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ def as_counts(value: Any, where: object) -> NDArray[np.float64]:
 
 
 def _check_lists(value: Any, where: object) -> None:
-    """Every list is as long as the first at its depth, and holds numbers at the bottom."""
+    """Every list is as long as the first at its depth, and the innermost lists hold numbers."""
     shape: list[int] = []
     first = value
     while isinstance(first, list | tuple | np.ndarray) and len(shape) <= len(_AXES):
@@ -118,14 +118,14 @@ def _without_dense(counts: NDArray[np.float64]) -> Loads:
 
 
 def _join(parts: Sequence[tuple[object, Loads]]) -> Loads:
-    """Files with and without rows for the dense layers. The fullest says where the MoE layers are."""
-    name, fullest = max(parts, key=lambda part: (bool(part[1].layers), part[1].total_layers))
-    parts = [(where, loads) for where, loads in parts if loads.layers] or [(name, fullest)]
+    """Joins files with and without rows for dense layers. The one with most rows gives the layers' numbers."""
+    name, longest = max(parts, key=lambda part: (bool(part[1].layers), part[1].total_layers))
+    parts = [(where, loads) for where, loads in parts if loads.layers] or [(name, longest)]
     for where, loads in parts:
-        same_layers = loads.layers == fullest.layers or loads.total_layers == len(loads.layers)
-        if loads.counts.shape[1:] != fullest.counts.shape[1:] or not same_layers:
-            raise InputError(f"{where} has {_size(loads)}, but {name} has {_size(fullest)}. Give loads of one model.")
-    return Loads(np.concatenate([loads.counts for _, loads in parts]), fullest.layers, fullest.total_layers)
+        same_layers = loads.layers == longest.layers or loads.total_layers == len(loads.layers)
+        if loads.counts.shape[1:] != longest.counts.shape[1:] or not same_layers:
+            raise InputError(f"{where} has {_size(loads)}, but {name} has {_size(longest)}. Give loads of one model.")
+    return Loads(np.concatenate([loads.counts for _, loads in parts]), longest.layers, longest.total_layers)
 
 
 def _size(loads: Loads) -> str:

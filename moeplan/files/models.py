@@ -44,7 +44,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _fold_sections(table: Any, path: Path, all_are_sections: bool = False) -> dict[str, Any]:
-    """Folds the letter case of keys, except where they are the names of modules."""
+    """Puts keys in lower case, except where they are the names of modules."""
     return {
         key: _fold_sections(value, path, key == "config_groups")
         if isinstance(value, dict) and (all_are_sections or key in _SECTIONS)
@@ -63,7 +63,7 @@ def _download(hf_id: str) -> Model:
 
 
 def _fetch(hf_id: str, filename: str) -> Path | None:
-    """The file, or None if the repository is known to lack it. Without a network, the cache answers."""
+    """The file, or None if the repository is known to lack it. Without a network, it comes from the cache."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
@@ -87,7 +87,7 @@ def _fetch(hf_id: str, filename: str) -> Path | None:
 
 
 def _exists(hf_id: str, filename: str) -> bool:
-    """Asks once and briefly; where nothing answers, a download would retry for a minute."""
+    """Makes one request with a short timeout. Without a network, a download would retry for a minute."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 

@@ -1,4 +1,4 @@
-"""Reads the numbers in a table's cells, whichever country's spreadsheet wrote them."""
+"""Reads the numbers in a table's cells, with a decimal point or a decimal comma."""
 
 from collections.abc import Collection, Mapping
 
@@ -7,8 +7,8 @@ import polars as pl
 from moeplan.files.text import BLANKS
 
 _FLAGS = {"1": 1.0, "true": 1.0, "yes": 1.0, "y": 1.0, "0": 0.0, "false": 0.0, "no": 0.0, "n": 0.0}
-# A number as it is written where the decimal mark is a point, and where it is a comma.
-_STYLES = {
+# For each decimal mark, the pattern of a number, with the thousands separators that go with that mark.
+_PATTERNS = {
     mark: rf"^[+-]?(([1-9][0-9]{{0,2}}([{group}][0-9]{{2,3}})*[{group}][0-9]{{3}}|[0-9]+)([{mark}][0-9]*)?"
     rf"|[{mark}][0-9]+)(e[+-]?[0-9]+)?$"
     for mark, group in [(".", ", '"), (",", ". '")]
@@ -20,22 +20,22 @@ def parse_numbers(
 ) -> dict[str, tuple[pl.Series, pl.Series]]:
     """Each column's values, and what is wrong with each cell. Both are null for a blank.
 
-    `1,234` and `1.234` can be read in two ways. The file's other numbers settle which; failing that, the
-    columns in `whole` do, since their numbers have no fraction. Otherwise such a cell is a fault.
+    `1,234` and `1.234` can be read in two ways. The file's other numbers decide which. If they do not, the
+    columns in `whole` decide, since their numbers have no fraction. Otherwise such a cell is an error.
     """
     readings = {name: _both_readings(cells) for name, cells in columns.items()}
     point, comma = pl.col("point"), pl.col("comma")
 
-    def marks(names: Collection[str], is_point: pl.Expr, is_comma: pl.Expr) -> set[str]:
+    def marks_seen(names: Collection[str], is_point: pl.Expr, is_comma: pl.Expr) -> set[str]:
         tests = {".": is_point.any(), ",": is_comma.any()}
         return {mark for mark, test in tests.items() for name in names if readings[name].select(test).item()}
 
-    seen = marks(readings, point.is_not_null() & comma.is_null(), comma.is_not_null() & point.is_null())
+    seen = marks_seen(readings, point.is_not_null() & comma.is_null(), comma.is_not_null() & point.is_null())
     if not seen and delimiter == ",":  # a file with commas between its cells has points in its numbers
-        seen = marks(readings, (point != comma) & pl.col("text").str.contains(".", literal=True), pl.lit(False))
-    seen = seen or marks(whole, (point % 1 == 0) & (comma % 1 != 0), (comma % 1 == 0) & (point % 1 != 0))
+        seen = marks_seen(readings, (point != comma) & pl.col("text").str.contains(".", literal=True), pl.lit(False))
+    seen = seen or marks_seen(whole, (point % 1 == 0) & (comma % 1 != 0), (comma % 1 == 0) & (point % 1 != 0))
     mark = seen.pop() if len(seen) == 1 else None
-    return {name: _settle(table, mark, name in whole) for name, table in readings.items()}
+    return {name: _values_and_faults(table, mark, name in whole) for name, table in readings.items()}
 
 
 def parse_flags(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
@@ -55,7 +55,7 @@ def _both_readings(cells: pl.Series) -> pl.DataFrame:
 
     def reading(mark: str) -> pl.Expr:
         digits = tidy.str.replace_all(rf"[^0-9e+\-{mark}]", "").str.replace(",", ".", literal=True)
-        return pl.when(tidy.str.contains(_STYLES[mark])).then(digits.cast(pl.Float64, strict=False))
+        return pl.when(tidy.str.contains(_PATTERNS[mark])).then(digits.cast(pl.Float64, strict=False))
 
     tidied = cells.str.normalize("NFKC").str.to_lowercase().str.replace_many(["−", "’", "_"], ["-", "'", " "])
     return pl.DataFrame({"text": cells, "tidy": tidied.str.strip_prefix("'")}).select(
@@ -63,7 +63,7 @@ def _both_readings(cells: pl.Series) -> pl.DataFrame:
     )
 
 
-def _settle(readings: pl.DataFrame, mark: str | None, whole: bool) -> tuple[pl.Series, pl.Series]:
+def _values_and_faults(readings: pl.DataFrame, mark: str | None, whole: bool) -> tuple[pl.Series, pl.Series]:
     text, point, comma = pl.col("text"), pl.col("point"), pl.col("comma")
     value = pl.coalesce(comma, point) if mark == "," else pl.coalesce(point, comma)
     fault = (

@@ -35,7 +35,7 @@ NUMERIC_COLUMNS = (*_COUNTS, *_MEANS, *_FLAGS, *_MEASURED)
 
 
 def read_points(path: Path, measured: bool = True) -> pl.DataFrame:
-    """Every known column, null where the file says nothing; then `error`, set where a row has an unreadable cell.
+    """Every known column, null where the file has no value; then `error`, set where a row has an unreadable cell.
 
     Without `measured`, the measured columns are not read, so nothing in them is an error.
     """

@@ -18,7 +18,7 @@ R = TypeVar("R", bound=Record)
 
 
 def read_records(kind: type[R], path: Path, content: str | None = None) -> Iterator[tuple[str, R]]:
-    """Each object of the file, with its place for messages. Null and blank text count as absent."""
+    """Each object of the file, with its file and line. Null and blank text count as absent."""
     known = kind.model_fields.keys()
     for place, raw in read_json_lines(path, content):
         fields = raw if raw.keys() <= known else fold_keys(raw, place, known)

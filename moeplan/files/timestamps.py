@@ -7,8 +7,8 @@ from moeplan.files.tables import Table
 
 # Every separator within a date is read as a space.
 _DATES = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%d %B %Y", "%B %d %Y", "%d %B %y")
-_CLOCKS = ("%H:%M:%S%.f", "%H:%M:%S%.f%#z", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p")
-_PARTS = r"^(?<date>.*?)[T ,]+(?<clock>\d{1,2}:.*)$"
+_TIMES = ("%H:%M:%S%.f", "%H:%M:%S%.f%#z", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p")
+_PARTS = r"^(?<date>.*?)[T ,]+(?<time>\d{1,2}:.*)$"
 
 
 def elapsed_seconds(table: Table, column: str) -> pl.Series:
@@ -16,7 +16,7 @@ def elapsed_seconds(table: Table, column: str) -> pl.Series:
     cells = table.frame[column]
     parts = cells.str.to_uppercase().str.extract_groups(_PARTS).struct.unnest()
     dates = parts["date"]
-    clocks = parts["clock"].str.replace(r" ?(UTC|GMT)$", "Z").str.replace_many([" ", ","], ["", "."])
+    times = parts["time"].str.replace(r" ?(UTC|GMT)$", "Z").str.replace_many([" ", ","], ["", "."])
 
     def fault(row: int, why: str) -> InputError:
         return InputError(
@@ -24,13 +24,13 @@ def elapsed_seconds(table: Table, column: str) -> pl.Series:
             "Write it as 2023-11-16 18:15:46.68."
         )
 
-    day_us = pl.Series([None] * len(cells), dtype=pl.Int64)
-    for form in _CLOCKS:
-        if day_us.null_count():
-            moments = ("1970-01-01 " + clocks).str.to_datetime(f"%F {form}", time_unit="us", strict=False)
-            day_us = day_us.fill_null(moments.dt.epoch("us"))
+    since_midnight_us = pl.Series([None] * len(cells), dtype=pl.Int64)
+    for form in _TIMES:
+        if since_midnight_us.null_count():
+            moments = ("1970-01-01 " + times).str.to_datetime(f"%F {form}", time_unit="us", strict=False)
+            since_midnight_us = since_midnight_us.fill_null(moments.dt.epoch("us"))
 
-    readings = [_midnights_us(dates, form) + day_us for form in _DATES]
+    readings = [_midnights_us(dates, form) + since_midnight_us for form in _DATES]
     best = min(readings, key=pl.Series.null_count)
     if best.null_count():
         raise fault(best.is_null().arg_true()[0], "is not a date and time like the others")
@@ -43,5 +43,5 @@ def elapsed_seconds(table: Table, column: str) -> pl.Series:
 def _midnights_us(dates: pl.Series, form: str) -> pl.Series:
     distinct = dates.unique()
     days = distinct.str.replace_all(r"[-/., ]+", " ").str.to_date(form, strict=False)
-    fits = days.dt.year() >= 1900  # %Y also takes two digits
-    return dates.replace_strict(distinct.filter(fits), days.filter(fits).dt.epoch("us"), default=None)
+    valid = days.dt.year() >= 1900  # %Y also takes two digits
+    return dates.replace_strict(distinct.filter(valid), days.filter(valid).dt.epoch("us"), default=None)

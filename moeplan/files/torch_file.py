@@ -1,7 +1,7 @@
 """Reads what `torch.save` wrote, without torch and without running anything in the file.
 
 Such a file is a zip archive: a pickle that describes the objects, and the raw bytes of each tensor. The pickle may
-name only tensors and plain containers, and every name resolves to a stand-in from this module.
+name only tensors and plain containers, and every name resolves to a harmless replacement from this module.
 """
 
 import io
@@ -62,11 +62,11 @@ class _Unpickler(pickle.Unpickler):
         order = self.folder + "byteorder"
         self.byte_order = ">" if order in archive.namelist() and archive.read(order) == b"big" else "<"
         program = archive.read(names[0])
-        self._screen(program)
+        self._check_opcodes(program)
         super().__init__(io.BytesIO(program))
 
-    def _screen(self, program: bytes) -> None:
-        """Walk the pickle without loading it, which also finds sizes that the file does not back."""
+    def _check_opcodes(self, program: bytes) -> None:
+        """Checks the pickle without loading it. This also finds declared sizes that are larger than the file."""
         for opcode, argument, _ in pickletools.genops(program):
             if opcode.name == "GLOBAL":
                 self.find_class(*str(argument).split(" ", 1))

@@ -69,8 +69,8 @@ def _mooncake(path: Path, text: str) -> _Requests:
 
 def _cached_tokens(blocks: list[list[int]], input_len: NDArray[np.int64], path: Path) -> NDArray[np.int64]:
     """The leading blocks that an earlier request had, in a cache that never evicts. One token is always computed."""
-    if odd := np.count_nonzero(np.abs([len(ids) for ids in blocks] - input_len / BLOCK_TOKENS) >= 1):
-        _warn(f"{path}: {odd:,} requests lack one id per {BLOCK_TOKENS} tokens, so their cache hits may be wrong.")
+    if mismatched := np.count_nonzero(np.abs([len(ids) for ids in blocks] - input_len / BLOCK_TOKENS) >= 1):
+        _warn(f"{path}: {mismatched:,} requests lack one id per {BLOCK_TOKENS} tokens, so cache hits may be wrong.")
     seen: set[int] = set()
     hits = []
     for ids in blocks:
