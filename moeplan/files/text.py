@@ -62,7 +62,8 @@ def read_text(path: Path) -> str:
         if data.startswith(magic):
             raise InputError(f"{path} is {what}.")
     # Unrestricted, the library takes some short files for UTF-16, and some valid UTF-8 for Windows-1252.
-    encodings, max_noise = (_WIDE_ENCODINGS, 1.0) if b"\0" in data else (["utf_8", "cp1252"], math.inf)
+    many_zero_bytes = data.count(0) > len(data) / 10
+    encodings, max_noise = (_WIDE_ENCODINGS, 1.0) if many_zero_bytes else (["utf_8", "cp1252"], math.inf)
     matches = from_bytes(data, cp_isolation=encodings, threshold=max_noise, preemptive_behaviour=False)
     text = str(max(matches, key=lambda match: match.encoding == "utf_8", default=""))
     if not matches or "\0" in text or text.startswith("ï»¿"):  # a UTF-8 byte-order mark before other bytes

@@ -49,6 +49,7 @@ def test_the_size_limit(file, monkeypatch):
         (text.read_text, " \n", "empty"),
         (text.read_text, b"PK\x03\x04...", "Save the sheet as CSV"),
         (text.read_text, b"\x93NUMPY\x01\x00", "not text"),
+        (text.read_text, b"id,model,notes\na1,deepseek-v3,first\0run\n", "damaged"),
         (text.read_text, b"\xef\xbb\xbfid\ncaf\xe9", "damaged"),
         (text.read_json, '{\n"a": 1,\n}', "not valid JSON.*line [23]"),
         (text.read_json, '{"a": [1', "not valid JSON.*line 1 column 9"),
