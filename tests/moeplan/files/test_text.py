@@ -20,20 +20,26 @@ def test_encoding_and_newlines_do_not_matter(file, encoding, newline):
     assert text.read_text(file(f"café €{newline}2".encode(encoding))) == "café €\n2"
 
 
+@pytest.mark.parametrize("content", ["id,gpus,notes\na,1✓024,°\n", "5;1\N{MINUS SIGN}200\n3;═══\n", "°±°±§"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_symbols_are_not_taken_for_another_encoding(file, content, encoding):
+    assert text.read_text(file(f"{content}\n".encode(encoding))) == f"{content}\n"
+
+
 def test_text_pasted_from_a_web_page(file):
     assert text.read_toml(file("```toml\na =\N{NO-BREAK SPACE}1\n```\n")) == {"a": 1}
 
 
 def test_missing_files_and_folders(tmp_path):
-    for path, cause in [(tmp_path / "no", "does not exist"), (tmp_path, "folder"), (tmp_path / ("x" * 999), "read")]:
+    for name, cause in [("no", "does not exist"), ("", "is a folder"), ("x" * 999, "cannot be read")]:
         with pytest.raises(InputError, match=cause):
-            text.read_bytes(path)
+            text.read_bytes(tmp_path / name)
 
 
 def test_the_size_limit(file, monkeypatch):
     monkeypatch.setattr(text, "MAX_FILE_BYTES", 4)
     assert text.read_bytes(file("1234")) == b"1234"
-    with pytest.raises(InputError, match="limit"):
+    with pytest.raises(InputError, match="past the limit"):
         text.read_bytes(file("12345"))
 
 
@@ -43,12 +49,14 @@ def test_the_size_limit(file, monkeypatch):
         (text.read_text, " \n", "empty"),
         (text.read_text, b"PK\x03\x04...", "Save the sheet as CSV"),
         (text.read_text, b"\x93NUMPY\x01\x00", "not text"),
-        (text.read_json, '{\n"a": 1,\n}', "line 3.*Remove the comma"),
-        (text.read_json, '{"a": [1', "cut short"),
+        (text.read_text, b"id,model,notes\na1,deepseek-v3,first\0run\n", "damaged"),
+        (text.read_text, b"\xef\xbb\xbfid\ncaf\xe9", "damaged"),
+        (text.read_json, '{\n"a": 1,\n}', "not valid JSON.*line [23]"),
+        (text.read_json, '{"a": [1', "not valid JSON.*line 1 column 9"),
         (text.read_json, '{"a": 1, "a": 2}', "'a' appears twice"),
         (text.read_json, "{}\n{}", "line 2.*second"),
         (text.read_json, "9" * 5000, "not valid JSON"),
-        (text.read_toml, "a = 1\na = 2\n", "line 2.*a = 2"),
+        (text.read_toml, "a = 1\na = 2\n", "not valid TOML.*line 2"),
         (text.read_yaml, "a: 1\na: 2", "line 2.*'a' appears twice"),
         (text.read_yaml, "a: 1\nb: c: d", "line 2"),
         (text.read_yaml, "&a [*a]", "nested"),
