@@ -92,7 +92,7 @@ def calls(export: Export, work: Path) -> Iterator[list[str]]:
     (folder / "hosts.txt").write_text("".join(f"node{n}\n" for n in range(launcher.deployment.nodes)))
     runs = [["router.sh"], ["benchmark.sh"]]
     for service in launcher.deployment.services:
-        last = 0 if launcher.starts_every_node else service.nodes - 1
+        last = 0 if launcher.leaders[service.name].mpi_wrapper else service.nodes - 1
         runs += [[f"{service.name}.sh", "0", str(rank)] for rank in {0, last}]
     env = {"PATH": f"{work / 'bin'}:{os.environ['PATH']}", "TMPDIR": str(work)}
     for run in runs:

@@ -9,13 +9,13 @@ from costmodel.errors import InputError
 from moeplan.api.plan import Plan
 from moeplan.files.output import write_files
 from moeplan.launch.deployment import Deployment
-from moeplan.launch.launcher import Launcher
+from moeplan.launch.engines.launcher import Launcher
+from moeplan.launch.engines.sglang import Sglang
+from moeplan.launch.engines.trtllm import Trtllm
+from moeplan.launch.engines.vllm import Vllm
 from moeplan.launch.notes import notes
-from moeplan.launch.readme import readme
-from moeplan.launch.scripts import scripts
-from moeplan.launch.sglang import Sglang
-from moeplan.launch.trtllm import Trtllm
-from moeplan.launch.vllm import Vllm
+from moeplan.launch.render.readme import readme
+from moeplan.launch.render.scripts import scripts
 
 FOLDER = "launch"
 LAUNCHERS: dict[str, type[Launcher]] = {"sglang": Sglang, "vllm": Vllm, "trtllm": Trtllm}
@@ -65,8 +65,6 @@ def launch_files(plan: Plan, engine_version: str | None = None, model_path: str 
             f"Plan again with --engine {' or '.join(LAUNCHERS)}."
         )
     launcher = LAUNCHERS[engine.launcher](Deployment.of(plan, model_path), engine_version)
-    remarks = notes(launcher)
-    files = {"README.md": readme(launcher, remarks)} | scripts(launcher)
-    for service in launcher.deployment.services:
-        files |= launcher.files(service)
-    return Export(launcher, {f"{FOLDER}/{name}": text for name, text in files.items()}, remarks)
+    warnings = notes(launcher)
+    files = {"README.md": readme(launcher, warnings)} | scripts(launcher)
+    return Export(launcher, {f"{FOLDER}/{name}": text for name, text in files.items()}, warnings)

@@ -28,7 +28,7 @@ def command(plan: Path, engine_version: str | None, model_path: str | None, out:
     from moeplan.api.export import FOLDER, launch_files
     from moeplan.api.plan import load_plan
     from moeplan.documents.wording import pool_text
-    from moeplan.launch.readme import experts_text
+    from moeplan.launch.render.readme import experts_text
 
     export = launch_files(load_plan(plan), engine_version, model_path)
     export.save(out)

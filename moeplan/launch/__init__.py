@@ -1,1 +1,1 @@
-"""From a plan to the files that start it. `exporting.launch_files` is the way in."""
+"""From a plan to the files that start it: `engines` makes processes, and `render` writes them out."""

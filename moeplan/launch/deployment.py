@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 from costmodel.errors import InputError
 from costmodel.specs.model import Model
@@ -14,15 +14,6 @@ from moeplan.launch.service import Instance, Service, can_balance, round_up
 from studies.pools import PlannedPool, pool_names
 
 CONTEXT_SLACK = 1.05  # for chat templates and draft tokens
-
-
-class Process(NamedTuple):
-    """One run of a service's script."""
-
-    node: int
-    service: Service
-    instance: int
-    rank: int
 
 
 @dataclass(frozen=True)
@@ -49,52 +40,49 @@ class Deployment:
 
     @property
     def disaggregated(self) -> bool:
-        return self.services[0].disaggregated
+        return self.services[0].role.disaggregated
 
     @property
     def context(self) -> int:
-        """The most tokens of one request, on which all pools must agree."""
+        """The context length in tokens, which must be the same in all pools."""
         longest, most = self.plan.workload.longest, self.model.max_context
         wanted = round_up(longest * CONTEXT_SLACK, 256)
         return min(wanted, most) if most and longest <= most else wanted
 
     @property
-    def processes(self) -> list[Process]:
-        """By node."""
-        processes = (
-            Process(node, service, number, rank)
-            for service in self.services
-            for number, instance in enumerate(service.instances)
-            for rank, node in enumerate(instance.nodes)
-        )
-        return sorted(processes, key=lambda process: process.node)
+    def instances(self) -> list[Instance]:
+        return [instance for service in self.services for instance in service.instances]
+
+    @property
+    def prefill_instances(self) -> list[Instance]:
+        return [instance for service in self.services if service.role.sends_cache for instance in service.instances]
+
+    @property
+    def decode_instances(self) -> list[Instance]:
+        return [instance for service in self.services if service.role.receives_cache for instance in service.instances]
 
     @property
     def nodes(self) -> int:
-        """Unused ones below the last included, since a node's number says which NVLink domain it is in."""
-        return self.processes[-1].node + 1
-
-    def instances(self, phase: str | None = None) -> list[Instance]:
-        return [i for service in self.services if phase in (None, service.pool.phase) for i in service.instances]
+        """Counts idle nodes before the last used one, since a node's number says which NVLink domain it is in."""
+        return 1 + max(node for instance in self.instances for node in instance.nodes)
 
 
 def _services(plan: PlanDocument) -> Iterator[Service]:
     systems = tasks.systems(plan.problem)
     for pool, name in zip(plan.pools, pool_names([pool.phase for pool in plan.pools]), strict=True):
-        seats = zip(pool.nodes, pool.first_gpu, strict=True)
         yield Service(
             name=name,
             pool=pool,
             system=systems[pool.phase],
             workload=plan.workload,
-            instances=[Instance(nodes, first_gpu) for nodes, first_gpu in seats],
-            drafts=max(p.draft_tokens for p in plan.pools) if pool.phase == "prefill" else pool.draft_tokens,
+            instances=[Instance(*location) for location in zip(pool.nodes, pool.first_gpu, strict=True)],
+            drafts=pool.draft_tokens if pool.role.decodes else max(p.draft_tokens for p in plan.pools),
             placement=_placement(plan, pool, systems[pool.phase]),
         )
 
 
 def _placement(plan: PlanDocument, pool: PlannedPool, system: System) -> Placement | None:
-    recorded = plan.problem.loads or (pool.phase == "prefill" and plan.problem.prefill_loads)
+    recorded = plan.problem.loads or (not pool.role.decodes and plan.problem.prefill_loads)
     if not (recorded and system.engine.takes_placement and can_balance(system, pool)):
         return None
     placement = plan.placement(pool)

@@ -3,18 +3,21 @@
 from collections.abc import Iterator
 
 from moeplan.launch.deployment import Deployment
-from moeplan.launch.launcher import Launcher
-from moeplan.launch.shell import one_line
+from moeplan.launch.engines.launcher import Launcher
 
 
 def notes(launcher: Launcher) -> list[str]:
-    """A note that several pools share comes once."""
+    """A note that applies to several pools is given once."""
     deployment, pools = launcher.deployment, dict[str, list[str]]()
     for service in deployment.services:
         for note in launcher.notes(service):
             pools.setdefault(note, []).append(service.name)
-    lines = [*_fleet(deployment), *(f"{', '.join(names)}: {note}" for note, names in pools.items())]
+    lines = [*_fleet_notes(deployment), *(f"{', '.join(names)}: {note}" for note, names in pools.items())]
     return list(map(one_line, lines))
+
+
+def one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def checkpoint_needed(deployment: Deployment) -> str:
@@ -25,7 +28,7 @@ def checkpoint_needed(deployment: Deployment) -> str:
     return one_line(f"{cause} Name a checkpoint with {planned} experts: export with --model-path, or set MODEL.")
 
 
-def _fleet(deployment: Deployment) -> Iterator[str]:
+def _fleet_notes(deployment: Deployment) -> Iterator[str]:
     plan, model = deployment.plan, deployment.model
     if deployment.checkpoint is None:
         yield checkpoint_needed(deployment)
@@ -40,6 +43,6 @@ def _fleet(deployment: Deployment) -> Iterator[str]:
         yield f"The plan combines experts' results in {plan.problem.combine_dtype}; the scripts leave that at BF16."
     if model.drafts_in_parallel and any(service.drafts for service in deployment.services):
         yield f"{model.name} drafts all tokens in one pass. The scripts ask for MTP; name the engine's method for it."
-    for phase in dict.fromkeys(pool.phase for pool in plan.pools):
-        if len({pool.gpus for pool in plan.pools if pool.phase == phase}) > 1:
-            yield f"The {phase} instances differ in size, and the router does not weigh them by their capacity."
+    for role in dict.fromkeys(pool.role for pool in plan.pools):
+        if len({pool.gpus for pool in plan.pools if pool.role is role}) > 1:
+            yield f"The {role} instances differ in size, and the router does not weigh them by their capacity."

@@ -6,14 +6,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from costmodel.memory import memory
+from costmodel.roles import Role
 from costmodel.specs.workload import Workload
 from costmodel.system import System
 from moeplan.documents.placement import Placement
+from moeplan.launch.process import Port
 from studies.pools import PlannedPool
 
-# Instances that share a node add their first GPU to each port.
-SERVER_PORT, BOOTSTRAP_PORT, SIDE_CHANNEL_PORT = 30000, 8998, 5600
-ROUTER_PORT = 8000
+SERVER_PORT, ROUTER_PORT = Port("http", 30000), Port("http", 8000, stride=0)
+RENDEZVOUS_PORT = Port("rendezvous", 20000, stride=100)  # the engines take several ports from here on
 PROMPT_SPREAD, MIN_PROMPTS = 4, 16  # a prefill pass may hold shorter prompts than the mean, and others are being sent
 
 
@@ -23,10 +24,10 @@ class Instance(NamedTuple):
 
     @property
     def port(self) -> int:
-        return SERVER_PORT + self.first_gpu
+        return SERVER_PORT.number(self.first_gpu)
 
 
-class Room(NamedTuple):
+class MemoryShares(NamedTuple):
     """Shares of one GPU's memory, which sum to 1."""
 
     weights: float
@@ -35,8 +36,8 @@ class Room(NamedTuple):
     spare: float
 
     @property
-    def cache_given(self) -> float:
-        """Half of the spare memory keeps prefixes, and half is left for the estimate's error."""
+    def cache_allocated(self) -> float:
+        """Half of the spare memory caches prefixes; the other half stays free in case the estimate is too low."""
         return self.cache + self.spare / 2
 
 
@@ -47,20 +48,12 @@ class Service:
     system: System
     workload: Workload
     instances: list[Instance]
-    drafts: int  # in prefill, those of the decode pools: it fills the draft layer's cache for them
-    placement: Placement | None  # where the engine is to load one
+    drafts: int  # draft tokens; prefill takes the decode pools' number, since it fills the draft layer's cache
+    placement: Placement | None  # set if the engine is to load a fixed placement
 
     @property
-    def prefills(self) -> bool:
-        return self.pool.phase != "decode"
-
-    @property
-    def decodes(self) -> bool:
-        return self.pool.phase != "prefill"
-
-    @property
-    def disaggregated(self) -> bool:
-        return self.pool.phase != "aggregated"
+    def role(self) -> Role:
+        return self.pool.role
 
     @property
     def nodes(self) -> int:
@@ -86,15 +79,15 @@ class Service:
 
     @property
     def requests(self) -> int:
-        """Per attention rank. The plan limits prefill by tokens, so there this only has to stay out of the way."""
-        if self.decodes:
+        """Per attention rank. Prefill is limited by tokens, so it gets a request limit too high to matter."""
+        if self.role.decodes:
             return self._per_rank(self.pool.batch_per_gpu)
         return min(self.chunk, max(MIN_PROMPTS, PROMPT_SPREAD * math.ceil(self.chunk / self.workload.new_len)))
 
     @property
     def decode_tokens(self) -> int:
         """Per attention rank and step, drafts included."""
-        return self.requests * (1 + self.drafts) * self.decodes
+        return self.requests * (1 + self.drafts) * self.role.decodes
 
     @property
     def step_tokens(self) -> int:
@@ -104,12 +97,12 @@ class Service:
         return math.ceil(round((per_gpu or 0) * self.pool.attention_tp, 6))
 
     @cached_property
-    def room(self) -> Room:
+    def shares(self) -> MemoryShares:
         candidate = self.pool.candidate(self.workload)
         used = memory(self.system, candidate)
         parts = used.expert_weights + used.other_weights, used.kv_cache, used.activations + used.buffers + used.reserve
         weights, cache, working = (part.item() / self.system.gpu.memory_bytes for part in parts)
-        return Room(weights, cache, working, 1 - weights - cache - working)
+        return MemoryShares(weights, cache, working, 1 - weights - cache - working)
 
 
 def can_balance(system: System, pool: PlannedPool) -> bool:

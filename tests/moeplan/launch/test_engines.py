@@ -10,7 +10,7 @@ import moeplan
 from costmodel.memory import memory
 from costmodel.specs.engine import DeepEp
 from moeplan.documents import tasks
-from moeplan.launch.deepep import normal_config
+from moeplan.launch.engines.deepep import normal_config
 
 
 def config_of(call):
@@ -66,7 +66,7 @@ def test_attention_tp_multiplies_the_load_of_a_rank(planned, exported):
         ("1.0", "--attn-dp-size", "--cuda-graph-max-bs-decode", "sgl-router"),
     ],
 )
-def test_sglang_dialects(planned, exported, version, dp_flag, graph_flag, router):
+def test_sglang_flags_follow_its_version(planned, exported, version, dp_flag, graph_flag, router):
     fleet = exported(planned("wide"), engine_version=version)
     decode = fleet.call("decode.sh", 0, 0)
     assert (decode[dp_flag], decode[graph_flag]) == (32, 24)
@@ -111,7 +111,7 @@ def test_vllm_limits_are_per_rank(planned, exported):
         assert {"--enable-dbo", "--enable-eplb", "--enable-expert-parallel"} <= set(call.argv)
 
 
-def test_vllm_serves_from_the_first_node_and_deals_ranks_to_the_rest(planned, exported):
+def test_vllm_serves_from_the_first_node_and_gives_the_others_their_start_ranks(planned, exported):
     fleet = exported(planned("rack", "vllm"))
     nodes = fleet.plan.pools[1].nodes[0]
     first, *others = calls = [fleet.call("node.sh", node) for node in nodes]

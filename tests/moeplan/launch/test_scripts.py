@@ -40,7 +40,9 @@ def test_instances_on_one_node_share_no_gpu_and_no_port(planned, exported):
 def test_the_router_is_told_each_prefill_instances_bootstrap_port(planned, exported):
     fleet = exported(planned("shared node", recorded=True), engine_version="0.5")
     words = " ".join(fleet.call("router.sh").argv)
-    for call in fleet.run("node.sh", 0):
+    calls = fleet.run("node.sh", 0)
+    assert {call["--disaggregation-mode"] for call in calls} == {"prefill", "decode"}
+    for call in calls:
         phase = call["--disaggregation-mode"]
         bootstrap = f" {call['--disaggregation-bootstrap-port']}" if phase == "prefill" else ""
         assert f"--{phase} http://node0:{call['--port']}{bootstrap} --" in words
@@ -66,6 +68,22 @@ def test_a_hostile_path_and_name_stay_text(planned, exported, name, engine):
     assert fleet.call("benchmark.sh")["--model"] == HOSTILE
     assert HOSTILE * 2 in fleet.call("node.sh", 0, MODEL=HOSTILE * 2).argv
     assert not list(fleet.root.rglob("pwned"))
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("<b>[a](b) *c* `d` _e_ f_g\n# h", r"\<b\>\[a\](b) \*c\* \`d\` \_e\_ f_g \# h"),
+        ("    - a", r"\- a"),
+        ("1. a", r"1\. a"),
+    ],
+)
+def test_a_name_stays_text_in_the_readme(planned, name, written):
+    plan = planned("wide")
+    problem = plan.problem.replace(model=plan.problem.model_spec().replace(name=name, hf_ids=()))
+    readme = launch_files(plan.model_copy(update={"problem": problem})).files["launch/README.md"]
+    assert f"\n{written} on 48 x h200" in readme
+    assert "<b>" not in readme  # nor in the note that asks for a checkpoint
 
 
 def test_scripts_name_what_is_wrong(planned, exported):

@@ -1,12 +1,12 @@
-"""The benchmark's traffic: the plan's mean request at the plan's rate."""
+"""The benchmark clients, which send the plan's mean request at the plan's rate."""
 
 import math
 from typing import NamedTuple, Self
 
 from moeplan.documents.plan import PlanDocument
-from moeplan.launch.shell import MODEL, Code, Command, Options
+from moeplan.launch.process import Options, Process, Variable, flags
 
-ROUNDS, MIN_PROMPTS = 5, 100  # the running batch turns over this often, so that its ramps weigh little
+ROUNDS, MIN_PROMPTS = 5, 100  # five full batches of requests, so that ramp-up and ramp-down matter little
 
 
 class Traffic(NamedTuple):
@@ -33,18 +33,17 @@ class Traffic(NamedTuple):
     def options(self) -> Options:
         """Those that SGLang's and vLLM's clients share."""
         return {
-            "--base-url": Code('"$URL"'),
-            "--model": MODEL,
+            "--base-url": Variable.ROUTER_URL,
+            "--model": Variable.MODEL,
             "--num-prompts": self.prompts,
             "--request-rate": f"{self.requests_per_s:.5g}",
             "--max-concurrency": self.concurrency,
-            "--seed": Code('"$RANDOM"'),  # or a second run would find its whole prompts in the cache
+            "--seed": Variable.RANDOM_SEED,  # or a second run would find its whole prompts in the cache
         }
 
 
-def openai_benchmark(traffic: Traffic) -> Command:
-    """vLLM's client, which drives any OpenAI-compatible server."""
-    lengths = {
+def vllm_benchmark(traffic: Traffic) -> Process:
+    options: Options = {
         "--backend": "openai",
         "--dataset-name": "random",
         "--random-prefix-len": traffic.cached_len,
@@ -53,13 +52,14 @@ def openai_benchmark(traffic: Traffic) -> Command:
         "--random-range-ratio": 0,  # fixed lengths
         "--ignore-eos": True,
         "--trust-remote-code": True,
+        "--save-result": True,
+        "--result-filename": "benchmark.json",
     }
-    result = {"--save-result": True, "--result-filename": "benchmark.json"}
-    return Command(["vllm", "bench", "serve"], traffic.options | lengths | result)
+    return Process(("vllm", "bench", "serve"), flags(traffic.options | options))
 
 
-def sglang_benchmark(traffic: Traffic, module: str) -> Command:
-    shared_prefix = {
+def sglang_benchmark(traffic: Traffic, module: str) -> Process:
+    shared_prefix: Options = {
         "--dataset-name": "generated-shared-prefix",
         "--gsp-num-groups": 1,
         "--gsp-prompts-per-group": traffic.prompts,
@@ -67,12 +67,12 @@ def sglang_benchmark(traffic: Traffic, module: str) -> Command:
         "--gsp-question-len": traffic.new_len,
         "--gsp-output-len": traffic.output_len,
     }
-    no_prefix = {
+    no_prefix: Options = {
         "--dataset-name": "random-ids",
         "--random-input-len": traffic.new_len,
         "--random-output-len": traffic.output_len,
         "--random-range-ratio": 1,  # fixed lengths; the default halves their mean
     }
     lengths = shared_prefix if traffic.cached_len else no_prefix
-    client = {"--backend": "sglang-oai", "--output-file": "benchmark.jsonl"}
-    return Command(["python3", "-m", module], traffic.options | lengths | client)
+    client: Options = {"--backend": "sglang-oai", "--output-file": "benchmark.jsonl"}
+    return Process(("python3", "-m", module), flags(traffic.options | lengths | client))

@@ -18,8 +18,8 @@ class Chunks(NamedTuple):
     rdma_send: tuple[int, int]
 
 
-# DeepEP's stock sizes in normal mode, by the widest EP that each serves.
-STOCK_CHUNKS = {
+# DeepEP's default sizes in normal mode, by the widest EP that each serves.
+DEFAULT_CHUNKS = {
     2: Chunks((24, 10), 256, (6, 6)),
     4: Chunks((6, 9), 256, (6, 6)),
     8: Chunks((6, 4), 256, (6, 6)),
@@ -34,7 +34,7 @@ STOCK_CHUNKS = {
 
 def normal_config(ep: int, sms: int) -> dict[str, dict[str, int]]:
     """Every key is given, since the defaults of omitted ones break DeepEP's assertions at several EPs."""
-    chunks = next(chunks for widest, chunks in STOCK_CHUNKS.items() if ep <= widest)
+    chunks = next(chunks for widest, chunks in DEFAULT_CHUNKS.items() if ep <= widest)
     return {
         kernel: {
             "num_sms": sms,
@@ -48,7 +48,7 @@ def normal_config(ep: int, sms: int) -> dict[str, dict[str, int]]:
 
 
 def queue_depth(tokens: int) -> int:
-    """NVSHMEM_QP_DEPTH for a low-latency buffer of so many tokens."""
+    """NVSHMEM_QP_DEPTH for a low-latency buffer of this many tokens."""
     return max(DEFAULT_QUEUE_DEPTH, 2 * (tokens + 1))
 
 

@@ -1,4 +1,4 @@
-"""TensorRT-LLM. Its settings go in a YAML file, with limits per attention rank; Slurm starts one task per GPU."""
+"""TensorRT-LLM. Its settings go in a YAML file, with limits per attention rank; it runs one MPI task per GPU."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,11 +8,10 @@ import yaml
 from costmodel.errors import InputError
 from moeplan.documents.engine_placements import engine_placement
 from moeplan.launch.deployment import Deployment
-from moeplan.launch.launcher import Launcher, address
-from moeplan.launch.routers import vllm_router
-from moeplan.launch.service import ROUTER_PORT, Service, fraction
-from moeplan.launch.shell import MODEL, PORT, Code, Command, beside, comment
-from moeplan.launch.traffic import Traffic, openai_benchmark
+from moeplan.launch.engines.launcher import Launcher
+from moeplan.launch.engines.routers import address
+from moeplan.launch.process import File, Options, Process, Variable, flags
+from moeplan.launch.service import ROUTER_PORT, SERVER_PORT, Instance, Service, fraction
 
 MAX_CACHE_FRACTION = 0.95  # of the memory that is left; CUDA graphs are captured after the cache is made
 KV_DTYPES = {"bf16": "auto", "fp8": "fp8", "fp4": "nvfp4"}
@@ -21,89 +20,76 @@ KV_DTYPES = {"bf16": "auto", "fp8": "fp8", "fp4": "nvfp4"}
 class Trtllm(Launcher):
     title = "TensorRT-LLM"
     versions = ("1.3",)
-    starts_every_node = True
 
     def __init__(self, deployment: Deployment, version: str | None = None) -> None:
         super().__init__(deployment, version)
         if amd := [service.system.gpu.name for service in deployment.services if service.on_amd]:
             raise InputError(f"{self.title} does not run on {amd[0]}. Plan again with --engine sglang or vllm.")
 
-    def server(self, service: Service) -> Command:
-        program, setup, env = ["trtllm-serve", MODEL], [], {}
-        if service.nodes > 1:
-            setup = [
-                "nodelist=$head",
-                'for node in "${nodes[@]:1}"; do nodelist+=,${hosts[node]}; done',
-                f'slurm=(srun --nodelist "$nodelist" --nodes {service.nodes} --ntasks {service.pool.gpus}'
-                f" --ntasks-per-node {service.pool.gpus // service.nodes} --mpi=pmix)",
-            ]
-            program = [Code('"${slurm[@]}"'), "trtllm-llmapi-launch", *program]
+    def leader(self, service: Service) -> Process:
+        env = {}
         if service.pool.all_to_all and service.spans_rack and service.pool.gpus <= service.system.gpu.domain_gpus:
-            env["TRTLLM_FORCE_COMM_METHOD"] = "NVLINK_ONE_SIDED"  # or a failure falls back to all-gather unseen
-        options = {
+            env["TRTLLM_FORCE_COMM_METHOD"] = (
+                "NVLINK_ONE_SIDED"  # otherwise a failure silently falls back to all-gather
+            )
+        options: Options = {
             "--host": "0.0.0.0",
-            "--port": PORT,
+            "--port": SERVER_PORT,
             "--trust_remote_code": True,
-            "--config": beside(f"{service.name}.yaml"),
+            "--config": File(f"{service.name}.yaml", self._config(service)),
         }
-        return Command(program, options, env, setup)
+        return Process(("trtllm-serve",), ((Variable.MODEL,), *flags(options)), env, mpi_wrapper="trtllm-llmapi-launch")
 
-    def files(self, service: Service) -> dict[str, str]:
-        config = _layout(service) | self._limits(service) | self._role(service)
+    def _config(self, service: Service) -> dict[str, Any]:
+        config = _layout(service) | self._limits(service) | self._scheduling(service)
         if service.drafts:
             config["speculative_config"] = {"decoding_type": "MTP", "max_draft_len": service.drafts}
         if service.placement or service.balanced_online:
             config["moe_config"] = {"load_balancer": _balancer(service)}
-        text = yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=2**30)
-        return {f"{service.name}.yaml": f"{comment(self.disclaimer)}\n{text}"}
+        return config
 
     def _limits(self, service: Service) -> dict[str, Any]:
-        room = service.room
-        cache_fraction = min(MAX_CACHE_FRACTION, fraction(room.cache_given / (room.cache + room.spare)))
+        shares = service.shares
+        cache_fraction = min(MAX_CACHE_FRACTION, fraction(shares.cache_allocated / (shares.cache + shares.spare)))
         return {
             "max_batch_size": service.requests,
             "max_num_tokens": service.step_tokens,
             "max_seq_len": self.deployment.context,
-            "enable_chunked_prefill": service.prefills,
+            "enable_chunked_prefill": service.role.prefills,
             "kv_cache_config": {
                 "dtype": KV_DTYPES[service.system.kv_dtype],
                 "free_gpu_memory_fraction": cache_fraction,
             },
         }
 
-    def _role(self, service: Service) -> dict[str, Any]:
+    def _scheduling(self, service: Service) -> dict[str, Any]:
         config: dict[str, Any] = {"disable_overlap_scheduler": True, "cuda_graph_config": None}
-        if service.decodes:
+        if service.role.decodes:
             config = {"cuda_graph_config": {"enable_padding": True, "batch_sizes": _graph_sizes(service.requests)}}
-        if service.disaggregated:
+        if service.role.disaggregated:
             config["cache_transceiver_config"] = {"backend": "NIXL", "max_tokens_in_buffer": self.deployment.context}
         return config
 
-    def router(self) -> Command:
+    def router(self) -> Process:
         if not self.deployment.disaggregated:  # its own router serves only prefill and decode
-            return vllm_router(self.deployment)
-        lines = ["hostname: 0.0.0.0", f"port: {ROUTER_PORT}", "backend: pytorch"]
-        for key, phase in (("context_servers", "prefill"), ("generation_servers", "decode")):
-            instances = self.deployment.instances(phase)
-            lines += [f"{key}:", f"  num_instances: {len(instances)}", "  urls:"]
-            lines += [f'    - "{address(instance)}"' for instance in instances]
-        setup = ["config=$(mktemp)", 'cat >"$config" <<END', *lines, "END"]
-        return Command(["trtllm-serve", "disaggregated"], {"-c": Code('"$config"')}, setup=setup)
-
-    def benchmark(self) -> Command:
-        return openai_benchmark(Traffic.of(self.deployment.plan))
-
-    def recording(self) -> str:
-        return """\
-1. Take `moe_config` out of a copy of the pool's YAML, so that the counts are of experts and not of slots.
-2. Start one instance with that copy as `--config`, with `EXPERT_STATISTIC_ITER_RANGE=100-200`, and with
-   `EXPERT_STATISTIC_PATH` set to a folder that its nodes share. Send real traffic until step 200.
-3. Give that folder to `moeplan optimize` as `--loads` or `--prefill-loads`, and export again."""
+            return super().router()
+        config = {
+            "hostname": "0.0.0.0",
+            "port": ROUTER_PORT,
+            "backend": "pytorch",
+            "context_servers": _servers(self.deployment.prefill_instances),
+            "generation_servers": _servers(self.deployment.decode_instances),
+        }
+        return Process(("trtllm-serve", "disaggregated"), flags({"-c": File("router.yaml", config)}))
 
     def notes(self, service: Service) -> Iterator[str]:
         system = service.system
         if system.kv_dtype == "bf16" and system.model.kv_dtype not in (None, "bf16"):
             yield f"The cache will be {system.model.kv_dtype}, as the checkpoint says, where the plan assumes bf16."
+
+
+def _servers(instances: list[Instance]) -> dict[str, Any]:
+    return {"num_instances": len(instances), "urls": [address(instance, scheme="") for instance in instances]}
 
 
 def _layout(service: Service) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Each engine's flags, as processes. Nothing here knows how a process is started."""

@@ -1,0 +1,125 @@
+"""vLLM. Its limits are all per attention rank. An instance has one endpoint, on its first node."""
+
+from collections.abc import Iterator
+
+from moeplan.launch.engines import deepep
+from moeplan.launch.engines.launcher import Launcher
+from moeplan.launch.process import Options, Port, Process, StartRank, Value, Variable, flags
+from moeplan.launch.service import RENDEZVOUS_PORT, SERVER_PORT, Service, fraction, round_up
+
+MAX_UTILIZATION = 0.98  # vLLM needs this share to be free, and its CUDA context has already taken some
+DBO_THRESHOLDS = {"decode": 32, "prefill": 512}  # by default, steps with fewer tokens are not overlapped
+MASTER_PORT = Port("master", RENDEZVOUS_PORT.base + 1, RENDEZVOUS_PORT.stride)
+SIDE_CHANNEL_PORT = Port("side-channel", 5600)  # vLLM adds each rank's number
+
+
+class Vllm(Launcher):
+    title = "vLLM"
+    versions = ("0.35.0",)
+
+    def leader(self, service: Service) -> Process:
+        return self._process(service, {"--host": "0.0.0.0", "--port": SERVER_PORT})
+
+    def worker(self, service: Service) -> Process:
+        local = _ranks_per_node(service)
+        return self._process(
+            service, {"--headless": True, "--data-parallel-start-rank": local > 0 and StartRank(local)}
+        )
+
+    def _process(self, service: Service, node_options: Options) -> Process:
+        options = node_options | {"--trust-remote-code": True}
+        options |= _layout(service) | self._limits(service) | _experts(service) | _overlap(service)
+        if service.drafts:
+            options["--speculative-config"] = {"method": "mtp", "num_speculative_tokens": service.drafts}
+        if service.role.disaggregated:
+            kv_role = "kv_producer" if service.role.sends_cache else "kv_consumer"
+            options["--kv-transfer-config"] = {"kv_connector": "NixlConnector", "kv_role": kv_role}
+        return Process(("vllm", "serve"), ((Variable.MODEL,), *flags(options)), _environment(service))
+
+    def _limits(self, service: Service) -> Options:
+        shares, system = service.shares, service.system
+        bf16 = "bfloat16" if system.model.kv_dtype else "auto"  # auto follows the checkpoint
+        return {
+            "--max-num-seqs": service.requests,
+            "--max-num-batched-tokens": _token_budget(service),
+            "--max-cudagraph-capture-size": service.role.decodes and service.decode_tokens,
+            "--max-model-len": self.deployment.context,
+            "--kv-cache-dtype": {"bf16": bf16, "fp8": "fp8", "fp4": "nvfp4"}[system.kv_dtype],
+            "--gpu-memory-utilization": min(
+                MAX_UTILIZATION, fraction(shares.weights + shares.working + shares.cache_allocated)
+            ),
+        }
+
+    def notes(self, service: Service) -> Iterator[str]:
+        yield from deepep.rack_notes(service)
+        if service.pool.all_to_all and service.on_amd:
+            yield "On AMD GPUs this needs the ROCm build of DeepEP."
+
+
+def _ranks_per_node(service: Service) -> int:
+    """Attention ranks on each node; 0 if a rank spans several nodes."""
+    return service.pool.dp // service.nodes if service.pool.dp % service.nodes == 0 else 0
+
+
+def _layout(service: Service) -> Options:
+    pool, local = service.pool, _ranks_per_node(service)
+    options: Options = {"--tensor-parallel-size": pool.attention_tp, "--data-parallel-size": pool.dp}
+    if pool.dp > 1:
+        options |= {
+            "--data-parallel-size-local": local or None,
+            "--data-parallel-address": Variable.HEAD_ADDRESS,
+            "--data-parallel-rpc-port": RENDEZVOUS_PORT,
+        }
+    if not local:
+        options |= {
+            "--nnodes": service.nodes,
+            "--node-rank": Variable.NODE_RANK,
+            "--master-addr": Variable.HEAD_ADDRESS,
+            "--master-port": MASTER_PORT,
+        }
+    return options
+
+
+def _low_latency(service: Service) -> bool:
+    return service.pool.all_to_all and not service.role.prefills
+
+
+def _token_budget(service: Service) -> int:
+    """In low-latency mode it also sizes DeepEP's buffer, whose tokens over all ranks must be a multiple of 4."""
+    aligned = not _low_latency(service) or service.step_tokens * service.pool.ep % 4 == 0
+    return service.step_tokens if aligned else round_up(service.step_tokens, 4)
+
+
+def _experts(service: Service) -> Options:
+    pool = service.pool
+    deepep_backend = "deepep_low_latency" if _low_latency(service) else "deepep_high_throughput"
+    return {
+        "--enable-expert-parallel": pool.ep > 1,
+        "--all2all-backend": pool.dp > 1 and (deepep_backend if pool.all_to_all else "allgather_reducescatter"),
+        "--enable-eplb": service.balanced_online,
+        "--eplb-config": service.balanced_online and {"num_redundant_experts": pool.redundant_experts},
+    }
+
+
+def _overlap(service: Service) -> Options:
+    if service.pool.microbatches == 1:
+        return {}
+    phase, half_full = "prefill" if service.role.prefills else "decode", max(2, service.step_tokens // 2)
+    return {
+        "--enable-dbo": True,
+        f"--dbo-{phase}-token-threshold": half_full < DBO_THRESHOLDS[phase] and half_full,
+    }
+
+
+def _environment(service: Service) -> dict[str, Value]:
+    env: dict[str, Value] = {"VLLM_ROCM_USE_AITER": 1} if service.on_amd else {}
+    if service.role.disaggregated:
+        env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = Variable.OWN_ADDRESS
+        env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = SIDE_CHANNEL_PORT
+    if service.pool.comm_sms and service.pool.microbatches > 1:
+        env["VLLM_DBO_COMM_SMS"] = service.pool.comm_sms
+    if _low_latency(service):
+        env["NVSHMEM_QP_DEPTH"] = deepep.queue_depth(_token_budget(service))
+        if service.spans_rack:
+            env["VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL"] = 1
+    return env

@@ -1,0 +1,121 @@
+"""A process to start, as plain data. What is known only at start time is a placeholder, which a renderer fills in."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+
+class Variable(Enum):
+    MODEL = auto()  # the checkpoint's path or Hugging Face id
+    NODE_RANK = auto()  # of this node within its instance
+    HEAD_ADDRESS = auto()  # of the instance's first node
+    OWN_ADDRESS = auto()
+    ROUTER_URL = auto()
+    RANDOM_SEED = auto()
+
+
+@dataclass(frozen=True)
+class NodeAddress:
+    node: int  # its number in the plan
+
+
+@dataclass(frozen=True)
+class Port:
+    """`base + stride × the instance's first GPU`, so that instances on one node use different ports."""
+
+    name: str
+    base: int
+    stride: int = 1
+
+    def number(self, first_gpu: int) -> int:
+        return self.base + self.stride * first_gpu
+
+
+@dataclass(frozen=True)
+class StartRank:
+    """This node's first attention rank: `node rank × ranks_per_node`."""
+
+    ranks_per_node: int
+
+
+@dataclass(frozen=True)
+class File:
+    """Stands for the path of a file that the process reads. The renderer chooses the folder."""
+
+    name: str
+    content: str | dict[str, Any]  # a dict is YAML, and may hold placeholders
+
+
+Placeholder = Variable | NodeAddress | Port | StartRank | File
+
+
+@dataclass(frozen=True)
+class Text:
+    """One string made of several parts, such as `http://ADDRESS:PORT`."""
+
+    parts: tuple[str | int | Placeholder, ...]
+
+
+Value = str | int | float | Placeholder | Text | dict[str, Any]  # a dict is JSON, and may hold placeholders
+Argument = tuple[Value, ...]  # a flag with its values, or a positional argument
+Options = dict[str, Value | Argument | None]  # by flag. True gives the flag alone; False and None leave it out.
+
+
+@dataclass(frozen=True)
+class Process:
+    program: tuple[str, ...]
+    arguments: tuple[Argument, ...]
+    env: Mapping[str, Value] = field(default_factory=dict)
+    mpi_wrapper: str | None = None  # set for one MPI task per GPU; across nodes, each task starts through this program
+
+    @property
+    def ports(self) -> list[Port]:
+        return [piece for piece in self._placeholders() if isinstance(piece, Port)]
+
+    @property
+    def files(self) -> list[File]:
+        return [piece for piece in self._placeholders() if isinstance(piece, File)]
+
+    def _placeholders(self) -> list[Placeholder]:
+        found = placeholders(*(value for argument in self.arguments for value in argument), *self.env.values())
+        return found + placeholders(*(file.content for file in found if isinstance(file, File)))
+
+
+def flags(options: Options) -> tuple[Argument, ...]:
+    return tuple(
+        (flag,) if value is True else (flag, *value) if isinstance(value, tuple) else (flag, value)
+        for flag, value in options.items()
+        if value is not None and value is not False
+    )
+
+
+def placeholders(*values: Value) -> list[Placeholder]:
+    return [piece for value in values for piece in pieces(value) if not isinstance(piece, str)]
+
+
+def pieces(value: Value) -> list[str | Placeholder]:
+    """The value as literal strings and placeholders, in order."""
+    if isinstance(value, Text):
+        return [piece for part in value.parts for piece in pieces(part)]
+    if isinstance(value, dict):
+        return list(_json(value))
+    return [value if isinstance(value, Placeholder) else str(value)]
+
+
+def _json(value: Any) -> Iterator[str | Placeholder]:
+    """What fills a placeholder is not escaped, so use only numbers and addresses in JSON."""
+    if isinstance(value, dict | list):
+        is_object = isinstance(value, dict)
+        yield "{" if is_object else "["
+        for index, item in enumerate(value):
+            yield "," * (index > 0) + (f"{json.dumps(str(item))}:" if is_object else "")
+            yield from _json(value[item] if is_object else item)
+        yield "}" if is_object else "]"
+    elif isinstance(value, Port | StartRank) or value in (Variable.NODE_RANK, Variable.RANDOM_SEED):
+        yield value
+    elif isinstance(value, Text | Placeholder):
+        yield from ('"', *(json.dumps(p)[1:-1] if isinstance(p, str) else p for p in pieces(value)), '"')
+    else:
+        yield json.dumps(value)

@@ -1,0 +1,54 @@
+"""A value as one word of bash: its text is quoted, and its placeholders read what common.sh sets."""
+
+import re
+import shlex
+from itertools import groupby
+
+from moeplan.launch.process import (
+    File,
+    NodeAddress,
+    Placeholder,
+    Port,
+    StartRank,
+    Value,
+    Variable,
+    pieces,
+    placeholders,
+)
+
+VARIABLES = {
+    Variable.MODEL: '"$MODEL"',
+    Variable.NODE_RANK: '"$rank"',
+    Variable.HEAD_ADDRESS: '"$head"',
+    Variable.OWN_ADDRESS: '"${hosts[nodes[rank]]}"',
+    Variable.ROUTER_URL: '"$URL"',
+    Variable.RANDOM_SEED: '"$RANDOM"',
+}
+
+
+def quote(value: Value) -> str:
+    word = ""
+    for is_text, run in groupby(pieces(value), key=lambda piece: isinstance(piece, str)):
+        text = "".join(piece if isinstance(piece, str) else _expansion(piece) for piece in run)
+        word += shlex.quote(text) if is_text else text
+    return word
+
+
+def path_variable(file: File) -> str | None:
+    """A file with placeholders is written at start time, to the path in this variable. Others lie beside the script."""
+    return "path_" + re.sub(r"\W", "_", file.name, flags=re.ASCII) if placeholders(file.content) else None
+
+
+def _expansion(placeholder: Placeholder) -> str:
+    match placeholder:
+        case Variable():
+            return VARIABLES[placeholder]
+        case NodeAddress(node):
+            return f'"${{hosts[{node}]}}"'
+        case Port(_, base, stride):
+            return f"$(({base} + {f'{stride} * ' * (stride > 1)}first_gpu))" if stride else str(base)
+        case StartRank(ranks_per_node):
+            return f"$((rank * {ranks_per_node}))"
+        case File(name):
+            variable = path_variable(placeholder)
+            return f'"${variable}"' if variable else f'"$here"/{shlex.quote(name)}'

@@ -1,0 +1,54 @@
+"""launch/README.md: which script runs on which node."""
+
+import re
+from collections.abc import Sequence
+
+from moeplan.documents.wording import headline, pool_text
+from moeplan.launch.engines.benchmarks import Traffic
+from moeplan.launch.engines.launcher import Launcher
+from moeplan.launch.notes import one_line
+from moeplan.launch.render.templating import environment
+from moeplan.launch.service import ROUTER_PORT, SERVER_PORT, Service
+
+# What Markdown reads as markup: anywhere in a line, at the edge of a word, and as a list marker at the start.
+MARKUP = re.compile(r"[\\`*\[\]<>&|~#$]|(?<![^\W_])_|_(?![^\W_])|^[-+]")
+
+
+def readme(launcher: Launcher, notes: Sequence[str]) -> str:
+    deployment = launcher.deployment
+    rows = [(i, service, number) for service in deployment.services for number, i in enumerate(service.instances)]
+    templates = environment(_escape)
+    templates.filters.update(experts_text=experts_text, pool_text=pool_text, span=_span, number="{:,.0f}".format)
+    return templates.get_template("README.md.j2").render(
+        launcher=launcher,
+        deployment=deployment,
+        headline=headline(deployment.plan),
+        notes=notes,
+        rows=sorted(rows, key=lambda row: row[0]),
+        srun=any(s.nodes > 1 and launcher.leaders[s.name].mpi_wrapper for s in deployment.services),
+        gpus={service.system.gpu.name: service.system.gpu for service in deployment.services},
+        used_nodes={node for instance in deployment.instances for node in instance.nodes},
+        traffic=Traffic.of(deployment.plan),
+        router_port=ROUTER_PORT.base,
+        server_port=SERVER_PORT.base,
+    )
+
+
+def experts_text(service: Service) -> str:
+    if service.placement:
+        return "fixed placement, balancer off"
+    if service.balanced_online:
+        return "online balancer"
+    return "checkpoint order" if service.pool.ep > 1 else "no expert parallelism"
+
+
+def _escape(value: object) -> str:
+    text = MARKUP.sub(r"\\\g<0>", one_line(str(value)).strip())
+    return re.sub(r"^(\d+)([.)] )", r"\1\\\2", text)  # or it would start a numbered list
+
+
+def _span(numbers: Sequence[int]) -> str:
+    """`3–5` for consecutive numbers, otherwise `3, 5`."""
+    if len(numbers) > 1 and list(numbers) == list(range(numbers[0], numbers[-1] + 1)):
+        return f"{numbers[0]}–{numbers[-1]}"
+    return ", ".join(map(str, numbers))
