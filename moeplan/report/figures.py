@@ -1,16 +1,15 @@
 """What all charts share. A figure is the plain dict that plotly.js takes."""
 
 import html
-from itertools import cycle, islice
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from moeplan.report.colours import GREY, GRID, INK
 
 Figure = dict[str, Any]
 Trace = dict[str, Any]
 
 FONT = '-apple-system, "Segoe UI", Roboto, Helvetica, Arial, sans-serif'
-INK, GREY, GRID = "#1c2430", "#9aa4b2", "#e9ecf1"
-BLUE, ORANGE, GREEN, PURPLE = "#2f6fbd", "#e08a2e", "#2a9d7c", "#8561c5"
-SERIES = (BLUE, ORANGE, GREEN, PURPLE, "#d1495b", "#3aa6c4", "#8c6d46", "#d277b5", "#7d8f2b", "#5d6877")
 PLAN_MARKER = {"symbol": "star", "size": 19, "color": INK, "line": {"color": "white", "width": 1.5}}
 
 
@@ -23,18 +22,13 @@ def duration(us: float) -> str:
     return f"{us / 1e3:,.1f} ms" if us >= 10_000 else f"{us:,.0f} µs" if us >= 10 else f"{us:.1f} µs"
 
 
-def hover(texts: list[Any]) -> Trace:
-    """Labels, one per point. Unlike a template, they are shown as they are."""
-    return {"hovertext": texts, "hoverinfo": "text"}
+def trace(x: Sequence[Any], y: Sequence[Any], hover: Iterable[str] | None = None, **options: Any) -> Trace:
+    """`hover` has a label for each point. Unlike plotly's hover templates, labels are shown as they are."""
+    return {"x": x, "y": y} | ({} if hover is None else {"hovertext": list(hover), "hoverinfo": "text"}) | options
 
 
-def colours(count: int) -> list[str]:
-    return list(islice(cycle(SERIES), count))
-
-
-def translucent(colour: str, opacity: float) -> str:
-    red, green, blue = bytes.fromhex(colour[1:])
-    return f"rgba({red},{green},{blue},{opacity})"
+def area(x: Sequence[float], y: Sequence[float], colour: str) -> Trace:
+    return trace(x, y, mode="none", fill="toself", fillcolor=colour, hoverinfo="skip")
 
 
 def axis(title: str = "", **options: Any) -> dict[str, Any]:

@@ -5,23 +5,9 @@ from typing import Any
 
 from moeplan.documents.plan import PlanDocument
 from moeplan.documents.wording import pool_text
-from moeplan.report.figures import (
-    BLUE,
-    GREY,
-    INK,
-    PLAN_MARKER,
-    Figure,
-    Trace,
-    axis,
-    colours,
-    figure,
-    hover,
-    label,
-    translucent,
-)
+from moeplan.report.colours import BLUE, GREY, INK, colours, translucent
+from moeplan.report.figures import PLAN_MARKER, Figure, Trace, area, axis, figure, label, trace
 from studies.pools import FrontPoint, Pool
-
-SPEED = "Speed per user (tok/s)"
 
 
 def front_figure(plan: PlanDocument) -> Figure:
@@ -34,7 +20,7 @@ def front_figure(plan: PlanDocument) -> Figure:
 
 
 def fronts_figure(plans: Sequence[PlanDocument], names: Sequence[str]) -> Figure:
-    """Over each plan's budget, so that fleets of different sizes compare."""
+    """Throughput is divided by each plan's GPU budget, so that fleets of different sizes can be compared."""
     traces = []
     for index, (plan, name, colour) in enumerate(zip(plans, names, colours(len(plans)), strict=True)):
         group, gpus = {"legendgroup": str(index), "name": label(name)}, plan.gpus.budget
@@ -50,7 +36,7 @@ def settings(pool: Pool) -> str:
     """What `pool_text` leaves out."""
     shown = [
         (pool.batch_per_gpu, f"batch {pool.batch_per_gpu or 0:g} per GPU"),
-        (pool.phase == "prefill", f"{pool.tokens_per_gpu or 0:,g} tokens per GPU"),
+        (not pool.role.decodes, f"{pool.tokens_per_gpu or 0:,g} tokens per GPU"),
         (pool.microbatches > 1, "two-batch overlap"),
         (pool.redundant_experts, f"{pool.redundant_experts} redundant experts"),
         (pool.comm_sms, f"{pool.comm_sms} communication SMs"),
@@ -67,7 +53,7 @@ def _figure(traces: list[Trace], plans: Sequence[PlanDocument], y_title: str) ->
     beside: dict[str, Any] = {"yref": "paper", "y": 1, "xanchor": "left", "xshift": 4, "showarrow": False}
     return figure(
         traces,
-        axis(SPEED, rangemode="tozero"),
+        axis("Speed per user (tok/s)", rangemode="tozero"),
         axis(y_title, rangemode="tozero", tickformat=",~r"),
         height=430,
         shapes=[shape | tall for shape in (too_slow, *lines)],
@@ -77,14 +63,8 @@ def _figure(traces: list[Trace], plans: Sequence[PlanDocument], y_title: str) ->
 
 def _band(plan: PlanDocument, colour: str, gpus: int) -> Trace:
     out, back = plan.points, plan.points[::-1]
-    return {
-        "x": [p.tok_s_per_user for p in (*out, *back)],
-        "y": [p.tok_s_high / gpus for p in out] + [p.tok_s_low / gpus for p in back],
-        "mode": "none",
-        "fill": "toself",
-        "fillcolor": translucent(colour, 0.14),
-        "hoverinfo": "skip",
-    }
+    edges = [p.tok_s_high / gpus for p in out] + [p.tok_s_low / gpus for p in back]
+    return area([p.tok_s_per_user for p in (*out, *back)], edges, translucent(colour, 0.14))
 
 
 def _line(plan: PlanDocument, colour: str, gpus: int, *heading: str) -> Trace:
@@ -106,4 +86,4 @@ def _points(points: Sequence[FrontPoint | PlanDocument], gpus: int, heading: Seq
         )
         for p in points
     ]
-    return {"x": [p.tok_s_per_user for p in points], "y": [p.tok_s / gpus for p in points]} | hover(texts)
+    return trace([p.tok_s_per_user for p in points], [p.tok_s / gpus for p in points], texts)

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from statistics import mean, median
 from typing import Any
 
-from moeplan.report.figures import GREY, INK, Figure, axis, colours, figure, hover, label, translucent
-from moeplan.report.page import chart, columns, note, page, section, table
+from moeplan.report.colours import GREY, INK, colours, translucent
+from moeplan.report.figures import Figure, area, axis, figure, label, trace
+from moeplan.report.page import render
 
 Row = Mapping[str, Any]
 
@@ -19,25 +20,11 @@ def validation_report(rows: Sequence[Row]) -> str:
     usable = [row for row in rows if all(0 < (row[key] or 0) < math.inf for key in ("measured", "predicted"))]
     groups = _by("group", usable)
     colour_of = dict(zip(groups, colours(len(groups)), strict=True))
-    charts = [
-        chart(_figure(own, unit, colour_of), f"{UNITS.get(unit, 'Values')}, {unit}")
-        for unit, own in _by("unit", usable).items()
-    ]
-    errors = [
-        ["Group", "Unit", "Rows", "Median error", "Mean error", "Median bias", f"Within {BAND:.0%}"],
-        *([name, unit, *_errors(own)] for name, group in groups.items() for unit, own in _by("unit", group).items()),
-    ]
+    units = _by("unit", usable)
+    charts = {f"{UNITS.get(unit, 'Values')}, {unit}": _figure(own, unit, colour_of) for unit, own in units.items()}
+    errors = [(name, unit, _errors(own)) for name, group in groups.items() for unit, own in _by("unit", group).items()]
     left_out = len(rows) - len(usable)
-    return page(
-        "Predicted against measured",
-        f"Rows drawn: {len(usable):,}." + f" Left out for want of two positive values: {left_out:,}." * (left_out > 0),
-        section("Every row", columns(*charts), note(f"The line is a perfect prediction, the band {BAND:.0%} off.")),
-        section(
-            "Error per group",
-            table(errors, words=(0, 1)),
-            note("Errors are relative to the measured value. A positive bias means that the prediction is higher."),
-        ),
-    )
+    return render("validation.html", charts=charts, errors=errors, band=BAND, drawn=len(usable), left_out=left_out)
 
 
 def _by(key: str, rows: Sequence[Row]) -> dict[str, list[Row]]:
@@ -61,31 +48,19 @@ def _errors(rows: Sequence[Row]) -> list[str]:
 def _figure(rows: Sequence[Row], unit: str, colour_of: Mapping[str, str]) -> Figure:
     values = [row[key] for row in rows for key in ("measured", "predicted")]
     low, high = min(values) / 1.5, max(values) * 1.5
-    guide = {"showlegend": False, "hoverinfo": "skip"}
-    band = {
-        "x": [low, high, high, low],
-        "y": [low * (1 - BAND), high * (1 - BAND), high * (1 + BAND), low * (1 + BAND)],
-        "mode": "none",
-        "fill": "toself",
-        "fillcolor": translucent(GREY, 0.2),
-    }
-    diagonal = {"x": [low, high], "y": [low, high], "mode": "lines", "line": {"color": INK, "width": 1}}
-    points = [
-        hover([_text(row) for row in own])
-        | {
-            "name": label(group),
-            "x": [row["measured"] for row in own],
-            "y": [row["predicted"] for row in own],
-            "mode": "markers",
-            "marker": {"color": colour_of[group], "size": 7, "opacity": 0.75},
-        }
-        for group, own in _by("group", rows).items()
-    ]
+    edges = [low * (1 - BAND), high * (1 - BAND), high * (1 + BAND), low * (1 + BAND)]
+    band = area([low, high, high, low], edges, translucent(GREY, 0.2)) | {"showlegend": False}
+    diagonal = trace([low, high], [low, high], mode="lines", line={"color": INK, "width": 1}, showlegend=False)
+    traces = [band, diagonal | {"hoverinfo": "skip"}]
+    for group, own in _by("group", rows).items():
+        measured, predicted = [row["measured"] for row in own], [row["predicted"] for row in own]
+        marker = {"color": colour_of[group], "size": 7, "opacity": 0.75}
+        traces.append(trace(measured, predicted, map(_text, own), name=label(group), mode="markers", marker=marker))
     decades = [math.log10(low), math.log10(high)]
     scale: dict[str, Any] = {"type": "log", "range": decades, "tickformat": ",~r", "minorloglabels": "complete"}
     scale |= {"dtick": "D2" if decades[1] - decades[0] < 3 else 1}
     x, y = axis(f"Measured ({unit})", **scale), axis(f"Predicted ({unit})", **scale)
-    return figure([band | guide, diagonal | guide, *points], x, y, height=520)
+    return figure(traces, x, y, height=520)
 
 
 def _text(row: Row) -> str:

@@ -137,3 +137,9 @@ def test_report_refuses_what_is_no_plan(cli):
 def test_drawing_does_not_import_plotly():
     code = "import sys, moeplan.report as r; r.validation_report([]); sys.exit('plotly' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("command", [[], ["optimize"], ["export"], ["report"]])
+def test_help_does_not_import_jinja(command):
+    code = "import sys, moeplan.cli as c; c.main(standalone_mode=False); sys.exit('jinja2' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, *command, "--help"], check=True, capture_output=True)
