@@ -42,7 +42,9 @@ def three_rows(data: Data) -> None:
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--seeds", default="0", show_default=True, help="Deals of the layouts into folds, as a comma list.")
+@click.option(
+    "--seeds", default="0", show_default=True, help="Random splits of the layouts into folds, as a comma list."
+)
 def main(folder: Path, seeds: str) -> None:
     data, widths = read_measurements(sorted(folder.glob("*.csv")), {}), catalog.profile().widths
     untuned = validation.with_profile(data, catalog.profile().replace(coefficients={}))

@@ -1,10 +1,8 @@
 """Runs a command and measures it."""
 
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,17 +13,22 @@ class Run(NamedTuple):
     output: str
 
 
+# Linux starts a child's peak memory at its parent's, so a small interpreter stands between us and the command.
+MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stderr=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+"""
+
+
 def run(*command: str | Path) -> Run:
     """In an empty folder. Raises if the command fails."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        start = time.perf_counter()
-        process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, command)
-        output.seek(0)
-        return Run(seconds, usage.ru_maxrss * 1024 / 1e6, output.read())
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = [sys.executable, "-c", MEASURE, *command]
+        done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True, check=True)
+    seconds, peak_kib = map(float, done.stderr.split())
+    return Run(seconds, peak_kib * 1024 / 1e6, done.stdout)
 
 
 def moeplan(arguments: str, repeats: int = 3) -> Run:

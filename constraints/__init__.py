@@ -1,13 +1,13 @@
 """Whether a candidate may run, and by how much it misses."""
 
-from constraints.check import Check
+from constraints.check import TOLERANCE, Check, excesses, passing, reasons
 from constraints.engine import deepep_batch_checks, deepep_checks, engine_checks
 from constraints.memory import memory_check
 from constraints.sharding import sharding_checks
 from constraints.slo import Slo, slo_checks
 from constraints.topology import topology_checks
 from costmodel.candidates import Candidates
-from costmodel.serving.estimates import Estimates
+from costmodel.serving import Estimates
 from costmodel.system import System
 
 

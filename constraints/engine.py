@@ -5,45 +5,36 @@ import numpy as np
 from constraints.check import Check, at_most, forbid, multiple
 from costmodel.candidates import Candidates
 from costmodel.groups import uses_all_to_all
-from costmodel.serving.estimates import Estimates
-from costmodel.specs.gpu import GIB
+from costmodel.serving import Estimates
+from costmodel.specs import GIB
 from costmodel.system import System
 
 LOW_LATENCY_BUFFER_GIB = 32
 
 
 def engine_checks(system: System, c: Candidates) -> list[Check]:
-    """Each rule is the candidates that break it, and the end of a sentence that starts with the engine's name."""
-    engine, model = system.engine, system.model
-    all_to_all, two = uses_all_to_all(system, c), c.microbatches > 1
-    has_sms = all_to_all & system.role.prefills
-    rules = [
-        (not engine.expert_tp and c.ep < c.gpus, "does not split experts, so EP must equal the GPUs"),
-        (not engine.partial_ep and (c.ep > 1) & (c.ep < c.gpus), "runs EP1, or EP over all the GPUs"),
-        (
-            not engine.partial_attention_dp and (c.attention_tp > 1) & (c.attention_tp < c.gpus),
-            "runs attention TP 1, or TP over all the GPUs",
-        ),
-        (not engine.more_gpus_than_experts and c.gpus > model.experts, "needs no more GPUs than experts"),
-        (
-            not engine.uneven_ep_across_domains
-            and all_to_all & (c.ep > system.gpu.domain_gpus) & (model.experts % c.ep > 0),
-            "has an all-to-all across NVLink domains only at an EP that divides the experts",
-        ),
-        (not engine.overlaps(model, system.role) and two, "has no two-batch overlap for this model"),
-        (
-            two & np.logical_not(all_to_all),
-            "overlaps two batches only with an all-to-all, which needs EP over all GPUs and attention DP",
-        ),
-        (model.family in engine.no_balancer and c.redundant_experts > 0, "has no redundant experts for this model"),
-        ((c.ep == 1) & (c.redundant_experts > 0), "needs EP above 1 for redundant experts"),
-        (not model.mtp_layers and c.draft_tokens > 0, "has nothing to draft with: the model has no MTP layer"),
-        (has_sms & (c.comm_sms > max(engine.comm_sms)), f"gives communication at most {max(engine.comm_sms)} SMs"),
-        (has_sms & (c.comm_sms < min(engine.comm_sms)), f"gives communication at least {min(engine.comm_sms)} SMs"),
-        (np.logical_not(has_sms) & (c.comm_sms > 0), "sets SMs aside only for prefill's all-to-all"),
-        (c.comm_sms % 2 > 0, "needs an even number of communication SMs"),
-    ]
-    return [forbid("engine", broken, f"{engine.name} {rule}") for broken, rule in rules]
+    """Each rule finishes a sentence that starts with the engine's name, and marks the candidates that break it."""
+    engine, model, tp = system.engine, system.model, c.attention_tp
+    all_to_all, two, redundant = np.asarray(uses_all_to_all(system, c)), c.microbatches > 1, c.redundant_experts > 0
+    has_sms, fewest_sms, most_sms = all_to_all & system.role.prefills, min(engine.comm_sms), max(engine.comm_sms)
+    uneven = not engine.uneven_ep_across_domains and (c.ep > system.gpu.domain_gpus) & (model.experts % c.ep > 0)
+    rules = {
+        "does not split experts, so EP must equal the GPUs": not engine.expert_tp and c.ep < c.gpus,
+        "runs EP1, or EP over all the GPUs": not engine.partial_ep and (c.ep > 1) & (c.ep < c.gpus),
+        "runs attention TP 1, or TP over all the GPUs": not engine.partial_attention_dp and (tp > 1) & (tp < c.gpus),
+        "needs no more GPUs than experts": not engine.more_gpus_than_experts and c.gpus > model.experts,
+        "has an all-to-all across NVLink domains only at an EP that divides the experts": all_to_all & uneven,
+        "has no two-batch overlap for this model": not engine.overlaps(model, system.role) and two,
+        "overlaps two batches only with an all-to-all, which needs full EP and attention DP": two & ~all_to_all,
+        "has no redundant experts for this model": model.family in engine.no_balancer and redundant,
+        "needs EP above 1 for redundant experts": (c.ep == 1) & redundant,
+        "has nothing to draft with: the model has no MTP layer": not model.mtp_layers and c.draft_tokens > 0,
+        f"gives communication at most {most_sms} SMs": has_sms & (c.comm_sms > most_sms),
+        f"gives communication at least {fewest_sms} SMs": has_sms & (c.comm_sms < fewest_sms),
+        "sets SMs aside only for prefill's all-to-all": ~has_sms & (c.comm_sms > 0),
+        "needs an even number of communication SMs": c.comm_sms % 2 > 0,
+    }
+    return [forbid("engine", broken, f"{engine.name} {rule}") for rule, broken in rules.items()]
 
 
 def deepep_checks(system: System, c: Candidates) -> list[Check]:

@@ -1,8 +1,8 @@
 """Whether the busiest GPU holds its weights, cache and buffers."""
 
 from constraints.check import Check, at_most
-from costmodel.serving.estimates import Estimates
-from costmodel.specs.gpu import GIB
+from costmodel.serving import Estimates
+from costmodel.specs import GIB
 from costmodel.system import System
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from constraints.check import Check, at_most, forbid
 from costmodel.arrays import Values
 from costmodel.candidates import Candidates
-from costmodel.serving.estimates import Estimates
+from costmodel.serving import Estimates
 from costmodel.system import System
 
 MIN_BATCH = 0.5  # rounds to one request

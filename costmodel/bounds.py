@@ -7,9 +7,7 @@ from costmodel import routing
 from costmodel.arrays import Values
 from costmodel.kernel_time import Op
 from costmodel.schedule import Pass
-from costmodel.specs.dtypes import WEIGHT_BYTES, WIRE_BYTES, MathDtype, WeightDtype
-from costmodel.specs.gpu import Gpu
-from costmodel.specs.model import Model
+from costmodel.specs import WEIGHT_BYTES, WIRE_BYTES, Gpu, MathDtype, Model, WeightDtype
 
 BARE_BYTES: dict[MathDtype, float] = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5}  # an activation without its scales
 

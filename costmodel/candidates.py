@@ -7,7 +7,7 @@ import numpy as np
 
 from costmodel.arrays import Condition, Floats, Values
 from costmodel.layout import Layout
-from costmodel.specs.workload import Workload
+from costmodel.specs import Workload
 
 
 @dataclass(frozen=True)

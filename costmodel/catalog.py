@@ -7,10 +7,7 @@ from typing import Any
 
 from costmodel.calibration.profile import Profile
 from costmodel.errors import unknown
-from costmodel.specs.engine import Engine
-from costmodel.specs.gpu import Gpu
-from costmodel.specs.kernels import Kernels
-from costmodel.specs.model import Model
+from costmodel.specs import Engine, Gpu, Kernels, Model
 
 PRESETS = Path(__file__).parent / "presets"
 

@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from costmodel.arrays import Values
-from costmodel.specs.dtypes import WEIGHT_BYTES, WIRE_BYTES, MathDtype, WeightDtype
-from costmodel.specs.kernels import Family, Form
+from costmodel.specs import WEIGHT_BYTES, WIRE_BYTES, Family, Form, MathDtype, WeightDtype
 from costmodel.system import System
 from costmodel.work import Work
 

@@ -8,9 +8,7 @@ from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.groups import Groups, gpu_groups
 from costmodel.operators.attention import projections
-from costmodel.specs.dtypes import WEIGHT_BYTES
-from costmodel.specs.gpu import GIB
-from costmodel.specs.model import Model
+from costmodel.specs import GIB, WEIGHT_BYTES, Model
 from costmodel.system import System
 
 CACHE_SLACK = 1.05  # part-filled pages, and the batch's swings about its mean context

@@ -6,7 +6,7 @@ from math import comb
 import numpy as np
 
 from costmodel.arrays import Floats, Values
-from costmodel.specs.model import Model
+from costmodel.specs import Model
 
 
 def expected_max(count: Values) -> Values:

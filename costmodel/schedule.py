@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from costmodel.arrays import Values
 from costmodel.kernel_time import Op, Stage
 from costmodel.operators.layer import operators
-from costmodel.specs.attention import Compressed
+from costmodel.specs import Compressed
 from costmodel.work import Work
 
 

@@ -12,11 +12,7 @@ from costmodel.arrays import Values
 from costmodel.calibration.parameters import Parameters, parameters_for
 from costmodel.calibration.profile import Profile
 from costmodel.roles import ROLES, Phase, Role
-from costmodel.specs.dtypes import KvDtype, MathDtype, WeightDtype
-from costmodel.specs.engine import Engine
-from costmodel.specs.gpu import Gpu
-from costmodel.specs.kernels import Kernels
-from costmodel.specs.model import Model, Precision
+from costmodel.specs import Engine, Gpu, Kernels, KvDtype, MathDtype, Model, Precision, WeightDtype
 
 
 @dataclass(frozen=True)

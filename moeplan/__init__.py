@@ -20,20 +20,8 @@ if TYPE_CHECKING:
     from moeplan.documents.placement import Placement
     from moeplan.documents.problem import Problem
 
-__all__ = [
-    "Infeasible",
-    "InputError",
-    "InputWarning",
-    "Placement",
-    "Plan",
-    "Problem",
-    "__version__",
-    "estimate",
-    "load_plan",
-    "optimize",
-    "place",
-]
-
+__all__ = ["Infeasible", "InputError", "InputWarning", "Placement", "Plan", "Problem", "__version__"]
+__all__ += ["estimate", "load_plan", "optimize", "place"]
 _HOMES = {
     "costmodel.errors": ("Infeasible", "InputError", "InputWarning"),
     "moeplan.api.estimate": ("estimate",),

@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from constraints.check import excesses, passing, reasons
-from constraints.slo import Slo
+from constraints import Slo, excesses, passing, reasons
 from costmodel.arrays import Flags, Floats
 from costmodel.limits import MAX_GPUS
 from optimizer.fleet import racks

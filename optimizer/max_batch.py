@@ -10,13 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from constraints import batch_checks
-from constraints.check import Check, excesses, passing
-from constraints.slo import Slo
+from constraints import Check, Slo, batch_checks, excesses, passing
 from costmodel.arrays import Floats, Values
 from costmodel.candidates import Candidates
-from costmodel.serving import estimate
-from costmodel.serving.estimates import CHUNK, Estimates
+from costmodel.serving import CHUNK, Estimates, estimate
 from costmodel.system import System
 
 PAGE_TOKENS = 256  # a multiple of every engine's page size

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from costmodel.arrays import Floats, Ints
-from optimizer.fleet.counts import best_counts, fluid_tok_s
-from optimizer.fleet.fleet import Fleet
+from optimizer.fleet import Fleet, best_counts, fluid_tok_s
 from optimizer.option import Menu, Option
 from optimizer.sweep import Sweep
 from optimizer.task import Budget

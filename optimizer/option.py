@@ -8,7 +8,7 @@ import numpy as np
 
 from costmodel.candidates import Candidates
 from costmodel.roles import Phase
-from optimizer.placement.topology import Topology
+from optimizer.placement import Topology
 from optimizer.space import Space
 
 UNITS_PER_TOK_S = 100  # capacity is counted in integers, so that ties are exact

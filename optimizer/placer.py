@@ -12,6 +12,7 @@ from costmodel.system import System
 from optimizer import placement
 from optimizer.placement import Packing, Topology
 
+FINAL_TIME_LIMIT = 0.15  # seconds of the solver's work on a chosen pool's placement
 DIGITS = 2  # of an imbalance that the cost model sees; drift alone moves it by more
 
 
@@ -85,5 +86,5 @@ class Placer:
         if not self.uses_our_placement:
             return placement.greedy(self.loads, topology)
         if effort == Effort.FINAL:
-            return placement.solve(self.loads, topology, time_limit=placement.PLAN_EFFORT, seed=self.seed)
+            return placement.solve(self.loads, topology, time_limit=FINAL_TIME_LIMIT, seed=self.seed)
         return placement.quick(self.loads, topology)

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 from costmodel.arrays import Ints
 from costmodel.errors import Infeasible
 from costmodel.roles import AGGREGATED, DECODE, MODES, PREFILL, Mode, Phase
-from optimizer.fleet.fleet import Fleet
+from optimizer.fleet import Fleet
 from optimizer.objective import Objective
 from optimizer.option import Option
 from optimizer.placer import Effort

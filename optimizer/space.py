@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from constraints import layout_checks
-from constraints.check import TOLERANCE, excesses, passing, reasons
+from constraints import TOLERANCE, excesses, layout_checks, passing, reasons
 from costmodel.arrays import Condition
 from costmodel.candidates import Candidates
 from costmodel.errors import Infeasible

@@ -1,13 +1,12 @@
 """What is to be served, on what, within which limits."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
-from constraints.slo import Slo
+from constraints import Slo
 from costmodel.roles import Phase
-from costmodel.specs.gpu import Gpu
-from costmodel.specs.workload import Workload
+from costmodel.specs import Gpu, Workload
 from costmodel.system import System
 from optimizer.placer import Placer
 
@@ -46,6 +45,3 @@ class Task:
     pins: Mapping[Phase, Pins] = field(default_factory=dict)
     acceptance: tuple[float, ...] = ()
     max_instance_gpus: int | None = None
-
-    def replace(self, **changes: Any) -> Self:
-        return replace(self, **changes)

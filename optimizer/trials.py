@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from constraints.check import excesses
+from constraints import excesses
 from costmodel.layout import BATCH_FIELDS, FIELDS
 from costmodel.roles import Phase
-from optimizer.fleet.fleet import Fleet
+from optimizer.fleet import Fleet
 from optimizer.option import Option, candidates_of
-from optimizer.placement.topology import Topology
+from optimizer.placement import Topology
 from optimizer.placer import Effort
 from optimizer.progress import Progress
 from optimizer.search import Part, Search

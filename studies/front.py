@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from constraints.slo import Slo
+from constraints import Slo
 from costmodel.calibration.uncertainty import interval
 from optimizer.diagnosis import quickest
-from optimizer.fleet.fleet import Fleet
+from optimizer.fleet import Fleet
 from optimizer.max_batch import chunks
 from optimizer.objective import Objective
 from optimizer.option import Option

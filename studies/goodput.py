@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from constraints.slo import Slo
-from optimizer.fleet.fleet import Fleet
+from constraints import Slo
+from optimizer.fleet import Fleet
 from optimizer.objective import Objective
 from optimizer.task import Task
 from studies.pools import describe
-from studies.replay.steady import Steady
-from studies.replay.traffic import Traffic
+from studies.replay import Steady, Traffic
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Literal
 from costmodel.errors import Infeasible
 from costmodel.roles import MODES, Mode
 from optimizer.diagnosis import diagnose
-from optimizer.fleet.fleet import Fleet
+from optimizer.fleet import Fleet
 from optimizer.objective import Objective
 from optimizer.placer import Effort
 from optimizer.progress import Progress

@@ -15,12 +15,7 @@ from costmodel.groups import uses_all_to_all
 from costmodel.layout import FIELDS, SWITCHES, Layout, LayoutField
 from costmodel.limits import MAX_INSTANCE_GPUS, MAX_TOKENS
 from costmodel.roles import ROLES, Phase, Role
-from costmodel.specs.base import Spec
-from costmodel.specs.dtypes import KvDtype, WeightDtype
-from costmodel.specs.engine import Engine
-from costmodel.specs.gpu import Gpu
-from costmodel.specs.model import Model
-from costmodel.specs.workload import DEFAULT_WORKLOAD, Workload
+from costmodel.specs import DEFAULT_WORKLOAD, Engine, Gpu, KvDtype, Model, Spec, WeightDtype, Workload
 from costmodel.system import System
 from optimizer.placer import Effort, Placer, topologies
 from optimizer.space import usually_node_limited

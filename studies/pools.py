@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, create_model
 
-from constraints.slo import Slo
+from constraints import Slo
 from costmodel.candidates import Candidates
 from costmodel.layout import BATCH_FIELDS, FIELDS, Layout, LayoutField
 from costmodel.roles import ROLES, Phase, Role
-from costmodel.specs.base import Spec
-from costmodel.specs.gpu import GIB
-from costmodel.specs.workload import Workload
-from optimizer.fleet.fleet import Fleet
+from costmodel.specs import GIB, Spec, Workload
+from optimizer.fleet import Fleet
 from optimizer.option import Option, candidates_of
 
 Cause = Literal["compute", "memory_bandwidth", "communication", "overhead"]

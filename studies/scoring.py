@@ -4,15 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from constraints import batch_checks, layout_checks
-from constraints.check import reasons
-from constraints.slo import Slo
+from constraints import Slo, batch_checks, layout_checks, reasons
 from costmodel.calibration.profile import Profile
 from costmodel.calibration.uncertainty import interval
-from costmodel.serving import estimate
-from costmodel.serving.estimates import Estimates
-from costmodel.specs.base import Spec
-from costmodel.specs.gpu import GIB
+from costmodel.serving import Estimates, estimate
+from costmodel.specs import GIB, Spec
 from studies.points import Batch, Point, batches
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from costmodel.errors import Infeasible
 from costmodel.limits import MAX_GPUS
 from optimizer.diagnosis import diagnose, smallest_budget
-from optimizer.fleet.counts import fluid_tok_s
+from optimizer.fleet import fluid_tok_s
 from optimizer.objective import Objective
 from optimizer.option import Menu
 from optimizer.placer import Effort

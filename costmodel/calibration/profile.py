@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 from costmodel.calibration.parameters import GROUPS, SPREAD
 from costmodel.errors import unknown
 from costmodel.roles import Phase
-from costmodel.specs.base import Spec
+from costmodel.specs import Spec
 
 
 class Measured(Spec):

@@ -7,8 +7,7 @@ import numpy as np
 from costmodel import kernel_time
 from costmodel.arrays import Values
 from costmodel.kernel_time import TILE_ROWS, Op, Stage
-from costmodel.specs.attention import Attention, Compressed, Gqa, Indexer, Linear, Mla
-from costmodel.specs.dtypes import MathDtype, WeightDtype
+from costmodel.specs import Attention, Compressed, Gqa, Indexer, Linear, MathDtype, Mla, WeightDtype
 from costmodel.system import System
 from costmodel.work import Work
 

@@ -8,7 +8,7 @@ import numpy as np
 from costmodel import routing
 from costmodel.arrays import Values
 from costmodel.kernel_time import Op, Stage
-from costmodel.specs.dtypes import WIRE_BYTES
+from costmodel.specs import WIRE_BYTES
 from costmodel.system import System
 from costmodel.work import Work
 

@@ -3,8 +3,7 @@
 import numpy as np
 
 from costmodel.kernel_time import Op, compute_rate, memory_rate, p_norm
-from costmodel.specs.dtypes import WEIGHT_BYTES, WIRE_BYTES, MathDtype
-from costmodel.specs.kernels import Family
+from costmodel.specs import WEIGHT_BYTES, WIRE_BYTES, Family, MathDtype
 from costmodel.work import Work
 
 

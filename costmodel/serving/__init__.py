@@ -2,9 +2,9 @@
 
 from costmodel.candidates import Candidates
 from costmodel.roles import AGGREGATED, DECODE, PREFILL
-from costmodel.serving.aggregated import estimate_aggregated
+from costmodel.serving.aggregated import estimate_aggregated, prompt_wave
 from costmodel.serving.decode import estimate_decode
-from costmodel.serving.estimates import Estimates
+from costmodel.serving.estimates import CHUNK, Estimates
 from costmodel.serving.prefill import estimate_prefill
 from costmodel.system import System
 

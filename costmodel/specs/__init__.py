@@ -1,1 +1,10 @@
 """Descriptions of models, GPUs, engines and traffic, validated once at the edge."""
+
+from costmodel.specs.attention import Attention, Compressed, Gqa, Indexer, Linear, Mla
+from costmodel.specs.base import Spec
+from costmodel.specs.dtypes import WEIGHT_BYTES, WIRE_BYTES, KvDtype, MathDtype, WeightDtype
+from costmodel.specs.engine import Engine
+from costmodel.specs.gpu import GIB, Gpu
+from costmodel.specs.kernels import Family, Form, Kernels
+from costmodel.specs.model import Model, Precision
+from costmodel.specs.workload import DEFAULT_WORKLOAD, Trace, Workload

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from costmodel.calibration.uncertainty import interval
-from optimizer.fleet.fleet import Fleet
+from optimizer.fleet import Fleet
 from optimizer.task import Task
 from studies.pools import Pool
 

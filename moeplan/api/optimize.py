@@ -6,7 +6,7 @@ from typing import Literal
 
 from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS
-from costmodel.specs.workload import Trace
+from costmodel.specs import Trace
 from moeplan.api import notes
 from moeplan.api.plan import Plan
 from moeplan.documents import tasks
@@ -15,7 +15,7 @@ from moeplan.documents.plan import Gpus, NodeLoss, Sizing
 from moeplan.documents.problem import Problem
 from moeplan.files.traces import read_trace
 from moeplan.version import __version__
-from optimizer.fleet.fleet import Fleet
+from optimizer.fleet import Fleet
 from optimizer.objective import Objective
 from optimizer.placer import Effort
 from optimizer.progress import Progress
@@ -26,7 +26,7 @@ from studies.front import front, point, undominated
 from studies.goodput import Goodput
 from studies.planning import Method, Outcome, best_plan
 from studies.pools import PlannedPool, Pool, describe, pool_names
-from studies.replay.traffic import Traffic
+from studies.replay import Traffic
 from studies.sizing import binding_slos, smallest_plan
 
 

@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS
-from costmodel.specs.dtypes import WEIGHT_BYTES
-from costmodel.specs.model import Model
+from costmodel.specs import WEIGHT_BYTES, Model
 from moeplan.documents.placement import Move, Placement
 from moeplan.files.counts import Loads, as_counts, moe_loads
 from optimizer.placement import Dispatch, Topology, default_effort, imbalance, rebalance, solve

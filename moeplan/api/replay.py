@@ -8,19 +8,17 @@ from typing import Literal
 
 import numpy as np
 
-from constraints.slo import Slo
+from constraints import Slo
 from costmodel.arrays import Floats, one
 from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_GPUS, MAX_REQUESTS
 from costmodel.roles import MODES
-from costmodel.specs.base import Spec
-from costmodel.specs.workload import Trace
+from costmodel.specs import Spec, Trace
 from moeplan.api.plan import Plan
 from moeplan.documents import tasks
 from moeplan.documents.units import milliseconds
 from moeplan.files.traces import read_trace
-from studies.replay.steady import Steady
-from studies.replay.traffic import Traffic, mean_rate
+from studies.replay import Steady, Traffic, mean_rate
 
 DEFAULT_REQUESTS = 100_000
 DEFAULT_LOAD = 0.8  # of the plan's capacity

@@ -19,7 +19,7 @@ def command(what: str, as_json: bool) -> None:
     """
     from costmodel import catalog
 
-    rows = [{"models": _model, "gpus": _gpu, "engines": _engine}[what](name) for name in catalog.names(what)]
+    rows = [_row(what, name) for name in catalog.names(what)]
     if as_json:
         echo_json({"format_version": 1, what: rows})
         return
@@ -28,9 +28,13 @@ def command(what: str, as_json: bool) -> None:
     click.echo(table([[key.replace("_", " ") for key in shown[0]], *cells], left=2))
 
 
-def _model(name: str) -> dict[str, Any]:
+def _row(what: str, name: str) -> dict[str, Any]:
     from costmodel import catalog
 
+    if what == "gpus":
+        return catalog.gpu(name).model_dump(exclude={"link_is_mesh", "nic_latency_us", "sms", "gpus_per_node"})
+    if what == "engines":
+        return catalog.engine(name).model_dump(include={"name", "about", "launcher"})
     model = catalog.model(name)
     return {
         "name": name,
@@ -45,16 +49,3 @@ def _model(name: str) -> dict[str, Any]:
         "hf_ids": model.hf_ids,
         "aliases": model.aliases,
     }
-
-
-def _gpu(name: str) -> dict[str, Any]:
-    from costmodel import catalog
-
-    return catalog.gpu(name).model_dump(exclude={"link_is_mesh", "nic_latency_us", "sms", "gpus_per_node"})
-
-
-def _engine(name: str) -> dict[str, Any]:
-    from costmodel import catalog
-
-    engine = catalog.engine(name)
-    return {"name": name, "about": engine.about, "launcher": engine.launcher}

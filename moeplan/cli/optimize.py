@@ -40,8 +40,5 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
     if config:
         plan._inputs += (Path(config) / "plan.json" if Path(config).is_dir() else Path(config),)
     plan.save(out)
-    click.echo(
-        plan.to_json().rstrip()
-        if as_json
-        else f"{summary(plan)}\n\nWrote the plan, placements and report.html to {out}"
-    )
+    wrote = f"Wrote the plan, placements and report.html to {out}"
+    click.echo(plan.to_json().rstrip() if as_json else f"{summary(plan)}\n\n{wrote}")

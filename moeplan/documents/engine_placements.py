@@ -10,7 +10,7 @@ import numpy as np
 from costmodel.arrays import Ints
 from costmodel.errors import InputError, unknown
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
-from costmodel.specs.model import Model
+from costmodel.specs import Model
 from moeplan.documents.placement import Placement, parse_placement
 from moeplan.documents.versions import json_by_rows
 from moeplan.files.counts import Loads

@@ -6,7 +6,7 @@ from typing import Any
 
 from costmodel import catalog
 from costmodel.errors import InputError, InputWarning, unknown
-from costmodel.specs.gpu import Gpu
+from costmodel.specs import Gpu
 from moeplan.documents.versions import FORMAT_VERSION, check_version
 from moeplan.files.text import fold, fold_keys, named_path, read_toml
 

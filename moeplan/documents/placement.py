@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
-from costmodel.specs.base import Spec
+from costmodel.specs import Spec
 from moeplan.documents.versions import check_version, json_by_rows
 from moeplan.files.output import write_files
 from moeplan.files.text import fold_keys, read_json

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import Field, PrivateAttr
 
 from costmodel.roles import Mode
-from costmodel.specs.base import Spec
-from costmodel.specs.workload import Workload
+from costmodel.specs import Spec, Workload
 from moeplan.documents.placement import Placement, read_placement
 from moeplan.documents.problem import Problem
 from moeplan.documents.versions import json_by_rows

@@ -1,7 +1,7 @@
 """What a user asks of `optimize`. The fields are the options' names."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -12,11 +12,7 @@ from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS, MAX_TOKENS
 from costmodel.roles import AGGREGATED, MODES, PREFILL, ROLES, Phase
-from costmodel.specs.base import Spec
-from costmodel.specs.dtypes import KvDtype, WeightDtype
-from costmodel.specs.gpu import Gpu
-from costmodel.specs.model import Model
-from costmodel.specs.workload import DEFAULT_WORKLOAD
+from costmodel.specs import DEFAULT_WORKLOAD, Gpu, KvDtype, Model, Spec, WeightDtype
 from moeplan.documents.hardware import resolve_gpu
 from moeplan.documents.profile import resolve_profile
 from moeplan.documents.units import milliseconds, parse_pins, pin_texts
@@ -118,52 +114,35 @@ class Problem(Spec):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        budgets = [name for name in BUDGETS if getattr(self, name)]
-        rules = [
-            (
-                len(budgets) != 1,
-                f"give exactly one of --gpus, --nodes and --demand, not {' and '.join(budgets) or 'none'}.",
-            ),
-            (
-                (self.headroom or self.attain) and not self.demand,
-                "--headroom and --attain size a fleet; give --demand.",
-            ),
-            (
-                self.prefill_gpus and not self.prefill_gpu,
-                "--prefill-gpus is the budget of --prefill-gpu; name that GPU.",
-            ),
-            (self.prefill_gpus and self.demand, "--demand finds both budgets; drop --prefill-gpus."),
-            (
-                self.prefill_gpu and not (self.prefill_gpus or self.demand),
-                "--prefill-gpu needs its own budget; give --prefill-gpus.",
-            ),
-            (
-                self.prefill_price and not (self.prefill_gpu and self.price),
-                "--prefill-price needs --prefill-gpu and --price.",
-            ),
-            (
-                self.prefill_gpu and self.price and not self.prefill_price,
-                "--prefill-gpu needs its own price; give --prefill-price.",
-            ),
-            (
-                self.trace and any(getattr(self, name) is not None for name in LENGTHS),
-                "--trace gives the lengths and cache hits; drop --input-len, --output-len and --cache-hit.",
-            ),
-            (
-                self.prefill_loads and self.phases == [AGGREGATED.phase],
-                "aggregated instances take --loads, not --prefill-loads.",
-            ),
-            (self.study and not self.storage, "--study names a study in a storage; give --storage."),
-            (self.storage and self.search != "optuna", "--storage keeps an Optuna study; drop --search exhaustive."),
-            (
-                not self.phases,
-                "--mode, --pin and --prefill-gpu disagree: aggregated instances have no prefill or decode pool.",
-            ),
-        ]
-        for broken, message in rules:
-            if broken:
-                raise ValueError(message)
+        for fault in self._contradictions():
+            raise ValueError(fault)
         return self
+
+    def _contradictions(self) -> Iterator[str]:
+        if len(budgets := [name for name in BUDGETS if getattr(self, name)]) != 1:
+            yield f"give exactly one of --gpus, --nodes and --demand, not {' and '.join(budgets) or 'none'}."
+        if (self.headroom or self.attain) and not self.demand:
+            yield "--headroom and --attain size a fleet; give --demand."
+        if self.prefill_gpus and not self.prefill_gpu:
+            yield "--prefill-gpus is the budget of --prefill-gpu; name that GPU."
+        if self.prefill_gpus and self.demand:
+            yield "--demand finds both budgets; drop --prefill-gpus."
+        if self.prefill_gpu and not (self.prefill_gpus or self.demand):
+            yield "--prefill-gpu needs its own budget; give --prefill-gpus."
+        if self.prefill_price and not (self.prefill_gpu and self.price):
+            yield "--prefill-price needs --prefill-gpu and --price."
+        if self.prefill_gpu and self.price and not self.prefill_price:
+            yield "--prefill-gpu needs its own price; give --prefill-price."
+        if self.trace and any(getattr(self, name) is not None for name in LENGTHS):
+            yield "--trace gives the lengths and cache hits; drop --input-len, --output-len and --cache-hit."
+        if self.prefill_loads and self.phases == [AGGREGATED.phase]:
+            yield "aggregated instances take --loads, not --prefill-loads."
+        if self.study and not self.storage:
+            yield "--study names a study in a storage; give --storage."
+        if self.storage and self.search != "optuna":
+            yield "--storage keeps an Optuna study; drop --search exhaustive."
+        if not self.phases:
+            yield "--mode, --pin and --prefill-gpu disagree: aggregated instances have no prefill or decode pool."
 
     @property
     def tpot_s(self) -> float:

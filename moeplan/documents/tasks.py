@@ -4,11 +4,11 @@ import hashlib
 import warnings
 from pathlib import Path
 
-from constraints.slo import Slo
+from constraints import Slo
 from costmodel import catalog
 from costmodel.errors import InputError, InputWarning
 from costmodel.roles import PREFILL, Phase
-from costmodel.specs.workload import Trace, Workload
+from costmodel.specs import Trace, Workload
 from costmodel.system import System
 from moeplan.documents.problem import Problem
 from moeplan.documents.units import parse_pins

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
+from costmodel.roles import PREFILL
 from moeplan.documents.plan import PlanDocument
 from studies.pools import Pool
 
 
 def headline(plan: PlanDocument) -> str:
     p = plan.problem
-    gpus = f"{plan.gpus.budget:,} x {p.gpu_spec().name}"
-    if p.prefill_gpu:
-        own = p.prefill_gpus or sum(pool.instances * pool.gpus for pool in plan.pools if pool.role.sends_cache)
-        gpus = (
-            f"{plan.gpus.budget - own:,} x {p.gpu_spec().name} and {own:,} x {p.gpu_spec('prefill').name} for prefill"
-        )
+    own = p.prefill_gpus or sum(pool.instances * pool.gpus for pool in plan.pools if pool.role.sends_cache)
+    prefill = f" and {own:,} x {p.gpu_spec(PREFILL.phase).name} for prefill" if p.prefill_gpu else ""
+    gpus = f"{plan.gpus.budget - own * bool(prefill):,} x {p.gpu_spec().name}{prefill}"
     limits = f"at least {1 / p.tpot_s:.4g} tok/s per user" + (f", TTFT at most {p.ttft_s:g} s" if p.ttft else "")
     return f"{p.model_spec().name} on {gpus} with {p.engine}, {limits}"
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_EXPERTS, MAX_FILE_BYTES, MAX_LAYERS
-from costmodel.specs.model import Model
+from costmodel.specs import Model
 
 MAX_COUNTS = MAX_FILE_BYTES // 8
 _MAX_COUNT = 1e30  # sums of these stay finite

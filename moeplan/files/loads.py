@@ -11,12 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from costmodel.errors import InputError
-from costmodel.specs.model import Model
+from costmodel.specs import Model
 from moeplan.files.counts import Loads, as_counts, check_shape, check_size, moe_loads
 from moeplan.files.text import fold_keys, read_bytes, read_json, read_text
 from moeplan.files.torch_file import read_torch
-
-__all__ = ["Loads", "read_loads"]
 
 
 def read_loads(paths: Sequence[Path], model: Model | None) -> Loads:

@@ -8,8 +8,8 @@ from typing import Any
 
 from costmodel import catalog
 from costmodel.errors import InputError, unknown
+from costmodel.specs import Model
 from costmodel.specs.hf.config import model_from_config
-from costmodel.specs.model import Model
 from moeplan.files.text import fold_keys, named_path, read_json
 
 CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"

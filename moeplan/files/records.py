@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pydantic import ConfigDict
 
-from costmodel.specs.base import Spec
+from costmodel.specs import Spec
 from moeplan.files.text import fold_keys, read_json_lines
 
 

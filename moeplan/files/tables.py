@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -102,13 +102,9 @@ def _columns(rows: Iterator[Row], positions: Mapping[str, int], path: Path) -> p
     return pl.concat(frames, rechunk=True).with_columns(pl.col(pl.String).replace("", None))
 
 
-def csv_text(table: pl.DataFrame | Iterable[Mapping[str, Any]]) -> str:
-    """CSV of a frame, or of rows by column name. Text that a spreadsheet would run gets a leading apostrophe."""
-    if hasattr(table, "iter_rows") and hasattr(table, "columns"):  # recognizes a frame without importing polars
-        names, rows = list(table.columns), list(table.iter_rows(named=True))
-    else:
-        rows = list(table)
-        names = list(dict.fromkeys(name for row in rows for name in row))
+def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Text that a spreadsheet would run gets a leading apostrophe."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(map(_escape_formula, names))

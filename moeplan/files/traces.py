@@ -10,7 +10,7 @@ from pydantic import Field
 
 from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_REQUESTS, MAX_TOKENS
-from costmodel.specs.workload import Trace
+from costmodel.specs import Trace
 from moeplan.files.records import Record, read_records
 from moeplan.files.tables import read_table
 from moeplan.files.text import fold, read_text

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from costmodel.errors import InputError
-from costmodel.specs.model import Model
+from costmodel.specs import Model
 from costmodel.system import System
 from moeplan.documents import tasks
 from moeplan.documents.placement import Placement

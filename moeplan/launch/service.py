@@ -8,7 +8,7 @@ from typing import NamedTuple
 from costmodel.arrays import one
 from costmodel.memory import memory
 from costmodel.roles import Role
-from costmodel.specs.workload import Workload
+from costmodel.specs import Workload
 from costmodel.system import System
 from moeplan.documents.placement import Placement
 from moeplan.launch.process import Port

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from costmodel.layout import LABELS
 from moeplan.documents import wording
 from moeplan.documents.plan import PlanDocument
 from moeplan.report import instance
@@ -23,7 +24,7 @@ def plan_report(plan: PlanDocument) -> str:
     phases = [[pair for pair in largest_first if pair[0].role is role] for role in roles]
     widest = max([0.1, *(abs(other.tok_s / plan.tok_s - 1) for other in (*why.choices, *why.upgrades) if other.tok_s)])
     values = {"plan": plan, "front": front_figure(plan), "phases": phases, "widest_change": widest}
-    return render("plan.html", **values, **HELPERS, limits=LIMITS, sizes_text=_sizes_text)
+    return render("plan.html", **values, **HELPERS, labels=LABELS, limits=LIMITS, sizes_text=_sizes_text)
 
 
 def _sizes_text(fleet: Sequence[Instances]) -> str:

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from costmodel.specs.gpu import Gpu
+from costmodel.specs import Gpu
 
 if TYPE_CHECKING:
     from ortools.sat.python.cp_model import CpModel, IntVar

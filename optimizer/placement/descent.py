@@ -19,7 +19,7 @@ _ROUNDING = 0.005  # what nearest dispatch may lose on a count that does not div
 
 
 def descend(layer: Layer, slots: Ints, steps: int, sharpness: float) -> float:
-    """Offer the layer what so many steps from `slots` reach, and return the seconds of work.
+    """Take up to so many steps from `slots`, offer the result to the layer, and return the seconds of work.
 
     A step must lower a soft maximum of the GPU loads; `sharpness` says how little it heeds all but the busiest.
     """

@@ -42,15 +42,15 @@ def shares(slots: Ints, topology: Topology) -> Floats:
     """The part of its expert's tokens that each slot gets: [layer, slot].
 
     Under nearest dispatch every GPU sends equally much, all of it to one replica: the first on that GPU, else the
-    first on its node unless the node holds them all, else one dealt out evenly.
+    first on its node unless the node holds them all, else one chosen in turn.
     """
     count = replicas(slots)
     if topology.dispatch == "even" or topology.redundant == 0:
         return 1 / count
     node, local = Siblings(slots, topology.nodes), Siblings(slots, topology.gpus).first.astype(np.int64)
     senders = local + node.first * (node.total() < count) * (topology.gpus_per_node - node.total(local))
-    dealt = topology.gpus - Siblings(slots, 1).total(senders)
-    return (senders + dealt / count) / topology.gpus
+    remote = topology.gpus - Siblings(slots, 1).total(senders)
+    return (senders + remote / count) / topology.gpus
 
 
 def slot_loads(loads: Floats, slots: Ints, topology: Topology) -> Floats:

@@ -26,7 +26,7 @@ def apportion(load: Floats, redundant: int, most: int) -> Ints:
 def dividing(load: Floats, counts: Ints, gpus: int) -> Ints:
     """Nearby counts that divide the number of GPUs, in the layers that can afford them: [layer, expert].
 
-    Nearest dispatch deals whole senders to replicas, so only such counts share without a remainder.
+    Nearest dispatch assigns whole senders to replicas, so only such counts share without a remainder.
     """
     if gpus % 2:
         return counts
@@ -47,8 +47,8 @@ def heaviest_replica(descending: Floats, redundant: int) -> Floats:
     return -np.partition(descending[..., rank] / -divisor, redundant, axis=-1)[..., redundant]
 
 
-def claims(experts: int, seats: int, most: int) -> tuple[Ints, Ints]:
-    """The (rank, divisor) pairs that can be among the `seats` largest quotients: those with few ahead of them."""
-    each = np.minimum(seats // np.arange(1, experts + 1), most)
+def claims(experts: int, extra: int, most: int) -> tuple[Ints, Ints]:
+    """The (rank, divisor) pairs that can be among the `extra` largest quotients: those with few ahead of them."""
+    each = np.minimum(extra // np.arange(1, experts + 1), most)
     rank = np.repeat(np.arange(experts), each)
     return rank, 1 + np.arange(len(rank)) - np.repeat(np.cumsum(each) - each, each)

@@ -15,7 +15,6 @@ from optimizer.placement.topology import Topology
 from optimizer.placement.windows import merged, normalised
 from optimizer.progress import Progress
 
-PLAN_EFFORT = 0.15  # the time limit with which `optimize` places a pool
 _QUICK_SWAPS = 6  # rounds
 _BLOCK = 64  # layers searched together, which keeps time and memory in proportion to the layers
 _GROUPS_SHARE = 0.3  # of the effort, at most

@@ -30,7 +30,7 @@ def swap(
     """The placement after so many rounds of trades: [layer, slot]. Annealing also takes small losses at first."""
     if not rounds or topology.gpus in (1, slots.shape[1]):
         return slots
-    market = _Market(loads, slots, topology, rng)
+    market = _SwapSearch(loads, slots, topology, rng)
     for turn in range(rounds):
         if len(loads) > 1:
             heat = anneal * _HEAT * max(0, 1 - 1.25 * turn / rounds)
@@ -42,7 +42,7 @@ def swap(
     return market.expert.T.reshape(slots.shape)
 
 
-class _Market:
+class _SwapSearch:
     """The replicas on every GPU. The last axis runs over the GPUs of all layers, which keeps numpy's loops long."""
 
     def __init__(self, loads: Floats, slots: Ints, topology: Topology, rng: np.random.Generator) -> None:

@@ -11,7 +11,7 @@ from costmodel.arrays import Flags, Floats, Ints
 from costmodel.calibration.profile import Measured, Profile, Widths
 from costmodel.calibration.uncertainty import Novelty, half_width, novelty, regime
 from costmodel.errors import InputError
-from costmodel.specs.base import Spec
+from costmodel.specs import Spec
 from studies.calibration.fit import Data
 from studies.calibration.training import train
 from studies.points import Point

@@ -13,8 +13,8 @@ import numpy as np
 from costmodel.arrays import Flags, Floats, Ints
 from costmodel.layout import FIELDS
 from costmodel.roles import Phase
-from costmodel.specs.base import Spec
-from optimizer.fleet.fleet import Fleet
+from costmodel.specs import Spec
+from optimizer.fleet import Fleet
 from optimizer.option import Option
 from optimizer.search import Part, Search, mode_of
 from optimizer.space import Space

@@ -4,9 +4,8 @@ from collections import defaultdict
 
 from costmodel.arrays import one
 from costmodel.kernel_time import Op
-from costmodel.serving.estimates import Estimates
-from costmodel.specs.base import Spec
-from costmodel.specs.gpu import GIB
+from costmodel.serving import Estimates
+from costmodel.specs import GIB, Spec
 from studies.pools import Cause
 
 

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from costmodel.serving import estimate
-from costmodel.serving.aggregated import prompt_wave
-from costmodel.specs.base import Spec
-from optimizer.fleet.fleet import Fleet
+from costmodel.serving import estimate, prompt_wave
+from costmodel.specs import Spec
+from optimizer.fleet import Fleet
 from optimizer.option import Option
 from optimizer.placement import Packing, gpu_loads
 from optimizer.placer import Effort
@@ -44,24 +43,16 @@ class Explanation(Spec):
 
 
 def explain(search: Search, fleet: Fleet, pools: Sequence[Pool]) -> Explanation:
-    exact = [_pool(option, pool) for option, pool in zip(fleet.options, pools, strict=True)]
-    return Explanation(
-        pools=[_rounded(pool.model_dump()) for pool in exact],
-        choices=other_choices(search, fleet),
-        upgrades=upgrades(search, fleet),
-    )
+    each = [_rounded(_pool(option, pool).model_dump()) for option, pool in zip(fleet.options, pools, strict=True)]
+    return Explanation(pools=each, choices=other_choices(search, fleet), upgrades=upgrades(search, fleet))
 
 
 def _pool(option: Option, pool: Pool) -> PoolExplanation:
     system = option.space.system
     e = estimate(system, pool.candidate(option.space.task.workload))
     passes = [e.step, prompt_wave(system, e.step.work.c).each] if pool.role.prefills and pool.role.decodes else [e.step]
-    return PoolExplanation(
-        breakdown=breakdown(e),
-        timelines=[timeline(one) for one in passes],
-        balance=_balance(option),
-        regimes=regime_map(e.step.work),
-    )
+    timelines, regimes = list(map(timeline, passes)), regime_map(e.step.work)
+    return PoolExplanation(breakdown=breakdown(e), timelines=timelines, balance=_balance(option), regimes=regimes)
 
 
 def _balance(option: Option) -> Balance:

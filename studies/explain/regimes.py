@@ -7,7 +7,7 @@ import numpy as np
 from costmodel.arrays import Floats, one
 from costmodel.groups import gpu_groups
 from costmodel.schedule import Pass
-from costmodel.specs.base import Spec
+from costmodel.specs import Spec
 from costmodel.work import Work
 from optimizer.space import MAX_GPUS_PER_EXPERT
 

@@ -7,7 +7,7 @@ from typing import Literal
 from costmodel.arrays import one
 from costmodel.kernel_time import Stage
 from costmodel.schedule import Pass, slot_s
-from costmodel.specs.base import Spec
+from costmodel.specs import Spec
 
 Lane = Literal["compute", "all-to-all", "all-reduce"]
 

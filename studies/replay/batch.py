@@ -8,7 +8,7 @@ import numpy as np
 
 from costmodel.arrays import Ints
 from costmodel.memory import CACHE_SLACK
-from costmodel.specs.workload import Trace
+from costmodel.specs import Trace
 from studies.replay.server import Server
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from costmodel.arrays import Flags
 from costmodel.roles import ROLES, Phase
-from costmodel.specs.workload import Trace, Workload
+from costmodel.specs import Trace, Workload
 from costmodel.system import System
 from studies.pools import Pool
 from studies.replay.batch import Batch

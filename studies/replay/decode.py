@@ -5,7 +5,7 @@ from bisect import bisect_right
 import numpy as np
 
 from costmodel.arrays import Floats
-from costmodel.specs.workload import Trace
+from costmodel.specs import Trace
 from studies.replay.batch import Batch
 from studies.replay.server import Server
 

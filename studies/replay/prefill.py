@@ -5,7 +5,7 @@ import heapq
 import numpy as np
 
 from costmodel.arrays import Floats
-from costmodel.specs.workload import Trace
+from costmodel.specs import Trace
 from studies.replay.server import Server
 
 

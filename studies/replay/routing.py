@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from costmodel.arrays import Ints
-from costmodel.specs.workload import Trace
+from costmodel.specs import Trace
 from studies.replay.server import Server
 
 

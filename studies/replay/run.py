@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from constraints.slo import Slo
+from constraints import Slo
 from costmodel.arrays import Flags, Floats, Ints, Values
 
 EDGE_SAMPLES = 64

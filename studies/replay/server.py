@@ -8,9 +8,8 @@ import numpy as np
 from costmodel.arrays import Flags, Floats, Ints, Values, one
 from costmodel.memory import request_cache_bytes
 from costmodel.operators.kv_transfer import kv_transfer_s
-from costmodel.serving import estimate
-from costmodel.serving.aggregated import prompt_wave
-from costmodel.specs.workload import Trace, Workload
+from costmodel.serving import estimate, prompt_wave
+from costmodel.specs import Trace, Workload
 from costmodel.system import System
 from studies.pools import Pool
 from studies.replay.tables import DecodeTimes, PrefillTimes

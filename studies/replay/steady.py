@@ -8,9 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from constraints.slo import Slo
+from constraints import Slo
 from costmodel.roles import Phase
-from costmodel.specs.workload import Workload
+from costmodel.specs import Workload
 from costmodel.system import System
 from studies.pools import Pool
 from studies.replay.cluster import Cluster

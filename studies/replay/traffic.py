@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from costmodel.arrays import Ints
-from costmodel.specs.workload import Trace, Workload
+from costmodel.specs import Trace, Workload
 
 
 def subset(trace: Trace, index: Ints) -> Trace:
@@ -26,14 +26,11 @@ class Traffic:
     seed: int = 0
 
     @classmethod
-    def fixed(cls, workload: Workload, seed: int = 0) -> Self:
+    def of(cls, trace: Trace | None, workload: Workload, seed: int = 0) -> Self:
+        """Of the trace, or else of the workload's mean request."""
         prompt, output = round(workload.input_len), round(workload.output_len)
         cached = min(round(prompt * workload.cache_hit), prompt - 1)
-        return cls(Trace(np.zeros(1), np.array([prompt]), np.array([output]), np.array([cached])), seed)
-
-    @classmethod
-    def of(cls, trace: Trace | None, workload: Workload, seed: int) -> Self:
-        return cls(trace, seed) if trace else cls.fixed(workload, seed)
+        return cls(trace or Trace(np.zeros(1), np.array([prompt]), np.array([output]), np.array([cached])), seed)
 
     def recorded(self, count: int) -> Trace:
         """The first `count` requests at their own times; the sample starts again when it ends."""

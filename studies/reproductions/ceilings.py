@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from constraints.slo import Slo
+from constraints import Slo
 from costmodel import bounds
 from costmodel.candidates import Candidates
 from costmodel.memory import memory
 from costmodel.serving import estimate
-from costmodel.specs.dtypes import MathDtype
+from costmodel.specs import MathDtype
 from optimizer.max_batch import Batcher
 from studies.reproductions.figures import Analysis, Figure, Section, figure
 from studies.reproductions.instances import v3

@@ -4,16 +4,15 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from constraints.slo import Slo
+from constraints import Slo
 from costmodel import bounds
 from costmodel.arrays import Values
 from costmodel.kernel_time import Stage
 from costmodel.roles import Phase
 from costmodel.schedule import DECODE_OVERLAP, Pass, slot_s
-from costmodel.serving.estimates import Estimates
-from costmodel.specs.dtypes import MathDtype
-from costmodel.specs.workload import DEFAULT_WORKLOAD
-from optimizer.fleet.counts import best_counts, fluid_tok_s
+from costmodel.serving import Estimates
+from costmodel.specs import DEFAULT_WORKLOAD, MathDtype
+from optimizer.fleet import best_counts, fluid_tok_s
 from optimizer.option import UNITS_PER_TOK_S, Option
 from optimizer.placer import Effort, Placer
 from optimizer.space import Space

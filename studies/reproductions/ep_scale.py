@@ -7,7 +7,7 @@ from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.roles import Phase
 from costmodel.schedule import Pass
-from costmodel.specs.dtypes import MathDtype, WeightDtype
+from costmodel.specs import MathDtype, WeightDtype
 from costmodel.system import System
 from costmodel.work import Work
 from optimizer.placement import Topology, gpu_loads

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import computed_field
 
 from costmodel.arrays import Values, one
-from costmodel.specs.base import Spec
+from costmodel.specs import Spec
 
 Basis = Literal["exact", "accounted", "predicted", "calibrated"]
 

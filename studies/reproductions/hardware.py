@@ -8,8 +8,7 @@ from costmodel import bounds
 from costmodel.arrays import Values
 from costmodel.kernel_time import Stage
 from costmodel.schedule import DECODE_OVERLAP, slot_s
-from costmodel.specs.attention import Gqa
-from costmodel.specs.model import Model
+from costmodel.specs import Gqa, Model
 from studies.reproductions.figures import Analysis, Section, figure
 from studies.reproductions.instances import predict, v3
 

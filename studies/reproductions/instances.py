@@ -5,8 +5,7 @@ from typing import Any
 
 from costmodel import catalog
 from costmodel.roles import Phase
-from costmodel.serving import estimate
-from costmodel.serving.estimates import Estimates
+from costmodel.serving import Estimates, estimate
 from costmodel.system import System
 from studies.points import Point, batches
 

@@ -187,7 +187,7 @@ def test_the_screen_and_the_files(cli):
     screen = cli("optimize", "--slo", "20 tok/s", "--gpus", 16, *SMALL).stdout
     assert len(screen.splitlines()) <= 45
     assert all(
-        words in screen for words in ("80% interval", "Load limited by", "synthetic", "<- plan", "moeplan replay")
+        words in screen for words in ("80% interval", "Batch limited by", "synthetic", "<- plan", "moeplan replay")
     )
     assert {"plan.json", "front.csv", "report.html"} < {path.name for path in Path("moeplan-out").iterdir()}
 

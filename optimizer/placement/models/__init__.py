@@ -7,5 +7,3 @@ imports OR-Tools.
 from optimizer.placement.models.counts import heaviest_replicas, paired_counts
 from optimizer.placement.models.repack import repack
 from optimizer.placement.models.whole import whole_layer
-
-__all__ = ["heaviest_replicas", "paired_counts", "repack", "whole_layer"]

@@ -15,7 +15,7 @@ _REPACKED_GPUS, _REPACKED_SLOTS = 4, 4
 
 
 def repack(layer: Layer, seconds: float) -> float:
-    """Deal some replicas of the busiest GPU and a few others out again among them, keeping every share as it is."""
+    """Redistribute some replicas among the busiest GPU and a few others, keeping every share as it is."""
     slots, rng = layer.slots, layer.rng
     per_gpu = len(slots) // layer.topology.gpus
     size = layer.sizes(slots)  # [window, slot]

@@ -2,7 +2,6 @@ import csv
 import io
 from pathlib import Path
 
-import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -156,6 +155,6 @@ def test_names_stay_text_in_a_spreadsheet(name, delimiter):
     assert not any(cell.startswith(tuple("=+-@")) for cell in cells)
 
 
-def test_frames_and_rows_are_written_alike():
+def test_cells_are_quoted_and_blanks_stay_blank():
     rows = [{"name": "a,b", "x": -1.5}, {"name": "h800", "x": None}]
-    assert csv_text(rows) == csv_text(pl.DataFrame(rows)) == 'name,x\n"a,b",-1.5\nh800,\n'
+    assert csv_text(rows) == 'name,x\n"a,b",-1.5\nh800,\n'

@@ -25,7 +25,7 @@ def test_one_prompt_at_a_time_waits_as_in_md1(cluster, pool, load):
     fleet = cluster(prefill, pool("decode"), workload=workload)
     alone = estimate(fleet.stages[0].instances[0].system, prefill.candidate(workload))
     service_s = 1000 / alone.tok_s_per_gpu.item()
-    wait_s = fleet.run(Traffic.fixed(workload).at(load / service_s, 100_000), 0).ttft_s - alone.ttft_s
+    wait_s = fleet.run(Traffic.of(None, workload).at(load / service_s, 100_000), 0).ttft_s - alone.ttft_s
     assert wait_s.mean() == pytest.approx(load * service_s / (2 * (1 - load)), rel=0.06)
     assert np.mean(wait_s < 1e-6) == pytest.approx(1 - load, abs=0.01)
 
@@ -89,7 +89,7 @@ def test_prompts_stall_an_aggregated_batch(cluster, pool):
     assert stalled.rest_s[0] - alone.rest_s[0] == pytest.approx(interruption * stalled.ttft_s[1], rel=0.1)
 
 
-def test_the_router_deals_by_capacity_and_passes_over_what_is_too_small(cluster, pool):
+def test_the_router_shares_by_capacity_and_passes_over_what_is_too_small(cluster, pool):
     small, large = cluster(pool("decode"), pool("decode", gpus=4)).stages[0].instances
     prompt = int(1.01 * small.rank_cache_bytes / small.cache_bytes(1).item())
     dealt = dict(route([small, large], trace((0, prompt, 9, 0), *[(0, 1000, 9, 0)] * 5000)))

@@ -8,7 +8,7 @@ from costmodel.specs.workload import Trace, Workload
 from studies.replay.steady import Steady
 from studies.replay.traffic import Traffic, mean_rate
 
-TRAFFIC = Traffic.fixed(Workload.fixed(1000, 100))
+TRAFFIC = Traffic.of(None, Workload.fixed(1000, 100))
 FLEETS = {
     "prefill binds": [("prefill", 1, 2), ("decode", 20, 2)],
     "decode binds, in two sizes": [("prefill", 20, 2), ("decode", 2, 1), ("decode", 1, 4)],
