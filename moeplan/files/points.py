@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from costmodel.errors import InputWarning
+from costmodel.layout import BATCH_FIELDS, FIELDS, SWITCHES
 from moeplan.files.tables import read_table
 from moeplan.files.text import BLANKS
 
@@ -16,19 +17,10 @@ if TYPE_CHECKING:
 
 _FREE_TEXT = ("id", "model", "gpu", "source", "notes")
 _KEYWORDS = ("group", "engine", "phase", "expert_dtype", "kv_dtype", "combine_dtype")
-_COUNTS = (
-    "gpus",
-    "ep",
-    "attention_tp",
-    "redundant_experts",
-    "microbatches",
-    "draft_tokens",
-    "comm_sms",
-    "shared_expert_gpus",
-)
-_MEANS = ("accept_length", "batch_per_gpu", "tokens_per_gpu", "input_len", "output_len", "context")
+_COUNTS = (*(name for name, declared in FIELDS.items() if declared.type is int), "shared_expert_gpus")
+_MEANS = ("accept_length", *BATCH_FIELDS, "input_len", "output_len", "context")
 _MEASURED = ("tok_s_per_gpu", "tpot_ms", "ttft_ms")
-_FLAGS = ("balanced", "node_limited")
+_FLAGS = ("balanced", *SWITCHES)
 
 TEXT_COLUMNS = (*_FREE_TEXT, *_KEYWORDS)
 NUMERIC_COLUMNS = (*_COUNTS, *_MEANS, *_FLAGS, *_MEASURED)
