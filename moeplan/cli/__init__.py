@@ -1,5 +1,7 @@
 """The command line. It only parses and prints; each command imports its work when it runs, so --help is quick."""
 
+import atexit
+import gc
 import importlib
 import warnings
 from typing import Any
@@ -57,3 +59,5 @@ def main() -> None:
     Example:
       moeplan optimize --slo 20tps --gpus 226
     """
+    gc.set_threshold(100_000)  # imports make many lasting objects, and scanning them again and again takes time
+    atexit.register(gc.freeze)  # likewise at the exit

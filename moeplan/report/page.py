@@ -15,11 +15,12 @@ FOLDER = Path(__file__).with_name("templates")
 TEMPLATES = Environment(
     loader=FileSystemLoader(FOLDER), autoescape=True, undefined=StrictUndefined, trim_blocks=True, optimized=False
 )
+TEMPLATES.keep_trailing_newline = True
 TEMPLATES.filters.update(fmt=format, json=partial(json.dumps, separators=(",", ":"), allow_nan=False))
 
 
 def render(template: str | Template, **values: Any) -> str:
-    return TEMPLATES.get_template(template).render(values, version=__version__, assets=_assets()) + "\n"
+    return TEMPLATES.get_template(template).render(values, version=__version__, assets=_assets())
 
 
 def _assets() -> dict[str, str]:
