@@ -196,19 +196,22 @@ def test_too_few_gpus_names_the_shortfall_and_the_budget_that_works(cli):
     message = cli("optimize", "--slo", "20tps", "--gpus", 8, status=1).stderr
     assert re.search(r"memory: needs .* [\d.]+ GiB short", message)
     assert not Path("moeplan-out").exists()
-    cli("optimize", "--slo", "20tps", "--gpus", re.search(r"works is (\d+) GPUs", message)[1])
+    smallest = int(re.search(r"works is (\d+) GPUs", message)[1])
+    cli("optimize", "--slo", "20tps", "--gpus", smallest)
+    cli("optimize", "--slo", "20tps", "--gpus", smallest - 1, status=1)
 
 
 @pytest.mark.parametrize(
-    ("limits", "pattern", "again"),
+    ("limits", "pattern", "again", "stricter"),
     [
-        (("--slo", "9000tps"), r"fastest reachable is ([\d.]+) tok/s", ("--slo", "{}tps")),
-        (("--slo", "5tps", "--ttft", "1ms"), r"reachable TTFT is (\d+) ms", ("--slo", "5tps", "--ttft", "{}ms")),
+        (("--slo", "9000tps"), r"fastest reachable is ([\d.]+) tok/s", ("--slo", "{}tps"), 1.1),
+        (("--slo", "5tps", "--ttft", "1ms"), r"reachable TTFT is (\d+) ms", ("--slo", "5tps", "--ttft", "{}ms"), 0.9),
     ],
 )
-def test_an_unreachable_slo_names_a_reachable_one(cli, limits, pattern, again):
+def test_an_unreachable_slo_names_the_best_reachable_one(cli, limits, pattern, again, stricter):
     reachable = re.search(pattern, cli("optimize", *limits, "--gpus", 16, *SMALL, status=1).stderr)[1]
     cli("optimize", *(word.format(reachable) for word in again), "--gpus", 16, *SMALL)
+    cli("optimize", *(word.format(stricter * float(reachable)) for word in again), "--gpus", 16, *SMALL, status=1)
 
 
 def test_a_pin_that_the_engine_refuses_says_why(cli):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from costmodel import catalog
-from costmodel.serving import estimate
+from costmodel.serving import estimate, prompt_wave
 from moeplan import Problem, optimize
 from moeplan.documents import tasks
 from optimizer.objective import Objective
@@ -80,6 +80,7 @@ def test_a_lane_does_one_thing_at_a_time_and_overlap_is_between_microbatches(cas
     for timeline in (timeline for why in case[-1].pools for timeline in why.timelines):
         slack = timeline.layer_us * 1e-3
         assert max(s.start_us + s.length_us for s in timeline.spans) <= timeline.layer_us + slack
+        assert all((s.lane == "all-to-all") == (s.stage in ("dispatch", "combine")) for s in timeline.spans)
         for lane in {s.lane for s in timeline.spans}:
             spans = [s for s in timeline.spans if s.lane == lane]
             assert all(a.start_us + a.length_us <= b.start_us + slack for a, b in pairwise(spans))
@@ -95,7 +96,9 @@ def test_an_aggregated_pool_shows_the_prefill_layer_behind_its_first_token():
     task, _, pools, explanation = explained("aggregated")
     decode, prefill = explanation.pools[0].timelines
     assert (decode.prefill, prefill.prefill) == (False, True)
-    assert 0 < prefill.layer_us * task.systems["aggregated"].model.moe_layers / 1e3 < pools[0].ttft_ms
+    system = task.systems["aggregated"]
+    pass_ms = pools[0].ttft_ms / prompt_wave(system, pools[0].candidate(task.workload)).passes.item()
+    assert pass_ms / 2 < prefill.layer_us * system.model.moe_layers / 1e3 < pass_ms
 
 
 def test_the_busiest_gpu_is_the_placements_imbalance(case):
@@ -106,6 +109,11 @@ def test_the_busiest_gpu_is_the_placements_imbalance(case):
         assert [np.mean(before), np.mean(after)] == pytest.approx([1, 1], abs=1e-3)
         assert after[0] == pytest.approx(pool.packing, abs=0.006)
         assert after[0] <= before[0]
+
+
+def test_the_checkpoint_order_is_less_even_than_the_placement():
+    prefill, *_, decode = explained("overlapped")[-1].pools
+    assert all(why.balance.before[0] > 1.2 * why.balance.after[0] for why in (prefill, decode))
 
 
 def test_the_map_holds_the_pool_and_agrees_with_its_timeline(case):
@@ -132,6 +140,12 @@ def test_no_other_choice_beats_the_best_plan_and_no_upgrade_loses(case):
     assert all(upgrade.tok_s >= fleet.tok_s * 0.999 for upgrade in explanation.upgrades)
 
 
+@pytest.mark.parametrize("name", UPGRADES)
+def test_each_upgrade_gains_on_some_problem(name):
+    cases = map(explained, PROBLEMS)
+    assert any(u.name == name and u.tok_s > 1.01 * fleet.tok_s for _, fleet, _, why in cases for u in why.upgrades)
+
+
 def test_a_choice_costs_what_pinning_it_costs():
     options = PROBLEMS["disaggregated"]
     choices = {choice.name: choice.tok_s for choice in explained("disaggregated")[-1].choices}
@@ -145,7 +159,8 @@ def test_a_choice_costs_what_pinning_it_costs():
     assert len(asked) == 2
     for name in asked:
         _, search, budget = solved(options | {"pin": [pins[name]]})
-        assert choices[name] == pytest.approx(search.best_fleet(budget).tok_s, rel=0.02)
+        bound = search.best_fleet(budget).tok_s  # before any placement is made
+        assert 0.999 * search.best_placed_fleet(budget, Effort.FINAL).tok_s <= choices[name] <= 1.001 * bound
 
 
 def test_the_next_ep_sizes_leave_the_plans_own():

@@ -52,6 +52,17 @@ def test_a_default_run_says_what_it_assumed_and_writes_its_figures(replay, plans
     assert all(0 < r[name]["p50"] <= r[name]["p90"] <= r[name]["p99"] for name in ("ttft_ms", "tpot_ms"))
 
 
+def test_the_percentiles_are_the_times_of_the_requests_at_those_ranks(replay):
+    def ttft_ms(*ranks):
+        """Each request has the fleet to itself, and a longer prompt than the one before."""
+        path = write_trace(*((60_000 * rank, 200 * (rank + 1), 10) for rank in ranks))
+        return json.loads(replay("--trace", path, "--no-search", "--json").stdout)["ttft_ms"]
+
+    found = ttft_ms(*range(101))
+    for rank in (50, 90, 99):
+        assert found[f"p{rank}"] == pytest.approx(ttft_ms(rank)["mean"], rel=0.02)
+
+
 def test_the_seed_decides_the_run_and_the_slos_only_judge_it(replay):
     def run(*args):
         return json.loads(replay("--requests", 500, "--rate", 20, "--no-search", "--json", *args).stdout)
