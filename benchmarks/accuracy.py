@@ -1,61 +1,117 @@
-"""Error on measurements that the fit did not see: python benchmarks/accuracy.py FOLDER_OF_SERVING_CSVS"""
+"""Error on measurements that the fit did not see: python benchmarks/accuracy.py DATA"""
 
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import click
 import numpy as np
+from public_rows import public_rows
 
 from costmodel import catalog
-from costmodel.arrays import Floats
-from moeplan.api.measurements import read_measurements
+from costmodel.arrays import Flags, Ints
+from costmodel.calibration.profile import Profile
 from moeplan.cli.common import table
+from moeplan.cli.validate import accuracy_table
 from studies.calibration import validation
-from studies.calibration.fit import Data
+from studies.calibration.data import Data
 from studies.calibration.profiles import calibrate
+from studies.calibration.training import Trainer, timed_parameters
+from studies.calibration.validation import FLEET_GROUPS, Accuracy, Predictions
+
+Fitted = list[tuple[Flags, Profile]]
+DRAWS = 5  # of three rows, for each origin
 
 
-def show(title: str, result: validation.Predictions, half_widths: Floats) -> None:
-    rows = [
-        [g.group, g.rows, f"{g.median_error:.1%}", f"{g.mean_error:.1%}", f"{g.coverage:.0%}"]
-        for g in result.accuracy(half_widths)
-    ]
-    click.echo(table([[title, "Rows", "Median", "Mean", "In interval"], *rows]) + "\n")
+def refits(trainer: Trainer, fold_of: Ints) -> Fitted:
+    refit = partial(validation.refit, trainer, catalog.profile().widths)
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        return list(pool.map(refit, [fold_of == fold for fold in np.unique(fold_of)]))
 
 
-def three_rows(data: Data) -> None:
-    """For each left-out layout of six rows or more: calibrate on three at random, and predict the others."""
-    rng, errors = np.random.default_rng(0), defaultdict(list)
-    for rows, profile in validation.refits(data, validation.folds(data, "layout")):
-        layouts = defaultdict(list)
-        for row in np.flatnonzero(rows):
-            layouts[data.points[row].layout].append(data.points[row])
-        for points in (points for points in layouts.values() if len(points) >= 6):
-            shuffled = [points[i] for i in rng.permutation(len(points))]
-            others = Data(shuffled[3:])
-            for name, own in (("before", profile), ("after", calibrate(Data(shuffled[:3]), profile))):
-                errors[name].append(np.abs(others.predict(own.coefficients) / others.measured - 1))
-    before, after = (np.median(np.concatenate(errors[name])) for name in ("before", "after"))
-    better = sum(np.median(a) < np.median(b) for a, b in zip(errors["after"], errors["before"], strict=True))
-    click.echo(f"Three rows: median error {before:.1%} to {after:.1%}; better in {better} of {len(errors['after'])}")
+def origins(data: Data, fitted: Fitted) -> None:
+    result = validation.cross_validate(data, fitted)
+    each = result.by_origin(result.held_out_half_widths(catalog.profile().widths), ~data.of_fleet)
+    means = {
+        name: np.mean([getattr(a, name) for a in each]) for name in ("median_error", "mean_error", "bias", "coverage")
+    }
+    mean = Accuracy(group="mean over origins", rows=sum(a.rows for a in each), **means)
+    click.echo(accuracy_table("Instances, each origin left out", [*each, mean]))
+    pairs = [right for *_, right in result.ranked_pairs()]
+    click.echo(f"Pairs that differ by over 5%, ranked rightly: {sum(pairs)} of {len(pairs)}, {np.mean(pairs):.0%}")
+    click.echo(f"Fleets, each origin left out: {fleets(result)}\n")
+
+
+def fleets(result: Predictions) -> str:
+    data, errors = result.data, np.abs(result.predicted / result.data.measured - 1)
+    tok_s, tpot, ttft = (data.of_fleet & (data.figures == name) for name in FLEET_GROUPS)
+    twofold = np.mean(np.abs(result.too_fast[ttft]) <= np.log(2))
+    inside = result.summary("", tok_s, result.half_widths(catalog.profile().widths)).coverage
+    return (
+        f"throughput {np.median(errors[tok_s]):.1%} ({inside:.0%} in the interval), "
+        f"TPOT {np.median(errors[tpot]):.1%}, TTFT within twofold {twofold:.0%}"
+    )
+
+
+def three_rows(data: Data, fitted: Fitted) -> None:
+    """For each left-out origin of six instances or more: calibrate on three at random, and predict the others."""
+    rng, lines = np.random.default_rng(0), {}
+    for left_out, profile in fitted:
+        points = [data.points[i] for i in np.flatnonzero(left_out & ~data.of_fleet & data.absolute)]
+        if len(points) < 6:
+            continue
+        own, draws = Data(points), []
+        for _ in range(DRAWS):
+            chosen = rng.permutation(len(points)) < 3
+            pulled = calibrate(Data([point for point, used in zip(points, chosen, strict=True) if used]), profile)
+            before, after = (validation.with_profile(own, p) for p in (profile, pulled))
+            was, now = (r.summary("", ~chosen, r.half_widths(profile.widths)) for r in (before, after))
+            draws.append((was.median_error, now.median_error, now.coverage or 0.0))
+        lines[points[0].origin] = np.median(draws, axis=0)
+    lines["mean over origins"] = np.mean(list(lines.values()), axis=0)
+    rows = [[origin, *(f"{figure:.1%}" for figure in figures)] for origin, figures in lines.items()]
+    click.echo(table([["Three rows given to calibrate", "Before", "After", "In 80% interval"], *rows]) + "\n")
+
+
+def layouts(trainer: Trainer, seed: int) -> None:
+    """A fleet is left out together with the instances of its decode layout."""
+    data = trainer.data
+    result = validation.cross_validate(data, refits(trainer, validation.folds(data, "layout", seed)))
+    click.echo(f"Layouts left out, seed {seed}: serving/ {serving(result):.1%}; fleets: {fleets(result)}")
+
+
+def serving(result: Predictions) -> float:
+    """The median error on the rows of serving/, whose sources are InferenceX or a repository."""
+    data = result.data
+    own = ~data.of_fleet & ((data.origins == "inferencex") | (np.char.find(data.origins, "/") > 0))
+    return float(np.median(np.abs(result.predicted / data.measured - 1)[own]))
+
+
+def timed_kernels(data: Data) -> None:
+    """The shipped coefficients' factor on each parameter whose kernels were timed, over all measured systems."""
+    factors = defaultdict(list)
+    for points in data.batches_under(catalog.profile()):
+        for name in timed_parameters(points.system):
+            factors[name].append(getattr(points.system.parameters, name))
+    rows = [[name, f"{min(own):.2f}", f"{max(own):.2f}"] for name, own in factors.items()]
+    click.echo(table([["Factor on a timed kernel", "Least", "Most"], *rows]) + "\n")
 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option(
-    "--seeds", default="0", show_default=True, help="Random splits of the layouts into folds, as a comma list."
-)
+@click.option("--seeds", default="0,1,2", show_default=True, help="Random splits of the layouts, as a comma list.")
 def main(folder: Path, seeds: str) -> None:
-    data, widths = read_measurements(sorted(folder.glob("*.csv")), {}), catalog.profile().widths
-    untuned = validation.with_profile(data, catalog.profile().replace(coefficients={}))
-    show("No end-to-end fit", untuned, untuned.half_widths(widths))
+    trainer = Trainer(data := public_rows(folder))
+    timed_kernels(data)
+    fitted = refits(trainer, validation.folds(data, "origin"))
+    origins(data, fitted)
+    three_rows(data, fitted)
     for seed in map(int, seeds.split(",")):
-        result = validation.cross_validate(data, validation.folds(data, "layout", seed))
-        show(f"Layouts left out, seed {seed}", result, result.held_out_half_widths(widths))
-    for left_out in ("model", "gpu", "engine"):
-        result = validation.cross_validate(data, validation.folds(data, left_out))
-        show(f"Each {left_out} left out", result, result.half_widths(widths))
-    three_rows(data)
+        layouts(trainer, seed)
+    seen = validation.with_profile(data, catalog.profile())
+    click.echo(f"Not left out, so no validation: serving/ {serving(seen):.1%}; fleets: {fleets(seen)}")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ def engine_checks(system: System, c: Candidates) -> list[Check]:
     engine, model, tp = system.engine, system.model, c.attention_tp
     all_to_all, two, redundant = np.asarray(uses_all_to_all(system, c)), c.microbatches > 1, c.redundant_experts > 0
     has_sms, fewest_sms, most_sms = all_to_all & system.role.prefills, min(engine.comm_sms), max(engine.comm_sms)
-    uneven = not engine.uneven_ep_across_domains and (c.ep > system.gpu.domain_gpus) & (model.experts % c.ep > 0)
+    name, library, leaves_domain = system.library_name, system.library, c.ep > system.gpu.domain_gpus
+    uneven = not engine.uneven_ep_across_domains and leaves_domain & (model.experts % c.ep > 0)
     rules = {
         "does not split experts, so EP must equal the GPUs": not engine.expert_tp and c.ep < c.gpus,
         "runs EP1, or EP over all the GPUs": not engine.partial_ep and (c.ep > 1) & (c.ep < c.gpus),
@@ -33,6 +34,8 @@ def engine_checks(system: System, c: Candidates) -> list[Check]:
         f"gives communication at least {fewest_sms} SMs": has_sms & (c.comm_sms < fewest_sms),
         "sets SMs aside only for prefill's all-to-all": ~has_sms & (c.comm_sms > 0),
         "needs an even number of communication SMs": c.comm_sms % 2 > 0,
+        f"runs {name} only on {library.vendor} GPUs": all_to_all & (library.vendor not in (None, system.vendor)),
+        f"runs {name} only within an NVLink domain": not library.crosses_nics and all_to_all & leaves_domain,
     }
     return [forbid("engine", broken, f"{engine.name} {rule}") for rule, broken in rules.items()]
 

@@ -17,6 +17,7 @@ class Candidates(Layout[Values, Condition, Values]):
     packing: Values = 1.0  # the placement's imbalance on the loads that it was made for
     balanced: Condition = False  # routing is forced to be uniform
     accept_length: Values = 1.0
+    caution: Values = 1.0  # slows a kind of layout that is further from the measurements than others; see evidence.py
 
     # Traffic, as in Workload
     input_len: Values = 1.0
@@ -25,6 +26,7 @@ class Candidates(Layout[Values, Condition, Values]):
     decode_context: Values = 1.0
     prefill_context: Values = 1.0
     longest: Values = 1.0
+    waves: Condition = False  # requests of one length start and end together; otherwise they are staggered
 
     def __len__(self) -> int:
         return np.size(self.gpus)

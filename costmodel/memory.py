@@ -97,3 +97,10 @@ def _buffers(system: System, c: Candidates, decode_tokens: Values, prefill_token
         queues = sum(system.engine.deepep.queue_bytes(hidden, c.ep, c.comm_sms))
         size = size + queues + 4 * hidden * system.model.top_k * prefill_tokens
     return size
+
+
+def cache_capacity(system: System, c: Candidates, used: Memory) -> Values:
+    """Requests per GPU that the cache holds; the rest wait. No cap where not even one fits: that row is just scored."""
+    room = system.gpu.memory_bytes - (used.total - used.kv_cache)
+    requests = room / (request_cache_bytes(system, c, c.decode_context) * CACHE_SLACK)
+    return np.where(requests >= 1, requests / c.attention_tp, np.inf)

@@ -132,9 +132,21 @@ class Pass:
         host_s = (
             host_s + parameters.rank_sync * (c.attention_tp < c.gpus) + parameters.draft_overhead * self.draft_passes
         )
-        if w.prefill:  # no CUDA graph, so a short pass waits for the CPU's launches
-            return host_s + np.hypot(self.gpu_s, parameters.eager_launch * self.moe_layers * c.microbatches)
-        return host_s + self.gpu_s
+        if w.prefill:
+            host_s = host_s + parameters.prompt_overhead * w.tokens * c.microbatches / c.new_len
+        return (host_s + (self._eager_s if w.prefill else self.gpu_s)) * c.caution
+
+    @property
+    def _eager_s(self) -> Values:
+        """Prefill has no CUDA graph, so a short pass waits for the CPU's launches.
+
+        An all-to-all starts with a handshake whose counts the CPU must read, so it cannot launch far ahead.
+        """
+        w, parameters, layers = self.work, self.work.system.parameters, self.moe_layers
+        launch_s = parameters.eager_launch + parameters.exchange_launch * w.groups.all_to_all
+        leaves_domain = w.groups.experts.gpus > w.system.gpu.domain_gpus
+        stall_s = (parameters.launch_stall * launch_s + parameters.nic_handshake * leaves_domain) * w.groups.all_to_all
+        return np.hypot(self.gpu_s + stall_s * layers * (w.c.microbatches == 1), launch_s * layers * w.c.microbatches)
 
     def causes(self) -> dict[str, Values]:
         """The pass's seconds by what they are spent on. Communication counts only where no compute hides it."""

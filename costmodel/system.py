@@ -9,10 +9,22 @@ import numpy as np
 
 from costmodel import catalog
 from costmodel.arrays import Values
-from costmodel.calibration.parameters import Parameters, parameters_for
+from costmodel.calibration.parameters import Parameters
 from costmodel.calibration.profile import Profile
 from costmodel.roles import ROLES, Phase, Role
-from costmodel.specs import Engine, Gpu, Kernels, KvDtype, MathDtype, Model, Precision, WeightDtype
+from costmodel.specs import (
+    LIBRARIES,
+    Engine,
+    Gpu,
+    Kernels,
+    KvDtype,
+    Library,
+    LibraryName,
+    MathDtype,
+    Model,
+    Precision,
+    WeightDtype,
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,7 @@ class System:
     expert_dtype: WeightDtype | None = None  # None: the model's
     kv_dtype: KvDtype = "bf16"
     combine_dtype: Literal["bf16", "fp8"] = "bf16"
+    a2a_library: LibraryName | None = None  # None: the best that the engine runs there
     trial_parameters: Parameters | None = None  # a fit's values, in place of the profile's
 
     def replace(self, **changes: Any) -> Self:
@@ -37,6 +50,25 @@ class System:
     @cached_property
     def kernels(self) -> Kernels:
         return catalog.kernels(self.gpu.kernels)
+
+    @property
+    def vendor(self) -> str:
+        return self.kernels.tags[0]
+
+    @cached_property
+    def library_name(self) -> LibraryName:
+        if self.a2a_library:
+            return self.a2a_library
+        return "mori" if self.vendor == "amd" else "uccl" if self.gpu.network == "efa" else "deepep"
+
+    @property
+    def library(self) -> Library:
+        return LIBRARIES[self.library_name]
+
+    @property
+    def runs_grouped_kernels(self) -> bool:
+        """Whether DeepGEMM runs the experts behind an all-to-all. Format 1 was fitted as if it always did."""
+        return self.profile.format_version == 1 or (self.vendor == "nvidia" and not self.engine.own_expert_kernels)
 
     @cached_property
     def precision(self) -> Precision:
@@ -63,10 +95,12 @@ class System:
         widened = experts != "bf16" and self.math_dtype(experts) == "bf16"
         return {
             "hardware": [*self.kernels.tags, *(["rack"] if self.gpu.domain_gpus > self.gpu.gpus_per_node else [])],
+            "network": [self.gpu.network],
             "engine": [self.engine.name],
             "weights": [experts, *(["widened"] if widened else [])],
             "attention": self.model.attention_kinds,
             "phase": [self.phase],
+            "work": ["decoding"] * self.role.decodes,
             "gpu": [f"gpu={self.gpu.name.replace('+', ' ')}"],
         }
 
@@ -76,7 +110,7 @@ class System:
 
     @cached_property
     def parameters(self) -> Parameters:
-        return self.trial_parameters or parameters_for(self.profile.coefficients, self.tags)
+        return self.trial_parameters or self.profile.parameters(self.tags)
 
     def accept_length(self, drafts: Values, acceptance: Sequence[float] = ()) -> Values:
         """Mean tokens that a step yields. A draft counts only if all before it did; the last chance given repeats."""

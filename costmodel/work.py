@@ -25,12 +25,12 @@ class Work:
 
     @classmethod
     def of_decode(cls, system: System, c: Candidates) -> "Work":
-        batch, queries = c.batch_per_gpu / c.microbatches, 1 + c.draft_tokens
-        requests = np.maximum(1.0, batch * c.attention_tp)
-        running = np.maximum(1.0, batch * c.gpus)
-        return cls(
-            system, c, gpu_groups(system, c), False, requests, requests * queries, running * queries, c.decode_context
-        )
+        groups, parameters = gpu_groups(system, c), system.parameters
+        batch, queries, ranks = c.batch_per_gpu / c.microbatches, 1 + c.draft_tokens, groups.attention.ranks
+        requests = np.maximum(1.0, batch * groups.attention.tp)
+        running = np.maximum(1.0, batch * groups.attention.gpus)
+        running = running + (requests * ranks - running) * groups.gathers * np.minimum(parameters.gather_padding, 1.0)
+        return cls(system, c, groups, False, requests, requests * queries, running * queries, c.decode_context)
 
     @classmethod
     def of_prefill(cls, system: System, c: Candidates, rank_tokens: Values, instance_tokens: Values) -> "Work":
@@ -51,6 +51,15 @@ class Work:
     def ffn_tokens(self) -> Values:
         """Tokens that pass this GPU's router, shared expert and dense layers."""
         return np.where(self.groups.all_to_all, self.tokens / self.groups.attention.tp, self.instance_tokens)
+
+    @cached_property
+    def longest_contexts(self) -> Values:
+        """The contexts on the decoding rank that has the longest, over the mean. All other ranks wait for it."""
+        if self.prefill:
+            return 1.0
+        busy_ranks = np.clip(self.instance_tokens / self.tokens, 1.0, self.groups.attention.ranks)
+        deviations = routing.expected_max(busy_ranks) / np.sqrt(self.requests) * np.logical_not(self.c.balanced)
+        return 1 + self.system.parameters.rank_spread * deviations
 
     @cached_property
     def compute_share(self) -> Values:
@@ -76,7 +85,11 @@ class Work:
     def imbalance(self) -> Values:
         c, skewed = self.c, np.logical_not(self.c.balanced)
         packing = 1 + (c.packing - 1) * skewed
-        return routing.imbalance(packing, self.system.parameters.drift * skewed, self.slots, self.mean_rows, self.peak)
+        drift = self.system.parameters.drift
+        if self.prefill:  # a prompt's tokens share a topic, which averages out only over many prompts
+            prompts = np.maximum(self.instance_tokens / c.new_len, 1.0)
+            drift = np.hypot(drift, self.system.parameters.topic_skew / np.sqrt(prompts))
+        return routing.imbalance(packing, drift * skewed, self.slots, self.mean_rows, self.peak)
 
     @cached_property
     def rows(self) -> Values:

@@ -17,7 +17,7 @@ from costmodel.serving import CHUNK, Estimates, estimate
 from costmodel.system import System
 
 PAGE_TOKENS = 256  # a multiple of every engine's page size
-MAX_REQUESTS = 4096  # per attention rank
+MAX_RANK_REQUESTS = 4096  # per attention rank
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Batcher:
         if self.pinned:
             return np.ones(len(c))
         if self.system.role.decodes:
-            return MAX_REQUESTS // c.column("microbatches")
+            return MAX_RANK_REQUESTS // c.column("microbatches")
         return np.full(len(c), float(self.system.engine.max_chunk // PAGE_TOKENS))
 
     def near_one_prompt(self, c: Candidates) -> list[Floats]:

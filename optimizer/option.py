@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from costmodel.calibration.evidence import Trust
 from costmodel.candidates import Candidates
 from costmodel.roles import Phase
 from optimizer.placement import Topology
@@ -33,6 +34,10 @@ class Option:
     @property
     def topology(self) -> Topology:
         return self.space.topologies[self.space.topology_of[self.row]]
+
+    @property
+    def trust(self) -> Trust:
+        return self.space.trust[self.row]
 
     def value(self, field: str) -> float:
         return float(self.space.layouts.column(field)[self.row])

@@ -1,11 +1,13 @@
 """The search space of one phase: every layout that the pins allow and the engine can run."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 
 from constraints import TOLERANCE, excesses, layout_checks, passing, reasons
 from costmodel.arrays import Condition
+from costmodel.calibration.evidence import Trust, trust, with_caution
 from costmodel.candidates import Candidates
 from costmodel.errors import Infeasible
 from costmodel.groups import uses_all_to_all
@@ -33,6 +35,10 @@ class Space:
         self.gpus = self.layouts.column("gpus")
         self.topologies, self.topology_of = topologies(self.system, self.layouts)
 
+    @cached_property
+    def trust(self) -> list[Trust]:
+        return trust(self.system, self.layouts)
+
     @property
     def fewest_instances(self) -> int:
         return int(min(self.pins.get("instances", (1,))))
@@ -45,7 +51,7 @@ def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
         broken = (excesses(checks, len(c)) > TOLERANCE).sum(axis=0)
         why = reasons(checks, len(c), int(broken.argmin())) if len(c) else "the sizes do not fit together"
         raise Infeasible(f"no {system.phase} layout can run ({why}). Change or drop a --pin, or --max-instance-gpus.")
-    c = c[valid].serving(task.workload)
+    c = with_caution(system, c[valid].serving(task.workload))
     return c.replace(accept_length=system.accept_length(c.draft_tokens, task.acceptance))
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -57,7 +58,7 @@ class Trials:
     def _try_fleet(self, fleet: Fleet) -> None:
         for parameters in self._parameters(fleet):
             if (done := len(self._finished())) < self.limit:
-                self.study.enqueue_trial(parameters)
+                self.study.enqueue_trial({self._name(key): value for key, value in parameters.items()})
                 self._run_trial(self.study.ask())
                 if self.progress:
                     self.progress(done + 1, self.limit)
@@ -78,8 +79,8 @@ class Trials:
     def _run_trial(self, trial: optuna.Trial) -> None:
         """Its value is the output of a fleet of its layouts alone."""
         search = self.search
-        arrangement = search.arrangements[trial.suggest_categorical("arrangement", range(len(search.arrangements)))]
-        options = [_suggested(trial, part) for part in arrangement.parts]
+        arrangement = search.arrangements[self._suggest(trial, "arrangement")]
+        options = [self._nearest(trial, part) for part in arrangement.parts]
         search.place(options, Effort.QUICK)
         options = [search.rescored(option) for option in options]
         trial.set_user_attr("imbalances", {_key(option.phase, option.topology): option.packing for option in options})
@@ -88,15 +89,32 @@ class Trials:
         fleet = search.objective.best_fleet([[[option] for option in options]], self.budget)
         self.study.tell(trial, fleet.tok_s if fleet else 0.0)
 
+    def _nearest(self, trial: optuna.Trial, part: Part) -> Option:
+        """The valid layout nearest to the trial's parameters; of equally near ones, the fastest."""
+        distance = np.zeros(len(part.rows))
+        for field in PARAMETERS:
+            key, own = f"{part.space.phase}.{field}", part.space.layouts.column(field)[part.rows]
+            distance += np.abs(
+                np.searchsorted(self._choices[key], own) - self._choices[key].index(self._suggest(trial, key))
+            )
+        return part.sweep.option(part.rows[np.lexsort((-part.sweep.tok_s_per_gpu[part.rows], distance))[0]])
 
-def _suggested(trial: optuna.Trial, part: Part) -> Option:
-    """The valid layout nearest to the trial's parameters; of equally near ones, the fastest."""
-    distance = np.zeros(len(part.rows))
-    for name in PARAMETERS:
-        values, ranks = np.unique(part.space.layouts.column(name), return_inverse=True)
-        value = trial.suggest_categorical(f"{part.space.phase}.{name}", values.astype(int).tolist())
-        distance += np.abs(ranks[part.rows] - np.searchsorted(values, value))
-    return part.sweep.option(part.rows[np.lexsort((-part.sweep.tok_s_per_gpu[part.rows], distance))[0]])
+    def _suggest(self, trial: optuna.Trial, key: str) -> int:
+        return trial.suggest_categorical(self._name(key), self._choices[key])
+
+    @cached_property
+    def _choices(self) -> dict[str, tuple[int, ...]]:
+        return {"arrangement": tuple(range(len(self.search.arrangements)))} | {
+            f"{phase}.{field}": tuple(np.unique(sweep.space.layouts.column(field)).astype(int).tolist())
+            for phase, sweep in self.search.sweeps.items()
+            for field in PARAMETERS
+        }
+
+    def _name(self, key: str) -> str:
+        """Optuna refuses new choices under an old name, and a later release may search other layouts."""
+        stored = (trial.distributions[key] for trial in self.study.get_trials(deepcopy=False) if key in trial.params)
+        choices = self._choices[key]
+        return key if getattr(next(stored, None), "choices", choices) == choices else f"{key} of {choices}"
 
 
 def _excess(option: Option) -> float:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from constraints import Slo
-from costmodel.calibration.uncertainty import interval
+from costmodel.calibration.evidence import interval_factor
 from optimizer.diagnosis import quickest
 from optimizer.fleet import Fleet
 from optimizer.max_batch import chunks
@@ -91,7 +91,7 @@ def _with_exact_batches(search: Search, fleets: dict[float, Fleet]) -> dict[floa
 
 def point(fleet: Fleet, pools: list[Pool]) -> FrontPoint:
     """Its speed is that of its slowest pool, and its interval that of its least certain one."""
-    factor = max(interval(option.space.system, option.value("ep"))[0] for option in fleet.options)
+    factor = max(interval_factor(option.space.system, option.trust) for option in fleet.options)
     return FrontPoint(
         tok_s=fleet.tok_s,
         tok_s_per_user=1e3 / max(pool.tpot_ms or 0.0 for pool in pools),

@@ -9,13 +9,25 @@ import numpy as np
 from pydantic import Field, PositiveFloat, create_model, model_validator
 
 from costmodel.arrays import Floats, Ints, Values
+from costmodel.calibration.evidence import with_caution
 from costmodel.calibration.profile import Profile
 from costmodel.candidates import Candidates
 from costmodel.groups import uses_all_to_all
 from costmodel.layout import FIELDS, SWITCHES, Layout, LayoutField
 from costmodel.limits import MAX_INSTANCE_GPUS, MAX_TOKENS
 from costmodel.roles import ROLES, Phase, Role
-from costmodel.specs import DEFAULT_WORKLOAD, Engine, Gpu, KvDtype, Model, Spec, WeightDtype, Workload
+from costmodel.specs import (
+    DEFAULT_WORKLOAD,
+    Engine,
+    Gpu,
+    KvDtype,
+    LibraryName,
+    Model,
+    Network,
+    Spec,
+    WeightDtype,
+    Workload,
+)
 from costmodel.system import System
 from optimizer.placer import Effort, Placer, topologies
 from optimizer.space import usually_node_limited
@@ -46,10 +58,15 @@ class Point(_PointLayout):
 
     id: str = ""
     group: str = "own"
+    origin: str = "own"  # who measured it; rows of one origin share a cluster and a build
+    pair: str | None = None  # rows that share it differ in one choice
+    ratio_only: bool = False  # the measurement means something only against its pair
     model: Model
     gpu: Gpu
     engine: Engine
     phase: Phase
+    network: Network | None = None
+    a2a_library: LibraryName | None = None
     gpus: int = Field(gt=0, le=MAX_INSTANCE_GPUS)
     shared_expert_gpus: int = Field(0, ge=0)
     accept_length: float | None = Field(None, ge=1)
@@ -59,7 +76,9 @@ class Point(_PointLayout):
     input_len: Tokens | None = None
     output_len: Tokens | None = None
     context: float | None = Field(None, ge=0, le=MAX_TOKENS)
+    cache_hit: float | None = Field(None, ge=0, lt=1)
     balanced: bool = False
+    arrivals: Literal["staggered", "waves"] = "staggered"
 
     tok_s_per_gpu: PositiveFloat | None = None
     tpot_ms: PositiveFloat | None = None
@@ -111,6 +130,7 @@ class Point(_PointLayout):
         """The fields of Candidates; NaN where `_with_usual_values` has to fill them in."""
         input_len = self.input_len or DEFAULT_WORKLOAD.input_len
         cached = (self.context or 0.0) if self.role.sends_cache else 0.0
+        cached = cached or (self.cache_hit or 0.0) * input_len
         w = Workload.fixed(input_len, self.output_len or DEFAULT_WORKLOAD.output_len, cached / input_len)
         context = self.context if self.context and self.role.decodes else w.decode_context
         given = self.model_dump(include={*FIELDS, "accept_length", "shared_expert_gpus", "balanced"})
@@ -118,6 +138,7 @@ class Point(_PointLayout):
             "ep": self.ep_size,
             "attention_tp": self.tp_size,
             "redundant_experts": self.redundant,
+            "waves": self.arrivals == "waves",
             "input_len": input_len,
             "new_len": w.new_len,
             "output_len": w.output_len,
@@ -128,12 +149,16 @@ class Point(_PointLayout):
 
 
 @dataclass(frozen=True)
-class Batch:
+class PointSet:
     """Points that share a system."""
 
     system: System
     given: Candidates  # accept_length is NaN where the model's own applies
     rows: Ints  # their places among all the points
+
+    def under(self, profile: Profile) -> "PointSet":
+        system = self.system.replace(profile=profile)
+        return PointSet(system, with_caution(system, self.given), self.rows)
 
     def candidates(self, system: System) -> Candidates:
         """Under `system`, which may carry a fit's trial parameters."""
@@ -141,10 +166,11 @@ class Batch:
         return c.replace(accept_length=_or(c.accept_length, system.accept_length(c.draft_tokens)))
 
 
-def batches(points: Sequence[Point], profile: Profile) -> list[Batch]:
+def batches(points: Sequence[Point], profile: Profile) -> list[PointSet]:
     rows = defaultdict(list)
     for row, p in enumerate(points):
-        rows[p.model, p.gpu, p.engine.name, p.phase, p.expert_dtype, p.kv_dtype, p.combine_dtype].append(row)
+        formats = p.expert_dtype or p.model.precision.experts, usual_kv_dtype(p), p.combine_dtype
+        rows[p.model, p.gpu, p.engine.name, p.phase, formats, p.network, p.a2a_library].append(row)
     placers: dict[tuple[Model, str], Placer] = {}
     result = []
     for members in rows.values():
@@ -157,14 +183,19 @@ def batches(points: Sequence[Point], profile: Profile) -> list[Batch]:
             placers[p.model, p.engine.name] = Placer.synthetic(system)
         distinct, index = topologies(system, c)
         packing = np.array([placers[p.model, p.engine.name].imbalance(t, Effort.QUICK) for t in distinct])[index]
-        result.append(Batch(system, c.replace(packing=packing), np.array(members)))
+        result.append(PointSet(system, with_caution(system, c.replace(packing=packing)), np.array(members)))
     return result
 
 
-def _system(p: Point, profile: Profile) -> System:
+def usual_kv_dtype(p: Point) -> KvDtype:
     """Where the cache's dtype is not given, it is FP8 on GPUs with FP4, as the engines' recipes for those have it."""
-    kv_dtype = p.kv_dtype or p.model.kv_dtype or ("fp8" if p.gpu.fp4_tflops else "bf16")
-    return System(p.model, p.gpu, p.engine, p.phase, profile, p.expert_dtype, kv_dtype, p.combine_dtype)
+    return p.kv_dtype or p.model.kv_dtype or ("fp8" if p.gpu.fp4_tflops else "bf16")
+
+
+def _system(p: Point, profile: Profile) -> System:
+    kv_dtype = usual_kv_dtype(p)
+    gpu = p.gpu.on(p.network)
+    return System(p.model, gpu, p.engine, p.phase, profile, p.expert_dtype, kv_dtype, p.combine_dtype, p.a2a_library)
 
 
 def _with_usual_values(system: System, c: Candidates) -> Candidates:
@@ -179,7 +210,7 @@ def _with_usual_values(system: System, c: Candidates) -> Candidates:
         "tokens_per_gpu": engine.usual_chunk / c.attention_tp * prefills,
     }
     c = c.replace(**{name: _or(c.column(name), value) for name, value in usual.items()})
-    return c.replace(balanced=c.column("balanced") > 0, **{name: c.column(name) > 0 for name in SWITCHES})
+    return c.replace(**{name: c.column(name) > 0 for name in (*SWITCHES, "balanced", "waves")})
 
 
 def _or(given: Values, usual: Values) -> Floats:

@@ -61,6 +61,7 @@ class Pool(_PoolLayout):
     memory_limit_gib: float
     bottleneck: Cause
     batch_limited_by: str
+    caution: float = 1.0  # how much it was slowed, as a kind of layout with less evidence than others
 
     @property
     def role(self) -> Role:
@@ -116,7 +117,7 @@ def _fields(options: list[Option], slo: Slo) -> list[dict[str, Any]]:
     batcher, system = options[0].space.batcher, options[0].space.system
     layouts, batch = candidates_of(options), np.array([option.batch for option in options], float)
     c, (e, _) = batcher.with_batch(layouts, batch), batcher.score(layouts, batch, slo)
-    columns: dict[str, Any] = {name: getattr(c, name) for name in (*FIELDS, "dp", "packing")}
+    columns: dict[str, Any] = {name: getattr(c, name) for name in (*FIELDS, "dp", "packing", "caution")}
     columns |= {name: None for name in BATCH_FIELDS if system.role not in FIELDS[name].roles}
     columns |= {
         "phase": system.phase,

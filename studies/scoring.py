@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from constraints import Slo, batch_checks, layout_checks, reasons
+from costmodel.calibration.evidence import interval_factor, trust
 from costmodel.calibration.profile import Profile
-from costmodel.calibration.uncertainty import interval
 from costmodel.serving import Estimates, estimate
 from costmodel.specs import GIB, Spec
-from studies.points import Batch, Point, batches
+from studies.fleets import FleetPoint, closed_loop, probe_all
+from studies.points import Point, PointSet, batches
 
 
 class Score(Spec):
@@ -31,7 +32,7 @@ def score(points: Sequence[Point], profile: Profile) -> list[Score]:
     return [by_row[row] for row in range(len(points))]
 
 
-def score_batch(batch: Batch) -> tuple[list[Score], Estimates]:
+def score_batch(batch: PointSet) -> tuple[list[Score], Estimates]:
     system, size = batch.system, len(batch.rows)
     c = batch.candidates(system)
     e = estimate(system, c)
@@ -39,8 +40,8 @@ def score_batch(batch: Batch) -> tuple[list[Score], Estimates]:
     figures = (e.tok_s_per_gpu, e.tpot_s, e.ttft_s, e.memory.total, e.step.work.imbalance, e.step.bottleneck())
     rate, tpot_s, ttft_s, memory, imbalance, bottleneck = (np.broadcast_to(figure, size) for figure in figures)
     scores = []
-    for i in range(size):
-        factor, unmeasured = interval(system, c.column("ep")[i])
+    for i, trusted in enumerate(trust(system, c)):
+        factor = interval_factor(system, trusted)
         broken = reasons(checks, size, i)
         own = Score(
             tok_s_per_gpu=rate[i],
@@ -53,7 +54,40 @@ def score_batch(batch: Batch) -> tuple[list[Score], Estimates]:
             bottleneck=bottleneck[i],
             fits=not broken,
             reason=broken or None,
-            extrapolation="; ".join(unmeasured) or None,
+            extrapolation="; ".join(trusted.reasons) or None,
         )
         scores.append(own)
     return scores, e
+
+
+class FleetScore(Spec):
+    output_tok_s: float
+    low: float  # of its 80% interval
+    high: float
+    tpot_ms: float
+    ttft_ms: float  # the median, with queueing
+    reason: str | None  # why an instance would not run
+    extrapolation: str | None
+
+
+def score_fleets(fleets: Sequence[FleetPoint], profile: Profile) -> list[FleetScore]:
+    """A fleet's interval is that of its less certain pool."""
+    if not fleets:
+        return []
+    probes = [point for fleet in fleets for point in fleet.probes]
+    first, probed = (
+        np.arange(0, len(probes), len(probes) // len(fleets)),
+        probe_all(batches(probes, profile), len(probes)),
+    )
+    lightest = [point for f in fleets for point in (f.prefill, f.decode.replace(batch_per_gpu=1 / f.decode.gpus))]
+    scores, result = score(lightest, profile), []
+    for i, (tok_s, tpot_s, ttft_s) in enumerate(zip(*closed_loop(fleets, first, probed, probed), strict=True)):
+        pools = scores[2 * i : 2 * i + 2]
+        factor = max(pool.high / pool.tok_s_per_gpu for pool in pools)
+        words = {
+            name: "; ".join(filter(None, (getattr(p, name) for p in pools))) or None
+            for name in ("reason", "extrapolation")
+        }
+        times = {"tpot_ms": tpot_s * 1e3, "ttft_ms": ttft_s * 1e3}
+        result.append(FleetScore(output_tok_s=tok_s, low=tok_s / factor, high=tok_s * factor, **times, **words))
+    return result

@@ -63,8 +63,8 @@ def _least(works: Callable[[int], bool], floor: float, step: int) -> int:
     """The least multiple of `step` that works while the one below it does not; none below `floor` can."""
     low = max(int(floor / step) - 1, 0)  # fails
     stride = max(1, low // 200)
-    while (high := low + stride) * step > MAX_GPUS or not works(high * step):
-        if high * step > min(MAX_GPUS, 8 * floor + 1024):
+    while not works((high := min(low + stride, MAX_GPUS // step)) * step):
+        if high * step > min(MAX_GPUS - step, 8 * floor + 1024):
             raise _out_of_reach(high * step)
         low, stride = high, 2 * stride
     while high - low > 1:

@@ -14,7 +14,7 @@ from costmodel import catalog, kernel_time
 from costmodel.arrays import Values
 from costmodel.calibration.parameters import Parameters
 from costmodel.operators import collectives, experts
-from costmodel.specs import WIRE_BYTES, Form, Gpu, Kernels
+from costmodel.specs import LIBRARIES, WIRE_BYTES, Form, Gpu, Kernels
 from kernel_fit.timings import TOP_K, Rows
 
 # These are costs that calibration adds on top of the presets. Fitting with them would take them out of the presets
@@ -49,6 +49,7 @@ def _work(k: Kernel, model: object = None, ranks: Values = 1, **fields: object) 
         parameters=KERNEL_ALONE if k.timed else Parameters(),
         precision=SimpleNamespace(experts=WEIGHTS.get(k.dtype)),
         math_dtype=lambda _: k.dtype or "fp8",
+        library=LIBRARIES["deepep"],
         combine_dtype="bf16",
     )
     group = SimpleNamespace(system=system, tp=1, ranks=ranks, gpus=ranks)
@@ -63,7 +64,7 @@ def _gemm(k: Kernel, r: Rows) -> Values:
 
 def _experts(k: Kernel, r: Rows) -> Values:
     rows = r["local_experts"] * r["rows_per_expert"]
-    model = SimpleNamespace(hidden=r["hidden"], expert_width=r["intermediate"])
+    model = SimpleNamespace(hidden=r["hidden"], expert_width=r["intermediate"], top_k=0)
     even = SimpleNamespace(balanced=True)
     w = _work(k, model, rows=rows, touched=r["local_experts"], instance_tokens=r["input_tokens"], c=even)
     time_s = experts._experts(w, k.family, k.dtype).time_s
@@ -117,7 +118,9 @@ def _indexer(k: Kernel, r: Rows) -> Values:
 
 def _exchange(k: Kernel, r: Rows) -> Values:
     model = catalog.model("deepseek-v3").model_copy(update={"hidden": r["hidden"], "top_k": TOP_K})
-    layout = SimpleNamespace(ep=r["ep"], comm_sms=r["sms"], microbatches=1, shared_expert_gpus=0, node_limited=False)
+    layout = SimpleNamespace(
+        ep=r["ep"], comm_sms=r["sms"], microbatches=1, shared_expert_gpus=0, node_limited=False, balanced=True
+    )
     tokens = {"ffn_tokens": r["tokens_per_gpu"], "instance_tokens": r["tokens_per_gpu"] * r["ep"]}
     w = _work(k, model, r["ep"], c=layout, prefill=k.family == "normal", imbalance=1.0, **tokens)
     dispatch, combine = collectives.dispatch_and_combine(w)
@@ -126,7 +129,7 @@ def _exchange(k: Kernel, r: Rows) -> Values:
 
 def _reduce(k: Kernel, r: Rows) -> Values:
     w = _work(k, SimpleNamespace(hidden=1))
-    return collectives.all_reduce(w, "", "reduce", r["bytes"] / WIRE_BYTES["bf16"], r["gpus"])[0].time_s
+    return collectives.all_reduce(w, "", "reduce", r["bytes"] / WIRE_BYTES["bf16"], r["gpus"], False)[0].time_s
 
 
 def _across_nodes(k: Kernel, r: Rows) -> Values:

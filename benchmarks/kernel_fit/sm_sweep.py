@@ -1,4 +1,4 @@
-"""How DeepEP V1's normal mode across H100 nodes speeds up with its SMs. No preset takes these values."""
+"""How DeepEP V1's normal mode across H100 nodes speeds up with its SMs. `FORWARDING_SM_SHARE` comes from here."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -26,12 +26,17 @@ def report(folder: Path, links: Mapping[str, float]) -> Iterator[str]:
     fits = {
         "norm": fit("t0_us", "forwarding_share", "p"),
         "max": fit("t0_us", "forwarding_share"),
-        "max, 0.55": fit(t0_us=fixed_us, forwarding_share=0.55),
     }
     yield "Normal mode across H100 nodes, with " + " ".join(f"{name}={x:g}" for name, x in given.items())
     for label, found in fits.items():
         values = " ".join(f"{name}={x:g}" for name, x in found.values.items() if name not in given)
         yield f"  {label:10} {values:48} {solve.describe(found)}"
+    for way in collectives.FORWARDING_SM_SHARE:
+        own = {GPU: timings.take(rows, rows["way"] == way)}
+        share = solve.fit(FAMILY, None, own, ["forwarding_share"], given | {"t0_us": fixed_us}).values[
+            "forwarding_share"
+        ]
+        yield f"  {way} alone: forwarding_share={share:g}"
     largest = timings.take(rows, rows["tokens_per_gpu"] == rows["tokens_per_gpu"].max())
     fitted = [time_us(Kernel(FAMILY, None, gpu, found.values), largest) for found in fits.values()]
     times_ms = np.array([largest["time_us"], *fitted]).T / 1e3

@@ -1,10 +1,11 @@
 """A calibration profile: end-to-end coefficients, what they were fitted on, and how far off they were elsewhere."""
 
+from collections.abc import Set
 from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from costmodel.calibration.parameters import GROUPS, SPREAD
+from costmodel.calibration.parameters import GROUPS, SPREAD, Parameters, parameters_for
 from costmodel.errors import unknown
 from costmodel.roles import Phase
 from costmodel.specs import Spec
@@ -20,20 +21,44 @@ class Measured(Spec):
     ep: PositiveInt
 
 
+class Evidence(Spec):
+    """One kind of layout that was measured, by what matters for the error."""
+
+    engine: str
+    generation: str  # the GPU's set of kernels
+    family: str
+    phase: Phase
+    fabric: str
+    path: str
+    gpus: PositiveInt
+    error: float = 0.0  # median log of the fitted speed over the measured one
+    own_gpu: str | None = None  # for a user's own rows, which count only on that GPU
+
+
 class Widths(Spec):
     """Half-widths of the 80% interval, in natural logs. Those that apply add in quadrature."""
 
-    layout: dict[str, NonNegativeFloat] = {}  # for a layout that the fit did not see, by `uncertainty.regime`
-    model: NonNegativeFloat = 0.0  # further, for a model that it did not see
+    layout: dict[str, NonNegativeFloat] = {}  # the base: for a `new cluster`, and for a `calibrated` one
+    # Further, for each way in which the nearest evidence differs:
+    model: NonNegativeFloat = 0.0
     gpu: NonNegativeFloat = 0.0
     engine: NonNegativeFloat = 0.0
-    ep_doubling: NonNegativeFloat = 0.0  # further, per doubling of EP past the widest measured
+    phase: NonNegativeFloat = 0.0
+    fabric: NonNegativeFloat = 0.0
+    path: NonNegativeFloat = 0.0
+    ep_doubling: NonNegativeFloat = 0.0  # per doubling or halving of the instance
+    untimed: NonNegativeFloat = 0.0  # for a GPU that borrows another's kernel timings
+
+    def times(self, factor: float) -> Self:
+        further = {term: round(width * factor, 3) for term, width in self if term != "layout"}
+        return self.replace(layout={name: round(width * factor, 3) for name, width in self.layout.items()}, **further)
 
 
 class Profile(Spec):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2  # coefficients of format 1 apply to the model that they were fitted with
     coefficients: dict[str, PositiveFloat] = {}
     measured: tuple[Measured, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
     widths: Widths = Widths()
     own_rows: int = 0  # the user's measurements that went into it
 
@@ -44,3 +69,6 @@ class Profile(Spec):
             if target not in SPREAD and target not in GROUPS:
                 raise unknown("coefficient", target, [*SPREAD, *GROUPS])
         return self
+
+    def parameters(self, tags: Set[str]) -> Parameters:
+        return parameters_for(self.coefficients, tags, self.format_version)

@@ -98,7 +98,7 @@ def _core(w: Work, a: Attention) -> list[Op]:
         case Gqa():
             seen = np.minimum(w.context, a.window) if a.window else w.context
             flops = 4 * w.tokens * seen * a.heads / tp * a.head_dim
-            read = w.requests * a.cache(kv, tp).bytes(w.context)
+            read = w.requests * a.cache(kv, tp).bytes(w.context * w.longest_contexts)
             return [kernel_time.core_attention(w, "gqa_prefill" if w.prefill else "gqa_decode", math, flops, read)]
         case Compressed():
             entries = w.context / a.ratio if a.ratio else 0.0
@@ -114,8 +114,8 @@ def _core(w: Work, a: Attention) -> list[Op]:
                 flops = 2 * pairs * (a.nope_dim + a.rope_dim + a.v_dim)
                 return [kernel_time.core_attention(w, "mla_prefill", math, flops, read)]
             padding = np.maximum(1, TILE_ROWS * tp / (a.heads * (1 + w.c.draft_tokens)))
-            flops = 2 * pairs * (2 * a.kv_rank + a.rope_dim)
-            return [kernel_time.core_attention(w, "mla_decode", math, flops, read, padding)]
+            flops, longest = 2 * pairs * (2 * a.kv_rank + a.rope_dim), w.longest_contexts
+            return [kernel_time.core_attention(w, "mla_decode", math, flops, read * longest, padding * longest)]
 
 
 def _sparse(w: Work, heads: Values, seen: Values, width: int, entry_bytes: float) -> Op:

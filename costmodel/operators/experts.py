@@ -12,7 +12,11 @@ def routed_experts(w: Work) -> Op:
     system = w.groups.experts.system
     dtype = system.math_dtype(system.precision.experts)
     family: Family = "contiguous_experts" if w.prefill else "masked_experts"
-    if dtype not in system.kernels.forms.get(family, ()) or not np.any(w.groups.all_to_all):
+    if (
+        not system.runs_grouped_kernels
+        or dtype not in system.kernels.forms.get(family, ())
+        or not np.any(w.groups.all_to_all)
+    ):
         return _experts(w, "fused_experts", dtype)
     wide = _experts(w, family, dtype)
     if np.all(w.groups.all_to_all):
@@ -38,7 +42,11 @@ def _experts(w: Work, family: Family, dtype: MathDtype) -> Op:
     compute_s = 2 * params * padded / compute_rate(w, system, form, dtype, slower_compute)
     weight_bytes = params * w.touched * WEIGHT_BYTES[system.precision.experts]
     memory_s = weight_bytes * (1 + parameters.narrow_width / width) / memory_rate(system, form.memory, slower_memory)
-    moved = w.rows * (hidden * (WIRE_BYTES[dtype] + 2) + width * (WIRE_BYTES[dtype] + 4))
+    rows = w.rows
+    if family == "fused_experts":  # its buffers have a row for every pair of token and expert, here or not
+        idle = np.maximum(w.instance_tokens * system.model.top_k - rows, 0) * np.logical_not(w.groups.all_to_all)
+        rows = rows + parameters.idle_rows * idle
+    moved = rows * (hidden * (WIRE_BYTES[dtype] + 2) + width * (WIRE_BYTES[dtype] + 4))
     if family != "masked_experts":  # scatter from, and gather into, the tokens that this GPU received
         moved = moved + 4 * hidden * np.minimum(w.rows, w.instance_tokens)
     traffic_s = moved * (form.a * parameters.expert_traffic / system.gpu.hbm_bytes_per_s)

@@ -12,13 +12,13 @@ def operators(w: Work) -> list[Op]:
     exchange = dispatch_and_combine(w)
     return [
         *(op for attention in w.system.model.attention for op in attention_ops(w, attention)),
-        *all_reduce(w, "attention all-reduce", "attention", w.tokens, w.groups.attention.tp),
+        *all_reduce(w, "attention all-reduce", "attention", w.tokens, w.groups.attention.tp, w.groups.all_to_all),
         *router_ops(w),
         *shared_expert_ops(w),
         *exchange[:1],
         routed_experts(w),
         *exchange[1:],
-        *all_reduce(w, "FFN all-reduce", "reduce", w.instance_tokens, w.groups.ffn_tp),
+        *all_reduce(w, "FFN all-reduce", "reduce", w.instance_tokens, w.groups.ffn_tp, w.groups.gathers),
         *dense_layer_ops(w),
         *head_ops(w),
     ]

@@ -6,7 +6,7 @@ import numpy as np
 
 from costmodel.arrays import Values
 from costmodel.candidates import Candidates
-from costmodel.memory import CACHE_SLACK, Memory, memory, request_cache_bytes
+from costmodel.memory import cache_capacity, memory
 from costmodel.schedule import Pass
 from costmodel.serving.estimates import Estimates
 from costmodel.system import System
@@ -22,33 +22,29 @@ class Wave(NamedTuple):
 def estimate_aggregated(system: System, c: Candidates) -> Estimates:
     """A closed loop, in which each running request stalls for the prompts of the others."""
     used = memory(system, c)
-    c = c.replace(batch_per_gpu=np.minimum(c.batch_per_gpu, _cache_capacity(system, c, used)))
+    c = c.replace(batch_per_gpu=np.minimum(c.batch_per_gpu, cache_capacity(system, c, used)))
     step = Pass(Work.of_decode(system, c))
     wave = prompt_wave(system, c)
     ttft_s = wave.passes * wave.each.time_s
     stall_s = system.parameters.interruption * ttft_s / wave.prompts
-    others = np.maximum(c.batch_per_gpu * c.gpus - 1, 0.0)
-    tpot_s = step.time_s / c.accept_length + others * stall_s / c.output_len
-    return Estimates(c.batch_per_gpu / (tpot_s + stall_s / c.output_len), tpot_s, ttft_s, used, step)
+    others, step_s = np.maximum(c.batch_per_gpu * c.gpus - 1, 0.0), step.time_s / c.accept_length
+    cycle_s = step_s + (others + 1) * stall_s / c.output_len  # per output token
+    # In waves, the median request waits for half of the other prompts before its first token, and half after.
+    after = others * np.where(c.waves, 0.5, 1.0)
+    ttft_s = np.where(c.waves, np.maximum(ttft_s / wave.passes, (others - after + 1) * stall_s), ttft_s)
+    return Estimates(c.batch_per_gpu / cycle_s, step_s + after * stall_s / c.output_len, ttft_s, used, step)
 
 
 def prompt_wave(system: System, c: Candidates) -> Wave:
     """The prompts that an aggregated instance prefills together, and the passes that they take.
 
     All attention ranks wait for a rank that has a prompt, so engines hold prompts back to fill several ranks at once.
-    Those that arrive during one step join them.
+    Those that arrive during one step join them. Requests of one length all arrive together.
     """
     running = c.batch_per_gpu * c.gpus
     prompts = c.dp ** np.minimum(system.parameters.prompt_bunching, 1.0) + running * c.accept_length / c.output_len
-    prompts = np.minimum(prompts, np.maximum(running, 1.0))
+    prompts = np.where(c.waves, np.maximum(running, 1.0), np.minimum(prompts, np.maximum(running, 1.0)))
     rank_tokens = np.maximum(1.0, prompts / c.dp) * c.new_len
     passes = np.maximum(1.0, rank_tokens / (c.tokens_per_gpu * c.attention_tp))
     work = Work.of_prefill(system, c, rank_tokens / passes, prompts * c.new_len / passes)
     return Wave(prompts, passes, Pass(work))
-
-
-def _cache_capacity(system: System, c: Candidates, used: Memory) -> Values:
-    """Requests per GPU that the cache holds; the rest wait. No cap where not even one fits: that row is just scored."""
-    room = system.gpu.memory_bytes - (used.total - used.kv_cache)
-    requests = room / (request_cache_bytes(system, c, c.decode_context) * CACHE_SLACK)
-    return np.where(requests >= 1, requests / c.attention_tp, np.inf)

@@ -7,4 +7,5 @@ from costmodel.specs.engine import Engine
 from costmodel.specs.gpu import GIB, Gpu
 from costmodel.specs.kernels import Family, Form, Kernels
 from costmodel.specs.model import Model, Precision
+from costmodel.specs.network import LIBRARIES, NIC_LATENCY_US, Library, LibraryName, Network
 from costmodel.specs.workload import DEFAULT_WORKLOAD, Trace, Workload

@@ -42,6 +42,7 @@ class Engine(Spec):
     deepep: DeepEp | None = None
     no_all_to_all: tuple[str, ...] = ()  # model families whose tokens it gathers instead
     aggregated_all_to_all: bool = True
+    all_to_all_without_dp: bool = False  # with one attention rank too, where a library is asked for
     expert_tp: bool = True  # experts may be split over GPUs
     partial_ep: bool = True  # EP may lie between 1 and the instance's GPUs
     partial_attention_dp: bool = True  # attention TP may lie between 1 and the instance's GPUs
@@ -51,6 +52,7 @@ class Engine(Spec):
     # Overlap and SMs
     overlap: dict[Phase, tuple[str, ...]] = {}  # the families that have a schedule
     overlaps_multimodal: bool = True
+    own_expert_kernels: bool = False  # its fused kernels, the ones that were timed, also run behind an all-to-all
     fuses_exchange: bool = False  # one kernel overlaps dispatch and combine with the experts
     comm_sms: tuple[NonNegativeInt, ...] = (0,)  # the choices in prefill; 0: not a setting, the kernels take all
 

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from costmodel.limits import MAX_INSTANCE_GPUS
 from costmodel.specs.base import Spec
 from costmodel.specs.dtypes import MathDtype
+from costmodel.specs.network import NIC_LATENCY_US, Network
 
 GIB = 2**30
 USABLE_SHARE = 0.98  # of the memory; the rest is lost to fragmentation
@@ -26,7 +27,8 @@ class Gpu(Spec):
     link_gb_s: PositiveFloat  # scale-up, one direction
     link_is_mesh: bool = False  # point-to-point links: a part of the node gets a part of the bandwidth
     nic_gb_s: PositiveFloat
-    nic_latency_us: NonNegativeFloat = 3.7  # InfiniBand across leaves; RoCE takes 5.6 (arXiv 2505.09343)
+    network: Network = "infiniband"
+    nic_latency_us: NonNegativeFloat = NIC_LATENCY_US["infiniband"]
 
     @model_validator(mode="after")
     def _whole_nodes(self) -> Self:
@@ -53,6 +55,12 @@ class Gpu(Spec):
     @property
     def nic_bytes_per_s(self) -> float:
         return self.nic_gb_s * 1e9
+
+    def on(self, network: Network | None) -> Self:
+        """The same GPU on another fabric; None leaves it on its own."""
+        if network is None or network == self.network:
+            return self
+        return self.replace(network=network, nic_latency_us=NIC_LATENCY_US[network])
 
     def flops_per_s(self, dtype: MathDtype) -> float:
         """The dense peak; a format without tensor cores runs in the next wider one."""

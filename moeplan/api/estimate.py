@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from costmodel import catalog
+from costmodel.arrays import one
+from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError
 from costmodel.layout import FIELDS
-from moeplan.documents.hardware import resolve_gpu
+from costmodel.specs import Spec
+from moeplan.api.rows import as_fleets, as_points
 from moeplan.documents.profile import resolve_profile
-from moeplan.files.models import resolve_model
-from moeplan.files.points import read_points
 from studies.explain.breakdown import breakdown
 from studies.points import Point, batches
-from studies.scoring import Score, score, score_batch
+from studies.scoring import Score, score, score_batch, score_fleets
 
 if TYPE_CHECKING:
     import polars as pl
 
-DEFAULTS = {"model": "deepseek-v3", "gpu": "h800", "engine": "sglang", "phase": "decode"}
-MEASURED = ("tok_s_per_gpu", "tpot_ms")
-_RESOLVERS: dict[str, Callable[[str], Any]] = {"model": resolve_model, "gpu": resolve_gpu, "engine": catalog.engine}
-_KEYWORDS = ("phase", "expert_dtype", "kv_dtype", "combine_dtype")
+
+T = TypeVar("T")
 
 
 def estimate(rows: pl.DataFrame, *, calibration: str | Path | None = None) -> pl.DataFrame:
@@ -44,9 +41,23 @@ def estimate(rows: pl.DataFrame, *, calibration: str | Path | None = None) -> pl
 
 def scored_rows(rows: Iterable[Mapping[str, Any]], calibration: str | Path | None) -> list[dict[str, Any]]:
     """In order, each a Score with its id, or an id and an error."""
-    parsed = as_points(rows)
-    scores = iter(score([point for _, point in parsed if isinstance(point, Point)], resolve_profile(calibration)))
-    return [{"id": id_} | (next(scores).model_dump() if isinstance(p, Point) else {"error": p}) for id_, p in parsed]
+    return _scored(as_points(rows), score, calibration)
+
+
+def scored_fleets(rows: Iterable[Mapping[str, Any]], calibration: str | Path | None) -> list[dict[str, Any]]:
+    """In order, each a FleetScore with its id, or an id and an error."""
+    return _scored(as_fleets(rows), score_fleets, calibration)
+
+
+def _scored(
+    parsed: Sequence[tuple[str, T | str]],
+    rate: Callable[[list[T], Profile], Sequence[Spec]],
+    calibration: str | Path | None,
+) -> list[dict[str, Any]]:
+    scores = iter(rate([row for _, row in parsed if not isinstance(row, str)], resolve_profile(calibration)))
+    return [
+        {"id": id_} | ({"error": row} if isinstance(row, str) else next(scores).model_dump()) for id_, row in parsed
+    ]
 
 
 def detailed(row: Mapping[str, Any], calibration: str | Path | None) -> dict[str, Any]:
@@ -63,55 +74,19 @@ def detailed(row: Mapping[str, Any], calibration: str | Path | None) -> dict[str
     shown += ["accept_length", "decode_context"] * role.decodes + ["input_len", "new_len"] * role.prefills
     shown += ["output_len"] * (role.prefills and role.decodes)
     names = {"model": system.model.name, "gpu": system.gpu.name, "engine": system.engine.name, "phase": system.phase}
+    names |= {
+        "network": system.gpu.network,
+        "a2a_library": system.library_name if e.step.work.groups.all_to_all else "none",
+    }
     dtypes = {"expert_dtype": system.precision.experts, "kv_dtype": system.kv_dtype}
     routing = "Routing is forced to be uniform." if point.balanced else "Assumes a balancer, on synthetic expert loads."
+    cautious = [
+        f"Scored {1 - 1 / one(c.caution):.0%} slower, as this kind of layout has less evidence than others."
+    ] * (one(c.caution) >= 1.01)
     return {
         "instance": names | dtypes | {name: round(float(c.column(name)[0]), 3) for name in shown},
         **own.model_dump(),
         **parts.model_dump(exclude={"memory_gib"}),
         "memory_parts_gib": parts.memory_gib,
-        "assumptions": [routing, *filter(None, [system.model.caveat])],
+        "assumptions": [routing, *cautious, *filter(None, [system.model.caveat])],
     }
-
-
-def point_rows(path: Path, defaults: Mapping[str, Any], measured: bool) -> Iterator[dict[str, Any]]:
-    """The rows of a points file, with `defaults` in their blank cells."""
-    for row in read_points(path, measured).iter_rows(named=True):
-        yield {**defaults, **{name: value for name, value in row.items() if value is not None}}
-
-
-def as_points(rows: Iterable[Mapping[str, Any]], measured: bool = False) -> list[tuple[str, Point | str]]:
-    """Each row's id, which is its number if it has none, with its Point or with what is wrong with it."""
-
-    @cache  # failures too, so that a missing download is tried once
-    def resolve(column: str, text: str) -> Any:
-        try:
-            return _RESOLVERS[column](text)
-        except InputError as error:
-            return error
-
-    result: list[tuple[str, Point | str]] = []
-    for number, row in enumerate(rows, 1):
-        cells = {
-            name: value
-            for name, value in row.items()
-            if name in Point.model_fields and (measured or name not in MEASURED) and not _blank(value)
-        }
-        cells = DEFAULTS | ({"gpus": cells["ep"]} if "ep" in cells else {}) | cells
-        cells["id"] = str(cells.get("id", number))
-        cells |= {name: str(cells[name]).strip().lower() for name in (*_KEYWORDS, "group") if name in cells}
-        cells |= {column: resolve(column, str(cells[column])) for column in _RESOLVERS}
-        faults = [row.get("error"), *(value for value in cells.values() if isinstance(value, InputError))]
-        result.append((cells["id"], next((str(fault) for fault in faults if fault), None) or _point(cells)))
-    return result
-
-
-def _point(cells: dict[str, Any]) -> Point | str:
-    try:
-        return Point.parse(cells, "")
-    except InputError as error:
-        return str(error).removeprefix(": ")
-
-
-def _blank(value: object) -> bool:
-    return value is None or value != value or (isinstance(value, str) and not value.strip())

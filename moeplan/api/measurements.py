@@ -1,46 +1,99 @@
-"""Gathers measurements for `validate` and `calibrate`, from points files and from benchmark results."""
+"""Gathers measurements for `validate` and `calibrate`, from tables of points or fleets and from benchmark results."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from costmodel.errors import InputError
-from costmodel.roles import ROLES
-from moeplan.api.estimate import as_points, point_rows
-from moeplan.files.bench_results import read_bench_results
+from costmodel.errors import InputError, InputWarning
+from costmodel.layout import FIELDS
+from costmodel.roles import AGGREGATED, MODES, ROLES
+from moeplan.api.rows import NOT_MODELLED, as_fleets, as_points, table_rows
+from moeplan.documents import tasks
+from moeplan.documents.plan import PlanDocument
+from moeplan.files.bench_results import BenchResult, read_bench_results
+from moeplan.files.points import FLEETS, POINTS, holds_fleets
 from moeplan.files.text import read_text
-from studies.calibration.fit import Data
+from studies.calibration.data import Row
+from studies.fleets import FleetPoint
 from studies.points import Point
 
 
-def read_measurements(paths: Sequence[Path], layout: Mapping[str, Any]) -> Data:
-    """`layout` describes the instance that a benchmark ran against, and fills the blanks of a points file."""
+def read_measurements(paths: Sequence[Path], layout: Mapping[str, Any], plan: PlanDocument | None = None) -> list[Row]:
+    """`plan`, or else `layout`, describes what a benchmark ran against. `layout` also fills the blanks of a table."""
     layout = {name: value for name, value in layout.items() if value is not None}
-    points = []
-    for path in paths:
-        is_json = read_text(path).lstrip().startswith(("{", "["))
-        rows = _benchmark_rows(path, layout) if is_json else point_rows(path, layout, measured=True)
-        for id_, point in as_points(rows, measured=True):
-            if not isinstance(point, Point):
-                raise InputError(f"{path}, row {id_}: {point}")
-            points.append(point)
-    return Data(points)
+    return [row for path in paths for row in _read(path, layout, plan)]
+
+
+def _read(path: Path, layout: Mapping[str, Any], plan: PlanDocument | None) -> list[Row]:
+    content = read_text(path)
+    parsed: Sequence[tuple[str, Row | str]]
+    if content.lstrip().startswith(("{", "[")):
+        if plan:
+            return [_planned(plan, run) for run in read_bench_results(path)]
+        parsed = as_points(_benchmark_rows(path, layout), measured=True)
+    elif holds_fleets(content):
+        parsed = as_fleets(table_rows(path, layout, True, FLEETS), measured=True)
+        if open_loop := [own for own in parsed if own[1] == "concurrency is missing."]:
+            _warn(f"{path}: left out {len(open_loop):,} rows without a concurrency; only closed loops are modelled.")
+            parsed = [own for own in parsed if own not in open_loop]
+    else:
+        parsed = as_points(table_rows(path, layout, True, POINTS), measured=True)
+    if skipped := sum(row == NOT_MODELLED for _, row in parsed if isinstance(row, str)):
+        _warn(f"{path}: left out {skipped:,} rows, since {NOT_MODELLED}")
+    for id_, row in parsed:
+        if isinstance(row, str) and row != NOT_MODELLED:
+            raise InputError(f"{path}, row {id_}: {row}")
+    if not (rows := [row for _, row in parsed if not isinstance(row, str)]):
+        raise InputError(f"{path} has no row that moeplan can model. Give other measurements.")
+    return rows
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=3)
+
+
+def _planned(plan: PlanDocument, run: BenchResult) -> Row:
+    """A run of the exported benchmark against the whole fleet. A phase's largest pool stands for all of its GPUs."""
+    systems, points, instances = tasks.systems(plan.problem), {}, {}
+    traffic = {"input_len": run.input_len, "output_len": run.output_len, "cache_hit": plan.workload.cache_hit}
+    for role in MODES[plan.mode]:
+        pools, system = [pool for pool in plan.pools if pool.role is role], systems[role.phase]
+        if not pools:
+            raise InputError(f"the plan has no {role} pool. Give --plan the plan that was exported.")
+        pool = max(pools, key=lambda pool: pool.instances * pool.gpus)
+        if len(pools) > 1:
+            _warn(f"the plan has {len(pools)} {role} pools; the one of {pool.gpus} GPUs stands for all of them.")
+        fields = {name: getattr(system, name) for name in Point.model_fields if hasattr(system, name)}
+        fields |= pool.model_dump(include={*FIELDS, "accept_length"}) | traffic | {"id": run.source}
+        fields |= {"accept_length": run.accept_length} if run.accept_length and pool.draft_tokens else {}
+        points[role], instances[role] = (
+            Point.parse(fields, run.source),
+            sum(p.instances * p.gpus for p in pools) / pool.gpus,
+        )
+    if aggregated := points.get(AGGREGATED):
+        return aggregated.replace(**_decoding(run, instances[AGGREGATED] * aggregated.gpus))
+    fields = {role.phase: point for role, point in points.items()} | {f"{r}_instances": n for r, n in instances.items()}
+    measured = {name: getattr(run, name) for name in FLEETS.measured} | {"concurrency": max(run.concurrency, 1.0)}
+    return FleetPoint.parse(fields | measured, run.source)
+
+
+def _decoding(run: BenchResult, gpus: float) -> dict[str, float | None]:
+    """The batch is by Little's law: requests that still wait for their first token are not in it."""
+    running = run.output_tok_s * run.tpot_ms / 1e3 if run.tpot_ms else run.concurrency
+    return {"tok_s_per_gpu": run.output_tok_s / gpus, "tpot_ms": run.tpot_ms, "batch_per_gpu": running / gpus}
 
 
 def _benchmark_rows(path: Path, layout: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     if missing := [f"--{name}" for name in ("model", "gpu", "gpus", "phase") if name not in layout]:
         raise InputError(
             f"{path} is a benchmark result, which does not record the layout. Give {', '.join(missing)}, "
-            "and --ep, --attention-tp and the rest where they are not the usual."
+            "and --ep, --attention-tp and the rest where they are not the usual; or give --plan."
         )
     for run in read_bench_results(path):
         if run.accept_length and run.accept_length > 1 and "draft_tokens" not in layout:
             raise InputError(f"{run.source} ran with MTP, but does not record how many drafts. Give --draft-tokens.")
-        tok_s_per_gpu = run.output_tok_s / layout["gpus"]
-        if ROLES[layout["phase"]].sends_cache:
-            measured = {"tok_s_per_gpu": tok_s_per_gpu * run.input_len / run.output_len}
-        else:  # by Little's law; requests that still wait for their first token are not in the batch
-            running = tok_s_per_gpu * run.tpot_ms / 1e3 if run.tpot_ms else run.concurrency / layout["gpus"]
-            measured = {"tok_s_per_gpu": tok_s_per_gpu, "tpot_ms": run.tpot_ms, "batch_per_gpu": running}
+        prefilled = {"tok_s_per_gpu": run.output_tok_s / layout["gpus"] * run.input_len / run.output_len}
+        measured = _decoding(run, layout["gpus"]) if ROLES[layout["phase"]].decodes else prefilled
         lengths = {"input_len": run.input_len, "output_len": run.output_len, "accept_length": run.accept_length}
         yield {"id": run.source, "engine": run.engine, **lengths, **measured, **layout}

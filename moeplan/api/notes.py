@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from costmodel.calibration.uncertainty import interval
 from optimizer.fleet import Fleet
 from optimizer.task import Task
 from studies.pools import Pool
@@ -44,6 +43,9 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
         notes += [f"{subject} are synthetic; give your own with --loads."] if synthetic else []
     elif synthetic:
         notes.append(f"{subject} are synthetic: the figures assume a placement made from your own (--loads).")
+    if crossing := [task.systems[p.phase] for p in pools if p.gpus > task.systems[p.phase].gpu.domain_gpus]:
+        library = f", with {crossing[0].library_name}" * any(pool.all_to_all for pool in pools)
+        notes[0] += f" Nodes talk over {crossing[0].gpu.network}{library}."
     if drafting := next((pool for pool in pools if pool.draft_tokens and pool.accept_length), None):
         source = "as given" if task.acceptance else "assumed; set --acceptance"
         notes.append(
@@ -57,9 +59,15 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
         notes.append(system.model.caveat)
     if system.profile.own_rows:
         notes.append(f"Calibrated on {_plural(system.profile.own_rows, 'measurement')} of yours.")
+    if system.profile.format_version == 1:
+        notes.append("The calibration has format 1, so the model is the one that it was made with; calibrate again.")
+    if (caution := max(pool.caution for pool in pools)) >= 1.01:
+        notes.append(
+            f"A pool is scored {1 - 1 / caution:.0%} slower, as its kind of layout has less evidence than others."
+        )
     notes.append("Predicted, not measured, and a saturated peak without queueing: `moeplan replay` gives percentiles.")
     return notes
 
 
-def extrapolations(task: Task, pools: Sequence[Pool]) -> list[str]:
-    return list(dict.fromkeys(reason for pool in pools for reason in interval(task.systems[pool.phase], pool.ep)[1]))
+def extrapolations(fleet: Fleet) -> list[str]:
+    return list(dict.fromkeys(reason for option in fleet.options for reason in option.trust.reasons))

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -10,14 +11,18 @@ import numpy as np
 
 from constraints import Slo
 from costmodel.arrays import Floats, one
+from costmodel.calibration.evidence import with_caution
 from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_GPUS, MAX_REQUESTS
-from costmodel.roles import MODES
+from costmodel.roles import MODES, Phase
 from costmodel.specs import Spec, Trace
+from costmodel.system import System
 from moeplan.api.plan import Plan
 from moeplan.documents import tasks
+from moeplan.documents.profile import resolve_profile
 from moeplan.documents.units import milliseconds
 from moeplan.files.traces import read_trace
+from studies.pools import Pool
 from studies.replay import Steady, Traffic, mean_rate
 
 DEFAULT_REQUESTS = 100_000
@@ -67,6 +72,7 @@ def replay(
     slo: str | None = None,
     ttft: str | None = None,
     search: bool = True,
+    calibration: str | Path | None = None,
     seed: int = 0,
 ) -> Replay:
     """Simulate traffic against a plan. The arguments are the options of `moeplan replay`."""
@@ -78,7 +84,7 @@ def replay(
     )
     sample = _own_trace(plan) if trace is None else read_trace(Path(trace))
     traffic = Traffic.of(sample, plan.workload, seed)
-    steady = Steady.of(plan.pools, tasks.systems(plan.problem), plan.problem.acceptance, traffic)
+    steady = Steady.of(*_pools_and_systems(plan, calibration), plan.problem.acceptance, traffic)
     count = requests or (len(sample) if sample else DEFAULT_REQUESTS)
     arrivals, rate, origin = _arrivals(plan, traffic, count, rate, recorded=trace is not None)
 
@@ -126,6 +132,14 @@ def replay(
         seed=seed,
         assumptions=[origin, f"The fleet starts empty. The steady output {measured}", *_caveats(limits, judged)],
     )
+
+
+def _pools_and_systems(plan: Plan, calibration: str | Path | None) -> tuple[Sequence[Pool], dict[Phase, System]]:
+    if calibration is None:
+        return plan.pools, tasks.systems(plan.problem)
+    systems = tasks.systems(plan.problem.replace(calibration=resolve_profile(calibration)))
+    cautions = (with_caution(systems[pool.phase], pool.candidate(plan.workload)).caution for pool in plan.pools)
+    return [pool.replace(caution=one(caution)) for pool, caution in zip(plan.pools, cautions, strict=True)], systems
 
 
 def _check_pools(plan: Plan) -> None:

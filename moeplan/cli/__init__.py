@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import warnings
+from functools import cache
 from typing import Any
 
 import click
@@ -40,7 +41,8 @@ class Commands(click.Group):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("always", InputWarning)
-                warnings.showwarning = lambda message, *_, **__: warn(str(message))
+                warn_once = cache(warn)
+                warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
                 return super().invoke(ctx)
         except (InputError, Infeasible) as error:
             click.echo(f"Error: {error}", err=True)

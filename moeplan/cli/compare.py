@@ -59,7 +59,7 @@ def command(config: str | None, price: str | None, out: Path, as_json: bool, **f
         click.echo(f"{label}: {reason}")
     click.echo("\nPredicted saturated peaks, with 80% intervals; a rank within them is no verdict.")
     if any(plan.extrapolations for plan in plans.values()):
-        click.echo("* extrapolates beyond the measurements.")
+        click.echo("* has a wider interval: it is far from the measurements, or the model is known to be off there.")
     if any(not plan.problem.loads for plan in plans.values()):
         click.echo("Expert loads are synthetic: the figures assume a placement made from your own.")
     click.echo(f"Wrote compare.json and compare.html to {out}")

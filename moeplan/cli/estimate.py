@@ -17,10 +17,11 @@ from moeplan.cli.options import calibration_option, instance_options, layout_opt
 @click.option("--output-len", type=float, help="Mean output tokens.  [default: 1210]")
 @click.option("--context", type=float, help="Decode: mean cached tokens per request. Prefill: the cached prefix.")
 @click.option("--points", type=click.Path(path_type=Path), help="Score every row of a CSV; options fill its blanks.")
+@click.option("--fleets", type=click.Path(path_type=Path), help="The same for whole fleets, each at a concurrency.")
 @calibration_option
 @json_option
-def command(points: Path | None, calibration: str | None, as_json: bool, **options: Any) -> None:
-    """Score one given instance, or a file of them.
+def command(points: Path | None, fleets: Path | None, calibration: str | None, as_json: bool, **options: Any) -> None:
+    """Score one given instance, a file of them, or a file of whole fleets.
 
     Shows time per operator and memory per part. What is not given takes the engine's usual value.
 
@@ -28,18 +29,24 @@ def command(points: Path | None, calibration: str | None, as_json: bool, **optio
     Examples:
       moeplan estimate --phase decode --gpus 72 --ep 72 --batch-per-gpu 256 --context 2000
       moeplan estimate --points rows.csv --json
+      moeplan estimate --fleets fleets.csv
     """
     given = {name: value for name, value in options.items() if value is not None}
-    if points:
-        _many(points, given, calibration, as_json)
+    if points and fleets:
+        raise InputError("--points and --fleets give different tables. Run estimate once for each.")
+    if path := points or fleets:
+        _many(path, bool(fleets), given, calibration, as_json)
     else:
         _one(given, calibration, as_json)
 
 
-def _many(points: Path, given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
-    from moeplan.api.estimate import point_rows, scored_rows
+def _many(path: Path, of_fleets: bool, given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
+    from moeplan.api.estimate import scored_fleets, scored_rows
+    from moeplan.api.rows import table_rows
+    from moeplan.files.points import FLEETS, POINTS
 
-    rows = scored_rows(point_rows(points, given, measured=False), calibration)
+    scored, columns = (scored_fleets, FLEETS) if of_fleets else (scored_rows, POINTS)
+    rows = scored(table_rows(path, given, False, columns), calibration)
     failed = [row for row in rows if "error" in row]
     if failed:
         first = failed[0]
@@ -50,15 +57,17 @@ def _many(points: Path, given: dict[str, Any], calibration: str | None, as_json:
     if as_json:
         echo_json({"format_version": 1, "rows": rows})
         return
-    cells = [
-        [row["id"], None, None, None]
-        if "error" in row
-        else [row["id"], f"{row['tok_s_per_gpu']:,.0f}", _interval(row), row["tpot_ms"] and f"{row['tpot_ms']:.1f}"]
-        for row in rows
-    ]
-    lines = table([["id", "tok/s/GPU", "80% interval", "TPOT ms"], *cells]).splitlines()
+    header = ["id", "tok/s" if of_fleets else "tok/s/GPU", "80% interval", "TPOT ms", *["TTFT ms"] * of_fleets]
+    lines = table([header, *(_cells(row)[: len(header)] for row in rows)]).splitlines()
     remarks = ["", *(row.get("error") or row["reason"] or "" for row in rows)]
     click.echo("\n".join(f"{line}  {remark}".rstrip() for line, remark in zip(lines, remarks, strict=True)))
+
+
+def _cells(row: dict[str, Any]) -> list[str | None]:
+    if "error" in row:
+        return [row["id"], None, None, None, None]
+    times = (row["tpot_ms"] and f"{row['tpot_ms']:.1f}", row["ttft_ms"] and f"{row['ttft_ms']:,.0f}")
+    return [row["id"], f"{row.get('output_tok_s') or row['tok_s_per_gpu']:,.0f}", _interval(row), *times]
 
 
 def _interval(row: dict[str, Any]) -> str:
@@ -93,7 +102,7 @@ def _one(given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
         "",
         table([["Memory per GPU", "GiB"], *memory, ["total", f"{result['memory_gib']:.1f}"]]),
         "\nIt fits." if result["fits"] else f"\nIt would not run as given: {result['reason']}.",
-        *([f"Extrapolation, so the interval is wider: {result['extrapolation']}."] if result["extrapolation"] else []),
+        *([f"The interval is wider: {result['extrapolation']}."] if result["extrapolation"] else []),
         *result["assumptions"],
     ]
     click.echo("\n".join(lines))

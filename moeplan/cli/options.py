@@ -33,6 +33,12 @@ system_options = together(
     click.option("--model", help="A preset, a Hugging Face id, a config.json or its folder.  [default: deepseek-v3]"),
     click.option("--gpu", help="A preset or a hardware file.  [default: h800]"),
     click.option("--engine", help="See `moeplan list engines`.  [default: sglang]"),
+    click.option("--network", metavar="NAME", help="infiniband, roce or efa.  [default: the GPU's]"),
+    click.option(
+        "--a2a-library",
+        metavar="NAME",
+        help="deepep, deepep-v2, deepep-v2-proxy, uccl, mori, nvlink or none.  [default: the usual one there]",
+    ),
     click.option("--expert-dtype", metavar="DTYPE", help="bf16, fp8, nvfp4, mxfp4 or int4.  [default: the model's]"),
     click.option("--kv-dtype", metavar="DTYPE", help="bf16, fp8 or fp4.  [default for plans: bf16]"),
     click.option("--combine-dtype", metavar="DTYPE", help="bf16 or fp8.  [default: bf16]"),
@@ -44,6 +50,9 @@ instance_options = together(
     *(layout_option(name) for name in FIELDS if name != DECODE.batch_field),
     click.option("--shared-expert-gpus", type=int, help="GPUs whose redundant slots hold a routed shared expert."),
     click.option("--accept-length", type=float, help="Mean tokens that a step yields."),
+    click.option(
+        "--arrivals", metavar="HOW", help="Aggregated: staggered, or waves of one length.  [default: staggered]"
+    ),
     click.option("--balanced", is_flag=False, flag_value=True, type=bool, metavar="[0|1]", help="Routing is uniform."),
 )
 

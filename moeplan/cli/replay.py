@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 @click.option("--slo", help="Judge by this speed per user or time per token: 20tps, 50ms.  [default: the plan's]")
 @click.option("--ttft", help="Judge by this time to first token: 2s.  [default: the plan's]")
 @click.option("--search/--no-search", default=True, help="Find the highest rate that keeps 99% within the SLOs.")
+@click.option("--calibration", metavar="FILE", help="A profile from `moeplan calibrate`.  [default: the plan's]")
 @seed_option
 @out_option
 @json_option

@@ -63,7 +63,7 @@ def _section(section: Section) -> str:
 def _row(f: Figure, mark: str) -> list[str | None]:
     published = None if f.published is None else f"{f.published:,g}"
     ours = f"{f.ours:,.0f}" if f.ours >= 1000 else f"{f.ours:.4g}"
-    return [f.name, published, ours, None if f.gap is None else f"{f.gap:+z.1%}", f.basis, mark]
+    return [f.name + "*" * (not f.planner), published, ours, None if f.gap is None else f"{f.gap:+z.1%}", f.basis, mark]
 
 
 def _summary(result: Reproduction) -> str:
@@ -74,4 +74,6 @@ def _summary(result: Reproduction) -> str:
         if gaps := result.gaps(basis):
             rows.append([basis, meaning, len(gaps), f"{statistics.median(gaps):.1%}", f"{max(gaps):.1%}"])
     slips = sum(f.slip is not None for f in result.figures)
-    return table(rows, left=2) + f"\nThat leaves out {slips} figures in which a source slipped." * (slips > 0)
+    star = "\n* is the source's formula on our presets. The planner's own cost model does not compute it."
+    star *= not all(f.planner for f in result.figures)
+    return table(rows, left=2) + star + f"\nThat leaves out {slips} figures in which a source slipped." * (slips > 0)

@@ -1,8 +1,10 @@
 """`moeplan validate`."""
 
-from itertools import count
+from __future__ import annotations
+
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,13 +12,16 @@ from costmodel.errors import InputError
 from moeplan.cli.common import echo_json, json_option, out_option, progress_bar, seed_option, table
 from moeplan.cli.options import calibration_option, instance_options
 
+if TYPE_CHECKING:
+    from studies.calibration.validation import Accuracy
+
 
 @click.command("validate")
 @click.argument("points", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option(
     "--leave-out",
-    type=click.Choice(["layout", "model", "gpu", "engine"]),
-    help="Cross-validate: refit from scratch without each fold of layouts, or each model, GPU or engine.",
+    type=click.Choice(["origin", "layout", "model", "gpu", "engine"]),
+    help="Cross-validate: refit from scratch without each origin, fold of layouts, model, GPU or engine.",
 )
 @calibration_option
 @instance_options
@@ -34,8 +39,8 @@ def command(
 ) -> None:
     """Compare predictions with measurements.
 
-    POINTS are CSV files, or benchmark results with their layout given. A row is scored on tpot_ms where it has one,
-    else on tok_s_per_gpu. Writes validation.html and validation.csv.
+    POINTS are CSV files of points or fleets, or benchmark results with their layout given. A point is scored on
+    tpot_ms where it has one, else on tok_s_per_gpu. Writes validation.html and validation.csv.
 
     \b
     Example:
@@ -46,17 +51,21 @@ def command(
     from moeplan.files.output import write_files
     from moeplan.files.tables import csv_text
     from moeplan.report import validation_report
+    from optimizer.progress import reporting
     from studies.calibration import validation
+    from studies.calibration.data import Data
+    from studies.calibration.training import Trainer
 
     if leave_out and calibration:
         raise InputError("--leave-out refits from scratch, so it has no use for --calibration. Drop one of them.")
-    data, profile = read_measurements(points, layout), resolve_profile(calibration)
+    data, profile = Data(read_measurements(points, layout)), resolve_profile(calibration)
     if leave_out:
-        folds, done = validation.folds(data, leave_out, seed), count(1)
+        folds = validation.folds(data, leave_out, seed)
         with progress_bar("fits") as progress:
-            result = validation.cross_validate(data, folds, lambda: progress(next(done), folds.max() + 1))
+            fitted = reporting(validation.refits(Trainer(data), folds, profile.widths), folds.max() + 1, progress)
+            result = validation.cross_validate(data, fitted)
         widths = (
-            result.held_out_half_widths(profile.widths) if leave_out == "layout" else result.half_widths(profile.widths)
+            result.held_out_half_widths(profile.widths) if leave_out == "origin" else result.half_widths(profile.widths)
         )
         remark = f"Each row was predicted by a fit that saw no row of its {leave_out}."
     else:
@@ -70,14 +79,30 @@ def command(
         )
     rows, groups = result.rows(), result.accuracy(widths)
     write_files(out, "validate", {"validation.html": validation_report(rows), "validation.csv": csv_text(rows)}, points)
+    origins, pairs = result.by_origin(widths, data.first_of_row), [right for *_, right in result.ranked_pairs()]
     if as_json:
-        echo_json(
-            {"format_version": 1, "left_out": leave_out, "groups": [g.model_dump() for g in groups], "rows": rows}
-        )
+        tables = {"groups": [g.model_dump() for g in groups], "origins": [g.model_dump() for g in origins]}
+        ranked = {"compared": len(pairs), "ranked_rightly": sum(pairs)}
+        echo_json({"format_version": 1, "left_out": leave_out, **tables, "pairs": ranked, "rows": rows})
         return
+    click.echo(accuracy_table("Group", groups) + f"\n\n{accuracy_table('Origin', origins)}" * (len(origins) > 1))
+    if pairs:
+        click.echo(
+            f"\nThe model names the faster row in {sum(pairs):,} of {len(pairs):,} pairs that differ by over 5%."
+        )
+    click.echo(f"\n{click.wrap_text(remark, 110)}\nWrote validation.html and validation.csv to {out}")
+
+
+def accuracy_table(title: str, groups: Sequence[Accuracy]) -> str:
     cells = [
-        [g.group, f"{g.rows:,}", f"{g.median_error:.1%}", f"{g.mean_error:.1%}", f"{g.bias:+.1%}", f"{g.coverage:.0%}"]
+        [
+            g.group,
+            f"{g.rows:,}",
+            f"{g.median_error:.1%}",
+            f"{g.mean_error:.1%}",
+            f"{g.bias:+.1%}",
+            None if g.coverage is None else f"{g.coverage:.0%}",
+        ]
         for g in groups
     ]
-    click.echo(table([["Group", "Rows", "Median error", "Mean error", "Too fast by", "In 80% interval"], *cells]))
-    click.echo(f"\n{click.wrap_text(remark, 110)}\nWrote validation.html and validation.csv to {out}")
+    return table([[title, "Rows", "Median error", "Mean error", "Too fast by", "In 80% interval"], *cells])

@@ -6,12 +6,11 @@ from typing import Any
 
 from costmodel import catalog
 from costmodel.errors import InputError, InputWarning, unknown
-from costmodel.specs import Gpu
-from moeplan.documents.versions import FORMAT_VERSION, check_version
+from costmodel.specs import NIC_LATENCY_US, Gpu
+from moeplan.documents.versions import check_version
 from moeplan.files.text import fold, fold_keys, named_path, read_toml
 
-NIC_LATENCY_US = {"infiniband": 3.7, "roce": 5.6}  # across leaf switches (arXiv 2505.09343)
-_KEYS = (*Gpu.model_fields, "format_version", "base", "network")
+_KEYS = (*Gpu.model_fields, "format_version", "base")
 
 
 def resolve_gpu(text: str) -> Gpu:
@@ -34,14 +33,15 @@ def read_gpu(path: Path) -> Gpu:
         if isinstance(value, bool) and key != "link_is_mesh":
             raise InputError(f"{path}: {key} cannot be {str(value).lower()}. Give it a value, or remove it.")
 
-    check_version(fields.pop("format_version", FORMAT_VERSION), path)
+    check_version(fields.pop("format_version", 1), path)
     base: dict[str, Any] = {}
     if "base" in fields:
         base = catalog.gpu(_choose(fields.pop("base"), "base", catalog.names("gpus"), path)).model_dump()
     if "network" in fields:
         if "nic_latency_us" in fields:
             raise InputError(f"{path}: network and nic_latency_us both set the latency. Keep one.")
-        fields["nic_latency_us"] = NIC_LATENCY_US[_choose(fields.pop("network"), "network", [*NIC_LATENCY_US], path)]
+        fields["network"] = _choose(fields["network"], "network", [*NIC_LATENCY_US], path)
+        fields["nic_latency_us"] = NIC_LATENCY_US[fields["network"]]
     if "kernels" in fields:
         fields["kernels"] = _choose(fields["kernels"], "kernels", catalog.names("kernels"), path)
     gpu = Gpu.parse(base | fields | {"name": fields.get("name") or path.stem}, str(path))

@@ -12,7 +12,7 @@ from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS, MAX_TOKENS
 from costmodel.roles import AGGREGATED, MODES, PREFILL, ROLES, Phase
-from costmodel.specs import DEFAULT_WORKLOAD, Gpu, KvDtype, Model, Spec, WeightDtype
+from costmodel.specs import DEFAULT_WORKLOAD, Gpu, KvDtype, LibraryName, Model, Network, Spec, WeightDtype
 from moeplan.documents.hardware import resolve_gpu
 from moeplan.documents.profile import resolve_profile
 from moeplan.documents.units import milliseconds, parse_pins, pin_texts
@@ -26,6 +26,7 @@ T = TypeVar("T", bound=Spec)
 Named = TypeVar("Named", Model, Gpu)
 
 BUDGETS = ("gpus", "nodes", "demand")
+DTYPES = ("expert_dtype", "kv_dtype", "combine_dtype")
 LENGTHS = ("input_len", "output_len", "cache_hit")
 
 
@@ -46,6 +47,8 @@ class Problem(Spec):
     prefill_gpu: str | Gpu | None = None
     prefill_gpus: Count | None = None
     engine: str = "sglang"
+    network: Network | None = None
+    a2a_library: LibraryName | None = None
     expert_dtype: WeightDtype | None = None
     kv_dtype: KvDtype = "bf16"
     combine_dtype: Literal["bf16", "fp8"] = "bf16"
@@ -87,7 +90,7 @@ class Problem(Spec):
             raise ValueError(f"{info.field_name} needs a number, not {str(value).lower()}.")
         return value
 
-    @field_validator("engine", "expert_dtype", "kv_dtype", "combine_dtype", "mode", "search", mode="before")
+    @field_validator("engine", "network", "a2a_library", *DTYPES, "mode", "search", mode="before")
     @classmethod
     def _any_case(cls, word: object) -> object:
         return word.strip().lower() if isinstance(word, str) else word

@@ -11,4 +11,4 @@ def resolve_profile(given: str | Path | Profile | None) -> Profile:
     """The profile in a file; without one, the shipped profile."""
     if given is None or isinstance(given, Profile):
         return given or catalog.profile()
-    return Profile.parse(read_document(Path(given), "calibration.json", "coefficients"), str(given))
+    return Profile.parse(read_document(Path(given), "calibration.json", "coefficients", newest=2), str(given))

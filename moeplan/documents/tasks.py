@@ -3,6 +3,7 @@
 import hashlib
 import warnings
 from pathlib import Path
+from typing import Any
 
 from constraints import Slo
 from costmodel import catalog
@@ -20,8 +21,9 @@ from optimizer.task import Budget, Supply, Task
 
 def systems(problem: Problem) -> dict[Phase, System]:
     model, engine, profile = problem.model_spec(), catalog.engine(problem.engine), problem.profile()
-    dtypes = problem.expert_dtype, problem.kv_dtype, problem.combine_dtype
-    return {phase: System(model, problem.gpu_spec(phase), engine, phase, profile, *dtypes) for phase in problem.phases}
+    settings = problem.expert_dtype, problem.kv_dtype, problem.combine_dtype, problem.a2a_library
+    gpus = {phase: problem.gpu_spec(phase).on(problem.network) for phase in problem.phases}
+    return {phase: System(model, gpu, engine, phase, profile, *settings) for phase, gpu in gpus.items()}
 
 
 def budget(problem: Problem) -> Budget:
@@ -38,7 +40,7 @@ def task(problem: Problem, trace: Trace | None) -> Task:
     own = systems(problem)
     any_system = next(iter(own.values()))
     for system in own.values():
-        if system.engine.vendor not in (None, system.kernels.tags[0]):
+        if system.engine.vendor not in (None, system.vendor):
             message = f"{system.engine.name} does not run on {system.gpu.name}, so this plan cannot be launched."
             warnings.warn(message, InputWarning, stacklevel=2)
             break
@@ -83,7 +85,10 @@ def _workload(problem: Problem, trace: Trace | None, system: System) -> Workload
 
 def fingerprint(problem: Problem, task: Task) -> str:
     """Of all that decides the search. Files count by their content, so that workers may keep them anywhere."""
-    unimportant = {"trials", "seed", "price", "prefill_price", "trace", "loads", "prefill_loads"}
+    unimportant: dict[str, Any] = dict.fromkeys(("trials", "seed", "price", "prefill_price"), True)
+    unimportant |= dict.fromkeys(("trace", "loads", "prefill_loads"), True)
+    # Stored studies were named without these. The latency and the coefficients tell the same problems apart.
+    unimportant |= {"gpu": {"network"}, "prefill_gpu": {"network"}, "calibration": {"format_version"}}
     digest = hashlib.sha256(problem.model_dump_json(exclude=unimportant, exclude_defaults=True).encode())
     digest.update(task.workload.model_dump_json().encode())
     for placer in task.placers.values():

@@ -7,22 +7,22 @@ from typing import Any
 from costmodel.errors import InputError
 from moeplan.files.text import fold_keys, read_json
 
-FORMAT_VERSION = 1
 
-
-def read_document(path: Path, usual_name: str, required_key: str) -> dict[str, Any]:
+def read_document(path: Path, usual_name: str, required_key: str, newest: int = 1) -> dict[str, Any]:
     """From the file, or from `usual_name` in a folder. Only this kind of document has the key `required_key`."""
     path = path / usual_name if path.is_dir() else path
     document = fold_keys(read_json(path), path)
-    check_version(document.get("format_version", FORMAT_VERSION), path)
+    version = check_version(document.get("format_version", 1), path, newest)
     if required_key not in document:
         raise InputError(f"{path} has no {required_key!r}. Give a {usual_name} that moeplan wrote.")
-    return document | {"format_version": FORMAT_VERSION}
+    return document | {"format_version": version}
 
 
-def check_version(version: object, path: Path) -> None:
-    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
-        raise InputError(f"{path}: format_version is {version!r:.20}, not {FORMAT_VERSION}. Upgrade moeplan.")
+def check_version(version: object, path: Path, newest: int = 1) -> int:
+    for known in range(1, newest + 1):
+        if version in (known, str(known)):
+            return known
+    raise InputError(f"{path}: format_version is {version!r:.20}, and the newest known is {newest}. Upgrade moeplan.")
 
 
 def json_by_rows(document: Any, indent: str = "") -> str:

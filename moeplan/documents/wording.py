@@ -42,7 +42,7 @@ def remarks(plan: PlanDocument) -> list[str]:
             f"Cost: {plan.cost_per_million_tokens:.3f} per million output tokens, on the used GPUs at full load."
         )
     if plan.extrapolations:
-        lines.append(f"Extrapolation, so the interval is wider: {'; '.join(plan.extrapolations)}.")
+        lines.append(f"The interval is wider: {'; '.join(plan.extrapolations)}.")
     return lines
 
 

@@ -39,6 +39,9 @@ def _fleet_notes(deployment: Deployment) -> Iterator[str]:
             f"The longest request is past the {model.max_context:,} tokens in the model's config, so the engine will "
             "refuse the context length. Extend it there, as the model's publisher describes."
         )
+    for system in {s.system.library_name: s.system for s in deployment.services if s.pool.all_to_all}.values():
+        if system.library_name != ("mori" if system.vendor == "amd" else "deepep"):
+            yield f"The plan counts on the all-to-all library {system.library_name}, and the scripts do not select it."
     if plan.problem.combine_dtype != "bf16":
         yield f"The plan combines experts' results in {plan.problem.combine_dtype}; the scripts leave that at BF16."
     if model.drafts_in_parallel and any(service.drafts for service in deployment.services):

@@ -13,6 +13,6 @@ def comparison_report(plans: Sequence[PlanDocument], labels: Sequence[str]) -> s
     named, fronts = list(zip(labels, plans, strict=True)), fronts_figure(plans, labels)
     assumptions: dict[str, list[str]] = {}  # each with the plans that make it
     for name, plan in named:
-        for line in (*plan.assumptions, *(f"Extrapolation: {reason}." for reason in plan.extrapolations)):
+        for line in (*plan.assumptions, *(f"The interval is wider: {reason}." for reason in plan.extrapolations)):
             assumptions.setdefault(line, []).append(name)
     return render("comparison.html", plans=named, fronts=fronts, assumptions=assumptions, fleet_text=fleet_text)

@@ -11,12 +11,12 @@ from moeplan.report.page import render
 
 Row = Mapping[str, Any]
 
-UNITS = {"ms": "Time per token", "tok/s/GPU": "Throughput"}
+UNITS = {"ms": "Time", "tok/s/GPU": "Throughput", "tok/s": "Output of a fleet"}
 BAND = 0.2  # of the measured value, shaded on both sides of the diagonal
 
 
 def validation_report(rows: Sequence[Row]) -> str:
-    """Each row has an `id`, a `group`, `measured`, `predicted` and their `unit`, which is "ms" or "tok/s/GPU"."""
+    """Each row has an `id`, a `group`, `measured`, `predicted` and their `unit`, one of UNITS."""
     usable = [row for row in rows if all(0 < (row[key] or 0) < math.inf for key in ("measured", "predicted"))]
     groups = _by("group", usable)
     colour_of = dict(zip(groups, colours(len(groups)), strict=True))

@@ -1,81 +1,40 @@
-"""Fitting coefficients to measured points: robust least squares on log time, with every factor drawn towards 1."""
+"""Fitting coefficients to measurements: robust least squares on logs, with every factor drawn towards 1."""
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from costmodel.arrays import Flags, Floats
-from costmodel.calibration.parameters import SPREAD, Parameters, parameters_for, scaled_parameters
+from costmodel.calibration.parameters import SPREAD, scaled_parameters
 from costmodel.calibration.profile import Profile
-from costmodel.errors import InputError
-from costmodel.serving import estimate
-from costmodel.system import System
-from studies.points import Batch, Point, batches
+from studies.calibration.data import Data, Slopes
 
 NOISE = 0.06  # errors beyond this count less and less, as in a Cauchy loss; repeated runs differ by about as much
-TRUST = 1.5  # in the rows, against the spreads
-STEP = 1e-4  # of a parameter's log, for derivatives
+TTFT_NOISE = 0.4  # a benchmark's TTFT is mostly queueing
+TRUST = 0.375  # in the mean row, against the spreads; rows are far from independent
+STIFFNESS = 1e5  # of a bound, once it is passed
 
 
-@dataclass(frozen=True)
-class Data:
-    """Measured points, batched once for many evaluations."""
-
-    points: Sequence[Point]
-
-    def __post_init__(self) -> None:
-        for point in self.points:
-            if not (point.tok_s_per_gpu or _timed(point)):
-                raise InputError(f"row {point.id} has no measurement. Give it tpot_ms or tok_s_per_gpu.")
-
-    @cached_property
-    def batches(self) -> list[Batch]:
-        return batches(self.points, Profile())
-
-    @cached_property
-    def systems(self) -> list[System]:
-        """[row]"""
-        by_row = {row: batch.system for batch in self.batches for row in batch.rows}
-        return [by_row[row] for row in range(len(self.points))]
-
-    @cached_property
-    def timed(self) -> Flags:
-        """Whether each row is scored on its TPOT, and not on its throughput."""
-        return np.array([_timed(point) for point in self.points])
-
-    @cached_property
-    def measured(self) -> Floats:
-        return np.array([point.tpot_ms if _timed(point) else point.tok_s_per_gpu for point in self.points])
-
-    def predict(self, coefficients: Mapping[str, float], nudge: bool = False) -> Floats:
-        """In the units of `measured`: [row], or with `nudge` [1 + parameter, row], each in turn raised by STEP."""
-        nudges = np.exp(STEP * np.eye(len(SPREAD) + 1))[1:, :, None] if nudge else np.ones(len(SPREAD))
-        result = np.empty((len(SPREAD) + 1, len(self.points)) if nudge else len(self.points))
-        for batch in self.batches:
-            values = vars(parameters_for(coefficients, batch.system.tags)).values()
-            system = batch.system.replace(
-                trial_parameters=Parameters(*(v * n for v, n in zip(values, nudges, strict=True)))
-            )
-            e = estimate(system, batch.candidates(system))
-            result[..., batch.rows] = np.where(self.timed[batch.rows], e.tpot_s * 1e3, e.tok_s_per_gpu)
-        return result
-
-    def weights(self, train: Flags) -> Floats:
-        """Rows of a layout share their error and small groups matter most, so both counts are discounted.
-
-        Instances that span domains count as groups of their own: they alone measure the network.
-        """
-        keys = [(p.layout, (p.group, p.gpus > p.gpu.domain_gpus)) for p in self.points]
-        counts = Counter(key for pair, kept in zip(keys, train, strict=True) if kept for key in pair)
-        largest = max(counts.values())
-        return train * np.array([(largest / max(counts[group] * counts[layout], 1)) ** 0.3 for layout, group in keys])
+def weights(data: Data, rows: Flags) -> Floats:
+    """Rows of one layout share their error, and so do those of one origin and group, so both counts are discounted."""
+    rows = rows & data.absolute
+    keys = [
+        ((p.origin, p.layout, figure), (p.origin, p.group)) for p, figure in zip(data.points, data.figures, strict=True)
+    ]
+    counts = Counter(key for pair, kept in zip(keys, rows, strict=True) if kept for key in pair)
+    result = rows * np.array([max(counts[group] * counts[layout], 1) ** -0.2 for layout, group in keys])
+    return result * rows.sum() / result.sum()
 
 
-def _timed(point: Point) -> bool:
-    return point.tpot_ms is not None and point.role.decodes
+class Bounds(NamedTuple):
+    """Limits on sums of the coefficients' logs."""
+
+    sums: Floats  # [bound, coefficient]
+    most: Floats  # [bound]: in either direction
 
 
 @dataclass
@@ -83,45 +42,88 @@ class Fit:
     """Gauss-Newton steps on the logs of some coefficients, on top of a base that stays as it is."""
 
     data: Data
-    weights: Floats  # [row]; 0 leaves a row out
+    weights: Floats  # [observation]; 0 leaves one out
     spreads: dict[str, float]  # the coefficients to fit, and how far each may plausibly lie from 1, in logs
-    base: Mapping[str, float]
+    base: Profile
+    bounds: Bounds | None = None
+    origin_spread: float = 0.0  # of a pace for each origin and phase, which is fitted too and then dropped
 
     def __post_init__(self) -> None:
-        self.logs = np.zeros(len(self.spreads))
+        self.logs: Floats = np.zeros(len(self.spreads))
+        self.noise = np.where(self.data.figures == "ttft_ms", TTFT_NOISE, NOISE)
+        self.paces = self._pace_columns()
+        self.pace_logs: Floats = np.zeros(self.paces.shape[1])
+
+    def _pace_columns(self) -> Floats:
+        """[observation, pace]. An origin that holds most of the rows is the yardstick, and has none."""
+        data = self.data
+        used = self.weights > 0
+        [(largest, count)] = Counter(data.origins[used]).most_common(1)
+        paced = used & ((data.origins != largest) | (2 * count < used.sum()))
+        keys = np.array([f"{p.origin} {p.phase}" for p in data.points])
+        names = np.unique(keys[paced]) if self.origin_spread else keys[:0]
+        return (keys[:, None] == names) * np.where(data.timed, 1.0, -1.0)[:, None]
 
     @property
-    def coefficients(self) -> dict[str, float]:
-        fitted = zip(self.spreads, np.exp(self.logs), strict=True)
-        return {**self.base, **{name: self.base.get(name, 1.0) * float(factor) for name, factor in fitted}}
+    def profile(self) -> Profile:
+        base, fitted = self.base.coefficients, zip(self.spreads, np.exp(self.logs), strict=True)
+        factors = base | {name: base.get(name, 1.0) * factor for name, factor in fitted}
+        return self.base.replace(coefficients={name: float(f"{factors[name]:.4g}") for name in sorted(factors)})
 
-    def rounded(self) -> dict[str, float]:
-        return {name: float(f"{factor:.4g}") for name, factor in sorted(self.coefficients.items())}
+    def linearize(self, known: tuple[Floats, list[Slopes]] | None = None) -> None:
+        """Runs the cost model at the current coefficients, unless its results there are `known`."""
+        predicted, slopes = known or self.data.linearize(self.profile)
+        self.jacobian = np.zeros((len(self.data), len(self.spreads)))
+        for tags, observations, by_parameter in slopes:
+            self.jacobian[observations] += by_parameter @ scaling(tuple(self.spreads), tags)
+        self.target = np.log(self.data.measured) - predicted + self.jacobian @ self.logs
 
-    def run(self, steps: int) -> None:
+    def step(self, reweightings: int = 4, most: float = 0.6, robust: bool = True) -> None:
+        """Solves the linearized problem, and moves each log by at most `most`."""
+        start, size = self.logs, len(self.logs)
+        for _ in range(reweightings):
+            solution = np.linalg.solve(*self.normal_equations(robust))
+            self.logs, self.pace_logs = start + np.clip(solution[:size] - start, -most, most), solution[size:]
+
+    def run(self, steps: int, most: float = 0.6, robust: bool = True) -> None:
         for _ in range(steps):
-            matrix, target = self.normal_equations()
-            self.logs += np.clip(0.8 * (np.linalg.solve(matrix, target) - self.logs), -0.5, 0.5)
+            self.linearize()
+            self.step(most=most, robust=robust)
 
-    def keep(self, names: Sequence[str]) -> None:
-        logs = dict(zip(self.spreads, self.logs, strict=True))
-        self.spreads = {name: self.spreads[name] for name in names}
-        self.logs = np.array([logs[name] for name in names])
+    def keep(self, kept: Flags) -> None:
+        self.spreads = dict(itertools.compress(self.spreads.items(), kept))
+        self.logs, self.jacobian = self.logs[kept], self.jacobian[:, kept]
+        self.bounds = self.bounds and self.bounds._replace(sums=self.bounds.sums[:, kept])
 
-    def normal_equations(self) -> tuple[Floats, Floats]:
-        """Of the problem as linearised here; their solution is the logs' next value."""
-        predicted = np.log(self.data.predict(self.coefficients, nudge=True))
-        residual, by_parameter = predicted[0] - np.log(self.data.measured), (predicted[1:] - predicted[0]) / STEP
-        jacobian = np.zeros((len(residual), len(self.spreads)))
-        for batch in self.data.batches:
-            jacobian[batch.rows] = by_parameter[:, batch.rows].T @ _scaling(tuple(self.spreads), batch.system.tags)
-        weighted = jacobian.T * (TRUST * self.weights / (NOISE**2 + residual**2))
-        prior = np.diag(1 / np.array(list(self.spreads.values())) ** 2)
-        return weighted @ jacobian + prior, weighted @ (jacobian @ self.logs - residual)
+    def normal_equations(self, robust: bool = True) -> tuple[Floats, Floats]:
+        """Over the coefficients and then the paces."""
+        used, size = self.weights > 0, len(self.logs)
+        columns, target = np.hstack([self.jacobian, self.paces])[used], self.target[used]
+        residual = columns @ np.concatenate([self.logs, self.pace_logs]) - target
+        root = np.sqrt(TRUST * self.weights[used] / (self.noise[used] ** 2 + robust * residual**2))
+        weighted = columns * root[:, None]
+        spreads = np.array([*self.spreads.values(), *[self.origin_spread] * len(self.pace_logs)])
+        matrix, vector = weighted.T @ weighted + np.diag(1 / spreads**2), weighted.T @ (target * root)
+        if self.bounds:  # those that the solution passes are pinned, and it is solved again
+            sums, most = self.bounds
+            pinned = np.zeros(len(most), bool)
+            for _ in range(6):
+                totals = sums @ np.linalg.solve(matrix, vector)[:size]
+                excess = (np.abs(totals) - most) * ~pinned
+                if excess.max(initial=0) < 0.005:
+                    break
+                new = excess > 0.4 * excess.max()
+                matrix[:size, :size] += STIFFNESS * sums[new].T @ sums[new]
+                vector[:size] += STIFFNESS * sums[new].T @ (np.sign(totals) * most)[new]
+                pinned |= new
+        return matrix, vector
 
 
 @lru_cache(1024)
-def _scaling(names: tuple[str, ...], tags: frozenset[str]) -> Floats:
-    """[parameter, coefficient]: 1 where the coefficient moves the parameter."""
-    moved = [scaled_parameters(name, tags) for name in names]
-    return np.array([[parameter in parameters for parameters in moved] for parameter in SPREAD], float)
+def scaling(names: tuple[str, ...], tags: frozenset[str]) -> Floats:
+    """[parameter, coefficient]: 1 where the coefficient scales the parameter on a system with these tags."""
+    result, rows = np.zeros((len(SPREAD), len(names))), {name: row for row, name in enumerate(SPREAD)}
+    for column, name in enumerate(names):
+        for parameter in scaled_parameters(name, tags):
+            result[rows[parameter], column] = 1
+    return result

@@ -1,113 +1,158 @@
-"""Coefficients from scratch: a fit of every plausible offset, pruned to the few that the data needs most."""
+"""Coefficients from scratch: a fit of every plausible offset, pruned to those that the data needs most."""
 
 import itertools
-from collections import defaultdict
 
 import numpy as np
 
 from costmodel.arrays import Flags
-from costmodel.calibration.parameters import SPREAD
+from costmodel.calibration.parameters import GROUPS, SPREAD
+from costmodel.calibration.profile import Profile
 from costmodel.system import System
-from studies.calibration.fit import Data, Fit
+from studies.calibration.data import Data
+from studies.calibration.fit import Bounds, Fit, scaling, weights
 
 MAX_COEFFICIENTS = 100
-MIN_LAYOUTS = 3  # behind an offset, lest it stand for one layout
-GROUP_SPREAD = {
-    "all": 0.1,
-    "compute": 0.08,
-    "memory": 0.15,
-    "latency": 0.3,
-    "fused": 0.3,
-    "grouped": 0.2,
-    "attention": 0.3,
-    "host": 0.4,
-}
-SHRINKAGE = {1: 0.7, 2: 0.3}  # of the spread, by the number of tags in the scope
-UNMEASURED = 1.6  # times the spread, where no kernel timings lie behind a scope
+MIN_MODELS, MIN_LAYOUTS = 2, 3  # among the rows that a coefficient moves, lest it stand for one of them
+ORIGIN_SPREAD = 0.07  # how much clusters and builds differ in their overall pace, in logs
+GROUP_SPREAD = {"fused": 0.3, "grouped": 0.2, "attention": 0.3, "host": 0.4}  # each is one family of operators
+SHRINKAGE = {0: 0.4, 1: 0.5, 2: 0.5}  # of the spread, by the number of tags in the scope; chosen by leaving origins out
+LEAST_TOTAL_WEIGHT = 300  # in rows. The shrinkage suits thousands, and would drown a user's few.
+UNTIMED = 0.8  # the least spread where no kernel timings lie behind a scope
 
-# Offsets for the very kernels that were timed. A fit would hide other faults in them, which a search then exploits.
-TIMED = {"grouped@fp8", "grouped@hopper", "grouped@nvidia"}
+# How far all coefficients together may move a kernel that was timed. A fit would hide other faults there, which a
+# search then exploits. Fixed costs get more room, since kernels in a CUDA graph overlap their launches.
+RATE_BOUND, LATENCY_BOUND = 1.2, 1.3
+TIMED = (
+    *("gemm_latency", "gemm_compute", "gemm_memory", "exchange_latency", "exchange_transfer"),
+    *("attention_latency", "attention_memory", "prefill_attention_compute", "decode_attention_compute"),
+)
+
+_KERNELS = ("gemm_latency", "gemm_compute", "gemm_memory", "small_latency", "small_traffic", "expert_traffic")
+_FUSED = ("fused", "fused_latency", "fused_compute", "fused_memory")
+_ATTENTION = ("attention", "attention_latency", "attention_memory", "prefill_attention_compute")
+_REDUCE = ("reduce_latency", "reduce_member", "reduce_transfer")
+_HOST = ("host", "step_overhead", "request_overhead", "rank_sync", "draft_overhead", "eager_launch", "exchange_launch")
 
 # What each trait of a system, or pair of traits, may plausibly change. None names a model, a layout or a row.
 OFFSETS = {
     ("hardware",): [
-        *GROUP_SPREAD,
-        *("fused_latency", "fused_compute", "fused_memory", "attention_memory"),
-        *("reduce_latency", "reduce_member", "reduce_transfer", "exchange_latency"),
-    ],
-    ("engine",): [
-        *GROUP_SPREAD,
-        *("step_overhead", "request_overhead", "rank_sync", "draft_overhead", "eager_launch"),
-        *("exchange_transfer", "fused_compute", "peer_latency"),
-        *("drift", "interruption", "prompt_bunching", "reduce_latency", "exchange_latency"),
-    ],
-    ("weights",): [
-        "fused",
-        "fused_latency",
-        "fused_compute",
-        "fused_memory",
-        "expert_tile",
-        "narrow_width",
+        *_KERNELS,
+        *_FUSED,
+        *_ATTENTION,
+        *_REDUCE,
         "grouped",
-        "gemm_latency",
+        "host",
+        "exchange_latency",
+        "exchange_transfer",
+        "peer_latency",
     ],
-    ("attention",): [
-        "attention",
-        "attention_latency",
-        "attention_memory",
-        "prefill_attention_compute",
-        "small_latency",
-        "latency",
-        "skew",
+    ("network",): ["nic_delay", "reduce_nic", "nic_handshake"],
+    ("engine",): [
+        *(*_KERNELS, *_FUSED, *_HOST, "attention", "grouped", "reduce_latency", "exchange_transfer", "peer_latency"),
+        *("drift", "idle_rows", "interruption", "prompt_bunching", "gather_latency", "rank_spread"),
+        *("prompt_overhead", "handoff", "burst", "startup", "ramp", "first_acceptance", "later_acceptance"),
     ],
-    ("phase",): ["drift", "skew", "host", "compute"],
-    ("hardware", "engine"): ["all", "latency", "fused", "attention", "host"],
+    ("weights",): [*_FUSED, "expert_tile", "narrow_width", "grouped", "gemm_latency"],
+    ("attention",): [*_ATTENTION, "small_latency", "small_traffic", "eager_launch", "skew"],
+    ("phase",): ["drift", "skew", "host"],
+    ("hardware", "engine"): [
+        *("small_latency", "small_traffic", "gemm_compute", "fused", "fused_latency", "fused_compute", "attention"),
+        *("host", "request_overhead", "draft_overhead", "reduce_latency", "peer_latency"),
+    ],
     ("hardware", "weights"): ["fused", "fused_memory", "fused_latency"],
-    ("hardware", "attention"): ["attention", "latency", "attention_memory"],
-    ("engine", "weights"): ["fused", "latency"],
-    ("engine", "attention"): ["attention", "latency"],
+    ("hardware", "attention"): ["attention", "small_latency", "attention_memory"],
+    ("engine", "phase"): ["host", "fused_compute", "small_traffic"],
+    ("engine", "weights"): ["fused", "fused_latency", "small_latency"],
+    ("engine", "attention"): ["attention", "small_latency"],
 }
 
 
-def train(data: Data, rows: Flags) -> dict[str, float]:
-    """Coefficients from the chosen rows alone; those also decide which offsets stay."""
-    fit = Fit(data, data.weights(rows), _plausible(data, rows), {})
-    fit.run(8)
-    _prune(fit, 2 * MAX_COEFFICIENTS)
-    fit.run(3)
-    _prune(fit, MAX_COEFFICIENTS)
-    fit.run(6)
-    return fit.rounded()
+class Trainer:
+    """Fits on any subset of the observations. All fits start from the same run of the cost model."""
+
+    def __init__(self, data: Data) -> None:
+        self.data, self.spreads = data, _plausible(data)
+        self.start = data.linearize(Profile())
+        self.bounds = _bounds(data, tuple(self.spreads))
+
+    def train(self, rows: Flags) -> Profile:
+        """From the chosen observations alone; those also decide which offsets stay."""
+        row_weights = weights(self.data, rows) * max(1, LEAST_TOTAL_WEIGHT / rows.sum())
+        fit = Fit(self.data, row_weights, self.spreads, Profile(), self.bounds, ORIGIN_SPREAD)
+        fit.linearize(self.start)
+        fit.keep(_supported(fit))
+        fit.step(3)
+        fit.run(1)
+        _prune(fit, 2 * MAX_COEFFICIENTS)
+        fit.run(1)
+        _prune(fit, MAX_COEFFICIENTS)
+        fit.run(2, most=0.4)
+        return fit.profile
 
 
-def _plausible(data: Data, rows: Flags) -> dict[str, float]:
-    """Every parameter, and every offset whose scope has enough layouts among the rows, with their spreads."""
-    spreads, own_spread = dict(SPREAD), SPREAD | GROUP_SPREAD
-    layouts: dict[str, set[object]] = defaultdict(set)
-    for batch in data.batches:
-        seen = {data.points[row].layout for row in batch.rows if rows[row]}
+def _plausible(data: Data) -> dict[str, float]:
+    """Every parameter, and every offset that applies to some system, with their spreads."""
+    spreads, own_spread = {name: SHRINKAGE[0] * spread for name, spread in SPREAD.items()}, SPREAD | GROUP_SPREAD
+    for system in (batch.system for batch in data.batches):
         for traits, targets in OFFSETS.items():
-            for target, *scope in itertools.product(targets, *(batch.system.traits[trait] for trait in traits)):
-                name = f"{target}@{'+'.join(scope)}"
-                layouts[name] |= seen
-                if len(layouts[name]) >= MIN_LAYOUTS and name not in TIMED:
-                    unmeasured = UNMEASURED if _unmeasured(batch.system, scope) else 1.0
-                    spreads[name] = own_spread[target] * SHRINKAGE[len(scope)] * unmeasured
+            for target, *scope in itertools.product(targets, *(system.traits[trait] for trait in traits)):
+                borrowed = system.kernels.like and set(scope) & set(system.kernels.tags)
+                untimed = borrowed or {"widened", "int4"} & set(scope)
+                spread = max(own_spread[target], UNTIMED) if untimed else own_spread[target]
+                spreads[f"{target}@{'+'.join(scope)}"] = spread * SHRINKAGE[len(scope)]
     return spreads
 
 
-def _unmeasured(system: System, scope: list[str]) -> bool:
-    return bool(system.kernels.like and set(scope) & set(system.kernels.tags)) or bool({"widened", "int4"} & set(scope))
+def _supported(fit: Fit) -> Flags:
+    """[coefficient]: whether it moves the rows of enough models and layouts."""
+    used = fit.weights > 0
+    moves, points = np.abs(fit.jacobian[used]) > 1e-3, list(itertools.compress(fit.data.points, used))
+
+    unscoped = np.array(["@" not in name for name in fit.spreads])
+
+    def enough(keys: list[str], least: int) -> Flags:
+        names, index = np.unique(keys, return_inverse=True)
+        moved = np.sum([moves[index == number].any(axis=0) for number in range(len(names))], axis=0)
+        return (moved >= least) | (unscoped & (moved == len(names)))  # a user's few rows may be all of one model
+
+    return enough([p.model.name for p in points], MIN_MODELS) & enough([str(p.layout) for p in points], MIN_LAYOUTS)
+
+
+def timed_parameters(system: System) -> list[str]:
+    """Those whose kernels were timed on this system's GPU."""
+    if system.kernels.like:
+        return []
+    native = "widened" not in system.tags
+    fused = GROUPS["fused"] if native and system.engine.own_expert_kernels else []
+    return [*TIMED, *GROUPS["grouped"], *fused]
+
+
+def _bounds(data: Data, names: tuple[str, ...]) -> Bounds:
+    """For every timed GPU with every engine and model among the rows, measured together or not."""
+    systems = [batch.system for batch in data.batches]
+    gpus, engines = {s.gpu.name: s.gpu for s in systems}, {s.engine.name: s.engine for s in systems}
+    models = {(s.model.name, s.precision.experts): s for s in systems}
+    rows = {}
+    for gpu, engine, like in itertools.product(gpus.values(), engines.values(), models.values()):
+        system = like.replace(gpu=gpu, engine=engine)
+        if timed := timed_parameters(system):
+            sums = dict(zip(SPREAD, scaling(names, system.tags - {f"gpu={gpu.name}"}), strict=True))
+            for name in timed:
+                rows[name, sums[name].tobytes()] = sums[name], LATENCY_BOUND if "latency" in name else RATE_BOUND
+    sums_of, most = zip(*rows.values(), strict=True) if rows else ((), ())
+    return Bounds(np.reshape(sums_of, (-1, len(names))), np.log(most))
 
 
 def _prune(fit: Fit, count: int) -> None:
     """Drop, one at a time, the coefficient whose loss the others can best make up for."""
-    matrix, target = fit.normal_equations()
-    inverse = np.linalg.inv(matrix)
-    logs, kept = inverse @ target, np.ones(len(target), bool)
+    matrix, vector = fit.normal_equations()
+    inverse, size = np.linalg.inv(matrix), len(fit.logs)
+    logs, kept = (inverse @ vector)[:size], np.ones(size, bool)
+    inverse = inverse[:size, :size].copy()
     while kept.sum() > count:
         drop = np.flatnonzero(kept)[np.argmin(logs[kept] ** 2 / inverse.diagonal()[kept])]
         column = inverse[:, drop] / inverse[drop, drop]
-        logs, inverse, kept[drop] = logs - column * logs[drop], inverse - np.outer(column, inverse[drop]), False
+        logs, kept[drop] = logs - column * logs[drop], False
+        inverse -= np.outer(column, inverse[drop])
     fit.logs = logs
-    fit.keep(list(itertools.compress(fit.spreads, kept)))
+    fit.keep(kept)

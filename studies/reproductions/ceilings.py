@@ -9,7 +9,7 @@ from costmodel.memory import memory
 from costmodel.serving import estimate
 from costmodel.specs import MathDtype
 from optimizer.max_batch import Batcher
-from studies.reproductions.figures import Analysis, Figure, Section, figure
+from studies.reproductions.figures import Analysis, Figure, Section, by_planner, figure
 from studies.reproductions.instances import v3
 
 NAME = "ceilings"
@@ -33,7 +33,7 @@ def _sizes() -> Section:
         figure("Parameters of one expert, millions", 44, model.expert_params / 1e6),
         figure("FP8 cache per token, KiB", 34.3, model.kv_bytes_per_token("fp8") / 1024),
     ]
-    return Section(title="Sizes", figures=figures)
+    return Section(title="Sizes", figures=by_planner(figures))
 
 
 def _memory() -> Section:

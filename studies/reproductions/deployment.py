@@ -18,7 +18,7 @@ from optimizer.placer import Effort, Placer
 from optimizer.space import Space
 from optimizer.sweep import Sweep
 from optimizer.task import Budget, Pins, Supply, Task
-from studies.reproductions.figures import Analysis, Basis, Figure, Section, figure
+from studies.reproductions.figures import Analysis, Basis, Figure, Section, by_planner, figure
 from studies.reproductions.instances import predict, v3
 
 NAME = "deployment"
@@ -96,14 +96,14 @@ def analysis() -> Analysis:
 def _flops(title: str, step: Pass, rows: tuple[Row, ...], total: float) -> Section:
     flops = bounds.layer_flops(step)
     figures = [figure(row.name, row.gflops, flops[row.name] / 1e9, slip=row.slip) for row in rows if row.gflops]
-    return Section(title=title, figures=[*figures, figure("total", total, sum(f.ours for f in figures))])
+    return Section(title=title, figures=by_planner([*figures, figure("total", total, sum(f.ours for f in figures))]))
 
 
 def _times(title: str, step: Pass, rows: tuple[Row, ...], origin: str) -> Section:
     us = {op.name: op.time_s * 1e6 for op in step.ops}
     return Section(
         title=title,
-        figures=[figure(r.name, r.us, sum(us[op] for op in r.ops or [r.name]), "predicted") for r in rows],
+        figures=[figure(r.name, r.us, sum(us[op] for op in r.ops or [r.name]), "calibrated") for r in rows],
         note=f"Published times are from {origin}. Routed experts include their permutation and activation, and "
         "dispatch and combine their handshakes.",
     )
@@ -124,8 +124,9 @@ def _prefill_pass(e: Estimates) -> Section:
             figure("Pass, ms", 2118, e.step.time_s * 1e3, "calibrated"),
             figure("Throughput, tok/s per GPU", 7735, e.tok_s_per_gpu, "calibrated"),
         ],
-        note="The fit saw another reading of the same trace, 7,839 tok/s per GPU, but not its operators. The source "
-        "sends each token to all three other nodes; our predicted times send it only to those that hold its experts.",
+        note="The fit saw another reading of the same trace, 7,839 tok/s per GPU, and the slowdown of overlapped "
+        "transfers comes from its dispatch and combine. The source sends each token to all three other nodes; we send "
+        "it only to those that hold its experts.",
     )
 
 
@@ -148,8 +149,8 @@ def _decode_step(e: Estimates) -> Section:
             figure("Combine at 39 GB/s, µs", 175, wire_us("bf16"), slip=MIB_SLIP),
             figure("Layer from the source's times, µs", 414, moe_us, slip=slip),
             figure("Step from the source's times, ms", 50, step_ms, slip=slip),
-            figure("Step, ms", 50, e.step.time_s * 1e3, "predicted"),
-            figure("Throughput, tok/s per GPU", 2560, e.tok_s_per_gpu, "predicted"),
+            figure("Step, ms", 50, e.step.time_s * 1e3, "calibrated"),
+            figure("Throughput, tok/s per GPU", 2560, e.tok_s_per_gpu, "calibrated"),
         ],
         note="The source's step is an estimate with perfect overlap, no LM head and no scheduling. The fit saw a "
         "near relative: DeepSeek's trace of EP128 with one draft token.",
@@ -181,8 +182,8 @@ def _fleets() -> list[Section]:
     predicted = Section(
         title="The same fleet in whole instances, at our rates for 20 tok/s per user",
         figures=[
-            *_whole(ours, gpus, (24, 7, None), "predicted"),
-            figure("Decode, tok/s per GPU", 1850, ours[1].tok_s_per_gpu, "predicted"),
+            *_whole(ours, gpus, (24, 7, None), "calibrated"),
+            figure("Decode, tok/s per GPU", 1850, ours[1].tok_s_per_gpu, "calibrated"),
         ],
         note="Ours are at full load, without drafts and on synthetic expert loads. DeepSeek's are means over a day, "
         "in which its prefill instances ran at about half their peak rate; so a saturated fleet needs fewer of them.",

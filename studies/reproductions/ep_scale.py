@@ -11,7 +11,7 @@ from costmodel.specs import MathDtype, WeightDtype
 from costmodel.system import System
 from costmodel.work import Work
 from optimizer.placement import Topology, gpu_loads
-from studies.reproductions.figures import Analysis, Basis, Figure, Section, figure
+from studies.reproductions.figures import Analysis, Figure, Section, figure
 from studies.reproductions.instances import predict, preset
 
 NAME = "ep-scale"
@@ -102,7 +102,9 @@ def _imbalance() -> Section:
         per_gpu = gpu_loads(np.where(experts == 0, HOT, 1.0)[None, None], experts[None], Topology(ep, 0))
         return figure(f"EP{ep}, one expert at ten times the rest", published, per_gpu.max() / per_gpu.min())
 
-    prefill = predict(_system("gb200", "prefill"), [{"gpus": 2}, {"gpus": 4}], tokens_per_gpu=PREFILL_TOKENS)
+    prefill = predict(
+        _system("gb200", "prefill"), [{"gpus": 2}, {"gpus": 4}], tokens_per_gpu=PREFILL_TOKENS, input_len=PREFILL_TOKENS
+    )
     ep2, ep4 = np.ravel(prefill.step.work.imbalance)
     decode = predict(_system("gb200"), gpus=64, redundant_experts=64, batch_per_gpu=64, **BENCHMARK)
     return Section(
@@ -110,13 +112,13 @@ def _imbalance() -> Section:
         figures=[
             hot(8, 1.19),
             hot(64, 2.5),
-            figure("Prefill at EP2, with a balancer", 1.045, ep2, "predicted"),
-            figure("Prefill at EP4, with a balancer", 1.074, ep4, "predicted"),
-            figure("Decode at EP64, with a balancer", 1.09, decode.step.work.imbalance, "predicted"),
+            figure("Prefill at EP2, with a balancer", 1.045, ep2, "calibrated"),
+            figure("Prefill at EP4, with a balancer", 1.074, ep4, "calibrated"),
+            figure("Decode at EP64, with a balancer", 1.09, decode.step.work.imbalance, "calibrated"),
         ],
         note="The first two compare with a GPU that lacks the busy expert, as the source's formula does; against the "
-        "mean GPU they are 2% lower. The rest are DeepInfer's measurements beside ours on synthetic loads. In "
-        "prefill our excess over 1 is several times too small: the model has no term for prompts on one topic.",
+        "mean GPU they are 2% lower. The rest are DeepInfer's measurements beside ours on synthetic loads; the "
+        "model's skew of one prompt's topic comes from the two in prefill.",
     )
 
 
@@ -145,11 +147,10 @@ def _map(link: str, bytes_per_s: float, part: str, published: tuple[int, ...]) -
 
 def _curves() -> Section:
     variants, figures = [{"batch_per_gpu": batch} for batch in BATCHES], []
-    cases: list[tuple[int, int, Basis]] = [(8, 0, "predicted"), (64, 64, "calibrated")]
-    for ep, redundant, basis in cases:
+    for ep, redundant in ((8, 0), (64, 64)):
         e = predict(_system("gb200"), variants, gpus=ep, redundant_experts=redundant, balanced=True, **BENCHMARK)
         figures += [
-            figure(f"EP{ep}, {batch} requests per GPU", published, ours, basis)
+            figure(f"EP{ep}, {batch} requests per GPU", published, ours, "calibrated")
             for batch, published, ours in zip(BATCHES, CURVES[ep], np.ravel(e.tok_s_per_gpu), strict=True)
         ]
     return Section(

@@ -1,5 +1,6 @@
 """A published figure beside ours, and the sections and analyses that hold them."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import computed_field
@@ -12,8 +13,8 @@ Basis = Literal["exact", "accounted", "predicted", "calibrated"]
 MEANING: dict[Basis, str] = {
     "exact": "unfitted arithmetic, on the source's assumptions",
     "accounted": "unfitted, but we count more than the source does",
-    "predicted": "fitted model; the fit did not see this figure",
-    "calibrated": "fitted model; the fit saw it, so it validates nothing",
+    "predicted": "fitted model; it saw nothing of this source",
+    "calibrated": "fitted on it or its siblings; validates nothing",
 }
 
 
@@ -22,6 +23,7 @@ class Figure(Spec):
     published: float | None  # None where the source gives none
     ours: float
     basis: Basis
+    planner: bool  # the planner's own cost model computes it; otherwise it is the source's formula, on our presets
     slip: str | None = None  # what the source got wrong; ours is then the right value
 
     @computed_field  # type: ignore[prop-decorator]
@@ -59,4 +61,9 @@ class Reproduction(Spec):
 
 def figure(name: str, published: float | None, ours: Values, basis: Basis = "exact", slip: str | None = None) -> Figure:
     """`ours` may be the cost model's array for one candidate."""
-    return Figure(name=name, published=published, ours=one(ours), basis=basis, slip=slip)
+    return Figure(name=name, published=published, ours=one(ours), basis=basis, planner=basis != "exact", slip=slip)
+
+
+def by_planner(figures: Iterable[Figure]) -> list[Figure]:
+    """Marks exact figures that come from the code that plans use."""
+    return [own.replace(planner=True) for own in figures]

@@ -9,7 +9,7 @@ from costmodel.arrays import Values
 from costmodel.kernel_time import Stage
 from costmodel.schedule import DECODE_OVERLAP, slot_s
 from costmodel.specs import Gqa, Model
-from studies.reproductions.figures import Analysis, Section, figure
+from studies.reproductions.figures import Analysis, Section, by_planner, figure
 from studies.reproductions.instances import predict, v3
 
 NAME = "hardware"
@@ -36,7 +36,7 @@ def _cache() -> Section:
         figure("Qwen2.5-72B", 328, gqa_kb(layers=80, heads=64)),
         figure("LLaMA-3.1-405B", 516, gqa_kb(layers=126, heads=128)),
     ]
-    return Section(title="BF16 cache per token, kB", figures=figures)
+    return Section(title="BF16 cache per token, kB", figures=by_planner(figures))
 
 
 def wire_bound_s(model: Model, bytes_per_s: float) -> tuple[Values, Values]:
@@ -83,7 +83,7 @@ def _mtp() -> Section:
         figures.append(figure(f"Speed-up at 85%, {batch} requests per GPU", 1.8, plain_s / drafting_s, "predicted"))
     return Section(
         title="MTP with one draft token",
-        figures=figures,
+        figures=by_planner(figures),
         note="The paper gives its 1.8 without a batch size. Ours are for the V3 report's unit of 320 H800s. A draft "
         "doubles the tokens of a step, which costs little in a small batch and much in a large one.",
     )

@@ -87,4 +87,4 @@ def test_the_interval_widens_away_from_what_was_measured():
     measured, wider, also_new = (scores["high"] / scores["low"]).to_list()
     assert 1 < measured < wider < also_new
     assert scores["extrapolation"][0] is None
-    assert "deepseek-v4-flash" in scores["extrapolation"][2]
+    assert "(not 256)" in scores["extrapolation"][1]

@@ -12,6 +12,7 @@ from costmodel.serving import estimate
 from costmodel.specs.dtypes import WEIGHT_BYTES
 from costmodel.specs.workload import Workload
 from costmodel.system import System
+from studies.calibration.training import timed_parameters
 
 
 @st.composite
@@ -145,3 +146,21 @@ def test_the_shipped_coefficients_are_few_and_name_no_model():
     assert 0 < len(coefficients) <= 100
     scopes = {tag for name in coefficients for tag in name.partition("@")[2].split("+")}
     assert not scopes & {*catalog.names("models"), *catalog.names("gpus")}
+
+
+def test_each_shipped_coefficient_moves_one_family_of_operators():
+    assert not {name.partition("@")[0] for name in catalog.profile().coefficients} & {
+        "all",
+        "latency",
+        "compute",
+        "memory",
+    }
+
+
+@pytest.mark.parametrize("engine", ["sglang", "vllm", "trtllm"])
+@pytest.mark.parametrize("gpu", ["h800", "h20", "b200", "gb300"])
+def test_the_shipped_coefficients_keep_a_timed_kernel_near_its_timing(gpu, engine):
+    for model in map(catalog.model, ("deepseek-v3", "glm-5", "gpt-oss-120b", "qwen3.5-397b-a17b")):
+        system = System(model, catalog.gpu(gpu), catalog.engine(engine), "decode", catalog.profile())
+        factors = [getattr(system.parameters, name) for name in timed_parameters(system)]
+        assert 1 / 1.32 < min(factors) <= max(factors) < 1.32

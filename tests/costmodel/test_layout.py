@@ -29,7 +29,7 @@ def test_one_declaration_reaches_pins_options_plans_tables_and_studies(tmp_path)
     assert "Lanes" in moeplan(f"optimize {problem} --storage study.journal --out .")
     pools = json.loads((tmp_path / "plan.json").read_text())["pools"]
     assert {pool["phase"]: pool["lanes"] for pool in pools} == {"prefill": 1, "decode": 3}
-    assert (tmp_path / "front.csv").read_text().splitlines()[0].endswith(",pool_lanes")
+    assert (tmp_path / "front.csv").read_text().splitlines()[0].split(",").index("pool_lanes") > 28
     assert "Lanes" in (tmp_path / "report.html").read_text("utf-8")
     assert "prefill.lanes" in (tmp_path / "study.journal").read_text()
 

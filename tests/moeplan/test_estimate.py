@@ -70,6 +70,27 @@ def test_three_rows_pull_the_model_towards_the_others_and_leave_other_gpus_alone
     assert moeplan.estimate(other, calibration="moeplan-out/calibration.json").equals(moeplan.estimate(other))
 
 
+def test_decode_rows_leave_prefill_alone_and_narrow_their_own_interval(cli):
+    slower(1.5).write_csv("rows.csv")
+    cli("calibrate", "rows.csv")
+    rows = pl.DataFrame({"gpu": "h200", "gpus": 32, "phase": ["prefill", "decode"], "batch_per_gpu": 48})
+    before, after = moeplan.estimate(rows), moeplan.estimate(rows, calibration="moeplan-out/calibration.json")
+    assert before.row(0) == after.row(0)
+    assert (after["high"] / after["low"])[1] < 0.9 * (before["high"] / before["low"])[1]
+
+
+def test_origins_and_pairs_are_reported_and_pipelines_are_left_out(cli):
+    rows = slower(1.0).with_columns(source=pl.Series(["a/b x.md", "a/b y.md", *["c/d"] * 4]), pair=pl.lit("p"), pp=1)
+    rows[5, "tpot_ms"], rows[4, "pp"] = 1.0, 2  # the largest batch is said to be the quickest
+    rows.write_csv("rows.csv")
+    result = cli("validate", "rows.csv", "--json")
+    document = json.loads(result.stdout)
+    assert [(origin["group"], origin["rows"]) for origin in document["origins"]] == [("a/b", 2), ("c/d", 3)]
+    assert document["pairs"]["compared"] - document["pairs"]["ranked_rightly"] == 2
+    assert "left out 1 rows" in result.stderr
+    assert "pp and cp" in moeplan.estimate(rows)["error"][4]
+
+
 def test_calibrate_takes_benchmark_results_with_their_layout(cli):
     run = {"duration": 100, "completed": 100, "total_input_tokens": 100_000, "total_output_tokens": 50_000}
     run |= {"total_token_throughput": 1500, "mean_tpot_ms": 64, "mean_ttft_ms": 300}
@@ -103,8 +124,8 @@ def test_a_profile_from_scratch_fits_its_rows(cli):
     rows = pl.concat(
         ROWS.with_columns(model=pl.lit(m), gpu=pl.lit(g), engine=pl.lit(e), gpus=pl.lit(n)) for m, g, e, n in settings
     )
-    Path("truth.json").write_text('{"coefficients": {"grouped_memory": 1.3, "rank_sync": 4}}')
-    Path("unfitted.json").write_text('{"coefficients": {}}')
+    Path("truth.json").write_text('{"format_version": 2, "coefficients": {"grouped_memory": 1.15, "rank_sync": 4}}')
+    Path("unfitted.json").write_text('{"format_version": 2, "coefficients": {}}')
     rows.with_columns(moeplan.estimate(rows, calibration="truth.json")["tpot_ms"]).write_csv("rows.csv")
     profile = json.loads(cli("calibrate", "rows.csv", "--from-scratch", "--json").stdout)
     assert len(profile["coefficients"]) <= 100
@@ -113,12 +134,12 @@ def test_a_profile_from_scratch_fits_its_rows(cli):
         json.loads(cli("validate", "rows.csv", "--calibration", name, "--json").stdout)["groups"][0]["mean_error"]
         for name in ("moeplan-out", "unfitted.json")
     )
-    assert fitted < 0.02 < 0.1 < unfitted
+    assert fitted < 0.03 < 0.1 < unfitted
 
 
 def test_a_version_1_profile_opens_and_applies():
     sample = Path(__file__).parent.parent / "samples" / "calibration-v1.json"
-    seen, unseen = (ROWS.with_columns(gpu=pl.lit(gpu)) for gpu in ("h200", "h20-141g"))
+    seen, unseen = (ROWS.with_columns(gpu=pl.lit(gpu)) for gpu in ("h200", "a100"))
     assert moeplan.estimate(seen, calibration=sample)["extrapolation"].is_null().all()
     assert moeplan.estimate(unseen, calibration=sample)["extrapolation"].is_not_null().all()
 

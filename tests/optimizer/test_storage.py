@@ -67,6 +67,15 @@ def test_a_second_worker_finishes_what_a_killed_one_began(storage, tmp_path):
         optimize(Problem(**PROBLEM | {"gpus": 128}, **shared))
 
 
+def test_a_study_resumes_after_a_release_has_changed_the_layouts(tmp_path, monkeypatch):
+    shared = PROBLEM | {"storage": tmp_path / "study.journal", "study": "old"}
+    optimize(Problem(**shared, trials=1))
+    monkeypatch.setattr("optimizer.space.MAX_GPUS_PER_EXPERT", 0.2)
+    resumed = optimize(Problem(**shared))
+    assert resumed.trials > 1
+    assert max(pool.gpus for pool in resumed.pools) <= 48
+
+
 def test_a_password_is_never_shown(cli):
     url = "nosuchdatabase://me:hunter2@127.0.0.1/db"
     result = cli("optimize", "--slo", "20tps", "--gpus", 64, "--storage", url, status=2)

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import optuna
+import polars as pl
 import pytest
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
@@ -14,6 +15,7 @@ import moeplan
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 DIGESTS = {
+    "calibration-v1-whole.json": "5673dc1d5aa9",
     "calibration-v1.json": "3afe78e89f0b",
     "hardware-v1.toml": "632bea0a0ae7",
     "placement-v1.json": "8b4660e4f55d",
@@ -74,6 +76,16 @@ def test_a_profile_and_a_hardware_file_keep_every_value():
     assert contains(problem["calibration"], stored("calibration-v1.json"))
     hardware = {"name": "h800-roce", "memory_gib": 79.5, "nic_gb_s": 25, "domain_gpus": 16, "nic_latency_us": 5.6}
     assert contains(problem["gpu"], hardware)
+
+
+def test_a_version_1_calibration_still_pulls_predictions_to_its_rows():
+    """The release made this profile from these made-up rows, and then predicted each within 5%."""
+    rows = pl.DataFrame({"gpu": "h200", "gpus": 32, "context": 3000, "batch_per_gpu": [8, 32, 128]})
+    prefill = pl.DataFrame({"gpu": ["h200"], "gpus": 16, "phase": "prefill"})
+    stored = {"calibration": SAMPLES / "calibration-v1-whole.json"}
+    assert moeplan.estimate(rows, **stored)["tpot_ms"].to_list() == pytest.approx([38, 50, 92], rel=0.05)
+    assert moeplan.estimate(prefill, **stored)["tok_s_per_gpu"][0] == pytest.approx(4000, rel=0.05)
+    assert moeplan.estimate(rows)["tpot_ms"][2] < 0.9 * 92
 
 
 def test_every_released_coefficient_name_still_moves_a_prediction(cli):

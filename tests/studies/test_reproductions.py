@@ -83,6 +83,16 @@ def test_operator_times(section, title):
     assert all(0.5 < 1 + gap < 2 for gap in gaps)
 
 
+def test_overlapped_prefill_transfers_take_as_long_as_in_deepseeks_trace(section):
+    assert [section("Prefill µs")[name].gap for name in ("dispatch", "combine")] == approx([0, 0], abs=0.1)
+
+
+def test_figures_that_the_planner_does_not_compute_are_marked(cli, section):
+    assert not any(figure.planner for figure in section("Network ceiling").values())
+    assert all(figure.planner for figure in section("Decode GFLOPs").values())
+    assert "9 copies in 61 layers, FP8 combine*" in cli("reproduce", "ceilings").stdout
+
+
 def test_pass_and_step(section):
     assert section("A prefill pass")["Pass, ms"].ours == approx(2118, rel=0.15)
     assert section("A prefill pass")["Throughput, tok/s per GPU"].ours == approx(7735, rel=0.15)
@@ -115,9 +125,7 @@ def test_bottleneck_map(section, link):
 def test_imbalance(section):
     hot8, hot64, ep2, ep4, ep64 = ours(section("Imbalance"))
     assert (hot8, hot64) == approx((1.19, 2.5), abs=0.005)
-    assert 1 < ep2 < ep4 < ep64
-    assert ep64 - 1 == approx(0.09, rel=0.5)
-    assert ep4 < 1.074  # the note in the output says that prefill's is too low
+    assert [ep2 - 1, ep4 - 1, ep64 - 1] == approx([0.045, 0.074, 0.09], rel=0.5)
 
 
 def test_imbalance_without_a_balancer():
@@ -128,7 +136,7 @@ def test_imbalance_without_a_balancer():
 
 def test_decode_curves(section):
     figures = list(section("DeepInfer's decode").values())
-    assert [figure.basis for figure in figures] == ["predicted"] * 6 + ["calibrated"] * 6
+    assert [figure.basis for figure in figures] == ["calibrated"] * 12  # the fit saw EP64, a sibling of EP8
     assert max(abs(figure.gap) for figure in figures) < 0.25
     assert statistics.median(abs(figure.gap) for figure in figures) < 0.12
     assert all(ep8.ours < ep64.ours for ep8, ep64 in zip(figures[:4], figures[6:], strict=False))
@@ -153,6 +161,7 @@ def test_command_picks_one_analysis_as_json(cli):
     assert (document["format_version"], analysis["name"]) == (1, "hardware")
     assert analysis["sections"][0]["figures"][0] == approx(
         {"name": "DeepSeek-V3", "published": 70, "ours": 70.272, "basis": "exact", "slip": None, "gap": 0.272 / 70}
+        | {"planner": True}
     )
 
 

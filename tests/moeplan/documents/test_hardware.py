@@ -19,7 +19,7 @@ def gpu(tmp_path):
 def test_a_file_of_format_1_still_opens():
     changes = {"name": "h800-roce", "memory_gib": 79.5, "nic_gb_s": 25, "nic_latency_us": 5.6, "domain_gpus": 16}
     sample = Path(__file__).parents[2] / "samples/hardware-v1.toml"
-    assert resolve_gpu(str(sample)) == resolve_gpu("H800").replace(**changes)
+    assert resolve_gpu(str(sample)) == resolve_gpu("H800").replace(network="roce", **changes)
 
 
 @pytest.mark.parametrize("name", catalog.names("gpus"))

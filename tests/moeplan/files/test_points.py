@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from costmodel.errors import InputWarning
-from moeplan.files.points import NUMERIC_COLUMNS, read_points
+from moeplan.files.points import POINTS, read_points
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def test_types_blanks_and_letter_case(points):
     frame = points("ID;Model;Phase;KV dtype;Batch per GPU;EP;balanced;owner\n007;./My/Model;Decode;N/A;1,5;;TRUE;me")
     said = {name: value for name, value in frame.row(0, named=True).items() if value is not None}
     assert said == {"id": "007", "model": "./My/Model", "phase": "decode", "batch_per_gpu": 1.5, "balanced": 1}
-    assert set(frame.select(NUMERIC_COLUMNS).dtypes) == {pl.Float64}
+    assert set(frame.select(*POINTS.counts, *POINTS.means, *POINTS.flags, *POINTS.measured).dtypes) == {pl.Float64}
 
 
 def test_a_bad_row_does_not_stop_the_rest(points):
@@ -33,3 +33,8 @@ def test_a_bad_row_does_not_stop_the_rest(points):
 def test_a_misspelt_column_is_reported(points):
     with pytest.warns(InputWarning, match="Did you mean 'microbatches'"):
         points("gpus,microbatch\n8,2")
+
+
+def test_none_is_a_library_but_elsewhere_a_blank(points):
+    frame = points("gpus,a2a_library,network\n8,None,none\n8,N/A,EFA")
+    assert frame.select("a2a_library", "network").rows() == [("none", None), (None, "efa")]

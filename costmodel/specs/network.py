@@ -1,0 +1,28 @@
+"""The fabric between NVLink domains, and the libraries that run an all-to-all."""
+
+from typing import Literal, NamedTuple
+
+Network = Literal["infiniband", "roce", "efa"]
+LibraryName = Literal["deepep", "deepep-v2", "deepep-v2-proxy", "uccl", "mori", "nvlink", "none"]
+
+# Across leaf switches (arXiv 2505.09343). EFA's is assumed, and the fit scales it.
+NIC_LATENCY_US: dict[Network, float] = {"infiniband": 3.7, "roce": 5.6, "efa": 10.0}
+
+
+class Library(NamedTuple):
+    has_all_to_all: bool = True  # otherwise tokens are gathered with ordinary collectives
+    vendor: str | None = None
+    crosses_nics: bool = True
+    proxied_on: tuple[Network, ...] = ()  # where its GPU-initiated transfers fall back on a CPU thread
+    sm_speed: float = 1.0  # bytes that one SM moves in normal mode, over DeepEP V1's
+
+
+LIBRARIES: dict[LibraryName, Library] = {
+    "deepep": Library(proxied_on=("efa",)),
+    "deepep-v2": Library(vendor="nvidia", sm_speed=2.0),  # its README saturates the NIC with half the SMs
+    "deepep-v2-proxy": Library(vendor="nvidia", proxied_on=("infiniband", "roce", "efa"), sm_speed=2.0),
+    "uccl": Library(),  # built around batching CPU threads
+    "mori": Library(vendor="amd"),
+    "nvlink": Library(vendor="nvidia", crosses_nics=False),  # the one-sided and two-sided kernels for NVL72
+    "none": Library(has_all_to_all=False),
+}

@@ -1,0 +1,96 @@
+"""From the rows of a table, or from options, to points and fleets."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from costmodel import catalog
+from costmodel.errors import InputError, InputWarning
+from costmodel.layout import FIELDS
+from costmodel.roles import DECODE, PREFILL
+from moeplan.documents.hardware import resolve_gpu
+from moeplan.files.models import resolve_model
+from moeplan.files.points import FLEETS, POINTS, Columns, read_points
+from studies.fleets import USUAL_DRAFTS, FleetPoint
+from studies.points import Point
+
+DEFAULTS = {"model": "deepseek-v3", "gpu": "h800", "engine": "sglang", "phase": "decode"}
+NOT_MODELLED = "pipeline and context parallelism are not modelled, so pp and cp must be 1."
+RATIO_DRAFTS = 5  # a `ratio_only` row speculates without saying how far; DSpark's other runs draft five
+_RESOLVERS: dict[str, Callable[[str], Any]] = {"model": resolve_model, "gpu": resolve_gpu, "engine": catalog.engine}
+T = TypeVar("T")
+
+
+def table_rows(path: Path, defaults: Mapping[str, Any], measured: bool, columns: Columns) -> Iterator[dict[str, Any]]:
+    """With `defaults` in their blank cells."""
+    for row in read_points(path, measured, columns).iter_rows(named=True):
+        yield {**defaults, **{name: value for name, value in row.items() if value is not None}}
+
+
+def as_points(rows: Iterable[Mapping[str, Any]], measured: bool = False) -> list[tuple[str, Point | str]]:
+    """Each row's id, which is its number if it has none, with its Point or with what is wrong with it."""
+    return _parsed(rows, _point, () if measured else POINTS.measured)
+
+
+def as_fleets(rows: Iterable[Mapping[str, Any]], measured: bool = False) -> list[tuple[str, FleetPoint | str]]:
+    return _parsed(rows, _fleet, () if measured else FLEETS.measured)
+
+
+def _parsed(
+    rows: Iterable[Mapping[str, Any]], parse: Callable[[dict[str, Any]], T], unread: Sequence[str]
+) -> list[tuple[str, T | str]]:
+    @cache  # failures too, so that a missing download is tried once
+    def resolve(column: str, text: str) -> Any:
+        try:
+            return _RESOLVERS[column](text)
+        except InputError as error:
+            return error
+
+    result: list[tuple[str, T | str]] = []
+    for number, row in enumerate(rows, 1):
+        cells = DEFAULTS | {name: value for name, value in row.items() if name not in unread and not _blank(value)}
+        cells |= {name: str(cells[name]).strip().lower() for name in POINTS.keywords if name in cells}
+        cells |= {column: resolve(column, str(cells[column])) for column in _RESOLVERS}
+        cells |= {name: str(cells[name]) for name in ("pair",) if name in cells}
+        cells |= {"id": str(cells.get("id", number)), "origin": _origin(cells)}
+        faults = [cells.get("error"), *(value for value in cells.values() if isinstance(value, InputError))]
+        try:
+            result.append((cells["id"], next((str(fault) for fault in faults if fault), None) or parse(cells)))
+        except InputError as error:
+            result.append((cells["id"], str(error).removeprefix(": ")))
+    return result
+
+
+def _origin(cells: Mapping[str, Any]) -> str:
+    """Where none is given, the source's first word, which is its repository."""
+    return str(cells.get("origin") or str(cells.get("source", "own")).split()[0].rstrip(",;")).strip().lower()
+
+
+def _point(cells: Mapping[str, Any], where: str = "") -> Point:
+    if any(str(cells.get(name, 1)) not in ("1", "1.0") for name in ("pp", "cp")):
+        raise InputError(NOT_MODELLED)
+    own = {name: value for name, value in cells.items() if name in Point.model_fields}
+    if own.get("ratio_only"):
+        own.setdefault("draft_tokens", RATIO_DRAFTS)
+    return Point.parse(({"gpus": own["ep"]} if "ep" in own else {}) | own, where)
+
+
+def _fleet(cells: Mapping[str, Any]) -> FleetPoint:
+    shared = {name: value for name, value in cells.items() if name not in (*FIELDS, *FLEETS.measured)}
+    if cells.get("mtp") and "draft_tokens" not in cells:
+        warnings.warn(
+            f"where mtp is 1 and draft_tokens is blank, {USUAL_DRAFTS} are assumed.", InputWarning, stacklevel=2
+        )
+    drafts = cells.get("draft_tokens", USUAL_DRAFTS if cells.get("mtp") else 0)
+    own = {PREFILL: {"accept_length": None}, DECODE: {"draft_tokens": drafts, "batch_per_gpu": 1}}
+    fields = {name: value for name, value in cells.items() if name in FleetPoint.model_fields}
+    for role, usual in own.items():
+        given = {name.removeprefix(f"{role}_"): value for name, value in cells.items() if name.startswith(f"{role}_")}
+        fields[role.phase] = _point(shared | usual | given | {"phase": role.phase}, f"the {role} pool")
+    return FleetPoint.parse(fields, "")
+
+
+def _blank(value: object) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
