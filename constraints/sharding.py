@@ -23,6 +23,8 @@ def sharding_checks(system: System, c: Candidates) -> list[Check]:
         at_most("divisibility", slots / c.ep, model.experts, "{need:g} slots per GPU would hold some expert twice"),
         _whole_blocks("expert", model.expert_width, groups.experts.tp, system.precision.experts),
     ]
+    if model.shared_width:
+        checks.append(_whole_blocks("shared expert", model.shared_width, groups.ffn_tp, system.precision.shared))
     if model.dense_layer_ids:
         checks.append(_whole_blocks("dense", model.dense_width, groups.ffn_tp, system.precision.shared))
     for a in model.attention:

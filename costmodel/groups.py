@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from costmodel.arrays import Condition, Values
+from costmodel.arrays import Condition, Flags, Values
 from costmodel.candidates import Candidates
+from costmodel.support import Supports, supports
 from costmodel.system import System
 
 
@@ -20,6 +22,7 @@ class GpuGroup(NamedTuple):
 class Groups(NamedTuple):
     attention: GpuGroup  # also runs the router, the shared expert, the dense layers and the head
     experts: GpuGroup
+    supports: Supports
     all_to_all: Condition  # how tokens pass between the two
     gathers: Condition  # several attention ranks without an all-to-all: each GPU collects the tokens of all
     ffn_tp: Values  # GPUs that the shared expert and the dense layers are split over
@@ -28,14 +31,18 @@ class Groups(NamedTuple):
 def gpu_groups(system: System, c: Candidates) -> Groups:
     attention = GpuGroup(system, c.gpus, c.dp, c.attention_tp, system.model.layers)
     experts = GpuGroup(system, c.gpus, c.ep, c.gpus / c.ep, system.model.moe_layers)
-    all_to_all = uses_all_to_all(system, c)
-    gathers = np.logical_not(all_to_all) & (attention.ranks > 1)
-    return Groups(attention, experts, all_to_all, gathers, np.where(all_to_all, 1.0, attention.gpus))
+    own = supports(system, c)
+    all_to_all = own.each(lambda support: support.library.has_all_to_all)
+    gathers = ~all_to_all & (attention.ranks > 1)
+    ffn_tp = np.where(all_to_all, 1.0, attention.tp if system.engine.splits_dense_within_rank else attention.gpus)
+    return Groups(attention, experts, own, all_to_all, gathers, ffn_tp)
 
 
-def uses_all_to_all(system: System, c: Candidates) -> Condition:
+def uses_all_to_all(system: System, c: Candidates) -> Flags:
     """Otherwise every GPU sees every token, and the results are all-reduced."""
-    engine = system.engine
-    spread = c.gpus > 1 if system.a2a_library and engine.all_to_all_without_dp else c.attention_tp < c.gpus
-    offered = system.library.has_all_to_all and engine.has_all_to_all(system.model, system.role)
-    return (c.ep == c.gpus) & spread & offered
+    return supports(system, c).each(lambda support: support.library.has_all_to_all)
+
+
+def balancing(system: System, c: Candidates) -> NDArray[np.str_]:
+    """How each candidate's experts are placed: a value of Balancing."""
+    return supports(system, c).each(lambda support: support.balancing(system.recorded_loads))

@@ -8,7 +8,7 @@ from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.groups import Groups, gpu_groups
 from costmodel.operators.attention import projections
-from costmodel.specs import GIB, WEIGHT_BYTES, Model
+from costmodel.specs import GIB, WEIGHT_BYTES, DeepEp, Model
 from costmodel.system import System
 
 CACHE_SLACK = 1.05  # part-filled pages, and the batch's swings about its mean context
@@ -28,24 +28,20 @@ class Memory(NamedTuple):
 
 
 def memory(system: System, c: Candidates) -> Memory:
-    model, groups, tp = system.model, gpu_groups(system, c), c.attention_tp
-    draft_layers = _draft_layers(system, c)
-    slots = np.ceil((model.experts + c.redundant_experts) / groups.experts.ranks) / groups.experts.tp
-    expert_bytes = model.expert_params * WEIGHT_BYTES[system.precision.experts]
-
+    model, groups, tp, draft_layers = system.model, gpu_groups(system, c), c.attention_tp, _draft_layers(system, c)
     decode_tokens = c.batch_per_gpu * tp * (1 + c.draft_tokens) if system.role.decodes else 0.0
     prefill_tokens = c.tokens_per_gpu * tp if system.role.prefills else 0.0
     if system.role.sends_cache:  # the prompts of this pass, and those of the last, which are still being sent
-        cache = 2 * np.maximum(1.0, prefill_tokens / c.new_len) * request_cache_bytes(system, c, c.input_len)
+        cache = 2 * np.maximum(1.0, prefill_tokens / c.new_len) * request_room_bytes(system, c, c.input_len)
     else:
-        cache = c.batch_per_gpu * tp * request_cache_bytes(system, c, c.decode_context)
+        cache = c.batch_per_gpu * tp * request_room_bytes(system, c, c.decode_context)
     logits = 4 * model.vocab * decode_tokens
     return Memory(
-        expert_weights=(groups.experts.layers + draft_layers) * slots * expert_bytes,
+        expert_weights=_expert_weights(system, c, groups, draft_layers),
         other_weights=_other_weights(system, c, groups, draft_layers),
-        kv_cache=np.maximum(cache * CACHE_SLACK, request_cache_bytes(system, c, c.longest)),
+        kv_cache=np.maximum(cache * CACHE_SLACK, request_room_bytes(system, c, c.longest)),
         activations=(decode_tokens + prefill_tokens) * _token_activations(system.model, groups) + logits,
-        buffers=_buffers(system, c, decode_tokens / tp, prefill_tokens / tp) * groups.all_to_all,
+        buffers=_buffers(system, c, groups, decode_tokens, prefill_tokens),
         reserve=system.engine.reserve_gib * GIB,
     )
 
@@ -54,6 +50,32 @@ def request_cache_bytes(system: System, c: Candidates, context: Values) -> Value
     """A draft layer keeps a cache like that of the mean layer."""
     model = system.model
     return model.kv_bytes(context, system.kv_dtype, c.attention_tp) * (1 + _draft_layers(system, c) / model.layers)
+
+
+def request_room_bytes(system: System, c: Candidates, context: Values) -> Values:
+    """Its cache, and what the engine keeps beside it."""
+    room = request_cache_bytes(system, c, context + system.engine.reserved_tokens * system.role.receives_cache)
+    if not (window_share := system.plainest.window_share):
+        return room
+    per_token = sum(
+        a.layers * a.cache(system.kv_dtype, c.attention_tp).per_window_token for a in system.model.attention
+    )
+    return room + per_token * window_share * context
+
+
+def _expert_weights(system: System, c: Candidates, groups: Groups, draft_layers: Values) -> Values:
+    """Kernels may pad each shard. NVFP4 checkpoints keep their draft layers in BF16."""
+    model, dtype, experts = system.model, system.precision.experts, groups.experts
+
+    def padded(size: Values, axis: int) -> Values:
+        unit = groups.supports.each(lambda support: support.pads_to[axis])
+        return np.ceil(size / unit) * unit
+
+    params = 3 * padded(model.hidden, 0) * padded(model.expert_width / experts.tp, 1)
+    layer_bytes = (
+        experts.layers * WEIGHT_BYTES[dtype] + draft_layers * WEIGHT_BYTES["bf16" if dtype == "nvfp4" else dtype]
+    )
+    return np.ceil((model.experts + c.redundant_experts) / experts.ranks) * params * layer_bytes
 
 
 def _draft_layers(system: System, c: Candidates) -> Values:
@@ -84,23 +106,39 @@ def _token_activations(model: Model, groups: Groups) -> Values:
     return 8 * model.hidden + rows * (3 * model.hidden + 5 * model.expert_width / groups.experts.tp)
 
 
-def _buffers(system: System, c: Candidates, decode_tokens: Values, prefill_tokens: Values) -> Values:
-    """For the all-to-all, given tokens per GPU. DeepEP's sizes follow its own formulas."""
-    hidden = system.model.hidden
-    if system.engine.deepep is None:  # room for every GPU's tokens inside a domain, out and back
-        senders = np.minimum(c.ep, system.gpu.domain_gpus)
-        return 3 * hidden * senders * (decode_tokens + prefill_tokens)
-    size: Values = 0.0
-    if system.role.decodes:  # any slot may get a rank's every token: 8 bytes an element, and 1 to receive
-        size = 9 * hidden * (system.model.experts + c.redundant_experts) * decode_tokens * c.attention_tp
-    if system.role.prefills:  # its queues, and the rows that arrive and leave
-        queues = sum(system.engine.deepep.queue_bytes(hidden, c.ep, c.comm_sms))
-        size = size + queues + 4 * hidden * system.model.top_k * prefill_tokens
-    return size
+def _buffers(system: System, c: Candidates, groups: Groups, decode_tokens: Values, prefill_tokens: Values) -> Values:
+    """For the all-to-all, given an attention rank's tokens. All but DeepEP hold every peer's in BF16, out and back."""
+    size = 4 * system.model.hidden * np.minimum(c.ep, system.gpu.domain_gpus) * (decode_tokens + prefill_tokens)
+    if deepep := system.engine.deepep:
+        own = _low_latency_buffers(system, c, deepep) if system.role.decodes else 0.0
+        own = own + (_normal_buffers(system, c, deepep) if system.role.prefills else 0.0)
+        size = np.where(groups.supports.each(lambda support: support.library.deepep_limits), own, size)
+    return size * groups.all_to_all
+
+
+def low_latency_tokens(c: Candidates, deepep: DeepEp) -> Values:
+    """That DeepEP's buffer holds for each sender."""
+    return c.batch_per_gpu * (1 + c.draft_tokens) * (c.attention_tp if deepep.sized_per_rank else 1)
+
+
+def _low_latency_buffers(system: System, c: Candidates, deepep: DeepEp) -> Values:
+    """Any slot may get a sender's every token: 8 bytes an element, then the rows as they arrive and pass both GEMMs."""
+    model = system.model
+    workspaces = c.microbatches if deepep.workspace_per_microbatch else 1
+    row_bytes = 8 * model.hidden + workspaces * (3 * model.hidden + 2 * model.expert_width)
+    rows = (model.experts + c.redundant_experts) * low_latency_tokens(c, deepep)
+    return rows * row_bytes + (deepep.queue_gib or 0.0) * GIB
+
+
+def _normal_buffers(system: System, c: Candidates, deepep: DeepEp) -> Values:
+    """The queues, and the rows that arrive and leave."""
+    model, fixed = system.model, deepep.queue_gib
+    queues = fixed * GIB * (1 + (c.ep > 8)) if fixed else sum(deepep.queue_bytes(model.hidden, c.ep, c.comm_sms))
+    return queues + 4 * model.hidden * model.top_k * c.tokens_per_gpu
 
 
 def cache_capacity(system: System, c: Candidates, used: Memory) -> Values:
     """Requests per GPU that the cache holds; the rest wait. No cap where not even one fits: that row is just scored."""
     room = system.gpu.memory_bytes - (used.total - used.kv_cache)
-    requests = room / (request_cache_bytes(system, c, c.decode_context) * CACHE_SLACK)
+    requests = room / (request_room_bytes(system, c, c.decode_context) * CACHE_SLACK)
     return np.where(requests >= 1, requests / c.attention_tp, np.inf)

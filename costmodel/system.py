@@ -7,22 +7,22 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from costmodel import catalog
+from costmodel import catalog, support
 from costmodel.arrays import Values
 from costmodel.calibration.parameters import Parameters
 from costmodel.calibration.profile import Profile
 from costmodel.roles import ROLES, Phase, Role
 from costmodel.specs import (
-    LIBRARIES,
+    LEAST_MARGIN,
     Engine,
     Gpu,
     Kernels,
     KvDtype,
-    Library,
     LibraryName,
     MathDtype,
     Model,
     Precision,
+    Support,
     WeightDtype,
 )
 
@@ -38,6 +38,9 @@ class System:
     kv_dtype: KvDtype = "bf16"
     combine_dtype: Literal["bf16", "fp8"] = "bf16"
     a2a_library: LibraryName | None = None  # None: the best that the engine runs there
+    allow_unconfirmed: bool = False
+    recorded_loads: bool = False
+    memory_margin: float = LEAST_MARGIN
     trial_parameters: Parameters | None = None  # a fit's values, in place of the profile's
 
     def replace(self, **changes: Any) -> Self:
@@ -56,14 +59,17 @@ class System:
         return self.kernels.tags[0]
 
     @cached_property
-    def library_name(self) -> LibraryName:
-        if self.a2a_library:
-            return self.a2a_library
-        return "mori" if self.vendor == "amd" else "uccl" if self.gpu.network == "efa" else "deepep"
+    def support_by_case(self) -> support.Supports:
+        return support.by_case(self)
 
     @property
-    def library(self) -> Library:
-        return LIBRARIES[self.library_name]
+    def plainest(self) -> Support:
+        """On one GPU. What it refuses there, it refuses in every layout."""
+        return self.support_by_case.distinct[0]
+
+    @property
+    def memory_limit_gib(self) -> float:
+        return round(self.gpu.memory_gib * (1 - self.memory_margin), 3)
 
     @property
     def runs_grouped_kernels(self) -> bool:
@@ -111,6 +117,12 @@ class System:
     @cached_property
     def parameters(self) -> Parameters:
         return self.trial_parameters or self.profile.parameters(self.tags)
+
+    def with_a_cache_that_runs(self) -> Self:
+        """With FP8 where the engine refuses the usual BF16, or a cache that the model overrides anyway."""
+        free = self.kv_dtype == "bf16" or any(getattr(a, "cache_dtype", None) for a in self.model.attention)
+        fp8 = self.replace(kv_dtype="fp8")
+        return fp8 if free and self.plainest.refuses and not fp8.plainest.refuses else self
 
     def accept_length(self, drafts: Values, acceptance: Sequence[float] = ()) -> Values:
         """Mean tokens that a step yields. A draft counts only if all before it did; the last chance given repeats."""

@@ -50,7 +50,8 @@ class Work:
     @cached_property
     def ffn_tokens(self) -> Values:
         """Tokens that pass this GPU's router, shared expert and dense layers."""
-        return np.where(self.groups.all_to_all, self.tokens / self.groups.attention.tp, self.instance_tokens)
+        gathered = self.tokens if self.system.engine.splits_dense_within_rank else self.instance_tokens
+        return np.where(self.groups.all_to_all, self.tokens / self.groups.attention.tp, gathered)
 
     @cached_property
     def longest_contexts(self) -> Values:

@@ -9,7 +9,7 @@ import numpy as np
 from costmodel.calibration.evidence import Trust
 from costmodel.candidates import Candidates
 from costmodel.roles import Phase
-from optimizer.placement import Topology
+from optimizer.placer import Placing
 from optimizer.space import Space
 
 UNITS_PER_TOK_S = 100  # capacity is counted in integers, so that ties are exact
@@ -32,8 +32,8 @@ class Option:
         return int(self.space.gpus[self.row])
 
     @property
-    def topology(self) -> Topology:
-        return self.space.topologies[self.space.topology_of[self.row]]
+    def placing(self) -> Placing:
+        return self.space.placings[self.space.placing_of[self.row]]
 
     @property
     def trust(self) -> Trust:

@@ -10,12 +10,12 @@ from costmodel.arrays import Condition
 from costmodel.calibration.evidence import Trust, trust, with_caution
 from costmodel.candidates import Candidates
 from costmodel.errors import Infeasible
-from costmodel.groups import uses_all_to_all
+from costmodel.groups import balancing, uses_all_to_all
 from costmodel.layout import BATCH_FIELDS, FIELDS, SWITCHES
 from costmodel.roles import Phase
 from costmodel.system import System
 from optimizer.max_batch import Batcher
-from optimizer.placer import topologies
+from optimizer.placer import placings
 from optimizer.task import Pins, Task
 
 TP_SIZES = (1, 2, 4, 8, 16)
@@ -33,7 +33,7 @@ class Space:
         self.batcher = Batcher(self.system, pinned=self.system.role.batch_field in self.pins)
         self.layouts = _runnable(self.system, _enumerate(self.system, self.pins, task.max_instance_gpus), task)
         self.gpus = self.layouts.column("gpus")
-        self.topologies, self.topology_of = topologies(self.system, self.layouts)
+        self.placings, self.placing_of = placings(self.system, self.layouts)
 
     @cached_property
     def trust(self) -> list[Trust]:
@@ -45,6 +45,8 @@ class Space:
 
 
 def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
+    if refusal := system.plainest.refuses:
+        raise Infeasible(f"{system.engine.name} {refusal}.")
     checks = layout_checks(system, c)
     valid = passing(checks, len(c))
     if not valid.any():
@@ -57,9 +59,10 @@ def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
 
 def usually_node_limited(system: System, c: Candidates) -> Condition:
     """Engines' own balancers keep routing groups on nodes wherever they divide; ours does only where it may pay."""
-    divides = system.model.groups % np.ceil(c.gpus / system.gpu.gpus_per_node) == 0
-    possible = uses_all_to_all(system, c) & (c.gpus > system.gpu.domain_gpus) & divides
-    return possible & (system.role.sends_cache or not system.engine.takes_placement)
+    nodes, placed = np.ceil(c.gpus / system.gpu.gpus_per_node), balancing(system, c)
+    possible = (nodes > 1) & (system.model.groups % nodes == 0) & (c.ep == c.gpus)
+    pays = uses_all_to_all(system, c) & (c.gpus > system.gpu.domain_gpus) & system.role.sends_cache
+    return possible & ((placed == "balancer") | ((placed == "placement") & pays))
 
 
 def _enumerate(system: System, pins: Pins, max_gpus: int | None) -> Candidates:
@@ -82,11 +85,8 @@ def _enumerate(system: System, pins: Pins, max_gpus: int | None) -> Candidates:
                 c, name, pins.get(name, declared.tried(system) if role in declared.roles else [declared.default or 0])
             )
     c = c.replace(**{name: c.column(name) > 0 for name in SWITCHES})
-    usual = usually_node_limited(system, c)
-    if not engine.takes_placement:
-        c = c[c.node_limited == usual]
-    elif "node_limited" not in pins:
-        c = c[c.node_limited <= usual]
+    usual, ours = usually_node_limited(system, c), balancing(system, c) == "placement"
+    c = c[(c.node_limited == usual) | (ours & ("node_limited" in pins or usual))]
 
     if role.prefills and role.decodes and "tokens_per_gpu" not in pins:
         c = _cross(c, "tokens_per_gpu", (engine.usual_chunk, SMALL_CHUNK))

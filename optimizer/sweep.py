@@ -14,28 +14,28 @@ from optimizer.space import Space
 class Sweep:
     def __init__(self, space: Space) -> None:
         self.space = space
-        self.effort = np.full(len(space.topologies), Effort.BOUND)  # [topology]
-        self.packing = np.array([space.placer.imbalance(topology, Effort.BOUND) for topology in space.topologies])
+        self.effort = np.full(len(space.placings), Effort.BOUND)  # [placing]
+        self.packing = np.array([space.placer.imbalance(placing, Effort.BOUND) for placing in space.placings])
         self.rows = np.arange(len(space.layouts))
         self.batch, self.tok_s_per_gpu = space.batcher.max_batch(self.candidates(self.rows), space.task.slo)
 
     def candidates(self, rows: Ints) -> Candidates:
         """Layouts with the packing that is known for them so far."""
-        return self.space.layouts[rows].replace(packing=self.packing[self.space.topology_of[rows]])
+        return self.space.layouts[rows].replace(packing=self.packing[self.space.placing_of[rows]])
 
     def is_placed(self, rows: Ints | int, effort: Effort) -> Flags:
-        return self.effort[self.space.topology_of[rows]] >= effort
+        return self.effort[self.space.placing_of[rows]] >= effort
 
     def place(self, rows: Iterable[int], effort: Effort) -> None:
         """Compute the placements that these layouts need."""
         space = self.space
-        needed = {space.topology_of[row] for row in rows if not self.is_placed(row, effort)}
-        self.update({t: space.placer.imbalance(space.topologies[t], effort) for t in needed}, effort)
+        needed = {space.placing_of[row] for row in rows if not self.is_placed(row, effort)}
+        self.update({t: space.placer.imbalance(space.placings[t], effort) for t in needed}, effort)
 
     def update(self, imbalances: dict[int, float], effort: Effort) -> None:
-        """Record the imbalance of some topologies' placements, and score the layouts that use them again."""
+        """Record the imbalance of some placements, and score the layouts that use them again."""
         space, new = self.space, {t: imbalance for t, imbalance in imbalances.items() if self.effort[t] < effort}
-        rows = np.flatnonzero(np.isin(space.topology_of, [t for t in new if new[t] != self.packing[t]]))
+        rows = np.flatnonzero(np.isin(space.placing_of, [t for t in new if new[t] != self.packing[t]]))
         self.effort[list(new)], self.packing[list(new)] = effort, list(new.values())
         self.batch[rows], self.tok_s_per_gpu[rows] = space.batcher.max_batch(self.candidates(rows), space.task.slo)
 
@@ -44,5 +44,5 @@ class Sweep:
 
     def option_with(self, row: int, batch: float, tok_s_per_gpu: float) -> Option:
         """A layout with a batch that was chosen for other limits than the task's."""
-        packing = float(self.packing[self.space.topology_of[row]])
+        packing = float(self.packing[self.space.placing_of[row]])
         return Option(self.space, int(row), packing, int(batch), float(tok_s_per_gpu))

@@ -18,8 +18,7 @@ from costmodel.layout import BATCH_FIELDS, FIELDS
 from costmodel.roles import Phase
 from optimizer.fleet import Fleet
 from optimizer.option import Option, candidates_of
-from optimizer.placement import Topology
-from optimizer.placer import Effort
+from optimizer.placer import Effort, Placing
 from optimizer.progress import Progress
 from optimizer.search import Part, Search
 from optimizer.task import Budget
@@ -51,7 +50,7 @@ class Trials:
         finished = self._finished()
         if found := {key: value for t in finished for key, value in t.user_attrs.get("imbalances", {}).items()}:
             for phase, sweep in self.search.sweeps.items():
-                keys = (_key(phase, topology) for topology in sweep.space.topologies)
+                keys = (_key(phase, placing) for placing in sweep.space.placings)
                 sweep.update({index: found[key] for index, key in enumerate(keys) if key in found}, Effort.QUICK)
         return self.search.best_fleet(self.budget) if len(finished) < self.limit else None
 
@@ -83,7 +82,7 @@ class Trials:
         options = [self._nearest(trial, part) for part in arrangement.parts]
         search.place(options, Effort.QUICK)
         options = [search.rescored(option) for option in options]
-        trial.set_user_attr("imbalances", {_key(option.phase, option.topology): option.packing for option in options})
+        trial.set_user_attr("imbalances", {_key(option.phase, option.placing): option.packing for option in options})
         for option in options:
             trial.set_constraint(option.phase, _excess(option))
         fleet = search.objective.best_fleet([[[option] for option in options]], self.budget)
@@ -125,5 +124,6 @@ def _excess(option: Option) -> float:
     return float(excesses(checks, 1).max())
 
 
-def _key(phase: Phase, t: Topology) -> str:
-    return f"{phase} {t.gpus}+{t.redundant} nodes={t.nodes} groups={t.groups} {t.dispatch}"
+def _key(phase: Phase, placing: Placing) -> str:
+    t, by = placing.topology, f" {placing.balancing}" * (placing.balancing != "placement")
+    return f"{phase} {t.gpus}+{t.redundant} nodes={t.nodes} groups={t.groups} {t.dispatch}{by}"

@@ -28,8 +28,9 @@ from costmodel.specs import (
     WeightDtype,
     Workload,
 )
+from costmodel.support import supports
 from costmodel.system import System
-from optimizer.placer import Effort, Placer, topologies
+from optimizer.placer import Effort, Placer, placings
 from optimizer.space import usually_node_limited
 
 Tokens = Annotated[float, Field(gt=0, le=MAX_TOKENS)]
@@ -169,9 +170,9 @@ class PointSet:
 def batches(points: Sequence[Point], profile: Profile) -> list[PointSet]:
     rows = defaultdict(list)
     for row, p in enumerate(points):
-        formats = p.expert_dtype or p.model.precision.experts, usual_kv_dtype(p), p.combine_dtype
+        formats = p.expert_dtype or p.model.precision.experts, usual_kv_dtype(p), p.kv_dtype, p.combine_dtype
         rows[p.model, p.gpu, p.engine.name, p.phase, formats, p.network, p.a2a_library].append(row)
-    placers: dict[tuple[Model, str], Placer] = {}
+    placers: dict[Model, Placer] = {}
     result = []
     for members in rows.values():
         p = points[members[0]]
@@ -179,10 +180,10 @@ def batches(points: Sequence[Point], profile: Profile) -> list[PointSet]:
         fields = [points[row].candidate_fields() for row in members]
         given: dict[str, Any] = {name: np.array([own[name] for own in fields], float) for name in fields[0]}
         c = _with_usual_values(system, Candidates(**given))
-        if (p.model, p.engine.name) not in placers:
-            placers[p.model, p.engine.name] = Placer.synthetic(system)
-        distinct, index = topologies(system, c)
-        packing = np.array([placers[p.model, p.engine.name].imbalance(t, Effort.QUICK) for t in distinct])[index]
+        if p.model not in placers:
+            placers[p.model] = Placer.synthetic(p.model)
+        distinct, index = placings(system, c)
+        packing = np.array([placers[p.model].imbalance(t, Effort.QUICK) for t in distinct])[index]
         result.append(PointSet(system, with_caution(system, c.replace(packing=packing)), np.array(members)))
     return result
 
@@ -195,18 +196,18 @@ def usual_kv_dtype(p: Point) -> KvDtype:
 def _system(p: Point, profile: Profile) -> System:
     kv_dtype = usual_kv_dtype(p)
     gpu = p.gpu.on(p.network)
-    return System(p.model, gpu, p.engine, p.phase, profile, p.expert_dtype, kv_dtype, p.combine_dtype, p.a2a_library)
+    system = System(p.model, gpu, p.engine, p.phase, profile, p.expert_dtype, kv_dtype, p.combine_dtype, p.a2a_library)
+    return system if p.kv_dtype else system.with_a_cache_that_runs()
 
 
 def _with_usual_values(system: System, c: Candidates) -> Candidates:
     """What the engine would run with, or else each field's default."""
-    engine, prefills, all_to_all = system.engine, system.role.prefills, uses_all_to_all(system, c)
-    usual: dict[str, Any] = {
-        name: declared.default for name, declared in FIELDS.items() if declared.default is not None
-    } | {
+    engine, prefills = system.engine, system.role.prefills
+    overlaps = uses_all_to_all(system, c) & engine.overlaps(system.model, system.role)
+    c = c.replace(microbatches=_or(c.microbatches, np.where(overlaps, engine.usual_microbatches, 1)))
+    usual: dict[str, Any] = {name: own.default for name, own in FIELDS.items() if own.default is not None} | {
         "node_limited": usually_node_limited(system, c),
-        "microbatches": np.where(all_to_all & engine.overlaps(system.model, system.role), engine.usual_microbatches, 1),
-        "comm_sms": engine.usual_comm_sms * (all_to_all & prefills),
+        "comm_sms": engine.usual_comm_sms * (supports(system, c).each(lambda own: own.library.sets_sms) & prefills),
         "tokens_per_gpu": engine.usual_chunk / c.attention_tp * prefills,
     }
     c = c.replace(**{name: _or(c.column(name), value) for name, value in usual.items()})

@@ -9,9 +9,10 @@ from pydantic import Field, PositiveFloat, PositiveInt, create_model
 
 from constraints import Slo
 from costmodel.candidates import Candidates
+from costmodel.groups import balancing
 from costmodel.layout import BATCH_FIELDS, FIELDS, Layout, LayoutField
 from costmodel.roles import ROLES, Phase, Role
-from costmodel.specs import GIB, Spec, Workload
+from costmodel.specs import GIB, Balancing, LibraryName, Spec, Workload
 from optimizer.fleet import Fleet
 from optimizer.option import Option, candidates_of
 
@@ -61,6 +62,8 @@ class Pool(_PoolLayout):
     memory_limit_gib: float
     bottleneck: Cause
     batch_limited_by: str
+    a2a_library: LibraryName | None = None  # None only in plans from before it was recorded; likewise the next
+    balancing: Balancing | None = None
     caution: float = 1.0  # how much it was slowed, as a kind of layout with less evidence than others
 
     @property
@@ -122,13 +125,15 @@ def _fields(options: list[Option], slo: Slo) -> list[dict[str, Any]]:
     columns |= {
         "phase": system.phase,
         "all_to_all": e.step.work.groups.all_to_all,
+        "a2a_library": e.step.work.groups.supports.each(lambda support: support.library_name),
+        "balancing": balancing(system, c),
         "accept_length": c.accept_length if system.role.decodes else None,
         "tok_s_per_gpu": e.tok_s_per_gpu,
         "tpot_ms": e.tpot_s * 1e3 if system.role.decodes else None,
         "ttft_ms": e.ttft_s * 1e3 if system.role.prefills else None,
         "imbalance": e.step.work.imbalance,
         "memory_gib": e.memory.total / GIB,
-        "memory_limit_gib": system.gpu.memory_limit_gib,
+        "memory_limit_gib": system.memory_limit_gib,
         "bottleneck": e.step.bottleneck(),
         "batch_limited_by": batcher.limited_by(layouts, batch, slo),
     }

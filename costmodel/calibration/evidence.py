@@ -96,11 +96,14 @@ def _family(system: System) -> str:
 def _distinct_kinds(system: System, c: Candidates) -> tuple[list[Evidence], Ints]:
     gpu, groups = system.gpu, gpu_groups(system, c)
     paths = np.where(groups.all_to_all, 3 + (c.attention_tp > 1), groups.gathers * (1 + (c.ep < c.gpus)))
-    codes, index = np.unique(c.column("gpus").astype(int) * len(PATHS) + paths, return_inverse=True)
+    codes = c.column("gpus").astype(int) * len(PATHS) + paths
+    codes, first, index = np.unique(codes, return_index=True, return_inverse=True)
+    libraries = np.broadcast_to(groups.supports.each(lambda support: support.library_name), len(c))[first]
     shared = {"engine": system.engine.name, "generation": gpu.kernels, "family": _family(system), "phase": system.phase}
     distinct = []
-    for gpus, path in (divmod(code, len(PATHS)) for code in codes.tolist()):
-        network = gpu.network + f" with {system.library_name}" * (path >= 3)
+    for code, library in zip(codes.tolist(), libraries, strict=True):
+        gpus, path = divmod(code, len(PATHS))
+        network = gpu.network + f" with {library}" * (path >= 3)
         fabric = "one node" if gpus <= gpu.gpus_per_node else "an NVLink rack" if gpus <= gpu.domain_gpus else network
         distinct.append(Evidence(**shared, fabric=fabric, path=PATHS[path], gpus=gpus))
     return distinct, index

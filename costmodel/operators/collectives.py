@@ -47,7 +47,8 @@ def dispatch_and_combine(w: Work) -> list[Op]:
     system, parameters, leaves_domain = w.system, w.system.parameters, experts.gpus > w.system.gpu.domain_gpus
     mode = _normal(w) if w.prefill else _low_latency(w)
     stragglers_s = parameters.peer_latency * np.log2(experts.ranks) / w.c.microbatches  # overlap fills some of it
-    proxy_s = parameters.proxy_delay * (leaves_domain & (system.gpu.network in system.library.proxied_on))
+    proxied = w.groups.supports.each(lambda support: system.gpu.network in support.library.proxied_on)
+    proxy_s = parameters.proxy_delay * (leaves_domain & proxied)
     fixed_s = (mode.latency_s * parameters.exchange_latency + stragglers_s + proxy_s) * used
     # The busiest GPU receives the most and the busiest rank sends the most.
     received = w.instance_tokens / experts.gpus * (1 + parameters.exchange_skew * (w.imbalance - 1))
@@ -86,7 +87,7 @@ def _normal(w: Work) -> Exchange:
         routing.deduplicated_copies(top_k, domains),
     )
     sms: Values = np.where(c.comm_sms > 0, c.comm_sms, gpu.sms)
-    sm_s = gpus_hit / (sms * (links.sm_gb_s * system.library.sm_speed * 1e9))
+    sm_s = gpus_hit / (sms * (links.sm_gb_s * 1e9 * w.groups.supports.each(lambda support: support.library.sm_speed)))
     link_s = gpus_hit * (1 - 1 / local) / _link_rate(system, local, links.normal_gb_s)
     nic_s = remote / (gpu.nic_bytes_per_s * NIC_SHARE)
     latency_us = links.normal_us + (domains > 1) * (NORMAL_HOPS * _hop_us(system))

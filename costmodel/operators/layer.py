@@ -1,5 +1,7 @@
 """Every operator of a forward pass. The breakdown, the timeline and the total all come from this one list."""
 
+import numpy as np
+
 from costmodel.kernel_time import Op
 from costmodel.operators.attention import attention_ops
 from costmodel.operators.collectives import all_reduce, dispatch_and_combine
@@ -10,6 +12,7 @@ from costmodel.work import Work
 
 def operators(w: Work) -> list[Op]:
     exchange = dispatch_and_combine(w)
+    reducing = np.where(w.groups.all_to_all, 1.0, w.groups.experts.gpus)
     return [
         *(op for attention in w.system.model.attention for op in attention_ops(w, attention)),
         *all_reduce(w, "attention all-reduce", "attention", w.tokens, w.groups.attention.tp, w.groups.all_to_all),
@@ -18,7 +21,7 @@ def operators(w: Work) -> list[Op]:
         *exchange[:1],
         routed_experts(w),
         *exchange[1:],
-        *all_reduce(w, "FFN all-reduce", "reduce", w.instance_tokens, w.groups.ffn_tp, w.groups.gathers),
+        *all_reduce(w, "FFN all-reduce", "reduce", w.instance_tokens, reducing, w.groups.gathers),
         *dense_layer_ops(w),
         *head_ops(w),
     ]

@@ -1,14 +1,20 @@
 """What a serving engine can run, and what it does by default. Its speed is in the coefficients, under its name."""
 
-from typing import Literal
+import re
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from costmodel.arrays import Values
+from costmodel.errors import InputError
 from costmodel.roles import DECODE, PREFILL, Phase, Role
 from costmodel.specs.base import Spec
+from costmodel.specs.gpu import LEAST_MARGIN, Gpu
 from costmodel.specs.model import Model
+from costmodel.specs.support import Row
+
+MAX_USUAL_MARGIN = 0.1  # engines leave less free on small GPUs
 
 
 class DeepEp(Spec):
@@ -18,7 +24,13 @@ class DeepEp(Spec):
     max_low_latency_tokens: PositiveInt = 1024  # per GPU and call
     max_low_latency_top_k: PositiveInt = 11
     max_low_latency_hidden: PositiveInt = 8192
+    low_latency_hiddens: tuple[PositiveInt, ...] = ()  # the only hidden sizes, unless the engine pads
     slots_per_sm: PositiveInt = 14
+    max_slots_within_node: PositiveInt = 128  # per GPU, in normal mode
+    queue_pairs: PositiveInt | None = None  # where the engine fixes them, whatever the SMs
+    queue_gib: float | None = None  # where it fixes the size of each queue, and keeps the link's in decode too
+    sized_per_rank: bool = False  # low-latency buffers hold an attention rank's tokens, not one GPU's share of them
+    workspace_per_microbatch: bool = False
 
     @staticmethod
     def queue_bytes(hidden: int, ep: Values, sms: Values) -> tuple[Values, Values]:
@@ -33,15 +45,17 @@ class Engine(Spec):
     vendor: str | None = None  # where it runs on one vendor's GPUs only
     launcher: str | None = None  # the dialect of launch files; None where no launcher is public
 
+    versions: tuple[str, ...] = ()  # those whose source was read, oldest first; `at` drops the later ones
+    support: tuple[Row, ...] = ()
+
     # Placement
-    takes_placement: bool = True  # otherwise its own greedy balancer places the experts
-    no_balancer: tuple[str, ...] = ()  # model families whose experts stay in checkpoint order
     dispatch: Literal["even", "nearest"] = "even"  # how tokens are shared among an expert's replicas
 
     # Layouts
     deepep: DeepEp | None = None
-    no_all_to_all: tuple[str, ...] = ()  # model families whose tokens it gathers instead
-    aggregated_all_to_all: bool = True
+    has_nvlink_backend: bool = False  # an all-to-all of its own within a domain, which it then prefers
+    splits_dense_within_rank: bool = False  # without an all-to-all too, each attention rank has its own dense weights
+    pairs_generations: bool = True  # prefill and decode may run on different generations of GPU
     all_to_all_without_dp: bool = False  # with one attention rank too, where a library is asked for
     expert_tp: bool = True  # experts may be split over GPUs
     partial_ep: bool = True  # EP may lie between 1 and the instance's GPUs
@@ -62,10 +76,33 @@ class Engine(Spec):
     usual_chunk: PositiveInt = 8192  # prompt tokens per attention rank and step
     max_chunk: PositiveInt = 16384  # the most that the search tries
     max_drafts: NonNegativeInt = 3  # likewise
-    reserve_gib: float = 3.9  # context, collectives and graphs; the figure is aiconfigurator's
 
-    def has_all_to_all(self, model: Model, role: Role) -> bool:
-        return model.family not in self.no_all_to_all and (role.disaggregated or self.aggregated_all_to_all)
+    # Memory
+    reserve_gib: float = 3.9  # context, collectives and graphs; the figure is aiconfigurator's
+    margin: float = LEAST_MARGIN  # share of the memory that a plan leaves free
+    margin_gib: float = 0.0  # and at least this much
+    reserved_tokens: NonNegativeInt = 0  # of cache, that a decode instance keeps free for each running request
+
+    @property
+    def version(self) -> str | None:
+        return self.versions[-1] if self.versions else None
+
+    def at(self, asked: str | None) -> Self:
+        """Within the release series that was asked for: the newest known version not above it, or else the oldest."""
+        if asked is None:
+            return self
+        wanted = _version_numbers(asked)
+        series = [known for known in self.versions if _version_numbers(known)[:2] == (*wanted, 0)[:2]]
+        if not series:
+            fix = (
+                f"Give --engine-version one of {', '.join(self.versions)}" if self.versions else "Drop --engine-version"
+            )
+            raise InputError(f"moeplan does not know {self.name} {asked!r}. {fix}.")
+        chosen = [series[0], *(known for known in series if _version_numbers(known) <= wanted)][-1]
+        return self.replace(versions=self.versions[: self.versions.index(chosen) + 1])
+
+    def margin_on(self, gpu: Gpu) -> float:
+        return min(MAX_USUAL_MARGIN, max(self.margin, self.margin_gib / gpu.memory_gib))
 
     def comm_sm_choices(self, role: Role) -> list[int]:
         """A prefill instance tunes them; one that also decodes keeps the usual number."""
@@ -77,3 +114,9 @@ class Engine(Spec):
         in_prefill, in_decode = (model.family in self.overlap.get(own.phase, ()) for own in (PREFILL, DECODE))
         scheduled = (in_prefill or not role.prefills) and (in_decode or not role.decodes)
         return scheduled and (self.overlaps_multimodal or not model.multimodal)
+
+
+def _version_numbers(version: str) -> tuple[int, ...]:
+    """`v1.3.0rc27` gives (1, 3, 0). Text that is not a version gives ()."""
+    match = re.fullmatch(r"v?([0-9]{1,4}(?:\.[0-9]{1,4})*)(?:\.?(?:rc|post|dev)[0-9]*)?", version.strip())
+    return tuple(map(int, match[1].split("."))) if match else ()

@@ -10,7 +10,7 @@ from costmodel.specs.dtypes import MathDtype
 from costmodel.specs.network import NIC_LATENCY_US, Network
 
 GIB = 2**30
-USABLE_SHARE = 0.98  # of the memory; the rest is lost to fragmentation
+LEAST_MARGIN = 0.02  # share of the memory that is lost to fragmentation
 
 
 class Gpu(Spec):
@@ -39,10 +39,6 @@ class Gpu(Spec):
     @property
     def memory_bytes(self) -> float:
         return self.memory_gib * GIB
-
-    @property
-    def memory_limit_gib(self) -> float:
-        return round(self.memory_gib * USABLE_SHARE, 3)
 
     @property
     def hbm_bytes_per_s(self) -> float:

@@ -15,14 +15,19 @@ class Library(NamedTuple):
     crosses_nics: bool = True
     proxied_on: tuple[Network, ...] = ()  # where its GPU-initiated transfers fall back on a CPU thread
     sm_speed: float = 1.0  # bytes that one SM moves in normal mode, over DeepEP V1's
+    sets_sms: bool = True  # for prefill; otherwise its kernels take all
+    deepep_limits: bool = False  # it has the limits and buffers of DeepEP's V1 kernels
+    interface: LibraryName | None = None  # the library that an engine takes it for
 
 
 LIBRARIES: dict[LibraryName, Library] = {
-    "deepep": Library(proxied_on=("efa",)),
+    "deepep": Library(proxied_on=("efa",), deepep_limits=True),
     "deepep-v2": Library(vendor="nvidia", sm_speed=2.0),  # its README saturates the NIC with half the SMs
-    "deepep-v2-proxy": Library(vendor="nvidia", proxied_on=("infiniband", "roce", "efa"), sm_speed=2.0),
-    "uccl": Library(),  # built around batching CPU threads
-    "mori": Library(vendor="amd"),
-    "nvlink": Library(vendor="nvidia", crosses_nics=False),  # the one-sided and two-sided kernels for NVL72
-    "none": Library(has_all_to_all=False),
+    "deepep-v2-proxy": Library(
+        vendor="nvidia", proxied_on=("infiniband", "roce", "efa"), sm_speed=2.0, interface="deepep-v2"
+    ),
+    "uccl": Library(deepep_limits=True, interface="deepep"),  # built around batching CPU threads
+    "mori": Library(vendor="amd", deepep_limits=True),  # assumed to be like DeepEP
+    "nvlink": Library(vendor="nvidia", crosses_nics=False, sets_sms=False),  # the one-sided kernels made for NVL72
+    "none": Library(has_all_to_all=False, sets_sms=False),
 }

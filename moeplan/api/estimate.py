@@ -69,17 +69,19 @@ def detailed(row: Mapping[str, Any], calibration: str | Path | None) -> dict[str
     system, c = batch.system, batch.candidates(batch.system)
     [own], e = score_batch(batch)
     parts = breakdown(e)
-    role = system.role
+    role, support = system.role, e.step.work.groups.supports.one()
     shown = [name for name, declared in FIELDS.items() if role in declared.roles]
     shown += ["accept_length", "decode_context"] * role.decodes + ["input_len", "new_len"] * role.prefills
     shown += ["output_len"] * (role.prefills and role.decodes)
     names = {"model": system.model.name, "gpu": system.gpu.name, "engine": system.engine.name, "phase": system.phase}
     names |= {
         "network": system.gpu.network,
-        "a2a_library": system.library_name if e.step.work.groups.all_to_all else "none",
+        "a2a_library": support.library_name,
     }
     dtypes = {"expert_dtype": system.precision.experts, "kv_dtype": system.kv_dtype}
     routing = "Routing is forced to be uniform." if point.balanced else "Assumes a balancer, on synthetic expert loads."
+    if support.no_balancer and point.ep_size > 1 and not point.balanced:
+        routing = f"Synthetic expert loads in checkpoint order: {system.engine.name} {support.no_balancer}."
     cautious = [
         f"Scored {1 - 1 / one(c.caution):.0%} slower, as this kind of layout has less evidence than others."
     ] * (one(c.caution) >= 1.01)

@@ -64,7 +64,7 @@ def launch_files(plan: Plan, engine_version: str | None = None, model_path: str 
             f"the engine {engine.name} has no public launcher that moeplan knows, so there is nothing to export. "
             f"Plan again with --engine {' or '.join(LAUNCHERS)}."
         )
-    launcher = LAUNCHERS[engine.launcher](Deployment.of(plan, model_path), engine_version)
+    launcher = LAUNCHERS[engine.launcher](Deployment.of(plan, model_path, engine_version))
     warnings = notes(launcher)
     files = {"README.md": readme(launcher, warnings)} | scripts(launcher)
     return Export(launcher, {f"{FOLDER}/{name}": text for name, text in files.items()}, warnings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from costmodel.support import supports
 from optimizer.fleet import Fleet
 from optimizer.task import Task
 from studies.pools import Pool
@@ -34,18 +35,12 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
         f"{'Trace means' if traced else 'Requests'}: {w.input_len:,.0f} tokens in ({w.cache_hit:.1%} cached), "
         f"{w.output_len:,.0f} out. {system.precision.experts.upper()} experts, {system.kv_dtype.upper()} KV cache."
     ]
-    placers = {pool.phase: task.placers[pool.phase] for pool in pools}
-    synthetic = [phase for phase, own in placers.items() if not own.recorded]
-    subject = "Expert loads" if len(synthetic) == len(placers) else f"Expert loads for {' and '.join(synthetic)}"
-    if not task.placers[pools[0].phase].uses_our_placement:
-        packer = "their checkpoint order" if system.model.family in system.engine.no_balancer else "its greedy balancer"
-        notes.append(f"{system.engine.name} takes no placement for this model, so experts are scored in {packer}.")
-        notes += [f"{subject} are synthetic; give your own with --loads."] if synthetic else []
-    elif synthetic:
-        notes.append(f"{subject} are synthetic: the figures assume a placement made from your own (--loads).")
-    if crossing := [task.systems[p.phase] for p in pools if p.gpus > task.systems[p.phase].gpu.domain_gpus]:
-        library = f", with {crossing[0].library_name}" * any(pool.all_to_all for pool in pools)
-        notes[0] += f" Nodes talk over {crossing[0].gpu.network}{library}."
+    if crossing := [pool for pool in pools if pool.gpus > task.systems[pool.phase].gpu.domain_gpus]:
+        libraries = " and ".join(dict.fromkeys(str(pool.a2a_library) for pool in crossing if pool.all_to_all))
+        notes[0] += (
+            f" Nodes talk over {task.systems[crossing[0].phase].gpu.network}{f', with {libraries}' * bool(libraries)}."
+        )
+    notes += _balancing_notes(task, pools) + _engine_notes(task, pools)
     if drafting := next((pool for pool in pools if pool.draft_tokens and pool.accept_length), None):
         source = "as given" if task.acceptance else "assumed; set --acceptance"
         notes.append(
@@ -67,6 +62,34 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
         )
     notes.append("Predicted, not measured, and a saturated peak without queueing: `moeplan replay` gives percentiles.")
     return notes
+
+
+def _balancing_notes(task: Task, pools: Sequence[Pool]) -> list[str]:
+    phases = dict.fromkeys(pool.phase for pool in pools)
+    if not (synthetic := [phase for phase in phases if not task.placers[phase].recorded]):
+        return []
+    subject = "Expert loads" if len(synthetic) == len(phases) else f"Expert loads for {' and '.join(synthetic)}"
+    if any(pool.balancing == "placement" for pool in pools if pool.phase in synthetic):
+        return [f"{subject} are synthetic: the figures assume a placement made from your own (--loads)."]
+    return [f"{subject} are synthetic; give your own with --loads."]
+
+
+def _engine_notes(task: Task, pools: Sequence[Pool]) -> list[str]:
+    """Where the engine's table changed how a pool is scored, or does not vouch for it."""
+    notes, systems = [], [task.systems[pool.phase] for pool in pools]
+    for pool, system in zip(pools, systems, strict=True):
+        support, engine = supports(system, pool.candidate(task.workload)).one(), system.engine.name
+        if pool.ep > 1 and pool.balancing == "none":
+            notes.append(f"{engine} {support.no_balancer}, so experts are scored in their checkpoint order.")
+        if pool.ep > 1 and pool.balancing == "balancer":
+            notes.append(f"{engine} {support.no_placement}, so experts are scored as its greedy balancer puts them.")
+        if support.passed_over:
+            notes.append(f"{engine} {support.passed_over}, so tokens are gathered instead.")
+        if support.unconfirmed:
+            notes.append(f"Unconfirmed: {engine} {support.unconfirmed}.")
+    if len({system.vendor for system in systems}) > 1:
+        notes.append("Unconfirmed: a KV transfer between NVIDIA and AMD GPUs.")
+    return list(dict.fromkeys(notes))
 
 
 def extrapolations(fleet: Fleet) -> list[str]:

@@ -32,7 +32,7 @@ from studies.sizing import binding_slos, smallest_plan
 
 def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     """The plan with the most output tokens per second. `progress` is called with the trials done and their limit."""
-    given, problem = problem, problem.resolved()
+    given, problem = problem, tasks.with_a_cache_that_runs(problem.resolved())
     trace = read_trace(problem.trace) if problem.trace else None
     if (budget := tasks.budget(problem)).total > MAX_GPUS:
         raise InputError(f"{budget.total:,} GPUs are past the limit of {MAX_GPUS:,}. Give a smaller budget.")
@@ -104,10 +104,10 @@ def _placements(fleet: Fleet) -> dict[str, Placement]:
     """One for each pool, by its file's name."""
     placements = {}
     for option, pool_name in zip(fleet.options, pool_names([o.phase for o in fleet.options]), strict=True):
-        placer, model, topology = option.space.placer, option.space.system.model, option.topology
+        placer, model, topology = option.space.placer, option.space.system.model, option.placing.topology
         name = f"placement-{pool_name}.json"
         loads: Literal["recorded", "synthetic"] = "recorded" if placer.recorded else "synthetic"
-        packing = placer.packing(topology, Effort.FINAL)
+        packing = placer.packing(option.placing, Effort.FINAL)
         placements[name] = Placement.from_packing(packing, topology, model.moe_layer_ids, loads, model.layers)
     return placements
 

@@ -37,10 +37,10 @@ system_options = together(
     click.option(
         "--a2a-library",
         metavar="NAME",
-        help="deepep, deepep-v2, deepep-v2-proxy, uccl, mori, nvlink or none.  [default: the usual one there]",
+        help="deepep, deepep-v2, deepep-v2-proxy, uccl, mori, nvlink or none.  [default: the best that runs there]",
     ),
     click.option("--expert-dtype", metavar="DTYPE", help="bf16, fp8, nvfp4, mxfp4 or int4.  [default: the model's]"),
-    click.option("--kv-dtype", metavar="DTYPE", help="bf16, fp8 or fp4.  [default for plans: bf16]"),
+    click.option("--kv-dtype", metavar="DTYPE", help="bf16, fp8 or fp4.  [default for plans: bf16, where it runs]"),
     click.option("--combine-dtype", metavar="DTYPE", help="bf16 or fp8.  [default: bf16]"),
 )
 
@@ -67,6 +67,11 @@ problem_options = together(
     click.option("--attain", type=float, help="Size --demand by replay, for this share within the SLOs, such as 0.99."),
     click.option("--max-instance-gpus", type=int, help="Caps what one failed node can take down."),
     system_options,
+    click.option("--engine-version", metavar="VERSION", help="Plan by that release's rules.  [default: the newest]"),
+    click.option(
+        "--allow-unconfirmed", is_flag=True, default=None, help="Also try what nothing confirms that the engine runs."
+    ),
+    click.option("--memory-margin", type=float, help="Share of GPU memory to leave free.  [default: the engine's]"),
     click.option("--prefill-gpu", help="Another GPU for prefill; --gpu and its budget are then decode's."),
     click.option("--prefill-gpus", type=int, help="The budget of --prefill-gpu."),
     click.option(

@@ -67,7 +67,7 @@ def command(
       moeplan place today.pt --from moeplan-out/placement.json --max-moves 8 --model deepseek-v3
     """
     from moeplan.api.place import place
-    from moeplan.documents.engine_placements import engine_placement, read_running
+    from moeplan.documents.engine_placements import check_engine_takes, engine_placement, read_running
     from moeplan.files.loads import read_loads
     from moeplan.files.models import resolve_model
     from moeplan.files.output import write_files
@@ -79,6 +79,7 @@ def command(
     if "gpus" not in options:
         raise InputError("the number of GPUs is missing. Give --gpus.")
     if format:
+        check_engine_takes(format, loads)
         _check_layers(format, loads, draft_layers)
     with progress_bar("Placing") as progress:
         placement = place(loads, progress=progress, **options)

@@ -1,16 +1,20 @@
 """Reads and writes the placement files of SGLang, TensorRT-LLM and vllm-ascend."""
 
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from costmodel import catalog
 from costmodel.arrays import Ints
-from costmodel.errors import InputError, unknown
+from costmodel.calibration.profile import Profile
+from costmodel.errors import InputError, InputWarning, unknown
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.specs import Model
+from costmodel.system import System
 from moeplan.documents.placement import Placement, parse_placement
 from moeplan.documents.versions import json_by_rows
 from moeplan.files.counts import Loads
@@ -107,6 +111,22 @@ def _select(rows: dict[int, Any], loads: Loads, path: Path) -> Ints:
 
 def _is_index(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < MAX_EXPERTS and value % 1 == 0
+
+
+def check_engine_takes(format: str, loads: Loads) -> None:
+    """Refuses a model whose placement the engine never loads rightly. Loads that only look like one get a warning."""
+    if not catalog.find("engines", format):
+        return
+    engine, presets = catalog.engine(format), map(catalog.model, catalog.names("models"))
+    alike = [model for model in presets if (model.moe_layers, model.experts) == loads.counts.shape[1:]]
+    for model in [loads.model] if loads.model else alike:
+        by_case = System(model, catalog.gpu("h200"), engine, "decode", Profile()).support_by_case
+        if not all(faults := [support.no_placement for support in by_case.distinct]):
+            continue
+        if loads.model:
+            raise InputError(f"{engine.name} {faults[0]}. Drop --format.")
+        message = f"these loads look like {model.name}'s. If so, do not use the file: {engine.name} {faults[0]}."
+        warnings.warn(message, InputWarning, stacklevel=2)
 
 
 def engine_placement(placement: Placement, format: str, model: Model | None, draft_layers: int = 0) -> tuple[str, str]:

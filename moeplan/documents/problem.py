@@ -12,7 +12,7 @@ from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS, MAX_TOKENS
 from costmodel.roles import AGGREGATED, MODES, PREFILL, ROLES, Phase
-from costmodel.specs import DEFAULT_WORKLOAD, Gpu, KvDtype, LibraryName, Model, Network, Spec, WeightDtype
+from costmodel.specs import DEFAULT_WORKLOAD, Engine, Gpu, KvDtype, LibraryName, Model, Network, Spec, WeightDtype
 from moeplan.documents.hardware import resolve_gpu
 from moeplan.documents.profile import resolve_profile
 from moeplan.documents.units import milliseconds, parse_pins, pin_texts
@@ -47,6 +47,9 @@ class Problem(Spec):
     prefill_gpu: str | Gpu | None = None
     prefill_gpus: Count | None = None
     engine: str = "sglang"
+    engine_version: str | None = None
+    allow_unconfirmed: bool = False
+    memory_margin: float | None = Field(None, ge=0, lt=1)
     network: Network | None = None
     a2a_library: LibraryName | None = None
     expert_dtype: WeightDtype | None = None
@@ -99,6 +102,11 @@ class Problem(Spec):
     @classmethod
     def _path_as_text(cls, value: object) -> object:
         return str(Path(value).absolute()) if isinstance(value, os.PathLike) else value
+
+    @field_validator("engine_version", mode="before")
+    @classmethod
+    def _version_as_text(cls, value: object) -> object:
+        return str(value) if isinstance(value, int | float) else value
 
     @field_validator("loads", "prefill_loads", mode="before")
     @classmethod
@@ -169,6 +177,7 @@ class Problem(Spec):
             "gpu": _by_name(self.gpu_spec(), "gpus", catalog.gpu),
             "prefill_gpu": self.prefill_gpu and _by_name(self.gpu_spec("prefill"), "gpus", catalog.gpu),
             "engine": catalog.engine(self.engine).name,
+            "engine_version": self.engine_version and self.engine_spec().version,
             "calibration": self.calibration and self.profile(),
             "trace": self.trace and self.trace.absolute(),
             "loads": tuple(path.absolute() for path in self.loads),
@@ -184,6 +193,9 @@ class Problem(Spec):
 
     def model_spec(self) -> Model:
         return _spec(self.model, resolve_model)
+
+    def engine_spec(self) -> Engine:
+        return catalog.engine(self.engine).at(self.engine_version)
 
     def gpu_spec(self, phase: Phase = "decode") -> Gpu:
         return _spec(self.prefill_gpu if ROLES[phase].sends_cache and self.prefill_gpu else self.gpu, resolve_gpu)

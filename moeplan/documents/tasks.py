@@ -5,13 +5,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from constraints import Slo
-from costmodel import catalog
-from costmodel.errors import InputError, InputWarning
-from costmodel.roles import PREFILL, Phase
+from constraints import Slo, pairing_fault
+from costmodel.errors import Infeasible, InputError, InputWarning
+from costmodel.roles import DECODE, PREFILL, Phase
 from costmodel.specs import Trace, Workload
 from costmodel.system import System
-from moeplan.documents.problem import Problem
+from moeplan.documents.problem import DTYPES, Problem
 from moeplan.documents.units import parse_pins
 from moeplan.files.loads import read_loads
 from optimizer.placement import condensed
@@ -20,10 +19,29 @@ from optimizer.task import Budget, Supply, Task
 
 
 def systems(problem: Problem) -> dict[Phase, System]:
-    model, engine, profile = problem.model_spec(), catalog.engine(problem.engine), problem.profile()
-    settings = problem.expert_dtype, problem.kv_dtype, problem.combine_dtype, problem.a2a_library
-    gpus = {phase: problem.gpu_spec(phase).on(problem.network) for phase in problem.phases}
-    return {phase: System(model, gpu, engine, phase, profile, *settings) for phase, gpu in gpus.items()}
+    model, engine, profile = problem.model_spec(), problem.engine_spec(), problem.profile()
+    settings = problem.model_dump(include={*DTYPES, "a2a_library", "allow_unconfirmed"})
+
+    def system(phase: Phase) -> System:
+        gpu, margin = problem.gpu_spec(phase).on(problem.network), problem.memory_margin
+        margin, recorded = engine.margin_on(gpu) if margin is None else margin, bool(problem.loads_of(phase))
+        own = System(model, gpu, engine, phase, profile, memory_margin=margin, recorded_loads=recorded, **settings)
+        return own.with_a_cache_that_runs()
+
+    return {phase: system(phase) for phase in problem.phases}
+
+
+def with_a_cache_that_runs(problem: Problem) -> Problem:
+    """Warns if that overrides one that was given."""
+    system = next(iter(systems(problem).values()))
+    if system.kv_dtype == problem.kv_dtype:
+        return problem
+    if "kv_dtype" in problem.model_fields_set:
+        message = (
+            f"{system.engine.name} has no {problem.kv_dtype} cache for this model; the plan has {system.kv_dtype}."
+        )
+        warnings.warn(message, InputWarning, stacklevel=2)
+    return problem.replace(kv_dtype=system.kv_dtype)
 
 
 def budget(problem: Problem) -> Budget:
@@ -44,15 +62,17 @@ def task(problem: Problem, trace: Trace | None) -> Task:
             message = f"{system.engine.name} does not run on {system.gpu.name}, so this plan cannot be launched."
             warnings.warn(message, InputWarning, stacklevel=2)
             break
+    if problem.prefill_gpu and (fault := pairing_fault(own[PREFILL.phase], own[DECODE.phase])):
+        raise Infeasible(fault)
     made: dict[tuple[Path, ...], Placer] = {}
     placers = {}
     for phase in own:
         paths = problem.loads_of(phase)
         if paths not in made:
             made[paths] = (
-                Placer(any_system, condensed(read_loads(paths, any_system.model).counts), True, problem.seed)
+                Placer(condensed(read_loads(paths, any_system.model).counts), True, problem.seed)
                 if paths
-                else Placer.synthetic(any_system)
+                else Placer.synthetic(any_system.model)
             )
         placers[phase] = made[paths]
     pins = parse_pins(problem.pin)

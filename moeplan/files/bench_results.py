@@ -35,6 +35,7 @@ class _Run(Record):
     total_output_tokens: NonNegativeInt
     failed: NonNegativeInt = 0
     backend: str = ""
+    engine: str = ""  # from --metadata, as the exported benchmark sets it
     mean_tpot_ms: NonNegativeFloat | None = None
     mean_ttft_ms: NonNegativeFloat | None = None
     # vLLM's
@@ -81,7 +82,9 @@ def _engine(run: _Run, place: str) -> str:
             f"{place}: expected either total_token_throughput (vLLM) or total_throughput (SGLang). "
             "Give the file as the benchmark wrote it."
         )
-    named = (engine for prefix, engine in _BACKENDS.items() if run.backend.strip().lower().startswith(prefix))
+    named = (
+        engine for prefix, engine in _BACKENDS.items() if (run.engine or run.backend).strip().lower().startswith(prefix)
+    )
     return next(named, "vllm" if run.total_throughput is None else "sglang")
 
 

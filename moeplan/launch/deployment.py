@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from costmodel.errors import InputError
+from costmodel.groups import balancing
 from costmodel.specs import Model
 from costmodel.system import System
 from moeplan.documents import tasks
 from moeplan.documents.placement import Placement
 from moeplan.documents.plan import PlanDocument
-from moeplan.launch.service import Instance, Service, can_balance, round_up
+from moeplan.launch.runnable import as_it_runs, check_fleet
+from moeplan.launch.service import Instance, Service, round_up
 from studies.pools import PlannedPool, pool_names
 
 CONTEXT_SLACK = 1.05  # for chat templates and draft tokens
@@ -23,8 +25,9 @@ class Deployment:
     checkpoint: str | None  # None: the user has to name one
 
     @classmethod
-    def of(cls, plan: PlanDocument, model_path: str | None = None) -> Self:
-        services = list(_services(plan))
+    def of(cls, plan: PlanDocument, model_path: str | None = None, engine_version: str | None = None) -> Self:
+        """`engine_version` replaces the plan's."""
+        services = list(_services(plan, engine_version or plan.problem.engine_version))
         if model_path is None:
             return cls(plan, services, _known_checkpoint(plan, services[0].system))
         if not model_path.strip() or model_path.startswith("-") or "\0" in model_path:
@@ -67,9 +70,11 @@ class Deployment:
         return 1 + max(node for instance in self.instances for node in instance.nodes)
 
 
-def _services(plan: PlanDocument) -> Iterator[Service]:
-    systems = tasks.systems(plan.problem)
-    for pool, name in zip(plan.pools, pool_names([pool.phase for pool in plan.pools]), strict=True):
+def _services(plan: PlanDocument, engine_version: str | None) -> Iterator[Service]:
+    systems = tasks.systems(plan.problem.replace(engine_version=engine_version))
+    check_fleet(plan, systems)
+    for stored, name in zip(plan.pools, pool_names([pool.phase for pool in plan.pools]), strict=True):
+        pool, faults = as_it_runs(plan, stored, systems[stored.phase])
         yield Service(
             name=name,
             pool=pool,
@@ -78,12 +83,12 @@ def _services(plan: PlanDocument) -> Iterator[Service]:
             instances=[Instance(*location) for location in zip(pool.nodes, pool.first_gpu, strict=True)],
             drafts=pool.draft_tokens if pool.role.decodes else max(p.draft_tokens for p in plan.pools),
             placement=_placement(plan, pool, systems[pool.phase]),
+            faults=faults,
         )
 
 
 def _placement(plan: PlanDocument, pool: PlannedPool, system: System) -> Placement | None:
-    recorded = plan.problem.loads or (not pool.role.decodes and plan.problem.prefill_loads)
-    if not (recorded and system.engine.takes_placement and can_balance(system, pool)):
+    if not (system.recorded_loads and pool.ep > 1 and balancing(system, pool.candidate(plan.workload)) == "placement"):
         return None
     placement = plan.placement(pool)
     if (placement.gpus, placement.redundant) != (pool.ep, pool.redundant_experts):

@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 
 from moeplan.launch.deployment import Deployment
+from moeplan.launch.engines.benchmarks import Traffic
 from moeplan.launch.engines.launcher import Launcher
+from moeplan.launch.service import Service
+
+CLIENT_STREAMS = 1024  # beyond which a benchmark client is suspect
 
 
 def notes(launcher: Launcher) -> list[str]:
     """A note that applies to several pools is given once."""
     deployment, pools = launcher.deployment, dict[str, list[str]]()
     for service in deployment.services:
-        for note in launcher.notes(service):
+        for note in (*service.faults, *_pool_notes(service), *launcher.notes(service)):
             pools.setdefault(note, []).append(service.name)
     lines = [*_fleet_notes(deployment), *(f"{', '.join(names)}: {note}" for note, names in pools.items())]
     return list(map(one_line, lines))
@@ -28,6 +32,21 @@ def checkpoint_needed(deployment: Deployment) -> str:
     return one_line(f"{cause} Name a checkpoint with {planned} experts: export with --model-path, or set MODEL.")
 
 
+def _pool_notes(service: Service) -> Iterator[str]:
+    support, engine = service.support, service.system.engine.name
+    if support.unconfirmed:
+        yield f"Unconfirmed: {engine} {support.unconfirmed}."
+    if support.library_name != service.library:
+        yield f"The plan counts on {support.library_name}. The scripts ask for {service.library}; install it as that."
+    if service.pool.ep > 1 and not (service.placement or service.balanced_online):
+        yield f"Experts stay in checkpoint order: {engine} {support.no_balancer}."
+    if service.stream_interval > 1:
+        yield (
+            f"An instance streams to {service.streams:,} clients, so its front end gets {service.front_end_workers} "
+            f"workers and sends {service.stream_interval} tokens at a time. Those sizes are assumed; watch its CPU."
+        )
+
+
 def _fleet_notes(deployment: Deployment) -> Iterator[str]:
     plan, model = deployment.plan, deployment.model
     if deployment.checkpoint is None:
@@ -39,13 +58,15 @@ def _fleet_notes(deployment: Deployment) -> Iterator[str]:
             f"The longest request is past the {model.max_context:,} tokens in the model's config, so the engine will "
             "refuse the context length. Extend it there, as the model's publisher describes."
         )
-    for system in {s.system.library_name: s.system for s in deployment.services if s.pool.all_to_all}.values():
-        if system.library_name != ("mori" if system.vendor == "amd" else "deepep"):
-            yield f"The plan counts on the all-to-all library {system.library_name}, and the scripts do not select it."
+    if (kv_dtype := deployment.services[0].system.kv_dtype) != plan.problem.kv_dtype:
+        yield f"The engine has no {plan.problem.kv_dtype} cache for this model, so it gets {kv_dtype}."
+    if (clients := Traffic.of(plan).concurrency) > CLIENT_STREAMS:
+        yield (
+            f"The benchmark holds {clients:,} streams in one Python process, which may be slower than the fleet. "
+            "Run several on other machines, each with its share of --request-rate and --max-concurrency."
+        )
     if plan.problem.combine_dtype != "bf16":
         yield f"The plan combines experts' results in {plan.problem.combine_dtype}; the scripts leave that at BF16."
-    if model.drafts_in_parallel and any(service.drafts for service in deployment.services):
-        yield f"{model.name} drafts all tokens in one pass. The scripts ask for MTP; name the engine's method for it."
     for role in dict.fromkeys(pool.role for pool in plan.pools):
         if len({pool.gpus for pool in plan.pools if pool.role is role}) > 1:
             yield f"The {role} instances differ in size, and the router does not weigh them by their capacity."

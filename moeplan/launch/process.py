@@ -72,7 +72,7 @@ class Process:
 
     @property
     def ports(self) -> list[Port]:
-        return [piece for piece in self._placeholders() if isinstance(piece, Port)]
+        return list(dict.fromkeys(p for p in self._placeholders() if isinstance(p, Port)))
 
     @property
     def files(self) -> list[File]:

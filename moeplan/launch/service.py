@@ -8,7 +8,8 @@ from typing import NamedTuple
 from costmodel.arrays import one
 from costmodel.memory import memory
 from costmodel.roles import Role
-from costmodel.specs import Workload
+from costmodel.specs import LibraryName, Support, Workload
+from costmodel.support import supports
 from costmodel.system import System
 from moeplan.documents.placement import Placement
 from moeplan.launch.process import Port
@@ -17,6 +18,10 @@ from studies.pools import PlannedPool
 SERVER_PORT, ROUTER_PORT = Port("http", 30000), Port("http", 8000, stride=0)
 RENDEZVOUS_PORT = Port("rendezvous", 20000, stride=100)  # the engines take several ports from here on
 PROMPT_SPREAD, MIN_PROMPTS = 4, 16  # a prefill pass may hold shorter prompts than the mean, and others are being sent
+REBALANCE_S, MIN_REBALANCE_STEPS = 120, 20  # experts stay in checkpoint order until the first rebalance
+
+# What one front-end process keeps up with. Assumed; SGLang issue 23393 has one fall behind at 1,024 streams.
+WORKER_STREAMS, WORKER_UPDATES_S, WORKER_PROMPT_TOK_S, MAX_WORKERS = 512, 2500, 250_000, 32
 
 
 class Instance(NamedTuple):
@@ -29,7 +34,7 @@ class Instance(NamedTuple):
 
 
 class MemoryShares(NamedTuple):
-    """Shares of one GPU's memory, which sum to 1."""
+    """Shares of one GPU's memory, which sum to 1 with the margin."""
 
     weights: float
     cache: float
@@ -39,7 +44,7 @@ class MemoryShares(NamedTuple):
     @property
     def cache_allocated(self) -> float:
         """Half of the spare memory caches prefixes; the other half stays free in case the estimate is too low."""
-        return self.cache + self.spare / 2
+        return self.cache + max(self.spare, 0) / 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Service:
     instances: list[Instance]
     drafts: int  # draft tokens; prefill takes the decode pools' number, since it fills the draft layer's cache
     placement: Placement | None  # set if the engine is to load a fixed placement
+    faults: list[str]  # where a stored pool does not run as it was planned
 
     @property
     def role(self) -> Role:
@@ -71,7 +77,43 @@ class Service:
 
     @property
     def balanced_online(self) -> bool:
-        return self.placement is None and can_balance(self.system, self.pool)
+        return self.placement is None and self.pool.ep > 1 and not self.support.no_balancer
+
+    @cached_property
+    def support(self) -> Support:
+        return supports(self.system, self.pool.candidate(self.workload)).one()
+
+    @property
+    def library(self) -> LibraryName:
+        """The all-to-all, as the engine knows it."""
+        return self.support.library.interface or self.support.library_name
+
+    def steps_between_rebalances(self, usual: int) -> int | None:
+        """None where the engine's usual number comes round soon enough."""
+        pool = self.pool
+        tokens = (pool.batch_per_gpu or 0) * (pool.accept_length or 1) if self.role.decodes else pool.tokens_per_gpu
+        steps = max(MIN_REBALANCE_STEPS, math.ceil(REBALANCE_S * pool.tok_s_per_gpu / (tokens or 1)))
+        return steps if steps < usual else None
+
+    @property
+    def streams(self) -> int:
+        return self.requests * self.pool.dp * self.role.decodes
+
+    @property
+    def front_end_workers(self) -> int:
+        """Processes that tokenize prompts, and that turn tokens into streamed text."""
+        tokens = self.workload.output_len if self.role.decodes else self.workload.new_len
+        prompt_tok_s = self.pool.tok_s_per_gpu * self.pool.gpus / tokens * self.workload.input_len
+        return min(MAX_WORKERS, math.ceil(max(self.streams / WORKER_STREAMS, prompt_tok_s / WORKER_PROMPT_TOK_S)))
+
+    @property
+    def stream_interval(self) -> int:
+        """Tokens in one update to a client: as few as the workers keep up with, and at most a second's worth."""
+        if not (self.pool.tpot_ms and self.streams > WORKER_STREAMS):
+            return 1
+        user_tok_s = 1e3 / self.pool.tpot_ms
+        needed = self.streams * user_tok_s / (self.front_end_workers * WORKER_UPDATES_S)
+        return max(1, min(math.ceil(needed), int(user_tok_s)))
 
     @property
     def chunk(self) -> int:
@@ -103,11 +145,7 @@ class Service:
         used = memory(self.system, candidate)
         parts = used.expert_weights + used.other_weights, used.kv_cache, used.activations + used.buffers + used.reserve
         weights, cache, working = (one(part) / self.system.gpu.memory_bytes for part in parts)
-        return MemoryShares(weights, cache, working, 1 - weights - cache - working)
-
-
-def can_balance(system: System, pool: PlannedPool) -> bool:
-    return pool.ep > 1 and system.model.family not in system.engine.no_balancer
+        return MemoryShares(weights, cache, working, 1 - self.system.memory_margin - weights - cache - working)
 
 
 def round_up(value: float, unit: int) -> int:

@@ -56,14 +56,14 @@ def _pool(option: Option, pool: Pool) -> PoolExplanation:
 
 
 def _balance(option: Option) -> Balance:
-    placer, topology = option.space.placer, option.topology
+    placer, topology = option.space.placer, option.placing.topology
 
     def ranked(packing: Packing) -> list[float]:
         loads = gpu_loads(placer.loads, packing.slots, topology).reshape(-1, topology.gpus)
         loads = np.sort(loads[loads.any(axis=1)])[:, ::-1]
         return (loads / loads.mean(axis=1, keepdims=True)).mean(axis=0).round(3).tolist()
 
-    before, after = placer.in_order(topology), placer.packing(topology, Effort.FINAL)
+    before, after = placer.in_order(topology), placer.packing(option.placing, Effort.FINAL)
     return Balance(before=ranked(before), after=ranked(after), recorded=placer.recorded)
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from costmodel.arrays import Flags, Floats, Ints, Values, one
-from costmodel.memory import request_cache_bytes
+from costmodel.memory import request_cache_bytes, request_room_bytes
 from costmodel.operators.kv_transfer import kv_transfer_s
 from costmodel.serving import estimate, prompt_wave
 from costmodel.specs import Trace, Workload
@@ -49,8 +49,8 @@ class Server:
         return one(prompt_wave(self.system, self._full.step.work.c).prompts)
 
     def cache_bytes(self, context: Floats | Ints) -> Floats:
-        """On each GPU of the rank that holds the request: [request] -> [request]."""
-        return np.asarray(request_cache_bytes(self.system, self._c, np.asarray(context, float)))
+        """The room that a request takes on each GPU of its rank: [request] -> [request]."""
+        return np.asarray(request_room_bytes(self.system, self._c, np.asarray(context, float)))
 
     def fits(self, requests: Trace) -> Flags:
         """Whether a rank could hold each request alone: [request]."""
@@ -58,4 +58,4 @@ class Server:
         return self.cache_bytes(longest) <= self.rank_cache_bytes
 
     def transfer_s(self, requests: Trace) -> Values:
-        return kv_transfer_s(self.system, self.cache_bytes(requests.input_len))
+        return kv_transfer_s(self.system, request_cache_bytes(self.system, self._c, requests.input_len.astype(float)))

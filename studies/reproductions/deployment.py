@@ -199,7 +199,7 @@ def _fleets() -> list[Section]:
 def _options() -> list[Option]:
     """DeepSeek's prefill and decode instance, each at the best batch that we find for it."""
     systems = {phase: v3(phase) for phase in PINS}
-    placers = dict.fromkeys(PINS, Placer.synthetic(systems["decode"]))
+    placers = dict.fromkeys(PINS, Placer.synthetic(systems["decode"].model))
     task = Task(systems, placers, DEFAULT_WORKLOAD, Slo(tpot_s=1 / 20), PINS)
     options = []
     for phase in PINS:

@@ -61,7 +61,7 @@ def test_a_known_miss_is_said_and_widens_the_interval():
 def test_an_unmeasured_layout_competes_on_the_low_end_of_its_interval():
     system = measured_once()
     assert with_caution(system, layout()).caution == 1
-    assert with_caution(system.replace(model=catalog.model("kimi-k2.5")), layout()).caution == 1
+    assert with_caution(system.replace(model=catalog.model("qwen3-235b-a22b")), layout()).caution == 1
     [caution] = with_caution(system, layout(32, ep=1)).caution
     assert math.log(caution) == pytest.approx(half_width(system, layout(32, ep=1))[0] - 0.2)
 

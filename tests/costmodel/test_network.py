@@ -63,7 +63,7 @@ def test_plans_take_the_fabric_and_the_library(cli):
     assert efa.tok_s < 0.95 * usual.tok_s
     assert "efa, with deepep-v2-proxy" in efa.assumptions[0]
     efa.save("plan")
-    assert "deepep-v2-proxy, and the scripts do not select it" in cli("export", "plan").stderr
+    assert "counts on deepep-v2-proxy" in cli("export", "plan").stderr
     gathering = moeplan.optimize(moeplan.Problem(slo="20tps", gpus=48, a2a_library="none"))
     assert not any(pool.all_to_all for pool in gathering.pools)
     assert "network" in cli("optimize", "--slo", "20tps", "--gpus", 48, "--network", "wifi", status=2).stderr

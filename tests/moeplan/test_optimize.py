@@ -135,8 +135,8 @@ def test_one_node_gets_an_aggregated_plan_with_its_cost():
 
 
 def test_smaller_instances_lose_less_with_a_node(plan):
-    capped = optimize(Problem(slo="20tps", gpus=226, max_instance_gpus=32))
-    assert max(pool.gpus for pool in capped.pools) <= 32
+    capped = optimize(Problem(slo="20tps", gpus=226, max_instance_gpus=24))
+    assert max(pool.gpus for pool in capped.pools) <= 24
     assert capped.tok_s <= plan.tok_s
     assert 0 < capped.node_loss.share < plan.node_loss.share
 
@@ -153,7 +153,7 @@ def test_prefill_on_other_gpus_keeps_each_budget():
     for phase, budget, memory in (("prefill", 16, 79.2), ("decode", 64, 95)):
         pools = [pool for pool in plan.pools if pool.phase == phase]
         assert sum(pool.instances * pool.gpus for pool in pools) <= budget
-        assert {pool.memory_limit_gib for pool in pools} == {round(0.98 * memory, 3)}
+        assert {pool.memory_limit_gib for pool in pools} == {round(memory - 7.1, 3)}
     nodes = [node for pool in plan.pools for own in pool.nodes for node in own]
     assert len(set(nodes)) == len(nodes)
 

@@ -55,7 +55,7 @@ def test_slips_are_corrected(result):
 
 def test_memory_ceilings_are_stricter_than_the_sources(section):
     short, long, holding, reading = section("Memory ceiling").values()
-    assert -1 / 3 < short.gap < long.gap < 0
+    assert -0.4 < short.gap < long.gap < 0
     assert holding.ours == 11
     assert 31 < reading.ours <= 64
 
@@ -130,7 +130,7 @@ def test_imbalance(section):
 
 def test_imbalance_without_a_balancer():
     """Reported as 2.0 to 2.9, for a decode that runs at EP64 to EP128. Our loads are synthetic."""
-    placer = Placer.synthetic(preset("deepseek-v4.1-flash", "gb200", "deepinfer", "decode"))
+    placer = Placer.synthetic(preset("deepseek-v4.1-flash", "gb200", "deepinfer", "decode").model)
     assert [placer.in_order(Topology(ep, 0)).imbalance for ep in (64, 128)] == approx([2.0, 2.9], rel=0.25)
 
 

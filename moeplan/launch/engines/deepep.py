@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from moeplan.launch.service import Service
 
-LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 DEFAULT_QUEUE_DEPTH = 1024
 RDMA_RECEIVE = 128
 
@@ -53,5 +52,5 @@ def queue_depth(tokens: int) -> int:
 
 
 def rack_notes(service: Service) -> Iterator[str]:
-    if service.pool.all_to_all and service.spans_rack:
+    if service.library == "deepep" and service.spans_rack:
         yield "Stock DeepEP assumes 8 GPUs per NVLink node. Install a build made for NVLink domains of many nodes."

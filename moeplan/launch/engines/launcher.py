@@ -1,12 +1,10 @@
 """What each engine supplies: the processes of its servers, its router and its benchmark."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 from typing import ClassVar
 
-from costmodel.errors import InputError
 from moeplan.launch.deployment import Deployment
 from moeplan.launch.engines.benchmarks import Traffic, vllm_benchmark
 from moeplan.launch.engines.routers import vllm_router
@@ -16,25 +14,13 @@ from moeplan.launch.service import Service
 
 class Launcher(ABC):
     title: ClassVar[str]
-    versions: ClassVar[tuple[str, ...]]  # those whose source was read, oldest first
 
-    def __init__(self, deployment: Deployment, version: str | None = None) -> None:
-        self.deployment = deployment
-        self.version = self.versions[-1] if version is None else self._known_version(version)
-
-    def _known_version(self, asked: str) -> str:
-        """Within the release series that was asked for: the newest known version not above it, or else the oldest."""
-        wanted = _parse_version(asked)
-        series = [known for known in self.versions if _parse_version(known)[:2] == (*wanted, 0)[:2]]
-        if not series:
-            raise InputError(
-                f"there are no launch files for {self.title} {asked!r}. "
-                f"Give --engine-version one of {', '.join(self.versions)}."
-            )
-        return [series[0], *(known for known in series if _parse_version(known) <= wanted)][-1]
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment, self._engine = deployment, deployment.services[0].system.engine
+        self.version = self._engine.version
 
     def since(self, version: str) -> bool:
-        return _parse_version(self.version) >= _parse_version(version)
+        return version in self._engine.versions
 
     @property
     def disclaimer(self) -> str:
@@ -62,9 +48,3 @@ class Launcher(ABC):
     @abstractmethod
     def notes(self, service: Service) -> Iterator[str]:
         """Where this engine may not run the pool as planned."""
-
-
-def _parse_version(version: str) -> tuple[int, ...]:
-    """`v1.3.0rc27` gives (1, 3, 0). Text that is not a version gives ()."""
-    match = re.fullmatch(r"v?([0-9]{1,4}(?:\.[0-9]{1,4})*)(?:\.?(?:rc|post|dev)[0-9]*)?", version.strip())
-    return tuple(map(int, match[1].split("."))) if match else ()

@@ -1,5 +1,6 @@
 """SGLang. Its limits on requests and prompt tokens are for the whole instance; its graph size is per attention rank."""
 
+import math
 from collections.abc import Iterator
 
 from moeplan.documents.engine_placements import engine_placement
@@ -11,7 +12,7 @@ from moeplan.launch.process import File, Options, Port, Process, Text, Variable,
 from moeplan.launch.service import RENDEZVOUS_PORT, SERVER_PORT, Service, fraction, round_up
 from optimizer.max_batch import PAGE_TOKENS
 
-DEFAULT_PREFILL_TOKENS = 16384
+DEFAULT_PREFILL_TOKENS, USUAL_REBALANCE_STEPS, ROUTER_TIMEOUT_S = 16384, 1000, 600
 BOOTSTRAP_PORT = Port("bootstrap", 8998)
 EVENTS_PORT = Port("kv-events", 10000, stride=100)  # each attention rank takes two ports from here on
 CONTEXT_GIB = 1  # the CUDA context; --mem-fraction-static is a share of the memory that is free after it
@@ -19,7 +20,6 @@ CONTEXT_GIB = 1  # the CUDA context; --mem-fraction-static is a share of the mem
 
 class Sglang(Launcher):
     title = "SGLang"
-    versions = ("0.5.10", "0.5.20", "0.5.23", "1.0.1")
 
     def leader(self, service: Service) -> Process:
         options: Options = {
@@ -31,7 +31,15 @@ class Sglang(Launcher):
             "--nnodes": service.nodes,
             "--node-rank": Variable.NODE_RANK,
         }
-        for part in (self._layout, self._limits, _all_to_all, self._experts, _drafting, self._kv_cache):
+        for part in (
+            self._layout,
+            self._limits,
+            self._all_to_all,
+            self._experts,
+            _drafting,
+            self._kv_cache,
+            self._front_end,
+        ):
             options |= part(service)
         return Process(("sglang", "serve"), flags(options), _environment(service))
 
@@ -55,7 +63,41 @@ class Sglang(Launcher):
             "--max-prefill-tokens": service.chunk > DEFAULT_PREFILL_TOKENS and service.chunk,
             "--context-length": self.deployment.context,
             "--kv-cache-dtype": kv_dtypes[service.system.kv_dtype],
+            "--page-size": service.support.page_tokens,
+            "--swa-full-tokens-ratio": _window_ratio(service),
             "--mem-fraction-static": fraction((shares.weights + shares.cache_allocated) / free),
+        }
+
+    def _all_to_all(self, service: Service) -> Options:
+        pool, role, library, support = service.pool, service.role, service.library, service.support
+        options: Options = {
+            "--quantization": service.system.precision.experts == "nvfp4" and pool.all_to_all and "modelopt_fp4",
+            "--moe-runner-backend": support.runner,
+            "--speculative-moe-runner-backend": service.drafts > 0 and support.draft_runner,
+        }
+        if not pool.all_to_all:
+            return options
+        backends = {
+            "nvlink": "flashinfer_nvlink_one_sided" if self.since("1.0.1") else "flashinfer",
+            "deepep-v2": "deepep_v2",
+        }
+        mode = "auto" if role.prefills and role.decodes else "normal" if role.prefills else "low_latency"
+        return options | {
+            "--moe-a2a-backend": backends.get(library, library),
+            "--deepep-mode": support.library.deepep_limits and mode,
+            "--deepep-config": library == "deepep" and role.prefills and deepep.normal_config(pool.ep, pool.comm_sms),
+            "--deepep-v2-mode": library == "deepep-v2" and pool.gpus > service.system.gpu.domain_gpus and "hybrid",
+            "--speculative-moe-a2a-backend": library == "deepep-v2" and service.drafts > 0 and "none",
+            "--moe-dense-tp-size": 1,
+            "--enable-two-batch-overlap": pool.microbatches > 1,
+        }
+
+    def _front_end(self, service: Service) -> Options:
+        workers = service.front_end_workers > 1 and service.front_end_workers
+        return {
+            "--tokenizer-worker-num": workers,
+            "--detokenizer-worker-num": service.role.decodes and self.since("0.5.20") and workers,
+            "--stream-interval": service.stream_interval > 1 and service.stream_interval,
         }
 
     def _experts(self, service: Service) -> Options:
@@ -67,13 +109,14 @@ class Sglang(Launcher):
             return redundancy | {
                 "--enable-eplb": True,
                 "--eplb-algorithm": "deepseek_hierarchical" if service.pool.node_limited else "deepseek",
+                "--eplb-rebalance-num-iterations": service.steps_between_rebalances(USUAL_REBALANCE_STEPS),
                 "--expert-distribution-recorder-mode": "stat",
             }
         return {}
 
     def _kv_cache(self, service: Service) -> Options:
         """Its transfer to decode, and the events that tell the router of 1.0 which prefixes each rank has cached."""
-        events = self.since("1.0") and service.workload.cache_hit > 0
+        events = self.since("1.0.1") and service.workload.cache_hit > 0
         publisher = {"publisher": "zmq", "topic": "kv-events", "endpoint": Text(("tcp://*:", EVENTS_PORT))}
         return {
             "--disaggregation-mode": service.role.disaggregated and service.pool.phase,
@@ -86,11 +129,12 @@ class Sglang(Launcher):
         deployment, cached = self.deployment, self.deployment.plan.workload.cache_hit > 0
         # Each attention rank has a prefix cache of its own.
         dp_aware = cached and any(service.role.prefills and service.pool.dp > 1 for service in deployment.services)
-        if not self.since("1.0"):
+        plan = deployment.plan
+        longest_s = math.ceil(2 * (plan.ttft_ms + plan.tpot_ms * deployment.context) / 1e3)
+        if not self.since("1.0.1"):
             arguments = router_arguments(deployment, "--pd-disaggregation", BOOTSTRAP_PORT)
-            return Process(
-                ("python3", "-m", "sglang_router.launch_router"), arguments + flags({"--dp-aware": dp_aware})
-            )
+            own = flags({"--dp-aware": dp_aware, "--request-timeout-secs": longest_s > ROUTER_TIMEOUT_S and longest_s})
+            return Process(("python3", "-m", "sglang_router.launch_router"), arguments + own)
         options: Options = {
             "--model-id": Variable.MODEL,
             "--worker-urls": tuple(map(address, deployment.instances)),  # the router asks each for its role
@@ -98,50 +142,40 @@ class Sglang(Launcher):
             "--tokenizer-path": cached and Variable.MODEL,
             "--no-tokenizer": not cached,
             "--dp-aware": dp_aware,
+            "--stale-request-timeout-secs": longest_s > ROUTER_TIMEOUT_S and longest_s,
         }
         return Process(("sgl-router",), flags(options | LISTEN))
 
     def benchmark(self) -> Process:
-        module = "sglang.benchmark.server_traffic" if self.since("1.0") else "sglang.bench_serving"
+        module = "sglang.benchmark.server_traffic" if self.since("1.0.1") else "sglang.bench_serving"
         return sglang_benchmark(Traffic.of(self.deployment.plan), module)
 
     def notes(self, service: Service) -> Iterator[str]:
         if service.chunk % PAGE_TOKENS:
             yield f"The engine's page size must divide the chunk of {service.chunk} tokens. Pin a multiple of 256."
-        if not service.pool.all_to_all:
-            return
-        if service.on_amd:
-            yield "On AMD GPUs the all-to-all is MoRI, with its own share of compute units; the plan assumes DeepEP."
-            return
-        yield from deepep.rack_notes(service)
-        if service.role.decodes and (hidden := service.system.model.hidden) not in deepep.LOW_LATENCY_HIDDEN:
-            yield f"DeepEP has no low-latency kernel for a hidden size of {hidden}. Plan for vllm, which pads it."
-        if service.role.prefills and service.system.precision.experts == "nvfp4":
-            yield "The NVFP4 runner flashinfer_cutedsl cannot use DeepEP's normal mode. Prefill needs another runner."
+        if service.library == "mori":
+            yield "On AMD GPUs the all-to-all is MoRI, with its own share of compute units; the plan assumes DeepEP's."
+        if not self.since("1.0.1"):
+            yield from deepep.rack_notes(service)
 
 
 def _graph_size(service: Service) -> int:
     return round_up(service.requests, service.pool.attention_tp * service.pool.microbatches)
 
 
-def _all_to_all(service: Service) -> Options:
-    pool = service.pool
-    if not pool.all_to_all:
-        return {}
-    tuned = service.role.prefills and not service.on_amd
-    mode = "normal" if service.role.prefills else "low_latency"
-    return {
-        "--moe-a2a-backend": "mori" if service.on_amd else "deepep",
-        "--deepep-mode": "auto" if service.role.prefills and service.role.decodes else mode,
-        "--deepep-config": tuned and deepep.normal_config(pool.ep, pool.comm_sms),
-        "--moe-dense-tp-size": 1,
-        "--enable-two-batch-overlap": pool.microbatches > 1,
-    }
+def _window_ratio(service: Service) -> float | None:
+    """The tokens that window layers keep, over those of the other layers."""
+    if not (share := service.support.window_share):
+        return None
+    window = max(a.cache("bf16").window for a in service.system.model.attention)
+    return min(1.0, fraction(share + window / service.workload.decode_context))
 
 
 def _drafting(service: Service) -> Options:
     if not service.drafts:
         return {}
+    if service.system.model.drafts_in_parallel:
+        return {"--speculative-algorithm": "DSPARK", "--speculative-dspark-block-size": service.drafts}
     return {
         "--speculative-algorithm": "EAGLE",
         "--speculative-num-steps": service.drafts,
@@ -151,13 +185,18 @@ def _drafting(service: Service) -> Options:
 
 
 def _environment(service: Service) -> dict[str, int]:
-    env = {"SGLANG_USE_AITER": 1} if service.on_amd else {}
-    limits = service.system.engine.deepep
-    if not (service.pool.all_to_all and limits):
-        return env
-    # The padded batch exceeds the limit only with attention TP, where each GPU sends just a part of the batch.
-    padded = round_up(_graph_size(service) * (1 + service.drafts), 4) * service.role.decodes
-    tokens = min(padded, limits.max_low_latency_tokens)
-    if service.on_amd:
-        return env | {"SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK": max(tokens, service.chunk)}
-    return {"SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": tokens} if tokens else {}
+    env = {"SGLANG_USE_AITER": 1, "SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION": 1} if service.on_amd else {}
+    rank_tokens = _graph_size(service) * (1 + service.drafts) * service.role.decodes
+    gpu_tokens = round_up(rank_tokens / service.pool.attention_tp, 4)  # each GPU of a rank sends its part
+    tokens = {
+        "deepep": ("DEEPEP", gpu_tokens),
+        "deepep-v2": ("DEEPEP_V2", max(gpu_tokens, service.chunk)),
+        "mori": ("MORI", max(gpu_tokens, service.chunk)),
+        "nvlink": ("FLASHINFER", max(rank_tokens, service.chunk)),
+    }
+    name, most = tokens.get(service.library, ("", 0))
+    if most:
+        env[f"SGLANG_{name}_NUM_MAX_DISPATCH_TOKENS_PER_RANK"] = most
+    if service.library == "deepep-v2" and service.pool.comm_sms:
+        env["SGLANG_DEEPEP_V2_NUM_SMS"] = service.pool.comm_sms
+    return env

@@ -1,16 +1,16 @@
 """TensorRT-LLM. Its settings go in a YAML file, with limits per attention rank; it runs one MPI task per GPU."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import yaml
 
-from costmodel.errors import InputError
+from costmodel.specs import GIB, WEIGHT_BYTES
 from moeplan.documents.engine_placements import engine_placement
-from moeplan.launch.deployment import Deployment
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.engines.routers import address
-from moeplan.launch.process import File, Options, Process, Variable, flags
+from moeplan.launch.process import File, Options, Process, Text, Value, Variable, flags
 from moeplan.launch.service import ROUTER_PORT, SERVER_PORT, Instance, Service, fraction
 
 MAX_CACHE_FRACTION = 0.95  # of the memory that is left; CUDA graphs are captured after the cache is made
@@ -19,29 +19,25 @@ KV_DTYPES = {"bf16": "auto", "fp8": "fp8", "fp4": "nvfp4"}
 
 class Trtllm(Launcher):
     title = "TensorRT-LLM"
-    versions = ("1.3",)
-
-    def __init__(self, deployment: Deployment, version: str | None = None) -> None:
-        super().__init__(deployment, version)
-        if amd := [service.system.gpu.name for service in deployment.services if service.on_amd]:
-            raise InputError(f"{self.title} does not run on {amd[0]}. Plan again with --engine sglang or vllm.")
 
     def leader(self, service: Service) -> Process:
-        env = {}
-        if service.pool.all_to_all and service.spans_rack and service.pool.gpus <= service.system.gpu.domain_gpus:
-            env["TRTLLM_FORCE_COMM_METHOD"] = (
-                "NVLINK_ONE_SIDED"  # otherwise a failure silently falls back to all-gather
-            )
         options: Options = {
             "--host": "0.0.0.0",
             "--port": SERVER_PORT,
             "--trust_remote_code": True,
             "--config": File(f"{service.name}.yaml", self._config(service)),
         }
-        return Process(("trtllm-serve",), ((Variable.MODEL,), *flags(options)), env, mpi_wrapper="trtllm-llmapi-launch")
+        return Process(
+            ("trtllm-serve",),
+            ((Variable.MODEL,), *flags(options)),
+            _environment(service),
+            mpi_wrapper="trtllm-llmapi-launch",
+        )
 
     def _config(self, service: Service) -> dict[str, Any]:
         config = _layout(service) | self._limits(service) | self._scheduling(service)
+        if service.stream_interval > 1:
+            config |= {"stream_interval": service.stream_interval, "num_postprocess_workers": service.front_end_workers}
         if service.drafts:
             config["speculative_config"] = {"decoding_type": "MTP", "max_draft_len": service.drafts}
         if service.placement or service.balanced_online:
@@ -50,7 +46,9 @@ class Trtllm(Launcher):
 
     def _limits(self, service: Service) -> dict[str, Any]:
         shares = service.shares
-        cache_fraction = min(MAX_CACHE_FRACTION, fraction(shares.cache_allocated / (shares.cache + shares.spare)))
+        cache_fraction = min(
+            MAX_CACHE_FRACTION, fraction(shares.cache_allocated / (1 - shares.weights - shares.working))
+        )
         return {
             "max_batch_size": service.requests,
             "max_num_tokens": service.step_tokens,
@@ -82,10 +80,35 @@ class Trtllm(Launcher):
         }
         return Process(("trtllm-serve", "disaggregated"), flags({"-c": File("router.yaml", config)}))
 
+    def benchmark(self) -> Process:
+        """The client records its backend as `openai`, so the result has to name the engine itself."""
+        client = super().benchmark()
+        return replace(client, arguments=client.arguments + flags({"--metadata": "engine=trtllm"}))
+
     def notes(self, service: Service) -> Iterator[str]:
-        system = service.system
+        system, model = service.system, service.system.model
+        if service.balanced_online:
+            gib = model.moe_layers * model.experts * model.expert_params * WEIGHT_BYTES[system.precision.experts] / GIB
+            yield (
+                f"The online balancer keeps all experts in /dev/shm on each node: {gib:,.0f} GiB an instance. "
+                "On x86 nodes it needs GDRCopy. A placement from --loads needs neither."
+            )
+        if service.drafts and model.drafts_in_parallel:
+            yield f"{model.name} drafts all tokens in one pass. The files ask for MTP; name the engine's method for it."
         if system.kv_dtype == "bf16" and system.model.kv_dtype not in (None, "bf16"):
             yield f"The cache will be {system.model.kv_dtype}, as the checkpoint says, where the plan assumes bf16."
+
+
+def _environment(service: Service) -> dict[str, Value]:
+    """Unless the all-to-all is forced, a failure falls back on the next without an error, and at last on all-gather."""
+    env: dict[str, Value] = {}
+    if service.library == "nvlink" and service.spans_rack:
+        env["TRTLLM_FORCE_COMM_METHOD"] = "NVLINK_ONE_SIDED"
+    if service.library == "deepep":
+        env["TRTLLM_FORCE_COMM_METHOD"] = "DEEPEP" if service.role.prefills else "DEEPEPLOWLATENCY"
+    if service.balanced_online:  # with the default name, instances on one node remove each other's memory
+        env["TRTLLM_EPLB_SHM_NAME"] = Text(("moeplan_", SERVER_PORT))
+    return env
 
 
 def _servers(instances: list[Instance]) -> dict[str, Any]:

@@ -9,16 +9,18 @@ from moeplan.launch.service import RENDEZVOUS_PORT, SERVER_PORT, Service, fracti
 
 MAX_UTILIZATION = 0.98  # vLLM needs this share to be free, and its CUDA context has already taken some
 DBO_THRESHOLDS = {"decode": 32, "prefill": 512}  # by default, steps with fewer tokens are not overlapped
+USUAL_REBALANCE_STEPS, USUAL_WINDOW_STEPS = 3000, 1000
 MASTER_PORT = Port("master", RENDEZVOUS_PORT.base + 1, RENDEZVOUS_PORT.stride)
 SIDE_CHANNEL_PORT = Port("side-channel", 5600)  # vLLM adds each rank's number
 
 
 class Vllm(Launcher):
     title = "vLLM"
-    versions = ("0.35.0",)
 
     def leader(self, service: Service) -> Process:
-        return self._process(service, {"--host": "0.0.0.0", "--port": SERVER_PORT})
+        workers = service.front_end_workers  # by default one for each attention rank, all on this node
+        listening: Options = {"--host": "0.0.0.0", "--port": SERVER_PORT}
+        return self._process(service, listening | {"--api-server-count": workers != service.pool.dp and workers})
 
     def worker(self, service: Service) -> Process:
         local = _ranks_per_node(service)
@@ -29,8 +31,10 @@ class Vllm(Launcher):
     def _process(self, service: Service, node_options: Options) -> Process:
         options = node_options | {"--trust-remote-code": True}
         options |= _layout(service) | self._limits(service) | _experts(service) | _overlap(service)
+        options["--stream-interval"] = service.stream_interval > 1 and service.stream_interval
         if service.drafts:
-            options["--speculative-config"] = {"method": "mtp", "num_speculative_tokens": service.drafts}
+            method = "dspark" if service.system.model.drafts_in_parallel else "mtp"
+            options["--speculative-config"] = {"method": method, "num_speculative_tokens": service.drafts}
         if service.role.disaggregated:
             kv_role = "kv_producer" if service.role.sends_cache else "kv_consumer"
             options["--kv-transfer-config"] = {"kv_connector": "NixlConnector", "kv_role": kv_role}
@@ -52,8 +56,6 @@ class Vllm(Launcher):
 
     def notes(self, service: Service) -> Iterator[str]:
         yield from deepep.rack_notes(service)
-        if service.pool.all_to_all and service.on_amd:
-            yield "On AMD GPUs this needs the ROCm build of DeepEP."
 
 
 def _ranks_per_node(service: Service) -> int:
@@ -81,7 +83,7 @@ def _layout(service: Service) -> Options:
 
 
 def _low_latency(service: Service) -> bool:
-    return service.pool.all_to_all and not service.role.prefills
+    return service.support.library.deepep_limits and not service.role.prefills
 
 
 def _token_budget(service: Service) -> int:
@@ -92,12 +94,16 @@ def _token_budget(service: Service) -> int:
 
 def _experts(service: Service) -> Options:
     pool = service.pool
-    deepep_backend = "deepep_low_latency" if _low_latency(service) else "deepep_high_throughput"
+    backends = {"none": "allgather_reducescatter", "nvlink": "flashinfer_nvlink_one_sided", "deepep-v2": "deepep_v2"}
+    with_mode = f"{service.library}_{'low_latency' if _low_latency(service) else 'high_throughput'}"
+    balancer = {"num_redundant_experts": pool.redundant_experts}
+    if steps := service.steps_between_rebalances(USUAL_REBALANCE_STEPS):
+        balancer |= {"step_interval": steps, "window_size": min(steps, USUAL_WINDOW_STEPS)}
     return {
         "--enable-expert-parallel": pool.ep > 1,
-        "--all2all-backend": pool.dp > 1 and (deepep_backend if pool.all_to_all else "allgather_reducescatter"),
+        "--all2all-backend": pool.dp > 1 and backends.get(service.library, with_mode),
         "--enable-eplb": service.balanced_online,
-        "--eplb-config": service.balanced_online and {"num_redundant_experts": pool.redundant_experts},
+        "--eplb-config": service.balanced_online and balancer,
     }
 
 
@@ -116,9 +122,13 @@ def _environment(service: Service) -> dict[str, Value]:
     if service.role.disaggregated:
         env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = Variable.OWN_ADDRESS
         env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = SIDE_CHANNEL_PORT
+        if "linear" in service.system.model.attention_kinds:
+            env["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"  # the only one that NIXL sends
+    if service.library == "deepep" and service.role.prefills and service.spans_rack and service.pool.ep <= 8:
+        env["VLLM_DEEPEP_HIGH_THROUGHPUT_FORCE_INTRA_NODE"] = 1  # DeepEP refuses an RDMA buffer at 8 ranks
     if service.pool.comm_sms and service.pool.microbatches > 1:
         env["VLLM_DBO_COMM_SMS"] = service.pool.comm_sms
-    if _low_latency(service):
+    if service.library == "deepep" and _low_latency(service):
         env["NVSHMEM_QP_DEPTH"] = deepep.queue_depth(_token_budget(service))
         if service.spans_rack:
             env["VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL"] = 1

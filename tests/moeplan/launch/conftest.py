@@ -31,14 +31,21 @@ def split(prefill=None, decode=None):
     return pins("prefill", **prefill) + pins("decode", **{"draft_tokens": 0} | decode)
 
 
-OVERLAPPED = split({"microbatches": 2, "comm_sms": 16}, {"microbatches": 2, "draft_tokens": 2})
+OVERLAPPED = split({"microbatches": 2, "comm_sms": 8}, {"microbatches": 2, "draft_tokens": 2})
 TINY = pins("prefill", gpus=2, ep=2, attention_tp=1) + pins("decode", gpus=2, ep=1, attention_tp=2, batch_per_gpu=8)
 PROBLEMS = {
     "wide": {"gpus": 48, "gpu": "h200", "pin": OVERLAPPED, "kv_dtype": "fp8"},
     "plain": {"gpus": 48, "gpu": "h200", "pin": split(decode={"draft_tokens": 1})},
     "attention tp": {"gpus": 48, **SMALL, "pin": split({"attention_tp": 2}, {"attention_tp": 4, "batch_per_gpu": 2.5})},
     "shared node": {"gpus": 8, **SMALL, "pin": TINY},
-    "two gpu kinds": {"gpus": 2, **SMALL, "prefill_gpu": "mi300x", "prefill_gpus": 2, "pin": TINY},
+    "two gpu kinds": {
+        "gpus": 2,
+        **SMALL,
+        "prefill_gpu": "mi300x",
+        "prefill_gpus": 2,
+        "pin": TINY,
+        "allow_unconfirmed": True,
+    },
     "rack": {"gpus": 48, **SMALL, "gpu": "gb200", "pin": split()},
     "tp over nodes": {
         "gpus": 32,

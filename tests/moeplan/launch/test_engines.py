@@ -25,7 +25,7 @@ def test_sglang_limits_are_global_but_its_graph_size_is_per_rank(planned, export
     assert decode.env["SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"] == str(24 * 3)
     assert prefill["--chunked-prefill-size"] == 4096 * 16
     assert (prefill["--deepep-mode"], decode["--deepep-mode"]) == ("normal", "low_latency")
-    assert json.loads(prefill["--deepep-config"])["normal_combine"]["num_sms"] == 16
+    assert json.loads(prefill["--deepep-config"])["normal_combine"]["num_sms"] == 8
     assert (prefill["--ep-num-redundant-experts"], decode["--ep-num-redundant-experts"]) == (16, 32)
     for call in (prefill, decode):
         assert (call["--speculative-num-steps"], call["--speculative-num-draft-tokens"]) == (2, 3)
@@ -35,7 +35,9 @@ def test_sglang_limits_are_global_but_its_graph_size_is_per_rank(planned, export
         assert {"--enable-two-batch-overlap", "--enable-eplb"} <= set(call.argv)
         assert "--init-expert-location" not in call.argv
     assert not list(fleet.folder.glob("*placement*"))
-    assert "start_expert_distribution_record" in (fleet.folder / "README.md").read_text()
+    readme = (fleet.folder / "README.md").read_text()
+    assert "dump_expert_distribution_record" in readme
+    assert "stop_expert_distribution_record" not in readme  # the balancer would see only zeros from then on
 
 
 def test_sglang_memory_fraction_holds_the_cache_and_leaves_the_buffers(planned, exported):
@@ -45,7 +47,7 @@ def test_sglang_memory_fraction_holds_the_cache_and_leaves_the_buffers(planned, 
         used = memory(system, pool.candidate(fleet.plan.workload))
         static = float(fleet.call(f"{pool.phase}.sh", 0, 0)["--mem-fraction-static"]) * system.gpu.memory_bytes
         assert used.expert_weights + used.other_weights + used.kv_cache < static
-        assert static + used.activations + used.buffers < system.gpu.memory_bytes
+        assert static + used.activations + used.buffers < system.gpu.memory_bytes - 9.9 * 2**30
 
 
 def test_attention_tp_multiplies_the_load_of_a_rank(planned, exported):
@@ -103,9 +105,9 @@ def test_vllm_limits_are_per_rank(planned, exported):
     assert prefill["--max-num-seqs"] <= prefill["--max-num-batched-tokens"] == 4096
     assert prefill["--all2all-backend"] == "deepep_high_throughput"
     assert decode["--all2all-backend"] == "deepep_low_latency"
-    assert prefill.env["VLLM_DBO_COMM_SMS"] == "16"
+    assert prefill.env["VLLM_DBO_COMM_SMS"] == "8"
     for call, redundant, role in ((prefill, 16, "kv_producer"), (decode, 32, "kv_consumer")):
-        assert json.loads(call["--eplb-config"]) == {"num_redundant_experts": redundant}
+        assert json.loads(call["--eplb-config"])["num_redundant_experts"] == redundant
         assert json.loads(call["--kv-transfer-config"])["kv_role"] == role
         assert json.loads(call["--speculative-config"]) == {"method": "mtp", "num_speculative_tokens": 2}
         assert {"--enable-dbo", "--enable-eplb", "--enable-expert-parallel"} <= set(call.argv)
@@ -121,7 +123,7 @@ def test_vllm_serves_from_the_first_node_and_gives_the_others_their_start_ranks(
     for node, call in zip(nodes, calls, strict=True):
         assert (call["--data-parallel-address"], call["--data-parallel-size-local"]) == (f"node{nodes[0]}", 4)
         assert call.env["VLLM_NIXL_SIDE_CHANNEL_HOST"] == f"node{node}"
-        assert call.env["VLLM_DEEPEP_LOW_LATENCY_USE_MNNVL"] == "1"
+        assert call["--all2all-backend"] == "flashinfer_nvlink_one_sided"
 
 
 def test_vllm_tensor_parallelism_over_nodes(planned, exported):

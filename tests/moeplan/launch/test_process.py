@@ -34,7 +34,7 @@ def test_a_vllm_worker_differs_from_its_leader_only_in_not_serving(planned):
     launcher = launch_files(planned("wide", "vllm")).launcher
     service = launcher.deployment.services[1]
     leader, worker = launcher.leader(service).arguments, launcher.worker(service).arguments
-    assert [argument[0] for argument in leader if argument not in worker] == ["--host", "--port"]
+    assert [argument[0] for argument in leader if argument not in worker] == ["--host", "--port", "--api-server-count"]
     own = [argument for argument in worker if argument not in leader]
     assert own == [("--headless",), ("--data-parallel-start-rank", StartRank(8))]
 

@@ -104,9 +104,9 @@ def test_scripts_name_what_is_wrong(planned, exported):
 
 @pytest.mark.parametrize("cause", ["other dtype", "no id"])
 def test_without_a_fitting_checkpoint_the_user_names_one(planned, exported, cause):
-    plan = planned("wide")
+    plan = planned("plain")
     nameless = plan.problem.model_spec().replace(hf_ids=())
-    problem = plan.problem.replace(**{"expert_dtype": "nvfp4"} if cause == "other dtype" else {"model": nameless})
+    problem = plan.problem.replace(**{"expert_dtype": "bf16"} if cause == "other dtype" else {"model": nameless})
     fleet = exported(plan.model_copy(update={"problem": problem}))
     assert "--model-path" in fleet.notes[0]
     assert fleet.notes[0] in fleet.run("node.sh", 0, status=2)

@@ -76,7 +76,7 @@ def test_a_full_batch_queues_and_the_wait_counts_in_tpot(cluster, pool):
 def test_a_full_cache_queues_before_the_batch_is_full(cluster, pool):
     fleet = cluster(pool("prefill", 2), pool("decode"), workload=Workload.fixed(500_000, 100))
     server = fleet.stages[1].instances[0]
-    prompt = int(0.6 * server.rank_cache_bytes / server.cache_bytes(1).item())
+    prompt = int(0.6 * server.rank_cache_bytes / server.system.model.kv_bytes_per_token("bf16"))
     run = fleet.run(trace(*[(0, prompt, 100, 0)] * 2), 0)
     assert run.joined_s[1] == pytest.approx(run.joined_s[0] + run.rest_s[0])
 
@@ -91,7 +91,7 @@ def test_prompts_stall_an_aggregated_batch(cluster, pool):
 
 def test_the_router_shares_by_capacity_and_passes_over_what_is_too_small(cluster, pool):
     small, large = cluster(pool("decode"), pool("decode", gpus=4)).stages[0].instances
-    prompt = int(1.01 * small.rank_cache_bytes / small.cache_bytes(1).item())
+    prompt = int(1.01 * small.rank_cache_bytes / small.system.model.kv_bytes_per_token("bf16"))
     dealt = dict(route([small, large], trace((0, prompt, 9, 0), *[(0, 1000, 9, 0)] * 5000)))
     assert 0 in dealt[large]
     assert len(dealt[large]) / len(dealt[small]) == pytest.approx(large.requests_per_s / small.requests_per_s, rel=0.01)

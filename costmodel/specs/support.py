@@ -1,0 +1,93 @@
+"""The table of what an engine runs. Each row of an engine's preset says when it applies, and what then holds."""
+
+from collections.abc import Iterable, Mapping, Set
+from typing import Literal, NamedTuple
+
+from pydantic import PositiveInt, field_validator
+
+from costmodel.roles import Phase
+from costmodel.specs.base import Spec
+from costmodel.specs.dtypes import KvDtype, WeightDtype
+from costmodel.specs.network import LIBRARIES, Library, LibraryName
+
+Reach = Literal["node", "rack", "network"]  # the widest link that an instance crosses
+Balancing = Literal["placement", "balancer", "none"]  # our placement; the engine's greedy one; checkpoint order
+Facts = Mapping[str, Set[object]]  # by the fields of When
+
+
+class When(Spec):
+    """Every field that is given must hold one of its values."""
+
+    version: tuple[str, ...] = ()
+    gpu: tuple[str, ...] = ()  # a vendor, a generation, or `rack`
+    family: tuple[str, ...] = ()
+    attention: tuple[str, ...] = ()
+    parallel_drafts: tuple[bool, ...] = ()
+    experts: tuple[WeightDtype, ...] = ()
+    cache: tuple[KvDtype, ...] = ()
+    phase: tuple[Phase, ...] = ()
+    library: tuple[LibraryName, ...] = ()  # those with another's interface count as that one too
+    all_to_all: tuple[bool, ...] = ()
+    attention_dp: tuple[bool, ...] = ()
+    overlap: tuple[bool, ...] = ()  # two microbatches
+    reach: tuple[Reach, ...] = ()
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return value if isinstance(value, list | tuple) else (value,)
+
+    def holds(self, facts: Facts) -> bool:
+        return all(not facts[name].isdisjoint(getattr(self, name)) for name in self.model_fields_set)
+
+
+class Row(Spec):
+    """Each text finishes a sentence that starts with the engine's name. A later row overrides an earlier one."""
+
+    when: When = When()
+    unless: When | None = None
+    refuses: str | None = None
+    unconfirmed: str | None = None  # nothing shows that it runs as modelled, so it is not chosen by default
+    no_placement: str | None = None
+    no_balancer: str | None = None
+    runner: str | None = None  # the experts' kernel, where the export has to name one
+    draft_runner: str | None = None
+    pads_to: tuple[PositiveInt, PositiveInt] | None = None  # the multiples of an expert's hidden size and width
+    window_share: float = 0.0  # window layers keep this share of the other layers' tokens, besides their windows
+    page_tokens: PositiveInt | None = None  # where the export has to name the cache's page size
+
+
+class Support(NamedTuple):
+    """How an engine runs one kind of layout: all the rows that apply."""
+
+    library_name: LibraryName
+    refuses: str | None = None
+    unconfirmed: str | None = None
+    no_placement: str | None = None
+    no_balancer: str | None = None
+    runner: str | None = None
+    draft_runner: str | None = None
+    pads_to: tuple[int, int] = (1, 1)
+    window_share: float = 0.0
+    page_tokens: int | None = None
+    passed_over: str | None = None  # why it has no all-to-all, where it could use one
+
+    @classmethod
+    def of(cls, rows: Iterable[Row], facts: Facts, library: LibraryName) -> "Support":
+        own = LIBRARIES[library]
+        facts = {**facts, "library": {library, own.interface}, "all_to_all": {own.has_all_to_all}}
+        support = cls(library)
+        for row in rows:
+            if row.when.holds(facts) and not (row.unless and row.unless.holds(facts)):
+                support = support._replace(**{k: getattr(row, k) for k in row.model_fields_set - {"when", "unless"}})
+        return support
+
+    @property
+    def library(self) -> Library:
+        return LIBRARIES[self.library_name]
+
+    def balancing(self, recorded_loads: bool) -> Balancing:
+        """Without recorded loads the balancer runs until there are some, so a pool that lacks it stays unbalanced."""
+        if not self.no_placement and (recorded_loads or not self.no_balancer):
+            return "placement"
+        return "none" if self.no_balancer else "balancer"

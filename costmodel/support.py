@@ -1,0 +1,86 @@
+"""Looks candidates up in their engine's table: which library, balancer and kernels each would run with."""
+
+import itertools
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from costmodel.arrays import Ints
+from costmodel.candidates import Candidates
+from costmodel.specs import LIBRARIES, LibraryName, Reach, Row, Support
+
+if TYPE_CHECKING:
+    from costmodel.system import System
+
+# All that the table asks of a layout: its reach, attention DP, two microbatches, and whether it suits an all-to-all.
+_CASES = list(itertools.product(get_args(Reach), (False, True), (False, True), (False, True)))
+
+
+class Supports(NamedTuple):
+    """The support of each of many candidates, or cases."""
+
+    distinct: tuple[Support, ...]
+    of: Ints  # [candidate]: its place in `distinct`
+
+    def each(self, fact: Callable[[Support], Any]) -> NDArray[Any]:
+        """[candidate], or a single value where it is the same for all."""
+        values = [fact(support) for support in self.distinct]
+        return np.array(values[0]) if len(set(values)) == 1 else np.array(values)[self.of]
+
+    def one(self) -> Support:
+        return self.distinct[self.of.item()]
+
+
+def supports(system: "System", c: Candidates) -> Supports:
+    gpu, table, attention_dp = system.gpu, system.support_by_case, c.attention_tp < c.gpus
+    spread = c.gpus > 1 if system.a2a_library and system.engine.all_to_all_without_dp else attention_dp
+    reach = 8 * (c.gpus > gpu.gpus_per_node) + 8 * (c.gpus > gpu.domain_gpus)
+    case = reach + 4 * attention_dp + 2 * (c.microbatches > 1) + (spread & (c.ep == c.gpus))  # its place in _CASES
+    return table._replace(of=table.of[case])
+
+
+def by_case(system: "System") -> Supports:
+    model, engine = system.model, system.engine
+    facts: dict[str, list[Any]] = {
+        "version": [engine.version],
+        "gpu": system.traits["hardware"],
+        "family": [model.family],
+        "attention": model.attention_kinds,
+        "parallel_drafts": [model.drafts_in_parallel],
+        "experts": [system.precision.experts],
+        "cache": [system.kv_dtype],
+        "phase": [system.phase],
+    }
+    usual: LibraryName = "mori" if system.vendor == "amd" else "uccl" if system.gpu.network == "efa" else "deepep"
+    nvlink: tuple[LibraryName, ...] = ("nvlink",) if engine.has_nvlink_backend and system.vendor == "nvidia" else ()
+    frozen = tuple((name, frozenset(values)) for name, values in facts.items())
+    return _by_case(engine.support, frozen, system.a2a_library, (*nvlink, usual), system.allow_unconfirmed)
+
+
+@lru_cache(1024)
+def _by_case(
+    rows: tuple[Row, ...],
+    system_facts: tuple[tuple[str, frozenset[Any]], ...],
+    asked: LibraryName | None,
+    usual: tuple[LibraryName, ...],
+    allow_unconfirmed: bool,
+) -> Supports:
+    """With the library that was asked for, or else the first usual one that runs there, or else none."""
+    found = []
+    for reach, attention_dp, overlap, suits in _CASES:
+        facts = dict(system_facts) | {"reach": {reach}, "attention_dp": {attention_dp}, "overlap": {overlap}}
+        support = Support.of(rows, facts, asked if asked and suits else "none")
+        if suits and not asked:
+            tried = [
+                Support.of(rows, facts, name) for name in usual if LIBRARIES[name].crosses_nics or reach != "network"
+            ]
+            running = [own for own in tried if not own.refuses]
+            confirmed = [own for own in running if not own.unconfirmed]
+            gathering = support._replace(passed_over=tried[-1].refuses or tried[-1].unconfirmed)
+            support = [*confirmed, *running[-1:] * allow_unconfirmed, gathering][0]
+        found.append(support)
+    distinct = tuple(dict.fromkeys(found))
+    return Supports(distinct, np.array([distinct.index(support) for support in found]))

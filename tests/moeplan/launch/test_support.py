@@ -1,0 +1,164 @@
+"""Plans keep to what each engine runs, and exports say the same as the plans."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import moeplan
+from costmodel import catalog
+from costmodel.candidates import Candidates
+from costmodel.memory import memory
+from costmodel.specs import GIB
+from costmodel.system import System
+
+
+def plan(phase="decode", gpus=8, pins=None, **options):
+    """One instance with attention DP and full EP; a decode instance gets a like one for prefill."""
+    phases = ["prefill", "decode"] if phase == "decode" else [phase]
+    pin = {f"{own}.{name}": v for own in phases for name, v in {"gpus": gpus, "ep": gpus, "attention_tp": 1}.items()}
+    options = {"gpu": "h200", "slo": "5tps", "gpus": gpus * len(phases)} | options
+    return moeplan.optimize(moeplan.Problem(pin=pin | (pins or {}), search="exhaustive", **options))
+
+
+def loads(model):
+    spec = catalog.model(model)
+    np.save("loads.npy", np.random.default_rng(0).integers(100, 1000, (spec.moe_layers, spec.experts)))
+    return "loads.npy"
+
+
+def launched(exported, plan):
+    return exported(plan).call(f"{plan.pools[-1].phase}.sh", 0, 0)
+
+
+def test_gpt_oss_gets_no_placement_on_sglang(cli, exported):
+    own = plan(model="gpt-oss-120b", gpus=4, loads=loads("gpt-oss-120b"))
+    pool = own.pools[-1]
+    assert (pool.balancing, pool.redundant_experts, pool.all_to_all) == ("none", 0, False)
+    assert pool.packing > 1.03
+    assert not {"--init-expert-location", "--enable-eplb"} & set(launched(exported, own).argv)
+    place = ("place", "loads.npy", "--gpus", 4, "--format", "sglang", "--time-limit", 0)
+    assert "wrong ones" in cli(*place, "--model", "gpt-oss-120b", status=2).stderr
+    assert "look like gpt-oss-120b's" in cli(*place).stderr
+
+
+def test_an_aggregated_pool_with_deepep_is_balanced_only_by_recorded_loads(cli, exported):
+    small = {"phase": "aggregated", "model": "qwen3-30b-a3b"}
+    synthetic, recorded = plan(**small), plan(**small, loads=loads("qwen3-30b-a3b"))
+    assert synthetic.pools[0].packing > 1.1 > recorded.pools[0].packing
+    assert any("checkpoint order" in note for note in synthetic.assumptions)
+    call = launched(exported, synthetic)
+    assert ("--enable-eplb" in call.argv, call["--moe-runner-backend"]) == (False, "deep_gemm")
+    assert "--init-expert-location" in launched(exported, recorded).argv
+
+
+@pytest.mark.parametrize(
+    ("options", "libraries"),
+    [
+        ({"model": "kimi-k2.5"}, ["none", "none"]),
+        ({"model": "deepseek-v4-flash"}, ["none", "none"]),
+        ({"model": "deepseek-v4-flash", "gpu": "b200"}, ["deepep", "deepep"]),
+        ({"gpu": "b200", "expert_dtype": "nvfp4"}, ["nvlink", "nvlink"]),
+        ({"gpu": "gb200", "gpus": 12}, ["nvlink", "nvlink"]),
+        ({"gpu": "gb200", "pins": {"prefill.microbatches": 1, "decode.microbatches": 2}}, ["nvlink", "deepep"]),
+        ({"gpu": "a100", "model": "qwen3-235b-a22b-fp8"}, ["none", "none"]),
+        ({"gpu": "a100", "model": "qwen3-235b-a22b-fp8", "allow_unconfirmed": True}, ["deepep", "deepep"]),
+    ],
+)
+def test_the_library_is_the_first_that_runs_there(exported, options, libraries):
+    own = plan(**options)
+    assert [pool.a2a_library for pool in own.pools] == libraries
+    assert ("--moe-a2a-backend" in exported(own, model_path="/m").call("decode.sh", 0, 0).argv) == own.pools[
+        1
+    ].all_to_all
+    assert any("Unconfirmed" in note for note in own.assumptions) == ("allow_unconfirmed" in options)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"model": "kimi-k2.5", "a2a_library": "deepep"}, "no all-to-all for INT4"),
+        ({"model": "kimi-k2.5", "engine": "vllm", "pins": {"decode.redundant_experts": 8}}, "no balancer for INT4"),
+        ({"gpu": "b200", "kv_dtype": "fp4"}, "FP4 cache only for"),
+        ({"model": "deepseek-v4-flash", "engine_version": "0.5.10"}, "has no DeepSeek-V4"),
+        ({"gpus": 16, "engine": "vllm", "pins": {"prefill.comm_sms": 12}}, "10 queue pairs"),
+        ({"engine": "vllm", "prefill_gpu": "b200", "prefill_gpus": 8}, "attention backends differ"),
+        ({"prefill_gpu": "mi300x", "prefill_gpus": 8}, "nothing confirms"),
+        ({"model": "minimax-m2.5", "gpus": 2, "pins": {"prefill.redundant_experts": 2}}, "128 expert slots"),
+        ({"model": "deepseek-v4-pro", "gpus": 16, "pins": {"decode.attention_tp": 16}}, "shared expert width"),
+    ],
+)
+def test_what_the_engine_refuses_is_not_planned(options, reason):
+    with pytest.raises(moeplan.Infeasible, match=reason):
+        plan(**options)
+
+
+def test_v4_gets_the_cache_that_the_engine_has(exported):
+    usual = plan("aggregated", model="deepseek-v4-flash")
+    assert (usual.problem.kv_dtype, launched(exported, usual)["--kv-cache-dtype"]) == ("fp8", "fp8_e4m3")
+    with pytest.warns(moeplan.InputWarning, match="no bf16 cache"):
+        assert plan("aggregated", model="deepseek-v4-flash", kv_dtype="bf16").tok_s == usual.tok_s
+
+
+def test_the_export_follows_the_planned_version(exported):
+    own = plan(model="qwen3-30b-a3b", engine_version="0.5.21")
+    assert own.problem.engine_version == "0.5.20"
+    assert "--enable-dp-attention" in launched(exported, own).argv
+
+
+def test_the_margin_stays_free():
+    usual, tight = (plan("aggregated", 1, model="qwen3-30b-a3b", memory_margin=m).pools[0] for m in (None, 0.01))
+    memory_gib = catalog.gpu("h200").memory_gib
+    assert (usual.memory_limit_gib, tight.memory_limit_gib) == pytest.approx((memory_gib - 7.1, 0.99 * memory_gib))
+    assert usual.memory_gib <= usual.memory_limit_gib < tight.memory_gib
+
+
+def test_kernels_pad_gpt_oss_to_what_vllm_logged():
+    """65.97 GiB on one H100, in vLLM issue 23278."""
+    system = System(
+        catalog.model("gpt-oss-120b"), catalog.gpu("h100"), catalog.engine("vllm"), "decode", catalog.profile()
+    )
+    used = memory(system, Candidates(1, 1))
+    assert (used.expert_weights + used.other_weights) / GIB == pytest.approx(65.97, rel=0.01)
+
+
+def test_a_wide_instance_gets_a_front_end_and_an_early_first_rebalance(exported):
+    own = plan(gpus=32, slo="20tps", pins={"prefill.tokens_per_gpu": 16384})
+    fleet = exported(own)
+    prefill, decode = (fleet.call(f"{phase}.sh", 0, 0) for phase in ("prefill", "decode"))
+    step_s = 16384 / own.pools[0].tok_s_per_gpu
+    assert prefill["--eplb-rebalance-num-iterations"] * step_s == pytest.approx(120, rel=0.05)
+    assert decode["--max-running-requests"] / decode["--detokenizer-worker-num"] <= 512
+    assert 1 < decode["--stream-interval"] <= 20
+    assert prefill["--page-size"] == decode["--page-size"]
+    assert any("front end" in note for note in fleet.notes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"instances": 5}, "has 5 instances, but nodes for 1"),
+        ({"nodes": []}, "nodes for 0"),
+        ({"nodes": [[]]}, "do not fill its nodes"),
+        ({"nodes": [[0, 1, 2, 3]]}, "given to 2 instances"),
+        ({"first_gpu": [4]}, "does not fit a node"),
+        ({"attention_tp": 2}, "dp × attention_tp is 64"),
+        ({"batch_per_gpu": None}, "has no batch_per_gpu"),
+        ({"redundant_experts": 5}, "do not divide over EP32"),
+        ({"phase": "aggregated"}, "has pools for aggregated and prefill"),
+    ],
+)
+def test_an_edited_plan_is_checked(cli, planned, changes, message):
+    document = json.loads(planned("plain").to_json())
+    document["pools"][1] |= changes
+    Path("plan.json").write_text(json.dumps(document))
+    assert message in cli("export", "plan.json", status=2).stderr
+    assert not Path("moeplan-out").exists()
+
+
+def test_a_plan_from_older_rules_is_exported_as_it_can_run(planned, exported):
+    own = planned("wide", "vllm")
+    fleet = exported(own.model_copy(update={"pools": [own.pools[0].replace(comm_sms=12), own.pools[1]]}))
+    assert fleet.call("prefill.sh", 0, 0).env["VLLM_DBO_COMM_SMS"] == "20"
+    assert any("comm_sms 20" in note and "plan again" in note for note in fleet.notes)
