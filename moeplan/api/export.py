@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from costmodel import catalog
-from costmodel.errors import InputError
+from costmodel.errors import InputError, unknown
 from moeplan.api.plan import Plan
 from moeplan.files.output import write_files
 from moeplan.launch.deployment import Deployment
@@ -13,41 +13,51 @@ from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.engines.sglang import Sglang
 from moeplan.launch.engines.trtllm import Trtllm
 from moeplan.launch.engines.vllm import Vllm
-from moeplan.launch.notes import notes
-from moeplan.launch.render.readme import readme
-from moeplan.launch.render.scripts import scripts
+from moeplan.launch.notes import notes, one_line
+from moeplan.launch.render.kubernetes.dynamo import Dynamo
+from moeplan.launch.render.kubernetes.llm_d import LlmD
+from moeplan.launch.render.kubernetes.lws import Lws
+from moeplan.launch.render.slurm import Slurm
+from moeplan.launch.render.target import Shell, Target
+from moeplan.launch.site import Site, option
 
 FOLDER = "launch"
 LAUNCHERS: dict[str, type[Launcher]] = {"sglang": Sglang, "vllm": Vllm, "trtllm": Trtllm}
+TARGETS: dict[str, type[Target]] = {"shell": Shell, "slurm": Slurm, "lws": Lws, "dynamo": Dynamo, "llm-d": LlmD}
 
 
 @dataclass(frozen=True)
 class Export:
-    launcher: Launcher
+    target: Target
     files: dict[str, str]  # by their path in the output folder
     notes: list[str]
+
+    @property
+    def launcher(self) -> Launcher:
+        return self.target.launcher
 
     def save(self, out: str | Path) -> None:
         write_files(Path(out), "export", self.files)
 
     def document(self) -> dict[str, Any]:
         """What `--json` prints."""
-        deployment = self.launcher.deployment
+        target, deployment = self.target, self.target.deployment
         pools = [
             {
-                "script": f"{FOLDER}/{service.name}.sh",
+                "script": f"{FOLDER}/{target.file_of(service)}",
                 "phase": service.pool.phase,
                 "gpus": service.pool.gpus,
                 "fixed_placement": service.placement is not None,
                 "online_balancer": service.balanced_online,
-                "instances": [instance._asdict() | {"port": instance.port} for instance in service.instances],
+                "instances": [instance._asdict() | {"port": target.port(instance)} for instance in service.instances],
             }
             for service in deployment.services
         ]
         return {
             "format_version": 1,
+            "target": next(name for name, kind in TARGETS.items() if kind is type(target)),
             "engine": deployment.plan.problem.engine,
-            "engine_version": self.launcher.version,
+            "engine_version": target.engine_version,
             "model_path": deployment.checkpoint,
             "nodes": deployment.nodes,
             "pools": pools,
@@ -56,15 +66,29 @@ class Export:
         }
 
 
-def launch_files(plan: Plan, engine_version: str | None = None, model_path: str | None = None) -> Export:
-    """`model_path` is the checkpoint as the nodes will find it; it need not exist here."""
-    engine = catalog.engine(plan.problem.engine)
+def launch_files(
+    plan: Plan, engine_version: str | None = None, model_path: str | None = None, target: str = "shell", **options: Any
+) -> Export:
+    """`model_path` is the checkpoint as the nodes will find it; it need not exist here. `options` are a `Site`'s."""
+    engine, site = catalog.engine(plan.problem.engine), _site(target, options)
     if engine.launcher is None:
         raise InputError(
             f"the engine {engine.name} has no public launcher that moeplan knows, so there is nothing to export. "
             f"Plan again with --engine {' or '.join(LAUNCHERS)}."
         )
-    launcher = LAUNCHERS[engine.launcher](Deployment.of(plan, model_path), engine_version)
-    warnings = notes(launcher)
-    files = {"README.md": readme(launcher, warnings)} | scripts(launcher)
-    return Export(launcher, {f"{FOLDER}/{name}": text for name, text in files.items()}, warnings)
+    chosen = TARGETS[target](LAUNCHERS[engine.launcher], Deployment.of(plan, model_path), engine_version, site)
+    files = chosen.files()
+    warnings = [*notes(chosen.launcher), *map(one_line, chosen.notes())]
+    files = {"README.md": chosen.readme(warnings)} | files
+    return Export(chosen, {f"{FOLDER}/{name}": text for name, text in files.items()}, warnings)
+
+
+def _site(target: str, options: dict[str, Any]) -> Site:
+    if target not in TARGETS:
+        raise unknown("target", target, TARGETS)
+    site = Site(**options)
+    for field, _ in site.given():
+        if field not in TARGETS[target].options:
+            takers = " or ".join(name for name, kind in TARGETS.items() if field in kind.options)
+            raise InputError(f"{option(field)} does not apply to --target {target}. Drop it, or use --target {takers}.")
+    return site

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Self
 
 
 class Variable(Enum):
@@ -69,6 +69,20 @@ class Process:
     arguments: tuple[Argument, ...]
     env: Mapping[str, Value] = field(default_factory=dict)
     mpi_wrapper: str | None = None  # set for one MPI task per GPU; across nodes, each task starts through this program
+    result: str | None = None  # the file that it leaves in its working folder
+
+    def value(self, flag: str) -> Value:
+        return next(argument[1] for argument in self.arguments if argument[0] == flag)
+
+    def without(self, *names: str) -> Self:
+        """Less these flags, with their values, and these environment variables."""
+        arguments = tuple(argument for argument in self.arguments if argument[0] not in names)
+        return replace(self, arguments=arguments, env={k: v for k, v in self.env.items() if k not in names})
+
+    def changed(self, options: Options, **env: Value) -> Self:
+        """With these options and variables in place of its own of the same names."""
+        rest = self.without(*options)
+        return replace(rest, arguments=rest.arguments + flags(options), env={**rest.env, **env})
 
     @property
     def ports(self) -> list[Port]:

@@ -7,6 +7,7 @@ from moeplan.documents.plan import PlanDocument
 from moeplan.launch.process import Options, Process, Variable, flags
 
 ROUNDS, MIN_PROMPTS = 5, 100  # five full batches of requests, so that ramp-up and ramp-down matter little
+VLLM_RESULT, SGLANG_RESULT = "benchmark.json", "benchmark.jsonl"
 
 
 class Traffic(NamedTuple):
@@ -53,9 +54,9 @@ def vllm_benchmark(traffic: Traffic) -> Process:
         "--ignore-eos": True,
         "--trust-remote-code": True,
         "--save-result": True,
-        "--result-filename": "benchmark.json",
+        "--result-filename": VLLM_RESULT,
     }
-    return Process(("vllm", "bench", "serve"), flags(traffic.options | options))
+    return Process(("vllm", "bench", "serve"), flags(traffic.options | options), result=VLLM_RESULT)
 
 
 def sglang_benchmark(traffic: Traffic, module: str) -> Process:
@@ -74,5 +75,5 @@ def sglang_benchmark(traffic: Traffic, module: str) -> Process:
         "--random-range-ratio": 1,  # fixed lengths; the default halves their mean
     }
     lengths = shared_prefix if traffic.cached_len else no_prefix
-    client: Options = {"--backend": "sglang-oai", "--output-file": "benchmark.jsonl"}
-    return Process(("python3", "-m", module), flags(traffic.options | lengths | client))
+    client: Options = {"--backend": "sglang-oai", "--output-file": SGLANG_RESULT}
+    return Process(("python3", "-m", module), flags(traffic.options | lengths | client), result=SGLANG_RESULT)

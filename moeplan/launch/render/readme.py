@@ -1,7 +1,8 @@
-"""launch/README.md: which script runs on which node."""
+"""launch/README.md: how to start the plan, and what runs where."""
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from moeplan.documents.wording import headline, pool_text
 from moeplan.launch.engines.benchmarks import Traffic
@@ -14,12 +15,13 @@ from moeplan.launch.service import ROUTER_PORT, SERVER_PORT, Service
 MARKUP = re.compile(r"[\\`*\[\]<>&|~#$]|(?<![^\W_])_|_(?![^\W_])|^[-+]")
 
 
-def readme(launcher: Launcher, notes: Sequence[str]) -> str:
+def readme(launcher: Launcher, notes: Sequence[str], template: str, **values: Any) -> str:
     deployment = launcher.deployment
     rows = [(i, service, number) for service in deployment.services for number, i in enumerate(service.instances)]
     templates = environment(_escape)
     templates.filters.update(experts_text=experts_text, pool_text=pool_text, span=_span, number="{:,.0f}".format)
-    return templates.get_template("README.md.j2").render(
+    return templates.get_template(template).render(
+        values,
         launcher=launcher,
         deployment=deployment,
         headline=headline(deployment.plan),

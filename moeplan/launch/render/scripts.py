@@ -1,5 +1,6 @@
 """The shell scripts, and the files that they read."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
@@ -16,13 +17,14 @@ TEMPLATES = environment(quote)
 TEMPLATES.globals.update(checkpoint_needed=checkpoint_needed, fleet_text=fleet_text, path_variable=path_variable)
 
 
-def scripts(launcher: Launcher) -> dict[str, str]:
-    """By file name."""
+def scripts(launcher: Launcher, srun_options: Mapping[str, str] | None = None) -> dict[str, str]:
+    """By file name. `srun_options` has, by pool, more options in bash for the `srun` that starts its MPI tasks."""
     deployment, router, benchmark = launcher.deployment, launcher.router(), launcher.benchmark()
     workers = {service.name: launcher.worker(service) for service in deployment.services if service.nodes > 1}
 
     def script(name: str, **values: Any) -> str:
         values |= {"launcher": launcher, "deployment": deployment, "headline": headline(deployment.plan)}
+        values["srun_options"] = srun_options or {}
         return TEMPLATES.get_template(f"{name}.sh.j2").render(values)
 
     texts = {f"{s.name}.sh": script("pool", service=s, worker=workers.get(s.name)) for s in deployment.services}
@@ -34,7 +36,9 @@ def scripts(launcher: Launcher) -> dict[str, str]:
     }
     processes = *launcher.leaders.values(), *workers.values(), router, benchmark
     files = {file.name: file for process in processes for file in process.files}
-    return texts | {name: _text(file, launcher.disclaimer) for name, file in files.items() if not path_variable(file)}
+    return texts | {
+        name: file_text(file, launcher.disclaimer) for name, file in files.items() if not path_variable(file)
+    }
 
 
 def _runs(launcher: Launcher) -> dict[int, list[tuple[str, int, int]]]:
@@ -48,7 +52,7 @@ def _runs(launcher: Launcher) -> dict[int, list[tuple[str, int, int]]]:
     return runs
 
 
-def _text(file: File, disclaimer: str) -> str:
+def file_text(file: File, disclaimer: str) -> str:
     if isinstance(file.content, str):
         return file.content
     text = yaml.safe_dump(file.content, sort_keys=False, default_flow_style=None, width=2**30)

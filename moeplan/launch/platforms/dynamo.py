@@ -1,0 +1,77 @@
+"""NVIDIA Dynamo runs each engine inside a module of its own, and its operator adds the flags that join the nodes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from moeplan.launch.engines.launcher import Launcher
+from moeplan.launch.process import File, Options, Process, Variable, flags
+from moeplan.launch.service import ROUTER_PORT, Service
+
+VERSION = "1.6.1"
+EVENTS = {"publisher": "zmq", "topic": "kv-events", "endpoint": "tcp://*:20080"}  # the ranks' ports start here
+SGLANG_JOINING = "--dist-init-addr", "--nnodes", "--node-rank"
+VLLM_JOINING = (
+    *("--data-parallel-size-local", "--data-parallel-address", "--data-parallel-rpc-port"),
+    *("--nnodes", "--node-rank", "--master-addr", "--master-port", "VLLM_NIXL_SIDE_CHANNEL_HOST"),
+)
+
+
+def _sglang(process: Process, service: Service) -> Process:
+    options: Options = {
+        "--disaggregation-transfer-backend": service.role.disaggregated and "nixl",
+        "--kv-events-config": _publishes_prefixes(service) and EVENTS,
+    }
+    return process.without("--port", *SGLANG_JOINING).changed(options)
+
+
+def _vllm(process: Process, service: Service) -> Process:
+    options: Options = {
+        "--disaggregation-mode": service.role.disaggregated and service.pool.phase,
+        "--kv-events-config": _publishes_prefixes(service) and EVENTS | {"enable_kv_cache_events": True},
+    }
+    process = replace(process, arguments=(("--model", Variable.MODEL), *process.arguments[1:]))
+    return process.without("--host", "--port", "--api-server-count", *VLLM_JOINING).changed(options)
+
+
+def _trtllm(process: Process, service: Service) -> Process:
+    """The module takes none of `trtllm-serve`'s flags."""
+    config = process.value("--config")
+    assert isinstance(config, File) and isinstance(config.content, dict)
+    options: Options = {
+        "--model-path": Variable.MODEL,
+        "--extra-engine-args": File(config.name, config.content | {"trust_remote_code": True}),
+        "--disaggregation-mode": service.role.disaggregated and service.pool.phase,
+        "--publish-kv-events": _publishes_prefixes(service),
+    }
+    return replace(process, arguments=flags(options), mpi_wrapper=None)
+
+
+def _publishes_prefixes(service: Service) -> bool:
+    return service.role.prefills and service.workload.cache_hit > 0
+
+
+class Backend(NamedTuple):
+    version: str  # of the engine, as Dynamo pins it
+    dialect: str | None  # the launcher's version with the same flags; None: its default
+    image: str
+    adapt: Callable[[Process, Service], Process]
+
+
+BACKENDS = {
+    "sglang": Backend("0.5.21", "0.5.20", f"nvcr.io/nvidia/ai-dynamo/sglang-runtime:{VERSION}", _sglang),
+    "vllm": Backend("0.31.0", None, f"nvcr.io/nvidia/ai-dynamo/vllm-runtime:{VERSION}", _vllm),
+    "trtllm": Backend("1.3", "1.3", f"nvcr.io/nvidia/ai-dynamo/tensorrtllm-runtime:{VERSION}", _trtllm),
+}
+
+
+def server(engine: str, launcher: Launcher, service: Service) -> Process:
+    """The one process that all nodes of an instance start from."""
+    process = BACKENDS[engine].adapt(launcher.leaders[service.name], service)
+    return replace(process, program=("python3", "-m", f"dynamo.{engine}"))
+
+
+def frontend(launcher: Launcher) -> Process:
+    """The router, which finds the instances by itself."""
+    mode = "kv" if launcher.deployment.plan.workload.cache_hit else "round-robin"
+    return Process(("python3", "-m", "dynamo.frontend"), flags({"--http-port": ROUTER_PORT, "--router-mode": mode}))

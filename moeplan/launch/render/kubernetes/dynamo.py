@@ -1,0 +1,84 @@
+"""A DynamoGraphDeployment. Its operator adds the probes, the shared memory, and the flags that join the nodes."""
+
+import shlex
+from collections.abc import Iterator
+
+from costmodel.errors import InputError
+from moeplan.launch.platforms import dynamo
+from moeplan.launch.render.kubernetes import needs
+from moeplan.launch.render.kubernetes.documents import Manifest, present
+from moeplan.launch.render.kubernetes.target import Kubernetes
+from moeplan.launch.service import Instance, Service
+
+
+class Dynamo(Kubernetes):
+    readme_template = "README-dynamo.md.j2"
+
+    @property
+    def backend(self) -> dynamo.Backend:
+        return dynamo.BACKENDS[self.engine]
+
+    def dialect(self, asked: str | None) -> str | None:
+        if asked not in (None, self.backend.version, self.backend.dialect):
+            raise InputError(
+                f"Dynamo {dynamo.VERSION} comes with {self.engine} {self.backend.version}, not {asked!r}. "
+                "Drop --engine-version, or export with --target lws."
+            )
+        return self.backend.dialect
+
+    @property
+    def engine_version(self) -> str:
+        return self.backend.version
+
+    @property
+    def disclaimer(self) -> str:
+        return (
+            f"Written for Dynamo {dynamo.VERSION} with {self.launcher.title} {self.engine_version}; not launched on a "
+            "cluster. The manifests were never applied to one or run on GPUs."
+        )
+
+    def port(self, instance: Instance) -> None:
+        """Instances have no HTTP server of their own."""
+
+    def default_image(self, service: Service) -> str:
+        if service.on_amd:
+            raise InputError(
+                f"Dynamo's images are for NVIDIA's GPUs, not {service.system.gpu.name}. "
+                "Give --image a build of your own, or export with --target lws."
+            )
+        return self.backend.image
+
+    def servers(self) -> list[Manifest]:
+        checkpoint = self.deployment.checkpoint
+        if checkpoint and shlex.quote(checkpoint) != checkpoint and any(s.nodes > 1 for s in self.deployment.services):
+            raise InputError(
+                f"across nodes Dynamo's operator may pass {checkpoint!r} through a shell, where it would not stay "
+                "text. Give --model-path a path of letters, digits and / . _ -, or export with --target lws."
+            )
+        pod = self.pod("router", self.router_image, dynamo.frontend(self.launcher))
+        frontend = {"name": "frontend", "type": "frontend", "replicas": 1, "podTemplate": pod}
+        components = [frontend, *map(self._component, self.deployment.services)]
+        spec = {"backendFramework": self.engine, "components": components}
+        return [self.manifest("nvidia.com/v1beta1", "DynamoGraphDeployment", None, spec=spec)]
+
+    def _component(self, service: Service) -> Manifest:
+        return present(
+            name=service.name,
+            type=service.pool.phase if service.role.disaggregated else "worker",
+            replicas=len(service.instances),
+            multinode=service.nodes > 1 and {"nodeCount": service.nodes},
+            sharedMemorySize=needs.shared_memory(service),
+            podTemplate=self.server_pod(service, dynamo.server(self.engine, self.launcher, service)),
+        )
+
+    def router(self) -> list[Manifest]:
+        return [self.router_service()]
+
+    def notes(self) -> Iterator[str]:
+        yield from super().notes()
+        planned = type(self.launcher)(self.deployment).version
+        if planned not in (self.backend.dialect, self.backend.version):
+            yield (
+                f"The plan follows the rules of {self.launcher.title} {planned}, and Dynamo runs "
+                f"{self.engine_version}, which may lack a model or a kernel that it counts on."
+            )

@@ -1,0 +1,73 @@
+"""What a pool's pods need of their nodes: GPUs, shared memory, a network, and the right neighbours."""
+
+import math
+
+from costmodel.errors import InputError
+from costmodel.specs import GIB, WEIGHT_BYTES
+from moeplan.launch.render.kubernetes.documents import Manifest
+from moeplan.launch.service import Service
+
+SHARED_GIB_PER_GPU = 8
+RACK_LABEL = "nvidia.com/gpu.clique"
+# A pod's instance, as LeaderWorkerSet and as Grove label it. Kubernetes skips the key that a pod lacks.
+INSTANCE_LABELS = ["leaderworkerset.sigs.k8s.io/group-key", "grove.io/podcliquescalinggroup-replica-index"]
+INTERFACE_VARIABLES = "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"
+
+
+def gpu_resource(service: Service) -> str:
+    return "amd.com/gpu" if service.on_amd else "nvidia.com/gpu"
+
+
+def pod_gpus(service: Service) -> int:
+    return service.pool.gpus // service.nodes
+
+
+def fills_node(service: Service) -> bool:
+    return pod_gpus(service) == service.system.gpu.gpus_per_node
+
+
+def shared_memory(service: Service) -> str:
+    """TensorRT-LLM's online balancer keeps all experts there, on each node."""
+    system, model, gib = service.system, service.system.model, SHARED_GIB_PER_GPU * pod_gpus(service)
+    if system.engine.launcher == "trtllm" and service.balanced_online:
+        experts = (model.moe_layers + model.mtp_layers * (service.drafts > 0)) * model.experts
+        gib += math.ceil(experts * model.expert_params * WEIGHT_BYTES[system.precision.experts] / GIB)
+    return f"{gib}Gi"
+
+
+def uses_rdma(service: Service) -> bool:
+    return service.role.disaggregated or (service.nodes > 1 and not service.spans_rack)
+
+
+def network_env(service: Service, in_compute_domain: bool) -> dict[str, str]:
+    env = dict.fromkeys(INTERFACE_VARIABLES, "eth0") if service.nodes > 1 else {}
+    if in_compute_domain:
+        env |= {"NCCL_MNNVL_ENABLE": "1", "NCCL_CUMEM_ENABLE": "1"}
+    elif service.nodes > 1 and service.pool.all_to_all and service.system.library_name == "deepep":
+        env |= {"NVSHMEM_IB_ENABLE_IBGDA": "true", "NVSHMEM_REMOTE_TRANSPORT": "ibgda"}
+    return env
+
+
+def affinity(service: Service, plan_labels: dict[str, str], pool_labels: dict[str, str]) -> Manifest | None:
+    """An instance stays in one rack. Small pods gather on the same nodes, which leaves whole ones for the others."""
+    if service.spans_rack:
+        _check_rack(service)
+        same_rack = {"labelSelector": {"matchLabels": pool_labels}, "matchLabelKeys": INSTANCE_LABELS}
+        rules = [same_rack | {"topologyKey": RACK_LABEL}]
+        return {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": rules}}
+    if fills_node(service):
+        return None
+    same_node = {"labelSelector": {"matchLabels": plan_labels}, "topologyKey": "kubernetes.io/hostname"}
+    wishes = [{"weight": 100, "podAffinityTerm": same_node}]
+    return {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}}
+
+
+def _check_rack(service: Service) -> None:
+    gpu = service.system.gpu
+    if service.on_amd or service.pool.gpus > gpu.domain_gpus:
+        most = gpu.gpus_per_node if service.on_amd else gpu.domain_gpus
+        raise InputError(
+            f"the manifests can keep at most {most} GPUs of {gpu.name} in one domain, and an instance of the "
+            f"{service.name} pool has {service.pool.gpus}. Plan again with --max-instance-gpus {most}, "
+            "or export with --target slurm."
+        )

@@ -1,0 +1,82 @@
+"""A way to start a plan: what `export --target` chooses."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from costmodel.errors import InputError
+from moeplan.launch.deployment import Deployment
+from moeplan.launch.engines.launcher import Launcher
+from moeplan.launch.render.readme import readme
+from moeplan.launch.render.scripts import scripts
+from moeplan.launch.service import Instance, Service
+from moeplan.launch.site import DEFAULT_NAME, Site, option
+
+
+class Target(ABC):
+    options: ClassVar[frozenset[str]] = frozenset()  # the fields of Site that it reads
+    readme_template: ClassVar[str]
+
+    def __init__(self, kind: type[Launcher], deployment: Deployment, version: str | None, site: Site) -> None:
+        self.deployment, self.site, self.name = deployment, site, site.name or DEFAULT_NAME
+        self.engine = str(deployment.services[0].system.engine.launcher)
+        self.launcher = kind(deployment, self.dialect(version))
+        for field, _ in site.given():
+            if field.startswith("prefill_") and not deployment.disaggregated:
+                raise InputError(f"{option(field)} is for prefill pools, and this plan is aggregated. Drop it.")
+        weights, checkpoint = site.weights, deployment.checkpoint or ""
+        if weights and checkpoint.startswith("/") and not weights.holds(checkpoint):
+            raise InputError(
+                f"--model-path {checkpoint!r} lies outside {weights.mount!r}, where the weights' volume is mounted. "
+                "Give a path below that, or mount it elsewhere with --weights-volume SOURCE:MOUNT."
+            )
+
+    def dialect(self, asked: str | None) -> str | None:
+        """The version whose flags the launcher is to write."""
+        return asked
+
+    @property
+    def engine_version(self) -> str:
+        return self.launcher.version
+
+    @property
+    def disclaimer(self) -> str:
+        return self.launcher.disclaimer
+
+    @property
+    def two_gpu_kinds(self) -> bool:
+        return len({service.system.gpu for service in self.deployment.services}) > 1
+
+    @property
+    def cache_env(self) -> dict[str, str]:
+        """A checkpoint that is named by its Hugging Face id is kept on the weights' volume."""
+        weights, checkpoint = self.site.weights, self.deployment.checkpoint or "/"
+        return {"HF_HOME": weights.mount} if weights and not checkpoint.startswith("/") else {}
+
+    def given_image(self, service: Service) -> str | None:
+        return (service.role.sends_cache and self.site.prefill_image) or self.site.image
+
+    def file_of(self, service: Service) -> str:
+        return f"{service.name}.sh"
+
+    def port(self, instance: Instance) -> int | None:
+        """Where the router calls an instance."""
+        return instance.port
+
+    def notes(self) -> Iterator[str]:
+        """What was assumed in place of an option, and what the cluster must provide."""
+        yield from ()
+
+    def readme(self, notes: Sequence[str]) -> str:
+        return readme(self.launcher, notes, self.readme_template, target=self)
+
+    @abstractmethod
+    def files(self) -> dict[str, str]:
+        """By name, all but the README."""
+
+
+class Shell(Target):
+    readme_template = "README.md.j2"
+
+    def files(self) -> dict[str, str]:
+        return scripts(self.launcher)
