@@ -34,6 +34,7 @@ STAND_INS = dict.fromkeys(PROGRAMS, ENGINE) | {
     "trtllm-llmapi-launch": '#!/bin/sh\nexec "$@"\n',
     "scontrol": '#!/bin/sh\necho "$3" | tr , "\\n"\n',
     "srun": """#!/bin/sh
+unset CUDA_VISIBLE_DEVICES
 while :; do
   case $1 in
     --nodelist | --nodes | --ntasks | --ntasks-per-node | --output) CHECK_SRUN="$CHECK_SRUN $1=$2" && shift 2 ;;

@@ -76,9 +76,11 @@ def launch_files(
             f"the engine {engine.name} has no public launcher that moeplan knows, so there is nothing to export. "
             f"Plan again with --engine {' or '.join(LAUNCHERS)}."
         )
-    chosen = TARGETS[target](LAUNCHERS[engine.launcher], Deployment.of(plan, model_path), engine_version, site)
+    version = TARGETS[target].dialect(engine.launcher, engine_version)
+    launcher = LAUNCHERS[engine.launcher](Deployment.of(plan, model_path), version)
+    chosen = TARGETS[target](launcher, site)
     files = chosen.files()
-    warnings = [*notes(chosen.launcher), *map(one_line, chosen.notes())]
+    warnings = [*notes(launcher), *map(one_line, chosen.notes())]
     files = {"README.md": chosen.readme(warnings)} | files
     return Export(chosen, {f"{FOLDER}/{name}": text for name, text in files.items()}, warnings)
 

@@ -12,7 +12,7 @@ DEFAULT_NAME, DEFAULT_MOUNT = "moeplan", "/models"
 LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"  # of a DNS name
 DOMAIN = rf"{LABEL}(?:\.{LABEL})*"
 WORD = r"[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?"  # a Kubernetes label's name or value
-FOLDER = r"/[^:,\x00-\x1f]*"
+FOLDER = r"(?:/(?!\.\.(?:[/:]|$))[^/:,\x00-\x1f]+)+/?"
 
 IMAGE = r"[\w./][!-~]*", "an image's name, without spaces"
 SELECTOR = rf"(?:{DOMAIN}/)?{WORD}=(?:{WORD})?", "a node label as KEY=VALUE, such as nvidia.com/gpu.product=NVIDIA-H200"
@@ -31,9 +31,12 @@ FORMS = {
     "benchmark_image": IMAGE,
     "weights_volume": (
         rf"(?:{DOMAIN}|{FOLDER})(?::{FOLDER})?",
-        "a volume claim's name in lower case, or a folder from /; then, if you like, :MOUNT, also from /",
+        "CLAIM or /FOLDER, optionally with :/MOUNT; a claim's name in lower case, and folders without , : or ..",
     ),
-    "rdma": (rf"{DOMAIN}/{WORD}(?:=[1-9][0-9]{{0,3}})?", "a resource's name, such as rdma/ib, or NAME=COUNT"),
+    "rdma": (
+        rf"(?!\w+\.com/gpu\b){DOMAIN}/{WORD}(?:=[1-9][0-9]{{0,3}})?",
+        "the RDMA resource's name, such as rdma/ib, or NAME=COUNT",
+    ),
     "node_selector": SELECTOR,
     "prefill_node_selector": SELECTOR,
     "router_url": (r"https?://[!-~]+", "a URL, such as http://my-gateway:80"),
@@ -82,9 +85,11 @@ class Site:
 
     def given(self) -> Iterator[tuple[str, str]]:
         """Each value that the user gave, with its field."""
-        for field in fields(self):
-            if (value := getattr(self, field.name)) is not None:
-                yield from ((field.name, item) for item in ([value] if isinstance(value, str) else value))
+        return ((field.name, value) for field in fields(self) for value in self.values(field.name))
+
+    def values(self, field: str) -> list[str]:
+        value = getattr(self, field)
+        return [value] if isinstance(value, str) else list(value or ())
 
     @property
     def weights(self) -> Volume | None:

@@ -40,7 +40,7 @@ def servers(engine: str, launcher: Launcher, service: Service) -> Servers:
 
 
 def _sglang(launcher: Launcher, service: Service, port: int) -> Servers:
-    if not launcher.since("1.0"):
+    if not launcher.since("1.0.1"):
         raise InputError(
             f"llm-d needs a port for each attention rank, which moeplan writes for SGLang 1.0, not {launcher.version}. "
             "Use --engine-version 1.0, or export with --target lws."

@@ -68,8 +68,8 @@ class Slurm(Target):
                 )
 
     def starts_itself(self, service: Service) -> bool:
-        """Whether the pool's script calls `srun`."""
-        return service.nodes > 1 and bool(self.launcher.leaders[service.name].mpi_wrapper)
+        """Whether the pool's script calls `srun`, for an MPI task on each GPU."""
+        return bool(self.launcher.leaders[service.name].mpi_wrapper)
 
     @cached_property
     def _parts(self) -> dict[Kind, list[int]]:

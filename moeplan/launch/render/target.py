@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from costmodel.errors import InputError
-from moeplan.launch.deployment import Deployment
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.render.readme import readme
 from moeplan.launch.render.scripts import scripts
@@ -17,10 +16,10 @@ class Target(ABC):
     options: ClassVar[frozenset[str]] = frozenset()  # the fields of Site that it reads
     readme_template: ClassVar[str]
 
-    def __init__(self, kind: type[Launcher], deployment: Deployment, version: str | None, site: Site) -> None:
+    def __init__(self, launcher: Launcher, site: Site) -> None:
+        self.launcher, deployment = launcher, launcher.deployment
         self.deployment, self.site, self.name = deployment, site, site.name or DEFAULT_NAME
         self.engine = str(deployment.services[0].system.engine.launcher)
-        self.launcher = kind(deployment, self.dialect(version))
         for field, _ in site.given():
             if field.startswith("prefill_") and not deployment.disaggregated:
                 raise InputError(f"{option(field)} is for prefill pools, and this plan is aggregated. Drop it.")
@@ -31,7 +30,8 @@ class Target(ABC):
                 "Give a path below that, or mount it elsewhere with --weights-volume SOURCE:MOUNT."
             )
 
-    def dialect(self, asked: str | None) -> str | None:
+    @staticmethod
+    def dialect(engine: str, asked: str | None) -> str | None:
         """The version whose flags the launcher is to write."""
         return asked
 

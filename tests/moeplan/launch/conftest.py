@@ -40,6 +40,7 @@ PROBLEMS = {
     "shared node": {"gpus": 8, **SMALL, "pin": TINY},
     "two gpu kinds": {"gpus": 2, **SMALL, "prefill_gpu": "mi300x", "prefill_gpus": 2, "pin": TINY},
     "rack": {"gpus": 48, **SMALL, "gpu": "gb200", "pin": split()},
+    "rank per node": {"gpus": 16, **SMALL, "pin": pins("aggregated", gpus=16, ep=1, attention_tp=8)},
     "tp over nodes": {
         "gpus": 32,
         **SMALL,
@@ -93,7 +94,7 @@ def planned(tmp_path_factory):
     loads = tmp_path_factory.mktemp("loads") / "loads.npy"
 
     @cache
-    def plan(name, engine="sglang", recorded=False):
+    def plan(name, engine, recorded):
         problem = moeplan.Problem(slo="1tps", engine=engine, search="exhaustive", **PROBLEMS[name])
         if recorded:
             model = problem.model_spec()
@@ -101,7 +102,7 @@ def planned(tmp_path_factory):
             problem = problem.replace(loads=(loads,))
         return moeplan.optimize(problem)
 
-    return plan
+    return lambda name, engine="sglang", recorded=False: plan(name, engine, recorded)
 
 
 @pytest.fixture

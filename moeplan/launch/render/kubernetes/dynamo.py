@@ -18,13 +18,15 @@ class Dynamo(Kubernetes):
     def backend(self) -> dynamo.Backend:
         return dynamo.BACKENDS[self.engine]
 
-    def dialect(self, asked: str | None) -> str | None:
-        if asked not in (None, self.backend.version, self.backend.dialect):
+    @staticmethod
+    def dialect(engine: str, asked: str | None) -> str | None:
+        backend = dynamo.BACKENDS[engine]
+        if asked not in (None, backend.version, backend.dialect):
             raise InputError(
-                f"Dynamo {dynamo.VERSION} comes with {self.engine} {self.backend.version}, not {asked!r}. "
+                f"Dynamo {dynamo.VERSION} comes with {engine} {backend.version}, not {asked!r}. "
                 "Drop --engine-version, or export with --target lws."
             )
-        return self.backend.dialect
+        return backend.dialect
 
     @property
     def engine_version(self) -> str:
@@ -76,9 +78,8 @@ class Dynamo(Kubernetes):
 
     def notes(self) -> Iterator[str]:
         yield from super().notes()
-        planned = type(self.launcher)(self.deployment).version
-        if planned not in (self.backend.dialect, self.backend.version):
+        if self.backend.dialect is None:
             yield (
-                f"The plan follows the rules of {self.launcher.title} {planned}, and Dynamo runs "
+                f"The plan follows the rules of {self.launcher.title} {self.launcher.version}, and Dynamo runs "
                 f"{self.engine_version}, which may lack a model or a kernel that it counts on."
             )

@@ -1,6 +1,7 @@
 """A LeaderWorkerSet for each pool, behind the engine's own router."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import count, islice
@@ -44,8 +45,8 @@ class Lws(Kubernetes):
         process = self.launcher.leaders[service.name]
         if process.mpi_wrapper and service.nodes > 1:
             raise InputError(
-                f"{self.launcher.title} joins the {service.nodes} nodes of each {service.name} instance with MPI, which "
-                "a LeaderWorkerSet does not start. Export with --target dynamo or slurm, "
+                f"{self.launcher.title} joins the {service.nodes} nodes of each {service.name} instance with MPI, "
+                "which a LeaderWorkerSet does not start. Export with --target dynamo or slurm, "
                 f"or plan again with --max-instance-gpus {service.system.gpu.gpus_per_node}."
             )
         leader = self.server_pod(service, process)
@@ -79,7 +80,9 @@ class Lws(Kubernetes):
 
     @cached_property
     def _router(self) -> Process:
-        return type(self.launcher)(self._in_pods, self.launcher.version).router()
+        launcher = copy(self.launcher)
+        launcher.deployment = self._in_pods
+        return launcher.router()
 
     def router(self) -> list[Manifest]:
         """It starts when all instances are up, since a router gives up on those that take long."""

@@ -8,7 +8,6 @@ from functools import cached_property
 
 from costmodel.errors import InputError
 from moeplan.documents.wording import headline
-from moeplan.launch.deployment import Deployment
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.process import File, Process, placeholders
 from moeplan.launch.render.kubernetes import needs
@@ -39,8 +38,8 @@ class Kubernetes(Target):
         | {"image", "prefill_image", "router_image", "benchmark_image"}
     )
 
-    def __init__(self, kind: type[Launcher], deployment: Deployment, version: str | None, site: Site) -> None:
-        super().__init__(kind, deployment, version, site)
+    def __init__(self, launcher: Launcher, site: Site) -> None:
+        super().__init__(launcher, site)
         self._config_maps: dict[str, Manifest] = {}  # those that the pods made so far mount
 
     @abstractmethod
@@ -131,7 +130,7 @@ class Kubernetes(Target):
         return pod
 
     def _node_selector(self, service: Service) -> dict[str, str]:
-        own, prefill = self.site.node_selector, self.site.prefill_node_selector
+        own, prefill = self.site.values("node_selector"), self.site.values("prefill_node_selector")
         if self.two_gpu_kinds and not (own or prefill):
             return {PHASE_LABEL: service.pool.phase}
         if self.two_gpu_kinds and not (own and prefill):
