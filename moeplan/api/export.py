@@ -77,7 +77,7 @@ def launch_files(
             f"Plan again with --engine {' or '.join(LAUNCHERS)}."
         )
     version = TARGETS[target].dialect(engine.launcher, engine_version)
-    launcher = LAUNCHERS[engine.launcher](Deployment.of(plan, model_path), version)
+    launcher = LAUNCHERS[engine.launcher](Deployment.of(plan, model_path, version))
     chosen = TARGETS[target](launcher, site)
     files = chosen.files()
     warnings = [*notes(launcher), *map(one_line, chosen.notes())]

@@ -37,7 +37,7 @@ class Target(ABC):
 
     @property
     def engine_version(self) -> str:
-        return self.launcher.version
+        return str(self.launcher.version)
 
     @property
     def disclaimer(self) -> str:

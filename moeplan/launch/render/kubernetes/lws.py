@@ -1,7 +1,6 @@
 """A LeaderWorkerSet for each pool, behind the engine's own router."""
 
 from collections.abc import Iterator
-from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import count, islice
@@ -80,9 +79,7 @@ class Lws(Kubernetes):
 
     @cached_property
     def _router(self) -> Process:
-        launcher = copy(self.launcher)
-        launcher.deployment = self._in_pods
-        return launcher.router()
+        return type(self.launcher)(self._in_pods).router()
 
     def router(self) -> list[Manifest]:
         """It starts when all instances are up, since a router gives up on those that take long."""

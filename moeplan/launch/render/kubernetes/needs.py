@@ -43,7 +43,7 @@ def network_env(service: Service, in_compute_domain: bool) -> dict[str, str]:
     env = dict.fromkeys(INTERFACE_VARIABLES, "eth0") if service.nodes > 1 else {}
     if in_compute_domain:
         env |= {"NCCL_MNNVL_ENABLE": "1", "NCCL_CUMEM_ENABLE": "1"}
-    elif service.nodes > 1 and service.pool.all_to_all and service.system.library_name == "deepep":
+    elif service.nodes > 1 and service.pool.all_to_all and service.library == "deepep":
         env |= {"NVSHMEM_IB_ENABLE_IBGDA": "true", "NVSHMEM_REMOTE_TRANSPORT": "ibgda"}
     return env
 
