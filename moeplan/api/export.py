@@ -77,7 +77,14 @@ def launch_files(
             f"Plan again with --engine {' or '.join(LAUNCHERS)}."
         )
     version = TARGETS[target].dialect(engine.launcher, engine_version)
-    launcher = LAUNCHERS[engine.launcher](Deployment.of(plan, model_path, version))
+    try:
+        deployment = Deployment.of(plan, model_path, version)
+    except InputError as error:
+        if version == engine_version:
+            raise
+        Deployment.of(plan, model_path)  # raises what is wrong under the plan's own version too
+        raise InputError(f"{error} --target {target} needs a plan that runs with --engine-version {version}.") from None
+    launcher = LAUNCHERS[engine.launcher](deployment)
     chosen = TARGETS[target](launcher, site)
     files = chosen.files()
     warnings = [*notes(launcher), *map(one_line, chosen.notes())]

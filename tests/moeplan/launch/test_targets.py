@@ -326,6 +326,7 @@ def test_switching_targets_leaves_no_stale_file_and_says_what_was_assumed(cli, p
         ("wide", "sglang", "llm-d --engine-version 0.5.20", "Use --engine-version 1.0"),
         ("wide", "sglang", "dynamo --engine-version 1.0", "comes with sglang 0.5.21"),
         ("wide", "sglang", "dynamo --model-path /a;b", "through a shell"),
+        ("aggregated rack", "sglang", "dynamo", "runs with --engine-version 0.5.20"),
         ("two gpu kinds", "sglang", "dynamo", "not mi300x"),
         ("two gpu kinds", "sglang", "lws --node-selector a=b", "Give both"),
         ("wide", "sglang", "shell --image a", "--image does not apply to --target shell"),
