@@ -64,18 +64,19 @@ def _pool_faults(pool: PlannedPool, gpu: Gpu) -> Iterator[str]:
 def as_it_runs(plan: PlanDocument, pool: PlannedPool, system: System) -> tuple[PlannedPool, list[str]]:
     """The pool without the settings that the engine would refuse, and what that changed. Other faults are errors."""
     support, deepep = supports(system, pool.candidate(plan.workload)).one(), system.engine.deepep
-    all_to_all, comm_sms = support.library.has_all_to_all, pool.comm_sms * support.library.sets_sms
+    all_to_all, sets_sms = support.library.has_all_to_all, support.library.sets_sms and pool.role.prefills
+    comm_sms = (pool.comm_sms or system.engine.usual_comm_sms) * sets_sms
     if deepep and deepep.queue_pairs and pool.ep > 8 and comm_sms > deepep.queue_pairs:
         comm_sms = max(comm_sms, 2 * deepep.queue_pairs)
-    own = pool.replace(all_to_all=all_to_all, comm_sms=comm_sms)
+    own = pool.replace(all_to_all=all_to_all, comm_sms=comm_sms, a2a_library=pool.a2a_library and support.library_name)
     own = own.replace(microbatches=1) if support.passed_over else own
     own = own.replace(redundant_experts=0) if support.balancing(system.recorded_loads) == "none" else own
     c, lenient = own.candidate(plan.workload), system.replace(memory_margin=min(system.memory_margin, LEAST_MARGIN))
     if broken := reasons(layout_checks(system, c), 1, 0):
         raise InputError(f"the {pool.phase} pool would not start ({broken}). {PLAN_AGAIN}")
     changes = [
-        f"{name} {getattr(own, name):d}"
-        for name in ("all_to_all", *LABELS)
+        f"{name} {getattr(own, name)}"
+        for name in ("all_to_all", "a2a_library", *LABELS)
         if getattr(own, name) != getattr(pool, name)
     ]
     notes = [f"The engine would refuse the pool as planned, so it gets {', '.join(changes)}."] * bool(changes)

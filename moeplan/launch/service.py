@@ -8,7 +8,7 @@ from typing import NamedTuple
 from costmodel.arrays import one
 from costmodel.memory import memory
 from costmodel.roles import Role
-from costmodel.specs import LibraryName, Support, Workload
+from costmodel.specs import GIB, WEIGHT_BYTES, LibraryName, Support, Workload
 from costmodel.support import supports
 from costmodel.system import System
 from moeplan.documents.placement import Placement
@@ -87,6 +87,13 @@ class Service:
     def library(self) -> LibraryName:
         """The all-to-all, as the engine knows it."""
         return self.support.library.interface or self.support.library_name
+
+    @property
+    def expert_gib(self) -> int:
+        """Of all the experts that an instance serves, once each."""
+        model = self.system.model
+        experts = (model.moe_layers + model.mtp_layers * (self.drafts > 0)) * model.experts
+        return math.ceil(experts * model.expert_params * WEIGHT_BYTES[self.system.precision.experts] / GIB)
 
     def steps_between_rebalances(self, usual: int) -> int | None:
         """None where the engine's usual number comes round soon enough."""

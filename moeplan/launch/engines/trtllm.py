@@ -6,7 +6,6 @@ from typing import Any
 
 import yaml
 
-from costmodel.specs import GIB, WEIGHT_BYTES
 from moeplan.documents.engine_placements import engine_placement
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.engines.routers import address
@@ -88,10 +87,9 @@ class Trtllm(Launcher):
     def notes(self, service: Service) -> Iterator[str]:
         system, model = service.system, service.system.model
         if service.balanced_online:
-            gib = model.moe_layers * model.experts * model.expert_params * WEIGHT_BYTES[system.precision.experts] / GIB
             yield (
-                f"The online balancer keeps all experts in /dev/shm on each node: {gib:,.0f} GiB an instance. "
-                "On x86 nodes it needs GDRCopy. A placement from --loads needs neither."
+                f"The online balancer keeps all experts in /dev/shm on each node: {service.expert_gib:,} GiB for "
+                "each instance. On x86 nodes it needs GDRCopy. A placement from --loads needs neither."
             )
         if service.drafts and model.drafts_in_parallel:
             yield f"{model.name} drafts all tokens in one pass. The files ask for MTP; name the engine's method for it."

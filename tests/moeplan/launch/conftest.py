@@ -47,7 +47,7 @@ PROBLEMS = {
         "allow_unconfirmed": True,
     },
     "rack": {"gpus": 48, **SMALL, "gpu": "gb200", "pin": split()},
-    "aggregated rack": {"gpus": 16, "gpu": "gb300", "pin": pins("aggregated", gpus=16, attention_tp=8)},
+    "aggregated rack": {"gpus": 12, "gpu": "gb300", "pin": pins("aggregated", gpus=12, attention_tp=4)},
     "rank per node": {"gpus": 16, **SMALL, "pin": pins("aggregated", gpus=16, ep=1, attention_tp=8)},
     "tp over nodes": {
         "gpus": 32,

@@ -1,9 +1,6 @@
 """What a pool's pods need of their nodes: GPUs, shared memory, a network, and the right neighbours."""
 
-import math
-
 from costmodel.errors import InputError
-from costmodel.specs import GIB, WEIGHT_BYTES
 from moeplan.launch.render.kubernetes.documents import Manifest
 from moeplan.launch.service import Service
 
@@ -28,10 +25,9 @@ def fills_node(service: Service) -> bool:
 
 def shared_memory(service: Service) -> str:
     """TensorRT-LLM's online balancer keeps all experts there, on each node."""
-    system, model, gib = service.system, service.system.model, SHARED_GIB_PER_GPU * pod_gpus(service)
-    if system.engine.launcher == "trtllm" and service.balanced_online:
-        experts = (model.moe_layers + model.mtp_layers * (service.drafts > 0)) * model.experts
-        gib += math.ceil(experts * model.expert_params * WEIGHT_BYTES[system.precision.experts] / GIB)
+    gib = SHARED_GIB_PER_GPU * pod_gpus(service)
+    if service.system.engine.launcher == "trtllm" and service.balanced_online:
+        gib += service.expert_gib
     return f"{gib}Gi"
 
 
