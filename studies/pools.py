@@ -134,7 +134,7 @@ def _fields(options: list[Option], slo: Slo) -> list[dict[str, Any]]:
         "imbalance": e.step.work.imbalance,
         "memory_gib": e.memory.total / GIB,
         "memory_limit_gib": system.memory_limit_gib,
-        "bottleneck": e.step.bottleneck(),
+        "bottleneck": e.bottleneck(),
         "batch_limited_by": batcher.limited_by(layouts, batch, slo),
     }
     lists = [np.broadcast_to(column, len(options)).tolist() for column in columns.values()]

@@ -37,7 +37,7 @@ def score_batch(batch: PointSet) -> tuple[list[Score], Estimates]:
     c = batch.candidates(system)
     e = estimate(system, c)
     checks = [*layout_checks(system, c), *batch_checks(system, c, e, Slo())]
-    figures = (e.tok_s_per_gpu, e.tpot_s, e.ttft_s, e.memory.total, e.step.work.imbalance, e.step.bottleneck())
+    figures = (e.tok_s_per_gpu, e.tpot_s, e.ttft_s, e.memory.total, e.step.work.imbalance, e.bottleneck())
     rate, tpot_s, ttft_s, memory, imbalance, bottleneck = (np.broadcast_to(figure, size) for figure in figures)
     scores = []
     for i, trusted in enumerate(trust(system, c)):

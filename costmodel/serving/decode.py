@@ -17,4 +17,4 @@ def estimate_decode(system: System, c: Candidates) -> Estimates:
         c.batch_per_gpu * c.attention_tp * prompt_transfer_s(system, c) / c.output_len
     )  # per token of the batch
     tpot_s = np.maximum(step.time_s / c.accept_length, receiving_s)
-    return Estimates(c.batch_per_gpu / tpot_s, tpot_s, 0.0, memory(system, c), step)
+    return Estimates(c.batch_per_gpu / tpot_s, tpot_s, 0.0, memory(system, c), step, tpot_s == receiving_s)

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from costmodel.arrays import Values
+import numpy as np
+from numpy.typing import NDArray
+
+from costmodel.arrays import Condition, Values
 from costmodel.memory import Memory
 from costmodel.schedule import Pass
 
@@ -16,3 +19,7 @@ class Estimates:
     ttft_s: Values  # without queueing; 0 in decode
     memory: Memory
     step: Pass  # the pass that the phase is named for; in an aggregated instance, its decode step
+    waits_for_caches: Condition = False  # their transfer takes longer than the passes
+
+    def bottleneck(self) -> NDArray[np.str_]:
+        return np.where(self.waits_for_caches, "communication", self.step.bottleneck())

@@ -18,7 +18,7 @@ def estimate_prefill(system: System, c: Candidates) -> Estimates:
     transfer_s = prompt_transfer_s(system, c)
     ttft_s = step.time_s * np.maximum(1.0, c.new_len / chunk) + transfer_s
     period_s = np.maximum(step.time_s, chunk / c.new_len * transfer_s)
-    return Estimates(c.tokens_per_gpu / period_s, 0.0, ttft_s, memory(system, c), step)
+    return Estimates(c.tokens_per_gpu / period_s, 0.0, ttft_s, memory(system, c), step, period_s > step.time_s)
 
 
 def lone_ttft_s(system: System, c: Candidates) -> Values:

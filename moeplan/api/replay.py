@@ -23,12 +23,15 @@ from moeplan.documents.profile import resolve_profile
 from moeplan.documents.units import milliseconds
 from moeplan.files.traces import read_trace
 from studies.pools import Pool
-from studies.replay import Steady, Traffic, mean_rate
+from studies.replay import Scale, Steady, Traffic, mean_rate
+from studies.replay.steady import FILL_TURNOVERS, LEAST_MEASURED
 
 DEFAULT_REQUESTS = 100_000
 DEFAULT_LOAD = 0.8  # of the plan's capacity
 ATTAIN = 0.99  # the share of requests that the highest rate keeps within the SLOs
 LEAST_RATE, MOST_RATE = 1e-4, 1e12  # per second; any slower, and the clock grows too large to resolve a step
+FILLING_TURNOVERS = 20  # in a shorter run, the start and the drain flatter the percentiles
+COMPRESSION = 1.5  # of a trace's clock, past which its bursts are noticeably shorter
 QUEUED_TTFT = 2  # times the TTFT at full load: one pass to wait for, and the request's own
 
 
@@ -69,6 +72,7 @@ def replay(
     trace: str | Path | None = None,
     requests: int | None = None,
     rate: float | None = None,
+    scale_trace: Scale | None = None,
     slo: str | None = None,
     ttft: str | None = None,
     search: bool = True,
@@ -83,12 +87,11 @@ def replay(
         plan.problem.ttft_s if ttft is None else milliseconds(ttft, "ttft") / 1e3,
     )
     sample = _own_trace(plan) if trace is None else read_trace(Path(trace))
-    traffic = Traffic.of(sample, plan.workload, seed)
+    traffic = Traffic.of(sample, plan.workload, seed, scale_trace or "clock")
     steady = Steady.of(*_pools_and_systems(plan, calibration), plan.problem.acceptance, traffic)
-    count = requests or (len(sample) if sample else DEFAULT_REQUESTS)
-    arrivals, rate, origin = _arrivals(plan, traffic, count, rate, recorded=trace is not None)
+    arrivals, rate, origin = _arrivals(plan, traffic, requests, rate, recorded=trace is not None)
 
-    run = steady.cluster.run(arrivals, seed)
+    count, run = len(arrivals), steady.cluster.run(arrivals, seed)
     completed = int(run.completed.sum())
     if completed < count:
         _warn(
@@ -114,6 +117,15 @@ def replay(
     else:
         tok_s, measured = whole_run_tok_s, "is of the whole run."
 
+    seen, notes = run, [origin, f"The fleet starts empty. The steady output {measured}"]
+    if completed and math.isfinite(rate) and (turnover := steady.turnover(rate)) > max(1, count / FILLING_TURNOVERS):
+        short = f"{count:,} requests barely fill a fleet that holds {turnover:,} at once"
+        if sample and not requests:
+            seen = steady.measured(rate)
+            notes.append(f"{short}, so the percentiles and the share within the SLOs are of that longer run too.")
+        elif turnover > count / FILL_TURNOVERS:
+            _warn(f"{short}, so the percentiles are better than a long run's. Raise --requests.")
+
     return Replay(
         requests=count,
         completed=completed,
@@ -121,16 +133,16 @@ def replay(
         tok_s=tok_s,
         whole_run_tok_s=whole_run_tok_s,
         duration_s=duration_s,
-        slo_attainment=float(run.within(judged).mean()),
-        ttft_ms=_percentiles(run.ttft_s),
-        tpot_ms=_percentiles(run.tpot_s),
+        slo_attainment=float(seen.within(judged).mean()),
+        ttft_ms=_percentiles(seen.ttft_s),
+        tpot_ms=_percentiles(seen.tpot_s),
         slo_ttft_ms=limits.ttft_s * 1e3 if math.isfinite(limits.ttft_s) else None,
         slo_tpot_ms=one(limits.tpot_s) * 1e3,
         stable=stable,
         saturated_rate=steady.saturated_rate,
         max_rate=steady.highest_rate(limits, ATTAIN) if search else None,
         seed=seed,
-        assumptions=[origin, f"The fleet starts empty. The steady output {measured}", *_caveats(limits, judged)],
+        assumptions=[*notes, *_caveats(plan, limits, judged)],
     )
 
 
@@ -170,18 +182,35 @@ def _own_trace(plan: Plan) -> Trace | None:
     return read_trace(path) if path else None
 
 
-def _arrivals(plan: Plan, traffic: Traffic, count: int, rate: float | None, recorded: bool) -> tuple[Trace, float, str]:
+def _arrivals(
+    plan: Plan, traffic: Traffic, count: int | None, rate: float | None, recorded: bool
+) -> tuple[Trace, float, str]:
     """The requests, their rate, and a sentence on where both came from."""
     if recorded and rate is None:
-        requests = traffic.recorded(count)
+        requests = traffic.recorded(count or len(traffic.sample))
         return requests, mean_rate(requests), "The trace is played at its recorded times."
-    usual = "the plan's demand" if plan.problem.demand else f"{DEFAULT_LOAD:.0%} of the plan's peak"
-    source = "as given" if rate else usual
-    rate = rate or plan.problem.demand or DEFAULT_LOAD * plan.requests_per_s
-    lengths = "the trace's lengths" if recorded or plan.problem.trace else "the plan's fixed lengths"
-    timed = math.isfinite(mean_rate(traffic.sample))
-    how = "The trace keeps its order and bursts, rescaled to" if timed else f"Poisson arrivals with {lengths}, at"
+    rate, source = (rate, "as given") if rate else _usual_rate(plan)
+    traced, usual_count = recorded or plan.problem.trace, len(traffic.sample)
+    if traffic.follows_curve(rate):
+        how, lap = "The trace keeps its clock, and arrivals are drawn from its rate curve scaled to", traffic.lap(rate)
+        usual_count = min(math.ceil(LEAST_MEASURED / lap) * lap, DEFAULT_REQUESTS)
+    elif math.isfinite(traffic.own_rate):
+        how = "The trace keeps its order and bursts, rescaled to"
+        if (speedup := rate / traffic.own_rate) > COMPRESSION:
+            _warn(
+                f"the trace's clock runs {speedup:.3g} times as fast, so its bursts are that much shorter and easier "
+                "to absorb. --scale-trace rate keeps their length."
+            )
+    else:
+        how = f"Poisson arrivals with {'the trace' if traced else 'the plan'}'s {'fixed ' * (not traced)}lengths, at"
+    count = count or (usual_count if traced else DEFAULT_REQUESTS)
     return traffic.at(rate, count), rate, f"{how} {rate:,.5g} requests/s ({source})."
+
+
+def _usual_rate(plan: Plan) -> tuple[float, str]:
+    if plan.problem.demand:
+        return plan.problem.demand, "the plan's demand"
+    return DEFAULT_LOAD * plan.requests_per_s, f"{DEFAULT_LOAD:.0%} of the plan's peak"
 
 
 def _percentiles(times_s: Floats) -> Percentiles:
@@ -191,8 +220,10 @@ def _percentiles(times_s: Floats) -> Percentiles:
     return Percentiles(p50=p50, p90=p90, p99=p99, mean=float(np.nanmean(times_s)) * 1e3)
 
 
-def _caveats(limits: Slo, judged: Slo) -> list[str]:
+def _caveats(plan: Plan, limits: Slo, judged: Slo) -> list[str]:
     notes = ["TPOT includes any wait for a decode instance, and the highest rate must also keep the queues stable."]
+    if len(plan.pools) > len(MODES[plan.mode]):
+        notes.append("The exported router gives unequal instances equal shares, so the smallest saturates first.")
     if judged != limits:
         notes.append(
             f"There is no TTFT SLO and the queue does not settle, so a first token later than {judged.ttft_s:.3g} s "

@@ -26,8 +26,14 @@ if TYPE_CHECKING:
 @click.option(
     "--rate",
     type=float,
-    help="Requests per second: Poisson arrivals, or the trace with its clock rescaled.  "
+    help="Requests per second: Poisson arrivals, or the trace scaled to it.  "
     "[default: the times in --trace, or else the plan's demand, or else 80% of its peak]",
+)
+@click.option(
+    "--scale-trace",
+    type=click.Choice(["rate", "clock"], case_sensitive=False),
+    help="rate keeps the trace's clock and scales its arrivals; clock compresses time.  "
+    "[default: clock, or as --attain had it]",
 )
 @click.option("--slo", help="Judge by this speed per user or time per token: 20tps, 50ms.  [default: the plan's]")
 @click.option("--ttft", help="Judge by this time to first token: 2s.  [default: the plan's]")

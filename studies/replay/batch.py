@@ -29,7 +29,10 @@ def steps_needed(tokens: Ints, chances: Sequence[float], rng: np.random.Generato
 
 
 class Batch:
-    """Requests are known by their index. Each joins with its first token, and holds the cache of its mean context."""
+    """Requests are known by their index. Each joins with its first token, and holds the cache of its mean context.
+
+    It goes to the attention rank with the fewest requests, and a step waits for the rank with the most context.
+    """
 
     def __init__(self, server: Server, requests: Trace, rng: np.random.Generator) -> None:
         tokens = requests.output_len - 1
@@ -38,6 +41,10 @@ class Batch:
         self._steps, self._pace = steps.tolist(), (tokens / np.maximum(steps, 1)).tolist()
         self._prompt, self._tokens = requests.input_len.tolist(), tokens.tolist()
         self._bytes = (CACHE_SLACK * server.cache_bytes(requests.input_len + requests.output_len / 2)).tolist()
+        self._mean_context = (requests.input_len + requests.output_len // 2).tolist()
+        self._rank_of = [0] * len(requests)
+        self._rank_requests, self._rank_contexts = [0] * server.ranks, [0] * server.ranks
+        self._all_contexts = 0  # the sum of those
 
         self._running: list[tuple[int, int]] = []  # a heap of each request's last step, and the request
         self._free_bytes = float(server.ranks * server.rank_cache_bytes)
@@ -63,6 +70,8 @@ class Batch:
             self._free_bytes -= self._bytes[request]
             self._contexts += self._prompt[request]
             self._tokens_per_step += self._pace[request]
+            self._rank_of[request] = self._rank_requests.index(min(self._rank_requests))
+            self._count_on_rank(request, 1)
 
     def pause(self, seconds: float) -> None:
         self._tick(self.now_s + seconds, 0.0)
@@ -86,14 +95,22 @@ class Batch:
             self._free_bytes += self._bytes[request]
             self._contexts -= self._prompt[request] + self._tokens[request]
             self._tokens_per_step -= self._pace[request]
+            self._count_on_rank(request, -1)
 
     def drain(self) -> None:
         while self._running:
             self.run()
 
+    def _count_on_rank(self, request: int, sign: int) -> None:
+        rank, context = self._rank_of[request], sign * self._mean_context[request]
+        self._rank_requests[rank] += sign
+        self._rank_contexts[rank] += context
+        self._all_contexts += context
+
     def _mean_step_s(self, steps: int) -> float:
         size = len(self._running)
-        return self._server.step_s(size, (self._contexts + self._tokens_per_step * steps / 2) / size)
+        longest = max(self._rank_contexts) * min(size, self._server.ranks) / self._all_contexts
+        return self._server.step_s(size, (self._contexts + self._tokens_per_step * steps / 2) / size, longest)
 
     def _tick(self, now_s: float, tokens: float) -> None:
         self.now_s = now_s

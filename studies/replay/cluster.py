@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from costmodel.arrays import Flags
+from costmodel.arrays import Flags, Floats
 from costmodel.roles import ROLES, Phase
 from costmodel.specs import Trace, Workload
 from costmodel.system import System
@@ -22,6 +22,7 @@ from studies.replay.routing import route
 from studies.replay.run import Run
 from studies.replay.server import Server
 from studies.replay.traffic import subset
+from studies.replay.transfer import received, sent
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class PhaseServers:
     """The instances of one phase."""
 
     counts: Mapping[Server, int]
-    share: float = 1.0  # of the fleet's capacity in this phase
+    share: float = 1.0  # of the fleet's instances in this phase
 
     @property
     def instances(self) -> list[Server]:
@@ -37,14 +38,15 @@ class PhaseServers:
 
     @property
     def requests_per_s(self) -> float:
-        return sum(server.requests_per_s * count for server, count in self.counts.items())
+        """The router gives all instances the same, so the slowest sets the pace."""
+        return min(server.requests_per_s for server in self.counts) * sum(self.counts.values())
 
     def fits(self, requests: Trace) -> Flags:
         return np.any([server.fits(requests) for server in self.counts], axis=0)
 
     def one_in(self, many: int) -> "PhaseServers":
         part = PhaseServers({server: math.ceil(count / many) for server, count in self.counts.items()})
-        return replace(part, share=self.share * part.requests_per_s / self.requests_per_s)
+        return replace(part, share=self.share * sum(part.counts.values()) / sum(self.counts.values()))
 
 
 @dataclass(frozen=True)
@@ -84,28 +86,39 @@ class Cluster:
         """A part that stands for the whole: its runs slow the traffic so that each instance keeps its load."""
         return Cluster(tuple(stage.one_in(many) for stage in self.stages))
 
+    def as_its_slowest(self) -> "Cluster":
+        """With every instance of a phase like its slowest, whose queue is the first to grow."""
+        slowest = (min(stage.counts, key=lambda server: server.requests_per_s) for stage in self.stages)
+        pairs = zip(slowest, self.stages, strict=True)
+        return Cluster(tuple(replace(stage, counts={server: sum(stage.counts.values())}) for server, stage in pairs))
+
     def run(self, requests: Trace, seed: int) -> Run:
-        first, last = self.prefilling, self.decoding
-        ttft_s, wait_s, decode_s, joined_s = np.full((4, len(requests)), np.nan)
-        served = np.flatnonzero(first.fits(requests) & last.fits(requests))
-        requests = replace(requests, arrival_s=requests.arrival_s / first.share)
+        """A prefill or decode phase may also run alone, as if the other took no time."""
+        served = np.flatnonzero(np.all([stage.fits(requests) for stage in self.stages], axis=0))
+        ttft_s, rest_s, joined_s = np.full((3, len(requests)), np.nan)
+        ttft_s[served] = rest_s[served] = 0.0
+        rng, progress, ready_s, share = np.random.default_rng([seed, 1]), [], requests.arrival_s, 1.0
+        for stage in self.stages:
+            ready_s, share = ready_s * (share / stage.share), stage.share
+            requests = replace(requests, arrival_s=ready_s.copy())
+            served = served[np.argsort(ready_s[served], kind="stable")]
+            for server, own in route(stage.instances, subset(requests, served)):
+                queue = subset(requests, index := served[own])
+                ready_s[index], batch = _serve(server, queue, rng)
+                ttft_s[index] += ready_s[index] - queue.arrival_s
+                if batch is not None:
+                    joined_s[index] = batch.joined_s
+                    rest_s[index] = batch.left_s - (joined_s if server.role.prefills else ready_s)[index]
+                    progress.append((np.array(batch.clock_s), np.array(batch.decoded)))
+        return Run(requests.output_len, ttft_s, rest_s, joined_s, progress, share)
 
-        if first is not last:
-            for server, own in route(first.instances, subset(requests, served)):
-                prompts = subset(requests, index := served[own])
-                ttft_s[index] = prefill(server, prompts) + server.transfer_s(prompts) - prompts.arrival_s
-            requests = replace(requests, arrival_s=(requests.arrival_s + ttft_s) * (first.share / last.share))
-            served = served[np.argsort(requests.arrival_s[served], kind="stable")]
 
-        rng, progress = np.random.default_rng([seed, 1]), []
-        for server, own in route(last.instances, subset(requests, served)):
-            queue = subset(requests, index := served[own])
-            batch = Batch(server, queue, rng)
-            if first is last:
-                ttft_s[index], wait_s[index] = prefill_and_decode(server, batch, queue) - queue.arrival_s, 0.0
-            else:
-                decode(batch, queue)
-                wait_s[index] = batch.joined_s - queue.arrival_s
-            joined_s[index], decode_s[index] = batch.joined_s, np.subtract(batch.left_s, batch.joined_s)
-            progress.append((np.array(batch.clock_s), np.array(batch.decoded)))
-        return Run(requests.output_len, ttft_s, wait_s + decode_s, joined_s, progress, last.share)
+def _serve(server: Server, queue: Trace, rng: np.random.Generator) -> tuple[Floats, Batch | None]:
+    """When each request's first token has passed this instance, and the batch that decoded the rest."""
+    if server.role.sends_cache:
+        return sent(server, queue, prefill(server, queue)), None
+    batch = Batch(server, queue, rng)
+    if server.role.prefills:
+        return prefill_and_decode(server, batch, queue), batch
+    decode(batch, arrived_s := received(server, queue))
+    return arrived_s, batch

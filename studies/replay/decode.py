@@ -10,9 +10,9 @@ from studies.replay.batch import Batch
 from studies.replay.server import Server
 
 
-def decode(batch: Batch, requests: Trace) -> None:
+def decode(batch: Batch, arrivals_s: Floats) -> None:
     """Requests arrive with their cache and first token, and join in order between two steps."""
-    for request, arrival_s in enumerate(requests.arrival_s.tolist()):
+    for request, arrival_s in enumerate(arrivals_s.tolist()):
         while batch.now_s < arrival_s:
             batch.run(arrival_s)
         while not batch.has_room(request, request + 1):
@@ -44,7 +44,7 @@ def prefill_and_decode(server: Server, batch: Batch, requests: Trace) -> Floats:
                 batch.run()
             else:
                 limit = stop - 1
-        wave_s = _wave_s(server, new[start:stop], sum(attended[start:stop]))
+        wave_s = _wave_s(server, new[start:stop], attended[start:stop])
         done_s += [batch.now_s + wave_s] * (stop - start)
         batch.pause(server.stall_share * wave_s)
         for request in range(start, stop):
@@ -53,9 +53,10 @@ def prefill_and_decode(server: Server, batch: Batch, requests: Trace) -> Floats:
     return np.array(done_s)
 
 
-def _wave_s(server: Server, prompts: list[int], attended: float) -> float:
+def _wave_s(server: Server, prompts: list[int], attended: list[float]) -> float:
     """A prompt stays on one rank, which takes it a chunk at a time."""
     total = sum(prompts)
     rank_tokens = max(*prompts, total / server.ranks)
     passes = max(1.0, rank_tokens / server.chunk)
-    return passes * server.pass_s(rank_tokens / passes, total / passes, attended / total)
+    context = max(*attended, sum(attended) / server.ranks) / rank_tokens  # of the rank that attends to most
+    return passes * server.pass_s(rank_tokens / passes, total / passes, context)

@@ -1,6 +1,5 @@
-"""The router: sends requests to instances in proportion to their capacity."""
+"""The router that `export` writes: round robin, whatever an instance's size or queue."""
 
-import heapq
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,23 +10,11 @@ from studies.replay.server import Server
 
 
 def route(instances: Sequence[Server], requests: Trace) -> Iterator[tuple[Server, Ints]]:
-    """Each instance that gets requests, with their rising indices. Every request must fit some instance.
-
-    A request goes to the instance that has been sent the least for its capacity. Prefill counts new prompt tokens;
-    the other phases count requests, since a router cannot know how long an answer will be.
-    """
-    work = np.ones(len(requests)) if instances[0].role.decodes else requests.input_len - requests.cached_len
-    fits = {server: server.fits(requests).tolist() for server in set(instances)}
-    sent = [(0.0, number) for number in range(len(instances))]  # a heap
-    owners = []
-    for request, amount in enumerate(work.tolist()):
-        too_small = []
-        while not fits[instances[sent[0][1]]][request]:
-            too_small.append(heapq.heappop(sent))
-        load, number = sent[0]
-        heapq.heapreplace(sent, (load + amount / instances[number].requests_per_s, number))
-        owners.append(number)
-        for entry in too_small:
-            heapq.heappush(sent, entry)
-    groups = np.split(np.argsort(owners, kind="stable"), np.bincount(np.array(owners, int)).cumsum()[:-1])
+    """Each instance that gets requests, with their rising indices. One that is too small passes a request on."""
+    servers = list(dict.fromkeys(instances))
+    fits, kind = np.array([server.fits(requests) for server in servers]), np.array([*map(servers.index, instances)])
+    owners = np.arange(len(requests)) % len(instances)
+    while len(refused := np.flatnonzero(~fits[kind[owners], np.arange(len(requests))])):
+        owners[refused] = (owners[refused] + 1) % len(instances)
+    groups = np.split(np.argsort(owners, kind="stable"), np.bincount(owners).cumsum()[:-1])
     return ((server, own) for server, own in zip(instances, groups, strict=False) if len(own))

@@ -1,6 +1,6 @@
 """What happened in one run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,10 @@ class Run:
     joined_s: Floats  # when it entered a batch
     progress: list[tuple[Floats, Floats]]  # [instance]: times, and the tokens that its steps had yielded by then
     share: float  # of the fleet's batches that were simulated
+
+    def of(self, requests: slice) -> "Run":
+        names = "output_len", "ttft_s", "rest_s", "joined_s"
+        return replace(self, **{name: getattr(self, name)[requests] for name in names})
 
     @property
     def completed(self) -> Flags:

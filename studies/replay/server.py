@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from costmodel.arrays import Flags, Floats, Ints, Values, one
+from costmodel.arrays import Flags, Floats, Ints, one
 from costmodel.memory import request_cache_bytes, request_room_bytes
 from costmodel.operators.kv_transfer import kv_transfer_s
 from costmodel.serving import estimate, prompt_wave
@@ -57,5 +57,6 @@ class Server:
         longest = requests.input_len + requests.output_len * self.role.decodes
         return self.cache_bytes(longest) <= self.rank_cache_bytes
 
-    def transfer_s(self, requests: Trace) -> Values:
-        return kv_transfer_s(self.system, request_cache_bytes(self.system, self._c, requests.input_len.astype(float)))
+    def transfer_s(self, requests: Trace) -> Floats:
+        cache_bytes = request_cache_bytes(self.system, self._c, requests.input_len.astype(float))
+        return np.asarray(kv_transfer_s(self.system, cache_bytes))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -31,6 +31,7 @@ RATE_TOLERANCE = 0.01
 class Steady:
     cluster: Cluster
     traffic: Traffic
+    least_measured: int = LEAST_MEASURED
 
     @classmethod
     def of(
@@ -56,7 +57,9 @@ class Steady:
 
     @cached_property
     def saturated_rate(self) -> float:
-        """Requests per second that the fleet gets through when its queue is never empty."""
+        """Requests per second that the fleet gets through before some instance's queue never empties."""
+        if any(len(stage.counts) > 1 for stage in self.cluster.stages):
+            return replace(self, cluster=self.cluster.as_its_slowest()).saturated_rate
         run, window = self._run(math.inf)
         tokens = float((run.output_len * run.completed)[window.start : window.stop].mean())
         return run.tok_s(window) / tokens if tokens else 0.0
@@ -68,8 +71,7 @@ class Steady:
         """The share of requests within the SLOs in the long run, which is none where the queue grows without bound."""
         if not self.is_stable(rate):
             return 0.0
-        run, window = self._run(rate)
-        return float(run.within(slo)[window.start : window.stop].mean())
+        return float(self.measured(rate).within(slo).mean())
 
     def highest_rate(self, slo: Slo, share: float) -> float:
         """That keeps `share` of the requests within the SLOs; 0 if not even a hundredth of the saturated rate does."""
@@ -80,9 +82,21 @@ class Steady:
             rate = (low + high) / 2
         return low
 
+    def measured(self, rate: float) -> Run:
+        """The requests of a steady run that meet a filled fleet."""
+        run, (start, stop, _) = self._run(rate)
+        return run.of(slice(start, stop))
+
     def _run(self, rate: float) -> tuple[Run, Window]:
-        part = self.cluster.one_in(math.ceil(self.turnover(rate) / LARGEST_TURNOVER))
-        turnover = math.ceil(self.turnover(rate) * part.decoding.share)
-        measured = max(MEASURED_TURNOVERS * turnover, LEAST_MEASURED, min(len(self.traffic.sample), MOST_OF_A_TRACE))
+        """It measures whole laps of a trace's rate curve, where they are not too long."""
+        traffic, curve = self.traffic, self.traffic.follows_curve(rate)
+        part = self.cluster.one_in(
+            math.ceil(max(self.turnover(rate) / LARGEST_TURNOVER, curve * traffic.lap(rate) / MOST_OF_A_TRACE))
+        )
+        share = part.stages[0].share if curve else 1.0  # the run would slow the clock instead, and stretch the bursts
+        turnover, lap = math.ceil(self.turnover(rate) * part.decoding.share), traffic.lap(rate * share)
+        measured = max(MEASURED_TURNOVERS * turnover, self.least_measured)
+        measured = max(measured, min(-(-measured // lap) * lap if curve else lap, MOST_OF_A_TRACE))
         window = Window(FILL_TURNOVERS * turnover, FILL_TURNOVERS * turnover + measured, turnover)
-        return part.run(self.traffic.at(rate, window.stop + turnover), self.traffic.seed), window
+        requests = traffic.at(rate * share, window.stop + turnover)
+        return part.run(replace(requests, arrival_s=requests.arrival_s * share), traffic.seed), window

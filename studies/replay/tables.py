@@ -44,10 +44,16 @@ class DecodeTimes:
         running, context = _grid(self._running, self._context)
         work = Work.of_decode(system, c.replace(batch_per_gpu=running / c.gpus, decode_context=context))
         self._seconds: list[list[float]] = np.asarray(Pass(work).time_s).tolist()
+        self._assumed: list[float] = np.broadcast_to(work.longest_contexts, running.shape)[:, 0].tolist()
 
-    def __call__(self, running: int, context: float) -> float:
-        """Seconds of one step, given the instance's requests and their mean context."""
-        return _between(self._seconds, *self._running.locate(running), *self._context.locate(context))
+    def __call__(self, running: int, context: float, longest: float = 1.0) -> float:
+        """Seconds of one step, given the instance's requests and their mean context.
+
+        `longest` is the fullest rank's context over the mean rank's. It counts where it exceeds what the model assumes.
+        """
+        i, u = self._running.locate(running)
+        excess = max(1.0, longest / self._assumed[i])
+        return _between(self._seconds, i, u, *self._context.locate(context * excess))
 
 
 class PrefillTimes:

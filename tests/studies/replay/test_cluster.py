@@ -61,7 +61,9 @@ def test_a_request_alone_takes_what_the_cost_model_says(cluster, pool):
 
 
 def test_ranks_prefill_side_by_side_and_cache_hits_save_chunks(cluster, pool):
-    fleet = cluster(pool("prefill", gpus=2, tokens_per_gpu=1000), pool("decode"), workload=Workload.fixed(3000, 2))
+    fleet = cluster(
+        pool("prefill", gpus=2, tokens_per_gpu=1000), pool("decode", gpus=2), workload=Workload.fixed(3000, 2)
+    )
     ttft_s = fleet.run(trace(*[(0, 3000, 2, 0)] * 3, (100, 3000, 2, 2500)), 0).ttft_s
     assert ttft_s[0] == ttft_s[1] < 0.6 * ttft_s[2]
     assert ttft_s[3] < ttft_s[0] / 2
@@ -89,12 +91,12 @@ def test_prompts_stall_an_aggregated_batch(cluster, pool):
     assert stalled.rest_s[0] - alone.rest_s[0] == pytest.approx(interruption * stalled.ttft_s[1], rel=0.1)
 
 
-def test_the_router_shares_by_capacity_and_passes_over_what_is_too_small(cluster, pool):
+def test_the_router_shares_alike_and_passes_over_what_is_too_small(cluster, pool):
     small, large = cluster(pool("decode"), pool("decode", gpus=4)).stages[0].instances
     prompt = int(1.01 * small.rank_cache_bytes / small.system.model.kv_bytes_per_token("bf16"))
     dealt = dict(route([small, large], trace((0, prompt, 9, 0), *[(0, 1000, 9, 0)] * 5000)))
     assert 0 in dealt[large]
-    assert len(dealt[large]) / len(dealt[small]) == pytest.approx(large.requests_per_s / small.requests_per_s, rel=0.01)
+    assert len(dealt[large]) / len(dealt[small]) == pytest.approx(1, rel=0.01)
 
 
 def test_drafts_are_accepted_by_position(cluster, pool):
@@ -103,3 +105,18 @@ def test_drafts_are_accepted_by_position(cluster, pool):
     assert 5000 / steps_needed(np.full(200, 5000), server.chances, rng).mean() == pytest.approx(2.2, rel=0.01)
     assert np.mean(steps_needed(np.full(20_000, 3), server.chances, rng) == 1) == pytest.approx(0.4, abs=0.02)
     assert steps_needed(np.array([0, 1, 7]), [1.0, 1.0], rng).tolist() == [0, 1, 3]
+
+
+def test_a_step_waits_for_the_rank_with_the_longest_contexts(cluster, pool):
+    fleet = cluster(pool("decode", gpus=4), workload=Workload.fixed(400_000, 100))
+
+    def tpot_s(*prompts):
+        return np.nanmin(fleet.run(trace(*((0, prompt, 1000, 0) for prompt in prompts)), 0).tpot_s)
+
+    assert tpot_s(400_000, 1, 1, 1) > 1.5 * tpot_s(*[100_000] * 4)
+
+
+def test_a_pass_waits_for_the_rank_with_the_most_attention(cluster, pool):
+    fleet = cluster(pool("prefill", gpus=2), workload=Workload.fixed(200_000, 1))
+    [long] = fleet.run(trace((0, 200_000, 1, 196_000)), 0).ttft_s
+    assert fleet.run(trace((0, 200_000, 1, 196_000), (0, 4000, 1, 0)), 0).ttft_s[0] >= long
