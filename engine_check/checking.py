@@ -1,0 +1,113 @@
+"""Asks the engines about an export, and judges their answers against the plan."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Literal
+
+from costmodel.arrays import one
+from costmodel.errors import InputError
+from costmodel.memory import memory
+from costmodel.specs import GIB, Gpu
+from engine_check.checkpoints import Checkpoint
+from engine_check.engines import Engines, device
+from engine_check.messages import Answer, Question
+from engine_check.started import Started
+from moeplan.launch.service import Service
+
+TOLERANCE = 0.02
+PROGRAMS = {
+    ("sglang", "serve"): "sglang",
+    ("python3", "-m", "sglang.launch_server"): "sglang",
+    ("vllm", "serve"): "vllm",
+}
+
+Verdict = Literal["passed", "refused", "unchecked", "failed"]
+
+
+@dataclass(frozen=True)
+class Node:
+    """One node's server, with the engine's answer to come."""
+
+    started: Started
+    service: Service | None  # None without a plan
+    future: Future[Answer]
+
+    @property
+    def answer(self) -> Answer:
+        return self.future.result()
+
+    @property
+    def planned_bytes(self) -> tuple[float, float]:
+        """Of the experts, and of the other weights."""
+        assert self.service
+        used = memory(self.service.system, self.service.pool.candidate(self.service.workload))
+        return one(used.expert_weights), one(used.other_weights)
+
+    @property
+    def gap(self) -> float | None:
+        """The planned weights over the built ones, less 1. None unless all of them were built."""
+        built = self.answer.weights
+        if not (self.service and built) or (self.service.drafts and "draft rest" not in built):
+            return None
+        return sum(self.planned_bytes) / sum(built.values()) - 1
+
+    def failures(self) -> Iterator[str]:
+        answer = self.answer
+        yield from answer.failures
+        if self.service and answer.gpus and answer.gpus != self.service.pool.gpus:
+            yield f"layout: the engine takes {answer.gpus} GPUs, and the plan has {self.service.pool.gpus}"
+        if self.gap is not None and abs(self.gap) > TOLERANCE:
+            planned, built = sum(self.planned_bytes) / GIB, sum(answer.weights.values()) / GIB
+            yield f"weights: planned {planned:.2f} GiB, built {built:.2f} ({self.gap:+.1%})"
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    nodes: list[Node] = field(default_factory=list)
+    ended: tuple[Verdict, str] | None = None  # where it never reached an engine, with the reason
+
+    @property
+    def done(self) -> bool:
+        return all(node.future.done() for node in self.nodes)
+
+    @property
+    def leaders(self) -> list[Node]:
+        return [node for node in self.nodes if node.started.rank == 0]
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.ended[0] if self.ended else "failed" if self.reasons else "passed"
+
+    @property
+    def reasons(self) -> list[str]:
+        if self.ended:
+            return [self.ended[1]]
+        own = (f"{node.started.pool}, {failure}" for node in self.nodes for failure in node.failures())
+        return list(dict.fromkeys([*own, *self._mismatches()]))
+
+    def _mismatches(self) -> Iterator[str]:
+        senders = [node for node in self.leaders if node.service and node.service.role.sends_cache]
+        receivers = [node for node in self.leaders if node.service and node.service.role.receives_cache]
+        for sender, receiver in product(senders, receivers):
+            sent, received = sender.answer.pairing, receiver.answer.pairing
+            for name in sent:
+                if name in received and sent[name] != received[name]:
+                    pools = sender.started.pool, receiver.started.pool
+                    yield f"pairing: {name} is {sent[name]} in {pools[0]} and {received[name]} in {pools[1]}"
+
+
+def ask(engines: Engines, started: Started, gpu: Gpu, checkpoint: Checkpoint, gpu_rank: int = 0) -> Future[Answer]:
+    """The model is built on an instance's first node. The others get as far as the validators."""
+    for words, engine in PROGRAMS.items():
+        if tuple(started.argv[: len(words)]) == words:
+            arguments, build = started.argv[len(words) :], started.rank == 0
+            return engines.ask(engine, Question(arguments, started.env, device(gpu), build, checkpoint.down_proj, gpu_rank))
+    raise InputError(f"the check knows {', '.join(map(' '.join, PROGRAMS))}; not {' '.join(started.argv[:3])}.")
+
+
+def nodes(engines: Engines, started: Sequence[Started], services: Sequence[Service], checkpoint: Checkpoint) -> list[Node]:
+    by_name = {service.name: service for service in services}
+    return [Node(s, by_name[s.pool], ask(engines, s, by_name[s.pool].system.gpu, checkpoint)) for s in started]

@@ -1,0 +1,109 @@
+"""The engines' processes: one for each engine and GPU generation. Like questions are asked once."""
+
+import hashlib
+import json
+import os
+import subprocess
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Self
+
+from costmodel.errors import InputError
+from costmodel.specs import Gpu
+from engine_check.messages import Answer, Device, Question
+
+HERE = Path(__file__).parent
+ENVIRONMENT = Path(os.environ.get("ENGINES_VENV", HERE.parent / ".venv-engines")).absolute()
+WORK = ENVIRONMENT / "check"  # checkpoints, logs and remembered answers
+CAPABILITIES = {"ampere": (8, 0), "hopper": (9, 0), "blackwell": (10, 0), "blackwell-ultra": (10, 3)}
+SETTINGS = {
+    **dict.fromkeys(("HF_HUB_OFFLINE", "DO_NOT_TRACK", "VLLM_NO_USAGE_STATS", "TORCHDYNAMO_DISABLE"), "1"),
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    **dict.fromkeys(("SGLANG_HOST_IP", "VLLM_HOST_IP"), "127.0.0.1"),
+    "VLLM_PLUGINS": "",
+    "HOME": str(WORK / "home"),
+    "PYTHONPATH": str(HERE.parent),
+}
+
+
+def device(gpu: Gpu) -> Device:
+    generation = gpu.kernels.removesuffix("-lite")
+    if generation not in CAPABILITIES:
+        raise InputError(f"the check stands in for NVIDIA GPUs only, not for {gpu.name}.")
+    name, in_rack = f"NVIDIA {gpu.name.upper()}", gpu.domain_gpus > gpu.gpus_per_node
+    return Device(name, CAPABILITIES[generation], int(gpu.memory_bytes), gpu.sms, gpu.gpus_per_node, in_rack)
+
+
+class Process:
+    """It starts with its first question."""
+
+    def __init__(self, engine: str, log: Path | None) -> None:
+        self.engine, self.log, self.queue = engine, log, ThreadPoolExecutor(1)
+        self.child: subprocess.Popen[str] | None = None
+
+    def ask(self, question: Question) -> str:
+        self.child = self.child or self._start()
+        assert self.child.stdin and self.child.stdout
+        print(json.dumps(asdict(question)), file=self.child.stdin, flush=True)
+        if line := self.child.stdout.readline():
+            return line
+        raise RuntimeError(f"{self.engine} could not be imported:\n{self.log.read_text()[-3000:] if self.log else ''}")
+
+    def _start(self) -> "subprocess.Popen[str]":
+        command = [str(ENVIRONMENT / "bin/python"), "-m", "engine_check.inside", self.engine]
+        env = SETTINGS | {"PATH": os.defpath}
+        log, pipe = self.log.open("w") if self.log else None, subprocess.PIPE
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=env, cwd=WORK, text=True)
+
+    def stop(self) -> None:
+        self.queue.shutdown(cancel_futures=True)
+        if self.child:
+            self.child.communicate()
+
+
+class Engines:
+    """Answers are kept on disk, under a digest of the question, its files, the pins and the code that answers."""
+
+    def __init__(self, jobs: int = 2, fresh: bool = False, verbose: bool = False) -> None:
+        if not (ENVIRONMENT / "bin/python").exists():
+            raise InputError(f"{ENVIRONMENT} has no engines. Run `make engines`.")
+        (WORK / "answers").mkdir(parents=True, exist_ok=True)
+        self.fresh, self.verbose, self.turns = fresh or verbose, verbose, threading.Semaphore(jobs)
+        self.processes: dict[str, Process] = {}
+        self.asked: dict[str, Future[Answer]] = {}
+        sources = [HERE / "requirements.txt", HERE / "messages.py", *sorted((HERE / "inside").glob("*.py"))]
+        self.code = b"".join(path.read_bytes() for path in sources)
+
+    def ask(self, engine: str, question: Question) -> Future[Answer]:
+        key = self._digest(engine, question)
+        if key not in self.asked:
+            name = "{}-sm{}{}".format(engine, *question.device.capability)
+            if name not in self.processes:
+                self.processes[name] = Process(engine, None if self.verbose else WORK / f"{name}.log")
+            process = self.processes[name]
+            self.asked[key] = process.queue.submit(self._answer, process, question, WORK / "answers" / key)
+        return self.asked[key]
+
+    def _answer(self, process: Process, question: Question, kept: Path) -> Answer:
+        if kept.exists() and not self.fresh:
+            return Answer(**json.loads(kept.read_text()))
+        with self.turns:
+            text = process.ask(question)
+        answer = Answer(**json.loads(text))
+        if answer.stage != "start":  # otherwise the process died
+            kept.write_text(text)
+        return answer
+
+    def _digest(self, engine: str, question: Question) -> str:
+        """A file counts by its content. A checkpoint's folder is named after its content."""
+        words = [Path(word).read_text() if os.path.isfile(word) else word for word in question.arguments]  # noqa: PTH113
+        return hashlib.sha256(self.code + json.dumps([engine, asdict(question) | {"arguments": words}]).encode()).hexdigest()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self.processes.values():
+            process.stop()

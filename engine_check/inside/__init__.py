@@ -1,0 +1,1 @@
+"""The part that runs in the engines' environment. It imports nothing of moeplan."""

@@ -1,0 +1,149 @@
+"""SGLang's start, in the order of its scheduler and model runner."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from engine_check.inside import sglang_imports  # noqa: F401
+
+# isort: split
+from sglang.srt import runtime_context as context
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.distributed import bootstrap, parallel_state
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
+from sglang.srt.layers import dp_attention
+from sglang.srt.layers.moe import topk
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.utils import initialize_moe_config
+from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
+from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
+from sglang.srt.model_executor import model_runner
+from sglang.srt.model_loader import loader
+from sglang.srt.models.registry import ModelRegistry  # noqa: F401
+from sglang.srt.server_args import prepare_server_args
+
+from engine_check.inside import forward, machine, sglang_slots
+from engine_check.inside.stages import require, stage
+from engine_check.inside.weights import draft_weights, weights
+from engine_check.messages import Answer, Question
+
+SHOWN = ("attention_backend", "page_size", "kv_cache_dtype", "moe_a2a_backend", "quantization")
+TOKENS = 4
+
+
+def start(question: Question, answer: Answer) -> None:
+    with stage(answer, "arguments"):
+        arguments = prepare_server_args([*question.arguments, "--log-level", "error"])
+        arguments.resolve_once()
+        arguments.check_server_args()
+        settings = arguments.resolved_dict()
+        answer.gpus = settings["tp_size"] * settings["pp_size"]
+        answer.chosen |= {name: settings[name] for name in SHOWN}
+        answer.pairing = {name: settings[name] for name in ("page_size", "kv_cache_dtype")}
+    if not question.build:
+        return
+    with stage(answer, "groups"), machine.CudaAs("cpu"):
+        _join(arguments, answer.gpus, question.gpu_rank)
+        runner = _runner(arguments, draft=False)
+        bootstrap.init_layer_runtime(model_config=runner.model_config)
+    with stage(answer, "placement and recorder", needed=False), machine.CudaAs("cpu"):
+        runner.maybe_init_expert_location_metadata()
+        runner.maybe_init_eplb_manager()
+    with stage(answer, "model"), _built(runner) as model:
+        runner.check_quantized_moe_compatibility()
+        answer.weights |= weights(model)
+        with stage(answer, "slots", needed=False):
+            _check_slots(model, question, answer)
+        with stage(answer, "balancer", needed=False):
+            _check_balancer(runner)
+        with stage(answer, "forward", needed=False):
+            answer.chosen["experts"] = _check_forward(model, settings, answer)
+    if settings["speculative_algorithm"]:
+        with stage(answer, "draft"), _built(_runner(arguments, draft=True)) as draft:
+            answer.weights |= draft_weights(draft)
+            with stage(answer, "draft forward", needed=False):
+                answer.chosen["draft experts"] = _check_forward(draft, settings, answer)
+
+
+def _join(arguments: Any, gpus: int, rank: int) -> None:
+    context.publish(arguments, role="scheduler", ranks=context.SpawnRanks(world_rank=rank, dp_rank=0, gpu_id=0))
+    machine.join_world(gpus, rank)
+    parallel_state.init_model_parallel_group = machine.Group
+    parallel_state.init_world_group = lambda ranks, *_, **__: machine.Group([ranks])
+    parallel_state.init_distributed_environment(world_size=gpus, rank=rank, local_rank=0, backend="fake")
+    parallel_state.initialize_model_parallel(backend="fake")
+    dp_attention.initialize_dp_attention(arguments)
+    initialize_moe_config()
+    initialize_fp8_gemm_config()
+    initialize_fp4_gemm_config()
+
+
+def _runner(arguments: Any, draft: bool) -> Any:
+    """A ModelRunner whose constructor has not run, since that would go on to allocate the cache."""
+    runner = object.__new__(model_runner.ModelRunner)
+    path = context.get_spec().speculative_draft_model_path if draft else None
+    runner.model_config = ModelConfig.from_server_args(arguments, model_path=path, is_draft_model=draft)
+    runner.is_draft_worker, runner.eplb_manager = draft, None
+    return runner
+
+
+@contextmanager
+def _built(runner: Any) -> Iterator[Any]:
+    config, load = runner.model_config, LoadConfig()
+    backends = model_runner.build_moe_backends(runner.model_role)
+    with context.get_model().override(moe_backends=backends):
+        shared = loader.resolve_model_shared_experts(config, load)
+    runner._unresolved_role_config = model_runner.ModelExecutionConfig(
+        moe_backends=backends, shared_experts=shared, quantization=config.quantization
+    )
+    with runner.model_context(), torch.device("meta"), machine.CudaAs("meta"), torch.no_grad():
+        with loader.set_default_torch_dtype(config.dtype):
+            runner.model = loader._initialize_model(config, load, loader._get_quantization_config(config, load))
+        yield runner.model
+
+
+def _modules(model: Any, kind: type) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def _check_slots(model: Any, question: Question, answer: Answer) -> None:
+    """Of the first and the last MoE layer."""
+    placement, layers = get_global_expert_location_metadata(), _modules(model, FusedMoE)
+    if placement is None:
+        answer.unreached.append("the slots, since the engine keeps no placement for this model")
+        return
+    ends = [layers[0], layers[-1]]
+    held = sglang_slots.load_marked(model, ends, question.down_proj, placement.num_logical_experts)
+    answer.slots = {str(number): experts for number, experts in held.items()}
+    for layer in ends:
+        sglang_slots.check_routing(layer, held[layer.layer_id], placement)
+
+
+def _check_balancer(runner: Any) -> None:
+    """What the first rebalance asks of the model."""
+    if runner.eplb_manager:
+        require(any(runner.eplb_manager._compute_update_layer_ids_chunks()), "the model offers no layer to rebalance")
+
+
+def _check_forward(model: Any, settings: dict[str, Any], answer: Answer) -> str:
+    """Of the last MoE layer, for each kind of batch that the pool runs."""
+    layer, router = _modules(model, FusedMoE)[-1], _modules(model, topk.TopK)[-1]
+    hidden = torch.empty(TOKENS, model.config.get_text_config().hidden_size, dtype=torch.bfloat16)
+    if not forward.prepare(lambda: layer.quant_method.process_weights_after_loading(layer), answer):
+        return type(layer.quant_method).__name__
+    kernels = []
+    for prefills in {"prefill": [True], "decode": [False]}.get(settings["disaggregation_mode"], [True, False]):
+        dp_attention.set_is_extend_in_batch(prefills)
+        kernels.append(forward.follow(lambda: layer(hidden, _routed(router, layer, hidden)), answer))
+    return f"{type(layer.quant_method).__name__}, {' and '.join(dict.fromkeys(map(str, kernels)))}"
+
+
+def _routed(router: Any, layer: Any, hidden: torch.Tensor) -> Any:
+    """Where the experts' kernel routes by itself, the router only wraps the logits; otherwise it needs a kernel."""
+    logits, shape = torch.empty(TOKENS, layer.num_experts), (TOKENS, router.topk_config.top_k)
+    if router.topk_config.output_format == topk.TopKOutputFormat.BYPASSED:
+        return router.forward_cuda(hidden, logits)
+    return topk.StandardTopKOutput(torch.empty(shape), torch.empty(shape, dtype=torch.int32), logits)

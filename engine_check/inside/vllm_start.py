@@ -1,0 +1,158 @@
+"""vLLM's start, in the order of `vllm serve` and its GPU worker."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from engine_check.inside import vllm_imports  # noqa: F401
+
+# isort: split
+import vllm.model_executor.models.deepseek_v2  # noqa: F401  # once, rather than in each fork
+from vllm.config import CompilationMode, set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.distributed.device_communicators import all2all
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import compute_nixl_compatibility_hash
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli import serve
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.interfaces import get_mixture_of_experts_model
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.ubatch_utils import create_sm_control_context
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from engine_check.inside import forward, machine
+from engine_check.inside.stages import require, stage
+from engine_check.inside.weights import draft_weights, weights
+from engine_check.messages import Answer, Question
+
+PARSER = serve.make_arg_parser(FlexibleArgumentParser())
+MANAGERS = {
+    "allgather_reducescatter": "AgRsAll2AllManager",
+    "deepep_high_throughput": "DeepEPHTAll2AllManager",
+    "deepep_low_latency": "DeepEPLLAll2AllManager",
+    "flashinfer_nvlink_one_sided": "FlashInferNVLinkOneSidedManager",
+    "flashinfer_nvlink_two_sided": "FlashInferNVLinkTwoSidedManager",
+}
+TOKENS = 4
+
+
+def start(question: Question, answer: Answer) -> None:
+    with stage(answer, "arguments"):
+        config = _configure(question.arguments)
+        answer.gpus = config.parallel_config.world_size_across_dp
+    if not question.build:
+        return
+    config.compilation_config.mode = CompilationMode.NONE
+    with set_current_vllm_config(config):
+        with stage(answer, "groups"):
+            _join(config.parallel_config, question.device.per_node)
+        with stage(answer, "model"), _built(config, config.model_config) as model:
+            answer.weights |= weights(model)
+            with stage(answer, "cache", needed=False):
+                _check_cache(config, model, answer)
+            with stage(answer, "balancer", needed=False):
+                _check_balancer(config, model)
+            with stage(answer, "forward", needed=False):
+                answer.chosen["experts"] = _check_forward(config, model, answer)
+        if speculation := config.speculative_config:
+            own = speculation.apply_draft_overrides(config)
+            with stage(answer, "draft"), _built(own, speculation.draft_model_config) as draft:
+                answer.weights |= draft_weights(draft)
+                with stage(answer, "draft forward", needed=False):
+                    answer.chosen["draft experts"] = _check_forward(own, draft, answer)
+
+
+def _configure(words: list[str]) -> Any:
+    """The command runs with nothing in place of the servers that it ends by starting."""
+    arguments = PARSER.parse_args(words)
+    serve.validate_parsed_serve_args(arguments)
+    vars(serve).update(dict.fromkeys(("run_headless", "run_multi_api_server", "run_server"), machine.always(None)))
+    serve.ServeSubcommand.cmd(arguments)
+    engine = AsyncEngineArgs.from_cli_args(arguments)
+    return engine.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER, headless=arguments.headless)
+
+
+def _join(parallel: Any, per_node: int) -> None:
+    gpus = parallel.world_size_across_dp
+    machine.join_world(gpus, 0)
+    parallel_state.init_model_parallel_group = machine.Group
+    parallel_state.in_the_same_node_as = lambda group, source_rank=0: [rank < per_node for rank in range(group.size())]
+    parallel_state._WORLD, parallel_state._NODE_COUNT = machine.Group([list(range(gpus))]), -(-gpus // per_node)
+    parallel_state.initialize_model_parallel(parallel.tensor_parallel_size, 1, backend="fake")
+    experts, manager = parallel_state.get_ep_group(), None
+    if parallel.use_all2all:
+        require(parallel.all2all_backend in MANAGERS, f"the check has no stand-in for {parallel.all2all_backend}")
+        manager = getattr(all2all, MANAGERS[parallel.all2all_backend])(experts.cpu_group)
+    experts.device_communicator = SimpleNamespace(all2all_manager=manager)
+    init_workspace_manager(torch.device("meta"), 2 if parallel.enable_dbo else 1)
+
+
+@contextmanager
+def _built(config: Any, model_config: Any) -> Iterator[Any]:
+    with torch.device("meta"), machine.CudaAs("meta"), torch.no_grad():
+        with set_default_torch_dtype(model_config.dtype):
+            model = initialize_model(vllm_config=config, model_config=model_config)
+        yield model
+
+
+def _check_cache(config: Any, model: Any, answer: Answer) -> None:
+    """NIXL's worker needs the allocated cache, so its assertion on the states' layout is restated."""
+    current_platform.update_block_size_for_backend(config)
+    backends = "+".join(backend.get_name() for backend in get_current_attn_backends(config))
+    cache = config.cache_config
+    answer.chosen |= {"attention_backend": backends, "block_size": cache.block_size, "cache_dtype": cache.cache_dtype}
+    if config.kv_transfer_config and config.kv_transfer_config.kv_connector == "NixlConnector":
+        answer.pairing = {"the attention backend": backends, "the cache type": cache.cache_dtype}
+        answer.pairing["the rest of NIXL's hash"] = compute_nixl_compatibility_hash(config, "")[:8]
+        has_states = any(isinstance(module, MambaBase) for module in model.modules())
+        require(not has_states or is_conv_state_dim_first(), "NIXL needs VLLM_SSM_CONV_STATE_LAYOUT=DS")
+
+
+def _check_balancer(config: Any, model: Any) -> None:
+    if config.parallel_config.enable_eplb:
+        require(get_mixture_of_experts_model(model) is not None, "vLLM ignores --enable-eplb for this model")
+
+
+def _check_forward(config: Any, model: Any, answer: Answer) -> str:
+    """Of the last MoE layer, with the SMs of an overlapped step where there are such steps."""
+    layer = [module for module in model.modules() if isinstance(module, RoutedExperts)][-1]
+    method, parallel = layer.quant_method, config.parallel_config
+    kernel = "no kernel"
+    with ExitStack() as step:
+        if parallel.enable_dbo:
+            step.enter_context(create_sm_control_context(parallel))
+        _check_normal_mode(layer)
+        if forward.prepare(lambda: method.process_weights_after_loading(layer), answer):
+            tokens = torch.full((parallel.data_parallel_size,), TOKENS, device="cpu")
+            step.enter_context(set_forward_context(None, config, TOKENS, tokens))
+            kernel = forward.follow(lambda: _run_experts(layer), answer)
+    return f"{type(method).__name__}, {getattr(getattr(method, 'experts_cls', None), '__name__', '-')}, {kernel}"
+
+
+def _check_normal_mode(layer: Any) -> None:
+    """Apart from the forward pass, which may end at a stand-in before it dispatches."""
+    manager = parallel_state.get_ep_group().device_communicator.all2all_manager
+    if isinstance(manager, all2all.DeepEPHTAll2AllManager):
+        buffer = manager.get_handle({})
+        buffer.check_normal(buffer.num_sms, layer.global_num_experts)
+
+
+def _run_experts(layer: Any) -> None:
+    moe = layer.moe_config
+    hidden, shape = torch.empty(TOKENS, moe.hidden_dim, dtype=moe.in_dtype), (TOKENS, moe.experts_per_token)
+    if layer.quant_method.is_monolithic:
+        layer.forward_monolithic(hidden, torch.empty(TOKENS, moe.num_experts, dtype=moe.router_logits_dtype))
+    else:
+        ids = torch.empty(shape, dtype=layer.quant_method.topk_indices_dtype or torch.int32)
+        layer.forward_modular(hidden, torch.empty(shape), ids)
