@@ -8,6 +8,7 @@ import gc
 import importlib
 import json
 import os
+import signal
 import sys
 import warnings
 from contextlib import suppress
@@ -15,9 +16,11 @@ from dataclasses import asdict
 from types import ModuleType
 from typing import NoReturn
 
-from engine_check.inside import machine, stand_ins
+from engine_check.inside import helpers, machine, stand_ins
 from engine_check.inside.stages import Stopped, stage
 from engine_check.messages import Answer, Device, Question
+
+PATIENCE_S = 240  # for an import or a start; a loop over a stand-in's attributes may never end
 
 
 def read_question(line: str) -> Question:
@@ -27,14 +30,17 @@ def read_question(line: str) -> Question:
 
 
 def import_engine(name: str, device: Device) -> ModuleType:
+    signal.alarm(PATIENCE_S)
     warnings.simplefilter("ignore")
     stand_ins.install()
+    helpers.install()
     machine.plug_in(device)
     machine.stand_in_for_compiled_ops()
     sys.modules["deep_ep"] = importlib.import_module("engine_check.inside.deep_ep")
     engine = importlib.import_module(f"engine_check.inside.{name}_start")
     argparse.ArgumentParser.error = _raise_usage_error  # type: ignore[method-assign]
     gc.freeze()
+    signal.alarm(0)
     return engine
 
 
@@ -46,6 +52,7 @@ def answer_in_a_fork(engine: ModuleType, question: Question) -> str:
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         try:
+            signal.alarm(PATIENCE_S)
             answer = Answer()
             os.environ.update(question.env)
             machine.plug_in(question.device)

@@ -8,52 +8,61 @@ from engine_check.inside import stand_ins
 from engine_check.inside.stages import Refused, describe
 from engine_check.messages import Answer
 
-EXPERT_KERNELS = re.compile(r"grouped.*gemm|gemm.*(grouped|masked)|marlin_gemm|fused_moe_kernel|_moe$|\.matmul")
+EXPERT_KERNELS = re.compile(
+    r"grouped.*gemm|gemm.*(grouped|masked)|marlin_gemm|\.matmul|fused_experts|fused_moe_kernel|batched_triton_kernel"
+    r"|^(flashinfer|ops)\..*(_moe|_moe_bf16|_moe_nvfp4|_moe_wrapper|_moe_out|MoEWrapper\.run)$"
+)
 
 
 class KernelReached(BaseException):
     pass
 
 
-def prepare(process_weights: Callable[[], object], answer: Answer) -> bool:
-    """Whether the engine's rearranging of loaded weights could be followed."""
-    return _attempt(process_weights, "preparing the weights", answer, None)
+class Pass:
+    """Tells the engine's own errors from those that a stand-in's result or a tensor without values may have caused."""
 
+    def __init__(self, answer: Answer) -> None:
+        self.answer, self.prepared = answer, True
 
-def follow(forward: Callable[[], object], answer: Answer) -> str:
-    """The kernel's name."""
-    try:
-        if _attempt(forward, "the forward pass", answer, EXPERT_KERNELS):
-            answer.unreached.append("the forward pass called no kernel that is known to run experts")
-    except KernelReached as kernel:
-        return str(kernel)
-    return "no kernel"
+    def prepare(self, process_weights: Callable[[], object]) -> None:
+        """The engine's rearranging of loaded weights."""
+        self.prepared = self._attempt(process_weights, "preparing the weights", None)
 
+    def follow(self, forward: Callable[[], object]) -> str:
+        """The kernel's name."""
+        try:
+            if self._attempt(forward, "the forward pass", EXPERT_KERNELS):
+                self.answer.unreached.append("a kernel that is known to run experts")
+        except KernelReached as kernel:
+            return str(kernel)
+        return "no kernel"
 
-def _attempt(step: Callable[[], object], what: str, answer: Answer, goal: re.Pattern[str] | None) -> bool:
-    """An error is the engine's own unless it may come from a stand-in's result or a tensor without values."""
-    called: list[str] = []
+    def _attempt(self, step: Callable[[], object], what: str, goal: re.Pattern[str] | None) -> bool:
+        called: list[str] = []
 
-    def listen(path: str) -> None:
-        if goal and goal.search(path):
-            raise KernelReached(path)
-        called.append(path)
+        def listen(path: str) -> None:
+            if goal and goal.search(path):
+                raise KernelReached(path)
+            called.append(path)
 
-    stand_ins.listeners.append(listen)
-    try:
-        step()
-    except Exception as error:
-        if _is_deliberate(error) or not (called or "meta" in str(error).lower()):
-            raise
-        traceback.print_exc()
-        answer.unreached.append(f"the rest of {what}: {describe(error)}")
-        return False
-    finally:
-        stand_ins.listeners.remove(listen)
-    return True
+        stand_ins.listeners.append(listen)
+        try:
+            step()
+        except Exception as error:
+            if self._is_engines(error, bool(called)):
+                raise
+            traceback.print_exc()
+            self.answer.unreached.append(f"the rest of {what}: {describe(error)}")
+            return False
+        finally:
+            stand_ins.listeners.remove(listen)
+        return True
 
-
-def _is_deliberate(error: Exception) -> bool:
-    last = traceback.extract_tb(error.__traceback__)[-1]
-    by_engine = re.search(r"-packages/(sglang|vllm)/", last.filename) is not None
-    return isinstance(error, Refused) or (by_engine and (last.line or "").startswith(("raise", "assert")))
+    def _is_engines(self, error: Exception, after_stand_in: bool) -> bool:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        line = (last.line or "") if re.search(r"-packages/(sglang|vllm)/", last.filename) else ""
+        if isinstance(error, Refused) or line.startswith(("raise NotImplementedError", "assert False")):
+            return True
+        if not self.prepared or re.search("meta|StandIn", str(error), re.IGNORECASE):
+            return False
+        return line.startswith(("raise", "assert")) or not after_stand_in

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from engine_check.inside.stand_ins import StandIn, named
+from engine_check.inside.stand_ins import StandIn, announce, named
 from engine_check.messages import Device
 
 COMPILED_OPS = ("_C", "_moe_C", "_C_cache_ops", "sgl_kernel")
@@ -22,8 +22,10 @@ def unplug_network() -> None:
     def refuse(*arguments: Any, **_: Any) -> NoReturn:
         raise OSError(f"the check has no network: {arguments[-1]}")
 
-    for method in ("connect", "connect_ex", "sendto", "bind"):
+    for method in ("connect", "connect_ex", "sendto", "listen"):
         setattr(socket.socket, method, refuse)
+    bind = socket.socket.bind  # the engines look for free ports
+    socket.socket.bind = lambda self, _: bind(self, ("127.0.0.1", 0))  # type: ignore[method-assign]
     resolve = socket.getaddrinfo
     vars(socket).update(
         getaddrinfo=lambda _, *rest, **options: resolve("127.0.0.1", *rest, **options),
@@ -108,6 +110,8 @@ class CudaAs(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, arguments: Sequence[Any] = (), options: Any = None) -> Any:
         name = getattr(function, "__name__", "")
+        if str(getattr(function, "__module__", "")).startswith(("torch._ops.sglang", "torch._ops.vllm")):
+            announce(f"ops.{name}")  # on the meta device, an engine's own operator gives only a shape
         if name in ("cuda", "pin_memory"):
             return arguments[0]
         if name == "to":

@@ -9,6 +9,8 @@ import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from engine_check.inside.stand_ins import named
+
 MODELS = ("deepseek_v2", "deepseek_v4", "deepseek_nextn", "glm4_moe", "gpt_oss", "kimi_k25", "minimax_m2", "qwen3_")
 
 
@@ -36,9 +38,16 @@ def _report_pinned_versions() -> None:
 def _answer_for_nvidia_smi() -> None:
     device = importlib.import_module("sglang.srt.utils.device")
     vars(device)["get_nvgpu_memory_capacity"] = lambda: torch.cuda.mem_get_info()[1] / 2**20
+    os.environ["SGLANG_FORCE_CONFIDENTIAL_COMPUTE"] = "0"
 
 
-os.environ["SGLANG_JIT_DEEPGEMM_PRECOMPILE"] = "0"
+def _compile_nothing() -> None:
+    os.environ["SGLANG_JIT_DEEPGEMM_PRECOMPILE"] = "0"
+    for module in ("sglang.kernels.jit.utils", "sglang.kernels.jit.utils.compile.loader"):
+        vars(importlib.import_module(module))["load_jit"] = lambda name, *_, **__: named(f"jit.{name}")()
+
+
 _skip_other_models()
 _report_pinned_versions()
 _answer_for_nvidia_smi()
+_compile_nothing()

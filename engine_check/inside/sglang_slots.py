@@ -1,11 +1,14 @@
 """Loads marked experts through SGLang's weight loader, and asks its router where it sends each expert's tokens."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from sglang.srt.eplb.expert_location_dispatch import ExpertLocationDispatchInfo, topk_ids_logical_to_physical
 
+from engine_check.inside import machine
 from engine_check.inside.stages import require
 
 EMPTY, SIDE = -1, 8
@@ -15,24 +18,24 @@ TOKENS = 64  # for each expert; a router may choose among replicas by token
 def load_marked(model: Any, layers: list[Any], name: str, experts: int) -> dict[int, list[int]]:
     """By layer, the expert that each of this GPU's slots receives. Every element of an expert is its number."""
     biases = name.endswith("bias")
-    parameters = [_down_projection(layer, biases) for layer in layers]
-    originals = [dict(layer._parameters) for layer in layers]
-    for layer, key in zip(layers, parameters, strict=True):
-        built = getattr(layer, key)
-        shape = built.shape if biases else (len(built), SIDE, SIDE)
-        small = torch.nn.Parameter(torch.full(shape, float(EMPTY), device="cpu"), requires_grad=False)
-        vars(small).update(vars(built))
-        setattr(layer, key, small)
-    model.load_weights(_checkpoint(layers, name, experts, (SIDE,) if biases else (SIDE, SIDE * layers[0].moe_tp_size)))
-    held = {}
-    for layer, key, original in zip(layers, parameters, originals, strict=True):
-        held[layer.layer_id] = getattr(layer, key).flatten(1)[: layer._num_local_routed, 0].int().tolist()
-        layer._parameters.update(original)
-    return held
+    with ExitStack() as changes, machine.CudaAs("cpu"):
+        weights = {layer.layer_id: _make_real(layer, biases, changes) for layer in layers}
+        shape = (SIDE,) if biases else (SIDE, SIDE * layers[0].moe_tp_size)
+        model.load_weights(_checkpoint(layers, name, experts, shape))
+    routed = layers[0]._num_local_routed  # a shared expert may follow
+    return {number: weight.flatten(1)[:routed, 0].int().tolist() for number, weight in weights.items()}
 
 
-def _down_projection(layer: Any, biases: bool) -> str:
-    return "w2_weight_bias" if biases else next(key for key in ("w2_weight_packed", "w2_weight") if hasattr(layer, key))
+def _make_real(layer: Any, biases: bool, changes: ExitStack) -> torch.Tensor:
+    """For a while, the layer's down projection is a small matrix on the CPU."""
+    key = "w2_weight_bias" if biases else "w2_weight_packed" if hasattr(layer, "w2_weight_packed") else "w2_weight"
+    built = getattr(layer, key)
+    shape = built.shape if biases else (len(built), SIDE, SIDE)
+    real = torch.nn.Parameter(torch.full(shape, float(EMPTY), device="cpu"), requires_grad=False)
+    vars(real).update(vars(built))
+    changes.enter_context(patch.dict(layer._parameters, {key: real}))
+    changes.enter_context(patch.multiple(layer, hidden_size=SIDE, intermediate_size_per_partition=SIDE))
+    return real
 
 
 def _checkpoint(layers: list[Any], name: str, experts: int, shape: tuple[int, ...]) -> Iterator[tuple[str, Any]]:

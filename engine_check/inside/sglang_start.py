@@ -132,12 +132,11 @@ def _check_forward(model: Any, settings: dict[str, Any], answer: Answer) -> str:
     """Of the last MoE layer, for each kind of batch that the pool runs."""
     layer, router = _modules(model, FusedMoE)[-1], _modules(model, topk.TopK)[-1]
     hidden = torch.empty(TOKENS, model.config.get_text_config().hidden_size, dtype=torch.bfloat16)
-    if not forward.prepare(lambda: layer.quant_method.process_weights_after_loading(layer), answer):
-        return type(layer.quant_method).__name__
-    kernels = []
+    step, kernels = forward.Pass(answer), []
+    step.prepare(lambda: layer.quant_method.process_weights_after_loading(layer))
     for prefills in {"prefill": [True], "decode": [False]}.get(settings["disaggregation_mode"], [True, False]):
         dp_attention.set_is_extend_in_batch(prefills)
-        kernels.append(forward.follow(lambda: layer(hidden, _routed(router, layer, hidden)), answer))
+        kernels.append(step.follow(lambda: layer(hidden, _routed(router, layer, hidden))))
     return f"{type(layer.quant_method).__name__}, {' and '.join(dict.fromkeys(map(str, kernels)))}"
 
 

@@ -28,7 +28,7 @@ def _refuse_special(name: str) -> None:
         raise AttributeError(name)
 
 
-def _called(path: str) -> None:
+def announce(path: str) -> None:
     for listener in listeners:
         listener(path)
 
@@ -49,22 +49,24 @@ class StandInType(type):
     def __iter__(cls) -> Iterator[Any]:
         return iter(())
 
+    def __int__(cls) -> int:
+        return 0
+
 
 class StandIn(metaclass=StandInType):
-    """What calling such a name gives. It keeps the name of a function that it decorates, as Triton's kernels are."""
+    """What calling such a name gives. As a decorator it changes nothing."""
 
-    def __init__(self, *arguments: Any, **_: Any) -> None:
-        decorated = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], types.FunctionType) else None
-        vars(self)["_path"] = f"triton.{decorated.__name__}" if decorated else type(self).__qualname__
-        _called(type(self).__qualname__)
+    def __init__(self, *_: Any, **__: Any) -> None:
+        vars(self)["_path"] = type(self).__qualname__
+        announce(type(self).__qualname__)
 
     def __init_subclass__(cls, **_: Any) -> None:
         pass
 
     def __call__(self, *arguments: Any, **_: Any) -> Any:
-        if len(arguments) == 1 and callable(decorated := arguments[0]):
-            return StandIn(decorated) if self._path.startswith("triton.jit") else decorated
-        _called(self._path)
+        if len(arguments) == 1 and callable(arguments[0]):
+            return arguments[0]
+        announce(self._path)
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -92,6 +94,8 @@ class StandIn(metaclass=StandInType):
 
 
 def named(path: str) -> Any:
+    if "Error" in path.rpartition(".")[2]:
+        return type(path, (Exception,), {})
     return StandInType(path.rpartition(".")[2], (StandIn,), {"__qualname__": path})
 
 
@@ -134,6 +138,3 @@ def install() -> None:
     for module in ("image_utils", "modeling_utils", "processing_utils"):
         importlib.import_module(f"transformers.{module}")
     sys.meta_path.insert(0, Finder())
-
-    triton = importlib.import_module("triton")
-    vars(triton).update(cdiv=lambda a, b: -(-a // b), next_power_of_2=lambda n: 1 << max(n - 1, 0).bit_length())

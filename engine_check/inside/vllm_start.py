@@ -1,7 +1,7 @@
 """vLLM's start, in the order of `vllm serve` and its GPU worker."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -128,15 +128,12 @@ def _check_forward(config: Any, model: Any, answer: Answer) -> str:
     """Of the last MoE layer, with the SMs of an overlapped step where there are such steps."""
     layer = [module for module in model.modules() if isinstance(module, RoutedExperts)][-1]
     method, parallel = layer.quant_method, config.parallel_config
-    kernel = "no kernel"
-    with ExitStack() as step:
-        if parallel.enable_dbo:
-            step.enter_context(create_sm_control_context(parallel))
+    step, tokens = forward.Pass(answer), torch.full((parallel.data_parallel_size,), TOKENS, device="cpu")
+    step.prepare(lambda: method.process_weights_after_loading(layer))
+    with create_sm_control_context(parallel) if parallel.enable_dbo else nullcontext():
         _check_normal_mode(layer)
-        if forward.prepare(lambda: method.process_weights_after_loading(layer), answer):
-            tokens = torch.full((parallel.data_parallel_size,), TOKENS, device="cpu")
-            step.enter_context(set_forward_context(None, config, TOKENS, tokens))
-            kernel = forward.follow(lambda: _run_experts(layer), answer)
+        with set_forward_context(None, config, TOKENS, tokens):
+            kernel = step.follow(lambda: _run_experts(layer))
     return f"{type(method).__name__}, {getattr(getattr(method, 'experts_cls', None), '__name__', '-')}, {kernel}"
 
 
