@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+export ENGINES_VENV ?= .venv-engines
 
-.PHONY: demo test lint
+.PHONY: demo test lint engines check-engines
 
 demo: $(VENV)/.installed
 	$(BIN)/moeplan optimize --slo 20tps --gpus 226
@@ -15,6 +16,19 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+engines: $(ENGINES_VENV)/.installed
+
+# CHECK takes the options of `python -m engine_check matrix`, such as CHECK=--sample.
+check-engines: $(VENV)/.installed-test engines
+	$(BIN)/pytest -q engine_check/tests
+	$(BIN)/python -m engine_check matrix $(CHECK)
+
+# Without dependencies, so that no GPU library is installed.
+$(ENGINES_VENV)/.installed: engine_check/requirements.txt
+	$(PYTHON) -m venv $(ENGINES_VENV)
+	$(ENGINES_VENV)/bin/pip install --quiet --no-deps --no-compile --requirement $<
+	touch $@
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

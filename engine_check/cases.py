@@ -12,6 +12,7 @@ from costmodel import catalog
 
 GPUS = {"h200": 64, "b200": 64, "gb200": 72}  # with the budget of each
 ENGINES = ("sglang", "vllm")
+TAKE_PLACEMENTS = ("sglang",)
 MODES = ("disaggregated", "aggregated")
 DEFAULTS = {"slo": "20tps", "search": "exhaustive", "model": "deepseek-v3", "gpu": "h800", "mode": "auto"}
 
@@ -67,5 +68,5 @@ def cases() -> list[Case]:
         Case(name + "/loads" * recorded, DEFAULTS | options, recorded)
         for name, options in problems.items()
         for recorded in (False, True)
-        if not recorded or catalog.engine(str(options["engine"])).takes_placement
+        if not recorded or options["engine"] in TAKE_PLACEMENTS
     ]
