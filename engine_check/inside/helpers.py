@@ -47,22 +47,30 @@ def _layout(*_: Any, **__: Any) -> tuple[Any, dict[str, Any]]:
     return named("Layout"), {}
 
 
-class TritonKernel:
-    """Launching it writes nothing."""
+class Kernel:
+    """Of Triton or TileLang. Launching it writes nothing."""
 
     def __init__(self, function: Any) -> None:
         self.fn, self.arg_names = function, list(inspect.signature(function).parameters)
         self.__name__, self.params = function.__name__, ()
 
-    def __getitem__(self, grid: object) -> "TritonKernel":
+    def __getitem__(self, grid: object) -> "Kernel":
         return self
 
     def __call__(self, *_: Any, **__: Any) -> None:
-        announce(f"triton.{self.__name__}")
+        announce(f"jit.{self.__name__}")
 
 
 def _jit(function: Any = None, **_: Any) -> Any:
-    return TritonKernel(function) if function else TritonKernel
+    return Kernel(function) if function else Kernel
+
+
+class OneSided(StandIn):
+    """FlashInfer's all-to-all over NVLink, as vLLM holds it."""
+
+    def __init__(self, _: object, params: Any, backend: Any) -> None:
+        super().__init__()
+        self.params, self.config = params, backend
 
 
 def _triton_config(kwargs: dict[str, Any], num_warps: int = 4, num_stages: int = 3, **rest: Any) -> SimpleNamespace:
@@ -76,6 +84,7 @@ FLASHINFER = {
     **dict.fromkeys(("fp4_quantize", "nvfp4_quantize"), _quantizer(2, 16, torch.uint8)),
     "mxfp8_quantize": _quantizer(1, 32, torch.float8_e4m3fn),
     "convert_to_block_layout": _blocks,
+    "get_shuffle_matrix_a_row_indices": lambda tensor, *_: _row_order(None, tensor),
 }
 DEEP_GEMM = {
     "get_mn_major_tma_aligned_packed_ue8m0_tensor": _packed_scales,
@@ -87,8 +96,11 @@ DEEP_GEMM = {
 }
 BY_MODULE: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("flashinfer", "flashinfer.fp4_quantization", "flashinfer.fused_moe"), FLASHINFER),
-    **dict.fromkeys(("flashinfer.fused_moe.core", "flashinfer.quantization"), FLASHINFER),
+    **dict.fromkeys(("flashinfer.fused_moe.core", "flashinfer.quantization", "flashinfer.utils"), FLASHINFER),
     **dict.fromkeys(("deep_gemm", "deep_gemm.utils", "deep_gemm.utils.layout"), DEEP_GEMM),
+    "flashinfer.moe_ep": {"NVLinkOneSidedAlltoAll": OneSided, "create_communication": OneSided},
+    "tilelang": {"jit": _jit},
+    "triton_kernels.tensor": dict.fromkeys(("convert_layout", "wrap_torch_tensor"), _same),
     "triton": {
         "cdiv": lambda a, b: -(-a // b),
         "next_power_of_2": lambda n: 1 << max(n - 1, 0).bit_length(),

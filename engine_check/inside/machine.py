@@ -3,6 +3,7 @@
 import importlib
 import socket
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._pytree import tree_leaves
 
 from engine_check.inside.stand_ins import StandIn, announce, named
 from engine_check.messages import Device
@@ -88,6 +90,17 @@ class CompiledOps:
         setattr(self, name, op := getattr(self._ops, name))
         return op
 
+    def shaped_by(self, name: str, shapes: Callable[..., Any]) -> Callable[..., Any]:
+        """An engine describes the results of some operators for the compiler."""
+
+        def op(*arguments: Any, **options: Any) -> Any:
+            announce(f"ops.{name}")
+            return shapes(*arguments, **options)
+
+        vars(op)["default"] = op
+        setattr(self, name, op)
+        return shapes
+
 
 def stand_in_for_compiled_ops() -> None:
     for namespace in COMPILED_OPS:
@@ -95,8 +108,10 @@ def stand_in_for_compiled_ops() -> None:
     register = torch.library.register_fake
 
     def register_if_real(op: Any, *rest: Any, **options: Any) -> Any:
-        absent = isinstance(op, StandIn) or str(op).partition("::")[0] in COMPILED_OPS
-        return (lambda function: function) if absent else register(op, *rest, **options)
+        namespace, _, name = str(op).partition("::")
+        if namespace in COMPILED_OPS:
+            return partial(getattr(torch.ops, namespace).shaped_by, name)
+        return (lambda function: function) if isinstance(op, StandIn) else register(op, *rest, **options)
 
     torch.library.register_fake = register_if_real
 
@@ -115,15 +130,18 @@ class CudaAs(TorchFunctionMode):
         if name in ("cuda", "pin_memory"):
             return arguments[0]
         if name == "to":
-            arguments = [self.device if _is_cuda(argument) else argument for argument in arguments]
+            kinds = ("cuda",) if arguments[0].is_meta else ("cuda", "meta")
+            arguments = [self.device if _names(argument, kinds) else argument for argument in arguments]
+        if name == "__getitem__" and any(getattr(index, "is_meta", False) for index in tree_leaves(arguments[1])):
+            arguments = [arguments[0].to("meta"), arguments[1]]  # a real table, such as the placement
         options = {key: value for key, value in (options or {}).items() if key != "pin_memory"}
-        if _is_cuda(options.get("device")) or isinstance(options.get("device"), int):
+        if _names(options.get("device"), ("cuda",)) or isinstance(options.get("device"), int):
             options["device"] = self.device
         return function(*arguments, **options)
 
 
-def _is_cuda(device: object) -> bool:
-    return isinstance(device, str | torch.device) and str(device).startswith("cuda")
+def _names(device: object, kinds: tuple[str, ...]) -> bool:
+    return isinstance(device, str | torch.device) and str(device).startswith(kinds)
 
 
 def join_world(gpus: int, rank: int) -> None:

@@ -27,7 +27,7 @@ from sglang.srt.server_args import prepare_server_args
 
 from engine_check.inside import forward, machine, sglang_slots
 from engine_check.inside.stages import require, stage
-from engine_check.inside.weights import draft_weights, weights
+from engine_check.inside.weights import check_fit, draft_weights, weights
 from engine_check.messages import Answer, Question
 
 SHOWN = ("attention_backend", "page_size", "kv_cache_dtype", "moe_a2a_backend", "quantization")
@@ -55,17 +55,19 @@ def start(question: Question, answer: Answer) -> None:
     with stage(answer, "model"), _built(runner) as model:
         runner.check_quantized_moe_compatibility()
         answer.weights |= weights(model)
+        with stage(answer, "loading", needed=False):
+            check_fit(answer.weights)
         with stage(answer, "slots", needed=False):
             _check_slots(model, question, answer)
         with stage(answer, "balancer", needed=False):
             _check_balancer(runner)
         with stage(answer, "forward", needed=False):
-            answer.chosen["experts"] = _check_forward(model, settings, answer)
+            _check_forward(model, settings, answer, "experts")
     if settings["speculative_algorithm"]:
         with stage(answer, "draft"), _built(_runner(arguments, draft=True)) as draft:
             answer.weights |= draft_weights(draft)
             with stage(answer, "draft forward", needed=False):
-                answer.chosen["draft experts"] = _check_forward(draft, settings, answer)
+                _check_forward(draft, settings, answer, "draft experts")
 
 
 def _join(arguments: Any, gpus: int, rank: int) -> None:
@@ -128,16 +130,16 @@ def _check_balancer(runner: Any) -> None:
         require(any(runner.eplb_manager._compute_update_layer_ids_chunks()), "the model offers no layer to rebalance")
 
 
-def _check_forward(model: Any, settings: dict[str, Any], answer: Answer) -> str:
+def _check_forward(model: Any, settings: dict[str, Any], answer: Answer, kind: str) -> None:
     """Of the last MoE layer, for each kind of batch that the pool runs."""
     layer, router = _modules(model, FusedMoE)[-1], _modules(model, topk.TopK)[-1]
     hidden = torch.empty(TOKENS, model.config.get_text_config().hidden_size, dtype=torch.bfloat16)
     step, kernels = forward.Pass(answer), []
-    step.prepare(lambda: layer.quant_method.process_weights_after_loading(layer))
+    step.prepare(_modules(model, FusedMoE), kind)
     for prefills in {"prefill": [True], "decode": [False]}.get(settings["disaggregation_mode"], [True, False]):
         dp_attention.set_is_extend_in_batch(prefills)
         kernels.append(step.follow(lambda: layer(hidden, _routed(router, layer, hidden))))
-    return f"{type(layer.quant_method).__name__}, {' and '.join(dict.fromkeys(map(str, kernels)))}"
+    answer.chosen[kind] = f"{type(layer.quant_method).__name__}, {' and '.join(dict.fromkeys(map(str, kernels)))}"
 
 
 def _routed(router: Any, layer: Any, hidden: torch.Tensor) -> Any:

@@ -94,6 +94,8 @@ class StandIn(metaclass=StandInType):
 
 
 def named(path: str) -> Any:
+    if path.endswith(("_bytes", "workspace_size")):
+        return lambda *_, **__: 0
     if "Error" in path.rpartition(".")[2]:
         return type(path, (Exception,), {})
     return StandInType(path.rpartition(".")[2], (StandIn,), {"__qualname__": path})

@@ -33,7 +33,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from engine_check.inside import forward, machine
 from engine_check.inside.stages import require, stage
-from engine_check.inside.weights import draft_weights, weights
+from engine_check.inside.weights import check_fit, draft_weights, weights
 from engine_check.messages import Answer, Question
 
 PARSER = serve.make_arg_parser(FlexibleArgumentParser())
@@ -59,18 +59,20 @@ def start(question: Question, answer: Answer) -> None:
             _join(config.parallel_config, question.device.per_node)
         with stage(answer, "model"), _built(config, config.model_config) as model:
             answer.weights |= weights(model)
+            with stage(answer, "loading", needed=False):
+                check_fit(answer.weights)
             with stage(answer, "cache", needed=False):
                 _check_cache(config, model, answer)
             with stage(answer, "balancer", needed=False):
                 _check_balancer(config, model)
             with stage(answer, "forward", needed=False):
-                answer.chosen["experts"] = _check_forward(config, model, answer)
+                _check_forward(config, model, answer, "experts")
         if speculation := config.speculative_config:
             own = speculation.apply_draft_overrides(config)
             with stage(answer, "draft"), _built(own, speculation.draft_model_config) as draft:
                 answer.weights |= draft_weights(draft)
                 with stage(answer, "draft forward", needed=False):
-                    answer.chosen["draft experts"] = _check_forward(own, draft, answer)
+                    _check_forward(own, draft, answer, "draft experts")
 
 
 def _configure(words: list[str]) -> Any:
@@ -124,17 +126,17 @@ def _check_balancer(config: Any, model: Any) -> None:
         require(get_mixture_of_experts_model(model) is not None, "vLLM ignores --enable-eplb for this model")
 
 
-def _check_forward(config: Any, model: Any, answer: Answer) -> str:
+def _check_forward(config: Any, model: Any, answer: Answer, kind: str) -> None:
     """Of the last MoE layer, with the SMs of an overlapped step where there are such steps."""
-    layer = [module for module in model.modules() if isinstance(module, RoutedExperts)][-1]
-    method, parallel = layer.quant_method, config.parallel_config
+    layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
+    layer, method, parallel = layers[-1], layers[-1].quant_method, config.parallel_config
     step, tokens = forward.Pass(answer), torch.full((parallel.data_parallel_size,), TOKENS, device="cpu")
-    step.prepare(lambda: method.process_weights_after_loading(layer))
+    step.prepare(layers, kind)
     with create_sm_control_context(parallel) if parallel.enable_dbo else nullcontext():
         _check_normal_mode(layer)
         with set_forward_context(None, config, TOKENS, tokens):
             kernel = step.follow(lambda: _run_experts(layer))
-    return f"{type(method).__name__}, {getattr(getattr(method, 'experts_cls', None), '__name__', '-')}, {kernel}"
+    answer.chosen[kind] = f"{type(method).__name__}, {getattr(getattr(method, 'experts_cls', None), '__name__', '-')}, {kernel}"
 
 
 def _check_normal_mode(layer: Any) -> None:

@@ -5,6 +5,8 @@ from collections import Counter
 
 import torch
 
+from engine_check.inside.stages import require
+
 # The first pattern that a parameter's name matches gives its kind.
 KINDS = {
     "vision": r"visual|vision|mm_projector",
@@ -24,6 +26,19 @@ def weights(model: torch.nn.Module) -> Counter[str]:
         kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, name))
         sizes[kind] += parameter.numel() * parameter.element_size()
     return sizes
+
+
+def held_bytes(layer: torch.nn.Module) -> int:
+    """Of its parameters and of other tensors that it or its method keeps. Views of one storage count once."""
+    kept = [*layer.parameters(), *vars(layer).values(), *vars(layer.quant_method).values()]
+    storages = (tensor.untyped_storage() for tensor in kept if isinstance(tensor, torch.Tensor))
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+def check_fit(sizes: dict[str, int]) -> None:
+    """Some formats take more room while they load than after they are repacked."""
+    needed, free = sum(sizes.values()) / 2**30, torch.cuda.mem_get_info()[0] / 2**30
+    require(needed <= free, f"the weights take {needed:.1f} GiB as they are loaded, and {free:.1f} are free")
 
 
 def draft_weights(model: torch.nn.Module) -> dict[str, int]:
