@@ -60,7 +60,13 @@ class Case:
 def cases() -> list[Case]:
     """Each also with recorded loads, where the engine takes a placement."""
     problems = {
-        f"{model}/{gpu}/{engine}/{mode}": {"model": model, "gpu": gpu, "gpus": GPUS[gpu], "engine": engine, "mode": mode}
+        f"{model}/{gpu}/{engine}/{mode}": {
+            "model": model,
+            "gpu": gpu,
+            "gpus": GPUS[gpu],
+            "engine": engine,
+            "mode": mode,
+        }
         for model, gpu, engine, mode in product(catalog.names("models"), GPUS, ENGINES, MODES)
     }
     problems |= {f"{name}/{engine}": EXTRAS[name] | {"engine": engine} for name, engine in product(EXTRAS, ENGINES)}

@@ -104,10 +104,14 @@ def ask(engines: Engines, started: Started, gpu: Gpu, checkpoint: Checkpoint, gp
     for words, engine in PROGRAMS.items():
         if tuple(started.argv[: len(words)]) == words:
             arguments, build = started.argv[len(words) :], started.rank == 0
-            return engines.ask(engine, Question(arguments, started.env, device(gpu), build, checkpoint.down_proj, gpu_rank))
+            return engines.ask(
+                engine, Question(arguments, started.env, device(gpu), build, checkpoint.down_proj, gpu_rank)
+            )
     raise InputError(f"the check knows {', '.join(map(' '.join, PROGRAMS))}; not {' '.join(started.argv[:3])}.")
 
 
-def nodes(engines: Engines, started: Sequence[Started], services: Sequence[Service], checkpoint: Checkpoint) -> list[Node]:
+def nodes(
+    engines: Engines, started: Sequence[Started], services: Sequence[Service], checkpoint: Checkpoint
+) -> list[Node]:
     by_name = {service.name: service for service in services}
     return [Node(s, by_name[s.pool], ask(engines, s, by_name[s.pool].system.gpu, checkpoint)) for s in started]

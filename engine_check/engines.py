@@ -79,7 +79,7 @@ class Engines:
     def ask(self, engine: str, question: Question) -> Future[Answer]:
         key = self._digest(engine, question)
         if key not in self.asked:
-            name = "{}-sm{}{}".format(engine, *question.device.capability)
+            name = "{}-sm{}{}".format(engine, *question.device.capability) + "-rack" * question.device.in_rack
             if name not in self.processes:
                 self.processes[name] = Process(engine, None if self.verbose else WORK / f"{name}.log")
             process = self.processes[name]
@@ -99,7 +99,9 @@ class Engines:
     def _digest(self, engine: str, question: Question) -> str:
         """A file counts by its content. A checkpoint's folder is named after its content."""
         words = [Path(word).read_text() if os.path.isfile(word) else word for word in question.arguments]  # noqa: PTH113
-        return hashlib.sha256(self.code + json.dumps([engine, asdict(question) | {"arguments": words}]).encode()).hexdigest()
+        return hashlib.sha256(
+            self.code + json.dumps([engine, asdict(question) | {"arguments": words}]).encode()
+        ).hexdigest()
 
     def __enter__(self) -> Self:
         return self

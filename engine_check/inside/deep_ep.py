@@ -135,6 +135,7 @@ class Buffer:
     ) -> Any:
         hidden, local = x.shape[1], slots // self.group_size
         self.check_low_latency(tokens, hidden, topk_idx.shape[1], slots)
+        require(len(x) <= tokens, f"a full batch has {len(x)} tokens a GPU, and DeepEP's buffer holds {tokens}")
 
         def received(width: int, dtype: torch.dtype) -> torch.Tensor:
             return x.new_empty((local, tokens * self.group_size, width), dtype=dtype)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -66,11 +67,31 @@ def _jit(function: Any = None, **_: Any) -> Any:
 
 
 class OneSided(StandIn):
-    """FlashInfer's all-to-all over NVLink, as vLLM holds it."""
+    """FlashInfer's all-to-all over NVLink, which here brings no tokens from other ranks."""
 
     def __init__(self, _: object, params: Any, backend: Any) -> None:
         super().__init__()
         self.params, self.config = params, backend
+
+    def dispatch(self, rows: Any, ids: Any, weights: Any, hidden_states_scale: Any = None, **_: Any) -> Any:
+        return SimpleNamespace(
+            hidden_states=rows, hidden_states_scale=hidden_states_scale, topk_ids=ids, topk_weights=weights
+        )
+
+
+class Wrapped(StandIn):
+    """A tensor of `triton_kernels`."""
+
+    def __init__(self, tensor: Any, *_: Any, **__: Any) -> None:
+        super().__init__()
+        data = tensor if isinstance(tensor, torch.Tensor) else tensor.storage.data
+        self.storage, self.shape, self.dtype = SimpleNamespace(data=data), data.shape, data.dtype
+
+
+def _quantize_by_slot(rows: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
+    """[slot, token, hidden] -> [token, packed hidden, slot]."""
+    values, scales = _quantizer(2, 16, torch.uint8)(rows)
+    return values.permute(1, 2, 0), scales.view(torch.float8_e4m3fn).permute(1, 2, 0)
 
 
 def _triton_config(kwargs: dict[str, Any], num_warps: int = 4, num_stages: int = 3, **rest: Any) -> SimpleNamespace:
@@ -78,11 +99,14 @@ def _triton_config(kwargs: dict[str, Any], num_warps: int = 4, num_stages: int =
 
 
 FLASHINFER = {
-    **dict.fromkeys(("block_scale_interleave", "nvfp4_block_scale_interleave", "reorder_rows_for_gated_act_gemm"), _same),
+    **dict.fromkeys(
+        ("block_scale_interleave", "nvfp4_block_scale_interleave", "reorder_rows_for_gated_act_gemm"), _same
+    ),
     **dict.fromkeys(("shuffle_matrix_a", "shuffle_matrix_sf_a"), _same),
     **dict.fromkeys(("_maybe_get_cached_w3_w1_permute_indices", "get_w2_permute_indices_with_cache"), _row_order),
     **dict.fromkeys(("fp4_quantize", "nvfp4_quantize"), _quantizer(2, 16, torch.uint8)),
     "mxfp8_quantize": _quantizer(1, 32, torch.float8_e4m3fn),
+    "scaled_fp4_grouped_quantize": _quantize_by_slot,
     "convert_to_block_layout": _blocks,
     "get_shuffle_matrix_a_row_indices": lambda tensor, *_: _row_order(None, tensor),
 }
@@ -98,9 +122,14 @@ BY_MODULE: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("flashinfer", "flashinfer.fp4_quantization", "flashinfer.fused_moe"), FLASHINFER),
     **dict.fromkeys(("flashinfer.fused_moe.core", "flashinfer.quantization", "flashinfer.utils"), FLASHINFER),
     **dict.fromkeys(("deep_gemm", "deep_gemm.utils", "deep_gemm.utils.layout"), DEEP_GEMM),
-    "flashinfer.moe_ep": {"NVLinkOneSidedAlltoAll": OneSided, "create_communication": OneSided},
+    "flashinfer.moe_ep": {
+        "NVLinkOneSidedAlltoAll": OneSided,
+        "create_communication": OneSided,
+        "MoEEpCommParams": partial(SimpleNamespace, dispatch_bytes_per_token=0),
+        "NVLinkOneSidedConfig": SimpleNamespace,
+    },
     "tilelang": {"jit": _jit},
-    "triton_kernels.tensor": dict.fromkeys(("convert_layout", "wrap_torch_tensor"), _same),
+    "triton_kernels.tensor": dict.fromkeys(("convert_layout", "wrap_torch_tensor"), Wrapped),
     "triton": {
         "cdiv": lambda a, b: -(-a // b),
         "next_power_of_2": lambda n: 1 << max(n - 1, 0).bit_length(),

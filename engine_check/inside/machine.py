@@ -1,6 +1,7 @@
 """A pretend machine: CUDA devices that hold nothing, process groups without peers, and no network."""
 
 import importlib
+import platform
 import socket
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,6 +19,7 @@ from engine_check.messages import Device
 
 COMPILED_OPS = ("_C", "_moe_C", "_C_cache_ops", "sgl_kernel")
 CONTEXT_BYTES = 2**30
+WITHOUT_VALUES = {"allclose": True, "equal": True}  # the engines compare a checkpoint's scales
 
 
 def unplug_network() -> None:
@@ -64,11 +66,12 @@ def plug_in(device: Device) -> None:
         "get_device_name": device.name,
         "get_device_properties": properties,
         "mem_get_info": (device.memory_bytes - CONTEXT_BYTES, device.memory_bytes),
-    } | dict.fromkeys(("set_device", "synchronize", "empty_cache", "_lazy_init"))
+    } | dict.fromkeys(("set_device", "synchronize", "empty_cache", "set_stream", "_lazy_init"))
     for name, answer in answers.items():
         setattr(torch.cuda, name, always(answer))
     vars(torch.cuda).update(Stream=named("Stream"), Event=named("Event"), stream=named("stream"))
     vars(torch.accelerator).update(current_device_index=always(0), synchronize=always(None), empty_cache=always(None))
+    platform.machine = always("aarch64" if device.in_rack else "x86_64")  # vLLM tells an NVL72 by its Arm hosts
     torch.version.cuda = "13.0"
     target = SimpleNamespace(backend="cuda", arch=10 * major + minor, warp_size=32)
     importlib.import_module("triton.runtime").driver.active.get_current_target = always(target)
@@ -129,6 +132,8 @@ class CudaAs(TorchFunctionMode):
             announce(f"ops.{name}")  # on the meta device, an engine's own operator gives only a shape
         if name in ("cuda", "pin_memory"):
             return arguments[0]
+        if name in WITHOUT_VALUES and arguments[0].is_meta:
+            return WITHOUT_VALUES[name]
         if name == "to":
             kinds = ("cuda",) if arguments[0].is_meta else ("cuda", "meta")
             arguments = [self.device if _names(argument, kinds) else argument for argument in arguments]
@@ -161,6 +166,12 @@ class Group:
         self.device, self.unique_name = torch.device("meta"), "group"
 
     def barrier(self) -> None:
+        pass
+
+    def all_gatherv(self, tensors: Any, *_: Any, **__: Any) -> Any:
+        return tensors
+
+    def allocate_combine_input(self, *_: Any, **__: Any) -> None:
         pass
 
     def dispatch(self, *tensors: Any, extra_tensors: Any = None, **_: Any) -> tuple[Any, ...]:

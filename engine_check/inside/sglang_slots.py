@@ -32,7 +32,7 @@ def _make_real(layer: Any, biases: bool, changes: ExitStack) -> torch.Tensor:
     built = getattr(layer, key)
     shape = built.shape if biases else (len(built), SIDE, SIDE)
     real = torch.nn.Parameter(torch.full(shape, float(EMPTY), device="cpu"), requires_grad=False)
-    vars(real).update(vars(built))
+    vars(real).update(vars(built), weight_loader=built.weight_loader)
     changes.enter_context(patch.dict(layer._parameters, {key: real}))
     changes.enter_context(patch.multiple(layer, hidden_size=SIDE, intermediate_size_per_partition=SIDE))
     return real

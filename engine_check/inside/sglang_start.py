@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from sglang.srt import runtime_context as context
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap, parallel_state
+from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers import dp_attention
 from sglang.srt.layers.moe import topk
@@ -31,7 +33,6 @@ from engine_check.inside.weights import check_fit, draft_weights, weights
 from engine_check.messages import Answer, Question
 
 SHOWN = ("attention_backend", "page_size", "kv_cache_dtype", "moe_a2a_backend", "quantization")
-TOKENS = 4
 
 
 def start(question: Question, answer: Answer) -> None:
@@ -131,20 +132,37 @@ def _check_balancer(runner: Any) -> None:
 
 
 def _check_forward(model: Any, settings: dict[str, Any], answer: Answer, kind: str) -> None:
-    """Of the last MoE layer, for each kind of batch that the pool runs."""
-    layer, router = _modules(model, FusedMoE)[-1], _modules(model, topk.TopK)[-1]
-    hidden = torch.empty(TOKENS, model.config.get_text_config().hidden_size, dtype=torch.bfloat16)
+    """Of the last MoE layer, with a full batch of each kind that the pool runs."""
+    layers, router = _modules(model, FusedMoE), _modules(model, topk.TopK)[-1]
+    width, ranks = model.config.get_text_config().hidden_size, context.get_parallel().attn_dp_size
     step, kernels = forward.Pass(answer), []
-    step.prepare(_modules(model, FusedMoE), kind)
+    step.prepare(layers, kind)
     for prefills in {"prefill": [True], "decode": [False]}.get(settings["disaggregation_mode"], [True, False]):
+        per_gpu, attention_tp = _full_batch(settings, prefills), context.get_parallel().attn_tp_size
+        per_rank = per_gpu * attention_tp
         dp_attention.set_is_extend_in_batch(prefills)
-        kernels.append(step.follow(lambda: layer(hidden, _routed(router, layer, hidden))))
-    answer.chosen[kind] = f"{type(layer.quant_method).__name__}, {' and '.join(dict.fromkeys(map(str, kernels)))}"
+        dp_attention.set_dp_buffer_len(per_rank * ranks, per_rank, True, [per_rank] * ranks)
+        with get_global_expert_distribution_recorder().disable_this_region():
+            hidden = torch.empty(per_gpu, width, dtype=torch.bfloat16)
+            kernels.append(step.follow(partial(_run_experts, layers[-1], router, hidden)))
+    answer.chosen[kind] = f"{type(layers[-1].quant_method).__name__}, {' and '.join(dict.fromkeys(kernels))}"
 
 
-def _routed(router: Any, layer: Any, hidden: torch.Tensor) -> Any:
+def _full_batch(settings: dict[str, Any], prefills: bool) -> int:
+    """Tokens on one GPU, which has a share of its attention rank's."""
+    parallel = context.get_parallel()
+    requests = max(1, (settings["max_running_requests"] or 0) // parallel.attn_dp_size)
+    tokens = (
+        settings["chunked_prefill_size"] if prefills else requests * (settings["speculative_num_draft_tokens"] or 1)
+    )
+    return max(1, -(-tokens // parallel.attn_tp_size))
+
+
+def _run_experts(layer: Any, router: Any, hidden: torch.Tensor) -> None:
     """Where the experts' kernel routes by itself, the router only wraps the logits; otherwise it needs a kernel."""
-    logits, shape = torch.empty(TOKENS, layer.num_experts), (TOKENS, router.topk_config.top_k)
+    logits, shape = torch.empty(len(hidden), layer.num_experts), (len(hidden), router.topk_config.top_k)
     if router.topk_config.output_format == topk.TopKOutputFormat.BYPASSED:
-        return router.forward_cuda(hidden, logits)
-    return topk.StandardTopKOutput(torch.empty(shape), torch.empty(shape, dtype=torch.int32), logits)
+        routed = router.forward_cuda(hidden, logits)
+    else:
+        routed = topk.StandardTopKOutput(torch.empty(shape), torch.empty(shape, dtype=torch.int32), logits)
+    layer(hidden, routed)

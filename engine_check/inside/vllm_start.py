@@ -18,7 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_bac
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import compute_nixl_compatibility_hash
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli import serve
-from vllm.forward_context import set_forward_context
+from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -134,9 +134,16 @@ def _check_forward(config: Any, model: Any, answer: Answer, kind: str) -> None:
     step.prepare(layers, kind)
     with create_sm_control_context(parallel) if parallel.enable_dbo else nullcontext():
         _check_normal_mode(layer)
-        with set_forward_context(None, config, TOKENS, tokens):
+        with set_forward_context(None, config, TOKENS, tokens), _sizes_of_ranks(layer):
             kernel = step.follow(lambda: _run_experts(layer))
-    answer.chosen[kind] = f"{type(method).__name__}, {getattr(getattr(method, 'experts_cls', None), '__name__', '-')}, {kernel}"
+    answer.chosen[kind] = (
+        f"{type(method).__name__}, {getattr(getattr(method, 'experts_cls', None), '__name__', '-')}, {kernel}"
+    )
+
+
+def _sizes_of_ranks(layer: Any) -> Any:
+    ranks = get_forward_context().dp_metadata
+    return ranks.sp_local_sizes(layer.moe_config.sp_size) if ranks else nullcontext()
 
 
 def _check_normal_mode(layer: Any) -> None:
