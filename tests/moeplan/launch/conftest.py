@@ -47,6 +47,8 @@ PROBLEMS = {
         "allow_unconfirmed": True,
     },
     "rack": {"gpus": 48, **SMALL, "gpu": "gb200", "pin": split()},
+    "aggregated rack": {"gpus": 12, "gpu": "gb300", "pin": pins("aggregated", gpus=12, attention_tp=4)},
+    "rank per node": {"gpus": 16, **SMALL, "pin": pins("aggregated", gpus=16, ep=1, attention_tp=8)},
     "tp over nodes": {
         "gpus": 32,
         **SMALL,
@@ -100,7 +102,7 @@ def planned(tmp_path_factory):
     loads = tmp_path_factory.mktemp("loads") / "loads.npy"
 
     @cache
-    def plan(name, engine="sglang", recorded=False):
+    def plan(name, engine, recorded):
         problem = moeplan.Problem(slo="1tps", engine=engine, search="exhaustive", **PROBLEMS[name])
         if recorded:
             model = problem.model_spec()
@@ -108,7 +110,7 @@ def planned(tmp_path_factory):
             problem = problem.replace(loads=(loads,))
         return moeplan.optimize(problem)
 
-    return plan
+    return lambda name, engine="sglang", recorded=False: plan(name, engine, recorded)
 
 
 @pytest.fixture
