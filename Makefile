@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ENGINES_VENV ?= .venv-engines
 
-.PHONY: demo test lint engines check-engines
+.PHONY: demo test lint engines older-engines check-engines
 
 demo: $(VENV)/.installed
 	$(BIN)/moeplan optimize --slo 20tps --gpus 226
@@ -18,6 +18,13 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/lint-imports
 
 engines: $(ENGINES_VENV)/.installed
+
+# The releases that --engine-version offers, and those that Dynamo pins.
+OLDER := sglang-0.5.10 sglang-0.5.20 sglang-0.5.21 sglang-0.5.23 vllm-0.31.0
+older-engines: $(OLDER:%=$(ENGINES_VENV)/older/%)
+
+$(ENGINES_VENV)/older/%: | engines
+	$(ENGINES_VENV)/bin/pip install --quiet --no-deps --no-compile --target $@ $(subst -,==,$*)
 
 # CHECK takes the options of `python -m engine_check matrix`, such as CHECK=--sample.
 check-engines: $(VENV)/.installed-test engines

@@ -79,7 +79,7 @@ def plans(work: Path) -> Iterator[moeplan.Plan]:
 
 def exports(plan: moeplan.Plan) -> list[Export]:
     try:
-        return [launch_files(plan, version, "/model") for version in LAUNCHERS[plan.problem.engine].versions]
+        return [launch_files(plan, version, "/model") for version in plan.problem.engine_spec().versions]
     except moeplan.InputError as error:
         click.echo(f"Not exported: {error}", err=True)
         return []

@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,15 +18,16 @@ from engine_check import printing
 from engine_check.cases import DEFAULTS, SAMPLE, Case, cases
 from engine_check.checking import Node, Result, ask
 from engine_check.checkpoints import NoCheckpoint, checkpoint
-from engine_check.engines import WORK, Engines
+from engine_check.engines import WORK, Engines, NoEngine
 from engine_check.exports import Checker, Variant
-from engine_check.started import Started
-from moeplan.api.export import FOLDER
+from engine_check.manifests import Started
+from moeplan.api.export import FOLDER, TARGETS
 from moeplan.cli.options import problem_options
 from moeplan.documents.problem_file import merged_options
 
 FOLDER_TYPE = click.Path(exists=True, file_okay=False, path_type=Path, resolve_path=True)
 SHARED_OPTIONS = [
+    click.option("--target", type=click.Choice(TARGETS), default="shell", help="As for `moeplan export`."),
     click.option("--add", default="", metavar="FLAGS", help="Flags to put last on the engine's command line."),
     click.option("--drop", multiple=True, metavar="FLAG", help="A flag to take out, with its value."),
     click.option("--env", multiple=True, metavar="NAME=VALUE", help="A variable to set."),
@@ -51,8 +53,8 @@ def checker(options: dict[str, Any]) -> Iterator[Checker]:
     variant = Variant(take("pool"), tuple(shlex.split(take("add"))), take("drop"), env)
     try:
         with TemporaryDirectory() as work, Engines(take("jobs"), take("fresh"), take("verbose")) as engines:
-            yield Checker(engines, Path(work), take("configs"), variant)
-    except (moeplan.InputError, NoCheckpoint) as error:
+            yield Checker(engines, Path(work), take("configs"), take("target"), variant)
+    except (moeplan.InputError, NoCheckpoint, NoEngine) as error:
         raise click.UsageError(str(error)) from None
 
 
@@ -85,6 +87,7 @@ def main() -> None:
 @click.option("--gpu", multiple=True)
 @click.option("--engine", multiple=True)
 @click.option("--mode", multiple=True)
+@click.option("--engine-version", metavar="VERSION", help="Plan and export for this release; give --engine too.")
 @click.option("--loads/--no-loads", default=None, help="Only the cases with, or without, recorded loads.")
 @click.option("--sample", is_flag=True, help="Only the few cases that CI runs.")
 @click.option("--details", is_flag=True, help="Show each pool's command, the engine's choices and the weights by kind.")
@@ -95,8 +98,9 @@ def matrix(names: tuple[str, ...], loads: bool | None, sample: bool, details: bo
     With NAMES, only the cases whose name contains one of them.
     """
     wanted = {key: values for key in ("model", "gpu", "engine", "mode") if (values := options.pop(key))}
+    version = {"engine_version": options.pop("engine_version")}
     chosen = [
-        case
+        replace(case, options=case.options | version)
         for case in cases()
         if all(case.options[key] in values for key, values in wanted.items())
         and (not names or any(name in case.name for name in names))
@@ -137,7 +141,7 @@ def folder(out: Path, **options: Any) -> None:
 @click.argument("argv", nargs=-1, required=True)
 @shared_options
 def command(model: str, gpu: str, expert_dtype: str | None, argv: tuple[str, ...], **options: Any) -> None:
-    """Check one command line, in which the word MODEL stands for the checkpoint.
+    """Check one command line, with the preset's checkpoint in place of the one that it names.
 
     \b
     Example:
@@ -146,7 +150,7 @@ def command(model: str, gpu: str, expert_dtype: str | None, argv: tuple[str, ...
     with checker(options) as check:
         spec = catalog.model(model)
         own = checkpoint(spec, expert_dtype or spec.precision.experts, WORK / "checkpoints", check.configs)
-        words = [str(own.folder) if word == "MODEL" else word for word in argv]
+        words = [str(Path(word).resolve()) if word.endswith(".json") else word for word in argv]
         started = check.variant.of(Started("server", 0, words, {}))
         report([Result(model, [Node(started, None, ask(check.engines, started, catalog.gpu(gpu), own))])])
 

@@ -9,9 +9,9 @@ import numpy as np
 
 import moeplan
 from costmodel import catalog
+from engine_check.engines import ENGINES
 
 GPUS = {"h200": 64, "b200": 64, "gb200": 72}  # with the budget of each
-ENGINES = ("sglang", "vllm")
 TAKE_PLACEMENTS = ("sglang",)
 MODES = ("disaggregated", "aggregated")
 DEFAULTS = {"slo": "20tps", "search": "exhaustive", "model": "deepseek-v3", "gpu": "h800", "mode": "auto"}

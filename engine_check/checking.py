@@ -1,27 +1,21 @@
 """Asks the engines about an export, and judges their answers against the plan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Literal
 
 from costmodel.arrays import one
-from costmodel.errors import InputError
 from costmodel.memory import memory
 from costmodel.specs import GIB, Gpu
 from engine_check.checkpoints import Checkpoint
-from engine_check.engines import Engines, device
+from engine_check.engines import ENGINES, Engines, NoEngine, device
+from engine_check.manifests import Started
 from engine_check.messages import Answer, Question
-from engine_check.started import Started
 from moeplan.launch.service import Service
 
 TOLERANCE = 0.02
-PROGRAMS = {
-    ("sglang", "serve"): "sglang",
-    ("python3", "-m", "sglang.launch_server"): "sglang",
-    ("vllm", "serve"): "vllm",
-}
 
 Verdict = Literal["passed", "refused", "unchecked", "failed"]
 
@@ -99,19 +93,15 @@ class Result:
                     yield f"pairing: {name} is {sent[name]} in {pools[0]} and {received[name]} in {pools[1]}"
 
 
-def ask(engines: Engines, started: Started, gpu: Gpu, checkpoint: Checkpoint, gpu_rank: int = 0) -> Future[Answer]:
+def ask(
+    engines: Engines, started: Started, gpu: Gpu, checkpoint: Checkpoint, version: str | None = None, gpu_rank: int = 0
+) -> Future[Answer]:
     """The model is built on an instance's first node. The others get as far as the validators."""
-    for words, engine in PROGRAMS.items():
-        if tuple(started.argv[: len(words)]) == words:
-            arguments, build = started.argv[len(words) :], started.rank == 0
-            return engines.ask(
-                engine, Question(arguments, started.env, device(gpu), build, checkpoint.down_proj, gpu_rank)
-            )
-    raise InputError(f"the check knows {', '.join(map(' '.join, PROGRAMS))}; not {' '.join(started.argv[:3])}.")
-
-
-def nodes(
-    engines: Engines, started: Sequence[Started], services: Sequence[Service], checkpoint: Checkpoint
-) -> list[Node]:
-    by_name = {service.name: service for service in services}
-    return [Node(s, by_name[s.pool], ask(engines, s, by_name[s.pool].system.gpu, checkpoint)) for s in started]
+    engine, *words = started.engine_argv
+    if engine not in ENGINES or words[:1] != ["serve"]:
+        raise NoEngine(f"the check runs `sglang serve` and `vllm serve`, not {engine}")
+    arguments = words[1:]
+    named = arguments.index("--model-path") + 1 if "--model-path" in arguments else 0
+    arguments[named : named + 1] = [str(checkpoint.folder)]
+    question = Question(arguments, started.env, device(gpu), started.rank == 0, checkpoint.down_proj, gpu_rank)
+    return engines.ask(engine, version, question)

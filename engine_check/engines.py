@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,8 @@ from engine_check.messages import Answer, Device, Question
 HERE = Path(__file__).parent
 ENVIRONMENT = Path(os.environ.get("ENGINES_VENV", HERE.parent / ".venv-engines")).absolute()
 WORK = ENVIRONMENT / "check"  # checkpoints, logs and remembered answers
+OLDER = ENVIRONMENT / "older"  # a folder ENGINE-VERSION for each release that gets as far as the validators
+ENGINES = dict(re.findall(r"^(sglang|vllm)==(.+)$", (HERE / "requirements.txt").read_text(), re.MULTILINE))
 CAPABILITIES = {"ampere": (8, 0), "hopper": (9, 0), "blackwell": (10, 0), "blackwell-ultra": (10, 3)}
 SETTINGS = {
     **dict.fromkeys(("HF_HUB_OFFLINE", "DO_NOT_TRACK", "VLLM_NO_USAGE_STATS", "TORCHDYNAMO_DISABLE"), "1"),
@@ -24,14 +27,18 @@ SETTINGS = {
     **dict.fromkeys(("SGLANG_HOST_IP", "VLLM_HOST_IP"), "127.0.0.1"),
     "VLLM_PLUGINS": "",
     "HOME": str(WORK / "home"),
-    "PYTHONPATH": str(HERE.parent),
+    "PATH": os.defpath,
 }
+
+
+class NoEngine(Exception):
+    """The check lacks this engine or release, or a stand-in for this GPU."""
 
 
 def device(gpu: Gpu) -> Device:
     generation = gpu.kernels.removesuffix("-lite")
     if generation not in CAPABILITIES:
-        raise InputError(f"the check stands in for NVIDIA GPUs only, not for {gpu.name}.")
+        raise NoEngine(f"the check stands in for NVIDIA GPUs only, not for {gpu.name}")
     name, in_rack = f"NVIDIA {gpu.name.upper()}", gpu.domain_gpus > gpu.gpus_per_node
     return Device(name, CAPABILITIES[generation], int(gpu.memory_bytes), gpu.sms, gpu.gpus_per_node, in_rack)
 
@@ -39,8 +46,8 @@ def device(gpu: Gpu) -> Device:
 class Process:
     """It starts with its first question."""
 
-    def __init__(self, engine: str, log: Path | None) -> None:
-        self.engine, self.log, self.queue = engine, log, ThreadPoolExecutor(1)
+    def __init__(self, engine: str, older: Path | None, log: Path | None) -> None:
+        self.engine, self.older, self.log, self.queue = engine, older, log, ThreadPoolExecutor(1)
         self.child: subprocess.Popen[str] | None = None
 
     def ask(self, question: Question) -> str:
@@ -52,8 +59,9 @@ class Process:
         raise RuntimeError(f"{self.engine} could not be imported:\n{self.log.read_text()[-3000:] if self.log else ''}")
 
     def _start(self) -> "subprocess.Popen[str]":
-        command = [str(ENVIRONMENT / "bin/python"), "-m", "engine_check.inside", self.engine]
-        env = SETTINGS | {"PATH": os.defpath}
+        module = f"{self.engine}_arguments" if self.older else f"{self.engine}_start"
+        command = [str(ENVIRONMENT / "bin/python"), "-m", "engine_check.inside", module]
+        env = SETTINGS | {"PYTHONPATH": os.pathsep.join(str(path) for path in (HERE.parent, self.older) if path)}
         log, pipe = self.log.open("w") if self.log else None, subprocess.PIPE
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=env, cwd=WORK, text=True)
 
@@ -76,12 +84,16 @@ class Engines:
         sources = [HERE / "requirements.txt", HERE / "messages.py", *sorted((HERE / "inside").glob("*.py"))]
         self.code = b"".join(path.read_bytes() for path in sources)
 
-    def ask(self, engine: str, question: Question) -> Future[Answer]:
-        key = self._digest(engine, question)
+    def ask(self, engine: str, version: str | None, question: Question) -> Future[Answer]:
+        release = f"{engine}-{version or ENGINES[engine]}"
+        older = None if version in (None, ENGINES[engine]) else OLDER / release
+        if older and not (older / engine).is_dir():
+            raise NoEngine(f"{release} is not installed. Run `make older-engines`")
+        key = self._digest(release, question)
         if key not in self.asked:
-            name = "{}-sm{}{}".format(engine, *question.device.capability) + "-rack" * question.device.in_rack
+            name = "{}-sm{}{}".format(release, *question.device.capability) + "-rack" * question.device.in_rack
             if name not in self.processes:
-                self.processes[name] = Process(engine, None if self.verbose else WORK / f"{name}.log")
+                self.processes[name] = Process(engine, older, None if self.verbose else WORK / f"{name}.log")
             process = self.processes[name]
             self.asked[key] = process.queue.submit(self._answer, process, question, WORK / "answers" / key)
         return self.asked[key]
@@ -96,11 +108,11 @@ class Engines:
             kept.write_text(text)
         return answer
 
-    def _digest(self, engine: str, question: Question) -> str:
+    def _digest(self, release: str, question: Question) -> str:
         """A file counts by its content. A checkpoint's folder is named after its content."""
         words = [Path(word).read_text() if os.path.isfile(word) else word for word in question.arguments]  # noqa: PTH113
         return hashlib.sha256(
-            self.code + json.dumps([engine, asdict(question) | {"arguments": words}]).encode()
+            self.code + json.dumps([release, asdict(question) | {"arguments": words}]).encode()
         ).hexdigest()
 
     def __enter__(self) -> Self:

@@ -7,13 +7,13 @@ from tempfile import mkdtemp
 
 import moeplan
 from costmodel.system import System
+from engine_check import manifests
 from engine_check.cases import Case
-from engine_check.checking import Result, nodes
+from engine_check.checking import Node, Result, ask
 from engine_check.checkpoints import Checkpoint, NoCheckpoint, checkpoint
-from engine_check.engines import WORK, Engines
-from engine_check.started import Started, from_scripts
+from engine_check.engines import WORK, Engines, NoEngine
+from engine_check.manifests import Started
 from moeplan.api.export import FOLDER, launch_files
-from moeplan.launch.deployment import Deployment
 
 
 @dataclass(frozen=True)
@@ -40,31 +40,39 @@ class Checker:
     engines: Engines
     work: Path  # must last until the answers have come
     configs: Path | None = None
+    target: str = "shell"
     variant: Variant = field(default_factory=Variant)
 
     def case(self, case: Case) -> Result:
-        out = Path(mkdtemp(dir=self.work))
         try:
             with warnings.catch_warnings(action="ignore", category=moeplan.InputWarning):
-                plan = moeplan.optimize(case.problem(out))
+                plan = moeplan.optimize(case.problem(Path(mkdtemp(dir=self.work))))
         except (moeplan.Infeasible, moeplan.InputError) as error:
             return Result(case.name, ended=("refused", " ".join(str(error).split())))
         return self.plan(case.name, plan)
 
     def plan(self, name: str, plan: moeplan.Plan, launch: Path | None = None) -> Result:
-        """Of the launch files in `launch`, or else of a new export."""
+        """Of the launch files in `launch`, or else of a new export. Only a platform may refuse what was planned."""
         try:
-            deployment = Deployment.of(plan)
-            model = self.checkpoint(deployment.services[0].system)
-            if launch is None:
-                launch = Path(mkdtemp(dir=self.work)) / FOLDER
-                launch_files(plan, model_path=str(model.folder)).save(launch.parent)
-        except NoCheckpoint as error:
-            return Result(name, ended=("unchecked", str(error)))
+            export = launch_files(plan, model_path=manifests.MODEL, target=self.target)
         except moeplan.InputError as error:
-            return Result(name, ended=("failed", f"export: {error}"))
-        started = [self.variant.of(own) for own in from_scripts(launch, deployment, model.folder)]
-        return Result(name, nodes(self.engines, started, deployment.services, model))
+            return Result(name, ended=("failed" if self.target == "shell" else "refused", f"export: {error}"))
+        if launch is None:
+            launch = Path(mkdtemp(dir=self.work)) / FOLDER
+            export.save(launch.parent)
+        servers, nodes = manifests.started(launch), []
+        try:
+            for service in export.launcher.deployment.services:
+                own = [server for server in servers if (server.pool, server.instance) == (service.name, 0)]
+                if not own:
+                    return Result(name, ended=("failed", f"export: nothing starts the pool {service.name}"))
+                gpu, model = service.system.gpu, self.checkpoint(service.system)
+                for started in map(self.variant.of, own[:1] + own[1:][-1:]):  # its first and its last node
+                    answer = ask(self.engines, started, gpu, model, export.target.engine_version)
+                    nodes.append(Node(started, service, answer))
+        except (NoCheckpoint, NoEngine) as error:
+            return Result(name, ended=("unchecked", str(error)))
+        return Result(name, nodes)
 
     def checkpoint(self, system: System) -> Checkpoint:
         return checkpoint(system.model, system.precision.experts, WORK / "checkpoints", self.configs)

@@ -1,4 +1,4 @@
-"""`python -m engine_check.inside ENGINE`: answers one question for each line of JSON on standard input.
+"""`python -m engine_check.inside MODULE`: answers one question for each line of JSON on standard input.
 
 The engine is imported once. Each question gets a fork, since a start leaves global state behind.
 """
@@ -37,7 +37,7 @@ def import_engine(name: str, device: Device) -> ModuleType:
     machine.plug_in(device)
     machine.stand_in_for_compiled_ops()
     sys.modules["deep_ep"] = importlib.import_module("engine_check.inside.deep_ep")
-    engine = importlib.import_module(f"engine_check.inside.{name}_start")
+    engine = importlib.import_module(f"engine_check.inside.{name}")
     argparse.ArgumentParser.error = _raise_usage_error  # type: ignore[method-assign]
     gc.freeze()
     signal.alarm(0)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable
+from enum import IntEnum
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,10 @@ from typing import Any
 import torch
 
 from engine_check.inside.stand_ins import StandIn, announce, named
+
+ActivationType = IntEnum(
+    "ActivationType", "Gelu Relu Silu Swiglu Geglu SwigluBias Relu2 SwigluStep GegluTanh Identity Situ"
+)
 
 
 def _same(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
@@ -99,10 +104,9 @@ def _triton_config(kwargs: dict[str, Any], num_warps: int = 4, num_stages: int =
 
 
 FLASHINFER = {
-    **dict.fromkeys(
-        ("block_scale_interleave", "nvfp4_block_scale_interleave", "reorder_rows_for_gated_act_gemm"), _same
-    ),
-    **dict.fromkeys(("shuffle_matrix_a", "shuffle_matrix_sf_a"), _same),
+    "ActivationType": ActivationType,
+    **dict.fromkeys(("block_scale_interleave", "nvfp4_block_scale_interleave"), lambda scales: scales.flatten()),
+    **dict.fromkeys(("shuffle_matrix_a", "shuffle_matrix_sf_a", "reorder_rows_for_gated_act_gemm"), _same),
     **dict.fromkeys(("_maybe_get_cached_w3_w1_permute_indices", "get_w2_permute_indices_with_cache"), _row_order),
     **dict.fromkeys(("fp4_quantize", "nvfp4_quantize"), _quantizer(2, 16, torch.uint8)),
     "mxfp8_quantize": _quantizer(1, 32, torch.float8_e4m3fn),

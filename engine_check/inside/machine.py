@@ -100,7 +100,7 @@ class CompiledOps:
             announce(f"ops.{name}")
             return shapes(*arguments, **options)
 
-        vars(op)["default"] = op
+        vars(op).update(default=op, out=self._ops.out)
         setattr(self, name, op)
         return shapes
 
@@ -132,6 +132,8 @@ class CudaAs(TorchFunctionMode):
             announce(f"ops.{name}")  # on the meta device, an engine's own operator gives only a shape
         if name in ("cuda", "pin_memory"):
             return arguments[0]
+        if function == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
+            return arguments[0].is_meta
         if name in WITHOUT_VALUES and arguments[0].is_meta:
             return WITHOUT_VALUES[name]
         if name == "to":

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -35,19 +36,24 @@ def _report_pinned_versions() -> None:
     importlib.metadata.version = version
 
 
-def _answer_for_nvidia_smi() -> None:
-    device = importlib.import_module("sglang.srt.utils.device")
-    vars(device)["get_nvgpu_memory_capacity"] = lambda: torch.cuda.mem_get_info()[1] / 2**20
-    os.environ["SGLANG_FORCE_CONFIDENTIAL_COMPUTE"] = "0"
+def _replace(name: str, value: object, *modules: str) -> None:
+    """In those of the modules that this release has."""
+    for module in modules:
+        with suppress(ModuleNotFoundError):
+            vars(importlib.import_module(f"sglang.{module}"))[name] = value
 
 
-def _compile_nothing() -> None:
-    os.environ["SGLANG_JIT_DEEPGEMM_PRECOMPILE"] = "0"
-    for module in ("sglang.kernels.jit.utils", "sglang.kernels.jit.utils.compile.loader"):
-        vars(importlib.import_module(module))["load_jit"] = lambda name, *_, **__: named(f"jit.{name}")()
+def _memory_mib() -> float:
+    """SGLang would ask nvidia-smi."""
+    return torch.cuda.mem_get_info()[1] / 2**20
 
 
+def _compiled(name: str, *_: object, **__: object) -> object:
+    return named(f"jit.{name}")()
+
+
+os.environ.update(SGLANG_JIT_DEEPGEMM_PRECOMPILE="0", SGLANG_FORCE_CONFIDENTIAL_COMPUTE="0")
 _skip_other_models()
 _report_pinned_versions()
-_answer_for_nvidia_smi()
-_compile_nothing()
+_replace("get_nvgpu_memory_capacity", _memory_mib, "srt.utils.device", "srt.utils.common")
+_replace("load_jit", _compiled, "kernels.jit.utils", "kernels.jit.utils.compile.loader")

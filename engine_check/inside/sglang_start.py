@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from engine_check.inside import sglang_imports  # noqa: F401
+from engine_check.inside import sglang_arguments
 
 # isort: split
 from sglang.srt import runtime_context as context
@@ -25,25 +25,15 @@ from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
 from sglang.srt.model_executor import model_runner
 from sglang.srt.model_loader import loader
 from sglang.srt.models.registry import ModelRegistry  # noqa: F401
-from sglang.srt.server_args import prepare_server_args
 
 from engine_check.inside import forward, machine, sglang_slots
 from engine_check.inside.stages import require, stage
 from engine_check.inside.weights import check_fit, draft_weights, weights
 from engine_check.messages import Answer, Question
 
-SHOWN = ("attention_backend", "page_size", "kv_cache_dtype", "moe_a2a_backend", "quantization")
-
 
 def start(question: Question, answer: Answer) -> None:
-    with stage(answer, "arguments"):
-        arguments = prepare_server_args([*question.arguments, "--log-level", "error"])
-        arguments.resolve_once()
-        arguments.check_server_args()
-        settings = arguments.resolved_dict()
-        answer.gpus = settings["tp_size"] * settings["pp_size"]
-        answer.chosen |= {name: settings[name] for name in SHOWN}
-        answer.pairing = {name: settings[name] for name in ("page_size", "kv_cache_dtype")}
+    arguments, settings = sglang_arguments.start(question, answer)
     if not question.build:
         return
     with stage(answer, "groups"), machine.CudaAs("cpu"):

@@ -7,17 +7,14 @@ from typing import Any
 
 import torch
 
-from engine_check.inside import vllm_imports  # noqa: F401
+from engine_check.inside import vllm_arguments
 
 # isort: split
-import vllm.model_executor.models.deepseek_v2  # noqa: F401  # once, rather than in each fork
 from vllm.config import CompilationMode, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators import all2all
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import compute_nixl_compatibility_hash
-from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.cli import serve
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.mamba.abstract import MambaBase
@@ -25,9 +22,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.interfaces import get_mixture_of_experts_model
 from vllm.platforms import current_platform
-from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.utils import torch_utils
 from vllm.v1.worker.ubatch_utils import create_sm_control_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -36,7 +31,6 @@ from engine_check.inside.stages import require, stage
 from engine_check.inside.weights import check_fit, draft_weights, weights
 from engine_check.messages import Answer, Question
 
-PARSER = serve.make_arg_parser(FlexibleArgumentParser())
 MANAGERS = {
     "allgather_reducescatter": "AgRsAll2AllManager",
     "deepep_high_throughput": "DeepEPHTAll2AllManager",
@@ -48,9 +42,7 @@ TOKENS = 4
 
 
 def start(question: Question, answer: Answer) -> None:
-    with stage(answer, "arguments"):
-        config = _configure(question.arguments)
-        answer.gpus = config.parallel_config.world_size_across_dp
+    config = vllm_arguments.start(question, answer)
     if not question.build:
         return
     config.compilation_config.mode = CompilationMode.NONE
@@ -75,16 +67,6 @@ def start(question: Question, answer: Answer) -> None:
                     _check_forward(own, draft, answer, "draft experts")
 
 
-def _configure(words: list[str]) -> Any:
-    """The command runs with nothing in place of the servers that it ends by starting."""
-    arguments = PARSER.parse_args(words)
-    serve.validate_parsed_serve_args(arguments)
-    vars(serve).update(dict.fromkeys(("run_headless", "run_multi_api_server", "run_server"), machine.always(None)))
-    serve.ServeSubcommand.cmd(arguments)
-    engine = AsyncEngineArgs.from_cli_args(arguments)
-    return engine.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER, headless=arguments.headless)
-
-
 def _join(parallel: Any, per_node: int) -> None:
     gpus = parallel.world_size_across_dp
     machine.join_world(gpus, 0)
@@ -97,13 +79,14 @@ def _join(parallel: Any, per_node: int) -> None:
         require(parallel.all2all_backend in MANAGERS, f"the check has no stand-in for {parallel.all2all_backend}")
         manager = getattr(all2all, MANAGERS[parallel.all2all_backend])(experts.cpu_group)
     experts.device_communicator = SimpleNamespace(all2all_manager=manager)
+    torch_utils._current_stream_tls.value = torch.cuda.current_stream()
     init_workspace_manager(torch.device("meta"), 2 if parallel.enable_dbo else 1)
 
 
 @contextmanager
 def _built(config: Any, model_config: Any) -> Iterator[Any]:
     with torch.device("meta"), machine.CudaAs("meta"), torch.no_grad():
-        with set_default_torch_dtype(model_config.dtype):
+        with torch_utils.set_default_torch_dtype(model_config.dtype):
             model = initialize_model(vllm_config=config, model_config=model_config)
         yield model
 
@@ -136,9 +119,8 @@ def _check_forward(config: Any, model: Any, answer: Answer, kind: str) -> None:
         _check_normal_mode(layer)
         with set_forward_context(None, config, TOKENS, tokens), _sizes_of_ranks(layer):
             kernel = step.follow(lambda: _run_experts(layer))
-    answer.chosen[kind] = (
-        f"{type(method).__name__}, {getattr(getattr(method, 'experts_cls', None), '__name__', '-')}, {kernel}"
-    )
+    experts = getattr(method, "experts_cls", None) or type(method)
+    answer.chosen[kind] = f"{experts.__name__}, {kernel}"
 
 
 def _sizes_of_ranks(layer: Any) -> Any:

@@ -23,7 +23,9 @@ def test_each_slot_holds_the_expert_that_the_router_sends_to_it(checker, tmp_pat
     system, planned = node.service.system, np.array(plan.placement(plan.pools[0]).slots)
     assert planned.shape == (48, 128 + REDUNDANT) and (planned[:, :128] != np.arange(128)).any(axis=1).all()
 
-    asked = [ask(checker.engines, node.started, system.gpu, checker.checkpoint(system), rank) for rank in range(GPUS)]
+    asked = [
+        ask(checker.engines, node.started, system.gpu, checker.checkpoint(system), None, rank) for rank in range(GPUS)
+    ]
     answers = [future.result() for future in asked]
     assert [answer.failures for answer in answers] == [[]] * GPUS
     for layer in (0, 47):
