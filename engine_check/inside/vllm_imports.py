@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 
 import torch
 
@@ -9,8 +10,12 @@ import torch
 def _choose_cuda() -> None:
     platforms = importlib.import_module("vllm.platforms")
     vars(platforms)["resolve_current_platform_cls_qualname"] = lambda: "vllm.platforms.cuda.CudaPlatform"
-    platform = type(platforms.current_platform)
-    platform.device_count = classmethod(lambda _: torch.cuda.device_count())
+    vars(platforms)["_current_platform"] = None  # older releases have chosen already
+    cuda = platforms.current_platform
+    type(cuda).device_count = classmethod(lambda _: torch.cuda.device_count())
+    for name, module in sys.modules.copy().items():
+        if name.startswith("vllm.") and "current_platform" in vars(module):
+            vars(module)["current_platform"] = cuda
 
 
 def _inspect_models_here() -> None:
