@@ -25,7 +25,9 @@ def without_password(url: str) -> str:
 
 
 @contextmanager
-def open_study(storage: str | None, name: str, fingerprint: str, seed: int) -> Iterator[optuna.Study]:
+def open_study(
+    storage: str | None, name: str, fingerprint: str, seed: int, sampler: optuna.samplers.BaseSampler | None = None
+) -> Iterator[optuna.Study]:
     """The study of this name, made if it is new. It must belong to the problem with this fingerprint."""
     import optuna
 
@@ -37,7 +39,7 @@ def open_study(storage: str | None, name: str, fingerprint: str, seed: int) -> I
                 storage=_backend(storage) if storage else None,
                 study_name=name,
                 direction="maximize",
-                sampler=optuna.samplers.RandomSampler(seed),  # draws only if another worker took the queued trial
+                sampler=sampler or optuna.samplers.RandomSampler(seed),  # for a worker whose queued trial was taken
                 load_if_exists=True,
             )
             if "problem" not in study.user_attrs and not study.get_trials(deepcopy=False):

@@ -1,6 +1,7 @@
 """`optimize`: from a Problem to a Plan."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +12,7 @@ from moeplan.api import notes
 from moeplan.api.plan import Plan
 from moeplan.documents import tasks
 from moeplan.documents.placement import Placement
-from moeplan.documents.plan import Gpus, NodeLoss, Sizing
+from moeplan.documents.plan import Goodput, Gpus, NodeLoss, Sizing
 from moeplan.documents.problem import Problem
 from moeplan.files.traces import read_trace
 from moeplan.version import __version__
@@ -23,7 +24,7 @@ from optimizer.search import mode_of
 from optimizer.task import Task
 from studies.explain.explanation import explain
 from studies.front import front, point, undominated
-from studies.goodput import Goodput
+from studies.goodput import Goal, best_goodput
 from studies.planning import Method, Outcome, best_plan
 from studies.pools import PlannedPool, Pool, describe, pool_names
 from studies.replay import Traffic
@@ -41,27 +42,38 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     study = problem.study or f"moeplan-{fingerprint[:12]}"
     method = Method(problem.search, problem.trials, problem.storage, study, fingerprint, problem.seed, progress)
 
-    if problem.demand:
-        outcome, sizing = _size(problem, task, method, trace)
+    if problem.attain:
+        plan = _attaining(problem, task, method, trace, problem.attain)
     else:
-        outcome, sizing = best_plan(task, budget, Objective(), method), None
-    plan = _plan(problem, task, outcome, sizing, traced=trace is not None)
+        plan = _plan(problem, task, _best(problem, task, method), trace)
     plan._inputs = _input_files(given)
     return plan
 
 
-def _size(problem: Problem, task: Task, method: Method, trace: Trace | None) -> tuple[Outcome, Sizing]:
-    """The SLO that binds is the one that a smaller fleet missed most in replay, or else one that caps a batch."""
-    rate, traffic = (problem.demand or 0) * (1 + problem.headroom), Traffic.of(trace, task.workload, problem.seed)
-    goodput = Goodput(task, traffic, rate, problem.attain) if problem.attain else None
-    tok_s = rate * task.workload.output_len
-    outcome = smallest_plan(task, tasks.budget(problem), tok_s, goodput or Objective(), method)
-    binding = (goodput and goodput.binding_slos()) or binding_slos(describe([outcome.fleet], [task.slo])[0])
-    attainment = goodput.attainment(outcome.fleet, task.slo) if goodput else None
-    return outcome, Sizing(binding_slos=binding, attainment=attainment)
+def _rate(problem: Problem) -> float | None:
+    return problem.demand and problem.demand * (1 + problem.headroom)
 
 
-def _plan(problem: Problem, task: Task, outcome: Outcome, sizing: Sizing | None, traced: bool) -> Plan:
+def _best(problem: Problem, task: Task, method: Method) -> Outcome:
+    if rate := _rate(problem):
+        return smallest_plan(task, tasks.budget(problem), rate * task.workload.output_len, Objective(), method)
+    return best_plan(task, tasks.budget(problem), Objective(), method)
+
+
+def _attaining(problem: Problem, task: Task, method: Method, trace: Trace | None, share: float) -> Plan:
+    traffic = Traffic.of(trace, task.workload, problem.seed, problem.scale_trace or "rate")
+    goal = Goal(task, tasks.budget(problem), traffic, share, _rate(problem))
+    peak = _best(problem, task, replace(method, progress=None))
+    outcome, (rate, attainment) = best_goodput(goal, peak, method)
+    plan = _plan(problem, task, outcome, trace)
+    plan = plan.model_copy(update=dict(
+        goodput=Goodput(requests_per_s=rate, tok_s=rate * task.workload.output_len, attainment=attainment),
+        sizing=plan.sizing and plan.sizing.replace(attainment=attainment),
+    ))
+    return plan
+
+
+def _plan(problem: Problem, task: Task, outcome: Outcome, trace: Trace | None) -> Plan:
     fleet, search, budget = outcome.fleet, outcome.search, outcome.fleet.budget
     pools = describe([fleet], [task.slo])[0]
     chosen, placements = point(fleet, pools), _placements(fleet)
@@ -89,8 +101,8 @@ def _plan(problem: Problem, task: Task, outcome: Outcome, sizing: Sizing | None,
         trials=outcome.trials,
         mode_tok_s=outcome.mode_tok_s,
         node_loss=NodeLoss(tok_s=lost, share=lost / fleet.tok_s),
-        sizing=sizing,
-        assumptions=notes.assumptions(task, pools, traced),
+        sizing=Sizing(binding_slos=binding_slos(pools), attainment=None) if problem.demand else None,
+        assumptions=notes.assumptions(task, pools, trace is not None),
         extrapolations=notes.extrapolations(fleet),
         pools=planned,
         front=undominated([chosen, *front(search, budget)]),

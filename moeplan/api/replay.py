@@ -24,7 +24,7 @@ from moeplan.documents.units import milliseconds
 from moeplan.files.traces import read_trace
 from studies.pools import Pool
 from studies.replay import Scale, Steady, Traffic, mean_rate
-from studies.replay.steady import FILL_TURNOVERS, LEAST_MEASURED
+from studies.replay.steady import LONG
 
 DEFAULT_REQUESTS = 100_000
 DEFAULT_LOAD = 0.8  # of the plan's capacity
@@ -87,7 +87,7 @@ def replay(
         plan.problem.ttft_s if ttft is None else milliseconds(ttft, "ttft") / 1e3,
     )
     sample = _own_trace(plan) if trace is None else read_trace(Path(trace))
-    traffic = Traffic.of(sample, plan.workload, seed, scale_trace or "clock")
+    traffic = Traffic.of(sample, plan.workload, seed, scale_trace or plan.problem.scale_trace or "clock")
     steady = Steady.of(*_pools_and_systems(plan, calibration), plan.problem.acceptance, traffic)
     arrivals, rate, origin = _arrivals(plan, traffic, requests, rate, recorded=trace is not None)
 
@@ -123,7 +123,7 @@ def replay(
         if sample and not requests:
             seen = steady.measured(rate)
             notes.append(f"{short}, so the percentiles and the share within the SLOs are of that longer run too.")
-        elif turnover > count / FILL_TURNOVERS:
+        elif turnover > count / LONG.fill_turnovers:
             _warn(f"{short}, so the percentiles are better than a long run's. Raise --requests.")
 
     return Replay(
@@ -193,7 +193,7 @@ def _arrivals(
     traced, usual_count = recorded or plan.problem.trace, len(traffic.sample)
     if traffic.follows_curve(rate):
         how, lap = "The trace keeps its clock, and arrivals are drawn from its rate curve scaled to", traffic.lap(rate)
-        usual_count = min(math.ceil(LEAST_MEASURED / lap) * lap, DEFAULT_REQUESTS)
+        usual_count = DEFAULT_REQUESTS // lap * lap or DEFAULT_REQUESTS
     elif math.isfinite(traffic.own_rate):
         how = "The trace keeps its order and bursts, rescaled to"
         if (speedup := rate / traffic.own_rate) > COMPRESSION:
@@ -210,6 +210,8 @@ def _arrivals(
 def _usual_rate(plan: Plan) -> tuple[float, str]:
     if plan.problem.demand:
         return plan.problem.demand, "the plan's demand"
+    if plan.goodput:
+        return plan.goodput.requests_per_s, "the plan's goodput"
     return DEFAULT_LOAD * plan.requests_per_s, f"{DEFAULT_LOAD:.0%} of the plan's peak"
 
 

@@ -64,7 +64,13 @@ problem_options = together(
     click.option("--nodes", type=int, help="The budget in nodes."),
     click.option("--demand", type=float, help="Requests per second; finds the fewest GPUs that serve them."),
     click.option("--headroom", type=float, help="Spare share of --demand, such as 0.2."),
-    click.option("--attain", type=float, help="Size --demand by replay, for this share within the SLOs, such as 0.99."),
+    click.option("--attain", type=float, help="Search by replay, for this share within the SLOs, such as 0.99."),
+    click.option(
+        "--scale-trace",
+        metavar="HOW",
+        help="For --attain: rate keeps the trace's clock and scales its arrivals; clock compresses time.  "
+        "[default: rate]",
+    ),
     click.option("--max-instance-gpus", type=int, help="Caps what one failed node can take down."),
     system_options,
     click.option("--engine-version", metavar="VERSION", help="Plan by that release's rules.  [default: the newest]"),

@@ -37,6 +37,14 @@ class Sizing(Spec):
     attainment: float | None  # in replay at the demand, where --attain asked for it
 
 
+class Goodput(Spec):
+    """Under --attain. A replay with another seed than the search's kept this share within the SLOs, at this rate."""
+
+    requests_per_s: float
+    tok_s: float
+    attainment: float
+
+
 class PlanDocument(Spec):
     format_version: Literal[1] = 1
     moeplan_version: str
@@ -59,6 +67,7 @@ class PlanDocument(Spec):
     mode_tok_s: dict[Mode, float | None]
     node_loss: NodeLoss
     sizing: Sizing | None
+    goodput: Goodput | None = None
     assumptions: list[str]
     extrapolations: list[str]
     pools: list[PlannedPool] = Field(min_length=1)

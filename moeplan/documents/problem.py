@@ -40,6 +40,7 @@ class Problem(Spec):
     demand: float | None = Field(None, gt=0, le=1e9)
     headroom: float = Field(0.0, ge=0, le=100)
     attain: float | None = Field(None, gt=0, le=1)
+    scale_trace: Literal["rate", "clock"] | None = None
     max_instance_gpus: Count | None = None
 
     model: str | Model = "deepseek-v3"
@@ -93,7 +94,7 @@ class Problem(Spec):
             raise ValueError(f"{info.field_name} needs a number, not {str(value).lower()}.")
         return value
 
-    @field_validator("engine", "network", "a2a_library", *DTYPES, "mode", "search", mode="before")
+    @field_validator("engine", "network", "a2a_library", *DTYPES, "scale_trace", "mode", "search", mode="before")
     @classmethod
     def _any_case(cls, word: object) -> object:
         return word.strip().lower() if isinstance(word, str) else word
@@ -132,8 +133,10 @@ class Problem(Spec):
     def _contradictions(self) -> Iterator[str]:
         if len(budgets := [name for name in BUDGETS if getattr(self, name)]) != 1:
             yield f"give exactly one of --gpus, --nodes and --demand, not {' and '.join(budgets) or 'none'}."
-        if (self.headroom or self.attain) and not self.demand:
-            yield "--headroom and --attain size a fleet; give --demand."
+        if self.headroom and not self.demand:
+            yield "--headroom sizes a fleet; give --demand."
+        if self.scale_trace and not self.attain:
+            yield "--scale-trace is for the replays of --attain; give that too, or drop it."
         if self.prefill_gpus and not self.prefill_gpu:
             yield "--prefill-gpus is the budget of --prefill-gpu; name that GPU."
         if self.prefill_gpus and self.demand:
@@ -185,6 +188,8 @@ class Problem(Spec):
         }
         if isinstance(changes["model"], str) and self.model in self.model_spec().hf_ids:
             changes["model"] = self.model  # launch files load the checkpoint that was named
+        if self.attain and self.trace:
+            changes["scale_trace"] = self.scale_trace or "rate"
         if not self.trace:
             own = self.input_len or self.output_len
             defaults = DEFAULT_WORKLOAD.model_dump(include=set(LENGTHS)) | ({"cache_hit": 0.0} if own else {})

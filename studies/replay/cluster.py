@@ -62,25 +62,17 @@ class Cluster:
         return cls(tuple(PhaseServers(own) for own in phases if own))
 
     @property
-    def prefilling(self) -> PhaseServers:
-        return next(stage for stage in self.stages if next(iter(stage.counts)).role.prefills)
-
-    @property
-    def decoding(self) -> PhaseServers:
-        return next(stage for stage in self.stages if next(iter(stage.counts)).role.decodes)
-
-    @property
     def requests_per_s(self) -> float:
         """At full load, by the cost model alone, as are the two times below."""
         return min(stage.requests_per_s / stage.share for stage in self.stages)
 
     @property
     def ttft_s(self) -> float:
-        return max(server.ttft_s for server in self.prefilling.counts)
+        return max(server.ttft_s for stage in self.stages for server in stage.counts)
 
     @property
     def tpot_s(self) -> float:
-        return max(server.tpot_s for server in self.decoding.counts)
+        return max(server.tpot_s for stage in self.stages for server in stage.counts)
 
     def one_in(self, many: int) -> "Cluster":
         """A part that stands for the whole: its runs slow the traffic so that each instance keeps its load."""

@@ -2,36 +2,53 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from constraints import Slo
+from costmodel.limits import MAX_GPUS
 from costmodel.roles import Phase
 from costmodel.specs import Workload
 from costmodel.system import System
 from studies.pools import Pool
 from studies.replay.cluster import Cluster
 from studies.replay.run import Run, Window
-from studies.replay.traffic import Traffic
+from studies.replay.traffic import Traffic, subset
 
-# A turnover is the requests that arrive while one is served. A steady run fills the fleet for a few, is measured for
-# a few more, and goes on for one, so that no measured request gains from the drain.
-FILL_TURNOVERS, MEASURED_TURNOVERS = 3, 3
-LEAST_MEASURED = 20_000  # requests, so that 200 lie past the 99th percentile
-MOST_OF_A_TRACE = 100_000  # requests
-LARGEST_TURNOVER = 16_000  # past this, a part of the fleet stands for the whole
 STABLE_SHARE = 0.98  # of the saturated rate; nearer to it, a run cannot tell whether the queue is bounded
-RATE_TOLERANCE = 0.01
+LIGHTEST_LOAD = 0.01  # of the saturated rate
+RATE_STEP = 1.01
+IDLE_REQUESTS, IDLE_GAP_S = 5_000, 1e5
 
 
-@dataclass(frozen=True)
+class Length(NamedTuple):
+    """Of a steady run. A turnover is the requests that arrive while one is served.
+
+    The run fills the fleet for a few, is measured for a few more, and goes on for one, so that no measured request
+    gains from the drain.
+    """
+
+    fill_turnovers: int
+    measured_turnovers: int
+    least_measured: int  # requests
+    most_of_a_trace: int  # requests
+    largest_turnover: int  # past this, a part of the fleet stands for the whole
+
+
+SHORT = Length(2, 1, 4_000, 6_000, 500)  # for a search's trials
+LONG = Length(3, 3, 20_000, 100_000, 16_000)  # 200 requests lie past the 99th percentile
+LONGEST = LONG._replace(least_measured=60_000)  # for the rate that a plan promises
+
+
+@dataclass
 class Steady:
     cluster: Cluster
     traffic: Traffic
-    least_measured: int = LEAST_MEASURED
+    length: Length = LONG
+    replayed: int = field(default=0, init=False)  # requests, in all its runs so far
 
     @classmethod
     def of(
@@ -48,8 +65,8 @@ class Steady:
     def window(self, rate: float, count: int) -> Window | None:
         """Of a run of `count` requests, if it is long enough to measure."""
         turnover = self.turnover(rate)
-        window = Window(FILL_TURNOVERS * turnover, count - turnover, turnover)
-        return window if window.stop - window.start >= max(MEASURED_TURNOVERS * turnover, LEAST_MEASURED) else None
+        window = Window(self.length.fill_turnovers * turnover, count - turnover, turnover)
+        return window if window.stop - window.start >= self._least_measured(turnover) else None
 
     def tok_s(self, rate: float) -> float:
         run, window = self._run(rate)
@@ -61,42 +78,65 @@ class Steady:
         if any(len(stage.counts) > 1 for stage in self.cluster.stages):
             return replace(self, cluster=self.cluster.as_its_slowest()).saturated_rate
         run, window = self._run(math.inf)
+        if not run.progress:  # prefill alone
+            return run.completed.sum() / np.nanmax(run.ttft_s) / run.share if run.completed.any() else 0.0
         tokens = float((run.output_len * run.completed)[window.start : window.stop].mean())
         return run.tok_s(window) / tokens if tokens else 0.0
 
+    @property
+    def highest_stable_rate(self) -> float:
+        return STABLE_SHARE * self.saturated_rate
+
     def is_stable(self, rate: float) -> bool:
-        return rate <= STABLE_SHARE * self.saturated_rate
+        return rate <= self.highest_stable_rate
 
     def attainment(self, rate: float, slo: Slo) -> float:
         """The share of requests within the SLOs in the long run, which is none where the queue grows without bound."""
-        if not self.is_stable(rate):
-            return 0.0
-        return float(self.measured(rate).within(slo).mean())
+        return float(self.measured(rate).within(slo).mean()) if self.is_stable(rate) else 0.0
 
-    def highest_rate(self, slo: Slo, share: float) -> float:
-        """That keeps `share` of the requests within the SLOs; 0 if not even a hundredth of the saturated rate does."""
-        low = 0.0
-        high = rate = STABLE_SHARE * self.saturated_rate
-        while high - low > RATE_TOLERANCE * high and high > RATE_TOLERANCE * self.saturated_rate:
-            low, high = (rate, high) if self.attainment(rate, slo) >= share else (low, rate)
-            rate = (low + high) / 2
-        return low
+    def highest_rate(self, slo: Slo, share: float, near: float | None = None) -> float:
+        """That keeps `share` of the requests within the SLOs; 0 if not even a light load does.
+
+        It is one of a fixed series of rates, so a guess that is `near` it only saves runs.
+        """
+        if not (top := self.highest_stable_rate):
+            return 0.0
+        rates = top * RATE_STEP ** -np.arange(math.log(1 / LIGHTEST_LOAD, RATE_STEP))
+        fails, holds = -1, len(rates)  # indices
+        probe, stride = (int((rates[:-1] > near).sum()), 2) if near else (0, 8)
+        while holds - fails > 1:
+            if self.attainment(rates[probe], slo) >= share:
+                holds, probe = probe, max(probe - stride, (fails + probe) // 2)
+            else:
+                fails, probe = probe, min(probe + stride, (probe + holds) // 2)
+            stride *= 2
+        return float(rates[holds]) if holds < len(rates) else 0.0
+
+    def idle(self) -> Run:
+        """Requests that each find the fleet empty. Those of a long trace are taken evenly from all of it."""
+        sample = self.traffic.sample
+        count = IDLE_REQUESTS if len(sample) > IDLE_REQUESTS else IDLE_REQUESTS // len(sample) * len(sample)
+        requests = replace(subset(sample, np.arange(count) * len(sample) // count), arrival_s=IDLE_GAP_S * np.arange(count))
+        return self.cluster.one_in(MAX_GPUS).run(requests, self.traffic.seed)
 
     def measured(self, rate: float) -> Run:
         """The requests of a steady run that meet a filled fleet."""
         run, (start, stop, _) = self._run(rate)
         return run.of(slice(start, stop))
 
+    def _least_measured(self, turnover: int) -> int:
+        return max(self.length.measured_turnovers * turnover, self.length.least_measured)
+
     def _run(self, rate: float) -> tuple[Run, Window]:
         """It measures whole laps of a trace's rate curve, where they are not too long."""
-        traffic, curve = self.traffic, self.traffic.follows_curve(rate)
-        part = self.cluster.one_in(
-            math.ceil(max(self.turnover(rate) / LARGEST_TURNOVER, curve * traffic.lap(rate) / MOST_OF_A_TRACE))
-        )
+        traffic, length, curve = self.traffic, self.length, self.traffic.follows_curve(rate)
+        too_large = self.turnover(rate) / length.largest_turnover, curve * traffic.lap(rate) / length.most_of_a_trace
+        part = self.cluster.one_in(math.ceil(max(too_large)))
         share = part.stages[0].share if curve else 1.0  # the run would slow the clock instead, and stretch the bursts
-        turnover, lap = math.ceil(self.turnover(rate) * part.decoding.share), traffic.lap(rate * share)
-        measured = max(MEASURED_TURNOVERS * turnover, self.least_measured)
-        measured = max(measured, min(-(-measured // lap) * lap if curve else lap, MOST_OF_A_TRACE))
-        window = Window(FILL_TURNOVERS * turnover, FILL_TURNOVERS * turnover + measured, turnover)
-        requests = traffic.at(rate * share, window.stop + turnover)
-        return part.run(replace(requests, arrival_s=requests.arrival_s * share), traffic.seed), window
+        turnover, lap = math.ceil(self.turnover(rate) * part.stages[-1].share), traffic.lap(rate * share)
+        start, measured = length.fill_turnovers * turnover, self._least_measured(turnover)
+        measured = max(measured, min(-(-measured // lap) * lap if curve else lap, length.most_of_a_trace))
+        requests = traffic.at(rate * share, start + measured + turnover)
+        self.replayed += len(requests)
+        run = part.run(replace(requests, arrival_s=requests.arrival_s * share), traffic.seed)
+        return run, Window(start, start + measured, turnover)

@@ -1,0 +1,91 @@
+"""Fleets of pools whose goodput is known, best first."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from costmodel.arrays import Floats
+from costmodel.limits import MAX_GPUS
+from costmodel.roles import MODES, Phase
+from optimizer.fleet.packed import fits
+from optimizer.option import Option
+from studies.goodput.curve import PARTS
+from studies.goodput.goal import Counts, Goal
+
+# Counts are tried at these multiples of a phase's share. Both phases' misses add up, so either may need more.
+MULTIPLES = (1.0, 1.02, 1.05, 1.1, 1.2, 1.5, 2.0, 4.0)
+
+Curves = Mapping[Option, Floats]  # of one instance each; see curve.py
+
+
+class Candidate(NamedTuple):
+    counts: Counts
+    rate: float
+    parts: Mapping[Phase, float]  # of the allowed misses
+
+    @property
+    def gpus(self) -> int:
+        return sum(option.gpus * count for option, count in self.counts.items())
+
+    def gpus_of(self, phase: Phase) -> int:
+        return sum(option.gpus * count for option, count in self.counts.items() if option.phase == phase)
+
+
+def ranked(goal: Goal, curves: Curves) -> list[Candidate]:
+    """By falling rate within a budget, or by rising GPUs for a demand."""
+    found, rates = [], {option: float(curve[-1]) for option, curve in curves.items() if curve[-1]}
+    for roles in MODES.values():
+        for options in itertools.product(*([o for o in rates if o.phase == role.phase] for role in roles)):
+            numbers = _serving(options, rates, goal.demand) if goal.demand else _filling(goal, options, rates)
+            found += [_candidate(dict(zip(options, own, strict=True)), curves) for own in dict.fromkeys(numbers)]
+    if goal.demand:
+        serving = (fleet for fleet in found if fleet.rate >= goal.demand and fleet.gpus <= MAX_GPUS)
+        return sorted(serving, key=lambda fleet: (fleet.gpus, -fleet.rate))
+    return sorted((fleet for fleet in found if fleet.rate), key=lambda fleet: -fleet.rate)
+
+
+def _candidate(counts: Counts, curves: Curves) -> Candidate:
+    """With the best division of the misses between its pools."""
+    phases, (first, *second) = [option.phase for option in counts], (curves[o] * n for o, n in counts.items())
+    if not second:
+        return Candidate(counts, float(first[-1]), {phases[0]: 1.0})
+    rates = np.minimum(first, second[0][::-1])
+    part = float(PARTS[rates.argmax()])
+    return Candidate(counts, float(rates.max()), {phases[0]: part, phases[1]: 1 - part})
+
+
+def _serving(options: Sequence[Option], rates: Mapping[Option, float], demand: float) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*(_near(option, demand / rates[option]) for option in options))
+
+
+def _filling(goal: Goal, options: Sequence[Option], rates: Mapping[Option, float]) -> Iterator[tuple[int, ...]]:
+    """One pool gets about its share of the budget, and each pool then takes what the others leave."""
+    for first in options:
+        supply = goal.budget.of(first.phase)
+        rate = supply.gpus / sum(option.gpus / rates[option] for option in options if option.phase in supply.phases)
+        for count in _near(first, rate / rates[first]):
+            counts = {first: count}
+            for option in sorted(options, key=lambda option: option is first):
+                counts[option] = _most(goal, option, counts)
+            if all(counts.values()):
+                yield tuple(counts[option] for option in options)
+
+
+def _near(option: Option, instances: float) -> Sequence[int]:
+    whole = math.floor(instances)
+    counts = {whole, whole + 1, whole + 2, *(math.ceil(instances * multiple) for multiple in MULTIPLES)}
+    return _pinned(option) or sorted(counts - {0})
+
+
+def _most(goal: Goal, option: Option, beside: Counts) -> int:
+    supply = goal.budget.of(option.phase)
+    taken = sum(other.gpus * n for other, n in beside.items() if other is not option and other.phase in supply.phases)
+    counts = _pinned(option) or range(1, (supply.gpus - taken) // option.gpus + 1)
+    return next((count for count in reversed(counts) if fits({**beside, option: count}, supply)), 0)
+
+
+def _pinned(option: Option) -> list[int]:
+    return sorted(map(int, option.space.pins.get("instances", ())))

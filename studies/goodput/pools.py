@@ -1,0 +1,94 @@
+"""The pools that a trial may ask for, and those that the search starts from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from costmodel.arrays import Ints, one
+from costmodel.roles import Phase
+from optimizer.fleet import Fleet
+from optimizer.option import Option, candidates_of
+from optimizer.placer import Effort
+from optimizer.search import Search
+from optimizer.task import Budget
+
+# These shape the tail, and are asked for in this order. The sweep picks the rest of a layout, for its throughput.
+SAMPLED = ("attention_tp", "gpus", "ep", "microbatches", "draft_tokens", "tokens_per_gpu")
+# A batch is cut by this ratio, up to MOST_CUTS times, from the largest that the mean request allows.
+DECODE_CUT, PREFILL_CUT, MOST_CUTS = 0.8, 0.5, 3
+
+Ask = Callable[[str, int, int], int]  # a parameter's name and range -> its value
+
+
+class Rows(NamedTuple):
+    """Layouts that differ only in what the sweep picks, and how often their batch is cut."""
+
+    rows: Ints
+    cuts: int
+
+
+@dataclass(frozen=True)
+class Pools:
+    """Of one phase."""
+
+    search: Search
+    phase: Phase
+    rows: Ints  # those that can serve the mean request
+
+    def nearest(self, ask: Ask) -> Rows:
+        """Each parameter keeps the layouts nearest to it. One that leaves no choice is not asked for."""
+        space, rows = self.search.sweeps[self.phase].space, self.rows
+        for name in SAMPLED:
+            column = space.layouts.column(name)
+            if np.ptp(column[rows]):
+                wanted = ask(name, int(column[self.rows].min()), int(np.ceil(column[self.rows].max())))
+                distance = np.abs(np.log1p(column[rows]) - np.log1p(wanted))
+                rows = rows[distance == distance.min()]
+        return Rows(rows, 0 if space.batcher.pinned else ask("cuts", 0, MOST_CUTS))
+
+    def of(self, stored: Mapping[str, int]) -> Option:
+        return self.option(self.nearest(lambda name, low, _: stored.get(name, low)))
+
+    def gpus(self, chosen: Rows) -> int:
+        return int(self.search.sweeps[self.phase].space.gpus[chosen.rows[0]])
+
+    def option(self, chosen: Rows) -> Option:
+        """The fastest of them with a real placement. Its batch is 0 if that leaves none within the limits."""
+        sweep = self.search.sweeps[self.phase]
+        while not sweep.is_placed(row := chosen.rows[sweep.tok_s_per_gpu[chosen.rows].argmax()], Effort.QUICK):
+            sweep.place([row], Effort.QUICK)
+        option, cut = sweep.option(row), DECODE_CUT if sweep.space.system.role.decodes else PREFILL_CUT
+        return capped(option, max(1, round(option.batch * cut**chosen.cuts)))
+
+
+def parameters(option: Option) -> dict[str, int]:
+    return {name: int(option.value(name)) for name in SAMPLED} | {"cuts": 0}
+
+
+def capped(option: Option, batch: int) -> Option:
+    if batch >= option.batch:
+        return option
+    estimates, _ = option.space.batcher.score(candidates_of([option]), batch, option.space.task.slo)
+    return replace(option, batch=batch, tok_s_per_gpu=one(estimates.tok_s_per_gpu))
+
+
+def starting_fleets(search: Search, budget: Budget) -> list[Fleet]:
+    """The sweep's best fleet for each phase's attention TP, which sets how long a long request takes. Best first."""
+    fleets = (fleet for own in _by_attention_tp(search) if (fleet := own.best_fleet(budget)))
+    return sorted(fleets, key=lambda fleet: -fleet.tok_s)
+
+
+def _by_attention_tp(search: Search) -> Iterator[Search]:
+    for sweep in search.sweeps.values():
+        tps = sweep.space.layouts.column("attention_tp")
+        using = [own for own in search.arrangements if any(part.sweep is sweep for part in own.parts)]
+        for tp in np.unique(tps):
+            kept = [
+                replace(own, parts=tuple(p._replace(rows=p.rows[tps[p.rows] == tp]) if p.sweep is sweep else p for p in own.parts))
+                for own in using
+            ]
+            yield replace(search, arrangements=kept)
