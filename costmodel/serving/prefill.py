@@ -21,8 +21,11 @@ def estimate_prefill(system: System, c: Candidates) -> Estimates:
     return Estimates(c.tokens_per_gpu / period_s, 0.0, ttft_s, memory(system, c), step, period_s > step.time_s)
 
 
-def lone_ttft_s(system: System, c: Candidates) -> Values:
+def lone_prefill_s(system: System, c: Candidates) -> Values:
     """Of one prompt on an idle instance: one attention rank takes it, a chunk at a time."""
     passes = np.maximum(1.0, c.new_len / (c.tokens_per_gpu * c.attention_tp))
-    step = Pass(Work.of_prefill(system, c, c.new_len / passes, c.new_len / passes))
-    return passes * step.time_s + prompt_transfer_s(system, c)
+    return passes * Pass(Work.of_prefill(system, c, c.new_len / passes, c.new_len / passes)).time_s
+
+
+def lone_ttft_s(system: System, c: Candidates) -> Values:
+    return lone_prefill_s(system, c) + prompt_transfer_s(system, c)

@@ -25,6 +25,7 @@ class Candidate(NamedTuple):
     counts: Counts
     rate: float
     parts: Mapping[Phase, float]  # of the allowed misses
+    slack: float = 0.0  # what the stronger phase carries beyond the rate
 
     @property
     def gpus(self) -> int:
@@ -43,8 +44,8 @@ def ranked(goal: Goal, curves: Curves) -> list[Candidate]:
             found += [_candidate(dict(zip(options, own, strict=True)), curves) for own in dict.fromkeys(numbers)]
     if goal.demand:
         serving = (fleet for fleet in found if fleet.rate >= goal.demand and fleet.gpus <= MAX_GPUS)
-        return sorted(serving, key=lambda fleet: (fleet.gpus, -fleet.rate))
-    return sorted((fleet for fleet in found if fleet.rate), key=lambda fleet: -fleet.rate)
+        return sorted(serving, key=lambda fleet: (fleet.gpus, -fleet.rate, -fleet.slack))
+    return sorted((fleet for fleet in found if fleet.rate), key=lambda fleet: (-fleet.rate, -fleet.slack))
 
 
 def _candidate(counts: Counts, curves: Curves) -> Candidate:
@@ -52,9 +53,10 @@ def _candidate(counts: Counts, curves: Curves) -> Candidate:
     phases, (first, *second) = [option.phase for option in counts], (curves[o] * n for o, n in counts.items())
     if not second:
         return Candidate(counts, float(first[-1]), {phases[0]: 1.0})
-    rates = np.minimum(first, second[0][::-1])
-    part = float(PARTS[rates.argmax()])
-    return Candidate(counts, float(rates.max()), {phases[0]: part, phases[1]: 1 - part})
+    both = np.stack([first, second[0][::-1]])
+    best = both.min(axis=0).argmax()
+    parts = {phases[0]: float(PARTS[best]), phases[1]: float(1 - PARTS[best])}
+    return Candidate(counts, float(both[:, best].min()), parts, float(np.ptp(both[:, best])))
 
 
 def _serving(options: Sequence[Option], rates: Mapping[Option, float], demand: float) -> Iterator[tuple[int, ...]]:

@@ -13,7 +13,8 @@ from costmodel.arrays import Floats
 from studies.goodput.goal import Goal
 from studies.replay import Steady
 
-PARTS = np.linspace(0, 1, 11)  # of the allowed misses
+PARTS = np.linspace(0, 1, 41)  # of the allowed misses
+NEXT_TO_NONE = 0.1  # of them; from there they are taken to fall with the load
 UP, DOWN = 1.2, 0.7  # steps between the loads that are replayed
 LIGHTEST_LOAD = 0.05  # of the highest stable one
 HALVINGS = 2  # of the step in which the misses pass their limit
@@ -25,6 +26,8 @@ def goodput_curve(goal: Goal, steady: Steady, near: float | None = None) -> Floa
     if not top:
         return np.zeros_like(PARTS)
     misses = _probed(lambda rate: 1 - steady.attainment(rate, goal.task.slo), min(near or top, top), top, allowed)
+    if misses[min(misses)] <= NEXT_TO_NONE * allowed:
+        misses[0.0] = 0.0
     rates = sorted(misses)
     rising = np.maximum.accumulate([misses[rate] for rate in rates])
     # Queues grow faster than in proportion, so the root of the misses is nearer to a line.
@@ -37,7 +40,7 @@ def _probed(replay: Callable[[float], float], first: float, top: float, allowed:
     while misses[rate := max(misses)] <= allowed and rate < top:
         rate = min(UP * rate, top)
         misses[rate] = replay(rate)
-    while misses[rate := min(misses)] > PARTS[1] * allowed and rate > LIGHTEST_LOAD * top:
+    while misses[rate := min(misses)] > NEXT_TO_NONE * allowed and rate > LIGHTEST_LOAD * top:
         rate *= DOWN ** (1 if misses[rate] > allowed / 2 else 2)
         misses[rate] = replay(rate)
     for _ in range(HALVINGS):

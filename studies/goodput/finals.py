@@ -14,7 +14,7 @@ from studies.replay.steady import LONGEST
 
 POOLS = 4  # of each phase go on to long replays,
 CONTENDING = 0.8  # if their fleet comes this near to the best
-FLEETS = 4  # are replayed whole under a budget,
+FLEETS = 6  # are replayed whole under a budget,
 DOUBT = 1.05  # if their curves, so much improved, would beat the best
 LEAST_GAIN = 1.005
 BACK_OFF = 0.97  # of the rate, each time that a fresh seed does not confirm it
@@ -55,7 +55,7 @@ def _long_curves(goal: Goal, curves: Curves) -> Curves:
         for option, count in fleet.counts.items():
             if option not in long and taken[option.phase] < POOLS:
                 taken[option.phase] += 1
-                long[option] = goodput_curve(goal, goal.steady({option: count}), fleet.rate) / count
+                long[option] = goodput_curve(goal, goal.steady({option: count}, LONGEST), fleet.rate) / count
     return long
 
 

@@ -37,6 +37,7 @@ def best_goodput(goal: Goal, peak: Outcome, method: Method) -> Attained:
         budget = budget.resized(*(ROOM_FOR_A_DEMAND * supply.gpus for supply in budget.supplies))
     starts = starting_fleets(search, peak.fleet.budget) + (starting_fleets(search, budget) if goal.demand else [])
     options = [option for fleet in starts for option in fleet.options]
+    rooms = {o.phase: sum(p.gpus * n for p, n in fleet.counts.items() if p.phase == o.phase) for fleet in reversed(starts) for o in fleet.options}
     pools = {}
     for phase in dict.fromkeys(option.phase for option in options):
         sweep = search.sweeps[phase]
@@ -52,7 +53,7 @@ def best_goodput(goal: Goal, peak: Outcome, method: Method) -> Attained:
             )
             for phase in pools
         }
-        trials = Trials(goal, pools, studies)
+        trials = Trials(goal, pools, studies, rooms)
         done = trials.run(options, method.trials, method.progress)
 
     seeds = itertools.count(method.seed + 1)

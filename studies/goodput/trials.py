@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 CONTENDING, SPARE_PART = 0.9, 0.2
 GROWTH = 1.5  # an instance may be this much larger than all of its phase in the leading fleet
 HOPELESS = 0.6  # a mode whose best fleet is this far behind the other's gets no more than its starts
-REQUESTS_PER_TRIAL = 8_000  # on average. Large instances take more to fill, and so get fewer trials.
+REQUESTS_PER_TRIAL = 40_000  # on average. Large instances take more to fill, and so get fewer trials.
 
 
 @dataclass
@@ -41,6 +41,7 @@ class Trials:
     goal: Goal
     pools: Mapping[Phase, Pools]
     studies: Mapping[Phase, optuna.Study]
+    rooms: Mapping[Phase, int]  # the GPUs of each phase, until a fleet leads
     curves: dict[Option, Floats] = field(default_factory=dict)  # of the trials that were completed
     replayed: int = 0  # requests, by this worker
     _leaders: dict[Phase, Candidate] = field(default_factory=dict)  # the best fleet of each phase's mode
@@ -89,7 +90,7 @@ class Trials:
         """As many instances as would take the leader's place. None if the first replay rules them out."""
         if option in self._pruned:
             return None
-        goal, room = self.goal, leader.gpus_of(option.phase) if leader else option.gpus
+        goal, room = self.goal, leader.gpus_of(option.phase) if leader else self.rooms[option.phase]
         count = max(1, round(room / option.gpus))
         steady, load = goal.steady({option: count}, SHORT), None
         if leader:

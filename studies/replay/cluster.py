@@ -10,19 +10,16 @@ from typing import Self
 
 import numpy as np
 
-from costmodel.arrays import Flags, Floats
+from costmodel.arrays import Flags
 from costmodel.roles import ROLES, Phase
 from costmodel.specs import Trace, Workload
 from costmodel.system import System
 from studies.pools import Pool
-from studies.replay.batch import Batch
-from studies.replay.decode import decode, prefill_and_decode
-from studies.replay.prefill import prefill
+from studies.replay.instance import serve
 from studies.replay.routing import route
 from studies.replay.run import Run
 from studies.replay.server import Server
 from studies.replay.traffic import subset
-from studies.replay.transfer import received, sent
 
 
 @dataclass(frozen=True)
@@ -96,21 +93,10 @@ class Cluster:
             served = served[np.argsort(ready_s[served], kind="stable")]
             for server, own in route(stage.instances, subset(requests, served)):
                 queue = subset(requests, index := served[own])
-                ready_s[index], batch = _serve(server, queue, rng)
+                ready_s[index], decoded = serve(server, queue, rng)
                 ttft_s[index] += ready_s[index] - queue.arrival_s
-                if batch is not None:
-                    joined_s[index] = batch.joined_s
-                    rest_s[index] = batch.left_s - (joined_s if server.role.prefills else ready_s)[index]
-                    progress.append((np.array(batch.clock_s), np.array(batch.decoded)))
+                if decoded:
+                    joined_s[index] = decoded.joined_s
+                    rest_s[index] = decoded.left_s - (joined_s if server.role.prefills else ready_s)[index]
+                    progress.append((decoded.clock_s, decoded.tokens))
         return Run(requests.output_len, ttft_s, rest_s, joined_s, progress, share)
-
-
-def _serve(server: Server, queue: Trace, rng: np.random.Generator) -> tuple[Floats, Batch | None]:
-    """When each request's first token has passed this instance, and the batch that decoded the rest."""
-    if server.role.sends_cache:
-        return sent(server, queue, prefill(server, queue)), None
-    batch = Batch(server, queue, rng)
-    if server.role.prefills:
-        return prefill_and_decode(server, batch, queue), batch
-    decode(batch, arrived_s := received(server, queue))
-    return arrived_s, batch

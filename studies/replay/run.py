@@ -48,11 +48,11 @@ class Run:
 
     @property
     def end_s(self) -> float:
-        return max((float(clock_s[-1]) for clock_s, _ in self.progress), default=0.0)
+        return max((float(clock_s.max()) for clock_s, _ in self.progress), default=0.0)
 
     def tokens_by(self, time_s: Values) -> Floats:
         """The fleet's output up to each time. A first token counts when its request joins a batch."""
-        decoded = sum(np.interp(time_s, clock_s, tokens) for clock_s, tokens in self.progress)
+        decoded = sum(np.interp(time_s, np.sort(clock_s), np.sort(tokens)) for clock_s, tokens in self.progress)
         return (decoded + np.searchsorted(np.sort(self.joined_s), time_s, side="right")) / self.share
 
     def tok_s(self, window: Window) -> float:

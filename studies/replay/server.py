@@ -12,7 +12,8 @@ from costmodel.serving import estimate, prompt_wave
 from costmodel.specs import Trace, Workload
 from costmodel.system import System
 from studies.pools import Pool
-from studies.replay.tables import DecodeTimes, PrefillTimes
+from studies.replay import tables
+from studies.replay.loops import PassTimes, StepTimes
 
 
 class Server:
@@ -36,12 +37,12 @@ class Server:
         self.chances: list[float] = (survival[1:] / np.maximum(survival[:-1], 1e-12)).clip(0, 1).tolist()
 
     @cached_property
-    def step_s(self) -> DecodeTimes:
-        return DecodeTimes(self.system, self._c)
+    def step_times(self) -> StepTimes:
+        return tables.step_times(self.system, self._c)
 
     @cached_property
-    def pass_s(self) -> PrefillTimes:
-        return PrefillTimes(self.system, self._c)
+    def pass_times(self) -> PassTimes:
+        return tables.pass_times(self.system, self._c)
 
     @cached_property
     def wave(self) -> float:

@@ -9,19 +9,17 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from constraints import Slo
-from costmodel.limits import MAX_GPUS
 from costmodel.roles import Phase
 from costmodel.specs import Workload
 from costmodel.system import System
 from studies.pools import Pool
 from studies.replay.cluster import Cluster
 from studies.replay.run import Run, Window
-from studies.replay.traffic import Traffic, subset
+from studies.replay.traffic import Traffic
 
 STABLE_SHARE = 0.98  # of the saturated rate; nearer to it, a run cannot tell whether the queue is bounded
 LIGHTEST_LOAD = 0.01  # of the saturated rate
 RATE_STEP = 1.01
-IDLE_REQUESTS, IDLE_GAP_S = 5_000, 1e5
 
 
 class Length(NamedTuple):
@@ -38,9 +36,9 @@ class Length(NamedTuple):
     largest_turnover: int  # past this, a part of the fleet stands for the whole
 
 
-SHORT = Length(2, 1, 4_000, 6_000, 500)  # for a search's trials
+SHORT = Length(2, 1, 10_000, 20_000, 1_000)  # for a search's trials
 LONG = Length(3, 3, 20_000, 100_000, 16_000)  # 200 requests lie past the 99th percentile
-LONGEST = LONG._replace(least_measured=60_000)  # for the rate that a plan promises
+LONGEST = LONG._replace(least_measured=100_000)  # for the rate that a plan promises
 
 
 @dataclass
@@ -111,13 +109,6 @@ class Steady:
                 fails, probe = probe, min(probe + stride, (probe + holds) // 2)
             stride *= 2
         return float(rates[holds]) if holds < len(rates) else 0.0
-
-    def idle(self) -> Run:
-        """Requests that each find the fleet empty. Those of a long trace are taken evenly from all of it."""
-        sample = self.traffic.sample
-        count = IDLE_REQUESTS if len(sample) > IDLE_REQUESTS else IDLE_REQUESTS // len(sample) * len(sample)
-        requests = replace(subset(sample, np.arange(count) * len(sample) // count), arrival_s=IDLE_GAP_S * np.arange(count))
-        return self.cluster.one_in(MAX_GPUS).run(requests, self.traffic.seed)
 
     def measured(self, rate: float) -> Run:
         """The requests of a steady run that meet a filled fleet."""

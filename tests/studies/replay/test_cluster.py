@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from costmodel.serving import estimate
 from costmodel.specs.workload import Trace, Workload
-from studies.replay.batch import steps_needed
+from studies.replay.instance import steps_needed
 from studies.replay.routing import route
 from studies.replay.traffic import Traffic
 

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from costmodel.schedule import Pass
 from costmodel.specs.workload import Workload
 from costmodel.work import Work
+from studies.replay.loops import pass_s, step_s
 
 WORKLOAD = Workload.fixed(30_000, 1000)
 
@@ -19,11 +20,11 @@ def instance(cluster, pool):
 def test_steps_follow_the_cost_model(instance, running, context):
     server, c = instance
     work = Work.of_decode(server.system, c.replace(batch_per_gpu=running / 4, decode_context=context))
-    assert server.step_s(running, context) == pytest.approx(Pass(work).time_s.item(), rel=0.03)
+    assert step_s(server.step_times, running, context, 1.0) == pytest.approx(Pass(work).time_s.item(), rel=0.03)
 
 
 @given(tokens=st.integers(1, 4096), ranks=st.floats(1, 4), context=st.floats(1, 30_000))
 def test_passes_follow_the_cost_model(instance, tokens, ranks, context):
     server, c = instance
     work = Work.of_prefill(server.system, c.replace(prefill_context=context), tokens, tokens * ranks)
-    assert server.pass_s(tokens, tokens * ranks, context) == pytest.approx(Pass(work).time_s.item(), rel=0.03)
+    assert pass_s(server.pass_times, tokens, tokens * ranks, context) == pytest.approx(Pass(work).time_s.item(), rel=0.03)
