@@ -1,0 +1,54 @@
+"""What an instance sustains when the lengths of the requests change and its settings do not."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from constraints import Slo, memory_check, passing, slo_checks
+from costmodel.arrays import Floats
+from costmodel.candidates import Candidates
+from costmodel.memory import memory
+from costmodel.serving import estimate
+from costmodel.specs import Workload
+from costmodel.system import System
+from optimizer.max_batch import chunks
+from optimizer.option import Option, candidates_of
+
+HALVINGS = 9  # they find a batch to about 1%
+TRAFFIC = ("input_len", "new_len", "output_len", "decode_context", "prefill_context", "longest")
+
+
+def requests_per_s(options: Sequence[Option], workloads: Sequence[Workload]) -> Floats:
+    """Of one instance at full load, for options of one space: [option, workload]. 0 where it cannot keep the SLOs."""
+    space = options[0].space
+    capped = space.batcher.with_batch(candidates_of(options), np.array([option.batch for option in options], float))
+    option, workload = np.divmod(np.arange(len(options) * len(workloads)), len(workloads))
+    traffic = {name: np.array([getattr(own, name) for own in workloads])[workload] for name in TRAFFIC}
+    c = capped[option].replace(**traffic)
+    tok_s_per_gpu = np.concatenate([_within_cap(space.system, c[rows], space.task.slo) for rows in chunks(len(c))])
+    tokens = c.output_len if space.system.role.decodes else c.new_len
+    return (tok_s_per_gpu * c.gpus / tokens).reshape(len(options), len(workloads))
+
+
+def _within_cap(system: System, c: Candidates, slo: Slo) -> Floats:
+    """Tokens per second and GPU, at the largest batch up to each candidate's own that keeps the SLOs and fits.
+
+    Buffers are sized at launch, for the cap, so a smaller batch frees only its cache.
+    """
+    field, at_cap = system.role.batch_field, memory(system, c)
+
+    def rate(batch: Floats) -> Floats:
+        own = c.replace(**{field: batch})
+        e = estimate(system, own)
+        held = replace(e, memory=at_cap._replace(kv_cache=e.memory.kv_cache))
+        return e.tok_s_per_gpu * passing([memory_check(system, held), *slo_checks(system, own, e, slo)], len(c))
+
+    one_per_rank = (c.microbatches if system.role.decodes else c.new_len) / c.attention_tp
+    high = c.column(field)
+    low = np.minimum(one_per_rank, high)
+    best = np.maximum(rate(low), rate(high))
+    for _ in range(HALVINGS):
+        tried = rate(middle := np.sqrt(low * high))
+        low, high, best = np.where(tried, middle, low), np.where(tried, high, middle), np.maximum(best, tried)
+    return best
