@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from moeplan.api.optimize import optimize
     from moeplan.api.place import place
     from moeplan.api.plan import Plan, load_plan
+    from moeplan.api.schedule import Schedule, schedule
     from moeplan.documents.placement import Placement
     from moeplan.documents.problem import Problem
 
 __all__ = ["Infeasible", "InputError", "InputWarning", "Placement", "Plan", "Problem", "__version__"]
 __all__ += ["estimate", "load_plan", "optimize", "place"]
+__all__ += ["Schedule", "schedule"]
 _HOMES = {
     "costmodel.errors": ("Infeasible", "InputError", "InputWarning"),
     "moeplan.api.estimate": ("estimate",),
@@ -29,6 +31,7 @@ _HOMES = {
     "moeplan.api.place": ("place",),
     "moeplan.documents.placement": ("Placement",),
     "moeplan.api.plan": ("Plan", "load_plan"),
+    "moeplan.api.schedule": ("Schedule", "schedule"),
     "moeplan.documents.problem": ("Problem",),
 }
 

@@ -18,9 +18,12 @@ class Plan(PlanDocument):
 
     def save(self, out: str | Path) -> None:
         """Write plan.json, front.csv, the placements and report.html into a folder, all or none."""
+        write_files(Path(out), "optimize", self._files(), self._inputs)
+
+    def _files(self) -> dict[str, str]:
         files = {Path(pool.placement).name: self.placement(pool).to_json() for pool in self.pools}
         files |= {"front.csv": csv_text(self._front_rows()), "report.html": plan_report(self)}
-        write_files(Path(out), "optimize", files | {"plan.json": self.to_json()}, self._inputs)
+        return files | {"plan.json": self.to_json()}
 
     def _front_rows(self) -> list[dict[str, Any]]:
         return [

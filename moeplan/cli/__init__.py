@@ -19,6 +19,7 @@ COMMANDS = [
     "place",
     "compare",
     "replay",
+    "schedule",
     "export",
     "report",
     "validate",

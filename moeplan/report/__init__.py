@@ -2,4 +2,5 @@
 
 from moeplan.report.comparison import comparison_report
 from moeplan.report.plan import plan_report
+from moeplan.report.schedule import schedule_report
 from moeplan.report.validation import validation_report

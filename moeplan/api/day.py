@@ -1,0 +1,78 @@
+"""From `schedule`'s options and its table to the day of traffic that it plans for."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field, ValidationError
+
+from costmodel.arrays import Floats
+from costmodel.errors import InputError, InputWarning, unknown
+from costmodel.specs import Spec
+from moeplan.documents import tasks
+from moeplan.documents.problem import Problem
+from moeplan.documents.schedule_options import CHANGE_COST, START_MINUTES, TAKEN, refusal
+from moeplan.files.rates import LENGTH_COLUMNS, Rates
+from moeplan.files.traces import read_trace
+from studies.day import Day
+
+MAX_RATE = 1e9  # as for --demand
+
+
+class Settings(Spec):
+    """The options that only `schedule` has."""
+
+    peak: float | None = Field(None, gt=0, le=MAX_RATE)
+    start_minutes: float = Field(START_MINUTES, ge=0, le=24 * 60)
+    change_cost: float = Field(CHANGE_COST, ge=0, le=1e9)
+
+    @classmethod
+    def of(cls, **options: float | None) -> Self:
+        try:
+            return cls(**{name: value for name, value in options.items() if value is not None})
+        except ValidationError as error:
+            raise InputError(f"--{cls.explain(error).replace('_', '-')}") from None
+
+
+def checked_problem(options: Mapping[str, Any]) -> Problem:
+    """Its demand is a placeholder, until the table has been read."""
+    for name, value in options.items():
+        if name not in Problem.model_fields:
+            raise unknown("option", name, sorted(TAKEN | Settings.model_fields.keys()))
+        if name not in TAKEN and value not in (None, Problem.model_fields[name].default):
+            raise InputError(refusal(name))
+    problem = Problem(**{**options, "demand": 1})
+    for pin in (pin for pin in problem.pin if ".instances=" in pin):
+        raise InputError(f"schedule chooses the instances of each window. Drop --pin {pin}.")
+    return problem
+
+
+def day_of(path: Path, rates: Rates, problem: Problem, settings: Settings) -> tuple[Day, Problem]:
+    """The day, with --headroom on its rates; and the resolved problem of its busiest window."""
+    trace = read_trace(problem.trace) if problem.trace else None
+    for option in (option for option in rates.lengths if getattr(problem, option)):
+        message = f"{path} gives {LENGTH_COLUMNS[option]}, so --{option.replace('_', '-')} is not used."
+        warnings.warn(message, InputWarning, stacklevel=3)
+    means = {option: float(np.nanmean(lengths)) for option, lengths in rates.lengths.items()}
+    problem = tasks.with_a_cache_that_runs((problem if trace else problem.replace(**means)).resolved())
+
+    def lengths(option: str) -> Floats:
+        mean = means.get(option) or (getattr(trace, option).mean() if trace else getattr(problem, option))
+        return np.nan_to_num(rates.lengths.get(option, np.full(len(rates.start_s), np.nan)), nan=mean)
+
+    rate = demand(rates, settings) * (1 + problem.headroom)
+    day = Day(rates.window_s, rate, lengths("input_len"), lengths("output_len"), problem.cache_hit or 0.0, trace)
+    if min(workload.new_len for workload in day.workloads) < 1:
+        raise InputError("the cache hits leave less than one token of a prompt to compute. Lower --cache-hit.")
+    if rates.lengths:
+        busiest = {option: float(getattr(day, option)[day.busiest]) for option in LENGTH_COLUMNS}
+        problem = problem.replace(**busiest, cache_hit=day.workload(day.busiest).cache_hit, trace=None)
+    return day, problem.replace(demand=float(demand(rates, settings)[day.busiest]))
+
+
+def demand(rates: Rates, settings: Settings) -> Floats:
+    """Requests per second: [window]."""
+    own = rates.requests_per_s
+    return own / own.max() * settings.peak if settings.peak else own

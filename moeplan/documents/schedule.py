@@ -1,0 +1,84 @@
+"""The answer of `schedule`, as schedule.json stores it; docs/schedule.md defines the fields."""
+
+from typing import Any, Literal
+
+import polars as pl
+from pydantic import Field
+
+from costmodel.roles import Phase
+from costmodel.specs import Spec
+from moeplan.documents.versions import json_by_rows
+
+
+class WindowPool(Spec):
+    phase: Phase
+    instances: int
+    gpus: int  # of one instance, as in a plan
+
+
+class Window(Spec):
+    start_s: float
+    requests_per_s: float
+    capacity_requests_per_s: float  # at full load
+    headroom: float | None  # capacity over demand, less one; None without demand
+    input_len: float
+    output_len: float
+    gpus: int  # that serve
+    gpu_hours: float  # with the starts that it needs, and the drains that begin with it
+    pools: list[WindowPool]
+
+
+class ScheduledPool(Spec):
+    """Its whole layout is in the plan."""
+
+    phase: Phase
+    layout: str
+    gpus: int  # of one instance
+    min_replicas: int
+    max_replicas: int
+    max_load: float
+    starts: int
+    drain_s: float
+    gpu_hours: float
+
+
+class ScheduleDocument(Spec):
+    format_version: Literal[1] = 1
+    moeplan_version: str
+    hours: float
+    window_s: float
+    peak_requests_per_s: float
+    gpu_hours: float
+    static_gpu_hours: float
+    saving: float
+    cost: float | None
+    static_cost: float | None
+    least_headroom: float
+    attain: float
+    start_minutes: float
+    change_cost: float
+    assumptions: list[str]
+    extrapolations: list[str]
+    pool_rows: list[ScheduledPool] = Field(alias="pools")
+    window_rows: list[Window] = Field(alias="windows")
+
+    @property
+    def pools(self) -> pl.DataFrame:
+        return pl.from_dicts([pool.model_dump() for pool in self.pool_rows])
+
+    @property
+    def windows(self) -> pl.DataFrame:
+        return pl.from_dicts([window.model_dump() for window in self.window_rows], infer_schema_length=None)
+
+    def to_json(self) -> str:
+        return json_by_rows(self.model_dump(mode="json", by_alias=True))
+
+    def __repr_args__(self) -> list[tuple[str, Any]]:
+        hours = [(name, round(getattr(self, name), 1)) for name in ("gpu_hours", "static_gpu_hours")]
+        return [("windows", len(self.window_rows)), *hours]
+
+
+def clock(seconds: float) -> str:
+    """Such as 06:10, or day 3 06:10."""
+    days, minutes = divmod(int(seconds // 60), 24 * 60)
+    return f"day {days + 1} " * (days > 0) + f"{minutes // 60:02}:{minutes % 60:02}"
