@@ -65,7 +65,7 @@ def pairing_fault(prefill: System, decode: System) -> str | None:
     if not engine.pairs_generations and prefill.kernels.tags != decode.kernels.tags:
         return (
             f"{engine.name} sends no KV cache {route}, since their attention backends differ. "
-            "Give a --prefill-gpu of the same generation, or another --engine."
+            "Give a --prefill-gpu of the same generation, or plan with another engine."
         )
     if prefill.vendor != decode.vendor and not decode.allow_unconfirmed:
         return f"nothing confirms that {engine.name} sends a KV cache {route}; --allow-unconfirmed plans it anyway."

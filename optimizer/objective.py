@@ -12,7 +12,15 @@ from optimizer.task import Budget
 
 
 class Objective:
-    """Peak throughput: the most output, then the fewest GPUs, then the fewest pools. Others override its methods."""
+    """Peak throughput: the most output, then the fewest GPUs, then the fewest pools. Others override its methods.
+
+    With `survive`, the output that counts is what is left when that many nodes are lost, those that hurt most.
+    """
+
+    survive = 0
+
+    def __init__(self, survive: int = 0) -> None:
+        self.survive = survive
 
     def options(self, sweep: Sweep, rows: Ints, batch: Floats, tok_s_per_gpu: Floats) -> list[Option]:
         """Of these layouts at these batches, those that a best fleet could use: the fastest of each size."""
@@ -24,14 +32,19 @@ class Objective:
     def best_fleet(self, menus: Iterable[Menu], budget: Budget, final: bool = False) -> Fleet | None:
         """Of all the menus. One whose bound falls short of the best fleet so far is not solved."""
         best = None
-        for bound, menu in sorted(((fluid_tok_s(menu, budget), menu) for menu in menus), key=lambda pair: -pair[0]):
-            if best and bound < best.tok_s:
+        bounds = ((fluid_tok_s(menu, budget, self.survive), menu) for menu in menus)
+        for bound, menu in sorted(bounds, key=lambda pair: -pair[0]):
+            if best and bound < best.surviving_tok_s:
                 break
-            fleet = best_counts(menu, budget, final)
+            fleet = best_counts(menu, budget, final, self.survive)
             if fleet and (best is None or fleet.merit > best.merit):
                 best = fleet
         return best
 
+    def score(self, fleet: Fleet) -> float:
+        """What `best_fleet` maximizes, and a fleet's `bound_tok_s` bounds."""
+        return fleet.surviving_tok_s
+
     def serves(self, fleet: Fleet, tok_s: float) -> bool:
         """Whether a fleet meets a demand."""
-        return fleet.tok_s >= tok_s
+        return fleet.tok_s_without(self.survive) >= tok_s

@@ -39,15 +39,17 @@ class Option:
     def trust(self) -> Trust:
         return self.space.trust[self.row]
 
+    @property
+    def measured(self) -> bool:
+        return bool(self.space.measured[self.row])
+
     def value(self, field: str) -> float:
         return float(self.space.layouts.column(field)[self.row])
 
     @cached_property
     def capacity(self) -> int:
-        """The output that one instance supports; a prefill instance, through the prompts that it takes."""
-        workload = self.space.task.workload
-        per_token = 1.0 if self.space.system.role.decodes else workload.output_len / workload.new_len
-        return int(self.gpus * self.tok_s_per_gpu * per_token * UNITS_PER_TOK_S)
+        """The output that one instance supports."""
+        return int(self.gpus * self.tok_s_per_gpu * self.space.output_per_token * UNITS_PER_TOK_S)
 
 
 Menu = Sequence[Sequence[Option]]  # [phase][option]: what a fleet may be made of

@@ -74,6 +74,10 @@ class Placer:
     def imbalance(self, placing: Placing, effort: Effort) -> float:
         if effort == Effort.BOUND and placing.balancing != "none":
             return round(placement.lower_bound(self.loads, placing.topology), DIGITS)
+        if effort == Effort.FINAL:
+            bound, quick = self.imbalance(placing, Effort.BOUND), self.imbalance(placing, Effort.QUICK)
+            if quick == bound:  # more work would not show in these digits
+                return quick
         return round(self.packing(placing, effort).imbalance, DIGITS)
 
     def in_order(self, topology: Topology) -> Packing:

@@ -41,7 +41,7 @@ class Part(NamedTuple):
         return self.sweep.space
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arrangement:
     """A way to serve, with one part for each role of its mode."""
 
@@ -79,6 +79,17 @@ class Search:
 
     def of_mode(self, mode: Mode) -> Self:
         return replace(self, arrangements=[own for own in self.arrangements if own.mode == mode])
+
+    def under(self, objective: Objective) -> Self:
+        """For another objective. The two share their sweeps, and so every placement."""
+        return replace(self, objective=objective)
+
+    def arrangement_of(self, fleet: Fleet) -> Arrangement:
+        return next(
+            own
+            for own in self.arrangements
+            if any(option.space is own.decoding.space and option.row in own.decoding.rows for option in fleet.options)
+        )
 
     def options(self, part: Part, min_effort: Effort = Effort.BOUND) -> list[Option]:
         sweep, rows = part.sweep, part.rows[part.sweep.is_placed(part.rows, min_effort)]

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from constraints import TOLERANCE, excesses, layout_checks, passing, reasons
-from costmodel.arrays import Condition
+from costmodel.arrays import Condition, Flags
 from costmodel.calibration.evidence import Trust, trust, with_caution
 from costmodel.candidates import Candidates
 from costmodel.errors import Infeasible
@@ -39,9 +39,17 @@ class Space:
     def trust(self) -> list[Trust]:
         return trust(self.system, self.layouts)
 
+    @cached_property
+    def measured(self) -> Flags:
+        """Whether the nearest measurement has a layout's fabric and path to the experts, within twice its size."""
+        terms = (own.terms for own in self.trust)
+        return np.array([not own.keys() & {"fabric", "path"} and own.get("ep_doubling", 0) <= 1 for own in terms])
+
     @property
-    def fewest_instances(self) -> int:
-        return int(min(self.pins.get("instances", (1,))))
+    def output_per_token(self) -> float:
+        """The output that each of its tokens supports; a prefill instance's, through the prompts that it takes."""
+        workload = self.task.workload
+        return 1.0 if self.system.role.decodes else workload.output_len / workload.new_len
 
 
 def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
@@ -52,7 +60,7 @@ def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
     if not valid.any():
         broken = (excesses(checks, len(c)) > TOLERANCE).sum(axis=0)
         why = reasons(checks, len(c), int(broken.argmin())) if len(c) else "the sizes do not fit together"
-        raise Infeasible(f"no {system.phase} layout can run ({why}). Change or drop a --pin, or --max-instance-gpus.")
+        raise Infeasible(f"no {system.phase} layout can run ({why}).")
     c = with_caution(system, c[valid].serving(task.workload))
     return c.replace(accept_length=system.accept_length(c.draft_tokens, task.acceptance))
 

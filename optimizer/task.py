@@ -20,6 +20,11 @@ class Supply(NamedTuple):
     gpus: int
     phases: tuple[Phase, ...]
 
+    @property
+    def nodes(self) -> int:
+        """The last may be a part of one."""
+        return -(-self.gpus // self.gpu.gpus_per_node)
+
 
 @dataclass(frozen=True)
 class Budget:

@@ -65,11 +65,7 @@ class Trials:
     def _parameters(self, fleet: Fleet) -> Iterator[dict[str, int]]:
         """Of trials that between them hold every layout of the fleet."""
         by_phase = [[option for option in fleet.options if option.phase == phase] for phase in fleet.phase_tok_s]
-        arrangement = next(
-            number
-            for number, own in enumerate(self.search.arrangements)
-            if any(option.space is own.decoding.space and option.row in own.decoding.rows for option in fleet.options)
-        )
+        arrangement = self.search.arrangements.index(self.search.arrangement_of(fleet))
         for turn in range(max(map(len, by_phase))):
             options = [own[turn % len(own)] for own in by_phase]
             layouts = {f"{option.phase}.{name}": int(option.value(name)) for option in options for name in PARAMETERS}

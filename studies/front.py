@@ -7,12 +7,12 @@ import numpy as np
 
 from constraints import Slo
 from costmodel.calibration.evidence import interval_factor
-from optimizer.diagnosis import quickest
 from optimizer.fleet import Fleet
 from optimizer.max_batch import chunks
 from optimizer.objective import Objective
 from optimizer.option import Option
 from optimizer.placer import Effort
+from optimizer.reach import quickest
 from optimizer.search import Part, Search
 from optimizer.task import Budget
 from studies.pools import FrontPoint, Pool, describe
@@ -52,7 +52,7 @@ class Curves:
 def front(search: Search, budget: Budget) -> list[FrontPoint]:
     """Points that real placements reach, from the speed of the most throughput to the fastest that is reachable."""
     ttft_s, objective = search.task.slo.ttft_s, search.objective
-    fastest_s = quickest(search, budget, "tpot_s", ttft_s)
+    fastest_s = quickest(search, budget, "tpot_s", Slo(ttft_s=ttft_s))
     curves = [Curves(arrangement.decoding, budget) for arrangement in search.arrangements]
 
     def best(tpot_s: float) -> Fleet | None:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from costmodel.errors import Infeasible
 from costmodel.roles import MODES, Mode
-from optimizer.diagnosis import diagnose
+from optimizer.diagnosis import diagnose, start
 from optimizer.fleet import Fleet
 from optimizer.objective import Objective
 from optimizer.placer import Effort
@@ -33,7 +33,7 @@ class Method:
 class Outcome:
     fleet: Fleet
     search: Search  # with all the placements that it computed
-    bound_tok_s: float
+    bound_tok_s: float  # of any fleet in the budget, whatever the objective
     trials: int | None
     exhaustive: bool  # the fleet came from the exhaustive search, not from the trials
 
@@ -47,14 +47,22 @@ class Outcome:
 
 
 def best_plan(task: Task, budget: Budget, objective: Objective, method: Method) -> Outcome:
-    search, trials = Search.start(task, objective), None
+    search, trials = start(task, objective, budget), None
     if method.search == "optuna" and (ceiling := search.best_fleet(budget)):
+        bound_tok_s = _peak_bound(search, ceiling)
         with open_study(method.storage, method.study, method.fingerprint, method.seed) as study:
             trials = Trials(search, budget, study, method.trials, method.progress).run()
         fleet = search.best_placed_fleet(budget, Effort.FINAL, min_effort=Effort.QUICK)
-        if fleet and (trials >= method.trials or ceiling.bound_tok_s <= (1 + MAX_GAP) * fleet.tok_s):
-            return Outcome(fleet, search, max(ceiling.bound_tok_s, fleet.tok_s), trials, exhaustive=False)
+        if fleet and (trials >= method.trials or ceiling.bound_tok_s <= (1 + MAX_GAP) * objective.score(fleet)):
+            return Outcome(fleet, search, max(bound_tok_s, fleet.tok_s), trials, exhaustive=False)
         search = Search.start(task, objective)  # a layout that lost with its quick placement may win with its final
     if not (fleet := search.best_placed_fleet(budget, Effort.FINAL)):
         raise Infeasible(diagnose(search, budget))
-    return Outcome(fleet, search, max(fleet.bound_tok_s, fleet.tok_s), trials, exhaustive=True)
+    return Outcome(fleet, search, max(_peak_bound(search, fleet), fleet.tok_s), trials, exhaustive=True)
+
+
+def _peak_bound(search: Search, best: Fleet) -> float:
+    """The most output of any fleet, while no placement is a quick one. `best` is the search's own best."""
+    if type(search.objective) is Objective and not search.objective.survive:
+        return best.bound_tok_s
+    return (search.under(Objective()).best_fleet(best.budget) or best).bound_tok_s

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from costmodel.errors import Infeasible, InputError, unknown
 from moeplan.api.optimize import optimize
 from moeplan.api.plan import Plan
-from moeplan.documents.problem import Problem
+from moeplan.documents.problem import DTYPES, Problem
 from optimizer.progress import Progress
 
 VARIED = ("model", "gpu", "engine")
@@ -38,7 +38,10 @@ def compare(options: Mapping[str, Any], prices: str | None, progress: Progress) 
 
     def rank(label: str) -> tuple[float, int, float]:
         plan = plans[label]
-        return plan.cost_per_million_tokens or 0.0, plan.gpus.used if first.demand else 0, -plan.tok_s
+        tok_s, cost = plan.surviving_tok_s or plan.tok_s, plan.cost_per_million_tokens or 0.0
+        if first.survive:  # the spare instances are paid for, but their output is not counted on
+            cost = (plan.cost_per_hour or 0.0) / (1 if first.demand else tok_s)
+        return cost, plan.gpus.used if first.demand else 0, -tok_s
 
     return Comparison({label: plans[label] for label in sorted(plans, key=rank)}, infeasible, ranked_by)
 
@@ -49,12 +52,18 @@ def _problems(options: Mapping[str, Any], prices: str | None) -> dict[str, Probl
     cases = [dict(zip(VARIED, values, strict=True)) for values in itertools.product(*lists.values())]
     if not 0 < len(cases) <= MAX_CASES:
         raise InputError(f"the lists make {len(cases)} cases; give 1 to {MAX_CASES}.")
-    price_of = _prices(prices, [_name(gpu) for gpu in lists["gpu"]]) if prices else {}
+    gpus = [_name(gpu) for gpu in lists["gpu"]]
+    texts = {name: text for name in DTYPES if isinstance(text := options.get(name), str)}
+    by_gpu = {name: _per_gpu(name, text, gpus) for name, text in texts.items()}
+    if prices:
+        by_gpu["price"] = _per_gpu("price", prices, gpus)
+        if missing := [gpu for gpu in gpus if gpu not in by_gpu["price"]]:
+            raise InputError(f"--price has none for {', '.join(missing)}. Add {missing[0]}=PRICE.")
     problems = {}
     for case in cases:
         label = " ".join(_name(case[name]) for name in VARIED if len(lists[name]) > 1) or _name(case["gpu"])
-        price = price_of[_name(case["gpu"])] if price_of else options.get("price")
-        problems[label] = Problem(**{**options, **case, "price": price}).resolved()
+        own = {name: values.get(_name(case["gpu"])) for name, values in by_gpu.items()}
+        problems[label] = Problem(**{**options, **case, **own}).resolved()
     return problems
 
 
@@ -69,17 +78,16 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _prices(text: str, gpus: list[str]) -> dict[str, str]:
-    """From `2.5` for all, `2,3.5` in the order of the GPUs, or `h100=2,h200=3.5`."""
-    parts = [part.strip() for part in text.split(",")]
+def _per_gpu(option: str, text: str, gpus: list[str]) -> dict[str, str]:
+    """From `2.5` for all, `2,3.5` in the order of the GPUs, or `h100=2,h200=3.5` for those that it names."""
+    flag, parts = f"--{option.replace('_', '-')}", [part.strip() for part in text.split(",")]
     if not all("=" in part for part in parts):
         if len(parts) not in (1, len(gpus)):
-            raise InputError(f"--price has {len(parts)} prices for {len(gpus)} GPUs. Name them, as in {gpus[0]}=2.5.")
+            example = f"{gpus[0]}={parts[0].rpartition('=')[2]}"
+            raise InputError(f"{flag} has {len(parts)} values for {len(gpus)} GPUs. Name them, as in {example}.")
         return dict(zip(gpus, itertools.cycle(parts), strict=False))
-    named = {name.strip().lower(): price for name, _, price in (part.rpartition("=") for part in parts)}
+    named = {name.strip().lower(): value.strip() for name, _, value in (part.rpartition("=") for part in parts)}
     keys = {gpu: gpu.lower() if gpu.lower() in named else Path(gpu).stem.lower() for gpu in gpus}
     for name in named.keys() - set(keys.values()):
-        raise InputError(f"--price: {unknown('GPU', name, gpus)}")
-    if missing := [gpu for gpu in gpus if keys[gpu] not in named]:
-        raise InputError(f"--price has none for {', '.join(missing)}. Add {missing[0]}=PRICE.")
-    return {gpu: named[keys[gpu]] for gpu in gpus}
+        raise InputError(f"{flag}: {unknown('GPU', name, gpus)}")
+    return {gpu: named[key] for gpu, key in keys.items() if key in named}

@@ -11,7 +11,7 @@ from moeplan.api import notes
 from moeplan.api.plan import Plan
 from moeplan.documents import tasks
 from moeplan.documents.placement import Placement
-from moeplan.documents.plan import Gpus, NodeLoss, Sizing
+from moeplan.documents.plan import Gpus, Sizing
 from moeplan.documents.problem import Problem
 from moeplan.files.traces import read_trace
 from moeplan.version import __version__
@@ -27,11 +27,12 @@ from studies.goodput import Goodput
 from studies.planning import Method, Outcome, best_plan
 from studies.pools import PlannedPool, Pool, describe, pool_names
 from studies.replay import Traffic
+from studies.shortlist import NodeLoss, Shortlisted, label_of, objectives, shortlist, with_ties_broken
 from studies.sizing import binding_slos, smallest_plan
 
 
 def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
-    """The plan with the most output tokens per second. `progress` is called with the trials done and their limit."""
+    """The best plan for the problem's objective. `progress` is called with the trials done and their limit."""
     given, problem = problem, tasks.with_a_cache_that_runs(problem.resolved())
     trace = read_trace(problem.trace) if problem.trace else None
     if (budget := tasks.budget(problem)).total > MAX_GPUS:
@@ -41,21 +42,25 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     study = problem.study or f"moeplan-{fingerprint[:12]}"
     method = Method(problem.search, problem.trials, problem.storage, study, fingerprint, problem.seed, progress)
 
+    objective = objectives(problem.survive)[label_of(problem.prefer, problem.survive)]
     if problem.demand:
-        outcome, sizing = _size(problem, task, method, trace)
+        outcome, sizing = _size(problem, task, objective, method, trace)
     else:
-        outcome, sizing = best_plan(task, budget, Objective(), method), None
+        outcome, sizing = with_ties_broken(best_plan(task, budget, objective, method)), None
     plan = _plan(problem, task, outcome, sizing, traced=trace is not None)
     plan._inputs = _input_files(given)
     return plan
 
 
-def _size(problem: Problem, task: Task, method: Method, trace: Trace | None) -> tuple[Outcome, Sizing]:
+def _size(
+    problem: Problem, task: Task, objective: Objective, method: Method, trace: Trace | None
+) -> tuple[Outcome, Sizing]:
     """The SLO that binds is the one that a smaller fleet missed most in replay, or else one that caps a batch."""
     rate, traffic = (problem.demand or 0) * (1 + problem.headroom), Traffic.of(trace, task.workload, problem.seed)
     goodput = Goodput(task, traffic, rate, problem.attain) if problem.attain else None
     tok_s = rate * task.workload.output_len
-    outcome = smallest_plan(task, tasks.budget(problem), tok_s, goodput or Objective(), method)
+    outcome = smallest_plan(task, tasks.budget(problem), tok_s, goodput or objective, method, problem.demand)
+    outcome = outcome if goodput else with_ties_broken(outcome)  # spare capacity is no tie in a replay
     binding = (goodput and goodput.binding_slos()) or binding_slos(describe([outcome.fleet], [task.slo])[0])
     attainment = goodput.attainment(outcome.fleet, task.slo) if goodput else None
     return outcome, Sizing(binding_slos=binding, attainment=attainment)
@@ -71,7 +76,7 @@ def _plan(problem: Problem, task: Task, outcome: Outcome, sizing: Sizing | None,
         )
         for pool, name, own in zip(pools, placements, fleet.locations.values(), strict=True)
     ]
-    lost = fleet.tok_s - fleet.tok_s_without_a_node
+    hourly = _cost_per_hour(problem, pools)
     total = fleet.gpus if problem.demand else budget.total
     plan = Plan(
         moeplan_version=__version__,
@@ -84,16 +89,19 @@ def _plan(problem: Problem, task: Task, outcome: Outcome, sizing: Sizing | None,
         tpot_ms=max(pool.tpot_ms or 0.0 for pool in pools),
         ttft_ms=max(pool.ttft_ms or 0.0 for pool in pools),
         requests_per_s=fleet.tok_s / task.workload.output_len,
-        cost_per_million_tokens=_cost(problem, pools, fleet.tok_s),
+        cost_per_million_tokens=hourly and hourly / (fleet.tok_s * 3600) * 1e6,
+        cost_per_hour=hourly,
         optimality_gap=outcome.bound_tok_s / fleet.tok_s - 1,
         trials=outcome.trials,
         mode_tok_s=outcome.mode_tok_s,
-        node_loss=NodeLoss(tok_s=lost, share=lost / fleet.tok_s),
+        node_loss=NodeLoss.of(fleet),
+        surviving_tok_s=fleet.surviving_tok_s if problem.survive else None,
+        shortlist=_shortlist(problem, outcome),
         sizing=sizing,
         assumptions=notes.assumptions(task, pools, traced),
         extrapolations=notes.extrapolations(fleet),
         pools=planned,
-        front=undominated([chosen, *front(search, budget)]),
+        front=undominated([chosen, *front(search.under(Objective()), budget)]),
         explanation=explain(search, fleet, pools),
     )
     plan._placements = placements
@@ -112,13 +120,19 @@ def _placements(fleet: Fleet) -> dict[str, Placement]:
     return placements
 
 
-def _cost(problem: Problem, pools: Sequence[Pool], tok_s: float) -> float | None:
-    """Per million output tokens, for the GPUs in use, at full load."""
+def _shortlist(problem: Problem, outcome: Outcome) -> list[Shortlisted]:
+    """Only the plan is replayed, so under --attain the others get its GPUs rather than its demand."""
+    rate = None if problem.attain else problem.demand and problem.demand * (1 + problem.headroom)
+    tok_s = rate and rate * outcome.search.task.workload.output_len
+    return shortlist(outcome, label_of(problem.prefer, problem.survive), problem.survive, tok_s)
+
+
+def _cost_per_hour(problem: Problem, pools: Sequence[Pool]) -> float | None:
+    """Of the GPUs in use."""
     if problem.price is None:
         return None
     prices = {"prefill": problem.prefill_price or problem.price}
-    hourly = sum(pool.instances * pool.gpus * prices.get(pool.phase, problem.price) for pool in pools)
-    return hourly / (tok_s * 3600) * 1e6
+    return sum(pool.instances * pool.gpus * prices.get(pool.phase, problem.price) for pool in pools)
 
 
 def _input_files(problem: Problem) -> tuple[Path, ...]:

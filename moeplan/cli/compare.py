@@ -18,16 +18,17 @@ def command(config: str | None, price: str | None, out: Path, as_json: bool, **f
     """Rank GPUs, engines or models on one workload.
 
     Runs `optimize` for every combination of comma lists in --gpu, --engine and --model. Writes compare.json, and
-    compare.html with all the fronts in one plot.
+    compare.html with all the fronts in one plot. Like --price, each --*-dtype takes one value, or one for each GPU.
 
     \b
-    Example:
+    Examples:
       moeplan compare --slo 20tps --gpus 144 --gpu h100,h200,gb200 --price h100=2,h200=2.5,gb200=5
+      moeplan compare --slo 20tps --demand 500 --gpu h200,b200 --expert-dtype b200=nvfp4 --kv-dtype fp8
     """
     from moeplan.api.compare import compare
     from moeplan.documents.problem_file import merged_options
     from moeplan.documents.versions import json_by_rows
-    from moeplan.documents.wording import fleet_text
+    from moeplan.documents.wording import compared_shortlists, precision_text
     from moeplan.files.output import write_files
     from moeplan.report import comparison_report
 
@@ -44,17 +45,17 @@ def command(config: str | None, price: str | None, out: Path, as_json: bool, **f
     if as_json:
         click.echo(text.rstrip())
         return
+    heading = [f"By {ranked_by}", "Experts, cache", "GPUs", "tok/s", "+/-", "tok/s/GPU", "Cost/hour", "Cost/M tokens"]
     rows = [
         [
-            *(label + "*" * bool(p.extrapolations), fleet_text(p.pools), f"{p.gpus.used:,}", f"{p.tok_s:,.0f}"),
+            *(label + "*" * bool(p.extrapolations), precision_text(p), f"{p.gpus.used:,}", f"{p.tok_s:,.0f}"),
             *(f"{p.tok_s_high / p.tok_s - 1:.0%}", f"{p.tok_s_per_gpu:,.0f}"),
+            p.cost_per_hour and f"{p.cost_per_hour:,.2f}",
             p.cost_per_million_tokens and f"{p.cost_per_million_tokens:.3f}",
         ]
         for label, p in plans.items()
     ]
-    click.echo(
-        table([[f"By {ranked_by}", "Fleet", "GPUs", "tok/s", "+/-", "tok/s/GPU", "Cost/M tokens"], *rows], left=2)
-    )
+    click.echo(f"{table([heading, *rows], left=2)}\n\n{table(compared_shortlists(list(plans.items())), left=3)}")
     for label, reason in infeasible.items():
         click.echo(f"{label}: {reason}")
     click.echo("\nPredicted saturated peaks, with 80% intervals; a rank within them is no verdict.")

@@ -26,6 +26,7 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
     \b
     Examples:
       moeplan optimize --slo 20tps --gpus 226
+      moeplan optimize --slo 20tps --demand 500 --survive 1 --prefer dependable
       moeplan optimize --slo 25ms --ttft 2s --nodes 18 --gpu gb200 --loads recorded.pt
       moeplan optimize --slo 20tps --demand 500 --headroom 0.2 --price 2
     """

@@ -65,6 +65,12 @@ problem_options = together(
     click.option("--demand", type=float, help="Requests per second; finds the fewest GPUs that serve them."),
     click.option("--headroom", type=float, help="Spare share of --demand, such as 0.2."),
     click.option("--attain", type=float, help="Size --demand by replay, for this share within the SLOs, such as 0.99."),
+    click.option(
+        "--prefer",
+        metavar="WHAT",
+        help="peak throughput, or dependable: a few percent less for a plainer fleet that loses less.  [default: peak]",
+    ),
+    click.option("--survive", type=int, metavar="N", help="Count only the output left when any N nodes are lost."),
     click.option("--max-instance-gpus", type=int, help="Caps what one failed node can take down."),
     system_options,
     click.option("--engine-version", metavar="VERSION", help="Plan by that release's rules.  [default: the newest]"),

@@ -6,7 +6,7 @@ import textwrap
 from costmodel.layout import LABELS
 from moeplan.api.plan import Plan
 from moeplan.cli.common import table
-from moeplan.documents.wording import fleet_text, headline, remarks
+from moeplan.documents.wording import fleet_text, headline, remarks, shortlist_rows
 from studies.pools import FrontPoint, PlannedPool
 
 WIDTH = 110
@@ -21,7 +21,8 @@ def summary(plan: Plan) -> str:
         f"optimality gap {plan.optimality_gap:.1%}"
     )
     assumed = "\n".join(_wrapped(note, "  ") for note in plan.assumptions)
-    parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(_wrapped, remarks(plan))), _front(plan)]
+    parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(_wrapped, remarks(plan)))]
+    parts += [table(shortlist_rows(plan), left=2), _front(plan)]
     return "\n\n".join([*parts, f"Assumptions\n{assumed}"])
 
 

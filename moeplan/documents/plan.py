@@ -14,6 +14,7 @@ from moeplan.documents.problem import Problem
 from moeplan.documents.versions import json_by_rows
 from studies.explain.explanation import Explanation
 from studies.pools import FrontPoint, PlannedPool
+from studies.shortlist import NodeLoss, Shortlisted
 
 if TYPE_CHECKING:
     import polars as pl
@@ -23,13 +24,6 @@ class Gpus(Spec):
     budget: int
     used: int
     idle: int
-
-
-class NodeLoss(Spec):
-    """What the failure of one node costs at worst, since it stops a whole instance."""
-
-    tok_s: float
-    share: float
 
 
 class Sizing(Spec):
@@ -54,10 +48,13 @@ class PlanDocument(Spec):
     ttft_ms: float
     requests_per_s: float
     cost_per_million_tokens: float | None
+    cost_per_hour: float | None = None
     optimality_gap: float
     trials: int | None
     mode_tok_s: dict[Mode, float | None]
     node_loss: NodeLoss
+    surviving_tok_s: float | None = None
+    shortlist: list[Shortlisted] = []  # empty only in plans from before it existed
     sizing: Sizing | None
     assumptions: list[str]
     extrapolations: list[str]

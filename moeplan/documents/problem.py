@@ -41,6 +41,8 @@ class Problem(Spec):
     headroom: float = Field(0.0, ge=0, le=100)
     attain: float | None = Field(None, gt=0, le=1)
     max_instance_gpus: Count | None = None
+    prefer: Literal["peak", "dependable"] = "peak"
+    survive: int = Field(0, ge=0, le=1000)
 
     model: str | Model = "deepseek-v3"
     gpu: str | Gpu = "h800"
@@ -86,14 +88,14 @@ class Problem(Spec):
     def _in_milliseconds(cls, text: object, info: ValidationInfo) -> str:
         return f"{milliseconds(text, str(info.field_name)):.12g}ms"
 
-    @field_validator("gpus", "nodes", "demand", "prefill_gpus", "trials", mode="before")
+    @field_validator("gpus", "nodes", "demand", "prefill_gpus", "trials", "survive", mode="before")
     @classmethod
     def _no_truth_values(cls, value: object, info: ValidationInfo) -> object:
         if isinstance(value, bool):
             raise ValueError(f"{info.field_name} needs a number, not {str(value).lower()}.")
         return value
 
-    @field_validator("engine", "network", "a2a_library", *DTYPES, "mode", "search", mode="before")
+    @field_validator("engine", "network", "a2a_library", *DTYPES, "mode", "search", "prefer", mode="before")
     @classmethod
     def _any_case(cls, word: object) -> object:
         return word.strip().lower() if isinstance(word, str) else word
@@ -134,6 +136,8 @@ class Problem(Spec):
             yield f"give exactly one of --gpus, --nodes and --demand, not {' and '.join(budgets) or 'none'}."
         if (self.headroom or self.attain) and not self.demand:
             yield "--headroom and --attain size a fleet; give --demand."
+        if self.attain and (self.survive or self.prefer != "peak"):
+            yield "--attain replays the whole fleet and has its own objective; drop it, or --survive and --prefer."
         if self.prefill_gpus and not self.prefill_gpu:
             yield "--prefill-gpus is the budget of --prefill-gpu; name that GPU."
         if self.prefill_gpus and self.demand:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from costmodel.roles import PREFILL
+from moeplan.documents import tasks
 from moeplan.documents.plan import PlanDocument
 from studies.pools import Pool
+from studies.shortlist import label_of
 
 
 def headline(plan: PlanDocument) -> str:
@@ -32,18 +34,67 @@ def fleet_text(pools: Sequence[Pool]) -> str:
 def remarks(plan: PlanDocument) -> list[str]:
     idle = f", {plan.gpus.idle:,} idle: {plan.idle_reason}" if plan.gpus.idle else ""
     lines = [f"GPUs: {plan.gpus.used:,} used{idle}.", *_sizing(plan), *_modes(plan)]
-    loss = f"Failure: one lost node can cost {plan.node_loss.share:.0%} of the throughput"
-    largest = max(len(pool.nodes[0]) for pool in plan.pools)
-    lines.append(loss + (". Smaller instances lose less; --max-instance-gpus caps their size." if largest > 1 else "."))
+    lines.append(_failure(plan))
     if any(pool.role.sends_cache and pool.utilization < 0.5 for pool in plan.pools):
         lines.append("TTFT is for full passes. Prefill is under half used, so it will be shorter; --ttft caps it.")
     if plan.cost_per_million_tokens is not None:
-        lines.append(
-            f"Cost: {plan.cost_per_million_tokens:.3f} per million output tokens, on the used GPUs at full load."
-        )
+        cost = f"{plan.cost_per_hour:,.2f} per hour, " if plan.cost_per_hour else ""
+        cost += f"{plan.cost_per_million_tokens:.3f} per million output tokens"
+        lines.append(f"Cost: {cost}, on the used GPUs at full load.")
     if plan.extrapolations:
         lines.append(f"The interval is wider: {'; '.join(plan.extrapolations)}.")
     return lines
+
+
+def shortlist_rows(plan: PlanDocument) -> list[list[str]]:
+    """A table with its heading: two columns of words, then figures. Fleets sized for a demand differ in GPUs."""
+    p, peak = plan.problem, next(entry for entry in plan.shortlist if entry.label == "peak")
+
+    def against_peak(value: float, peaks: float, shown: bool) -> str:
+        return f"{value:,.0f}" + f" ({value / peaks - 1:+.1%})" * (shown and abs(value / peaks - 1) >= 5e-4)
+
+    rows = [["Shortlist", "Fleet", "GPUs", "tok/s", "A node costs", f"tok/s with {p.survive:,} lost"]]
+    rows += [
+        [
+            entry.label + " (plan)" * (entry.label == label_of(p.prefer, p.survive)),
+            fleet_text(entry.pools),
+            against_peak(entry.gpus, peak.gpus, shown=bool(p.demand)),
+            against_peak(entry.tok_s, peak.tok_s, shown=not p.demand),
+            f"{entry.node_loss.share:.0%}",
+            f"{entry.surviving_tok_s or 0:,.0f}",
+        ]
+        for entry in plan.shortlist
+    ]
+    return rows if p.survive else [row[:-1] for row in rows]
+
+
+def compared_shortlists(plans: Sequence[tuple[str, PlanDocument]]) -> list[list[str]]:
+    """The shortlists of named plans for one question, in one table."""
+    tables = [(name, shortlist_rows(plan)) for name, plan in plans if plan.shortlist]
+    headings = [["", *rows[0]] for _, rows in tables[:1]]
+    return headings + [[name * (row is rows[1]), *row] for name, rows in tables for row in rows[1:]]
+
+
+def precision_text(plan: PlanDocument) -> str:
+    """Of the experts and the KV cache, as the engine runs them on that GPU."""
+    system = tasks.systems(plan.problem)[plan.pools[-1].phase]
+    return f"{system.precision.experts}, {system.kv_dtype}"
+
+
+def _failure(plan: PlanDocument) -> str:
+    p, share = plan.problem, plan.node_loss.share
+    if plan.surviving_tok_s is not None:
+        left = f"{plan.surviving_tok_s:,.0f} tok/s ({plan.surviving_tok_s / plan.workload.output_len:,.4g} requests/s)"
+        nodes_lost = f"{p.survive:,} nodes" if p.survive > 1 else "node"
+        return f"Failure: with any {nodes_lost} lost, at least {left} are left."
+    loss = f"Failure: one lost node can cost {share:.0%} of the throughput."
+    if safer := [e for e in plan.shortlist if e.label == "dependable" and e.node_loss.share < share - 0.01]:
+        return f"{loss} With --prefer dependable it costs {safer[0].node_loss.share:.0%}."
+    return loss + " --survive 1 plans for that loss." * (_nodes(plan) > 1 or bool(p.demand))
+
+
+def _nodes(plan: PlanDocument) -> int:
+    return len({node for pool in plan.pools for own in pool.nodes for node in own})
 
 
 def _sizing(plan: PlanDocument) -> list[str]:
@@ -52,12 +103,14 @@ def _sizing(plan: PlanDocument) -> list[str]:
     p, slos = plan.problem, " and ".join(slo.upper() for slo in plan.sizing.binding_slos)
     limits = ", ".join(dict.fromkeys(pool.batch_limited_by for pool in plan.pools))
     binds = f"the {slos} SLO binds" if slos else f"neither SLO binds; the batches are limited by {limits}"
-    lines = [
-        f"Sizing: the fewest GPUs for {p.demand:g} requests/s{f' plus {p.headroom:.0%}' * (p.headroom > 0)}; {binds}."
-    ]
+    demand = f"{p.demand:g} requests/s{f' plus {p.headroom:.0%}' * (p.headroom > 0)}"
+    if p.survive:
+        demand += f" with any {p.survive:,} of {_nodes(plan):,} nodes lost"
+    fewest = "the fewest GPUs" if p.prefer == "peak" else "the smallest dependable fleet"
+    lines = [f"Sizing: {fewest} for {demand}; {binds}."]
     if plan.sizing.attainment is not None:
         lines.append(f"Replay at that rate keeps {plan.sizing.attainment:.1%} of the requests within the SLOs.")
-    elif not p.headroom:
+    elif not (p.headroom or p.survive):
         lines.append("At full load, queues grow: add --headroom 0.2, or size by replay with --attain 0.99.")
     return lines
 
@@ -65,7 +118,8 @@ def _sizing(plan: PlanDocument) -> list[str]:
 def _modes(plan: PlanDocument) -> list[str]:
     others = {mode: tok_s for mode, tok_s in plan.mode_tok_s.items() if mode != plan.mode}
     return [
-        f"Mode: {plan.mode} gives {plan.tok_s / tok_s - 1:.0%} more than {mode} ({tok_s:,.0f} tok/s)."
+        f"Mode: {plan.mode} gives {abs(plan.tok_s / tok_s - 1):.0%} {'more' if plan.tok_s >= tok_s else 'less'} "
+        f"than {mode} ({tok_s:,.0f} tok/s)."
         if tok_s
         else f"Mode: {plan.mode}; no {mode} plan meets the limits."
         for mode, tok_s in others.items()

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from moeplan.documents import wording
 from moeplan.documents.plan import PlanDocument
-from moeplan.documents.wording import fleet_text
 from moeplan.report.fronts import fronts_figure
 from moeplan.report.page import render
 
@@ -15,4 +15,5 @@ def comparison_report(plans: Sequence[PlanDocument], labels: Sequence[str]) -> s
     for name, plan in named:
         for line in (*plan.assumptions, *(f"The interval is wider: {reason}." for reason in plan.extrapolations)):
             assumptions.setdefault(line, []).append(name)
-    return render("comparison.html", plans=named, fronts=fronts, assumptions=assumptions, fleet_text=fleet_text)
+    values = {"plans": named, "fronts": fronts, "assumptions": assumptions}
+    return render("comparison.html", **values, shortlists=wording.compared_shortlists(named), wording=wording)

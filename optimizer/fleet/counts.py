@@ -4,41 +4,51 @@ CP-SAT counts the plan. A knapsack, far faster, bounds it, and answers the searc
 itself wherever its counts break no rule.
 """
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from __future__ import annotations
 
-from optimizer.fleet import racks
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from optimizer.fleet import racks, sharing
 from optimizer.fleet.fleet import Fleet
 from optimizer.fleet.knapsack import relaxed_counts
+from optimizer.fleet.sharing import Group
 from optimizer.option import UNITS_PER_TOK_S, Menu, Option
-from optimizer.task import Budget
+from optimizer.task import Budget, Supply
+
+if TYPE_CHECKING:
+    from ortools.sat.python.cp_model import CpModel, CpSolver, IntVar
 
 MAX_POOLS = 3  # per phase; a further size gains next to nothing, and is one more thing to operate
 SEARCH_WORK, FINAL_WORK = 0.1, 2.0  # deterministic seconds; only budgets of many racks come near them
 
 
-def fluid_tok_s(menu: Menu, budget: Budget) -> float:
-    """The bound that fractions of instances would reach."""
+def fluid_tok_s(menu: Menu, budget: Budget, survive: int = 0) -> float:
+    """The bound that fractions of instances would reach, spread evenly over the nodes of which `survive` are lost."""
     if not all(fitting := [_fitting(options, budget) for options in menu]):
         return 0.0
     rates = {own[0].phase: max(o.capacity / o.gpus / UNITS_PER_TOK_S for o in own) for own in fitting}
     if not all(rates.values()):
         return 0.0
     needs = [sum(1 / rates[phase] for phase in supply.phases if phase in rates) for supply in budget.supplies]
-    return min(supply.gpus / need for supply, need in zip(budget.supplies, needs, strict=True) if need)
+    pairs = zip(budget.supplies, needs, strict=True)
+    return min(supply.gpus * max(1 - survive / supply.nodes, 0) / need for supply, need in pairs if need)
 
 
-def best_counts(menu: Menu, budget: Budget, final: bool = False) -> Fleet | None:
-    """The best fleet, or None if the budget holds none. Only a `final` one is sure to know its nodes."""
-    if not fluid_tok_s(menu, budget):
+def best_counts(menu: Menu, budget: Budget, final: bool = False, survive: int = 0) -> Fleet | None:
+    """The best fleet, or None if the budget holds none. Only a `final` one is sure to know its nodes.
+
+    Its output is what is left when the `survive` nodes that hurt most are lost.
+    """
+    if not fluid_tok_s(menu, budget, survive):
         return None
     menu = [_useful(_fitting(options, budget)) for options in menu]
-    if not (counts := relaxed_counts(menu, budget)):
+    counts, output = relaxed_counts(menu, budget, survive)
+    if not counts:
         return None
-    relaxed = Fleet(counts, budget, 0.0)
-    relaxed = replace(relaxed, bound_tok_s=relaxed.tok_s)
-    if not final and _breaks_no_rule(relaxed):
+    relaxed = Fleet(counts, budget, output / UNITS_PER_TOK_S, survive=survive)
+    if not final and breaks_no_rule(relaxed) and relaxed.surviving_tok_s == relaxed.bound_tok_s:
         return relaxed
     work = FINAL_WORK if final else SEARCH_WORK
     if reached := _solve(menu, relaxed, None, work):
@@ -49,12 +59,28 @@ def best_counts(menu: Menu, budget: Budget, final: bool = False) -> Fleet | None
     return replace(max(fleets, key=lambda fleet: fleet.merit), bound_tok_s=max(f.bound_tok_s for f in fleets))
 
 
-def _breaks_no_rule(fleet: Fleet) -> bool:
-    pools = Counter(option.space for option in fleet.counts)
-    return all(number <= MAX_POOLS and "instances" not in space.pins for space, number in pools.items()) and all(
+def breaks_no_rule(fleet: Fleet) -> bool:
+    """Of those that a knapsack does not know: the number of pools, pinned instances and racks."""
+    for space in {option.space for option in fleet.counts}:
+        counts = [count for option, count in fleet.counts.items() if option.space is space]
+        if len(counts) > MAX_POOLS or sum(counts) not in space.pins.get("instances", [sum(counts)]):
+            return False
+    return all(
         racks.surely_fit(supply.gpu, supply.gpus, [(option.gpus, n) for option, n in fleet.on(supply).items()])
         for supply in fleet.budget.supplies
     )
+
+
+def in_racks(fleet: Fleet) -> Fleet:
+    """A fleet that fits its racks, with their packing solved, so that it knows its nodes."""
+    from ortools.sat.python import cp_model
+
+    model = cp_model.CpModel()
+    counts = {option: model.new_constant(count) for option, count in fleet.counts.items()}
+    flows = [_constrain_supply(model, supply, counts) for supply in fleet.budget.supplies]
+    solver = _solver(float("inf"))
+    solver.solve(model)
+    return replace(fleet, flows=[{arc: solver.value(arcs) for arc, arcs in flow.items()} for flow in flows])
 
 
 def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fleet | None:
@@ -64,7 +90,7 @@ def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fle
     """
     from ortools.sat.python import cp_model
 
-    model, budget, ceiling = cp_model.CpModel(), relaxed.budget, round(relaxed.tok_s * UNITS_PER_TOK_S)
+    model, budget, ceiling = cp_model.CpModel(), relaxed.budget, round(relaxed.bound_tok_s * UNITS_PER_TOK_S)
     most = {option: budget.of(option.phase).gpus // option.gpus for options in menu for option in options}
     counts = {option: model.new_int_var(0, limit, "") for option, limit in most.items()}
     used = {option: model.new_bool_var("") for option in most}
@@ -73,6 +99,14 @@ def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fle
         if limiting is None:
             model.add_hint(counts[option], relaxed.counts.get(option, 0))
     rates = [sum(option.capacity * counts[option] for option in options) for options in menu]
+    shared: dict[Group, IntVar] = {}
+    if relaxed.survive:
+        for supply in budget.supplies:
+            shared |= sharing.constrain(model, supply, {o: n for o, n in counts.items() if o.phase in supply.phases})
+        rates = [
+            rate - relaxed.survive * _worst_node(model, options, counts, shared, budget.of(options[0].phase))
+            for options, rate in zip(menu, rates, strict=True)
+        ]
     output = ceiling if limiting is None else rates[limiting]
     for options, rate in zip(menu, rates, strict=True):
         if rate is output:
@@ -86,21 +120,13 @@ def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fle
         if pinned := options[0].space.pins.get("instances"):
             allowed = cp_model.Domain.from_values([int(number) for number in pinned])
             model.add_linear_expression_in_domain(sum(counts[option] for option in options), allowed)
-    flows = []
-    for supply in budget.supplies:
-        sizes = [(option.gpus, count) for option, count in counts.items() if option.phase in supply.phases]
-        model.add(sum(gpus * count for gpus, count in sizes) <= supply.gpus)
-        flows.append(racks.constrain(model, supply.gpu, supply.gpus, sizes))
+    flows = [_constrain_supply(model, supply, counts) for supply in budget.supplies]
     per_gpu = 2 * MAX_POOLS + 1
     per_unit = per_gpu * (budget.total + 1)
     cost = sum(per_gpu * option.gpus * counts[option] + used[option] for option in counts)
     model.maximize(per_unit * output - cost)
 
-    solver = cp_model.CpSolver()
-    solver.parameters.num_workers = 1
-    solver.parameters.max_deterministic_time = work
-    solver.parameters.cp_model_presolve = False  # on models this small it costs more than the search
-    solver.parameters.catch_sigint_signal = False
+    solver = _solver(work)
     status = solver.solve(model)
     if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
         return None
@@ -109,7 +135,49 @@ def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fle
         budget=budget,
         bound_tok_s=(solver.value(output) if status == cp_model.OPTIMAL else ceiling) / UNITS_PER_TOK_S,
         flows=[{arc: solver.value(arcs) for arc, arcs in flow.items()} for flow in flows],
+        survive=relaxed.survive,
+        shared={group: solver.value(nodes) for group, nodes in shared.items() if solver.value(nodes)} or None,
     )
+
+
+def _constrain_supply(model: CpModel, supply: Supply, counts: Mapping[Option, IntVar]) -> dict[racks.Arc, IntVar]:
+    sizes = [(option.gpus, count) for option, count in counts.items() if option.phase in supply.phases]
+    model.add(sum(gpus * count for gpus, count in sizes) <= supply.gpus)
+    return racks.constrain(model, supply.gpu, supply.gpus, sizes)
+
+
+def _worst_node(
+    model: CpModel,
+    options: Sequence[Option],
+    counts: Mapping[Option, IntVar],
+    shared: Mapping[Group, IntVar],
+    supply: Supply,
+) -> IntVar:
+    """The most capacity that one node takes from a phase. A best fleet has enough such nodes for every loss."""
+    groups = {(option,): counts[option] for option in options if option.gpus >= supply.gpu.gpus_per_node} | {**shared}
+    by_capacity: dict[int, list[IntVar]] = {}
+    for group, number in groups.items():
+        if capacity := sharing.capacity_of(group, options[0].phase):
+            by_capacity.setdefault(capacity, []).append(number)
+    worst = model.new_int_var(0, max(by_capacity), "")
+    is_worst = {capacity: model.new_bool_var("") for capacity in by_capacity}
+    model.add_exactly_one(is_worst.values())
+    model.add(worst == sum(capacity * chosen for capacity, chosen in is_worst.items()))
+    for capacity, numbers in by_capacity.items():
+        model.add(sum(numbers) <= supply.nodes * sum(chosen for own, chosen in is_worst.items() if own >= capacity))
+    model.add(supply.nodes * worst >= sum(option.capacity * counts[option] for option in options))  # at least the mean
+    return worst
+
+
+def _solver(work: float) -> CpSolver:
+    from ortools.sat.python import cp_model
+
+    solver = cp_model.CpSolver()
+    solver.parameters.num_workers = 1
+    solver.parameters.max_deterministic_time = work
+    solver.parameters.cp_model_presolve = False  # on models this small it costs more than the search
+    solver.parameters.catch_sigint_signal = False
+    return solver
 
 
 def _fitting(options: Sequence[Option], budget: Budget) -> list[Option]:

@@ -1,12 +1,13 @@
 """A fleet: how many instances of each option run, what they sustain, and on which nodes."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from costmodel.roles import Phase
-from optimizer.fleet import racks
+from optimizer.fleet import racks, sharing
+from optimizer.fleet.sharing import Group
 from optimizer.option import UNITS_PER_TOK_S, Option
 from optimizer.task import Budget, Supply
 
@@ -15,8 +16,10 @@ from optimizer.task import Budget, Supply
 class Fleet:
     counts: Mapping[Option, int]
     budget: Budget
-    bound_tok_s: float  # what the solver could not rule out
+    bound_tok_s: float  # the objective's score that the solver could not rule out
     flows: Sequence[Mapping[racks.Arc, int]] = ()  # [supply]: how its racks are packed, where that was solved
+    survive: int = 0  # the lost nodes that it was counted for
+    shared: Mapping[Group, int] | None = None  # the nodes that instances share, where that was solved
 
     @property
     def options(self) -> list[Option]:
@@ -38,12 +41,40 @@ class Fleet:
         return min(self.phase_tok_s.values())
 
     @property
+    def surviving_tok_s(self) -> float:
+        return self.tok_s_without(self.survive)
+
+    @property
     def merit(self) -> tuple[float, int, int]:
         """More output, then fewer GPUs, then fewer pools."""
-        return self.tok_s, -self.gpus, -len(self.counts)
+        return self.surviving_tok_s, -self.gpus, -len(self.counts)
 
     def on(self, supply: Supply) -> dict[Option, int]:
         return {option: count for option, count in self.counts.items() if option.phase in supply.phases}
+
+    @cached_property
+    def groups(self) -> Counter[Group]:
+        """All the instances, by what fails together."""
+        groups = Counter[Group](self.shared)
+        for supply in self.budget.supplies:
+            own = self.on(supply)
+            groups.update({(o,): count for o, count in own.items() if o.gpus >= supply.gpu.gpus_per_node})
+            if self.shared is None:
+                groups.update(sharing.spread(supply, own))
+        return groups
+
+    def tok_s_without(self, nodes: int) -> float:
+        """What is left when the nodes that hurt most fail, and with them every instance that uses one."""
+
+        def left(phase: Phase) -> int:
+            total, to_lose = 0, nodes
+            capacities = ((sharing.capacity_of(group, phase), count) for group, count in self.groups.items())
+            for capacity, count in sorted(capacities, reverse=True):
+                total += capacity * max(count - to_lose, 0)
+                to_lose = max(to_lose - count, 0)
+            return total
+
+        return min(map(left, self.phase_tok_s)) / UNITS_PER_TOK_S if nodes else self.tok_s
 
     @cached_property
     def locations(self) -> dict[Option, list[racks.Location]]:
@@ -51,19 +82,12 @@ class Fleet:
         result: dict[Option, list[racks.Location]] = {option: [] for option in self.counts}
         first = 0
         for supply, flow in zip(self.budget.supplies, self.flows, strict=True):
-            instances = [option for option, count in self.on(supply).items() for _ in range(count)]
-            located = racks.locate(supply.gpu, supply.gpus, [option.gpus for option in instances], flow)
-            for option, location in zip(instances, located, strict=True):
-                result[option].append(location._replace(nodes=[first + node for node in location.nodes]))
-            first += 1 + max(max(location.nodes) for location in located)
-        return result
-
-    @property
-    def tok_s_without_a_node(self) -> float:
-        """What is left when the node that hurts most fails, and with it every instance that uses it."""
-        on_node: dict[int, Counter[Option]] = defaultdict(Counter)
-        for option, locations in self.locations.items():
-            for location in locations:
-                on_node[location.nodes[0]][option] += 1
-        losses = {frozenset(lost.items()): lost for lost in on_node.values()}.values()
-        return min(replace(self, counts={o: n - lost[o] for o, n in self.counts.items()}).tok_s for lost in losses)
+            groups = [group for group in self.groups.elements() if group[0].phase in supply.phases]
+            spans = racks.locate(supply.gpu, supply.gpus, list(map(sharing.gpus_of, groups)), flow)
+            for group, span in zip(groups, spans, strict=True):
+                first_gpu = 0
+                for option in sorted(group, key=lambda option: -option.gpus):
+                    result[option].append(racks.Location([first + node for node in span], first_gpu))
+                    first_gpu += option.gpus
+            first += 1 + max(map(max, spans))
+        return {option: sorted(locations) for option, locations in result.items()}

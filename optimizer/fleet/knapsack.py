@@ -1,7 +1,12 @@
-"""The most output from a number of GPUs, ignoring racks: an unbounded knapsack for each phase."""
+"""The most output from a number of GPUs, ignoring racks: an unbounded knapsack for each phase.
+
+Where nodes may be lost, each is taken to stop one instance. That is exact unless instances share a node.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,20 +15,37 @@ from optimizer.option import Menu, Option
 from optimizer.task import Budget
 
 
-def relaxed_counts(menu: Menu, budget: Budget) -> dict[Option, int]:
-    """The counts with the most output, on the fewest GPUs; empty if the budget cannot hold each phase."""
+class Curve(NamedTuple):
+    """Some options of a phase. The last one has the most capacity, so the instances that are lost are of that one."""
+
+    options: Sequence[Option]
+    capacity: Ints  # [steps of GPUs]: the most from the instances that are left
+    lost: int  # steps of GPUs in the others
+
+    @property
+    def surviving(self) -> Ints:
+        """[steps of GPUs], counting the lost ones."""
+        return np.pad(self.capacity, (min(self.lost, len(self.capacity)), 0))[: len(self.capacity)]
+
+
+def relaxed_counts(menu: Menu, budget: Budget, survive: int = 0) -> tuple[dict[Option, int], int]:
+    """The counts with the most output, on the fewest GPUs, and that output; 0 if the budget cannot hold each phase."""
     step = math.gcd(*(option.gpus for options in menu for option in options))
-    curves = {own[0].phase: _capacity(own, budget.of(own[0].phase).gpus // step, step) for own in menu}
-    output = min(_shared([curves[phase] for phase in supply.phases if phase in curves]) for supply in budget.supplies)
-    counts = {}
-    for options, curve in zip(menu, curves.values(), strict=True):
-        left = int(np.searchsorted(curve, output))
-        for option in sorted(options, key=lambda option: -option.capacity / option.gpus):
-            size = option.gpus // step
-            numbers = np.arange(left // size + 1)
-            most = int(numbers[curve[left - numbers * size] + numbers * option.capacity == curve[left]].max())
-            counts[option], left = most, left - most * size
-    return {option: counts[option] for options in menu for option in options if counts[option]}
+
+    def curves(options: Sequence[Option]) -> Iterator[Curve]:
+        return _curves(options, budget.of(options[0].phase).gpus // step, step, survive)
+
+    best = {own[0].phase: reduce(np.maximum, (curve.surviving for curve in curves(own))) for own in menu}
+    output = min(_shared([best[phase] for phase in supply.phases if phase in best]) for supply in budget.supplies)
+    if not output:
+        return {}, 0
+    counts: dict[Option, int] = {}
+    for options, surviving in zip(menu, best.values(), strict=True):
+        steps = int(np.searchsorted(surviving, output))
+        curve = next(curve for curve in curves(options) if curve.surviving[steps] == surviving[steps])
+        counts |= _counts(curve, steps - curve.lost, step)
+        counts[curve.options[-1]] += survive
+    return {option: counts[option] for options in menu for option in options if counts.get(option)}, int(output)
 
 
 def _shared(curves: Sequence[Ints]) -> int:
@@ -31,13 +53,25 @@ def _shared(curves: Sequence[Ints]) -> int:
     return np.minimum(curves[0], curves[1][::-1]).max() if len(curves) > 1 else curves[0][-1]
 
 
-def _capacity(options: Sequence[Option], steps: int, step: int) -> Ints:
-    """The most output from 0, 1, ... `steps` times `step` GPUs."""
-    curve = np.zeros(steps + 1, np.int64)
-    for option in options:
+def _curves(options: Sequence[Option], steps: int, step: int, survive: int) -> Iterator[Curve]:
+    """Over 0, 1, ... `steps` times `step` GPUs: one for each option as the largest, or one for all if none is lost."""
+    capacity, options = np.zeros(steps + 1, np.int64), sorted(options, key=lambda option: option.capacity)
+    for number, option in enumerate(options, 1):
         size = option.gpus // step
         # One column per remainder. Going down a column adds one instance, which a running maximum does at once.
-        table = np.concatenate([curve, np.zeros(-len(curve) % size, np.int64)]).reshape(-1, size)
+        table = np.concatenate([capacity, np.zeros(-len(capacity) % size, np.int64)]).reshape(-1, size)
         added = option.capacity * np.arange(len(table))[:, None]
-        curve = (np.maximum.accumulate(table - added) + added).ravel()[: steps + 1]
-    return curve
+        capacity = (np.maximum.accumulate(table - added) + added).ravel()[: steps + 1]
+        if survive or number == len(options):
+            yield Curve(options[:number], capacity, survive * size)
+
+
+def _counts(curve: Curve, steps: int, step: int) -> dict[Option, int]:
+    """The instances behind one point of a curve, with as many of the most efficient as it allows."""
+    counts, capacity = {}, curve.capacity
+    for option in sorted(curve.options, key=lambda option: -option.capacity / option.gpus):
+        size = option.gpus // step
+        numbers = np.arange(steps // size + 1)
+        most = int(numbers[capacity[steps - numbers * size] + numbers * option.capacity == capacity[steps]].max())
+        counts[option], steps = most, steps - most * size
+    return counts

@@ -68,8 +68,8 @@ def constrain(model: CpModel, gpu: Gpu, budget: int, counts: Sequence[tuple[int,
     return flow
 
 
-def locate(gpu: Gpu, budget: int, sizes: Sequence[int], flow: Mapping[Arc, int]) -> list[Location]:
-    """Where each instance runs, given its GPUs and the solved flow. Nodes are numbered domain by domain."""
+def locate(gpu: Gpu, budget: int, sizes: Sequence[int], flow: Mapping[Arc, int]) -> list[list[int]]:
+    """The nodes of each group of instances, given its GPUs and the solved flow. They are numbered domain by domain."""
     node, width = gpu.gpus_per_node, gpu.domain_gpus // gpu.gpus_per_node
     spans, start = [], 0
     for size in sizes:  # whole domains come first
@@ -79,11 +79,11 @@ def locate(gpu: Gpu, budget: int, sizes: Sequence[int], flow: Mapping[Arc, int])
         if length := size // node % width:
             span += rests[length].pop(0)
 
-    result, used = [Location(span) for span in spans], {n for span in spans for n in span}
-    spare = (Location([n], first) for n in itertools.count() if n not in used for first in range(node))
+    used = {n for span in spans for n in span}
+    free = (n for n in itertools.count() if n not in used)
     for i in sorted((i for i, size in enumerate(sizes) if size < node), key=lambda i: -sizes[i]):
-        result[i], *_ = itertools.islice(spare, sizes[i])  # larger ones first, so none straddles two nodes
-    return result
+        spans[i] = [next(free)]  # the smallest comes last, where the budget may hold only a part of a node
+    return spans
 
 
 def _rests(flow: Mapping[Arc, int], width: int, first_node: int, nodes: int) -> dict[int, list[range]]:

@@ -1,0 +1,97 @@
+"""What a task can reach at the smallest batch: the quickest latencies in a budget, and the smallest budget."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from constraints import TOLERANCE, Slo, passing
+from costmodel.arrays import Flags, Floats
+from optimizer.fleet import racks
+from optimizer.option import Option
+from optimizer.placer import Effort
+from optimizer.search import Arrangement, Part, Search
+from optimizer.space import Space
+from optimizer.task import Budget, Supply
+
+
+class Latencies(NamedTuple):
+    """The layouts of a part, each at the batch that makes it quickest: [row]."""
+
+    gpus: Floats  # of the fewest instances that the pins and the nodes to survive allow
+    fits: Flags  # passes all but the SLOs
+    tpot_s: Floats
+    ttft_s: Floats
+
+    def within(self, slo: Slo) -> Flags:
+        return self.fits & (self.tpot_s <= slo.tpot_s * (1 + TOLERANCE)) & (self.ttft_s <= slo.ttft_s * (1 + TOLERANCE))
+
+
+class Pick(NamedTuple):
+    options: Sequence[Option]
+    seconds: float = 0.0
+
+
+def latencies(part: Part, survive: int) -> Latencies:
+    batcher, c = part.space.batcher, part.sweep.candidates(part.rows)
+    e, checks = batcher.score(c, 1, Slo())
+    fits, ttft_s = passing(checks, len(c)), np.broadcast_to(e.ttft_s, len(c))
+    if part.space.system.role.sends_cache:  # its quickest pass is the one that just holds a prompt
+        for batch in batcher.near_one_prompt(c):
+            e, checks = batcher.score(c, batch, Slo())
+            ttft_s = np.where(passing(checks, len(c)), np.minimum(ttft_s, e.ttft_s), ttft_s)
+    gpus = c.column("gpus") * _fewest_instances(part.space, survive)
+    return Latencies(gpus, fits, np.broadcast_to(e.tpot_s, len(c)), ttft_s)
+
+
+def _fewest_instances(space: Space, survive: int) -> int:
+    """If the pins allow none that survive, no budget does; what is said of one is checked before it is printed."""
+    return int(min((count for count in space.pins.get("instances", ()) if count > survive), default=survive + 1))
+
+
+def quickest(search: Search, budget: Budget, figure: Literal["tpot_s", "ttft_s"], limits: Slo) -> float:
+    """The least TPOT or TTFT of any fleet in the budget that keeps within `limits`; infinite if none does."""
+    best = math.inf
+
+    def better_in(arrangement: Arrangement) -> Pick | None:
+        by_phase = {part.space.phase: latencies(part, search.objective.survive) for part in arrangement.parts}
+        allowed = {phase: own.within(limits) for phase, own in by_phase.items()}
+        least = {phase: own.gpus[allowed[phase]].min(initial=math.inf) for phase, own in by_phase.items()}
+        if any(need > budget.of(phase).gpus for phase, need in least.items()):
+            return None
+        part = arrangement.decoding if figure == "tpot_s" else arrangement.prefilling
+        phase, supply = part.space.phase, budget.of(part.space.phase)
+        room = supply.gpus - sum(least.get(other, 0) for other in supply.phases if other != phase)
+        times = np.where(allowed[phase] & (by_phase[phase].gpus <= room), getattr(by_phase[phase], figure), math.inf)
+        return Pick([part.sweep.option(part.rows[times.argmin()])], float(times.min())) if times.min() < best else None
+
+    for arrangement in search.arrangements:
+        if pick := search.until_placed(partial(better_in, arrangement), Effort.QUICK):
+            best = pick.seconds
+    return best
+
+
+def smallest_budget(search: Search, like: Budget) -> Budget | None:
+    """The fewest GPUs, of the same supplies, that have a plan."""
+
+    def smallest_in(arrangement: Arrangement) -> Pick | None:
+        menu = [search.options(part) for part in arrangement.parts]
+        return Pick([min(options, key=lambda option: option.gpus) for options in menu]) if all(menu) else None
+
+    survive = search.objective.survive
+    picks = filter(None, (search.until_placed(partial(smallest_in, own), Effort.QUICK) for own in search.arrangements))
+    budgets = (like.resized(*(_gpus_needed(s, pick.options, survive) for s in like.supplies)) for pick in picks)
+    return min(budgets, key=lambda budget: budget.total, default=None)
+
+
+def _gpus_needed(supply: Supply, options: Sequence[Option], survive: int) -> int:
+    """For the fewest instances of these options. Racks may need spare GPUs, and so do nodes that must not be shared."""
+    gpu, node = supply.gpu, supply.gpu.gpus_per_node
+    counts = [(o.gpus, _fewest_instances(o.space, survive)) for o in options if o.phase in supply.phases]
+    whole, small = sum(gpus * n for gpus, n in counts if gpus >= node), sum(gpus for gpus, _ in counts if gpus < node)
+    least = max(sum(gpus * n for gpus, n in counts), whole + (small and survive * node + small))
+    budgets = range(least, least + sum(gpu.domain_gpus * n for _, n in counts))
+    return least + bisect_left(budgets, True, key=lambda budget: racks.surely_fit(gpu, budget, counts))

@@ -1,0 +1,190 @@
+"""What to change so that a question without a plan has one. Every remedy is tried before it is offered."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from constraints import Slo
+from costmodel.errors import Infeasible
+from costmodel.limits import MAX_GPUS
+from optimizer.objective import Objective
+from optimizer.placer import Effort
+from optimizer.reach import quickest, smallest_budget
+from optimizer.search import Search
+from optimizer.task import Budget, Task
+
+# A limit is one of these, or the name of a pin.
+BUDGET, DEMAND, TPOT, TTFT, SURVIVE, INSTANCE_GPUS = "budget", "demand", "tpot", "ttft", "survive", "instance GPUs"
+
+
+class Demand(NamedTuple):
+    tok_s: float
+    requests_per_s: float | None = None  # as --demand gave it, if it did
+
+
+@dataclass(frozen=True)
+class Question:
+    """Whether a task has a plan: in a budget or, given a demand, in any budget of the same supplies."""
+
+    task: Task
+    budget: Budget
+    survive: int = 0
+    demand: Demand | None = None
+
+    @cached_property
+    def search(self) -> Search | None:
+        try:
+            return Search.start(self.task, Objective(self.survive))
+        except Infeasible:
+            return None
+
+    @cached_property
+    def has_plan(self) -> bool:
+        if not self.search:
+            return False
+        if not self.demand:
+            return self.most_tok_s > 0
+        smallest = smallest_budget(self.search, self.budget)
+        if not (smallest and smallest.total <= MAX_GPUS and (least := self._tok_s(smallest))):
+            return False
+        return least >= self.demand.tok_s or self.most_tok_s >= self.demand.tok_s
+
+    @property
+    def room(self) -> Budget:
+        return self.budget.resized(*(MAX_GPUS for _ in self.budget.supplies)) if self.demand else self.budget
+
+    @cached_property
+    def most_tok_s(self) -> float:
+        return self._tok_s(self.room)
+
+    def _tok_s(self, budget: Budget) -> float:
+        fleet = self.search and self.search.best_placed_fleet(budget, Effort.QUICK)
+        return fleet.surviving_tok_s if fleet else 0.0
+
+    @property
+    def limits(self) -> list[str]:
+        """All that was given and could change. A user would rather keep the earlier ones."""
+        task, demand = self.task, self.demand
+        given = {BUDGET: not demand, DEMAND: demand and demand.requests_per_s, TPOT: True}
+        given |= {TTFT: task.slo.ttft_s < math.inf, SURVIVE: self.survive, INSTANCE_GPUS: task.max_instance_gpus}
+        pins = [f"{phase}.{field}" for phase, own in task.pins.items() for field in own]
+        return [limit for limit, applies in given.items() if applies] + pins
+
+    def without(self, limits: Collection[str]) -> Self:
+        task = self.task
+        slo = Slo(math.inf if TPOT in limits else task.slo.tpot_s, math.inf if TTFT in limits else task.slo.ttft_s)
+        pins = {p: {f: v for f, v in own.items() if f"{p}.{f}" not in limits} for p, own in task.pins.items()}
+        largest = None if INSTANCE_GPUS in limits else task.max_instance_gpus
+        return replace(
+            self,
+            task=replace(task, slo=slo, pins=pins, max_instance_gpus=largest),
+            survive=0 if SURVIVE in limits else self.survive,
+            demand=Demand(0.0) if BUDGET in limits or DEMAND in limits else self.demand,
+        )
+
+    def with_task(self, **changes: Any) -> Self:
+        return replace(self, task=replace(self.task, **changes))
+
+
+def remedies(question: Question) -> str:
+    """To follow the cause in a message."""
+    if alone := [words for limit in question.limits for words in _changes(question, [limit])]:
+        return _listed("Any one of these gives a plan:", alone)
+    limits = question.limits
+    if not question.without(limits).has_plan:
+        return " No other budget or SLO changes that." if question.search else ""
+    for kept in question.limits:
+        if question.without(fewer := [limit for limit in limits if limit != kept]).has_plan:
+            limits = fewer
+    size = DEMAND if DEMAND in question.limits else BUDGET  # the quickest layouts may be too large or too slow for it
+    together = _changes(question, limits) or _changes(question, [*limits, size])
+    return _listed("No single change gives a plan; together, these do:", together)
+
+
+def _listed(heading: str, sentences: list[str]) -> str:
+    if len(sentences) > 1:
+        return "\n  - ".join([f" {heading}", *sentences])
+    return "".join(f" {sentence}" for sentence in sentences)
+
+
+def _changes(asked: Question, limits: Collection[str]) -> list[str]:
+    """A sentence for each of these limits, with the nearest value that works; none if that gives no plan."""
+    changed, sentences = asked.without(limits), list[str]()
+    for limit in reversed(asked.limits):
+        if limit in limits:
+            if not (changed.search and changed.has_plan):
+                return []
+            nearest = NEAREST.get(limit)
+            changed, sentence = (
+                nearest(asked, changed, changed.search) if nearest else (changed, f"Drop --pin {limit}.")
+            )
+            sentences.insert(0, sentence)
+    return sentences if changed.has_plan else []
+
+
+# Each of these puts a limit back on a question that is free of it, as near as it can to what was asked.
+Change = tuple[Question, str]
+
+
+def _more_gpus(asked: Question, free: Question, search: Search) -> Change:
+    budget = smallest_budget(search, asked.budget) or asked.budget
+    first, *others = budget.supplies
+    rest = "".join(f" for {first.phases[0]} and {other.gpus:,} for {other.phases[0]}" for other in others)
+    nodes = f", on {first.nodes:,} nodes" * (first.nodes > 1)
+    words = f"The smallest budget that works is {first.gpus:,} GPU{'s' * (first.gpus > 1)}{rest or nodes}."
+    return replace(free, budget=budget, demand=None), words
+
+
+def _less_demand(asked: Question, free: Question, search: Search) -> Change:
+    tok_s, given = asked.demand or Demand(0.0)
+    tok_s_each = tok_s / (given or 1)
+    most = _rounded_down(free.most_tok_s / tok_s_each)
+    words = f"A fleet can serve {most:.12g} requests/s; lower --demand to that."
+    return replace(free, demand=Demand(most * tok_s_each, most)), words
+
+
+def _slower_tokens(asked: Question, free: Question, search: Search) -> Change:
+    slo = free.task.slo
+    tpot_s = quickest(search, free.room, "tpot_s", slo)
+    speed = math.floor(10 / tpot_s) / 10 or _rounded_down(1 / tpot_s)
+    words = f"The fastest reachable is {speed:g} tok/s ({np.ceil(tpot_s * 1e5) / 100:g} ms per token)"
+    return free.with_task(slo=replace(slo, tpot_s=tpot_s)), f"{words}; lower --slo to that."
+
+
+def _later_first_token(asked: Question, free: Question, search: Search) -> Change:
+    slo = free.task.slo
+    ttft_ms = np.ceil(quickest(search, free.room, "ttft_s", slo) * 1e3)
+    words = f"The shortest reachable TTFT is {ttft_ms:.0f} ms; raise --ttft to that."
+    return free.with_task(slo=replace(slo, ttft_s=ttft_ms / 1e3)), words
+
+
+def _fewer_lost_nodes(asked: Question, free: Question, search: Search) -> Change:
+    most = bisect_left(range(1, asked.survive), True, key=lambda nodes: not replace(free, survive=nodes).has_plan)
+    return replace(free, survive=most), f"Lower --survive to {most}." if most else "Drop --survive."
+
+
+def _larger_instances(asked: Question, free: Question, search: Search) -> Change:
+    sizes = sorted({int(gpus) for sweep in search.sweeps.values() for gpus in sweep.space.gpus})
+    least = sizes[bisect_left(sizes[:-1], True, key=lambda gpus: free.with_task(max_instance_gpus=gpus).has_plan)]
+    return free.with_task(max_instance_gpus=least), f"Raise --max-instance-gpus to {least}."
+
+
+NEAREST = {
+    BUDGET: _more_gpus,
+    DEMAND: _less_demand,
+    TPOT: _slower_tokens,
+    TTFT: _later_first_token,
+    SURVIVE: _fewer_lost_nodes,
+    INSTANCE_GPUS: _larger_instances,
+}
+
+
+def _rounded_down(value: float) -> float:
+    """To three digits."""
+    unit = 10.0 ** (math.floor(math.log10(value or 1)) - 2)
+    return math.floor(value / unit) * unit
