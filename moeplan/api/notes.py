@@ -8,7 +8,7 @@ from optimizer.task import Task
 from studies.pools import Pool
 
 
-def idle_reason(task: Task, fleet: Fleet) -> str | None:
+def idle_reason(task: Task, fleet: Fleet, aim: str) -> str | None:
     reasons = []
     for supply in fleet.budget.supplies:
         budget, node = supply.gpus, supply.gpu.gpus_per_node
@@ -21,7 +21,7 @@ def idle_reason(task: Task, fleet: Fleet) -> str | None:
             )
         if idle > spare:
             limits = " within the pins" * any(task.pins.values())
-            reasons.append(f"{idle - spare:,}{name} GPUs hold no further instance that would raise throughput{limits}")
+            reasons.append(f"{idle - spare:,}{name} GPUs hold no further instance that would raise {aim}{limits}")
     return "; ".join(reasons) or None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS
@@ -12,7 +12,7 @@ from moeplan.api import notes
 from moeplan.api.plan import Plan
 from moeplan.documents import tasks
 from moeplan.documents.placement import Placement
-from moeplan.documents.plan import Goodput, Gpus, NodeLoss, Sizing
+from moeplan.documents.plan import Goodput, Gpus, Sizing
 from moeplan.documents.problem import Problem
 from moeplan.files.traces import read_trace
 from moeplan.version import __version__
@@ -21,18 +21,17 @@ from optimizer.objective import Objective
 from optimizer.placer import Effort
 from optimizer.progress import Progress
 from optimizer.search import mode_of
-from optimizer.task import Task
 from studies.explain.explanation import explain
 from studies.front import front, point, undominated
-from studies.goodput import Goal, best_goodput
+from studies.idle import idle_times
 from studies.planning import Method, Outcome, best_plan
 from studies.pools import PlannedPool, Pool, describe, pool_names
-from studies.replay import Traffic
+from studies.shortlist import NodeLoss, label_of, objectives, shortlist, shortlisted, with_ties_broken
 from studies.sizing import binding_slos, smallest_plan
 
 
 def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
-    """The plan with the most output tokens per second. `progress` is called with the trials done and their limit."""
+    """The best plan for the problem's objective. `progress` is called with the trials done and their limit."""
     given, problem = problem, tasks.with_a_cache_that_runs(problem.resolved())
     trace = read_trace(problem.trace) if problem.trace else None
     if (budget := tasks.budget(problem)).total > MAX_GPUS:
@@ -42,48 +41,60 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     study = problem.study or f"moeplan-{fingerprint[:12]}"
     method = Method(problem.search, problem.trials, problem.storage, study, fingerprint, problem.seed, progress)
 
+    label = label_of(problem.prefer, problem.survive)
+    objective, tok_s = objectives(problem.survive)[label], problem.rate and problem.rate * task.workload.output_len
+    first = replace(method, progress=None) if problem.attain else method
+    outcome = with_ties_broken(
+        smallest_plan(task, budget, tok_s, objective, first, problem.demand)
+        if tok_s
+        else best_plan(task, budget, objective, first)
+    )
+    answers: dict[str, Any] = {
+        "shortlist": shortlist(outcome, label, problem.survive, tok_s),
+        "mode_tok_s": outcome.mode_tok_s,
+    }
     if problem.attain:
-        plan = _attaining(problem, task, method, trace, problem.attain)
-    else:
-        plan = _plan(problem, task, _best(problem, task, method), trace)
+        outcome, attained = _attain(problem, outcome, method, trace, problem.attain)
+        answers |= attained | {
+            "shortlist": [*answers["shortlist"], shortlisted("goodput", outcome.fleet, problem.survive)]
+        }
+    plan = _plan(problem, outcome, trace, answers)
     plan._inputs = _input_files(given)
     return plan
 
 
-def _rate(problem: Problem) -> float | None:
-    return problem.demand and problem.demand * (1 + problem.headroom)
+def _attain(
+    problem: Problem, peak: Outcome, method: Method, trace: Trace | None, share: float
+) -> tuple[Outcome, dict[str, Any]]:
+    """The fleet with the best goodput, and the fields that its plan has for that."""
+    from studies.goodput import Goal, best_goodput
+    from studies.replay import Traffic
 
-
-def _best(problem: Problem, task: Task, method: Method) -> Outcome:
-    if rate := _rate(problem):
-        return smallest_plan(task, tasks.budget(problem), rate * task.workload.output_len, Objective(), method)
-    return best_plan(task, tasks.budget(problem), Objective(), method)
-
-
-def _attaining(problem: Problem, task: Task, method: Method, trace: Trace | None, share: float) -> Plan:
+    task = peak.search.task
     traffic = Traffic.of(trace, task.workload, problem.seed, problem.scale_trace or "rate")
-    goal = Goal(task, tasks.budget(problem), traffic, share, _rate(problem))
-    peak = _best(problem, task, replace(method, progress=None))
-    outcome, (rate, attainment) = best_goodput(goal, peak, method)
-    plan = _plan(problem, task, outcome, trace)
-    plan = plan.model_copy(update=dict(
-        goodput=Goodput(requests_per_s=rate, tok_s=rate * task.workload.output_len, attainment=attainment),
-        sizing=plan.sizing and plan.sizing.replace(attainment=attainment),
-    ))
-    return plan
+    goal = Goal(task, tasks.budget(problem), traffic, share, problem.rate, problem.survive)
+    outcome, (rate, attainment, most_missed) = best_goodput(goal, peak.fleet.budget, method)
+    goodput = Goodput(requests_per_s=rate, tok_s=rate * task.workload.output_len, attainment=attainment)
+    sizing = Sizing(binding_slos=most_missed, attainment=attainment) if problem.demand else None
+    return outcome, {"goodput": goodput, "sizing": sizing}
 
 
-def _plan(problem: Problem, task: Task, outcome: Outcome, trace: Trace | None) -> Plan:
-    fleet, search, budget = outcome.fleet, outcome.search, outcome.fleet.budget
-    pools = describe([fleet], [task.slo])[0]
+def _plan(problem: Problem, outcome: Outcome, trace: Trace | None, answers: dict[str, Any]) -> Plan:
+    """`answers` are the fields that do not follow from the outcome's fleet."""
+    fleet, search, task, budget = outcome.fleet, outcome.search, outcome.search.task, outcome.fleet.budget
+    pools = [
+        pool.replace(batch_limited_by="attain") if option.batch < search.rescored(option).batch else pool
+        for option, pool in zip(fleet.options, describe([fleet], [task.slo])[0], strict=True)
+    ]
     chosen, placements = point(fleet, pools), _placements(fleet)
+    sizing = Sizing(binding_slos=binding_slos(pools), attainment=None) if problem.demand else None
     planned = [
         PlannedPool(
             **dict(pool), placement=name, nodes=[at.nodes for at in own], first_gpu=[at.first_gpu for at in own]
         )
         for pool, name, own in zip(pools, placements, fleet.locations.values(), strict=True)
     ]
-    lost = fleet.tok_s - fleet.tok_s_without_a_node
+    hourly = _cost_per_hour(problem, pools)
     total = fleet.gpus if problem.demand else budget.total
     plan = Plan(
         moeplan_version=__version__,
@@ -91,22 +102,26 @@ def _plan(problem: Problem, task: Task, outcome: Outcome, trace: Trace | None) -
         workload=task.workload,
         mode=mode_of(fleet),
         gpus=Gpus(budget=total, used=fleet.gpus, idle=total - fleet.gpus),
-        idle_reason=None if problem.demand else notes.idle_reason(task, fleet),
+        idle_reason=None
+        if problem.demand
+        else notes.idle_reason(task, fleet, "goodput" if problem.attain else "throughput"),
         **chosen.model_dump(exclude={"pools"}),
         tpot_ms=max(pool.tpot_ms or 0.0 for pool in pools),
         ttft_ms=max(pool.ttft_ms or 0.0 for pool in pools),
         requests_per_s=fleet.tok_s / task.workload.output_len,
-        cost_per_million_tokens=_cost(problem, pools, fleet.tok_s),
+        cost_per_million_tokens=hourly and hourly / (fleet.tok_s * 3600) * 1e6,
+        cost_per_hour=hourly,
         optimality_gap=outcome.bound_tok_s / fleet.tok_s - 1,
         trials=outcome.trials,
-        mode_tok_s=outcome.mode_tok_s,
-        node_loss=NodeLoss(tok_s=lost, share=lost / fleet.tok_s),
-        sizing=Sizing(binding_slos=binding_slos(pools), attainment=None) if problem.demand else None,
+        node_loss=NodeLoss.of(fleet),
+        surviving_tok_s=fleet.surviving_tok_s if problem.survive else None,
+        idle_slo_misses=idle_times(pools, task.systems, trace).missed(task.slo) if trace else None,
+        **{"sizing": sizing} | answers,
         assumptions=notes.assumptions(task, pools, trace is not None),
         extrapolations=notes.extrapolations(fleet),
         pools=planned,
-        front=undominated([chosen, *front(search, budget)]),
-        explanation=explain(search, fleet, pools),
+        front=undominated([chosen, *front(search.under(Objective()), budget)]),
+        explanation=explain(search, fleet, pools, alternatives=not problem.attain),
     )
     plan._placements = placements
     return plan
@@ -124,13 +139,12 @@ def _placements(fleet: Fleet) -> dict[str, Placement]:
     return placements
 
 
-def _cost(problem: Problem, pools: Sequence[Pool], tok_s: float) -> float | None:
-    """Per million output tokens, for the GPUs in use, at full load."""
+def _cost_per_hour(problem: Problem, pools: Sequence[Pool]) -> float | None:
+    """Of the GPUs in use."""
     if problem.price is None:
         return None
     prices = {"prefill": problem.prefill_price or problem.price}
-    hourly = sum(pool.instances * pool.gpus * prices.get(pool.phase, problem.price) for pool in pools)
-    return hourly / (tok_s * 3600) * 1e6
+    return sum(pool.instances * pool.gpus * prices.get(pool.phase, problem.price) for pool in pools)
 
 
 def _input_files(problem: Problem) -> tuple[Path, ...]:

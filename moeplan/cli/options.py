@@ -71,6 +71,12 @@ problem_options = together(
         help="For --attain: rate keeps the trace's clock and scales its arrivals; clock compresses time.  "
         "[default: rate]",
     ),
+    click.option(
+        "--prefer",
+        metavar="WHAT",
+        help="peak throughput, or dependable: a few percent less for a plainer fleet that loses less.  [default: peak]",
+    ),
+    click.option("--survive", type=int, metavar="N", help="Count only the output left when any N nodes are lost."),
     click.option("--max-instance-gpus", type=int, help="Caps what one failed node can take down."),
     system_options,
     click.option("--engine-version", metavar="VERSION", help="Plan by that release's rules.  [default: the newest]"),

@@ -42,6 +42,8 @@ class Problem(Spec):
     attain: float | None = Field(None, gt=0, le=1)
     scale_trace: Literal["rate", "clock"] | None = None
     max_instance_gpus: Count | None = None
+    prefer: Literal["peak", "dependable"] = "peak"
+    survive: int = Field(0, ge=0, le=1000)
 
     model: str | Model = "deepseek-v3"
     gpu: str | Gpu = "h800"
@@ -87,14 +89,16 @@ class Problem(Spec):
     def _in_milliseconds(cls, text: object, info: ValidationInfo) -> str:
         return f"{milliseconds(text, str(info.field_name)):.12g}ms"
 
-    @field_validator("gpus", "nodes", "demand", "prefill_gpus", "trials", mode="before")
+    @field_validator("gpus", "nodes", "demand", "prefill_gpus", "trials", "survive", mode="before")
     @classmethod
     def _no_truth_values(cls, value: object, info: ValidationInfo) -> object:
         if isinstance(value, bool):
             raise ValueError(f"{info.field_name} needs a number, not {str(value).lower()}.")
         return value
 
-    @field_validator("engine", "network", "a2a_library", *DTYPES, "scale_trace", "mode", "search", mode="before")
+    @field_validator(
+        "engine", "network", "a2a_library", *DTYPES, "scale_trace", "mode", "search", "prefer", mode="before"
+    )
     @classmethod
     def _any_case(cls, word: object) -> object:
         return word.strip().lower() if isinstance(word, str) else word
@@ -137,6 +141,8 @@ class Problem(Spec):
             yield "--headroom sizes a fleet; give --demand."
         if self.scale_trace and not self.attain:
             yield "--scale-trace is for the replays of --attain; give that too, or drop it."
+        if self.attain and self.prefer != "peak":
+            yield "--attain has its own objective, with one layout for each phase; drop --prefer, or use --survive 1."
         if self.prefill_gpus and not self.prefill_gpu:
             yield "--prefill-gpus is the budget of --prefill-gpu; name that GPU."
         if self.prefill_gpus and self.demand:
@@ -165,6 +171,11 @@ class Problem(Spec):
     @property
     def ttft_s(self) -> float:
         return milliseconds(self.ttft, "ttft") / 1e3 if self.ttft else float("inf")
+
+    @property
+    def rate(self) -> float | None:
+        """The demand with its headroom."""
+        return self.demand and self.demand * (1 + self.headroom)
 
     @property
     def phases(self) -> list[Phase]:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from costmodel.roles import PREFILL
+from moeplan.documents import tasks
 from moeplan.documents.plan import PlanDocument
 from studies.pools import Pool
+from studies.shortlist import label_of
 
 
 def headline(plan: PlanDocument) -> str:
@@ -31,19 +33,69 @@ def fleet_text(pools: Sequence[Pool]) -> str:
 
 def remarks(plan: PlanDocument) -> list[str]:
     idle = f", {plan.gpus.idle:,} idle: {plan.idle_reason}" if plan.gpus.idle else ""
-    lines = [f"GPUs: {plan.gpus.used:,} used{idle}.", *_sizing(plan), *_modes(plan)]
-    loss = f"Failure: one lost node can cost {plan.node_loss.share:.0%} of the throughput"
-    largest = max(len(pool.nodes[0]) for pool in plan.pools)
-    lines.append(loss + (". Smaller instances lose less; --max-instance-gpus caps their size." if largest > 1 else "."))
-    if any(pool.role.sends_cache and pool.utilization < 0.5 for pool in plan.pools):
+    lines = [f"GPUs: {plan.gpus.used:,} used{idle}.", *_sizing(plan), *_tail(plan), *_modes(plan)]
+    lines.append(_failure(plan))
+    if not plan.goodput and any(pool.role.sends_cache and pool.utilization < 0.5 for pool in plan.pools):
         lines.append("TTFT is for full passes. Prefill is under half used, so it will be shorter; --ttft caps it.")
     if plan.cost_per_million_tokens is not None:
-        lines.append(
-            f"Cost: {plan.cost_per_million_tokens:.3f} per million output tokens, on the used GPUs at full load."
-        )
+        cost = f"{plan.cost_per_hour:,.2f} per hour, " if plan.cost_per_hour else ""
+        cost += f"{plan.cost_per_million_tokens:.3f} per million output tokens"
+        lines.append(f"Cost: {cost}, on the used GPUs at full load.")
     if plan.extrapolations:
         lines.append(f"The interval is wider: {'; '.join(plan.extrapolations)}.")
     return lines
+
+
+def shortlist_rows(plan: PlanDocument) -> list[list[str]]:
+    """A table with its heading: two columns of words, then figures. Fleets sized for a demand differ in GPUs."""
+    p, peak = plan.problem, next(entry for entry in plan.shortlist if entry.label == "peak")
+
+    def against_peak(value: float, peaks: float, shown: bool) -> str:
+        return f"{value:,.0f}" + f" ({value / peaks - 1:+.1%})" * (shown and abs(value / peaks - 1) >= 5e-4)
+
+    rows = [["Shortlist", "Fleet", "GPUs", "tok/s", "A node costs", f"tok/s with {p.survive:,} lost"]]
+    rows += [
+        [
+            entry.label + " (plan)" * (entry.label == ("goodput" if p.attain else label_of(p.prefer, p.survive))),
+            fleet_text(entry.pools),
+            against_peak(entry.gpus, peak.gpus, shown=bool(p.demand)),
+            against_peak(entry.tok_s, peak.tok_s, shown=not p.demand),
+            f"{entry.node_loss.share:.0%}",
+            f"{entry.surviving_tok_s or 0:,.0f}",
+        ]
+        for entry in plan.shortlist
+    ]
+    return rows if p.survive else [row[:-1] for row in rows]
+
+
+def compared_shortlists(plans: Sequence[tuple[str, PlanDocument]]) -> list[list[str]]:
+    """The shortlists of named plans for one question, in one table."""
+    tables = [(name, shortlist_rows(plan)) for name, plan in plans if plan.shortlist]
+    headings = [["", *rows[0]] for _, rows in tables[:1]]
+    return headings + [[name * (row is rows[1]), *row] for name, rows in tables for row in rows[1:]]
+
+
+def precision_text(plan: PlanDocument) -> str:
+    """Of the experts and the KV cache, as the engine runs them on that GPU."""
+    system = tasks.systems(plan.problem)[plan.pools[-1].phase]
+    return f"{system.precision.experts}, {system.kv_dtype}"
+
+
+def _failure(plan: PlanDocument) -> str:
+    p, share = plan.problem, plan.node_loss.share
+    if plan.surviving_tok_s is not None:
+        left = f"{plan.surviving_tok_s:,.0f} tok/s ({plan.surviving_tok_s / plan.workload.output_len:,.4g} requests/s)"
+        nodes_lost = f"{p.survive:,} nodes" if p.survive > 1 else "node"
+        return f"Failure: with any {nodes_lost} lost, at least {left} are left."
+    loss = f"Failure: one lost node can cost {share:.0%} of the throughput."
+    safer = [e for e in plan.shortlist if e.label == "dependable" and e.node_loss.share < share - 0.01]
+    if safer and not plan.goodput:
+        return f"{loss} With --prefer dependable it costs {safer[0].node_loss.share:.0%}."
+    return loss + " --survive 1 plans for that loss." * (_nodes(plan) > 1 or bool(p.demand))
+
+
+def _nodes(plan: PlanDocument) -> int:
+    return len({node for pool in plan.pools for own in pool.nodes for node in own})
 
 
 def _sizing(plan: PlanDocument) -> list[str]:
@@ -52,20 +104,44 @@ def _sizing(plan: PlanDocument) -> list[str]:
     p, slos = plan.problem, " and ".join(slo.upper() for slo in plan.sizing.binding_slos)
     limits = ", ".join(dict.fromkeys(pool.batch_limited_by for pool in plan.pools))
     binds = f"the {slos} SLO binds" if slos else f"neither SLO binds; the batches are limited by {limits}"
-    lines = [
-        f"Sizing: the fewest GPUs for {p.demand:g} requests/s{f' plus {p.headroom:.0%}' * (p.headroom > 0)}; {binds}."
-    ]
-    if plan.sizing.attainment is not None:
+    demand = f"{p.demand:g} requests/s{f' plus {p.headroom:.0%}' * (p.headroom > 0)}"
+    if p.survive:
+        demand += f" with any {p.survive:,} of {_nodes(plan):,} nodes lost"
+    fewest = "the fewest GPUs" if p.prefer == "peak" else "the smallest dependable fleet"
+    lines = [f"Sizing: {fewest} for {demand}; {binds}."]
+    if plan.sizing.attainment is not None and not plan.goodput:  # a plan from before that field
         lines.append(f"Replay at that rate keeps {plan.sizing.attainment:.1%} of the requests within the SLOs.")
-    elif not p.headroom:
+    elif not (p.headroom or p.survive or p.attain):
         lines.append("At full load, queues grow: add --headroom 0.2, or size by replay with --attain 0.99.")
     return lines
 
 
+def goodput_text(plan: PlanDocument) -> str | None:
+    if not (goodput := plan.goodput):
+        return None
+    lost = f", after the loss of {plan.problem.survive:,} of each phase's nodes" * bool(plan.problem.survive)
+    return (
+        f"Goodput: {goodput.requests_per_s:,.4g} requests/s ({goodput.tok_s:,.0f} tok/s) with {goodput.attainment:.2%} "
+        f"within the SLOs, in a replay with a fresh seed{lost}. The other figures are for full load."
+    )
+
+
+def _tail(plan: PlanDocument) -> list[str]:
+    if plan.idle_slo_misses is None or plan.goodput:
+        return []
+    return [
+        f"Tail: the SLOs are met for the trace's mean request. {plan.idle_slo_misses:.1%} of its requests miss one "
+        "even on an idle fleet, and more under load; --attain 0.99 plans for that."
+    ]
+
+
 def _modes(plan: PlanDocument) -> list[str]:
+    if plan.goodput:  # the modes' figures are peaks
+        return []
     others = {mode: tok_s for mode, tok_s in plan.mode_tok_s.items() if mode != plan.mode}
     return [
-        f"Mode: {plan.mode} gives {plan.tok_s / tok_s - 1:.0%} more than {mode} ({tok_s:,.0f} tok/s)."
+        f"Mode: {plan.mode} gives {abs(plan.tok_s / tok_s - 1):.0%} {'more' if plan.tok_s >= tok_s else 'less'} "
+        f"than {mode} ({tok_s:,.0f} tok/s)."
         if tok_s
         else f"Mode: {plan.mode}; no {mode} plan meets the limits."
         for mode, tok_s in others.items()

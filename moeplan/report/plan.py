@@ -12,7 +12,7 @@ from moeplan.report.page import render
 from studies.explain.alternatives import Instances
 from studies.explain.regimes import REGIMES
 
-LIMITS = {"tpot": "speed SLO", "ttft": "TTFT SLO", "max_chunk": "chunk cap", "max_batch": "batch cap"}
+LIMITS = {"tpot": "speed SLO", "ttft": "TTFT SLO", "max_chunk": "chunk cap", "max_batch": "batch cap", "attain": "tail"}
 HELPERS = {"wording": wording, "figures": instance, "duration": duration, "settings": settings, "regimes": REGIMES}
 
 

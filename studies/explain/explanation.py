@@ -42,8 +42,11 @@ class Explanation(Spec):
     upgrades: list[Alternative]
 
 
-def explain(search: Search, fleet: Fleet, pools: Sequence[Pool]) -> Explanation:
+def explain(search: Search, fleet: Fleet, pools: Sequence[Pool], alternatives: bool = True) -> Explanation:
+    """Alternatives are scored at full load, so they say nothing of a fleet that was chosen by replay."""
     each = [_rounded(_pool(option, pool).model_dump()) for option, pool in zip(fleet.options, pools, strict=True)]
+    if not alternatives:
+        return Explanation(pools=each, choices=[], upgrades=[])
     return Explanation(pools=each, choices=other_choices(search, fleet), upgrades=upgrades(search, fleet))
 
 

@@ -24,6 +24,7 @@ SEEDS = 30  # fresh ones, for one fleet
 class Confirmed(NamedTuple):
     rate: float
     attainment: float  # with a seed that chose nothing
+    most_missed: list[str]  # the SLO, if any request missed one
 
 
 def finalists(goal: Goal, curves: Curves) -> Iterator[Candidate]:
@@ -36,10 +37,14 @@ def finalists(goal: Goal, curves: Curves) -> Iterator[Candidate]:
 
 def confirm(goal: Goal, counts: Counts, rate: float, seeds: Iterator[int]) -> Confirmed | None:
     """Under a budget the rate may give way. A demand may not."""
+    slo = goal.task.slo
     for _ in range(1 if goal.demand else SEEDS):
-        attainment = goal.steady(counts, LONGEST, next(seeds)).attainment(rate, goal.task.slo)
-        if attainment >= goal.share:
-            return Confirmed(rate, attainment)
+        steady = goal.steady(counts, LONGEST, next(seeds))
+        if steady.is_stable(rate) and (attainment := (run := steady.measured(rate)).within(slo).mean()) >= goal.share:
+            misses = {"tpot": (run.tpot_s > slo.tpot_s).sum(), "ttft": (run.ttft_s > slo.ttft_s).sum()}
+            return Confirmed(
+                rate, float(attainment), [name for name, n in misses.items() if n == max(misses.values()) > 0]
+            )
         rate *= BACK_OFF
     return None
 

@@ -10,14 +10,15 @@ from optimizer.option import Option
 from optimizer.task import Budget, Task
 from studies.pools import describe
 from studies.replay import Steady, Traffic
-from studies.replay.cluster import Cluster, PhaseServers
+from studies.replay.cluster import Cluster
 from studies.replay.server import Server
 from studies.replay.steady import LONG, Length
 
 # Of the misses that are allowed, the search uses this share. The rest is for the luck of another seed.
 USED_MISSES = 0.8
 
-Counts = Mapping[Option, int]  # one pool for each phase, since the exported router does not weigh unequal instances
+# Instances at work, without the spare ones. Each phase has one pool, since the exported router gives all the same load.
+Counts = Mapping[Option, int]
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,23 @@ class Goal:
     traffic: Traffic
     share: float
     demand: float | None = None  # requests per second
+    survive: int = 0  # each phase holds the goal without so many of its nodes
     _servers: dict[Option, Server] = field(default_factory=dict)
 
     @property
     def aim(self) -> float:
         return 1 - USED_MISSES * (1 - self.share)
 
+    def spare(self, option: Option) -> int:
+        """The instances that the lost nodes can take."""
+        return self.survive * max(1, option.space.system.gpu.gpus_per_node // option.gpus)
+
+    def with_spares(self, counts: Counts) -> dict[Option, int]:
+        return {option: count + self.spare(option) for option, count in counts.items()}
+
     def steady(self, counts: Counts, length: Length = LONG, seed: int | None = None) -> Steady:
         """Of a fleet, or of one of its pools alone."""
-        cluster = Cluster(tuple(PhaseServers({self._server(option): count}) for option, count in counts.items()))
+        cluster = Cluster.of_servers({self._server(option): count for option, count in counts.items()})
         return Steady(cluster, self.traffic if seed is None else replace(self.traffic, seed=seed), length)
 
     def holds(self, steady: Steady, rate: float) -> bool:

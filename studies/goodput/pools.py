@@ -1,10 +1,8 @@
 """The pools that a trial may ask for, and those that the search starts from."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from optimizer.option import Option, candidates_of
 from optimizer.placer import Effort
 from optimizer.search import Search
 from optimizer.task import Budget
+from studies.explain.alternatives import Rule
 
 # These shape the tail, and are asked for in this order. The sweep picks the rest of a layout, for its throughput.
 SAMPLED = ("attention_tp", "gpus", "ep", "microbatches", "draft_tokens", "tokens_per_gpu")
@@ -38,6 +37,14 @@ class Pools:
     search: Search
     phase: Phase
     rows: Ints  # those that can serve the mean request
+    usual_gpus: int  # of the phase, in the best starting fleet that has it
+
+    @classmethod
+    def beside(cls, search: Search, phase: Phase, starts: Sequence[Fleet]) -> Self:
+        sweep, most_gpus = search.sweeps[phase], max(fleet.budget.of(phase).gpus for fleet in starts)
+        used = (sum(o.gpus * n for o, n in fleet.counts.items() if o.phase == phase) for fleet in starts)
+        rows = sweep.rows[(sweep.batch > 0) & (sweep.space.gpus <= most_gpus)]
+        return cls(search, phase, rows, next(filter(None, used)))
 
     def nearest(self, ask: Ask) -> Rows:
         """Each parameter keeps the layouts nearest to it. One that leaves no choice is not asked for."""
@@ -87,8 +94,5 @@ def _by_attention_tp(search: Search) -> Iterator[Search]:
         tps = sweep.space.layouts.column("attention_tp")
         using = [own for own in search.arrangements if any(part.sweep is sweep for part in own.parts)]
         for tp in np.unique(tps):
-            kept = [
-                replace(own, parts=tuple(p._replace(rows=p.rows[tps[p.rows] == tp]) if p.sweep is sweep else p for p in own.parts))
-                for own in using
-            ]
-            yield replace(search, arrangements=kept)
+            rule = Rule("", sweep.space, tps == tp)
+            yield replace(search, arrangements=[replace(a, parts=tuple(map(rule.restrict, a.parts))) for a in using])

@@ -1,17 +1,17 @@
 """The goodput search from end to end."""
 
 import itertools
-from contextlib import ExitStack
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from costmodel.errors import Infeasible
 from optimizer.fleet import Fleet
-from optimizer.fleet.packed import packed, smallest_budget_for
 from optimizer.objective import Objective
 from optimizer.placer import Effort
 from optimizer.search import Search
 from optimizer.storage import open_study
+from optimizer.task import Budget
+from studies.goodput.counts import Curves, fleet_of
 from studies.goodput.finals import Confirmed, confirm, finalists
 from studies.goodput.goal import Counts, Goal
 from studies.goodput.pools import Pools, capped, starting_fleets
@@ -19,58 +19,54 @@ from studies.goodput.remedies import why_none
 from studies.goodput.trials import Trials
 from studies.planning import Method, Outcome
 
-STARTUP_TRIALS = 4  # with fewer, the sampler draws at random
-ROOM_FOR_A_DEMAND = 4  # starting fleets get this many times the GPUs that serve it at full load
+ROOM_FOR_A_DEMAND = 4  # times the GPUs that serve it at full load
 
 
-class Attained(NamedTuple):
-    outcome: Outcome
-    confirmed: Confirmed
+def best_goodput(goal: Goal, at_full_load: Budget, method: Method) -> tuple[Outcome, Confirmed]:
+    """`at_full_load` is the goal's budget, or the one that serves its demand without `--attain`."""
+    search = Search.start(goal.task, Objective(goal.survive))
+    starts = starts_for(goal, search, at_full_load)
+    with trials_from(goal, search, starts, method) as trials:
+        trials.try_starts((option for fleet in starts for option in fleet.options), method.trials)
+        done = trials.sample(method.trials)
+    if not (found := winner(goal, search, trials.curves)):
+        raise Infeasible(why_none(goal, starts))
+    fleet, confirmed = found
+    peak = Search.start(goal.task, Objective()).best_fleet(fleet.budget) or fleet
+    return Outcome(fleet, search, max(peak.bound_tok_s, fleet.tok_s), done, exhaustive=False), confirmed
 
 
-def best_goodput(goal: Goal, peak: Outcome, method: Method) -> Attained:
-    """`peak` is the plan for the same budget or demand without `--attain`."""
+def starts_for(goal: Goal, search: Search, budget: Budget) -> list[Fleet]:
+    """A small demand may need larger instances for its tail than its throughput would pay for."""
+    larger = budget.resized(*(max(ROOM_FOR_A_DEMAND * s.gpus, 4 * s.gpu.gpus_per_node) for s in budget.supplies))
+    return starting_fleets(search, budget) + (starting_fleets(search, larger) if goal.demand else [])
+
+
+@contextmanager
+def trials_from(goal: Goal, search: Search, starts: Sequence[Fleet], method: Method) -> Iterator[Trials]:
+    """With a study for each phase that some starting fleet uses."""
     from optuna.samplers import TPESampler
 
-    search, budget = Search.start(goal.task, Objective()), peak.fleet.budget
-    if goal.demand:
-        budget = budget.resized(*(ROOM_FOR_A_DEMAND * supply.gpus for supply in budget.supplies))
-    starts = starting_fleets(search, peak.fleet.budget) + (starting_fleets(search, budget) if goal.demand else [])
-    options = [option for fleet in starts for option in fleet.options]
-    rooms = {o.phase: sum(p.gpus * n for p, n in fleet.counts.items() if p.phase == o.phase) for fleet in reversed(starts) for o in fleet.options}
-    pools = {}
-    for phase in dict.fromkeys(option.phase for option in options):
-        sweep = search.sweeps[phase]
-        pools[phase] = Pools(search, phase, sweep.rows[(sweep.batch > 0) & (sweep.space.gpus <= budget.of(phase).gpus)])
-
+    pools, studies = {}, {}
     with ExitStack() as stack:
-        studies = {
-            phase: stack.enter_context(
-                open_study(
-                    method.storage, f"{method.study}-{phase}", method.fingerprint, method.seed,
-                    TPESampler(n_startup_trials=STARTUP_TRIALS, seed=method.seed),
-                )
-            )
-            for phase in pools
-        }
-        trials = Trials(goal, pools, studies, rooms)
-        done = trials.run(options, method.trials, method.progress)
+        for phase in dict.fromkeys(option.phase for fleet in starts for option in fleet.options):
+            pools[phase] = Pools.beside(search, phase, starts)
+            name, sampler = f"{method.study}-{phase}", TPESampler(seed=method.seed)
+            opened = open_study(method.storage, name, method.fingerprint, method.seed, sampler)
+            studies[phase] = stack.enter_context(opened)
+        yield Trials(goal, pools, studies, method.progress)
 
-    seeds = itertools.count(method.seed + 1)
-    for finalist in finalists(goal, trials.curves):
+
+def winner(goal: Goal, search: Search, curves: Curves) -> tuple[Fleet, Confirmed] | None:
+    seeds = itertools.count(goal.traffic.seed + 1)
+    for finalist in finalists(goal, curves):
         counts = _finally_placed(search, finalist.counts)
         if counts and (confirmed := confirm(goal, counts, finalist.rate, seeds)):
-            fleet = packed(counts, smallest_budget_for(counts, goal.budget) if goal.demand else goal.budget)
-            return Attained(Outcome(fleet, search, _bound_tok_s(search, fleet), done, exhaustive=False), confirmed)
-    raise Infeasible(why_none(goal, starts))
+            return fleet_of(goal, counts), confirmed
+    return None
 
 
 def _finally_placed(search: Search, counts: Counts) -> Counts | None:
     search.place(list(counts), Effort.FINAL)
     placed = {capped(search.rescored(option), option.batch): count for option, count in counts.items()}
     return placed if all(option.batch for option in placed) else None
-
-
-def _bound_tok_s(search: Search, fleet: Fleet) -> float:
-    best = search.best_fleet(fleet.budget)
-    return max(best.bound_tok_s if best else 0.0, fleet.tok_s)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
@@ -41,31 +41,37 @@ class Trials:
     goal: Goal
     pools: Mapping[Phase, Pools]
     studies: Mapping[Phase, optuna.Study]
-    rooms: Mapping[Phase, int]  # the GPUs of each phase, until a fleet leads
+    progress: Progress | None = None
     curves: dict[Option, Floats] = field(default_factory=dict)  # of the trials that were completed
     replayed: int = 0  # requests, by this worker
     _leaders: dict[Phase, Candidate] = field(default_factory=dict)  # the best fleet of each phase's mode
     _pruned: dict[Option, float] = field(default_factory=dict)  # with the share that each attained
     _read: set[tuple[Phase, int]] = field(default_factory=set)
 
-    def run(self, starts: Iterable[Option], limit: int, progress: Progress | None = None) -> int:
-        """Returns how many trials the studies have finished. Until some fleet is known, all starts are tried."""
-        for phase, start in self._turns(starts):
-            spent = max(self._read_studies(), self.replayed // REQUESTS_PER_TRIAL)
-            if spent >= limit and (self._leaders or not start):
+    def try_starts(self, starts: Iterable[Option], limit: float = math.inf) -> None:
+        """Those that no worker has tried. They go past the limit until some fleet is known."""
+        for option in starts:
+            study, start = self.studies[option.phase], parameters(option)
+            if self._spent(limit) and self._leaders:
                 break
-            if progress:
-                progress(min(spent, limit), limit)
-            if start:
-                self.studies[phase].enqueue_trial(start, {"start": start})
+            if all(trial.user_attrs.get("start") != start for trial in _finished(study)):
+                study.enqueue_trial(start, {"start": start})
+                study.optimize(partial(self._try, option.phase), n_trials=1)
+        self._read_studies()
+
+    def sample(self, limit: int) -> int:
+        """The phases take turns. Returns how many trials the studies have finished."""
+        for phase in filter(self._has_hope, itertools.cycle(self.studies)):
+            if self._spent(limit):
+                break
             self.studies[phase].optimize(partial(self._try, phase), n_trials=1)
         return self._read_studies()
 
-    def _turns(self, starts: Iterable[Option]) -> Iterator[tuple[Phase, dict[str, int] | None]]:
-        for option in starts:
-            if all(t.user_attrs.get("start") != parameters(option) for t in _finished(self.studies[option.phase])):
-                yield option.phase, parameters(option)
-        yield from ((phase, None) for phase in itertools.cycle(self.studies) if self._has_hope(phase))
+    def _spent(self, limit: float) -> bool:
+        spent = max(self._read_studies(), self.replayed // REQUESTS_PER_TRIAL)
+        if self.progress:
+            self.progress(int(min(spent, limit)), int(limit))
+        return spent >= limit
 
     def _has_hope(self, phase: Phase) -> bool:
         merits = {own: 1 / fleet.gpus if self.goal.demand else fleet.rate for own, fleet in self._leaders.items()}
@@ -90,7 +96,7 @@ class Trials:
         """As many instances as would take the leader's place. None if the first replay rules them out."""
         if option in self._pruned:
             return None
-        goal, room = self.goal, leader.gpus_of(option.phase) if leader else self.rooms[option.phase]
+        goal, room = self.goal, leader.gpus_of(option.phase) if leader else self.pools[option.phase].usual_gpus
         count = max(1, round(room / option.gpus))
         steady, load = goal.steady({option: count}, SHORT), None
         if leader:

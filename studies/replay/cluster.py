@@ -54,7 +54,10 @@ class Cluster:
     def of(
         cls, pools: Sequence[Pool], systems: Mapping[Phase, System], workload: Workload, acceptance: Sequence[float]
     ) -> Self:
-        counts = {Server(systems[pool.phase], pool, workload, acceptance): pool.instances for pool in pools}
+        return cls.of_servers({Server(systems[p.phase], p, workload, acceptance): p.instances for p in pools})
+
+    @classmethod
+    def of_servers(cls, counts: Mapping[Server, int]) -> Self:
         phases = ({s: n for s, n in counts.items() if s.role is role} for role in ROLES.values())
         return cls(tuple(PhaseServers(own) for own in phases if own))
 

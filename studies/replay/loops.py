@@ -254,7 +254,12 @@ def _wave_s(p: Prompts, start: int, stop: int) -> float:
     for request in range(start, stop):
         new = p.length[request] - p.cached[request]
         own = new * (p.cached[request] + new / 2)
-        total, longest, attended, most_attended = total + new, max(longest, new), attended + own, max(most_attended, own)
+        total, longest, attended, most_attended = (
+            total + new,
+            max(longest, new),
+            attended + own,
+            max(most_attended, own),
+        )
     rank_tokens = max(longest, total / p.ranks)
     passes, context = max(1.0, rank_tokens / p.chunk), max(most_attended, attended / p.ranks) / rank_tokens
     return passes * pass_s(p.times, rank_tokens / passes, total / passes, context)

@@ -27,4 +27,6 @@ def test_steps_follow_the_cost_model(instance, running, context):
 def test_passes_follow_the_cost_model(instance, tokens, ranks, context):
     server, c = instance
     work = Work.of_prefill(server.system, c.replace(prefill_context=context), tokens, tokens * ranks)
-    assert pass_s(server.pass_times, tokens, tokens * ranks, context) == pytest.approx(Pass(work).time_s.item(), rel=0.03)
+    assert pass_s(server.pass_times, tokens, tokens * ranks, context) == pytest.approx(
+        Pass(work).time_s.item(), rel=0.03
+    )
