@@ -15,7 +15,7 @@ from studies.replay.server import Server
 from studies.replay.steady import LONG, Length
 
 # Of the misses that are allowed, the search uses this share. The rest is for the luck of another seed.
-USED_MISSES = 0.8
+USED_MISSES = 0.85
 
 # Instances at work, without the spare ones. Each phase has one pool, since the exported router gives all the same load.
 Counts = Mapping[Option, int]

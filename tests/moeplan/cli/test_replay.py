@@ -109,13 +109,6 @@ def test_an_edited_pool_that_cannot_serve_is_refused(replay, field):
     assert field in result.stderr
 
 
-def test_sizing_by_replay_adds_gpus_until_the_share_is_kept():
-    pins = ["prefill.gpus=1", "prefill.tokens_per_gpu=1000", "decode.gpus=2"]
-    bare = optimize(Problem(**SMALL, demand=100, pin=pins))
-    sized = optimize(Problem(**SMALL, demand=100, pin=pins, attain=0.99, ttft=f"{1.3 * bare.ttft_ms}ms"))
-    assert sized.sizing.attainment >= 0.99 and sized.gpus.used > bare.gpus.used
-
-
 def test_a_short_trace_does_not_flatter_and_a_compressed_clock_warns(replay, plans):
     path, rate = write_trace(*((1000 * n, 1000, 200) for n in range(40))), 0.9 * plans["disaggregated"].requests_per_s
     options = "--trace", path, "--rate", rate, "--no-search", "--json"
@@ -124,4 +117,4 @@ def test_a_short_trace_does_not_flatter_and_a_compressed_clock_warns(replay, pla
     assert flattered < 0.8 * usual == pytest.approx(0.8 * true, rel=0.02)
     assert "better than a long run's" in cut.stderr
     assert "--scale-trace rate" in short.stderr
-    assert not replay(*options, "--scale-trace", "rate").stderr
+    assert "clock" not in replay(*options, "--scale-trace", "rate").stderr

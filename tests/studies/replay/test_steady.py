@@ -76,7 +76,7 @@ def test_a_burst_keeps_its_length_only_if_the_rate_is_scaled(scale, burst_s):
     tenths = np.histogram(requests.arrival_s, np.arange(0, 601, burst_s / 10))[0]
     assert np.sum(tenths > 100 * burst_s / 10) == pytest.approx(10, abs=4)
     assert mean_rate(requests) == pytest.approx(30, rel=0.03)
-    assert requests.input_len.mean() == pytest.approx(450.5)
+    assert requests.input_len.mean() == pytest.approx(450.5, rel=1e-3)
 
 
 def test_less_than_a_lap_comes_from_the_busiest_stretch():

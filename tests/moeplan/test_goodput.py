@@ -1,0 +1,96 @@
+import json
+import re
+
+import numpy as np
+import optuna
+import pytest
+
+from moeplan import Infeasible, InputError, Problem, optimize
+from moeplan.api.replay import replay
+from studies.goodput import finals
+
+SMALL = {"model": "qwen3-30b-a3b", "slo": "40ms", "ttft": "700ms", "mode": "disaggregated", "max_instance_gpus": 4}
+pytestmark = pytest.mark.filterwarnings("ignore::moeplan.InputWarning")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shorter_finals():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(finals, "LONGEST", finals.LONGEST._replace(least_measured=20_000))
+        yield
+
+
+@pytest.fixture(scope="module")
+def trace(tmp_path_factory):
+    """Synthetic: 3% of the prompts are too long for one GPU to prefill in time."""
+    rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("goodput") / "trace.jsonl"
+    prompts = np.where(np.arange(400) % 33 == 0, 24_000, rng.integers(500, 2500, 400))
+    rows = zip(rng.exponential(250, 400).cumsum().tolist(), prompts.tolist(), strict=True)
+    path.write_text("\n".join(json.dumps({"timestamp": t, "input_length": n, "output_length": 60}) for t, n in rows))
+    return path
+
+
+@pytest.fixture(scope="module")
+def peak(trace):
+    return optimize(Problem(**SMALL, trace=trace, gpus=16))
+
+
+@pytest.fixture(scope="module")
+def shared(trace):
+    problem = Problem(**SMALL, trace=trace, gpus=16, attain=0.99, trials=24, storage=trace.with_name("journal"))
+    return problem, optimize(problem)
+
+
+def test_the_share_that_misses_on_an_idle_fleet_is_what_a_slow_replay_sees(peak):
+    assert peak.idle_slo_misses == pytest.approx(13 / 400)
+    assert replay(peak, rate=1e-3, search=False).slo_attainment == pytest.approx(1 - peak.idle_slo_misses)
+
+
+def test_goodput_takes_another_layout_than_the_peak_and_a_separate_replay_confirms_it(shared, peak):
+    plan = shared[1]
+    assert plan.pools[0].attention_tp > peak.pools[0].attention_tp and plan.idle_slo_misses == 0
+    assert plan.gpus.used <= 16 and plan.goodput.attainment >= 0.99
+    assert plan.tok_s * (1 + plan.optimality_gap) >= peak.tok_s > plan.goodput.tok_s
+    again = replay(plan, seed=77, requests=40_000)
+    assert again.rate == plan.goodput.requests_per_s and again.slo_attainment >= 0.99
+    assert again.max_rate < 1.2 * again.rate
+
+
+def test_a_second_worker_goes_on_from_the_stored_trials(shared, monkeypatch):
+    problem, plan = shared
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(problem.storage))
+    name = next(name for name in optuna.get_all_study_names(storage) if name.endswith("prefill"))
+    states = {trial.state.name for trial in optuna.load_study(study_name=name, storage=storage).trials}
+    assert states == {"COMPLETE", "PRUNED"}
+    monkeypatch.setattr("studies.goodput.trials.goodput_curve", None)
+    again = optimize(problem.replace(storage=problem.storage, trials=1))
+    assert (again.trials, again.goodput) == (plan.trials, plan.goodput)
+
+
+def test_a_demand_is_held_without_a_node_of_either_phase(trace):
+    pins = ["prefill.gpus=4", "prefill.attention_tp=4", "decode.gpus=4"]
+    options = {**SMALL, "trace": trace, "demand": 60, "attain": 0.99, "trials": 4, "pin": pins}
+    bare, safe = optimize(Problem(**options)), optimize(Problem(**options, survive=1))
+    assert [pool.instances for pool in safe.pools] == [pool.instances + 2 for pool in bare.pools]
+    assert bare.sizing.binding_slos == ["ttft"]
+
+    prefill, decode = bare.pools
+    fewer = bare.model_copy(update={"pools": [prefill.replace(instances=prefill.instances - 2), decode]})
+    kept, missed = (replay(plan, seed=5, requests=30_000, search=False).slo_attainment for plan in (bare, fewer))
+    assert kept >= 0.99 > missed
+
+
+def test_each_remedy_for_a_tail_that_no_fleet_holds_gives_a_plan(trace):
+    options = {**SMALL, "trace": trace, "gpus": 4, "attain": 0.99, "trials": 2, "max_instance_gpus": 1}
+    with pytest.raises(Infeasible, match=r"even on an idle one, 3\.\d%") as error:
+        optimize(Problem(**options))
+    remedies = dict(re.findall(r"--(\w+) ([\d.]*\d\w*)", str(error.value)))
+    assert list(remedies) == ["ttft", "attain"]
+    for name, value in remedies.items():
+        assert optimize(Problem(**options | {name: value})).goodput.requests_per_s > 0
+
+
+@pytest.mark.parametrize("options", [{"scale_trace": "rate"}, {"attain": 0.9, "prefer": "dependable"}])
+def test_options_that_would_do_nothing_are_refused(options):
+    with pytest.raises(InputError, match="--attain"):
+        Problem(slo="20tps", gpus=8, **options)
