@@ -156,10 +156,10 @@ class _Machine:
             (work / "bin" / name).touch(0o755)
             (work / "bin" / name).write_text(text)
 
-    def calls(self, *args: str, cwd: Path | None = None, **env: str) -> list[tuple[list[str], dict[str, str]]]:
+    def calls(self, *args: str, env: dict[str, str], cwd: Path | None = None) -> list[tuple[list[str], dict[str, str]]]:
         """The arguments of each program that was started, and the variables that were set for it on the way."""
         calls = self.work / "calls"
-        env |= {
+        env = env | {
             "PATH": f"{self.work / 'bin'}:{os.environ['PATH']}",
             "CHECK_CALLS": str(calls),
             "TMPDIR": str(self.work),
@@ -179,7 +179,7 @@ def _scripts(folder: Path, machine: _Machine) -> Iterator[Started]:
     nodes = int(re.findall(r"^node_count=(\d+)$", (folder / "common.sh").read_text(), re.MULTILINE)[0])
     (hosts := machine.work / "hosts.txt").write_text("".join(f"node{node}\n" for node in range(nodes)))
     for script, *args in [*(("node.sh", str(node)) for node in range(nodes)), ("router.sh",), ("benchmark.sh",)]:
-        for call in machine.calls(str(folder / script), *args, HOSTS=str(hosts), **_model(folder)):
+        for call in machine.calls(str(folder / script), *args, env={"HOSTS": str(hosts)} | _model(folder)):
             yield _from_script(*call)
 
 
@@ -192,7 +192,8 @@ def _job(folder: Path, machine: _Machine) -> Iterator[Started]:
     (machine.work / "curl").write_text(CURL)
     copy = shutil.copytree(folder, machine.work / "launch files")
     spooled = shutil.copy(folder / "job.sbatch", machine.work)
-    return (_from_script(*call) for call in machine.calls(spooled, "benchmark", cwd=copy, **env, **_model(folder)))
+    calls = machine.calls(str(spooled), "benchmark", env=env | _model(folder), cwd=copy)
+    return (_from_script(*call) for call in calls)
 
 
 def _model(folder: Path) -> dict[str, str]:
@@ -256,14 +257,14 @@ def _container(group: _Set, leader: str, rank: int, machine: _Machine) -> Starte
     pod, host = group.pods[rank], leader.replace(".", f"-{rank}.") if rank else leader
     container = next(c for c in pod["spec"]["containers"] + pod["spec"].get("initContainers", []) if _is_program(c))
     given = {"LWS_LEADER_ADDRESS": leader, "LWS_GROUP_SIZE": str(len(group.pods)), "LWS_WORKER_INDEX": str(rank)}
-    given, env = given if group.controller == "lws" else {}, {}
+    given, env = given if group.controller == "lws" else {}, dict[str, str]()
     for variable in container.get("env", []):
         (source,) = variable.get("valueFrom", ["value"])
         text = expand(variable.get("value", ""), given | env)
         env[variable["name"]] = {"value": text, "fieldRef": host, "configMapKeyRef": MODEL}[source]
     argv = [expand(word, given | env) for word in container["command"] + container["args"]]
     if argv[0] == "bash":
-        ((argv, _),) = machine.calls(*argv[1:], **given, **env)
+        ((argv, _),) = machine.calls(*argv[1:], env=given | env)
     maps = {v["name"]: v["configMap"]["name"] for v in pod["spec"].get("volumes", []) if "configMap" in v}
     for mount in container.get("volumeMounts", []):
         if mount["name"] in maps:
