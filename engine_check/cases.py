@@ -16,6 +16,13 @@ TAKE_PLACEMENTS = ("sglang",)
 MODES = ("disaggregated", "aggregated")
 DEFAULTS = {"slo": "20tps", "search": "exhaustive", "model": "deepseek-v3", "gpu": "h800", "mode": "auto"}
 
+SPLIT_DIFFERENTLY = {  # a model of each kind that the engines split in a way of its own
+    "mla": "deepseek-v3.2",
+    "compressed": "deepseek-v4-pro",
+    "vision": "kimi-k2.5",
+    "hybrid": "qwen3.5-397b-a17b",
+    "minimax": "minimax-m2.5",
+}
 EXTRAS: dict[str, dict[str, Any]] = {
     "headline": {"gpus": 226},
     "nvfp4": {"gpus": 72, "gpu": "gb200", "expert_dtype": "nvfp4", "kv_dtype": "fp8"},
@@ -27,6 +34,15 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "small-aggregated": {"gpus": 16, "gpu": "h200", "mode": "aggregated"},
     "gpt-oss-h100": {"gpus": 16, "gpu": "h100", "model": "gpt-oss-120b"},
     "v4-fp8-cache": {"gpus": 32, "gpu": "h200", "model": "deepseek-v4-flash", "kv_dtype": "fp8"},
+    **{
+        f"attention-tp-{name}": {"gpus": 32, "gpu": "h200", "model": model, "mode": "aggregated"}
+        | {"pin": ["aggregated.gpus=16", "aggregated.ep=16", "aggregated.attention_tp=2"]}
+        for name, model in SPLIT_DIFFERENTLY.items()
+    },
+    "gpt-oss-a100": {"gpus": 1, "gpu": "a100", "model": "gpt-oss-120b", "slo": "5tps"},
+    "v4-pro-tp8": {"gpus": 8, "gpu": "h200", "model": "deepseek-v4-pro", "mode": "aggregated"}
+    | {"pin": ["aggregated.attention_tp=8", "aggregated.ep=1"]},
+    "v4-pro-h100": {"gpus": 16, "gpu": "h100", "model": "deepseek-v4-pro", "slo": "80tps"},
     "many-slots": {"gpus": 32, "gpu": "h200", "model": "deepseek-v4-flash", "kv_dtype": "fp8"}
     | {"pin": ["prefill.gpus=2", "prefill.ep=2", "prefill.redundant_experts=2"]},
 }

@@ -70,6 +70,7 @@ def plug_in(device: Device) -> None:
     for name, answer in answers.items():
         setattr(torch.cuda, name, always(answer))
     vars(torch.cuda).update(Stream=named("Stream"), Event=named("Event"), stream=named("stream"))
+    vars(torch.accelerator).update(device_index=named("device_index"))
     vars(torch.accelerator).update(current_device_index=always(0), synchronize=always(None), empty_cache=always(None))
     platform.machine = always("aarch64" if device.in_rack else "x86_64")  # vLLM tells an NVL72 by its Arm hosts
     torch.version.cuda = "13.0"
@@ -179,6 +180,9 @@ class Group:
     def dispatch(self, *tensors: Any, extra_tensors: Any = None, **_: Any) -> tuple[Any, ...]:
         """vLLM's gather of all ranks' tokens, which here brings no more of them."""
         return (*tensors[:3], extra_tensors) if extra_tensors is not None else tensors[:3]
+
+    def dispatch_router_logits(self, *tensors: Any, extra_tensors: Any = None, **_: Any) -> tuple[Any, ...]:
+        return (*tensors[:2], extra_tensors) if extra_tensors is not None else tensors[:2]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
