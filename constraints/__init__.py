@@ -2,7 +2,7 @@
 
 from constraints.check import TOLERANCE, Check, excesses, passing, reasons
 from constraints.engine import deepep_batch_checks, deepep_checks, engine_checks, pairing_fault
-from constraints.memory import memory_check
+from constraints.memory import loading_checks, memory_check
 from constraints.sharding import sharding_checks
 from constraints.slo import Slo, slo_checks
 from constraints.topology import topology_checks
@@ -13,7 +13,7 @@ from costmodel.system import System
 
 def layout_checks(system: System, c: Candidates) -> list[Check]:
     """Those that hold or fail whatever the batch."""
-    groups = (topology_checks, sharding_checks, engine_checks, deepep_checks)
+    groups = (topology_checks, sharding_checks, engine_checks, deepep_checks, loading_checks)
     return [check for checks in groups for check in checks(system, c)]
 
 

@@ -7,10 +7,8 @@ from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.groups import gpu_groups
 from costmodel.specs import Gqa, Linear, WeightDtype
+from costmodel.specs.dtypes import SCALE_BLOCK
 from costmodel.system import System
-
-# A tensor-parallel shard of a weight must hold whole scale blocks. Engines pad MXFP4 shards instead.
-SCALE_BLOCK: dict[WeightDtype, int] = {"bf16": 1, "fp8": 128, "nvfp4": 16, "mxfp4": 1, "int4": 32}
 
 
 def sharding_checks(system: System, c: Candidates) -> list[Check]:
@@ -26,7 +24,7 @@ def sharding_checks(system: System, c: Candidates) -> list[Check]:
     if model.shared_width:
         checks.append(_whole_blocks("shared expert", model.shared_width, groups.ffn_tp, system.precision.shared))
     if model.dense_layer_ids:
-        checks.append(_whole_blocks("dense", model.dense_width, groups.ffn_tp, system.precision.shared))
+        checks.append(_whole_blocks("dense", model.dense_width, groups.dense_tp, system.precision.shared))
     for a in model.attention:
         heads = a.key_heads if isinstance(a, Linear) else a.heads
         checks.append(multiple("sharding", heads, tp, "attention TP {unit:g} does not divide {value} heads"))

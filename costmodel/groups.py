@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from costmodel.arrays import Condition, Flags, Values
 from costmodel.candidates import Candidates
+from costmodel.specs.dtypes import SCALE_BLOCK
 from costmodel.support import Supports, supports
 from costmodel.system import System
 
@@ -25,7 +26,9 @@ class Groups(NamedTuple):
     supports: Supports
     all_to_all: Condition  # how tokens pass between the two
     gathers: Condition  # several attention ranks without an all-to-all: each GPU collects the tokens of all
-    ffn_tp: Values  # GPUs that the shared expert and the dense layers are split over
+    scatters: Condition  # after attention, each GPU of a rank goes on with its own share of the rank's tokens
+    ffn_tp: Values  # GPUs that split the work of the shared expert and the dense layers on the same tokens
+    dense_tp: Values  # GPUs that the dense layers' weights are split over
 
 
 def gpu_groups(system: System, c: Candidates) -> Groups:
@@ -34,8 +37,14 @@ def gpu_groups(system: System, c: Candidates) -> Groups:
     own = supports(system, c)
     all_to_all = own.each(lambda support: support.library.has_all_to_all)
     gathers = ~all_to_all & (attention.ranks > 1)
-    ffn_tp = np.where(all_to_all, 1.0, attention.tp if system.engine.splits_dense_within_rank else attention.gpus)
-    return Groups(attention, experts, own, all_to_all, gathers, ffn_tp)
+    within_rank = system.engine.splits_dense_within_rank
+    scatters = all_to_all | (gathers & (c.ep > 1) & within_rank)
+    ffn_tp = np.where(scatters, 1.0, attention.tp if within_rank else attention.gpus)
+    dense_tp = np.where(own.copies("dense"), ffn_tp, attention.tp) if within_rank else ffn_tp
+    if (copies := own.each(lambda support: support.copies_uneven_shared)).any():
+        uneven = system.model.shared_width % (ffn_tp * SCALE_BLOCK[system.precision.shared]) > 0
+        ffn_tp = np.where(copies & uneven, 1.0, ffn_tp)
+    return Groups(attention, experts, own, all_to_all, gathers, scatters, ffn_tp, dense_tp)
 
 
 def uses_all_to_all(system: System, c: Candidates) -> Flags:

@@ -8,7 +8,7 @@ from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.groups import Groups, gpu_groups
 from costmodel.operators.attention import projections
-from costmodel.specs import GIB, WEIGHT_BYTES, DeepEp, Model
+from costmodel.specs import GIB, WEIGHT_BYTES, Attention, Compressed, DeepEp, Model
 from costmodel.system import System
 
 CACHE_SLACK = 1.05  # part-filled pages, and the batch's swings about its mean context
@@ -86,18 +86,39 @@ def _draft_layers(system: System, c: Candidates) -> Values:
 
 
 def _other_weights(system: System, c: Candidates, groups: Groups, draft_layers: Values) -> Values:
-    model, precision, split = system.model, system.precision, groups.ffn_tp
-    attention = sum(
-        p.k * p.n * p.batch * (a.layers * WEIGHT_BYTES[p.dtype])
-        for a in model.attention
-        for p in projections(system, a, c.attention_tp, prefill=True)
-    )
-    per_width = 3 * model.hidden * WEIGHT_BYTES[precision.shared] / split
-    moe = per_width * model.shared_width * (c.shared_expert_gpus == 0) + 2 * model.hidden * model.experts
+    model, per_width = system.model, 3 * system.model.hidden * WEIGHT_BYTES[system.precision.shared]
+    attention = sum(a.layers * _attention_weights(system, a, c.attention_tp) for a in model.attention)
+    router = model.hidden * model.experts * groups.supports.each(lambda support: support.router_bytes)
+    moe = router + per_width * model.shared_width * (c.shared_expert_gpus == 0) / groups.ffn_tp
     draft = attention / groups.attention.layers + moe + 4 * model.hidden**2
-    ends = model.vocab * model.hidden * (WEIGHT_BYTES[precision.head] + 2 * (not model.tied_embeddings))
-    dense = per_width * (len(model.dense_layer_ids) * model.dense_width)
-    return attention + model.moe_layers * moe + dense + draft_layers * draft + ends / c.attention_tp
+    dense = per_width * len(model.dense_layer_ids) * model.dense_width / groups.dense_tp
+    return attention + model.moe_layers * moe + dense + draft_layers * draft + _outer_weights(system, c, groups)
+
+
+def _attention_weights(system: System, a: Attention, tp: Values) -> Values:
+    """Of one layer. Whatever its format, a compressor stays in BF16 and hyper-connections in FP32."""
+    size = sum(p.k * p.n * p.batch * WEIGHT_BYTES[p.dtype] for p in projections(system, a, tp, prefill=True))
+    if not isinstance(a, Compressed):
+        return size
+    hidden, widening = system.model.hidden, WEIGHT_BYTES["bf16"] - WEIGHT_BYTES[system.precision.attention]
+    return size + hidden * a.compressor_width() * widening + 4 * a.mixer_params(hidden)
+
+
+def _outer_weights(system: System, c: Candidates, groups: Groups) -> Values:
+    """Before and after the layers: the vision tower, the embedding and the LM head."""
+    model, own, tp = system.model, groups.supports, c.attention_tp
+    vision = 2 * model.vision_params / np.where(own.copies("vision"), 1, tp)
+    embedding = 2 * (not model.tied_embeddings) / np.where(own.copies("embedding"), 1, tp)
+    head_tp = np.where(own.each(lambda support: support.head_over_instance), c.gpus, tp)
+    return vision + model.vocab * model.hidden * (embedding + WEIGHT_BYTES[system.precision.head] / head_tp)
+
+
+def loading_peak(system: System, c: Candidates) -> Values:
+    """Before the experts are repacked, and so before any draft layer or cache. 0 where they do not shrink then."""
+    groups = gpu_groups(system, c)
+    loaded = groups.supports.each(lambda support: support.loading_bytes or 0.0)
+    experts = _expert_weights(system, c, groups, 0) * loaded / WEIGHT_BYTES[system.precision.experts]
+    return (experts + _other_weights(system, c, groups, 0) + system.engine.reserve_gib * GIB) * (loaded > 0)
 
 
 def _token_activations(model: Model, groups: Groups) -> Values:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from costmodel.arrays import Ints
 from costmodel.candidates import Candidates
 from costmodel.specs import LIBRARIES, LibraryName, Reach, Row, Support
+from costmodel.specs.support import Part
 
 if TYPE_CHECKING:
     from costmodel.system import System
@@ -29,6 +30,9 @@ class Supports(NamedTuple):
         """[candidate], or a single value where it is the same for all."""
         values = [fact(support) for support in self.distinct]
         return np.array(values[0]) if len(set(values)) == 1 else np.array(values)[self.of]
+
+    def copies(self, part: Part) -> NDArray[np.bool_]:
+        return self.each(lambda support: part in support.copies)
 
     def one(self) -> Support:
         return self.distinct[self.of.item()]

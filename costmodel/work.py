@@ -51,7 +51,7 @@ class Work:
     def ffn_tokens(self) -> Values:
         """Tokens that pass this GPU's router, shared expert and dense layers."""
         gathered = self.tokens if self.system.engine.splits_dense_within_rank else self.instance_tokens
-        return np.where(self.groups.all_to_all, self.tokens / self.groups.attention.tp, gathered)
+        return np.where(self.groups.scatters, self.tokens / self.groups.attention.tp, gathered)
 
     @cached_property
     def longest_contexts(self) -> Values:

@@ -111,10 +111,14 @@ class Compressed(Spec):
             return 0
         return 4 * (self.head_dim + self.indexer.head_dim) if self.indexer else 2 * self.head_dim
 
+    def mixer_params(self, hidden: int) -> int:
+        """Of the hyper-connections, before attention and before the experts."""
+        return 2 * (2 + self.streams) * self.streams**2 * hidden
+
     def params(self, hidden: int) -> int:
         width = self.heads * self.head_dim
         total = (hidden + width) * self.q_rank + hidden * self.head_dim + (width + self.o_groups * hidden) * self.o_rank
-        total += 2 * (2 + self.streams) * self.streams**2 * hidden + hidden * self.compressor_width()
+        total += self.mixer_params(hidden) + hidden * self.compressor_width()
         return total + (self.indexer.params(hidden, self.q_rank) if self.indexer else 0)
 
     def entry_bytes(self, dtype: KvDtype) -> float:

@@ -14,6 +14,8 @@ WEIGHT_BYTES: dict[WeightDtype, float] = {
     "mxfp4": 0.53125,
     "int4": 0.5625,
 }
+# A tensor-parallel shard of a weight must hold whole scale blocks. Engines pad MXFP4 shards instead.
+SCALE_BLOCK: dict[WeightDtype, int] = {"bf16": 1, "fp8": 128, "nvfp4": 16, "mxfp4": 1, "int4": 32}
 KV_BYTES: dict[KvDtype, float] = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5625}
 # An activation on the wire, with its scales.
 WIRE_BYTES: dict[MathDtype, float] = {"bf16": 2.0, "fp8": 1.03125, "fp4": 0.5625}

@@ -27,7 +27,8 @@ class Model(Spec):
     aliases: tuple[str, ...] = ()
     caveat: str | None = None  # shown with every result, such as that the shape is known second-hand
     family: str  # the layer implementation in engines; their profiles say what each family can do
-    multimodal: bool = False  # the checkpoint also has a vision tower, which is not modelled
+    multimodal: bool = False  # the checkpoint also has a vision tower
+    vision_params: NonNegativeInt = 0  # engines load them in BF16, though only text is modelled
 
     hidden: PositiveInt
     vocab: PositiveInt

@@ -12,6 +12,7 @@ from costmodel.specs.network import LIBRARIES, Library, LibraryName
 
 Reach = Literal["node", "rack", "network"]  # the widest link that an instance crosses
 Balancing = Literal["placement", "balancer", "none"]  # our placement; the engine's greedy one; checkpoint order
+Part = Literal["embedding", "dense", "vision"]
 Facts = Mapping[str, Set[object]]  # by the fields of When
 
 
@@ -53,6 +54,11 @@ class Row(Spec):
     runner: str | None = None  # the experts' kernel, where the export has to name one
     draft_runner: str | None = None
     pads_to: tuple[PositiveInt, PositiveInt] | None = None  # the multiples of an expert's hidden size and width
+    loading_bytes: float | None = None  # of an expert's parameter until it is repacked, where that is more than after
+    router_bytes: PositiveInt = 2
+    copies: tuple[Part, ...] = ()  # each GPU has them whole, whatever the attention TP
+    copies_uneven_shared: bool = False  # likewise a shared expert whose shards would split its scale blocks
+    head_over_instance: bool = False  # the LM head is split over all GPUs, not over those of an attention rank
     window_share: float = 0.0  # window layers keep this share of the other layers' tokens, besides their windows
     page_tokens: PositiveInt | None = None  # where the export has to name the cache's page size
 
@@ -68,6 +74,11 @@ class Support(NamedTuple):
     runner: str | None = None
     draft_runner: str | None = None
     pads_to: tuple[int, int] = (1, 1)
+    loading_bytes: float | None = None
+    router_bytes: int = 2
+    copies: tuple[Part, ...] = ()
+    copies_uneven_shared: bool = False
+    head_over_instance: bool = False
     window_share: float = 0.0
     page_tokens: int | None = None
     passed_over: str | None = None  # why it has no all-to-all, where it could use one

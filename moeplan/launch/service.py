@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from costmodel.arrays import one
+from costmodel.groups import gpu_groups
 from costmodel.memory import memory
 from costmodel.roles import Role
 from costmodel.specs import GIB, WEIGHT_BYTES, LibraryName, Support, Workload
@@ -87,6 +88,12 @@ class Service:
     def library(self) -> LibraryName:
         """The all-to-all, as the engine knows it."""
         return self.support.library.interface or self.support.library_name
+
+    @property
+    def copies_shared_expert(self) -> bool:
+        """Whether the engine must be told to: with an all-to-all, it does so by itself."""
+        groups = gpu_groups(self.system, self.pool.candidate(self.workload))
+        return self.pool.gpus > 1 and not self.pool.all_to_all and one(groups.ffn_tp) == 1
 
     @property
     def expert_gib(self) -> int:

@@ -107,7 +107,8 @@ def test_one_gpu_holds_all_the_parameters(name):
     system = System(catalog.model(name), catalog.gpu("h100"), catalog.engine("vllm"), "decode", catalog.profile())
     wide = system.replace(model=system.model.replace(precision=type(system.precision)()))
     memory = estimate(wide, Candidates(np.ones(1), np.ones(1), batch_per_gpu=1.0)).memory
-    assert memory.expert_weights + memory.other_weights == pytest.approx(2 * system.model.total_params, rel=1e-3)
+    params = system.model.total_params + system.model.vision_params
+    assert memory.expert_weights + memory.other_weights == pytest.approx(2 * params, rel=1e-3)
 
 
 @pytest.mark.parametrize("count", [2, 8, 72, 320])

@@ -10,6 +10,7 @@ from costmodel.specs.attention import Attention, Gqa, Linear, Mla
 from costmodel.specs.hf.attention import attention_by_layer
 from costmodel.specs.hf.keys import ConfigKeys
 from costmodel.specs.hf.quantization import read_quantization
+from costmodel.specs.hf.vision import vision_params
 from costmodel.specs.model import Model
 
 _EXPERTS = ("n_routed_experts", "num_routed_experts", "num_experts", "num_local_experts")
@@ -55,6 +56,7 @@ def model_from_config(
         "name": name,
         "family": family,
         "multimodal": "vision_config" in top.values,
+        "vision_params": vision_params(top.section("vision_config"), keys.count("hidden_size")),
         "hidden": keys.count("hidden_size"),
         "vocab": keys.count("vocab_size"),
         "tied_embeddings": keys.flag("tie_word_embeddings"),

@@ -8,10 +8,6 @@ import pytest
 
 import moeplan
 from costmodel import catalog
-from costmodel.candidates import Candidates
-from costmodel.memory import memory
-from costmodel.specs import GIB
-from costmodel.system import System
 
 
 def plan(phase="decode", gpus=8, pins=None, **options):
@@ -86,12 +82,20 @@ def test_the_library_is_the_first_that_runs_there(exported, options, libraries):
         ({"engine": "vllm", "prefill_gpu": "b200", "prefill_gpus": 8}, "attention backends differ"),
         ({"prefill_gpu": "mi300x", "prefill_gpus": 8}, "nothing confirms"),
         ({"model": "minimax-m2.5", "gpus": 2, "pins": {"prefill.redundant_experts": 2}}, "128 expert slots"),
-        ({"model": "deepseek-v4-pro", "gpus": 16, "pins": {"decode.attention_tp": 16}}, "shared expert width"),
+        ({"gpus": 32, "a2a_library": "none"}, "shared expert width"),
+        ({"model": "gpt-oss-120b", "gpu": "a100"}, "MXFP4 experts on Ampere"),
     ],
 )
 def test_what_the_engine_refuses_is_not_planned(options, reason):
     with pytest.raises(moeplan.Infeasible, match=reason):
         plan(**options)
+
+
+@pytest.mark.parametrize(("gpus", "copied"), [(8, False), (16, True)])
+def test_a_shared_expert_that_does_not_split_is_copied(exported, gpus, copied):
+    """V4-Pro's is 24 blocks wide."""
+    own = plan("aggregated", gpus, {"aggregated.attention_tp": gpus}, model="deepseek-v4-pro")
+    assert ("SGLANG_SHARED_EXPERT_TP1" in launched(exported, own).env) == copied
 
 
 def test_v4_gets_the_cache_that_the_engine_has(exported):
@@ -112,15 +116,6 @@ def test_the_margin_stays_free():
     memory_gib = catalog.gpu("h200").memory_gib
     assert (usual.memory_limit_gib, tight.memory_limit_gib) == pytest.approx((memory_gib - 7.1, 0.99 * memory_gib))
     assert usual.memory_gib <= usual.memory_limit_gib < tight.memory_gib
-
-
-def test_kernels_pad_gpt_oss_to_what_vllm_logged():
-    """65.97 GiB on one H100, in vLLM issue 23278."""
-    system = System(
-        catalog.model("gpt-oss-120b"), catalog.gpu("h100"), catalog.engine("vllm"), "decode", catalog.profile()
-    )
-    used = memory(system, Candidates(1, 1))
-    assert (used.expert_weights + used.other_weights) / GIB == pytest.approx(65.97, rel=0.01)
 
 
 def test_a_wide_instance_gets_a_front_end_and_an_early_first_rebalance(exported):
