@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from statistics import median
 from typing import get_args
 
 from costmodel.specs import GIB
@@ -41,5 +42,6 @@ def counts(results: Sequence[Result]) -> str:
     text = f"{len(results)} cases: " + ", ".join(f"{verdicts[verdict]} {verdict}" for verdict in get_args(Verdict))
     text += f". {len(leaders)} pools, {sum(bool(node.answer.unreached) for node in leaders)} with a step not reached."
     if gaps := [node.gap for node in leaders if node.gap is not None]:
-        text += f" Planned weights are {min(gaps):+.1%} to {max(gaps):+.1%} from the built ones."
+        text += f" Planned weights are {min(gaps):+.1%} to {max(gaps):+.1%} from the built ones"
+        text += f", and {median(map(abs, gaps)):.2%} at the median."
     return text
