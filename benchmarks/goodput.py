@@ -10,6 +10,7 @@ import itertools
 import statistics
 import sys
 import time
+import warnings
 from pathlib import Path
 
 from optuna.samplers import RandomSampler
@@ -91,6 +92,7 @@ def compare(options: dict) -> tuple[list[float], float]:
 
 
 def main(folder: str, *numbers: str) -> None:
+    warnings.simplefilter("ignore", moeplan.InputWarning)  # the Azure traces have no prefixes
     names, rows = ["starting fleets", "their layouts, counted anew", "random trials"], []
     print("problem", "search", *names, "CPU s", sep=" | ")
     for number in map(int, numbers) if numbers else range(len(PROBLEMS)):
