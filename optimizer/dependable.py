@@ -4,7 +4,7 @@ The weights are judgements, not measurements. docs/planning.md lists them.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +20,7 @@ from optimizer.task import Budget
 NODE_LOSS = 0.2  # of the throughput that one lost node takes
 EXTRA_LAYOUT = 0.05  # for each layout of a phase after its first
 UNMEASURED = 0.02  # for each phase with a kind of layout that has not been measured
-MOST_GIVEN_UP = 0.1  # of the most output; --survive is for those who would pay more
+MOST_GIVEN_UP = 0.1  # of the most output, unless one node would stop all of that
 
 
 def weighted(tok_s: Values, without_a_node: Values, extra_layouts: Values, unmeasured_phases: Values) -> Values:
@@ -29,7 +29,10 @@ def weighted(tok_s: Values, without_a_node: Values, extra_layouts: Values, unmea
 
 
 class Dependable(Objective):
-    """The best by these weights of the fleets with one layout for each phase, and the fleet with the most output."""
+    """The best by these weights of the fleets with one layout for each phase.
+
+    If none beats the fleet with the most output, it also tries the most output from ever smaller instances.
+    """
 
     def options(self, sweep: Sweep, rows: Ints, batch: Floats, tok_s_per_gpu: Floats) -> list[Option]:
         """The fastest of each size, and the fastest measured one."""
@@ -39,12 +42,14 @@ class Dependable(Objective):
 
     def best_fleet(self, menus: Iterable[Menu], budget: Budget, final: bool = False) -> Fleet | None:
         menus = sorted(menus, key=lambda menu: -fluid_tok_s(menu, budget, self.survive))
-        if not (best := super().best_fleet(menus, budget)):
+        if not (peak := super().best_fleet(menus, budget)):
             return None
-        least_tok_s = (1 - MOST_GIVEN_UP) * best.surviving_tok_s
+        best, least_tok_s = peak, (1 - MOST_GIVEN_UP) * peak.surviving_tok_s if peak.tok_s_without(1) else 0.0
         for menu in menus:
             if fluid_tok_s(menu, budget, self.survive) >= max(self.score(best), least_tok_s):
                 best = self._best_of(UniformFleets(menu, budget, self.survive), best, least_tok_s)
+        if best is peak and not self.survive:
+            best = self._with_smaller_instances(menus, best, least_tok_s)
         best = replace(best, bound_tok_s=self.score(best))
         return in_racks(best) if final else best
 
@@ -66,6 +71,17 @@ class Dependable(Objective):
             if fleet and fleet.surviving_tok_s >= least_tok_s and (score := self.score(fleet)) > best_score:
                 best, best_score = fleet, score
         return best if best is rival else self._without_useless_instances(best)
+
+    def _with_smaller_instances(self, menus: Sequence[Menu], peak: Fleet, least_tok_s: float) -> Fleet:
+        best = fleet = peak
+        while (largest := max(option.gpus for option in fleet.options)) > 1:
+            menus = [[[option for option in options if option.gpus < largest] for options in menu] for menu in menus]
+            needed = max(least_tok_s, self.score(best) / (1 - EXTRA_LAYOUT))
+            promising = [menu for menu in menus if fluid_tok_s(menu, peak.budget) > needed]
+            if not (smaller := super().best_fleet(promising, peak.budget)) or smaller.tok_s < needed:
+                break
+            best, fleet = max(best, smaller, key=self.score), smaller
+        return best
 
     def _without_useless_instances(self, fleet: Fleet) -> Fleet:
         for option in fleet.options:

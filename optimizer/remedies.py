@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -12,6 +12,7 @@ import numpy as np
 from constraints import Slo
 from costmodel.errors import Infeasible
 from costmodel.limits import MAX_GPUS
+from costmodel.system import System
 from optimizer.objective import Objective
 from optimizer.placer import Effort
 from optimizer.reach import quickest, smallest_budget
@@ -19,7 +20,8 @@ from optimizer.search import Search
 from optimizer.task import Budget, Task
 
 # A limit is one of these, or the name of a pin.
-BUDGET, DEMAND, TPOT, TTFT, SURVIVE, INSTANCE_GPUS = "budget", "demand", "tpot", "ttft", "survive", "instance GPUs"
+BUDGET, DEMAND, TPOT, TTFT, SURVIVE = "budget", "demand", "tpot", "ttft", "survive"
+INSTANCE_GPUS, MARGIN = "instance GPUs", "memory margin"
 
 
 class Demand(NamedTuple):
@@ -72,6 +74,7 @@ class Question:
         task, demand = self.task, self.demand
         given = {BUDGET: not demand, DEMAND: demand and demand.requests_per_s, TPOT: True}
         given |= {TTFT: task.slo.ttft_s < math.inf, SURVIVE: self.survive, INSTANCE_GPUS: task.max_instance_gpus}
+        given |= {MARGIN: any(system.memory_margin > _usual_margin(system) for system in task.systems.values())}
         pins = [f"{phase}.{field}" for phase, own in task.pins.items() for field in own]
         return [limit for limit, applies in given.items() if applies] + pins
 
@@ -80,6 +83,10 @@ class Question:
         slo = Slo(math.inf if TPOT in limits else task.slo.tpot_s, math.inf if TTFT in limits else task.slo.ttft_s)
         pins = {p: {f: v for f, v in own.items() if f"{p}.{f}" not in limits} for p, own in task.pins.items()}
         largest = None if INSTANCE_GPUS in limits else task.max_instance_gpus
+        if MARGIN in limits:
+            task = replace(
+                task, systems={p: s.replace(memory_margin=_usual_margin(s)) for p, s in task.systems.items()}
+            )
         return replace(
             self,
             task=replace(task, slo=slo, pins=pins, max_instance_gpus=largest),
@@ -89,6 +96,10 @@ class Question:
 
     def with_task(self, **changes: Any) -> Self:
         return replace(self, task=replace(self.task, **changes))
+
+
+def _usual_margin(system: System) -> float:
+    return system.engine.margin_on(system.gpu)
 
 
 def remedies(question: Question) -> str:
@@ -174,13 +185,14 @@ def _larger_instances(asked: Question, free: Question, search: Search) -> Change
     return free.with_task(max_instance_gpus=least), f"Raise --max-instance-gpus to {least}."
 
 
-NEAREST = {
+NEAREST: dict[str, Callable[[Question, Question, Search], Change]] = {
     BUDGET: _more_gpus,
     DEMAND: _less_demand,
     TPOT: _slower_tokens,
     TTFT: _later_first_token,
     SURVIVE: _fewer_lost_nodes,
     INSTANCE_GPUS: _larger_instances,
+    MARGIN: lambda asked, free, search: (free, "Drop --memory-margin."),
 }
 
 

@@ -14,11 +14,12 @@ SHOWN_POINTS = 5
 
 
 def summary(plan: Plan) -> str:
+    for_peak = plan.problem.prefer == "peak" and not plan.problem.survive
     figures = (
         f"{plan.tok_s:,.0f} tok/s (80% interval {plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f}), "
         f"{_figure(plan.tok_s_per_gpu)} per GPU, {_figure(plan.requests_per_s)} requests/s\n"
         f"{_speed(plan.tok_s_per_user)} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms; "
-        f"optimality gap {plan.optimality_gap:.1%}"
+        f"optimality gap {plan.optimality_gap:.1%}{'' if for_peak else ' to the peak'}"
     )
     assumed = "\n".join(_wrapped(note, "  ") for note in plan.assumptions)
     parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(_wrapped, remarks(plan)))]

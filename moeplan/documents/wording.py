@@ -106,7 +106,7 @@ def _sizing(plan: PlanDocument) -> list[str]:
     demand = f"{p.demand:g} requests/s{f' plus {p.headroom:.0%}' * (p.headroom > 0)}"
     if p.survive:
         demand += f" with any {p.survive:,} of {_nodes(plan):,} nodes lost"
-    fewest = "the fewest GPUs" if p.prefer == "peak" else "the smallest dependable fleet"
+    fewest = f"the fewest {'nodes' if p.survive else 'GPUs'}" if p.prefer == "peak" else "a dependable fleet"
     lines = [f"Sizing: {fewest} for {demand}; {binds}."]
     if plan.sizing.attainment is not None:
         lines.append(f"Replay at that rate keeps {plan.sizing.attainment:.1%} of the requests within the SLOs.")

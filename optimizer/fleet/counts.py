@@ -125,6 +125,8 @@ def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fle
     per_unit = per_gpu * (budget.total + 1)
     cost = sum(per_gpu * option.gpus * counts[option] + used[option] for option in counts)
     model.maximize(per_unit * output - cost)
+    if model.validate():  # on the largest budgets that overflows; the solver scales fractions to fit
+        model.maximize(output - cost * (1 / per_unit))
 
     solver = _solver(work)
     status = solver.solve(model)

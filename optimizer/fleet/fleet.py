@@ -1,5 +1,6 @@
 """A fleet: how many instances of each option run, what they sustain, and on which nodes."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -82,12 +83,22 @@ class Fleet:
         result: dict[Option, list[racks.Location]] = {option: [] for option in self.counts}
         first = 0
         for supply, flow in zip(self.budget.supplies, self.flows, strict=True):
-            groups = [group for group in self.groups.elements() if group[0].phase in supply.phases]
-            spans = racks.locate(supply.gpu, supply.gpus, list(map(sharing.gpus_of, groups)), flow)
-            for group, span in zip(groups, spans, strict=True):
+            placed = self._nodes(supply, flow)
+            for group, nodes in placed:
                 first_gpu = 0
                 for option in sorted(group, key=lambda option: -option.gpus):
-                    result[option].append(racks.Location([first + node for node in span], first_gpu))
+                    result[option].append(racks.Location([first + node for node in nodes], first_gpu))
                     first_gpu += option.gpus
-            first += 1 + max(map(max, spans))
+            first += 1 + max(max(nodes) for _, nodes in placed)
         return {option: sorted(locations) for option, locations in result.items()}
+
+    def _nodes(self, supply: Supply, flow: Mapping[racks.Arc, int]) -> list[tuple[Group, list[int]]]:
+        """Shared nodes take what the others leave; the emptiest last, where the budget may have a part of a node."""
+        groups = [group for group in self.groups.elements() if group[0].phase in supply.phases]
+        whole = [group for group in groups if group[0].gpus >= supply.gpu.gpus_per_node]
+        shared = [group for group in groups if group[0].gpus < supply.gpu.gpus_per_node]
+        spans = racks.locate(supply.gpu, supply.gpus, list(map(sharing.gpus_of, whole)), flow)
+        used = {node for span in spans for node in span}
+        free = ([node] for node in itertools.count() if node not in used)
+        shared.sort(key=sharing.gpus_of, reverse=True)
+        return [*zip(whole, spans, strict=True), *zip(shared, free, strict=False)]

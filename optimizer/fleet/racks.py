@@ -7,7 +7,6 @@ first, and its rest is an arc like any other.
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -69,7 +68,7 @@ def constrain(model: CpModel, gpu: Gpu, budget: int, counts: Sequence[tuple[int,
 
 
 def locate(gpu: Gpu, budget: int, sizes: Sequence[int], flow: Mapping[Arc, int]) -> list[list[int]]:
-    """The nodes of each group of instances, given its GPUs and the solved flow. They are numbered domain by domain."""
+    """The nodes of instances that have whole ones, given their GPUs and the flow; numbered domain by domain."""
     node, width = gpu.gpus_per_node, gpu.domain_gpus // gpu.gpus_per_node
     spans, start = [], 0
     for size in sizes:  # whole domains come first
@@ -78,11 +77,6 @@ def locate(gpu: Gpu, budget: int, sizes: Sequence[int], flow: Mapping[Arc, int])
     for span, size in zip(spans, sizes, strict=True):
         if length := size // node % width:
             span += rests[length].pop(0)
-
-    used = {n for span in spans for n in span}
-    free = (n for n in itertools.count() if n not in used)
-    for i in sorted((i for i, size in enumerate(sizes) if size < node), key=lambda i: -sizes[i]):
-        spans[i] = [next(free)]  # the smallest comes last, where the budget may hold only a part of a node
     return spans
 
 

@@ -60,6 +60,14 @@ def test_the_headline_plan(plan):
     assert plan.mode_tok_s["aggregated"] < plan.mode_tok_s["disaggregated"] == plan.tok_s
 
 
+def test_the_headline_shortlist_has_a_dependable_plan_near_the_peak(plan):
+    peak, dependable = plan.shortlist
+    assert (peak.label, peak.tok_s, peak.node_loss) == ("peak", plan.tok_s, plan.node_loss)
+    assert (dependable.label, [pool.phase for pool in dependable.pools]) == ("dependable", ["prefill", "decode"])
+    assert dependable.node_loss.share <= 0.55
+    assert dependable.tok_s >= 0.92 * plan.tok_s
+
+
 def test_each_pool_is_scored_with_its_own_placement(plan):
     for pool in plan.pools:
         placement = plan.placement(pool)
@@ -238,6 +246,8 @@ def test_a_pin_that_the_engine_refuses_says_why(cli):
         ("--slo 20tps --gpus 8 --pin decode.epp=8", "Did you mean 'ep'"),
         ("--slo 20tps --gpus 8 --pin decode.ep=x", "whole number"),
         ("--slo 20tps --gpus 8 --pin decode.ep=8 --mode aggregated", "disagree"),
+        ("--slo 20tps --gpus 8 --prefer safe", "dependable"),
+        ("--slo 20tps --gpus 8 --survive -1", "survive"),
         ("--slo 20tps --gpus 8 --headroom 0.2", "--demand"),
         ("--slo 20tps --gpus 8 --prefill-gpu h100", "--prefill-gpus"),
         ("--slo 20tps --gpus 8 --loads missing.npy", "missing.npy"),
@@ -281,8 +291,17 @@ def test_compare_ranks_by_cost_and_lists_what_has_no_plan(cli):
     assert [plan["label"] for plan in result["plans"]] == ["h200", "b200"]
     assert result["plans"][0]["tok_s"] < result["plans"][1]["tok_s"]
     assert [case["label"] for case in result["infeasible"]] == ["h100"]
+    assert [plan["cost_per_hour"] for plan in result["plans"]] == [8, 800]
     assert Path("moeplan-out/compare.html").exists()
     assert "none for b200" in cli(*common, "--price", "h200=1,h100=1", status=2).stderr
+
+
+def test_compare_takes_a_precision_for_each_gpu_and_shows_the_shortlists(cli):
+    common = ("compare", "--slo", "20tps", "--gpus", 2, "--gpu", "h200,b200", "--model", "qwen3-30b-a3b")
+    screen = cli(*common, "--expert-dtype", "b200=nvfp4", "--kv-dtype", "bf16,fp8").stdout
+    assert re.search(r"b200\*? +nvfp4, fp8 .*\nh200\*? +bf16, bf16 ", screen)
+    assert screen.count("peak (plan)") == screen.count("dependable") == 2
+    assert "--kv-dtype: " in cli(*common, "--kv-dtype", "h100=fp8", status=2).stderr
 
 
 def test_no_plan_moves_caches_faster_than_its_nics():

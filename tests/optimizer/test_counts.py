@@ -1,13 +1,15 @@
 """Instance counts and rack packing, against brute force."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from costmodel import catalog
+from optimizer.dependable import Dependable
 from optimizer.fleet.counts import best_counts
 from optimizer.task import Budget, Supply
 
@@ -24,6 +26,7 @@ class FakeOption:
     phase: str
     gpus: int
     capacity: int
+    measured: bool = True
 
 
 def menu_of(gpu, prefill, decode):
@@ -35,8 +38,9 @@ def menu_of(gpu, prefill, decode):
     ]
 
 
-def counted(menu, gpus, final=False):
-    return best_counts(menu, Budget((Supply(menu[0][0].space.system.gpu, gpus, ("prefill", "decode")),)), final)
+def counted(menu, gpus, final=False, survive=0):
+    budget = Budget((Supply(menu[0][0].space.system.gpu, gpus, ("prefill", "decode")),))
+    return best_counts(menu, budget, final, survive)
 
 
 def packs(sizes, room, domain):
@@ -114,3 +118,76 @@ def test_pinned_counts_and_separate_budgets_hold():
     assert list(best_counts(menu, separate).counts.values()) == [1, 1]
     menu[0][0].space.pins["instances"] = (3.0,)
     assert list(counted(menu, 128).counts.values()) == [3, 2]
+
+
+def least_left(instances, survive):
+    """Of instances given as (option, nodes), by losing every set of nodes in turn."""
+    nodes = {node for _, own in instances for node in own}
+    return min(
+        sum(option.capacity for option, own in instances if option.phase == phase and not set(own) & set(lost))
+        for lost in itertools.combinations(nodes, min(survive, len(nodes)))
+        for phase in ("prefill", "decode")
+    )
+
+
+def deployments(options, rooms, first=0):
+    """Every way to fill nodes that have these GPUs, as lists of (option, nodes)."""
+    if not rooms:
+        yield []
+    for index, option in enumerate(options[first:] if rooms else [], first):
+        nodes = -(-option.gpus // 4)
+        if sum(rooms[:nodes]) >= option.gpus:
+            left = rooms[nodes:] if nodes > 1 else [rooms[0] - option.gpus, *rooms[1:]]
+            for rest in deployments(options, left, index * (nodes == 1)):
+                yield [(option, range(len(rooms) - nodes, len(rooms))), *rest]
+    if rooms and not any(option.gpus <= rooms[0] for option in options[first:]):
+        yield from deployments(options, rooms[1:])
+
+
+small_offers = st.dictionaries(st.sampled_from([1, 2, 4, 8]), st.integers(500, 900), min_size=1, max_size=2)
+
+
+@settings(max_examples=25)
+@given(small_offers, small_offers, st.integers(6, 13), st.integers(1, 2), st.sampled_from([1, 2]), st.booleans())
+def test_no_deployment_keeps_more_after_losing_nodes(prefill, decode, gpus, survive, scale, final):
+    """At scale 2, fewer instances share nodes, and the budget holds several that span them."""
+    prefill, decode = ({size * scale: rate for size, rate in own.items()} for own in (prefill, decode))
+    menu, gpus = menu_of(catalog.gpu("gb200").replace(domain_gpus=4), prefill, decode), gpus * scale
+    rooms = [4] * (gpus // 4) + [gpus % 4]
+    best = max(least_left(own, survive) for own in deployments([*menu[0], *menu[1]], rooms))
+    fleet = counted(menu, gpus, final, survive)
+    assert (round(fleet.surviving_tok_s * 100) if fleet else 0) == best
+    if fleet and final:
+        located = [(option, at.nodes) for option, own in fleet.locations.items() for at in own]
+        assert least_left(located, survive) == best
+
+
+def test_a_phases_instances_are_spread_over_the_nodes():
+    fleet = counted(menu_of(catalog.gpu("h100"), {1: 3000}, {1: 1000}), 32, final=True)
+    assert fleet.tok_s_without(1) == 0.75 * fleet.tok_s
+    assert [sorted(at.nodes[0] for at in own) for own in fleet.locations.values()] == [
+        sorted([0, 1, 2, 3] * 2),
+        sorted([0, 1, 2, 3] * 6),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("decode", "unmeasured", "chosen"),
+    [
+        ({96: 1000, 48: 900}, None, {48: 2}),  # 10% less, to keep half rather than nothing
+        ({96: 1000, 48: 850}, None, {96: 1}),
+        ({40: 1000, 56: 1000, 48: 960}, None, {48: 2}),  # 4% less, for one layout
+        ({40: 1000, 56: 1000, 48: 910}, None, {40: 1, 56: 1}),
+        ({48: 1000, 32: 970}, None, {32: 3}),
+        ({48: 1000, 32: 970}, 32, {48: 2}),
+        ({80: 1000, 16: 850, 8: 850}, None, {8: 2, 80: 1}),  # 8 alone would cost more than 10%
+    ],
+)
+def test_dependable_gives_up_what_its_weights_say(decode, unmeasured, chosen):
+    prefill, options = menu_of(catalog.gpu("h800"), {8: 3100}, decode)
+    menu = [prefill, [replace(option, measured=option.gpus != unmeasured) for option in options]]
+    gpu = catalog.gpu("h800")
+    budget = Budget((Supply(gpu, 96, ("decode",)), Supply(gpu, 64, ("prefill",))))
+    fleet = Dependable().best_fleet([menu], budget, final=True)
+    assert {option.gpus: count for option, count in fleet.counts.items() if option.phase == "decode"} == chosen
+    assert fleet.counts[prefill[0]] == 4  # of the 8 that would fit
