@@ -163,12 +163,10 @@ def test_no_deployment_keeps_more_after_losing_nodes(prefill, decode, gpus, surv
 
 
 def test_a_phases_instances_are_spread_over_the_nodes():
-    fleet = counted(menu_of(catalog.gpu("h100"), {1: 3000}, {1: 1000}), 32, final=True)
-    assert fleet.tok_s_without(1) == 0.75 * fleet.tok_s
-    assert [sorted(at.nodes[0] for at in own) for own in fleet.locations.values()] == [
-        sorted([0, 1, 2, 3] * 2),
-        sorted([0, 1, 2, 3] * 6),
-    ]
+    fleet = counted(menu_of(catalog.gpu("h100"), {1: 3000}, {1: 1000}), 20, final=True)
+    prefill, decode = ([at.nodes[0] for at in own] for own in fleet.locations.values())
+    assert (prefill, decode) == ([0, 0, 1, 1, 2], [0] * 6 + [1] * 6 + [2] * 3)
+    assert fleet.tok_s_without(1) == pytest.approx(0.6 * fleet.tok_s)
 
 
 @pytest.mark.parametrize(
