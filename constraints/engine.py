@@ -50,6 +50,10 @@ def _table_rules(system: System, c: Candidates, support: Support) -> dict[str, F
         rules[f"{support.unconfirmed}; --allow-unconfirmed plans it anyway"] = True
     if support.balancing(system.recorded_loads) == "none":
         rules[f"{support.no_balancer}, so it has no redundant experts"] = np.asarray(c.redundant_experts > 0)
+    if not support.draft_has_redundancy and system.model.mtp_layers:
+        drafts = (c.draft_tokens > 0) | system.role.sends_cache  # prefill loads the draft layer if decode does
+        uneven = np.asarray(drafts & (system.model.experts % c.ep > 0))
+        rules["gives this model's draft layer no redundant experts, so EP must divide the experts"] = uneven
     if support.passed_over:
         rules[f"{support.passed_over}, so it cannot overlap two batches"] = np.asarray(c.microbatches > 1)
     if library.vendor not in (None, system.vendor):

@@ -51,6 +51,7 @@ class Row(Spec):
     unconfirmed: str | None = None  # nothing shows that it runs as modelled, so it is not chosen by default
     no_placement: str | None = None
     no_balancer: str | None = None
+    draft_has_redundancy: bool = True  # a draft layer gets the redundant slots too
     runner: str | None = None  # the experts' kernel, where the export has to name one
     draft_runner: str | None = None
     pads_to: tuple[PositiveInt, PositiveInt] | None = None  # the multiples of an expert's hidden size and width
@@ -71,6 +72,7 @@ class Support(NamedTuple):
     unconfirmed: str | None = None
     no_placement: str | None = None
     no_balancer: str | None = None
+    draft_has_redundancy: bool = True
     runner: str | None = None
     draft_runner: str | None = None
     pads_to: tuple[int, int] = (1, 1)

@@ -40,6 +40,10 @@ def test_real_deployments_pass(instance):
         ({"gpus": 320, "redundant_experts": 64}, "no more GPUs than experts"),
         ({"gpus": 72, "redundant_experts": 32, "phase": "prefill", "comm_sms": 20}, "normal mode has no EP72"),
         ({"gpus": 32, "phase": "prefill", "comm_sms": 24, "engine": "vllm"}, "at most 20 SMs"),
+        (
+            {"model": "deepseek-v4-pro", "gpus": 40, "redundant_experts": 16, "draft_tokens": 1},
+            "draft layer no redundant experts",
+        ),
         ({"gpus": 32, "microbatches": 2, "engine": "trtllm"}, "no two-batch overlap"),
         ({"gpus": 32, "attention_tp": 2, "engine": "trtllm"}, "attention TP 1, or TP over all"),
         ({"gpus": 32, "microbatches": 2, "model": "minimax-m2.5"}, "no two-batch overlap"),
