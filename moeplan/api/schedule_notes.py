@@ -29,14 +29,14 @@ def assumptions(
 
 
 def _headroom(given: Problem, timetables: Sequence[Timetable]) -> str:
-    loads = " and ".join(f"{own.option.phase} runs at {own.max_load:.0%} load" for own in timetables)
+    loads = " and ".join(f"{own.max_load:.0%} in {own.option.phase}" for own in timetables)
     attain = f"{100 * (given.attain or ATTAIN):.6g}%{_assumed('attain', given.attain is not None)}"
     extra = (
         f"Rates are also raised by {given.headroom:.0%}."
         if given.headroom
         else "For bursts or an error in the forecast, add --headroom 0.2."
     )
-    return f"Headroom: at most, {loads}. There, replay keeps {attain} of Poisson arrivals within the SLOs. {extra}"
+    return f"Load stays within {loads}, so that replay keeps {attain} of Poisson arrivals within the SLOs. {extra}"
 
 
 def _changes(settings: Settings, drain_s: float) -> str:
@@ -51,13 +51,13 @@ def _changes(settings: Settings, drain_s: float) -> str:
 def _lengths(given: Problem, rates: Rates, day: Day) -> str:
     def source(option: str) -> str:
         if option in rates.lengths:
-            return "as in the table"
+            return "from the table"
         if day.trace:
-            return "as in the trace"
+            return "from the trace"
         return f"{getattr(day, option)[0]:,.0f} tokens{_assumed(option, getattr(given, option) is not None)}"
 
     spread = "Lengths spread as in the trace." if day.trace else "A window's requests are alike; --trace spreads them."
-    return f"Mean prompts are {source('input_len')}, and answers {source('output_len')}. {spread}"
+    return f"Mean prompt: {source('input_len')}. Mean answer: {source('output_len')}. {spread}"
 
 
 def _assumed(option: str, given: bool) -> str:

@@ -88,7 +88,7 @@ def _summary(s: Schedule) -> str:
 
     figures = [
         headline(s.plan),
-        f"{s.hours:,.4g} hours in {len(s.window_rows):,} windows, with a peak of {s.peak_requests_per_s:,.5g} requests/s",
+        f"{s.hours:,.4g} hours in {len(s.window_rows):,} windows, peaking at {s.peak_requests_per_s:,.5g} requests/s",
         f"{s.gpu_hours:,.0f} GPU-hours, {s.saving:.0%} fewer than the static fleet's {s.static_gpu_hours:,.0f}"
         + (f"; cost {s.cost:,.0f} against {s.static_cost:,.0f}" if s.cost else ""),
         f"Every window has at least {s.least_headroom:.0%} more capacity than demand",
@@ -108,7 +108,10 @@ def _summary(s: Schedule) -> str:
     ]
     header = ["Pool", "Layout", "GPUs each", "Min replicas", "Max replicas", "Max load", "Starts", "GPU-hours"]
     lines = [*s.assumptions, *(f"Less certain: {reason}." for reason in s.extrapolations)]
-    notes = (textwrap.fill(line, WIDTH, initial_indent="  ", subsequent_indent="    ") for line in lines)
+    notes = (
+        textwrap.fill(line, WIDTH, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
+        for line in lines
+    )
     parts = "\n".join(figures), table([header, *pools], left=2), _periods(s), "\n".join(["Assumptions", *notes])
     return "\n\n".join(parts)
 

@@ -1,6 +1,6 @@
 """The answer of `schedule`, as schedule.json stores it; docs/schedule.md defines the fields."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import polars as pl
 from pydantic import Field
@@ -73,9 +73,11 @@ class ScheduleDocument(Spec):
     def to_json(self) -> str:
         return json_by_rows(self.model_dump(mode="json", by_alias=True))
 
-    def __repr_args__(self) -> list[tuple[str, Any]]:
-        hours = [(name, round(getattr(self, name), 1)) for name in ("gpu_hours", "static_gpu_hours")]
-        return [("windows", len(self.window_rows)), *hours]
+    def __repr__(self) -> str:
+        hours = f"{self.gpu_hours:,.0f} GPU-hours against {self.static_gpu_hours:,.0f} static"
+        return f"<Schedule: {len(self.window_rows):,} windows, {hours}>"
+
+    __str__ = __repr__
 
 
 def clock(seconds: float) -> str:

@@ -32,8 +32,9 @@ class Day:
 
     @property
     def extremes(self) -> list[int]:
-        """The busiest window, and those with the shortest and the longest prompts and answers; no two alike."""
-        ends = (int(end(lengths)) for lengths in (self.output_len, self.input_len) for end in (np.argmin, np.argmax))
+        """The busiest window, and those at either end of the answers, the prompts and their ratio; no two alike."""
+        measures = self.output_len, self.input_len, self.input_len / self.output_len
+        ends = (int(end(measure)) for measure in measures for end in (np.argmin, np.argmax))
         return list({self.workload_of[window]: window for window in (*ends, self.busiest)}.values())
 
     @cached_property

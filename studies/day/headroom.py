@@ -1,21 +1,27 @@
 """How much of its capacity an instance can use when requests come at random, found by replay.
 
-One instance is replayed alone. Round robin over several gives each a steadier stream, so its load holds for any count.
+One instance is replayed alone. Round robin over several gives each a steadier stream, which a prefill or a decode
+instance finds easier. An aggregated one does not: it then stalls its batch for each prompt, instead of once for a few.
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
+from typing import Self
+
+import numpy as np
 
 from constraints import Slo
 from studies.day.timetable import Timetable
 from studies.replay import Traffic
 from studies.replay.cluster import Cluster
 
-LOADS = (0.98, 0.96, 0.94, 0.92, 0.9, 0.87, 0.84, 0.8, 0.75, 0.7, 0.65, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05)
-FILL_TURNOVERS, MEASURED_TURNOVERS = 3, 5  # a turnover is the requests that arrive while one is served
-LEAST_MEASURED, MOST_REQUESTS = 10_000, 200_000
-QUEUED_PASSES = 3  # without a TTFT SLO, a first token later than this many full passes shows a growing queue
+LOADS = [percent / 100 for percent in (*range(5, 90, 5), 88, *range(90, 100, 2))]
 MARGIN = 0.98  # on the load that passed, since misses come in spells and a short run may meet none
+FILL_TURNOVERS = 3  # a turnover is the requests that arrive while one is served
+LARGEST_TURNOVER = 25_000
+QUEUED_PASSES = 3  # without a TTFT SLO, a first token later than this many full passes shows a growing queue
 
 
 def max_load(timetable: Timetable, attain: float, seed: int) -> float:
@@ -23,28 +29,45 @@ def max_load(timetable: Timetable, attain: float, seed: int) -> float:
 
     A request meets a prefill and a decode instance, so each may cause half of the misses.
     """
-    task, pool, day = timetable.option.space.task, timetable.pool, timetable.day
-    share = 1 - (1 - attain) / (2 if pool.role.disaggregated else 1)
-    loads = list(LOADS)
-    for window in day.extremes:
-        instance = Cluster.of([pool], task.systems, day.workload(window), task.acceptance)
-        traffic = day.traffic(window, seed)
-        while loads and _attainment(instance, traffic, loads[0] * timetable.capacity[window], task.slo) < share:
-            del loads[0]
-    return MARGIN * loads[0] if loads else 0.0
+    role, loads = timetable.pool.role, list(LOADS)
+    share = 1 - (1 - attain) / (2 if role.disaggregated else 1)
+    for window in timetable.day.extremes:
+        probe = Probe.of(timetable, window, seed)
+        if role.prefills and role.decodes:  # from below, since a higher load may pass where a lower one does not
+            loads = list(takewhile(partial(probe.keeps, share, evenly=True), loads))
+        while loads and not probe.keeps(share, loads[-1]):
+            loads.pop()
+    return MARGIN * loads[-1] if loads else 0.0
 
 
-def _attainment(instance: Cluster, traffic: Traffic, rate: float, slo: Slo) -> float:
-    """Of the requests that meet a filled instance."""
-    (server,) = instance.stages[0].counts
-    if server.role.prefills and math.isinf(slo.ttft_s):
-        slo = replace(slo, ttft_s=QUEUED_PASSES * server.ttft_s * _longest_over_mean(traffic))
-    stay_s = server.ttft_s + server.tpot_s * float(traffic.sample.output_len.mean())
-    turnover = min(math.ceil(rate * stay_s), MOST_REQUESTS // (FILL_TURNOVERS + MEASURED_TURNOVERS + 1))
-    start = FILL_TURNOVERS * turnover
-    stop = start + max(MEASURED_TURNOVERS * turnover, LEAST_MEASURED)
-    return float(instance.run(traffic.at(rate, stop + turnover), traffic.seed).within(slo)[start:stop].mean())
+@dataclass(frozen=True)
+class Probe:
+    """One instance at one window's lengths."""
 
+    instance: Cluster
+    traffic: Traffic
+    capacity: float  # requests per second
+    stay_s: float  # of a request, at full load
+    slo: Slo
 
-def _longest_over_mean(traffic: Traffic) -> float:
-    return float(traffic.sample.input_len.max() / traffic.sample.input_len.mean())
+    @classmethod
+    def of(cls, timetable: Timetable, window: int, seed: int) -> Self:
+        task, workload = timetable.option.space.task, timetable.day.workload(window)
+        instance = Cluster.of([timetable.pool], task.systems, workload, task.acceptance)
+        (server,), traffic, slo = instance.stages[0].counts, timetable.day.traffic(window, seed), task.slo
+        if server.role.prefills and math.isinf(slo.ttft_s):
+            longest = max(1.0, traffic.sample.input_len.max() / workload.input_len)
+            slo = replace(slo, ttft_s=QUEUED_PASSES * server.ttft_s * longest)
+        stay_s = server.ttft_s + server.tpot_s * workload.output_len
+        return cls(instance, traffic, timetable.capacity[window], stay_s, slo)
+
+    def keeps(self, share: float, load: float, evenly: bool = False) -> bool:
+        """Whether that share is within the SLOs once the instance has filled. Even arrivals need a shorter run."""
+        rate = load * self.capacity
+        turnover = min(math.ceil(rate * self.stay_s), LARGEST_TURNOVER)
+        start = FILL_TURNOVERS * turnover
+        stop = start + (max(turnover, 300) if evenly else max(5 * turnover, 10_000))
+        requests = self.traffic.at(rate, stop + turnover)
+        if evenly:
+            requests = replace(requests, arrival_s=np.arange(len(requests)) / rate)
+        return self.instance.run(requests, self.traffic.seed).within(self.slo)[start:stop].mean() >= share

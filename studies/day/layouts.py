@@ -26,7 +26,7 @@ from studies.day.curve import Day
 from studies.day.headroom import LOADS, MARGIN, max_load
 from studies.day.timetable import Timetable
 
-KIND = ("attention_tp", "draft_tokens")  # layouts that agree in these need about the same headroom
+FAMILY = ("gpus", "attention_tp", "draft_tokens")  # of layouts that agree in these, one is tried
 
 
 class Choice(NamedTuple):
@@ -80,7 +80,7 @@ class Chooser:
         if new := [option for option in options if option not in self.capacities]:
             self.capacities |= zip(new, requests_per_s(new, self.day.workloads)[:, self.day.workload_of], strict=True)
         by_kind = {_kind(option): load for option, load in sorted(self.max_loads.items(), key=lambda pair: pair[1])}
-        loads = {o: self.max_loads.get(o, by_kind.get(_kind(o), MARGIN * LOADS[0])) for o in options}
+        loads = {o: self.max_loads.get(o, by_kind.get(_kind(o), MARGIN * max(LOADS))) for o in options}
         return [self._timetable(o, load) for o, load in loads.items() if load and self.capacities[o].all()]
 
     def _timetable(self, option: Option, load: float) -> Timetable:
@@ -90,15 +90,16 @@ class Chooser:
 
 
 def _kind(option: Option) -> tuple[object, ...]:
-    return option.phase, option.gpus > option.value("attention_tp"), *map(option.value, KIND)
+    """Until a layout is replayed, it is taken to need the headroom of the best replayed one of its kind."""
+    return option.phase, option.value("attention_tp"), option.gpus > option.value("attention_tp")
 
 
 def _leaders(part: Part, min_effort: Effort) -> list[Option]:
-    """In the busiest window, the fastest layout of each size and kind."""
+    """In the busiest window, the fastest layout of each family."""
     sweep = part.sweep
     rows = part.rows[sweep.is_placed(part.rows, min_effort) & (sweep.tok_s_per_gpu[part.rows] > 0)]
     rows = rows[np.argsort(-sweep.tok_s_per_gpu[rows], kind="stable")]
-    families = np.column_stack([part.space.layouts.column(name)[rows] for name in ("gpus", *KIND)])
+    families = np.column_stack([part.space.layouts.column(name)[rows] for name in FAMILY])
     return [sweep.option(row) for row in rows[np.unique(families, axis=0, return_index=True)[1]]]
 
 
@@ -112,5 +113,5 @@ def _why_none(task: Task, like: Budget, day: Day, attain: float) -> str:
     limits = "--ttft or --slo" if math.isfinite(task.slo.ttft_s) else "--slo"
     return (
         f"no layout keeps {100 * attain:.6g}% of the requests within the SLOs at all of the day's lengths, even at "
-        f"{LOADS[-1]:.0%} load. Loosen {limits}, or give a lower --attain."
+        f"{min(LOADS):.0%} load. Loosen {limits}, or give a lower --attain."
     )
