@@ -1,0 +1,51 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from costmodel.specs import Trace, Workload
+from moeplan import Problem
+from moeplan.documents import tasks
+from optimizer.space import Space
+from optimizer.sweep import Sweep
+from studies.day import Changes, Day, Timetable
+from studies.day.capacity import requests_per_s
+
+USUAL, LONG, SHORT = Workload.fixed(2000, 500), Workload.fixed(16_000, 500), Workload.fixed(200, 500)
+
+
+def fastest(phase, workload, row=None):
+    problem = Problem(slo="50tps", ttft="2s", model="qwen3-30b-a3b", demand=1, max_instance_gpus=1).resolved()
+    sweep = Sweep(Space(replace(tasks.task(problem, None), workload=workload), phase))
+    return sweep.option(sweep.tok_s_per_gpu.argmax() if row is None else row)
+
+
+def own_rate(option):
+    return option.capacity / 100 / option.space.task.workload.output_len
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode", "aggregated"])
+def test_at_its_own_lengths_an_instance_has_the_capacity_of_the_sweep(phase):
+    option = fastest(phase, USUAL)
+    assert requests_per_s([option], [USUAL]).item() == pytest.approx(own_rate(option), rel=1e-3)
+
+
+def test_longer_requests_shrink_the_batch_and_shorter_ones_cannot_raise_the_cap():
+    option = fastest("decode", USUAL)
+    long, usual, short, endless = requests_per_s([option], [LONG, USUAL, SHORT, Workload.fixed(1e7, 500)])[0]
+    assert long == pytest.approx(own_rate(fastest("decode", LONG, option.row)), rel=0.1)
+    assert endless == 0 < long < usual < short < own_rate(fastest("decode", SHORT, option.row))
+
+
+@pytest.mark.parametrize(("phase", "needed"), [("decode", [2, 10, 10, 2]), ("prefill", [2, 10, 2, 2])])
+def test_long_answers_hold_their_places_into_the_next_window(phase, needed):
+    day = Day(600, np.full(4, 5.0), np.full(4, 100.0), np.array([100.0, 500, 100, 100]))
+    timetable = Timetable(fastest(phase, USUAL), day, np.array([5.0, 1, 5, 5]), 0.5, Changes(0, 0))
+    assert timetable.needed.tolist() == needed
+
+
+def test_a_trace_lends_its_spread_and_its_hits_to_the_windows_means():
+    trace = Trace(np.arange(2.0), np.array([100, 300]), np.array([10, 30]), np.array([50, 150]))
+    day = Day(600, np.ones(2), np.array([200.0, 2000]), np.array([20.0, 40]), trace=trace)
+    assert day.workload(0) == Workload.of_trace(trace).replace(longest=3060)
+    assert (day.workload(1).input_len, day.workload(1).output_len, day.workload(1).cache_hit) == (2000, 40, 0.5)
