@@ -28,6 +28,7 @@ from moeplan.files.rates import Rates, read_rates
 from moeplan.files.tables import csv_text
 from moeplan.report import schedule_report
 from moeplan.version import __version__
+from optimizer.option import UNITS_PER_TOK_S
 from optimizer.progress import Progress
 from studies.day import Changes, Timetable, best_timetables
 
@@ -111,9 +112,10 @@ def _peak_plan(problem: Problem, timetables: Sequence[Timetable]) -> Plan:
     for own in timetables:
         fields = {name: getattr(own.pool, name) for name, field in FIELDS.items() if own.pool.role in field.roles}
         pins[own.option.phase] = fields | {"instances": own.counts.max()}
-    capacity = min(own.counts.max() * own.capacity[day.busiest] for own in timetables)
-    headroom = min(np.floor(100 * capacity / (problem.demand or 1) - 101) / 100, MAX_HEADROOM)
-    plan = optimize(problem.replace(pin=pin_texts(parse_pins(pins)), attain=None, headroom=max(float(headroom), 0.0)))
+    tok_s = min(own.counts.max() * own.option.capacity for own in timetables) / UNITS_PER_TOK_S
+    spare = tok_s / day.output_len[day.busiest] / (problem.demand or 1) - 1
+    headroom = float(np.clip(np.floor(100 * spare - 1) / 100, 0, MAX_HEADROOM))  # just under what the fleet has
+    plan = optimize(problem.replace(pin=pin_texts(parse_pins(pins)), attain=None, headroom=headroom))
     return plan.replace(workload=plan.workload.replace(longest=day.workload(day.busiest).longest))
 
 

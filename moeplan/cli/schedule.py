@@ -88,10 +88,10 @@ def _summary(s: Schedule) -> str:
 
     figures = [
         headline(s.plan),
-        f"{s.hours:,.4g} hours in {len(s.window_rows):,} windows, peaking at {s.peak_requests_per_s:,.5g} requests/s",
+        f"{s.hours:,.4g} h in {len(s.window_rows):,} windows, peaking at {s.peak_requests_per_s:,.6g} requests/s",
         f"{s.gpu_hours:,.0f} GPU-hours, {s.saving:.0%} fewer than the static fleet's {s.static_gpu_hours:,.0f}"
         + (f"; cost {s.cost:,.0f} against {s.static_cost:,.0f}" if s.cost else ""),
-        f"Every window has at least {s.least_headroom:.0%} more capacity than demand",
+        f"Headroom: the tightest window has {s.least_headroom:,.0%} more capacity than demand",
     ]
     pools = [
         [

@@ -54,7 +54,7 @@ class Day:
         return self.workloads[self.workload_of[window]].replace(longest=max(w.longest for w in self.workloads))
 
     def traffic(self, window: int, seed: int) -> Traffic:
-        """With Poisson arrivals."""
+        """Its requests, without their times."""
         sample = self.trace and _stretched(self.trace, self.input_len[window], self.output_len[window], seed)
         return Traffic.of(sample, self.workload(window), seed)
 

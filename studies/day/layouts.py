@@ -23,7 +23,7 @@ from optimizer.task import Budget, Task
 from studies.day.capacity import requests_per_s
 from studies.day.counts import Changes
 from studies.day.curve import Day
-from studies.day.headroom import LOADS, MARGIN, max_load
+from studies.day.headroom import LOADS, MARGIN, max_load, overloaded
 from studies.day.timetable import Timetable
 
 FAMILY = ("gpus", "attention_tp", "draft_tokens")  # of layouts that agree in these, one is tried
@@ -49,11 +49,14 @@ def best_timetables(
     while search.until_placed(chooser.cheapest, Effort.QUICK):
         if not (choice := search.until_placed(partial(chooser.cheapest, Effort.QUICK), Effort.FINAL)):
             continue
-        if not (assumed := [own for own in choice.timetables if own.option not in chooser.max_loads]):
+        if assumed := [own for own in choice.timetables if own.option not in chooser.max_loads]:
+            if progress:
+                progress(len(chooser.max_loads), len(chooser.max_loads) + len(assumed))
+            chooser.max_loads[assumed[0].option] = max_load(assumed[0], attain, seed)
+        elif blamed := overloaded(choice.timetables, attain, seed):
+            chooser.max_loads[blamed.option] = max((load for load in LOADS if load < blamed.load.max()), default=0.0)
+        else:
             return choice.timetables
-        if progress:
-            progress(len(chooser.max_loads), len(chooser.max_loads) + len(assumed))
-        chooser.max_loads[assumed[0].option] = max_load(assumed[0], attain, seed)
     raise Infeasible(_why_none(task, like, day, attain))
 
 

@@ -45,6 +45,10 @@ class Timetable:
         return cheapest_counts(self.needed, self.option.gpus, self.day.window_s, self.changes)
 
     @property
+    def load(self) -> Floats:
+        return self.day.requests_per_s / (self.counts * self.capacity)
+
+    @property
     def gpu_hours(self) -> Floats:
         """With the starts that a window needs, and the drains that begin with it."""
         idle_s = started(self.counts) * self.changes.start_s + stopped(self.counts) * self.changes.drain_s

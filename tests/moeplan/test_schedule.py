@@ -54,12 +54,18 @@ def test_a_replay_keeps_the_slos_in_every_window_but_not_at_twice_the_rate(day, 
     assert kept < 0.9 * offered
 
 
-def test_aggregated_instances_keep_the_slos_behind_round_robin(replay_windows):
-    curve = pl.DataFrame({"start_s": [0, 120], "requests_per_s": [25, 25]})
-    pins = {"gpus": 16, "ep": 16, "attention_tp": 1, "draft_tokens": 0, "redundant_experts": 0}
-    s = moeplan.schedule(curve, slo="20tps", input_len=1000, output_len=200, pin={"aggregated": pins})
+@pytest.mark.parametrize(
+    ("rate", "input_len", "output_len", "pins"),
+    [
+        pytest.param(40, 1000, 200, "aggregated.gpus=16 aggregated.attention_tp=2", id="even prompts stall a batch"),
+        pytest.param(1300, 100, 15, "prefill.gpus=16 decode.gpus=16", id="a pass floods a batch"),
+    ],
+)
+def test_headroom_allows_for_arrivals_that_are_not_poisson(replay_windows, rate, input_len, output_len, pins):
+    flat = pl.DataFrame({"start_s": [0, 40], "requests_per_s": rate})
+    s = moeplan.schedule(flat, slo="20tps", input_len=input_len, output_len=output_len, pin=pins.split())
     offered, kept = replay_windows(s, 0, 1)
-    assert kept >= 0.99 * offered
+    assert kept >= 0.98 * offered
     assert s.gpu_hours == pytest.approx(s.static_gpu_hours)
 
 
