@@ -10,11 +10,12 @@ import moeplan
 
 SMALL = {"slo": "50tps", "ttft": "2s", "model": "qwen3-30b-a3b", "max_instance_gpus": 1}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+EP16 = {"gpus": 16, "ep": 16, "attention_tp": 1, "redundant_experts": 0}
 DAY = pl.DataFrame(
     {
         "start_s": range(0, 1080, 120),
         "requests": [10, 0, 10, 100, 100, 60, 10, 10, 10],
-        "mean_input_tokens": [3000.0] * 6 + [5000.0] * 3,
+        "mean_input_tokens": [5000.0] * 4 + [3000.0] + [5000.0] * 4,
         "mean_output_tokens": [100.0] * 4 + [200.0] + [100.0] * 4,
     }
 )
@@ -57,13 +58,13 @@ def test_a_replay_keeps_the_slos_in_every_window_but_not_at_twice_the_rate(day, 
 @pytest.mark.parametrize(
     ("rate", "input_len", "output_len", "pins"),
     [
-        pytest.param(40, 1000, 200, "aggregated.gpus=16 aggregated.attention_tp=2", id="even prompts stall a batch"),
-        pytest.param(1300, 100, 15, "prefill.gpus=16 decode.gpus=16", id="a pass floods a batch"),
+        pytest.param(40, 1000, 600, {"aggregated": EP16 | {"attention_tp": 2, "draft_tokens": 2}}, id="even prompts"),
+        pytest.param(1300, 100, 15, {"prefill": EP16, "decode": EP16 | {"draft_tokens": 1}}, id="a flood from a pass"),
     ],
 )
 def test_headroom_allows_for_arrivals_that_are_not_poisson(replay_windows, rate, input_len, output_len, pins):
     flat = pl.DataFrame({"start_s": [0, 40], "requests_per_s": rate})
-    s = moeplan.schedule(flat, slo="20tps", input_len=input_len, output_len=output_len, pin=pins.split())
+    s = moeplan.schedule(flat, slo="20tps", input_len=input_len, output_len=output_len, pin=pins)
     offered, kept = replay_windows(s, 0, 1)
     assert kept >= 0.98 * offered
     assert s.gpu_hours == pytest.approx(s.static_gpu_hours)
