@@ -59,7 +59,7 @@ def test_a_replay_keeps_the_slos_in_every_window_but_not_at_twice_the_rate(day, 
     ("rate", "input_len", "output_len", "pins"),
     [
         pytest.param(40, 1000, 600, {"aggregated": EP16 | {"attention_tp": 2, "draft_tokens": 2}}, id="even prompts"),
-        pytest.param(1300, 100, 15, {"prefill": EP16, "decode": EP16 | {"draft_tokens": 1}}, id="a flood from a pass"),
+        pytest.param(1300, 100, 15, {"prefill": EP16, "decode": EP16}, id="a flood from a pass"),
     ],
 )
 def test_headroom_allows_for_arrivals_that_are_not_poisson(replay_windows, rate, input_len, output_len, pins):
