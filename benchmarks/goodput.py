@@ -110,8 +110,9 @@ def main(folder: str, *numbers: str) -> None:
         shares = [row[column] / row[0] for row in rows]
         wins, losses = sum(share < 0.99 for share in shares), sum(share > 1.01 for share in shares)
         print(
-            f"Against {name}: {wins} wins, {len(rows) - wins - losses} ties within 1%, {losses} losses. They reach a "
-            f"median of {statistics.median(shares):.0%} of the search's goodput, and {statistics.mean(shares):.0%} on average."
+            f"Against {name}: {wins} wins, {len(rows) - wins - losses} ties within 1%, {losses} losses.",
+            f"They reach a median of {statistics.median(shares):.0%} of the search's goodput,",
+            f"and {statistics.mean(shares):.0%} on average.",
         )
 
 

@@ -1,12 +1,15 @@
 """`moeplan compare`."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from moeplan.cli.common import json_option, out_option, progress_bar, table
 from moeplan.cli.options import problem_options
+
+if TYPE_CHECKING:
+    from moeplan.api.plan import Plan
 
 
 @click.command("compare")
@@ -28,7 +31,7 @@ def command(config: str | None, price: str | None, out: Path, as_json: bool, **f
     from moeplan.api.compare import compare
     from moeplan.documents.problem_file import merged_options
     from moeplan.documents.versions import json_by_rows
-    from moeplan.documents.wording import compared_shortlists, precision_text
+    from moeplan.documents.wording import compared_shortlists
     from moeplan.files.output import write_files
     from moeplan.report import comparison_report
 
@@ -46,21 +49,27 @@ def command(config: str | None, price: str | None, out: Path, as_json: bool, **f
         click.echo(text.rstrip())
         return
     heading = [f"By {ranked_by}", "Experts, cache", "GPUs", "tok/s", "+/-", "tok/s/GPU", "Cost/hour", "Cost/M tokens"]
-    rows = [
-        [
-            *(label + "*" * bool(p.extrapolations), precision_text(p), f"{p.gpus.used:,}", f"{p.tok_s:,.0f}"),
-            *(f"{p.tok_s_high / p.tok_s - 1:.0%}", f"{p.tok_s_per_gpu:,.0f}"),
-            p.cost_per_hour and f"{p.cost_per_hour:,.2f}",
-            p.cost_per_million_tokens and f"{p.cost_per_million_tokens:.3f}",
-        ]
-        for label, p in plans.items()
-    ]
+    rows = [_row(label, plan) for label, plan in plans.items()]
     click.echo(f"{table([heading, *rows], left=2)}\n\n{table(compared_shortlists(list(plans.items())), left=3)}")
     for label, reason in infeasible.items():
         click.echo(f"{label}: {reason}")
-    click.echo("\nPredicted saturated peaks, with 80% intervals; a rank within them is no verdict.")
+    tail = any(plan.goodput for plan in plans.values())
+    figures = "goodput in the first table, and saturated peaks in the second" if tail else "saturated peaks"
+    click.echo(f"\nPredicted {figures}, with 80% intervals; a rank within them is no verdict.")
     if any(plan.extrapolations for plan in plans.values()):
         click.echo("* has a wider interval: it is far from the measurements, or the model is known to be off there.")
     if any(not plan.problem.loads for plan in plans.values()):
         click.echo("Expert loads are synthetic: the figures assume a placement made from your own.")
     click.echo(f"Wrote compare.json and compare.html to {out}")
+
+
+def _row(label: str, plan: "Plan") -> list[str | float | None]:
+    from moeplan.documents.wording import precision_text
+
+    tok_s, hourly = plan.goodput.tok_s if plan.goodput else plan.tok_s, plan.cost_per_hour
+    return [
+        *(label + "*" * bool(plan.extrapolations), precision_text(plan), f"{plan.gpus.used:,}", f"{tok_s:,.0f}"),
+        *(f"{plan.tok_s_high / plan.tok_s - 1:.0%}", f"{tok_s / plan.gpus.used:,.0f}"),
+        hourly and f"{hourly:,.2f}",
+        hourly and f"{hourly / (tok_s * 3600) * 1e6:.3f}",
+    ]

@@ -90,6 +90,13 @@ def test_each_remedy_for_a_tail_that_no_fleet_holds_gives_a_plan(trace):
         assert optimize(Problem(**options | {name: value})).goodput.requests_per_s > 0
 
 
+def test_compare_shows_and_prices_the_goodput(cli, shared, monkeypatch):
+    plan = shared[1].model_copy(update={"cost_per_hour": 36.0})
+    monkeypatch.setattr("moeplan.api.compare.optimize", lambda _: plan)
+    row = cli("compare", "--slo", "40ms", "--gpus", 16, "--attain", 0.99, "--price", 2).stdout.splitlines()[1].split()
+    assert f"{plan.goodput.tok_s:,.0f}" in row and row[-1] == f"{1e4 / plan.goodput.tok_s:.3f}"
+
+
 @pytest.mark.parametrize("options", [{"scale_trace": "rate"}, {"attain": 0.9, "prefer": "dependable"}])
 def test_options_that_would_do_nothing_are_refused(options):
     with pytest.raises(InputError, match="--attain"):

@@ -16,7 +16,7 @@ def without_the_reports_figures(monkeypatch):
     """The front and the explanation take most of a small plan's time."""
     api = importlib.import_module("moeplan.api.optimize")
     monkeypatch.setattr(api, "front", lambda *_: [])
-    monkeypatch.setattr(api, "explain", lambda *_: Explanation(pools=[], choices=[], upgrades=[]))
+    monkeypatch.setattr(api, "explain", lambda *_, **__: Explanation(pools=[], choices=[], upgrades=[]))
 
 
 def planned(**options):

@@ -17,6 +17,7 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 DIGESTS = {
     "calibration-v1-whole.json": "5673dc1d5aa9",
     "calibration-v1.json": "3afe78e89f0b",
+    "calibration-v2.json": "6e07ee794234",
     "hardware-v1.toml": "632bea0a0ae7",
     "placement-v1.json": "8b4660e4f55d",
     "plan-v1/placement-decode.json": "628f2cb52f85",
@@ -86,6 +87,15 @@ def test_a_version_1_calibration_still_pulls_predictions_to_its_rows():
     assert moeplan.estimate(rows, **stored)["tpot_ms"].to_list() == pytest.approx([38, 50, 92], rel=0.05)
     assert moeplan.estimate(prefill, **stored)["tok_s_per_gpu"][0] == pytest.approx(4000, rel=0.05)
     assert moeplan.estimate(rows)["tpot_ms"][2] < 0.9 * 92
+
+
+def test_a_version_2_calibration_keeps_every_value_and_its_pull():
+    """Made from the same decode rows."""
+    path = SAMPLES / "calibration-v2.json"
+    problem = moeplan.Problem(slo="20tps", gpus=8, calibration=path).resolved().model_dump(mode="json")
+    assert contains(problem["calibration"], stored(path.name))
+    rows = pl.DataFrame({"gpu": "h200", "gpus": 32, "context": 3000, "batch_per_gpu": [8, 32, 128]})
+    assert moeplan.estimate(rows, calibration=path)["tpot_ms"].to_list() == pytest.approx([38, 50, 92], rel=0.05)
 
 
 def test_every_released_coefficient_name_still_moves_a_prediction(cli):
