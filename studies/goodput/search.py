@@ -19,6 +19,7 @@ from studies.goodput.remedies import why_none
 from studies.goodput.trials import Trials
 from studies.planning import Method, Outcome
 
+SAMPLED_SHARE = 0.85  # of the trials, after which the rest are kept for the neighbours of the best pools
 ROOM_FOR_A_DEMAND = 4  # times the GPUs that serve it at full load
 
 
@@ -28,7 +29,9 @@ def best_goodput(goal: Goal, at_full_load: Budget, method: Method) -> tuple[Outc
     starts = starts_for(goal, search, at_full_load)
     with trials_from(goal, search, starts, method) as trials:
         trials.try_starts((option for fleet in starts for option in fleet.options), method.trials)
-        done = trials.sample(method.trials)
+        trials.climb(method.trials)
+        trials.sample(method.trials, SAMPLED_SHARE)
+        done = trials.climb(method.trials)
     if not (found := winner(goal, search, trials.curves)):
         raise Infeasible(why_none(goal, starts))
     fleet, confirmed = found

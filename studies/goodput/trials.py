@@ -20,7 +20,7 @@ from costmodel.roles import MODES, ROLES, Phase
 from optimizer.option import Option
 from optimizer.progress import Progress
 from studies.goodput.counts import Candidate, ranked
-from studies.goodput.curve import goodput_curve
+from studies.goodput.curve import PARTS, goodput_curve
 from studies.goodput.goal import Goal
 from studies.goodput.pools import Pools, parameters
 from studies.replay.steady import SHORT
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 CONTENDING, SPARE_PART = 0.9, 0.2
 GROWTH = 1.5  # an instance may be this much larger than all of its phase in the leading fleet
 HOPELESS = 0.6  # a mode whose best fleet is this far behind the other's gets no more than its starts
+CLIMBERS = 2  # pools of each phase whose neighbours are tried
 REQUESTS_PER_TRIAL = 40_000  # on average. Large instances take more to fill, and so get fewer trials.
 
 
@@ -59,19 +60,39 @@ class Trials:
                 study.optimize(partial(self._try, option.phase), n_trials=1)
         self._read_studies()
 
-    def sample(self, limit: int) -> int:
-        """The phases take turns. Returns how many trials the studies have finished."""
+    def climb(self, limit: int) -> int:
+        """Try the neighbours of each phase's best pools until those stay the best. Returns as `sample` does.
+
+        The sampler finds the region, but most trials are pruned, which tells it too little to find the top.
+        """
+        climbed: set[Option] = set()
+        while fresh := [option for option in self._best_pools() if option not in climbed]:
+            climbed.update(fresh)
+            self.try_starts((own for option in fresh for own in self.pools[option.phase].neighbours(option)), limit)
+        return self._read_studies()
+
+    def _best_pools(self) -> list[Option]:
+        """By goodput per GPU, with the part of the misses that the leading fleet gives their phase."""
+        best = []
+        for phase in filter(self._has_hope, self._leaders):
+            part = self._leaders[phase].parts[phase]
+            rates = {o: np.interp(part, PARTS, curve) / o.gpus for o, curve in self.curves.items() if o.phase == phase}
+            best += sorted(rates, key=lambda option: -rates[option])[:CLIMBERS]
+        return best
+
+    def sample(self, limit: int, share: float = 1.0) -> int:
+        """The phases take turns, for this share of the limit. Returns how many trials the studies have finished."""
         for phase in filter(self._has_hope, itertools.cycle(self.studies)):
-            if self._spent(limit):
+            if self._spent(limit, share):
                 break
             self.studies[phase].optimize(partial(self._try, phase), n_trials=1)
         return self._read_studies()
 
-    def _spent(self, limit: float) -> bool:
+    def _spent(self, limit: float, share: float = 1.0) -> bool:
         spent = max(self._read_studies(), self.replayed // REQUESTS_PER_TRIAL)
         if self.progress:
             self.progress(int(min(spent, limit)), int(limit))
-        return spent >= limit
+        return spent >= limit * share
 
     def _has_hope(self, phase: Phase) -> bool:
         merits = {own: 1 / fleet.gpus if self.goal.demand else fleet.rate for own, fleet in self._leaders.items()}
