@@ -24,6 +24,7 @@ from optimizer.placer import Effort
 from optimizer.search import Search
 from studies.goodput import Goal
 from studies.goodput.finals import confirm
+from studies.goodput.pools import start_of
 from studies.goodput.search import starts_for, trials_from, winner
 from studies.planning import Method
 from studies.replay import Traffic
@@ -70,7 +71,7 @@ def as_they_are(goal: Goal, search: Search, starts: list[Fleet]) -> float:
 def after_trials(goal: Goal, search: Search, starts: list[Fleet], random: bool) -> float:
     """Random trials with the search's limits, or only its starts. Both go on to the same counting and finals."""
     with trials_from(goal, search, starts, Method()) as trials:
-        options = [option for fleet in starts for option in fleet.options]
+        options = [start_of(option) for fleet in starts for option in fleet.options]
         for study in trials.studies.values():
             study.sampler = RandomSampler(0)
         trials.sample(Method.trials) if random else trials.try_starts(options)

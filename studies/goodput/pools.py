@@ -18,11 +18,13 @@ from studies.explain.alternatives import Rule
 # These shape the tail, and are asked for in this order. The sweep picks the rest of a layout, for its throughput.
 SAMPLED = ("attention_tp", "gpus", "ep", "microbatches", "draft_tokens", "tokens_per_gpu")
 # A pool's neighbours differ in one of these, by up to so many of its values.
-STEPS = {"gpus": 2, "attention_tp": 1, "draft_tokens": 1}
+STEPS = {"gpus": 2, "attention_tp": 1, "draft_tokens": 1, "microbatches": 1, "ep": 1}
+KEPT = ("gpus", "attention_tp", "draft_tokens")  # while another differs
 # A batch is cut by this ratio, up to MOST_CUTS times, from the largest that the mean request allows.
 DECODE_CUT, PREFILL_CUT, MOST_CUTS = 0.8, 0.5, 3
 
 Ask = Callable[[str, int, int], int]  # a parameter's name and range -> its value
+Start = tuple[Phase, dict[str, int]]  # a trial that no sampler chose: its phase and parameters
 
 
 class Rows(NamedTuple):
@@ -62,15 +64,16 @@ class Pools:
     def of(self, stored: Mapping[str, int]) -> Option:
         return self.option(self.nearest(lambda name, low, _: stored.get(name, low)))
 
-    def neighbours(self, option: Option) -> Iterator[Option]:
-        """With the sweep's choice of the other fields, and its whole batch."""
+    def neighbours(self, option: Option) -> Iterator[Start]:
+        """With the sweep's choice of the other fields, and then the pool itself with a smaller batch."""
         columns = {name: option.space.layouts.column(name)[self.rows] for name in STEPS}
         for name, steps in STEPS.items():
-            alike = np.all([columns[other] == option.value(other) for other in STEPS if other != name], axis=0)
+            alike = np.all([columns[other] == option.value(other) for other in KEPT if other != name], axis=0)
             values = np.unique(columns[name][alike])
             own = int(np.searchsorted(values, option.value(name)))
             for value in values[max(own - steps, 0) : own + steps + 1]:
-                yield self.option(Rows(self.rows[alike & (columns[name] == value)], 0))
+                yield start_of(self.option(Rows(self.rows[alike & (columns[name] == value)], 0)))
+        yield start_of(option, cuts=1)
 
     def gpus(self, chosen: Rows) -> int:
         return int(self.search.sweeps[self.phase].space.gpus[chosen.rows[0]])
@@ -84,8 +87,8 @@ class Pools:
         return capped(option, max(1, round(option.batch * cut**chosen.cuts)))
 
 
-def parameters(option: Option) -> dict[str, int]:
-    return {name: int(option.value(name)) for name in SAMPLED} | {"cuts": 0}
+def start_of(option: Option, cuts: int = 0) -> Start:
+    return option.phase, {name: int(option.value(name)) for name in SAMPLED} | {"cuts": cuts}
 
 
 def capped(option: Option, batch: int) -> Option:

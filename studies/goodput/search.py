@@ -14,12 +14,13 @@ from optimizer.task import Budget
 from studies.goodput.counts import Curves, fleet_of
 from studies.goodput.finals import Confirmed, confirm, finalists
 from studies.goodput.goal import Counts, Goal
-from studies.goodput.pools import Pools, capped, starting_fleets
+from studies.goodput.pools import Pools, capped, start_of, starting_fleets
 from studies.goodput.remedies import why_none
 from studies.goodput.trials import Trials
 from studies.planning import Method, Outcome
 
-SAMPLED_SHARE = 0.85  # of the trials, after which the rest are kept for the neighbours of the best pools
+# The shares of the trials at which the first climb ends, and the sampling. The rest are for a second climb.
+CLIMBED_SHARE, SAMPLED_SHARE = 0.4, 0.8
 ROOM_FOR_A_DEMAND = 4  # times the GPUs that serve it at full load
 
 
@@ -28,8 +29,8 @@ def best_goodput(goal: Goal, at_full_load: Budget, method: Method) -> tuple[Outc
     search = Search.start(goal.task, Objective(goal.survive))
     starts = starts_for(goal, search, at_full_load)
     with trials_from(goal, search, starts, method) as trials:
-        trials.try_starts((option for fleet in starts for option in fleet.options), method.trials)
-        trials.climb(method.trials)
+        trials.try_starts((start_of(option) for fleet in starts for option in fleet.options), method.trials)
+        trials.climb(method.trials, CLIMBED_SHARE)
         trials.sample(method.trials, SAMPLED_SHARE)
         done = trials.climb(method.trials)
     if not (found := winner(goal, search, trials.curves)):

@@ -22,7 +22,7 @@ from optimizer.progress import Progress
 from studies.goodput.counts import Candidate, ranked
 from studies.goodput.curve import PARTS, goodput_curve
 from studies.goodput.goal import Goal
-from studies.goodput.pools import Pools, parameters
+from studies.goodput.pools import Pools, Start
 from studies.replay.steady import SHORT
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 CONTENDING, SPARE_PART = 0.9, 0.2
 GROWTH = 1.5  # an instance may be this much larger than all of its phase in the leading fleet
 HOPELESS = 0.6  # a mode whose best fleet is this far behind the other's gets no more than its starts
-CLIMBERS = 2  # pools of each phase whose neighbours are tried
+CLIMBERS = 3  # pools whose neighbours are tried, divided among the phases as the GPUs are
 REQUESTS_PER_TRIAL = 40_000  # on average. Large instances take more to fill, and so get fewer trials.
 
 
@@ -49,18 +49,18 @@ class Trials:
     _pruned: dict[Option, float] = field(default_factory=dict)  # with the share that each attained
     _read: set[tuple[Phase, int]] = field(default_factory=set)
 
-    def try_starts(self, starts: Iterable[Option], limit: float = math.inf) -> None:
+    def try_starts(self, starts: Iterable[Start], limit: float = math.inf, share: float = 1.0) -> None:
         """Those that no worker has tried. They go past the limit until some fleet is known."""
-        for option in starts:
-            study, start = self.studies[option.phase], parameters(option)
-            if self._spent(limit) and self._leaders:
+        for phase, start in starts:
+            study = self.studies[phase]
+            if self._spent(limit, share) and self._leaders:
                 break
             if all(trial.user_attrs.get("start") != start for trial in _finished(study)):
                 study.enqueue_trial(start, {"start": start})
-                study.optimize(partial(self._try, option.phase), n_trials=1)
+                study.optimize(partial(self._try, phase), n_trials=1)
         self._read_studies()
 
-    def climb(self, limit: int) -> int:
+    def climb(self, limit: int, share: float = 1.0) -> int:
         """Try the neighbours of each phase's best pools until those stay the best. Returns as `sample` does.
 
         The sampler finds the region, but most trials are pruned, which tells it too little to find the top.
@@ -68,16 +68,21 @@ class Trials:
         climbed: set[Option] = set()
         while fresh := [option for option in self._best_pools() if option not in climbed]:
             climbed.update(fresh)
-            self.try_starts((own for option in fresh for own in self.pools[option.phase].neighbours(option)), limit)
+            neighbours = (own for option in fresh for own in self.pools[option.phase].neighbours(option))
+            self.try_starts(neighbours, limit, share)
         return self._read_studies()
 
     def _best_pools(self) -> list[Option]:
-        """By goodput per GPU, with the part of the misses that the leading fleet gives their phase."""
+        """By goodput per GPU, with the part of the misses that the leading fleet gives their phase.
+
+        The phase with more GPUs comes first, since it has more to gain.
+        """
         best = []
-        for phase in filter(self._has_hope, self._leaders):
+        shares = {phase: fleet.gpus_of(phase) / fleet.gpus for phase, fleet in self._leaders.items()}
+        for phase in sorted(filter(self._has_hope, shares), key=lambda phase: -shares[phase]):
             part = self._leaders[phase].parts[phase]
             rates = {o: np.interp(part, PARTS, curve) / o.gpus for o, curve in self.curves.items() if o.phase == phase}
-            best += sorted(rates, key=lambda option: -rates[option])[:CLIMBERS]
+            best += sorted(rates, key=lambda option: -rates[option])[: math.ceil(CLIMBERS * shares[phase])]
         return best
 
     def sample(self, limit: int, share: float = 1.0) -> int:
