@@ -4,7 +4,7 @@ The weights are judgements, not measurements. docs/planning.md lists them.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -28,10 +28,14 @@ def weighted(tok_s: Values, without_a_node: Values, extra_layouts: Values, unmea
     return kept * (1 - EXTRA_LAYOUT) ** extra_layouts * (1 - UNMEASURED) ** unmeasured_phases
 
 
-class Dependable(Objective):
-    """The best by these weights of the fleets with one layout for each phase.
+def _routed_share(fleet: Fleet) -> float:
+    return fleet.tok_s_in_equal_shares / fleet.tok_s
 
-    If none beats the fleet with the most output, it also tries the most output from ever smaller instances.
+
+class Dependable(Objective):
+    """The best by these weights of the peak fleet, and the fleets with one layout for each phase.
+
+    A fleet of unequal instances counts for what the exported router gets out of it.
     """
 
     def options(self, sweep: Sweep, rows: Ints, batch: Floats, tok_s_per_gpu: Floats) -> list[Option]:
@@ -45,11 +49,10 @@ class Dependable(Objective):
         if not (peak := super().best_fleet(menus, budget)):
             return None
         best, least_tok_s = peak, (1 - MOST_GIVEN_UP) * peak.surviving_tok_s if peak.tok_s_without(1) else 0.0
-        for menu in menus:
-            if fluid_tok_s(menu, budget, self.survive) >= max(self.score(best), least_tok_s):
-                best = self._best_of(UniformFleets(menu, budget, self.survive), best, least_tok_s)
-        if best is peak and not self.survive:
-            best = self._with_smaller_instances(menus, best, least_tok_s)
+        for floor in dict.fromkeys((least_tok_s, least_tok_s * _routed_share(peak))):
+            for menu in menus if best is peak else ():
+                if fluid_tok_s(menu, budget, self.survive) >= max(self.score(best), floor):
+                    best = self._best_of(UniformFleets(menu, budget, self.survive), best, floor)
         best = replace(best, bound_tok_s=self.score(best))
         return in_racks(best) if final else best
 
@@ -58,7 +61,7 @@ class Dependable(Objective):
         extra_layouts = len(fleet.counts) - len(fleet.phase_tok_s)
         unmeasured = {option.phase for option in fleet.options if not option.measured}
         left = fleet.tok_s_without(self.survive), fleet.tok_s_without(self.survive + 1)
-        return float(weighted(*left, extra_layouts, len(unmeasured)))
+        return _routed_share(fleet) * float(weighted(*left, extra_layouts, len(unmeasured)))
 
     def _best_of(self, fleets: UniformFleets, rival: Fleet, least_tok_s: float) -> Fleet:
         left = fleets.tok_s_without(self.survive), fleets.tok_s_without(self.survive + 1)
@@ -71,17 +74,6 @@ class Dependable(Objective):
             if fleet and fleet.surviving_tok_s >= least_tok_s and (score := self.score(fleet)) > best_score:
                 best, best_score = fleet, score
         return best if best is rival else self._without_useless_instances(best)
-
-    def _with_smaller_instances(self, menus: Sequence[Menu], peak: Fleet, least_tok_s: float) -> Fleet:
-        best = fleet = peak
-        while (largest := max(option.gpus for option in fleet.options)) > 1:
-            menus = [[[option for option in options if option.gpus < largest] for options in menu] for menu in menus]
-            needed = max(least_tok_s, self.score(best) / (1 - EXTRA_LAYOUT))
-            promising = [menu for menu in menus if fluid_tok_s(menu, peak.budget) > needed]
-            if not (smaller := super().best_fleet(promising, peak.budget)) or smaller.tok_s < needed:
-                break
-            best, fleet = max(best, smaller, key=self.score), smaller
-        return best
 
     def _without_useless_instances(self, fleet: Fleet) -> Fleet:
         for option in fleet.options:

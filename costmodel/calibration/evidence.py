@@ -173,4 +173,4 @@ def _difference(kind: Evidence, nearest: Evidence, terms: Mapping[str, float]) -
         for term, (word, name) in WORDS.items()
         if term in terms
     )
-    return f"the nearest measurement to this {kind.phase} layout is {', '.join(parts)}"
+    return f"the nearest measurement to this {kind.gpus}-GPU {kind.phase} layout is {', '.join(parts)}"

@@ -92,5 +92,14 @@ def _engine_notes(task: Task, pools: Sequence[Pool]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
+def routing(fleet: Fleet) -> list[str]:
+    if fleet.tok_s_in_equal_shares > 0.99 * fleet.tok_s:
+        return []
+    return [
+        "The figures need a router that loads each instance by its capacity. The exported one gives equal shares, so "
+        f"the smallest is full at {fleet.tok_s_in_equal_shares:,.0f} tok/s; --prefer dependable avoids that."
+    ]
+
+
 def extrapolations(fleet: Fleet) -> list[str]:
     return list(dict.fromkeys(reason for option in fleet.options for reason in option.trust.reasons))

@@ -96,6 +96,7 @@ def _plan(problem: Problem, outcome: Outcome, trace: Trace | None, answers: dict
     ]
     hourly = _cost_per_hour(problem, pools)
     total = fleet.gpus if problem.demand else budget.total
+    requests, *assumptions = notes.assumptions(task, pools, trace is not None)
     plan = Plan(
         moeplan_version=__version__,
         problem=problem.replace(storage=None, study=None),
@@ -117,7 +118,7 @@ def _plan(problem: Problem, outcome: Outcome, trace: Trace | None, answers: dict
         surviving_tok_s=fleet.surviving_tok_s if problem.survive else None,
         idle_slo_misses=idle_times(pools, task.systems, trace).missed(task.slo) if trace else None,
         **{"sizing": sizing} | answers,
-        assumptions=notes.assumptions(task, pools, trace is not None),
+        assumptions=[requests, *notes.routing(fleet), *assumptions],
         extrapolations=notes.extrapolations(fleet),
         pools=planned,
         front=undominated([chosen, *front(search.under(Objective()), budget)]),

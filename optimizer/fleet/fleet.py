@@ -42,6 +42,13 @@ class Fleet:
         return min(self.phase_tok_s.values())
 
     @property
+    def tok_s_in_equal_shares(self) -> float:
+        """Under the exported router, which gives a phase's instances the same load whatever their size."""
+        phases = ([option for option in self.counts if option.phase == phase] for phase in self.phase_tok_s)
+        capacities = (min(o.capacity for o in own) * sum(self.counts[o] for o in own) for own in phases)
+        return min(capacities) / UNITS_PER_TOK_S
+
+    @property
     def surviving_tok_s(self) -> float:
         return self.tok_s_without(self.survive)
 

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from moeplan import Infeasible, Problem, optimize
+from moeplan.api.replay import replay
 from studies.explain.explanation import Explanation
 
 SMALL = {"slo": "20tps", "model": "qwen3-30b-a3b", "gpu": "h100", "max_instance_gpus": 4}
@@ -51,6 +52,14 @@ def test_a_demand_is_met_without_any_node_and_one_node_fewer_fails(options, node
     assert peak.surviving_tok_s < demand <= dependable.surviving_tok_s
     fewer = planned(survive=1, **options | {"demand": None, "gpus": (len(nodes) - 1) * node})
     assert fewer.surviving_tok_s < demand
+
+
+def test_a_plan_of_unequal_instances_says_where_a_replay_saturates_and_dependable_does_better():
+    problem = {"gpus": 7, "mode": "disaggregated", "pin": ["prefill.gpus=1", "decode.gpus=1,2,4"]}
+    peak, plan = planned(**problem), planned(**problem, prefer="dependable")
+    said = float(re.search(r"full at ([\d,]+) tok/s", " ".join(peak.assumptions))[1].replace(",", ""))
+    assert said < 0.9 * plan.tok_s and not any("router" in line for line in plan.assumptions)
+    assert replay(peak, rate=1, requests=5000).max_rate * peak.workload.output_len == pytest.approx(said, rel=0.1)
 
 
 @pytest.mark.parametrize("objective", [{"prefer": "dependable"}, {"survive": 1, "search": "exhaustive"}])

@@ -175,10 +175,10 @@ def test_a_phases_instances_are_spread_over_the_nodes():
         ({96: 1000, 48: 900}, None, {48: 2}),  # 10% less, to keep half rather than nothing
         ({96: 1000, 48: 850}, None, {96: 1}),
         ({40: 1000, 56: 1000, 48: 960}, None, {48: 2}),  # 4% less, for one layout
-        ({40: 1000, 56: 1000, 48: 910}, None, {40: 1, 56: 1}),
+        ({40: 1000, 56: 1000, 48: 880}, None, {48: 2}),  # 12% less, but in equal shares 40 and 56 lose 17%
         ({48: 1000, 32: 970}, None, {32: 3}),
         ({48: 1000, 32: 970}, 32, {48: 2}),
-        ({80: 1000, 16: 850, 8: 850}, None, {8: 2, 80: 1}),  # 8 alone would cost more than 10%
+        ({80: 1000, 16: 800, 8: 800}, None, {8: 12}),  # 80 beside 16 would be fed like two of 16
     ],
 )
 def test_dependable_gives_up_what_its_weights_say(decode, unmeasured, chosen):
