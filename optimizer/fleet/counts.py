@@ -24,6 +24,11 @@ MAX_POOLS = 3  # per phase; a further size gains next to nothing, and is one mor
 SEARCH_WORK, FINAL_WORK = 0.1, 2.0  # deterministic seconds; only budgets of many racks come near them
 
 
+def max_pools(survive: int) -> int:
+    """What is promised after a failure must hold under the exported router, which loads unequal instances alike."""
+    return 1 if survive else MAX_POOLS
+
+
 def fluid_tok_s(menu: Menu, budget: Budget, survive: int = 0) -> float:
     """The bound that fractions of instances would reach, spread evenly over the nodes of which `survive` are lost."""
     if not all(fitting := [_fitting(options, budget) for options in menu]):
@@ -63,7 +68,7 @@ def breaks_no_rule(fleet: Fleet) -> bool:
     """Of those that a knapsack does not know: the number of pools, pinned instances and racks."""
     for space in {option.space for option in fleet.counts}:
         counts = [count for option, count in fleet.counts.items() if option.space is space]
-        if len(counts) > MAX_POOLS or sum(counts) not in space.pins.get("instances", [sum(counts)]):
+        if len(counts) > max_pools(fleet.survive) or sum(counts) not in space.pins.get("instances", [sum(counts)]):
             return False
     return all(
         racks.surely_fit(supply.gpu, supply.gpus, [(option.gpus, n) for option, n in fleet.on(supply).items()])
@@ -116,7 +121,7 @@ def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fle
         if limiting is None:  # the knapsack has proved that fewer GPUs fall short
             fewest = sum(option.gpus * relaxed.counts.get(option, 0) for option in options)
             model.add(sum(option.gpus * counts[option] for option in options) >= fewest)
-        model.add_linear_constraint(sum(used[option] for option in options), 1, MAX_POOLS)
+        model.add_linear_constraint(sum(used[option] for option in options), 1, max_pools(relaxed.survive))
         if pinned := options[0].space.pins.get("instances"):
             allowed = cp_model.Domain.from_values([int(number) for number in pinned])
             model.add_linear_expression_in_domain(sum(counts[option] for option in options), allowed)

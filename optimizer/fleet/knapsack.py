@@ -1,6 +1,7 @@
 """The most output from a number of GPUs, ignoring racks: an unbounded knapsack for each phase.
 
-Where nodes may be lost, each is taken to stop one instance. That is exact unless instances share a node.
+Where nodes may be lost, a phase has one layout, and each node is taken to stop one instance. That is exact unless
+instances share a node.
 """
 
 import math
@@ -16,7 +17,7 @@ from optimizer.task import Budget
 
 
 class Curve(NamedTuple):
-    """Some options of a phase. The last one has the most capacity, so the instances that are lost are of that one."""
+    """The options of a phase; or a single one, if instances are lost."""
 
     options: Sequence[Option]
     capacity: Ints  # [steps of GPUs]: the most from the instances that are left
@@ -44,7 +45,7 @@ def relaxed_counts(menu: Menu, budget: Budget, survive: int = 0) -> tuple[dict[O
         steps = int(np.searchsorted(surviving, output))
         curve = next(curve for curve in curves(options) if curve.surviving[steps] == surviving[steps])
         counts |= _counts(curve, steps - curve.lost, step)
-        counts[curve.options[-1]] += survive
+        counts[curve.options[0]] += survive
     return {option: counts[option] for options in menu for option in options if counts.get(option)}, int(output)
 
 
@@ -54,16 +55,21 @@ def _shared(curves: Sequence[Ints]) -> int:
 
 
 def _curves(options: Sequence[Option], steps: int, step: int, survive: int) -> Iterator[Curve]:
-    """Over 0, 1, ... `steps` times `step` GPUs: one for each option as the largest, or one for all if none is lost."""
-    capacity, options = np.zeros(steps + 1, np.int64), sorted(options, key=lambda option: option.capacity)
-    for number, option in enumerate(options, 1):
+    """Over 0, 1, ... `steps` times `step` GPUs: one for each option, or one for all if none is lost."""
+    options = sorted(options, key=lambda option: option.capacity)
+    for own in [[option] for option in options] if survive else [options]:
+        yield Curve(own, _most_capacity(own, steps, step), survive * own[0].gpus // step)
+
+
+def _most_capacity(options: Sequence[Option], steps: int, step: int) -> Ints:
+    capacity = np.zeros(steps + 1, np.int64)
+    for option in options:
         size = option.gpus // step
         # One column per remainder. Going down a column adds one instance, which a running maximum does at once.
         table = np.concatenate([capacity, np.zeros(-len(capacity) % size, np.int64)]).reshape(-1, size)
         added = option.capacity * np.arange(len(table))[:, None]
         capacity = (np.maximum.accumulate(table - added) + added).ravel()[: steps + 1]
-        if survive or number == len(options):
-            yield Curve(options[:number], capacity, survive * size)
+    return capacity
 
 
 def _counts(curve: Curve, steps: int, step: int) -> dict[Option, int]:

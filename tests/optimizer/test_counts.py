@@ -149,17 +149,25 @@ small_offers = st.dictionaries(st.sampled_from([1, 2, 4, 8]), st.integers(500, 9
 
 @settings(max_examples=25)
 @given(small_offers, small_offers, st.integers(6, 13), st.integers(1, 2), st.sampled_from([1, 2]), st.booleans())
-def test_no_deployment_keeps_more_after_losing_nodes(prefill, decode, gpus, survive, scale, final):
+def test_no_deployment_with_a_layout_per_phase_keeps_more_after_losing_nodes(prefill, decode, gpus, survive, scale, final):
     """At scale 2, fewer instances share nodes, and the budget holds several that span them."""
     prefill, decode = ({size * scale: rate for size, rate in own.items()} for own in (prefill, decode))
     menu, gpus = menu_of(catalog.gpu("gb200").replace(domain_gpus=4), prefill, decode), gpus * scale
     rooms = [4] * (gpus // 4) + [gpus % 4]
-    best = max(least_left(own, survive) for own in deployments([*menu[0], *menu[1]], rooms))
+    best = max(least_left(own, survive) for pair in itertools.product(*menu) for own in deployments(pair, rooms))
     fleet = counted(menu, gpus, final, survive)
     assert (round(fleet.surviving_tok_s * 100) if fleet else 0) == best
     if fleet and final:
         located = [(option, at.nodes) for option, own in fleet.locations.items() for at in own]
         assert least_left(located, survive) == best
+
+
+@pytest.mark.parametrize("final", [False, True])
+def test_a_fleet_that_must_survive_takes_no_small_instance_to_fill_the_budget(final):
+    """The exported router would load it like the others, and it would be full long before them."""
+    menu = menu_of(catalog.gpu("h800"), {8: 9000}, {32: 1000, 8: 100})
+    assert len(counted(menu, 120, final).counts) == 3
+    assert [option.gpus for option in counted(menu, 136, final, survive=1).counts] == [8, 32]
 
 
 def test_a_phases_instances_are_spread_over_the_nodes():
