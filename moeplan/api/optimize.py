@@ -1,11 +1,12 @@
 """`optimize`: from a Problem to a Plan."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from costmodel.errors import InputError
+from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_GPUS
 from costmodel.specs import Trace
 from moeplan.api import notes
@@ -59,6 +60,12 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
             "shortlist": [*answers["shortlist"], shortlisted("goodput", outcome.fleet, problem.survive)]
         }
     plan = _plan(problem, outcome, trace, answers)
+    if problem.a2a_library not in (None, "none", *(pool.a2a_library for pool in plan.pools)):
+        message = (
+            f"no pool of the plan uses {problem.a2a_library}: it does not run here, or layouts without an all-to-all "
+            "are faster. --pin a layout with full EP to see which, or drop --a2a-library."
+        )
+        warnings.warn(message, InputWarning, stacklevel=2)
     plan._inputs = _input_files(given)
     return plan
 

@@ -17,7 +17,9 @@ from moeplan.cli.common import echo_json, json_option, out_option, table, warn
     show_default=True,
     help="Shell scripts, a Slurm job, or Kubernetes manifests for LeaderWorkerSet, Dynamo or llm-d.",
 )
-@click.option("--engine-version", metavar="VERSION", help="For SGLang: 0.5.10, 0.5.20 or 0.5.23.  [default: 1.0]")
+@click.option(
+    "--engine-version", metavar="VERSION", help="For SGLang: 1.0, 0.5.23, 0.5.20 or 0.5.10.  [default: the plan's]"
+)
 @click.option(
     "--model-path", metavar="PATH", help="The checkpoint on the nodes.  [default: the model's Hugging Face id]"
 )

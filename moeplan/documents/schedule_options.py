@@ -13,6 +13,8 @@ START_MINUTES, CHANGE_COST, ATTAIN = 10.0, 0.25, 0.99  # assumed where they are 
 _REASONS = {
     "demand": "the table gives the demand. Scale it with --peak instead",
     **dict.fromkeys(("gpus", "nodes", "prefill_gpus"), "it finds the GPUs that each window needs. Drop it"),
+    "survive": "it counts no spare instances. Give --headroom instead",
+    "prefer": "it always has one layout for each phase. Drop it",
     **dict.fromkeys(("search", "trials", "storage", "study"), "it runs no Optuna study. Drop it"),
 }
 

@@ -4,12 +4,13 @@ import hashlib
 import json
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from costmodel.errors import InputError
+from costmodel.errors import InputError, InputWarning
 
 MANIFEST = ".moeplan-files.json"  # which command wrote each file, and a digest of what it wrote
 
@@ -18,7 +19,8 @@ def write_files(out: Path, command: str, files: Mapping[str, str | bytes], input
     """Write `files` under `out`, and remove those that `command` wrote earlier and nobody has changed since.
 
     Names may hold subfolders, and `*.sh` are executable. One of `inputs` is never removed; before it is
-    replaced it is kept beside the new file, as `plan.previous.json`.
+    replaced it is kept beside the new file, as `plan.previous.json`. An output that was edited is kept as
+    `decode.yaml.edited`, which `kubectl apply -f .` passes over.
     """
     contents = {name: data.encode(errors="replace") if isinstance(data, str) else data for name, data in files.items()}
     try:
@@ -26,21 +28,31 @@ def write_files(out: Path, command: str, files: Mapping[str, str | bytes], input
         protected = {path.resolve() for path in inputs}
         manifest = _read_manifest(out)
         earlier = {name for name, entry in manifest.items() if entry.get("command") == command} - contents.keys()
-        stale = [name for name in earlier if _is_unchanged(out, name, manifest[name].get("sha256"))]
-        stale = [name for name in stale if (out / name).resolve() not in protected]
+        present = [name for name in sorted({*earlier, *contents}) if _is_inside(out, name) and (out / name).is_file()]
+        stale, kept, messages = [], {}, []
+        for name in present:
+            old, is_input = (out / name).read_bytes(), (out / name).resolve() in protected
+            edited = name in manifest and ((out / name).is_symlink() or _digest(old) != manifest[name].get("sha256"))
+            if name in earlier and edited:
+                messages.append(f"{out / name} is from an earlier run, and stays since it was edited.")
+            elif name in earlier:
+                stale += [name] * (not is_input)
+            elif old != contents[name] and (is_input or edited):
+                copy = _free_name(out, name, is_input)
+                kept[copy] = old
+                messages += [f"{out / name} was edited; that version is kept as {Path(copy).name}."] * (not is_input)
 
         manifest = {name: entry for name, entry in manifest.items() if name not in earlier}
         manifest |= {name: {"command": command, "sha256": _digest(data)} for name, data in contents.items()}
-        for name in [name for name in contents if (out / name).resolve() in protected and (out / name).exists()]:
-            if (old := (out / name).read_bytes()) != contents[name]:
-                contents = {_free_name(out, name): old} | contents
-        contents[MANIFEST] = json.dumps({"format_version": 1, "files": manifest}, indent=1).encode()
-        _swap(out, contents, stale)
+        record = json.dumps({"format_version": 1, "files": manifest}, indent=1).encode()
+        _swap(out, kept | contents | {MANIFEST: record}, stale)
     except OSError as error:
         raise InputError(
             f"cannot write to {out}: {error.strerror or error}. Earlier output is untouched. "
             "Free some space, or choose another folder with --out."
         ) from None
+    for message in messages:
+        warnings.warn(message, InputWarning, stacklevel=2)
 
 
 def _check_targets(out: Path, names: Iterable[str]) -> None:
@@ -61,11 +73,6 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _is_unchanged(out: Path, name: str, digest: str | None) -> bool:
-    path = out / name
-    return path.is_file() and not path.is_symlink() and _is_inside(out, name) and _digest(path.read_bytes()) == digest
-
-
 def _read_manifest(out: Path) -> dict[str, dict[str, str]]:
     """A missing or damaged manifest lists nothing, so that nothing is removed."""
     try:
@@ -74,9 +81,9 @@ def _read_manifest(out: Path) -> dict[str, dict[str, str]]:
         return {}
 
 
-def _free_name(out: Path, name: str) -> str:
-    path = Path(name)
-    names = (path.with_stem(f"{path.stem}.previous{f'-{n}' if n > 1 else ''}") for n in count(1))
+def _free_name(out: Path, name: str, is_input: bool) -> str:
+    path, numbers = Path(name), (f"-{n}" * (n > 1) for n in count(1))
+    names = (path.with_stem(f"{path.stem}.previous{n}") if is_input else f"{name}.edited{n}" for n in numbers)
     return str(next(kept for kept in names if not (out / kept).exists()))
 
 

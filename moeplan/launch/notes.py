@@ -53,6 +53,8 @@ def _fleet_notes(deployment: Deployment) -> Iterator[str]:
         yield checkpoint_needed(deployment)
     elif (planned := deployment.services[0].system.precision.experts) != model.precision.experts:
         yield f"The checkpoint must have {planned} experts; the scripts do not quantize it."
+    if (deployment.checkpoint or "").startswith("~"):
+        yield "The ~ in --model-path reaches the engine as it is. Give the checkpoint's full path on the nodes."
     if model.max_context and deployment.context > model.max_context:
         yield (
             f"The longest request is past the {model.max_context:,} tokens in the model's config, so the engine will "

@@ -4,17 +4,22 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from constraints import Slo, batch_checks, layout_checks, pairing_fault, reasons
+from costmodel.arrays import one
+from costmodel.candidates import Candidates
 from costmodel.errors import InputError
-from costmodel.layout import BATCH_FIELDS, FIELDS, LABELS
+from costmodel.groups import balancing
+from costmodel.layout import FIELDS, LABELS
 from costmodel.roles import DECODE, MODES, PREFILL, Phase
 from costmodel.serving import estimate
-from costmodel.specs import LEAST_MARGIN, Gpu
+from costmodel.specs import LEAST_MARGIN, Gpu, Workload
 from costmodel.support import supports
 from costmodel.system import System
 from moeplan.documents.plan import PlanDocument
+from optimizer.max_batch import Batcher
 from studies.pools import PlannedPool
 
 PLAN_AGAIN = "Run `moeplan optimize` again, with --pin for what you want changed."
+SAME_FIGURE = 0.02  # a stored throughput still holds if the model gives it again within this share
 
 
 def check_fleet(plan: PlanDocument, systems: Mapping[Phase, System]) -> None:
@@ -31,6 +36,8 @@ def _fleet_faults(plan: PlanDocument, systems: Mapping[Phase, System]) -> Iterat
     roles, taken = {pool.role for pool in plan.pools}, Counter[tuple[int, int]]()
     if roles != set(MODES[plan.mode]) or any(role.phase not in systems for role in roles):
         yield f"it is {plan.mode}, but has pools for {' and '.join(sorted(map(str, roles)))}"
+    if plan.workload.longest < (1 - 1e-9) * (plan.workload.input_len + plan.workload.output_len):
+        yield f"its longest request, of {plan.workload.longest:,.0f} tokens, is shorter than the mean one"
     for pool in plan.pools:
         gpu = systems[pool.phase].gpu
         yield from (f"the {pool.phase} pool {fault}" for fault in _pool_faults(pool, gpu))
@@ -48,9 +55,11 @@ def _pool_faults(pool: PlannedPool, gpu: Gpu) -> Iterator[str]:
         yield f"has {pool.instances} instances, but nodes for {len(pool.nodes)} and first_gpu for {len(pool.first_gpu)}"
     if pool.dp * pool.attention_tp != pool.gpus:
         yield f"has {pool.gpus} GPUs, but dp × attention_tp is {pool.dp * pool.attention_tp}"
-    for name in BATCH_FIELDS:
-        if pool.role in FIELDS[name].roles and getattr(pool, name) is None:
+    for name, field in FIELDS.items():
+        if (value := getattr(pool, name)) is None and pool.role in field.roles:
             yield f"has no {name}"
+        elif (value or 0) > field.most:
+            yield f"has {name} {value:,.0f}, and the most is {field.most:,}"
     per_node, per_domain = min(pool.gpus, gpu.gpus_per_node), gpu.domain_gpus // gpu.gpus_per_node
     for nodes, first in zip(pool.nodes, pool.first_gpu, strict=True):
         if len(nodes) * per_node != pool.gpus or min(nodes) < 0:
@@ -62,24 +71,43 @@ def _pool_faults(pool: PlannedPool, gpu: Gpu) -> Iterator[str]:
 
 
 def as_it_runs(plan: PlanDocument, pool: PlannedPool, system: System) -> tuple[PlannedPool, list[str]]:
-    """The pool without the settings that the engine would refuse, and what that changed. Other faults are errors."""
-    support, deepep = supports(system, pool.candidate(plan.workload)).one(), system.engine.deepep
+    """The pool without what the engine would refuse, and why its figures do not hold. Other faults are errors."""
+    own, notes = _without_refused_settings(pool, plan.workload, system), []
+    if broken := reasons(layout_checks(system, own.candidate(plan.workload)), 1, 0):
+        raise InputError(f"the {pool.phase} pool would not start ({broken}). {PLAN_AGAIN}")
+    settings = ("all_to_all", "a2a_library", *LABELS)
+    if changes := [f"{name} {getattr(own, name)}" for name in settings if getattr(own, name) != getattr(pool, name)]:
+        notes.append(f"The engine would refuse the pool as planned, so it gets {', '.join(changes)}.")
+    if own.ep > 1 and pool.balancing != "none" == balancing(system, own.candidate(plan.workload)):
+        notes.append("The pool was planned with balanced experts, and the engine cannot balance them.")
+
+    c, lenient = own.candidate(plan.workload), system.replace(memory_margin=min(system.memory_margin, LEAST_MARGIN))
+    e, field = estimate(system, c), own.role.batch_field
+    if too_large := reasons(batch_checks(lenient, c, e, Slo()), 1, 0):
+        if not (batch := _largest_batch(system, c) or _largest_batch(lenient, c)):
+            raise InputError(f"the {pool.phase} pool would not start at any batch ({too_large}). {PLAN_AGAIN}")
+        own = own.replace(**{field: min(batch, getattr(own, field))})
+        notes.append(f"The batch is too large ({too_large}), so it gets {field} {getattr(own, field):g}.")
+    elif not notes and abs(one(e.tok_s_per_gpu) - pool.tok_s_per_gpu) > SAME_FIGURE * pool.tok_s_per_gpu:
+        notes.append(
+            f"The pool is now predicted at {one(e.tok_s_per_gpu):,.0f} tok/s per GPU, not {pool.tok_s_per_gpu:,.0f}: "
+            "the plan was edited, or made by another release or for another engine version."
+        )
+    return own, [f"{note} The plan's figures do not hold; plan again." for note in notes]
+
+
+def _without_refused_settings(pool: PlannedPool, workload: Workload, system: System) -> PlannedPool:
+    support, deepep = supports(system, pool.candidate(workload)).one(), system.engine.deepep
     all_to_all, sets_sms = support.library.has_all_to_all, support.library.sets_sms and pool.role.prefills
     comm_sms = (pool.comm_sms or system.engine.usual_comm_sms) * sets_sms
     if deepep and deepep.queue_pairs and pool.ep > 8 and comm_sms > deepep.queue_pairs:
         comm_sms = max(comm_sms, 2 * deepep.queue_pairs)
     own = pool.replace(all_to_all=all_to_all, comm_sms=comm_sms, a2a_library=pool.a2a_library and support.library_name)
     own = own.replace(microbatches=1) if support.passed_over else own
-    own = own.replace(redundant_experts=0) if support.balancing(system.recorded_loads) == "none" else own
-    c, lenient = own.candidate(plan.workload), system.replace(memory_margin=min(system.memory_margin, LEAST_MARGIN))
-    if broken := reasons(layout_checks(system, c), 1, 0):
-        raise InputError(f"the {pool.phase} pool would not start ({broken}). {PLAN_AGAIN}")
-    changes = [
-        f"{name} {getattr(own, name)}"
-        for name in ("all_to_all", "a2a_library", *LABELS)
-        if getattr(own, name) != getattr(pool, name)
-    ]
-    notes = [f"The engine would refuse the pool as planned, so it gets {', '.join(changes)}."] * bool(changes)
-    if too_large := reasons(batch_checks(lenient, c, estimate(system, c), Slo()), 1, 0):
-        notes.append(f"The batch is too large ({too_large}).")
-    return own, [f"{note} The plan's figures do not hold; plan again." for note in notes]
+    return own.replace(redundant_experts=0) if support.balancing(system.recorded_loads) == "none" else own
+
+
+def _largest_batch(system: System, c: Candidates) -> float:
+    """Per GPU, whatever the SLOs; 0 if none fits."""
+    batcher = Batcher(system)
+    return one(batcher.with_batch(c, batcher.max_batch(c, Slo())[0]).column(system.role.batch_field))

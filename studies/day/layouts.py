@@ -18,6 +18,7 @@ from optimizer.objective import Objective
 from optimizer.option import Option
 from optimizer.placer import Effort
 from optimizer.progress import Progress
+from optimizer.remedies import Demand
 from optimizer.search import Part, Search
 from optimizer.task import Budget, Task
 from studies.day.capacity import requests_per_s
@@ -112,7 +113,8 @@ def _why_none(task: Task, like: Budget, day: Day, attain: float) -> str:
         search = Search.start(replace(task, workload=day.workload(window)), Objective())
         if not search.best_placed_fleet(unlimited, Effort.QUICK):
             lengths = f"{day.input_len[window]:,.0f} tokens in and {day.output_len[window]:,.0f} out"
-            return f"for requests of {lengths}, {diagnose(search, unlimited)}"
+            caveat = "That is for such requests without queues, so a schedule may need looser limits still."
+            return f"for requests of {lengths}, {diagnose(search, like, Demand(0.0))}\n{caveat}"
     limits = "--ttft or --slo" if math.isfinite(task.slo.ttft_s) else "--slo"
     return (
         f"no layout keeps {100 * attain:.6g}% of the requests within the SLOs at all of the day's lengths, even at "

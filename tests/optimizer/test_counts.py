@@ -149,7 +149,9 @@ small_offers = st.dictionaries(st.sampled_from([1, 2, 4, 8]), st.integers(500, 9
 
 @settings(max_examples=25)
 @given(small_offers, small_offers, st.integers(6, 13), st.integers(1, 2), st.sampled_from([1, 2]), st.booleans())
-def test_no_deployment_with_a_layout_per_phase_keeps_more_after_losing_nodes(prefill, decode, gpus, survive, scale, final):
+def test_no_deployment_with_a_layout_per_phase_keeps_more_after_losing_nodes(
+    prefill, decode, gpus, survive, scale, final
+):
     """At scale 2, fewer instances share nodes, and the budget holds several that span them."""
     prefill, decode = ({size * scale: rate for size, rate in own.items()} for own in (prefill, decode))
     menu, gpus = menu_of(catalog.gpu("gb200").replace(domain_gpus=4), prefill, decode), gpus * scale

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from costmodel.errors import InputError
+from costmodel.errors import InputError, InputWarning
 from moeplan.files.output import MANIFEST, write_files
 
 
@@ -26,9 +26,20 @@ def test_only_the_same_commands_unchanged_files_are_removed(tmp_path):
     write_files(tmp_path, "optimize", {"old/stale": "1", "edited": "1", "input": "1"})
     write_files(tmp_path, "place", {"other": "1"})
     (tmp_path / "edited").write_text("mine")
-    write_files(tmp_path, "optimize", {"new": "2"}, inputs=[tmp_path / "input"])
+    with pytest.warns(InputWarning, match="edited is from an earlier run"):
+        write_files(tmp_path, "optimize", {"new": "2"}, inputs=[tmp_path / "input"])
     assert contents(tmp_path) == {"edited": "mine", "input": "1", "other": "1", "new": "2"}
     assert not (tmp_path / "old").exists()
+
+
+def test_an_edited_output_is_kept_when_it_is_replaced(tmp_path):
+    write_files(tmp_path, "export", {"a.yaml": "1", "b.yaml": "1"})
+    for version in "23":
+        (tmp_path / "a.yaml").write_text(f"before {version}")
+        with pytest.warns(InputWarning, match=r"kept as a\.yaml\.edited"):
+            write_files(tmp_path, "export", {"a.yaml": version, "b.yaml": version})
+    kept = {"a.yaml.edited": "before 2", "a.yaml.edited-2": "before 3"}
+    assert contents(tmp_path) == {"a.yaml": "3", "b.yaml": "3"} | kept
 
 
 def test_every_replaced_input_is_kept(tmp_path):

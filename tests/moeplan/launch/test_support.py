@@ -139,6 +139,7 @@ def test_a_wide_instance_gets_a_front_end_and_an_early_first_rebalance(exported)
         ({"nodes": [[0, 1, 2, 3]]}, "given to 2 instances"),
         ({"first_gpu": [4]}, "does not fit a node"),
         ({"attention_tp": 2}, "dp × attention_tp is 64"),
+        ({"microbatches": 3}, "has microbatches 3, and the most is 2"),
         ({"batch_per_gpu": None}, "has no batch_per_gpu"),
         ({"redundant_experts": 5}, "do not divide over EP32"),
         ({"phase": "aggregated"}, "has pools for aggregated and prefill"),
@@ -157,3 +158,32 @@ def test_a_plan_from_older_rules_is_exported_as_it_can_run(planned, exported):
     fleet = exported(own.model_copy(update={"pools": [own.pools[0].replace(comm_sms=12), own.pools[1]]}))
     assert fleet.call("prefill.sh", 0, 0).env["VLLM_DBO_COMM_SMS"] == "20"
     assert any("comm_sms 20" in note and "plan again" in note for note in fleet.notes)
+
+
+@pytest.mark.parametrize("phase", [0, 1])
+def test_a_stored_batch_that_does_not_fit_is_cut(planned, exported, phase):
+    own = planned("plain")
+    pools, field = list(own.pools), own.pools[phase].role.batch_field
+    pools[phase] = pools[phase].replace(**{field: 200_000})
+    fleet = exported(own.model_copy(update={"pools": pools}))
+    assert float(fleet.call(f"{pools[phase].phase}.sh", 0, 0)["--mem-fraction-static"]) < 0.96
+    assert any(f"so it gets {field}" in note for note in fleet.notes)
+
+
+def test_an_edit_that_still_runs_is_told_from_the_plan(planned, exported):
+    own = planned("plain")
+    assert not any("do not hold" in note for note in exported(own).notes)
+    halved = own.pools[1].replace(batch_per_gpu=own.pools[1].batch_per_gpu // 2)
+    notes = exported(own.model_copy(update={"pools": [own.pools[0], halved]})).notes
+    assert any(note.startswith("decode: The pool is now predicted") for note in notes)
+
+
+def test_a_stored_plan_that_counted_on_a_balancer_says_that_it_has_none(exported):
+    own = plan("aggregated", model="qwen3-30b-a3b")
+    notes = exported(own.model_copy(update={"pools": [own.pools[0].replace(balancing=None)]})).notes
+    assert any("planned with balanced experts" in note for note in notes)
+
+
+def test_a_library_that_no_pool_can_use_is_not_dropped_silently():
+    with pytest.warns(moeplan.InputWarning, match="no pool of the plan uses mori"):
+        moeplan.optimize(moeplan.Problem(slo="20tps", gpus=4, model="qwen3-30b-a3b", a2a_library="mori"))
