@@ -30,6 +30,7 @@ class FleetPoint(Spec):
     prefill_instances: Instances
     decode_instances: Instances
     concurrency: float = Field(ge=1, le=MAX_REQUESTS)
+    paced: bool = False  # clients joined one by one, and the figures are those of the filled fleet
     output_tok_s: PositiveFloat | None = None
     tpot_ms: PositiveFloat | None = None
     ttft_ms: PositiveFloat | None = None
@@ -88,13 +89,17 @@ def closed_loop(fleets: Sequence[FleetPoint], first: Ints, prefill: Probed, deco
     prefill = Probed(*(figure[..., first] for figure in prefill))
     decode = Probed(*(figure[..., first[:, None] + 1 + np.arange(len(BATCH_SHARES))] for figure in decode))
     clients = np.array([f.concurrency for f in fleets])
-    active = 1 - decode.ramp[..., 0]
+    together = np.array([not f.paced for f in fleets])
+    active = 1 - decode.ramp[..., 0] * together
     output_len = np.array([f.decode.output_len or DEFAULT_WORKLOAD.output_len for f in fleets])
     prompts_per_gpu = np.array([f.prefill.candidate_fields()["new_len"] / f.prefill.gpus for f in fleets])
     service_s = prompts_per_gpu / np.array([f.prefill_instances for f in fleets]) / prefill.tok_s_per_gpu
-    room = decode.max_batch_per_gpu[..., -1] * np.array([f.decode_instances * f.decode.gpus for f in fleets]) / clients
-    # Clients start together and stay bunched, so a prompt finds others ahead of it long before prefill saturates.
-    bunched_s, startup_s = (share * (clients - 1) * service_s for share in (prefill.burst, prefill.startup))
+    held = (
+        decode.max_batch_per_gpu * (np.array([f.decode_instances * f.decode.gpus for f in fleets]) / clients)[:, None]
+    )
+    room = np.minimum(held, BATCH_SHARES).max(axis=-1)  # a batch's buffers take from its cache
+    # Clients that start together stay bunched, so a prompt finds others ahead of it long before prefill saturates.
+    bunched_s, startup_s = (share * together * (clients - 1) * service_s for share in (prefill.burst, prefill.startup))
     slopes = np.diff(decode.tpot_s) / np.diff(BATCH_SHARES)
 
     def at(share: Floats) -> tuple[Floats, Floats]:

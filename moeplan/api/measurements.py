@@ -30,7 +30,7 @@ def _read(path: Path, layout: Mapping[str, Any], plan: PlanDocument | None) -> l
     parsed: Sequence[tuple[str, Row | str]]
     if content.lstrip().startswith(("{", "[")):
         if plan:
-            return [_planned(plan, run) for run in read_bench_results(path)]
+            return [_planned(plan, run.while_filled()) for run in read_bench_results(path)]
         parsed = as_points(_benchmark_rows(path, layout), measured=True)
     elif holds_fleets(content):
         parsed = as_fleets(table_rows(path, layout, True, FLEETS), measured=True)
@@ -75,7 +75,7 @@ def _planned(plan: PlanDocument, run: BenchResult) -> Row:
         return aggregated.replace(**_decoding(run, instances[AGGREGATED] * aggregated.gpus))
     fields = {role.phase: point for role, point in points.items()} | {f"{r}_instances": n for r, n in instances.items()}
     measured = {name: getattr(run, name) for name in FLEETS.measured} | {"concurrency": max(run.concurrency, 1.0)}
-    return FleetPoint.parse(fields | measured, run.source)
+    return FleetPoint.parse(fields | measured | {"paced": run.paced}, run.source)
 
 
 def _decoding(run: BenchResult, gpus: float) -> dict[str, float | None]:

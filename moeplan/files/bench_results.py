@@ -1,8 +1,10 @@
 """Reads the result files of vLLM's and SGLang's serving benchmarks."""
 
+import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
@@ -26,6 +28,13 @@ class BenchResult:
     tpot_ms: float | None  # None where every output was one token
     ttft_ms: float | None
     accept_length: float | None  # tokens per step; None without MTP
+    completed: int
+    paced: bool  # requests were sent at a rate, so the clients did not start together
+
+    def while_filled(self) -> Self:
+        """Without a paced run's drain, which takes one request's time, and in which nothing is sent."""
+        sending = max(1 - self.concurrency / self.completed, 0.5) if self.paced else 1
+        return replace(self, concurrency=self.concurrency / sending, output_tok_s=self.output_tok_s / sending)
 
 
 class _Run(Record):
@@ -34,6 +43,7 @@ class _Run(Record):
     total_input_tokens: NonNegativeInt
     total_output_tokens: NonNegativeInt
     failed: NonNegativeInt = 0
+    request_rate: Any = None  # "inf", in one spelling or another, if unpaced
     backend: str = ""
     engine: str = ""  # from --metadata, as the exported benchmark sets it
     mean_tpot_ms: NonNegativeFloat | None = None
@@ -69,6 +79,8 @@ def read_bench_results(path: Path) -> list[BenchResult]:
                 tpot_ms=run.mean_tpot_ms or None,
                 ttft_ms=run.mean_ttft_ms or None,
                 accept_length=run.accept_length or run.spec_decode_acceptance_length,
+                completed=run.completed,
+                paced=isinstance(run.request_rate, int | float) and math.isfinite(run.request_rate),
             )
         )
     if not results:

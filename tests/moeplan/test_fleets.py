@@ -88,3 +88,27 @@ def test_the_exported_benchmark_calibrates_its_plan_and_replay_follows(cli, pins
     replay = ("replay", "plan", "--requests", 200, "--no-search", "--json", "--out", "replayed")
     usual, pulled = (json.loads(cli(*replay, *own).stdout) for own in ([], ["--calibration", "moeplan-out"]))
     assert pulled["saturated_rate"] == pytest.approx(usual["saturated_rate"] / 1.5, rel=0.15)
+
+
+@pytest.mark.parametrize("pace", [1, 0.75])
+def test_a_paced_run_moves_both_pools_by_its_own_pace(cli, pace):
+    """Its clients do not start together, and its duration includes a drain."""
+    pins = ["prefill.gpus=16", "decode.gpus=48"]
+    plan = moeplan.optimize(moeplan.Problem(slo="20tps", gpus=136, pin=pins))
+    plan.save("plan")
+    w, ttft_ms, tpot_ms = plan.workload, 1.4 * plan.ttft_ms / pace, plan.tpot_ms / pace
+    latency_s = (ttft_ms + tpot_ms * w.output_len) / 1e3
+    completed = round(5 * plan.requests_per_s * pace * latency_s)
+    run = {"duration": 6 * latency_s, "completed": completed, "request_rate": plan.requests_per_s}
+    run |= {"total_input_tokens": completed * 4383, "total_output_tokens": completed * 1210, "total_throughput": 1}
+    Path("benchmark.jsonl").write_text(json.dumps(run | {"mean_ttft_ms": ttft_ms, "mean_tpot_ms": tpot_ms}))
+    cli("calibrate", "--plan", "plan", "benchmark.jsonl")
+    fields = {"phase", "gpus", "redundant_experts", "microbatches", "draft_tokens", "batch_per_gpu", "tokens_per_gpu"}
+    rows = pl.DataFrame([pool.model_dump(include=fields) | {"input_len": 4383} for pool in plan.pools])
+    usual, pulled = (moeplan.estimate(rows, calibration=own)["tok_s_per_gpu"] for own in (None, "moeplan-out"))
+    assert (pulled / usual).to_list() == pytest.approx([pace, pace], rel=0.1)
+
+
+def test_clients_that_only_wait_take_no_room_from_the_cache(estimated):
+    full, far_past = estimated([8192, 65_536], input_len=200, output_len=8000)
+    assert far_past["output_tok_s"] == pytest.approx(full["output_tok_s"], rel=0.15)
