@@ -1,13 +1,17 @@
 """The answer of `schedule`, as schedule.json stores it; docs/schedule.md defines the fields."""
 
-from typing import Literal
+from __future__ import annotations
 
-import polars as pl
+from typing import TYPE_CHECKING, Literal
+
 from pydantic import Field
 
 from costmodel.roles import Phase
 from costmodel.specs import Spec
 from moeplan.documents.versions import json_by_rows
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 class WindowPool(Spec):
@@ -64,10 +68,14 @@ class ScheduleDocument(Spec):
 
     @property
     def pools(self) -> pl.DataFrame:
+        import polars as pl
+
         return pl.from_dicts([pool.model_dump() for pool in self.pool_rows])
 
     @property
     def windows(self) -> pl.DataFrame:
+        import polars as pl
+
         return pl.from_dicts([window.model_dump() for window in self.window_rows], infer_schema_length=None)
 
     def to_json(self) -> str:

@@ -135,8 +135,8 @@ def test_report_refuses_what_is_no_plan(cli):
     assert not Path("report.html").exists()
 
 
-def test_drawing_does_not_import_plotly():
-    code = "import sys, moeplan.report as r; r.validation_report([]); sys.exit('plotly' in sys.modules)"
+def test_drawing_imports_neither_plotly_nor_polars():
+    code = "import sys, moeplan.report as r; r.validation_report([]); assert not {'plotly', 'polars'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
