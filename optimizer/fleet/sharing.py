@@ -65,14 +65,5 @@ def constrain(model: CpModel, supply: Supply, counts: Mapping[Option, IntVar]) -
 
 
 def _fillings(options: Sequence[Option], node: int) -> list[Group]:
-    """What one phase may put on a node: only what beats every smaller filling, unless its instances are pinned."""
-    fillings: list[Group] = [()]
-    for option in options:
-        fillings = [own + (option,) * n for own in fillings for n in range((node - gpus_of(own)) // option.gpus + 1)]
-    if not options or "instances" in options[0].space.pins:
-        return fillings
-    phase, kept = options[0].phase, fillings[:1]
-    for filling in sorted(fillings, key=lambda own: (gpus_of(own), -capacity_of(own, phase), len(set(own)))):
-        if capacity_of(filling, phase) > capacity_of(kept[-1], phase):
-            kept.append(filling)
-    return kept
+    """What one phase may put on a node: nothing, or some instances of its one layout."""
+    return [(), *((option,) * count for option in options for count in range(1, node // option.gpus + 1))]

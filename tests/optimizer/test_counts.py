@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from costmodel import catalog
@@ -148,6 +148,7 @@ small_offers = st.dictionaries(st.sampled_from([1, 2, 4, 8]), st.integers(500, 9
 
 
 @settings(max_examples=25)
+@example({1: 502}, {2: 501, 1: 500}, 13, 1, 1, False)  # two of the slower layout on a node, where one faster would fit
 @given(small_offers, small_offers, st.integers(6, 13), st.integers(1, 2), st.sampled_from([1, 2]), st.booleans())
 def test_no_deployment_with_a_layout_per_phase_keeps_more_after_losing_nodes(
     prefill, decode, gpus, survive, scale, final
