@@ -366,3 +366,21 @@ def test_an_instance_larger_than_a_rack_is_for_slurm(planned):
         "6",
         "2",
     ]
+
+
+def test_pods_get_the_shell_scripts_steps_to_record_loads(planned):
+    shell, lws = (launch_files(planned("plain"), target=own).files["launch/README.md"] for own in ("shell", "lws"))
+    assert "kubectl port-forward" in lws
+    assert shell.split("## Record expert loads")[1].strip() in lws
+
+
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [
+        ({"target": "slurm", "image": "a:1", "model_path": "/m"}, "the container has the checkpoint"),
+        ({"model_path": "~/m"}, "The ~ in --model-path"),
+    ],
+)
+def test_a_checkpoint_that_the_engine_may_not_find_gets_a_note(planned, options, note):
+    assert any(note in own for own in launch_files(planned("plain"), **options).notes)
+    assert not any(note in own for own in launch_files(planned("plain"), **options | {"model_path": "a/m"}).notes)
