@@ -94,9 +94,8 @@ def closed_loop(fleets: Sequence[FleetPoint], first: Ints, prefill: Probed, deco
     output_len = np.array([f.decode.output_len or DEFAULT_WORKLOAD.output_len for f in fleets])
     prompts_per_gpu = np.array([f.prefill.candidate_fields()["new_len"] / f.prefill.gpus for f in fleets])
     service_s = prompts_per_gpu / np.array([f.prefill_instances for f in fleets]) / prefill.tok_s_per_gpu
-    held = (
-        decode.max_batch_per_gpu * (np.array([f.decode_instances * f.decode.gpus for f in fleets]) / clients)[:, None]
-    )
+    decode_gpus = np.array([f.decode_instances * f.decode.gpus for f in fleets])
+    held = decode.max_batch_per_gpu * (decode_gpus / clients)[:, None]  # the share of the clients, beside each batch
     room = np.minimum(held, BATCH_SHARES).max(axis=-1)  # a batch's buffers take from its cache
     # Clients that start together stay bunched, so a prompt finds others ahead of it long before prefill saturates.
     bunched_s, startup_s = (share * together * (clients - 1) * service_s for share in (prefill.burst, prefill.startup))

@@ -25,27 +25,29 @@ def write_files(out: Path, command: str, files: Mapping[str, str | bytes], input
     contents = {name: data.encode(errors="replace") if isinstance(data, str) else data for name, data in files.items()}
     try:
         _check_targets(out, contents)
-        protected = {path.resolve() for path in inputs}
         manifest = _read_manifest(out)
         earlier = {name for name, entry in manifest.items() if entry.get("command") == command} - contents.keys()
-        present = [name for name in sorted({*earlier, *contents}) if _is_inside(out, name) and (out / name).is_file()]
-        stale, kept, messages = [], {}, []
-        for name in present:
-            old, is_input = (out / name).read_bytes(), (out / name).resolve() in protected
-            edited = name in manifest and ((out / name).is_symlink() or _digest(old) != manifest[name].get("sha256"))
-            if name in earlier and edited:
-                messages.append(f"{out / name} is from an earlier run, and stays since it was edited.")
-            elif name in earlier:
-                stale += [name] * (not is_input)
-            elif old != contents[name] and (is_input or edited):
-                copy = _free_name(out, name, is_input)
+        present = {name for name in {*earlier, *contents} if _is_inside(out, name) and (out / name).is_file()}
+        edited = {name for name in present & manifest.keys() if _is_edited(out / name, manifest[name].get("sha256"))}
+        input_paths = {path.resolve() for path in inputs}
+        protected = {name for name in present if (out / name).resolve() in input_paths}
+        stale = (earlier & present) - edited - protected
+
+        kept = {}
+        messages = [
+            f"{out / name} is from an earlier run, and stays since it was edited." for name in sorted(earlier & edited)
+        ]
+        for name in sorted((edited | protected) & contents.keys()):
+            if (old := (out / name).read_bytes()) != contents[name]:
+                copy = _free_name(out, name, is_input=name in protected)
                 kept[copy] = old
-                messages += [f"{out / name} was edited; that version is kept as {Path(copy).name}."] * (not is_input)
+                if name not in protected:
+                    messages.append(f"{out / name} was edited; that version is kept as {Path(copy).name}.")
 
         manifest = {name: entry for name, entry in manifest.items() if name not in earlier}
         manifest |= {name: {"command": command, "sha256": _digest(data)} for name, data in contents.items()}
         record = json.dumps({"format_version": 1, "files": manifest}, indent=1).encode()
-        _swap(out, kept | contents | {MANIFEST: record}, stale)
+        _swap(out, kept | contents | {MANIFEST: record}, sorted(stale))
     except OSError as error:
         raise InputError(
             f"cannot write to {out}: {error.strerror or error}. Earlier output is untouched. "
@@ -71,6 +73,10 @@ def _is_inside(out: Path, name: str) -> bool:
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _is_edited(path: Path, digest: str | None) -> bool:
+    return path.is_symlink() or _digest(path.read_bytes()) != digest
 
 
 def _read_manifest(out: Path) -> dict[str, dict[str, str]]:

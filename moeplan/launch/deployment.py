@@ -42,6 +42,11 @@ class Deployment:
         return self.services[0].system.model
 
     @property
+    def checkpoint_folder(self) -> str | None:
+        """The checkpoint, if it is a path on the nodes."""
+        return self.checkpoint if self.checkpoint and self.checkpoint.startswith("/") else None
+
+    @property
     def disaggregated(self) -> bool:
         return self.services[0].role.disaggregated
 

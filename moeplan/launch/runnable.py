@@ -73,15 +73,16 @@ def _pool_faults(pool: PlannedPool, gpu: Gpu) -> Iterator[str]:
 def as_it_runs(plan: PlanDocument, pool: PlannedPool, system: System) -> tuple[PlannedPool, list[str]]:
     """The pool without what the engine would refuse, and why its figures do not hold. Other faults are errors."""
     own, notes = _without_refused_settings(pool, plan.workload, system), []
-    if broken := reasons(layout_checks(system, own.candidate(plan.workload)), 1, 0):
+    c = own.candidate(plan.workload)
+    if broken := reasons(layout_checks(system, c), 1, 0):
         raise InputError(f"the {pool.phase} pool would not start ({broken}). {PLAN_AGAIN}")
     settings = ("all_to_all", "a2a_library", *LABELS)
     if changes := [f"{name} {getattr(own, name)}" for name in settings if getattr(own, name) != getattr(pool, name)]:
         notes.append(f"The engine would refuse the pool as planned, so it gets {', '.join(changes)}.")
-    if own.ep > 1 and pool.balancing != "none" == balancing(system, own.candidate(plan.workload)):
+    if own.ep > 1 and balancing(system, c) == "none" and pool.balancing != "none":
         notes.append("The pool was planned with balanced experts, and the engine cannot balance them.")
 
-    c, lenient = own.candidate(plan.workload), system.replace(memory_margin=min(system.memory_margin, LEAST_MARGIN))
+    lenient = system.replace(memory_margin=min(system.memory_margin, LEAST_MARGIN))
     e, field = estimate(system, c), own.role.batch_field
     if too_large := reasons(batch_checks(lenient, c, e, Slo()), 1, 0):
         if not (batch := _largest_batch(system, c) or _largest_batch(lenient, c)):

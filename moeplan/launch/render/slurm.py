@@ -131,7 +131,7 @@ class Slurm(Target):
                 "Assumed that --image also has the router and the benchmark. "
                 "Otherwise give --router-image and --benchmark-image."
             )
-        if site.image and not site.weights and (self.deployment.checkpoint or "").startswith("/"):
+        if site.image and not site.weights and self.deployment.checkpoint_folder:
             yield "Assumed that the container has the checkpoint at --model-path. Otherwise give --weights-volume."
         if self._names_gpu_types:
             names = " and ".join(dict.fromkeys(kind.gpu.name for kind in self._parts))

@@ -23,8 +23,8 @@ class Target(ABC):
         for field, _ in site.given():
             if field.startswith("prefill_") and not deployment.disaggregated:
                 raise InputError(f"{option(field)} is for prefill pools, and this plan is aggregated. Drop it.")
-        weights, checkpoint = site.weights, deployment.checkpoint or ""
-        if weights and checkpoint.startswith("/") and not weights.holds(checkpoint):
+        weights, checkpoint = site.weights, deployment.checkpoint_folder
+        if weights and checkpoint and not weights.holds(checkpoint):
             raise InputError(
                 f"--model-path {checkpoint!r} lies outside {weights.mount!r}, where the weights' volume is mounted. "
                 "Give a path below that, or mount it elsewhere with --weights-volume SOURCE:MOUNT."
@@ -50,8 +50,8 @@ class Target(ABC):
     @property
     def cache_env(self) -> dict[str, str]:
         """A checkpoint that is named by its Hugging Face id is kept on the weights' volume."""
-        weights, checkpoint = self.site.weights, self.deployment.checkpoint or "/"
-        return {"HF_HOME": weights.mount} if weights and not checkpoint.startswith("/") else {}
+        weights, by_id = self.site.weights, self.deployment.checkpoint and not self.deployment.checkpoint_folder
+        return {"HF_HOME": weights.mount} if weights and by_id else {}
 
     def given_image(self, service: Service) -> str | None:
         return (service.role.sends_cache and self.site.prefill_image) or self.site.image

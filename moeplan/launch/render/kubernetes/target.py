@@ -199,9 +199,7 @@ class Kubernetes(Target):
         if checkpoint is None:
             yield f"The pods read MODEL from the ConfigMap {self.name}-model, and wait until you create it."
         if not site.weights:
-            source = (
-                "has the checkpoint in its image" if (checkpoint or "").startswith("/") else "downloads the weights"
-            )
+            source = "has the checkpoint in its image" if self.deployment.checkpoint_folder else "downloads the weights"
             yield f"Assumed that every pod {source}. Otherwise give --weights-volume."
         if not site.rdma and any(map(needs.uses_rdma, services)):
             yield "Assumed that pods reach the RDMA devices without asking. Most clusters need --rdma, such as rdma/ib."
