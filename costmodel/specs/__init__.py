@@ -9,4 +9,4 @@ from costmodel.specs.kernels import Family, Form, Kernels
 from costmodel.specs.model import Model, Precision
 from costmodel.specs.network import LIBRARIES, NIC_LATENCY_US, Library, LibraryName, Network
 from costmodel.specs.support import Balancing, Reach, Row, Support
-from costmodel.specs.workload import DEFAULT_WORKLOAD, Trace, Workload
+from costmodel.specs.workload import DEFAULT_WORKLOAD, Blocks, Trace, Workload

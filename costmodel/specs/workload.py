@@ -11,13 +11,33 @@ from costmodel.specs.base import Spec
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """Which prompts share a prefix: those with the same leading ids. A prompt's are `ids[start:stop]`."""
+
+    ids: Ints  # numbered from 0
+    start: Ints  # [request]
+    stop: Ints  # [request]
+    tokens: int  # of a prompt, per id
+
+    @classmethod
+    def of(cls, ids: Ints, counts: Ints, tokens: int) -> Self:
+        """From every prompt's ids in a row, of any numbering, and how many each prompt has."""
+        stop = np.cumsum(counts, dtype=np.int64)
+        return cls(np.unique(ids, return_inverse=True)[1].astype(np.int64), stop - counts, stop, tokens)
+
+    def __getitem__(self, index: Ints) -> "Blocks":
+        return Blocks(self.ids, self.start[index], self.stop[index], self.tokens)
+
+
+@dataclass(frozen=True)
 class Trace:
     """Requests by rising arrival time; every field is [request]."""
 
     arrival_s: Floats
     input_len: Ints
     output_len: Ints
-    cached_len: Ints  # the prefix found in the cache; always less than input_len
+    cached_len: Ints  # the prefix found in a cache that never evicts; always less than input_len
+    blocks: Blocks | None = None
 
     def __len__(self) -> int:
         return len(self.arrival_s)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_REQUESTS, MAX_TOKENS
-from costmodel.specs import Trace
+from costmodel.specs import Blocks, Trace
 from moeplan.files.records import Record, read_records
 from moeplan.files.tables import read_table
 from moeplan.files.text import fold, read_text
@@ -43,12 +43,14 @@ def read_trace(path: Path) -> Trace:
         raise InputError(f"{path} has no request with both prompt and output tokens. Use a trace of served requests.")
     if failed := len(order) - len(kept):
         _warn(f"{path}: dropped {failed:,} of {len(order):,} requests as failed: they have no prompt or no output.")
+    prefixes = None
     if blocks is None:
         _warn(f"{path} does not say which prompts share a prefix, so no cache hits are assumed.")
         cached_len = np.zeros(len(kept), np.int64)
     else:
         cached_len = _cached_tokens([blocks[index] for index in kept], input_len[kept], path)
-    return Trace(arrival_s[kept] - arrival_s[kept[0]], input_len[kept], output_len[kept], cached_len)
+        prefixes = Blocks.of(np.concatenate(blocks), np.array([len(ids) for ids in blocks]), BLOCK_TOKENS)[kept]
+    return Trace(arrival_s[kept] - arrival_s[kept[0]], input_len[kept], output_len[kept], cached_len, prefixes)
 
 
 def _warn(message: str) -> None:

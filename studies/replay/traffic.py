@@ -17,7 +17,7 @@ LEAST_BIN_S, LEAST_BIN_REQUESTS = 5.0, 20
 
 
 def subset(trace: Trace, index: Ints) -> Trace:
-    return Trace(**{name: values[index] for name, values in vars(trace).items()})
+    return Trace(**{name: values[index] for name, values in vars(trace).items() if values is not None})
 
 
 def mean_rate(trace: Trace) -> float:
