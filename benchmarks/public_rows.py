@@ -16,6 +16,6 @@ ARRIVALS = {
 
 
 def public_rows(folder: Path) -> Data:
-    with warnings.catch_warnings(action="ignore"):  # about the rows with pipelines or an open loop, which are left out
+    with warnings.catch_warnings(action="ignore"):  # about the rows with an open loop, which are left out
         tables = [read_measurements([folder / name], {"arrivals": arrivals}) for name, arrivals in ARRIVALS.items()]
     return Data([row for rows in tables for row in rows])

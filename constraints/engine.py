@@ -21,16 +21,18 @@ def engine_checks(system: System, c: Candidates) -> list[Check]:
     has_sms = own.each(lambda support: support.library.sets_sms) & system.role.prefills
     fewest_sms, most_sms, leaves_domain = min(engine.comm_sms), max(engine.comm_sms), c.ep > system.gpu.domain_gpus
     uneven = not engine.uneven_ep_across_domains and leaves_domain & (model.experts % c.ep > 0)
+    gpus = c.stage_gpus
     rules = {
-        "does not split experts, so EP must equal the GPUs": not engine.expert_tp and c.ep < c.gpus,
-        "runs EP1, or EP over all the GPUs": not engine.partial_ep and (c.ep > 1) & (c.ep < c.gpus),
-        "runs attention TP 1, or TP over all the GPUs": not engine.partial_attention_dp and (tp > 1) & (tp < c.gpus),
-        "needs no more GPUs than experts": not engine.more_gpus_than_experts and c.gpus > model.experts,
+        "does not split experts, so EP must equal the GPUs": not engine.expert_tp and c.ep < gpus,
+        "runs EP1, or EP over all the GPUs": not engine.partial_ep and (c.ep > 1) & (c.ep < gpus),
+        "runs attention TP 1, or TP over all the GPUs": not engine.partial_attention_dp and (tp > 1) & (tp < gpus),
+        "needs no more GPUs than experts": not engine.more_gpus_than_experts and gpus > model.experts,
         "has an all-to-all across NVLink domains only at an EP that divides the experts": all_to_all & uneven,
         "has no two-batch overlap for this model": not engine.overlaps(model, system.role) and two,
         "overlaps two batches only with an all-to-all, which needs full EP and attention DP": two & ~all_to_all,
         "needs EP above 1 for redundant experts": (c.ep == 1) & (c.redundant_experts > 0),
-        "has nothing to draft with: the model has no MTP layer": not model.mtp_layers and c.draft_tokens > 0,
+        "has nothing to draft with: the model has no MTP layer; give --draft-model": not model.mtp_layers
+        and c.draft_tokens > 0,
         f"gives communication at most {most_sms} SMs": has_sms & (c.comm_sms > most_sms),
         f"gives communication at least {fewest_sms} SMs": has_sms & (c.comm_sms < fewest_sms),
         "sets SMs aside only for prefill's all-to-all, and not for nvlink's": ~has_sms & (c.comm_sms > 0),
@@ -54,6 +56,10 @@ def _table_rules(system: System, c: Candidates, support: Support) -> dict[str, F
         drafts = (c.draft_tokens > 0) | system.role.sends_cache  # prefill loads the draft layer if decode does
         uneven = np.asarray(drafts & (system.model.experts % c.ep > 0))
         rules["gives this model's draft layer no redundant experts, so EP must divide the experts"] = uneven
+    if support.no_drafts:
+        rules[support.no_drafts] = np.asarray(c.draft_tokens > 0)
+    if support.no_attention_tp:
+        rules[support.no_attention_tp] = np.asarray(c.attention_tp > 1)
     if support.passed_over:
         rules[f"{support.passed_over}, so it cannot overlap two batches"] = np.asarray(c.microbatches > 1)
     if library.vendor not in (None, system.vendor):

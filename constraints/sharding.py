@@ -15,8 +15,9 @@ def sharding_checks(system: System, c: Candidates) -> list[Check]:
     model, groups, tp = system.model, gpu_groups(system, c), c.attention_tp
     slots = model.experts + c.redundant_experts
     checks = [
-        multiple("divisibility", c.gpus, c.ep, "EP{unit:g} does not divide {value:g} GPUs"),
-        multiple("divisibility", c.gpus, tp, "attention TP {unit:g} does not divide {value:g} GPUs"),
+        multiple("divisibility", c.stage_gpus, c.ep, "EP{unit:g} does not divide {value:g} GPUs"),
+        multiple("divisibility", c.stage_gpus, tp, "attention TP {unit:g} does not divide {value:g} GPUs"),
+        *_long_context_checks(system, c),
         multiple("divisibility", slots, c.ep, "{value:g} expert slots do not divide over EP{unit:g}; {above:g} would"),
         at_most("divisibility", slots / c.ep, model.experts, "{need:g} slots per GPU would hold some expert twice"),
         _whole_blocks("expert", model.expert_width, groups.experts.tp, system.precision.experts),
@@ -32,6 +33,21 @@ def sharding_checks(system: System, c: Candidates) -> list[Check]:
             message = "KV heads and attention TP must divide: {value:g}, {unit:g}"
             checks.append(multiple("sharding", np.maximum(tp, a.kv_heads), np.minimum(tp, a.kv_heads), message))
     return checks
+
+
+def _long_context_checks(system: System, c: Candidates) -> list[Check]:
+    if not np.any((c.pp > 1) | (c.cp > 1)):
+        return []
+    model, tp, shared = system.model, c.attention_tp, c.cache_cp > 1
+    copies = tp / max((a.kv_heads for a in model.attention if isinstance(a, Gqa)), default=1)
+    too_many = "decode's context parallelism of {need:g} is past the {limit:g} GPUs that would hold the same cache"
+    return [
+        multiple("divisibility", c.gpus, c.pp, "{unit:g} stages do not divide {value:g} GPUs"),
+        at_most("divisibility", c.pp, model.layers, "{need:g} stages are more than the {limit} layers"),
+        multiple("divisibility", c.stage_gpus, c.rank_gpus, "cp × attention_tp, {unit:g}, does not divide {value:g}"),
+        multiple("divisibility", tp, c.cache_cp, "cp {unit:g} does not divide attention TP {value:g}"),
+        at_most("sharding", c.cache_cp, np.maximum(copies, 1), too_many, shared),
+    ]
 
 
 def _whole_blocks(what: str, width: int, shards: Values, dtype: WeightDtype) -> Check:

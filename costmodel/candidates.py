@@ -12,6 +12,8 @@ from costmodel.specs import Workload
 
 @dataclass(frozen=True)
 class Candidates(Layout[Values, Condition, Values]):
+    splits_prompts: Condition = False  # `cp` is prefill's context parallelism, not decode's
+
     # Routing
     shared_expert_gpus: Values = 0  # GPUs whose redundant slots hold the shared expert, which is then routed
     packing: Values = 1.0  # the placement's imbalance on the loads that it was made for
@@ -45,5 +47,29 @@ class Candidates(Layout[Values, Condition, Values]):
         return self.replace(new_len=workload.new_len, **workload.model_dump(exclude={"cache_hit"}))
 
     @property
+    def stage_gpus(self) -> Values:
+        return self.gpus / self.pp
+
+    @property
+    def prompt_cp(self) -> Values:
+        """Groups of `attention_tp` GPUs that each take a share of a chunk's tokens, and all keep its whole cache."""
+        return 1 + (self.cp - 1) * self.splits_prompts
+
+    @property
+    def cache_cp(self) -> Values:
+        """GPUs of an attention rank that each keep a share of a request's tokens."""
+        return self.cp / self.prompt_cp
+
+    @property
+    def rank_gpus(self) -> Values:
+        """Of one attention rank, in one stage."""
+        return self.attention_tp * self.prompt_cp
+
+    @property
+    def chunk(self) -> Values:
+        """Prompt tokens in one pass of an attention rank."""
+        return self.tokens_per_gpu * self.rank_gpus
+
+    @property
     def dp(self) -> Values:
-        return self.gpus / self.attention_tp
+        return self.stage_gpus / self.rank_gpus

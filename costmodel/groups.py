@@ -1,4 +1,4 @@
-"""The groups of GPUs in an instance. Attention and the routed experts each have one; today both use all its GPUs."""
+"""The groups of GPUs in a pipeline stage. Attention and the routed experts each have one; both use all its GPUs."""
 
 from typing import NamedTuple
 
@@ -15,9 +15,9 @@ from costmodel.system import System
 class GpuGroup(NamedTuple):
     system: System  # with this group's kind of GPU
     gpus: Values
-    ranks: Values  # attention DP, or EP
+    ranks: Values  # attention DP times prefill's context parallelism; or EP
     tp: Values  # GPUs that split the weights of one rank
-    layers: int
+    layers: int  # in all stages
 
 
 class Groups(NamedTuple):
@@ -32,8 +32,9 @@ class Groups(NamedTuple):
 
 
 def gpu_groups(system: System, c: Candidates) -> Groups:
-    attention = GpuGroup(system, c.gpus, c.dp, c.attention_tp, system.model.layers)
-    experts = GpuGroup(system, c.gpus, c.ep, c.gpus / c.ep, system.model.moe_layers)
+    gpus = c.stage_gpus
+    attention = GpuGroup(system, gpus, gpus / c.attention_tp, c.attention_tp, system.model.layers)
+    experts = GpuGroup(system, gpus, c.ep, gpus / c.ep, system.model.moe_layers)
     own = supports(system, c)
     all_to_all = own.each(lambda support: support.library.has_all_to_all)
     gathers = ~all_to_all & (attention.ranks > 1)
@@ -45,6 +46,11 @@ def gpu_groups(system: System, c: Candidates) -> Groups:
         uneven = system.model.shared_width % (ffn_tp * SCALE_BLOCK[system.precision.shared]) > 0
         ffn_tp = np.where(copies & uneven, 1.0, ffn_tp)
     return Groups(attention, experts, own, all_to_all, gathers, scatters, ffn_tp, dense_tp)
+
+
+def stage_share(system: System, c: Candidates) -> Values:
+    """Of the layers, in the pipeline stage that has the most."""
+    return np.ceil(system.model.layers / c.pp) / system.model.layers
 
 
 def uses_all_to_all(system: System, c: Candidates) -> Flags:

@@ -44,11 +44,11 @@ def declare(*arguments: Any, **options: Any) -> Any:
 class Layout(Generic[Count, Switch, Size]):
     # fmt: off
     gpus: Count = declare(int, 1, MAX_INSTANCE_GPUS,
-        help="GPUs of the instance.")
+        help="GPUs of the instance, in all its pipeline stages.")
     ep: Count = declare(int, 1, MAX_INSTANCE_GPUS,
-        help="Expert parallelism; experts are split over gpus / ep.  [default: --gpus]")
+        help="Expert parallelism; a stage's GPUs over this split each expert.  [default: a stage's GPUs]")
     attention_tp: Count = declare(int, 1, MAX_INSTANCE_GPUS, default=1,
-        help="Attention DP is --gpus over this.  [default: 1]")
+        help="Attention DP takes the rest of a stage's GPUs.  [default: 1]")
     redundant_experts: Count = declare(int, 0, MAX_EXPERTS, default=0, label="Redundant",
         help="Extra slots per layer.  [default: the fewest that divide]")
     node_limited: Switch = declare(bool, 0, 1, default=False,
@@ -66,7 +66,11 @@ class Layout(Generic[Count, Switch, Size]):
     batch_per_gpu: Size = declare(float, 1 / MAX_INSTANCE_GPUS, MAX_TOKENS, default=0.0, roles=(DECODE, AGGREGATED),
         help="Running requests over --gpus; decode and aggregated need it.")
     tokens_per_gpu: Size = declare(float, 1, MAX_TOKENS, default=0.0, roles=(PREFILL, AGGREGATED),
-        help="New prompt tokens per GPU in one prefill step.")
+        help="New prompt tokens per GPU in one prefill step of one stage.")
+    pp: Count = declare(int, 1, 64, default=1,
+        help="Pipeline stages.  [default: 1]")
+    cp: Count = declare(int, 1, MAX_INSTANCE_GPUS, default=1,
+        help="Context parallelism. In prefill it multiplies a rank's GPUs; else it divides --attention-tp.")
     # fmt: on
 
 

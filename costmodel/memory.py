@@ -6,11 +6,12 @@ import numpy as np
 
 from costmodel.arrays import Values
 from costmodel.candidates import Candidates
-from costmodel.groups import Groups, gpu_groups
+from costmodel.groups import Groups, gpu_groups, stage_share
 from costmodel.operators.attention import projections
 from costmodel.specs import GIB, WEIGHT_BYTES, Attention, Compressed, DeepEp, Model
 from costmodel.system import System
 
+EAGLE_SQUARES = 16  # assumed: a draft model's one dense layer has so many hidden × hidden weights, besides its LM head
 CACHE_SLACK = 1.05  # part-filled pages, and the batch's swings about its mean context
 
 
@@ -30,11 +31,11 @@ class Memory(NamedTuple):
 def memory(system: System, c: Candidates) -> Memory:
     model, groups, tp, draft_layers = system.model, gpu_groups(system, c), c.attention_tp, _draft_layers(system, c)
     decode_tokens = c.batch_per_gpu * tp * (1 + c.draft_tokens) if system.role.decodes else 0.0
-    prefill_tokens = c.tokens_per_gpu * tp if system.role.prefills else 0.0
+    prefill_tokens = largest_pass(system, c) * tp if system.role.prefills else 0.0
     if system.role.sends_cache:  # the prompts of this pass, and those of the last, which are still being sent
-        cache = 2 * np.maximum(1.0, prefill_tokens / c.new_len) * request_room_bytes(system, c, c.input_len)
+        cache = 2 * np.maximum(1.0, c.pp * c.chunk / c.new_len) * request_room_bytes(system, c, c.input_len)
     else:
-        cache = c.batch_per_gpu * tp * request_room_bytes(system, c, c.decode_context)
+        cache = c.batch_per_gpu * tp * c.pp * request_room_bytes(system, c, c.decode_context)
     logits = 4 * model.vocab * decode_tokens
     return Memory(
         expert_weights=_expert_weights(system, c, groups, draft_layers),
@@ -46,10 +47,15 @@ def memory(system: System, c: Candidates) -> Memory:
     )
 
 
+def largest_pass(system: System, c: Candidates) -> Values:
+    """Prompt tokens per GPU. In a pipeline, a prompt's first chunk may be larger than the mean."""
+    return c.tokens_per_gpu * (1 + (system.engine.first_chunk - 1) * (c.pp > 1))
+
+
 def request_cache_bytes(system: System, c: Candidates, context: Values) -> Values:
     """A draft layer keeps a cache like that of the mean layer."""
-    model = system.model
-    return model.kv_bytes(context, system.kv_dtype, c.attention_tp) * (1 + _draft_layers(system, c) / model.layers)
+    model, share = system.model, stage_share(system, c) + _draft_layers(system, c) / system.model.layers
+    return model.kv_bytes(context, system.kv_dtype, c.attention_tp, c.cache_cp) * share
 
 
 def request_room_bytes(system: System, c: Candidates, context: Values) -> Values:
@@ -60,7 +66,7 @@ def request_room_bytes(system: System, c: Candidates, context: Values) -> Values
     per_token = sum(
         a.layers * a.cache(system.kv_dtype, c.attention_tp).per_window_token for a in system.model.attention
     )
-    return room + per_token * window_share * context
+    return room + per_token * window_share * context * stage_share(system, c)
 
 
 def _expert_weights(system: System, c: Candidates, groups: Groups, draft_layers: Values) -> Values:
@@ -72,10 +78,15 @@ def _expert_weights(system: System, c: Candidates, groups: Groups, draft_layers:
         return np.ceil(size / unit) * unit
 
     params = 3 * padded(model.hidden, 0) * padded(model.expert_width / experts.tp, 1)
-    layer_bytes = (
-        experts.layers * WEIGHT_BYTES[dtype] + draft_layers * WEIGHT_BYTES["bf16" if dtype == "nvfp4" else dtype]
-    )
+    draft_bytes = 0 if model.draft_model else draft_layers * WEIGHT_BYTES["bf16" if dtype == "nvfp4" else dtype]
+    layer_bytes = _stage_layers(system, c)[1] * WEIGHT_BYTES[dtype] + draft_bytes
     return np.ceil((model.experts + c.redundant_experts) / experts.ranks) * params * layer_bytes
+
+
+def _stage_layers(system: System, c: Candidates) -> tuple[Values, Values]:
+    """The dense layers and the MoE layers of the fullest pipeline stage. Dense ones come first, and weigh less."""
+    model = system.model
+    return len(model.dense_layer_ids) * (c.pp == 1), np.minimum(np.ceil(model.layers / c.pp), model.moe_layers)
 
 
 def _draft_layers(system: System, c: Candidates) -> Values:
@@ -91,8 +102,12 @@ def _other_weights(system: System, c: Candidates, groups: Groups, draft_layers: 
     router = model.hidden * model.experts * groups.supports.each(lambda support: support.router_bytes)
     moe = router + per_width * model.shared_width * (c.shared_expert_gpus == 0) / groups.ffn_tp
     draft = attention / groups.attention.layers + moe + 4 * model.hidden**2
-    dense = per_width * len(model.dense_layer_ids) * model.dense_width / groups.dense_tp
-    return attention + model.moe_layers * moe + dense + draft_layers * draft + _outer_weights(system, c, groups)
+    if model.draft_model:
+        draft = 2 * (EAGLE_SQUARES * model.hidden + model.vocab) * model.hidden / c.attention_tp
+    dense_layers, moe_layers = _stage_layers(system, c)
+    layers = attention * stage_share(system, c) + moe_layers * moe
+    layers = layers + dense_layers * per_width * model.dense_width / groups.dense_tp
+    return layers + draft_layers * draft + _outer_weights(system, c, groups)
 
 
 def _attention_weights(system: System, a: Attention, tp: Values) -> Values:
@@ -105,12 +120,13 @@ def _attention_weights(system: System, a: Attention, tp: Values) -> Values:
 
 
 def _outer_weights(system: System, c: Candidates, groups: Groups) -> Values:
-    """Before and after the layers: the vision tower, the embedding and the LM head."""
+    """Before and after the layers: the vision tower, the embedding and the LM head, which two stages share out."""
     model, own, tp = system.model, groups.supports, c.attention_tp
     vision = 2 * model.vision_params / np.where(own.copies("vision"), 1, tp)
     embedding = 2 * (not model.tied_embeddings) / np.where(own.copies("embedding"), 1, tp)
-    head_tp = np.where(own.each(lambda support: support.head_over_instance), c.gpus, tp)
-    return vision + model.vocab * model.hidden * (embedding + WEIGHT_BYTES[system.precision.head] / head_tp)
+    head_tp = np.where(own.each(lambda support: support.head_over_instance), c.stage_gpus, tp)
+    head = WEIGHT_BYTES[system.precision.head] / head_tp
+    return vision + model.vocab * model.hidden * np.where(c.pp > 1, np.maximum(embedding, head), embedding + head)
 
 
 def loading_peak(system: System, c: Candidates) -> Values:
@@ -155,11 +171,11 @@ def _normal_buffers(system: System, c: Candidates, deepep: DeepEp) -> Values:
     """The queues, and the rows that arrive and leave."""
     model, fixed = system.model, deepep.queue_gib
     queues = fixed * GIB * (1 + (c.ep > 8)) if fixed else sum(deepep.queue_bytes(model.hidden, c.ep, c.comm_sms))
-    return queues + 4 * model.hidden * model.top_k * c.tokens_per_gpu
+    return queues + 4 * model.hidden * model.top_k * largest_pass(system, c)
 
 
 def cache_capacity(system: System, c: Candidates, used: Memory) -> Values:
     """Requests per GPU that the cache holds; the rest wait. No cap where not even one fits: that row is just scored."""
     room = system.gpu.memory_bytes - (used.total - used.kv_cache)
     requests = room / (request_room_bytes(system, c, c.decode_context) * CACHE_SLACK)
-    return np.where(requests >= 1, requests / c.attention_tp, np.inf)
+    return np.where(requests >= 1, requests / (c.attention_tp * c.pp), np.inf)

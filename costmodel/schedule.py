@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from costmodel.arrays import Values
+from costmodel.groups import stage_share
 from costmodel.kernel_time import Op, Stage
 from costmodel.operators.layer import operators
 from costmodel.specs import Compressed
+from costmodel.system import System
 from costmodel.work import Work
 
 
@@ -58,9 +60,14 @@ def slot_s(slot: Slot, stage_s: Mapping[Stage, Values], leak: Values = 0.0) -> V
     return np.maximum(compute_s, transfer_s) + np.minimum(leak, 1.0) * np.minimum(compute_s, transfer_s)
 
 
+def stall(system: System, passes: Values) -> Values:
+    """How much a pipeline with so many passes in it is slowed, as they differ in length and wait for each other."""
+    return 1 + system.parameters.pipeline_stall * np.log2(passes)
+
+
 @dataclass(frozen=True)
 class Pass:
-    """One forward pass over all microbatches, drafts included."""
+    """One forward pass over all microbatches, drafts included, through all the stages of a pipeline."""
 
     work: Work
 
@@ -129,12 +136,27 @@ class Pass:
     def time_s(self) -> Values:
         w, c, parameters = self.work, self.work.c, self.work.system.parameters
         host_s = parameters.step_overhead + parameters.request_overhead * w.requests * c.microbatches
-        host_s = (
-            host_s + parameters.rank_sync * (c.attention_tp < c.gpus) + parameters.draft_overhead * self.draft_passes
-        )
+        host_s = host_s + parameters.rank_sync * (c.dp > 1) + parameters.draft_overhead * self.draft_passes
+        if not w.system.engine.overlaps_host_in_pipeline and np.any(c.pp > 1):
+            host_s = host_s + parameters.stage_scheduling * c.pp * (c.pp > 1)
         if w.prefill:
             host_s = host_s + parameters.prompt_overhead * w.tokens * c.microbatches / c.new_len
-        return (host_s + (self._eager_s if w.prefill else self.gpu_s)) * c.caution
+            return (host_s + self._eager_s) * c.caution
+        return (host_s + self.gpu_s) * c.caution * self._queueing
+
+    @property
+    def slowest_stage_s(self) -> Values:
+        """How soon the next chunk of a prompt can follow."""
+        return self.time_s * stage_share(self.work.system, self.work.c)
+
+    @property
+    def _queueing(self) -> Values:
+        """A decode step that shares a pipeline with others moves at the pace of its slowest stage."""
+        system, c = self.work.system, self.work.c
+        if not np.any(c.pp > 1):
+            return 1.0
+        passes = np.clip(c.batch_per_gpu * c.gpus, 1, c.pp)
+        return np.maximum(1.0, passes * stage_share(system, c)) * stall(system, passes)
 
     @property
     def _eager_s(self) -> Values:

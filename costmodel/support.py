@@ -16,8 +16,11 @@ from costmodel.specs.support import Part
 if TYPE_CHECKING:
     from costmodel.system import System
 
-# All that the table asks of a layout: its reach, attention DP, two microbatches, and whether it suits an all-to-all.
-_CASES = list(itertools.product(get_args(Reach), (False, True), (False, True), (False, True)))
+# All that the table asks of a layout: a pipeline and context parallelism, which most searches need no cases for; then a
+# stage's reach, attention DP, two microbatches, and whether it suits an all-to-all.
+_EITHER = (False, True)
+_CASES = list(itertools.product(_EITHER, _EITHER, get_args(Reach), _EITHER, _EITHER, _EITHER))
+_PLAIN_CASES = len(_CASES) // 4
 
 
 class Supports(NamedTuple):
@@ -39,14 +42,15 @@ class Supports(NamedTuple):
 
 
 def supports(system: "System", c: Candidates) -> Supports:
-    gpu, table, attention_dp = system.gpu, system.support_by_case, c.attention_tp < c.gpus
-    spread = c.gpus > 1 if system.a2a_library and system.engine.all_to_all_without_dp else attention_dp
-    reach = 8 * (c.gpus > gpu.gpus_per_node) + 8 * (c.gpus > gpu.domain_gpus)
-    case = reach + 4 * attention_dp + 2 * (c.microbatches > 1) + (spread & (c.ep == c.gpus))  # its place in _CASES
-    return table._replace(of=table.of[case])
+    gpu, gpus, kind = system.gpu, c.stage_gpus, 2 * (c.pp > 1) + (c.cp > 1)
+    spread = gpus > (1 if system.a2a_library and system.engine.all_to_all_without_dp else c.attention_tp)
+    reach = 8 * (gpus > gpu.gpus_per_node) + 8 * (gpus > gpu.domain_gpus)
+    case = reach + 4 * (c.rank_gpus < gpus) + 2 * (c.microbatches > 1) + (spread & (c.ep == gpus))
+    table = system.support_in_all_cases if np.any(kind) else system.support_by_case
+    return table._replace(of=table.of[case + kind * _PLAIN_CASES])
 
 
-def by_case(system: "System") -> Supports:
+def by_case(system: "System", plain: bool = True) -> Supports:
     model, engine = system.model, system.engine
     facts: dict[str, list[Any]] = {
         "version": [engine.version],
@@ -54,6 +58,7 @@ def by_case(system: "System") -> Supports:
         "family": [model.family],
         "attention": model.attention_kinds,
         "parallel_drafts": [model.drafts_in_parallel],
+        "draft_model": [model.draft_model is not None],
         "experts": [system.precision.experts],
         "cache": [system.kv_dtype],
         "phase": [system.phase],
@@ -61,7 +66,7 @@ def by_case(system: "System") -> Supports:
     usual: LibraryName = "mori" if system.vendor == "amd" else "uccl" if system.gpu.network == "efa" else "deepep"
     nvlink: tuple[LibraryName, ...] = ("nvlink",) if engine.has_nvlink_backend and system.vendor == "nvidia" else ()
     frozen = tuple((name, frozenset(values)) for name, values in facts.items())
-    return _by_case(engine.support, frozen, system.a2a_library, (*nvlink, usual), system.allow_unconfirmed)
+    return _by_case(engine.support, frozen, system.a2a_library, (*nvlink, usual), system.allow_unconfirmed, plain)
 
 
 @lru_cache(1024)
@@ -71,11 +76,13 @@ def _by_case(
     asked: LibraryName | None,
     usual: tuple[LibraryName, ...],
     allow_unconfirmed: bool,
+    plain: bool,
 ) -> Supports:
     """With the library that was asked for, or else the first usual one that runs there, or else none."""
     found = []
-    for reach, attention_dp, overlap, suits in _CASES:
+    for pipeline, cp, reach, attention_dp, overlap, suits in _CASES[: _PLAIN_CASES if plain else None]:
         facts = dict(system_facts) | {"reach": {reach}, "attention_dp": {attention_dp}, "overlap": {overlap}}
+        facts |= {"pipeline": {pipeline}, "context_parallel": {cp}}
         support = Support.of(rows, facts, asked if asked and suits else "none")
         if suits and not asked:
             tried = [

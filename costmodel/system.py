@@ -41,6 +41,7 @@ class System:
     allow_unconfirmed: bool = False
     recorded_loads: bool = False
     memory_margin: float = LEAST_MARGIN
+    host_cache_gib: float = 0.0  # of each node's host memory, for prefixes
     trial_parameters: Parameters | None = None  # a fit's values, in place of the profile's
 
     def replace(self, **changes: Any) -> Self:
@@ -61,6 +62,10 @@ class System:
     @cached_property
     def support_by_case(self) -> support.Supports:
         return support.by_case(self)
+
+    @cached_property
+    def support_in_all_cases(self) -> support.Supports:
+        return support.by_case(self, plain=False)
 
     @property
     def plainest(self) -> Support:

@@ -1,4 +1,7 @@
-"""The work of one microbatch in one forward pass, as the busiest GPU of an instance sees it."""
+"""The work of one microbatch in one forward pass, as the busiest GPU of an instance sees it.
+
+A pipeline has a pass in each stage at once, and divides its running requests among them.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +22,7 @@ class Work:
     groups: Groups
     prefill: bool
     requests: Values  # on the busiest attention rank
-    tokens: Values  # on that rank
+    tokens: Values  # on that rank; under prefill's context parallelism, on each of its parts
     instance_tokens: Values  # on all ranks
     context: Values  # tokens that the mean token attends to
 
@@ -35,17 +38,9 @@ class Work:
     @classmethod
     def of_prefill(cls, system: System, c: Candidates, rank_tokens: Values, instance_tokens: Values) -> "Work":
         tokens = rank_tokens / c.microbatches
-        requests = np.maximum(1.0, tokens / c.new_len)
-        return cls(
-            system,
-            c,
-            gpu_groups(system, c),
-            True,
-            requests,
-            tokens,
-            instance_tokens / c.microbatches,
-            c.prefill_context,
-        )
+        requests, groups = np.maximum(1.0, tokens / c.new_len), gpu_groups(system, c)
+        instance_tokens = instance_tokens / c.microbatches
+        return cls(system, c, groups, True, requests, tokens / c.prompt_cp, instance_tokens, c.prefill_context)
 
     @cached_property
     def ffn_tokens(self) -> Values:

@@ -18,6 +18,7 @@ from costmodel.system import System
 
 PAGE_TOKENS = 256  # a multiple of every engine's page size
 MAX_RANK_REQUESTS = 4096  # per attention rank
+CHUNKS_PER_STAGE = 6  # past this, the cost of each pass outweighs a pipeline's shorter bubble
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Batcher:
             return np.ones(len(c))
         if self.system.role.decodes:
             return MAX_RANK_REQUESTS // c.column("microbatches")
-        return np.full(len(c), float(self.system.engine.max_chunk // PAGE_TOKENS))
+        return np.zeros(len(c)) + self.system.engine.largest_chunk(c.prompt_cp) // PAGE_TOKENS
 
     def near_one_prompt(self, c: Candidates) -> list[Floats]:
         """The prefill batches just below and above the mean prompt."""
@@ -44,7 +45,7 @@ class Batcher:
         if self.pinned:
             return c
         unit = c.microbatches if self.system.role.decodes else PAGE_TOKENS
-        return c.replace(**{self.system.role.batch_field: batch * unit / c.attention_tp})
+        return c.replace(**{self.system.role.batch_field: batch * unit / c.rank_gpus})
 
     def score(self, c: Candidates, batch: Values, slo: Slo) -> tuple[Estimates, list[Check]]:
         c = self.with_batch(c, batch)
@@ -66,8 +67,9 @@ class Batcher:
             probe = np.maximum(probe, 1)
             e, checks = self.score(c, probe, slo)
             passes = rises = passing(checks, len(c))
-            if self.system.role.sends_cache:  # until one pass holds a whole prompt, more tokens shorten the TTFT
-                too_few = (probe * PAGE_TOKENS < c.new_len) & (not self.pinned)
+            if self.system.role.sends_cache:  # more tokens shorten the TTFT, until a prompt has too few chunks
+                chunks_wanted = np.maximum(1, CHUNKS_PER_STAGE * (c.pp - 1))
+                too_few = (probe * PAGE_TOKENS * chunks_wanted < c.new_len) & (not self.pinned)
                 rises = passes | (too_few & passing([k for k in checks if k.name != "ttft"], len(c)))
             rate = np.where(undecided & rises, e.tok_s_per_gpu * passes, rate)
             low, high = np.where(undecided & rises, probe, low), np.where(undecided & ~rises, probe - 1, high)

@@ -1,6 +1,6 @@
 """The search space of one phase: every layout that the pins allow and the engine can run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +21,8 @@ from optimizer.task import Pins, Task
 TP_SIZES = (1, 2, 4, 8, 16)
 MAX_GPUS_PER_EXPERT = 1.25  # DeepSeek's EP320 for 256 experts is the widest on record
 MAX_GATHERING_GPUS = 32  # without an all-to-all, every GPU receives every token
+LONG_REQUEST = 32_768  # tokens, from which pipelines and context parallelism are tried without a pin
+STAGES = (1, 2, 4, 8)
 SMALL_CHUNK = 2048  # aggregated instances also try it, for the memory that it saves
 
 
@@ -31,7 +33,7 @@ class Space:
         self.task, self.phase, self.system = task, phase, task.systems[phase]
         self.placer, self.pins = task.placers[phase], task.pins.get(phase, {})
         self.batcher = Batcher(self.system, pinned=self.system.role.batch_field in self.pins)
-        self.layouts = _runnable(self.system, _enumerate(self.system, self.pins, task.max_instance_gpus), task)
+        self.layouts = _runnable(self.system, _enumerate(self.system, self.pins, task), task)
         self.gpus = self.layouts.column("gpus")
         self.placings, self.placing_of = placings(self.system, self.layouts)
 
@@ -67,26 +69,26 @@ def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
 
 def usually_node_limited(system: System, c: Candidates) -> Condition:
     """Engines' own balancers keep routing groups on nodes wherever they divide; ours does only where it may pay."""
-    nodes, placed = np.ceil(c.gpus / system.gpu.gpus_per_node), balancing(system, c)
-    possible = (nodes > 1) & (system.model.groups % nodes == 0) & (c.ep == c.gpus)
-    pays = uses_all_to_all(system, c) & (c.gpus > system.gpu.domain_gpus) & system.role.sends_cache
+    nodes, placed = np.ceil(c.stage_gpus / system.gpu.gpus_per_node), balancing(system, c)
+    possible = (nodes > 1) & (system.model.groups % nodes == 0) & (c.ep == c.stage_gpus)
+    pays = uses_all_to_all(system, c) & (c.stage_gpus > system.gpu.domain_gpus) & system.role.sends_cache
     return possible & ((placed == "balancer") | ((placed == "placement") & pays))
 
 
-def _enumerate(system: System, pins: Pins, max_gpus: int | None) -> Candidates:
+def _enumerate(system: System, pins: Pins, task: Task) -> Candidates:
     """Simplest first, so that a tie goes to the simpler. The batch is left to the sweep, unless it is pinned."""
     engine, model, role = system.engine, system.model, system.role
     rows = [
-        (gpus, ep, tp, redundant)
-        for gpus in _sizes(system, pins)
-        if gpus <= (max_gpus or gpus)
+        (gpus * pp, ep, tp, redundant, pp, cp)
+        for pp, cp, gpus in _stages(system, pins, task.workload.longest >= LONG_REQUEST)
+        if gpus * pp <= (task.max_instance_gpus or np.inf)
         for ep in pins.get("ep", [gpus, *(ep for ep in TP_SIZES if ep < gpus <= TP_SIZES[-1])])
-        for tp in _attention_tps(gpus, pins)
-        if ep <= gpus and tp <= gpus
+        for tp in _attention_tps(gpus / cp if role.sends_cache else gpus, pins)
+        if ep <= gpus and tp <= gpus and (cp <= tp or role.sends_cache)
         for redundant in pins.get("redundant_experts", _redundancies(model.experts, int(ep), ep == gpus > tp))
     ]
-    gpus, ep, tp, redundant = np.array(rows, float).reshape(-1, 4).T
-    c = Candidates(gpus, ep, tp, redundant)
+    gpus, ep, tp, redundant, pp, cp = np.array(rows, float).reshape(-1, 6).T
+    c = Candidates(gpus, ep, tp, redundant, pp=pp, cp=cp, splits_prompts=role.sends_cache)
     for name, declared in FIELDS.items():
         if declared.tried:
             c = _cross(
@@ -102,14 +104,24 @@ def _enumerate(system: System, pins: Pins, max_gpus: int | None) -> Candidates:
     for name in BATCH_FIELDS:
         c = _cross(c, name, pins[name]) if name in pins else c
     if not pins.keys() & {"gpus", "ep", "dp"}:
-        c = c[uses_all_to_all(system, c) | (c.gpus <= MAX_GATHERING_GPUS)]
+        c = c[uses_all_to_all(system, c) | (c.stage_gpus <= MAX_GATHERING_GPUS)]
+    if "dp" not in pins:  # prefill's context parallelism is run with one attention rank
+        c = c[(c.prompt_cp == 1) | (c.dp == 1)]
     return c
 
 
+def _stages(system: System, pins: Pins, long: bool) -> Iterator[tuple[float, float, float]]:
+    """Pipeline stages, context parallelism, and a stage's GPUs. Unless they are pinned, both keep to small stages."""
+    for pp in pins.get("pp", STAGES if long else (1,)):
+        for cp in pins.get("cp", TP_SIZES if long else (1,)):
+            sizes = [gpus / pp for gpus in pins["gpus"] if gpus % pp == 0] if "gpus" in pins else _sizes(system, pins)
+            parts = cp if system.role.sends_cache and "dp" in pins and not pins.keys() & {"gpus", "ep"} else 1
+            wide = pp == cp == 1 or pins.keys() & {"gpus", "ep", "dp"} or (pp == 1 and system.role.decodes)
+            yield from ((pp, cp, gpus * parts) for gpus in sizes if wide or gpus <= max(TP_SIZES[-1], cp))
+
+
 def _sizes(system: System, pins: Pins) -> list[float]:
-    """Parts of a node, then whole nodes. A pinned EP or DP brings the sizes that it implies."""
-    if "gpus" in pins:
-        return list(pins["gpus"])
+    """Of a stage: parts of a node, then whole nodes. A pinned EP or DP brings the sizes that it implies."""
     node = system.gpu.gpus_per_node
     widest = max(int(MAX_GPUS_PER_EXPERT * system.model.experts), TP_SIZES[-1], node)
     if "ep" in pins:

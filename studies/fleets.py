@@ -39,7 +39,9 @@ class FleetPoint(Spec):
     def probes(self) -> list[Point]:
         """The instances that the cost model scores: a full prefill instance, then decode at each batch."""
         per_gpu = self.concurrency / (self.decode_instances * self.decode.gpus)
-        chunk = self.prefill.tokens_per_gpu or self.prefill.engine.max_chunk / self.prefill.tp_size
+        chunk = self.prefill.tokens_per_gpu or self.prefill.engine.max_chunk / self.prefill.tp_size / (
+            self.prefill.cp or 1
+        )
         decoding = [self.decode.replace(batch_per_gpu=per_gpu * share) for share in BATCH_SHARES]
         return [self.prefill.replace(tokens_per_gpu=chunk), *decoding]
 
@@ -49,8 +51,9 @@ class Probed(NamedTuple):
 
     tok_s_per_gpu: Floats
     tpot_s: Floats
-    lone_ttft_s: Floats  # of one prompt on an idle prefill instance, with its hand-off
+    lone_ttft_s: Floats  # of one prompt on an idle prefill instance
     ttft_s: Floats
+    handoff_s: Floats  # that a fleet adds to both
     max_batch_per_gpu: Floats  # that the cache holds
     burst: Floats
     startup: Floats
@@ -69,10 +72,8 @@ def _probe(batch: PointSet) -> Probed:
     system = batch.system
     c, parameters = batch.candidates(system), system.parameters
     e = estimate(system, c)
-    lone_s = ttft_s = e.ttft_s
-    if system.role.sends_cache:
-        lone_s, ttft_s = lone_ttft_s(system, c) + parameters.handoff, ttft_s + parameters.handoff
-    figures = e.tok_s_per_gpu, e.tpot_s, lone_s, ttft_s, cache_capacity(system, c, e.memory)
+    lone_s = lone_ttft_s(system, c) if system.role.sends_cache else e.ttft_s
+    figures = e.tok_s_per_gpu, e.tpot_s, lone_s, e.ttft_s, parameters.handoff, cache_capacity(system, c, e.memory)
     return Probed(*np.broadcast_arrays(*figures, parameters.burst, parameters.startup, parameters.ramp))
 
 
@@ -99,6 +100,7 @@ def closed_loop(fleets: Sequence[FleetPoint], first: Ints, prefill: Probed, deco
     room = np.minimum(held, BATCH_SHARES).max(axis=-1)  # a batch's buffers take from its cache
     # Clients that start together stay bunched, so a prompt finds others ahead of it long before prefill saturates.
     bunched_s, startup_s = (share * together * (clients - 1) * service_s for share in (prefill.burst, prefill.startup))
+    lone_s, full_s = prefill.lone_ttft_s + prefill.handoff_s, prefill.ttft_s + prefill.handoff_s
     slopes = np.diff(decode.tpot_s) / np.diff(BATCH_SHARES)
 
     def at(share: Floats) -> tuple[Floats, Floats]:
@@ -114,7 +116,7 @@ def closed_loop(fleets: Sequence[FleetPoint], first: Ints, prefill: Probed, deco
         _, rate = at(share)
         busy = rate * service_s
         # A busy instance runs full passes, and a prompt first waits out half of one.
-        ttft_s = prefill.lone_ttft_s + busy**2 * np.maximum(1.5 * prefill.ttft_s - prefill.lone_ttft_s, 0) + bunched_s
+        ttft_s = lone_s + busy**2 * np.maximum(1.5 * full_s - lone_s, 0) + bunched_s
         too_many = (busy > 1) | (rate * (ttft_s + startup_s) > (active - share) * clients)
         low, high = np.where(too_many, low, share), np.where(too_many, share, high)
     tpot_s, rate = at(high)

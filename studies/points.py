@@ -83,12 +83,19 @@ class Point(_PointLayout):
 
     tok_s_per_gpu: PositiveFloat | None = None
     tpot_ms: PositiveFloat | None = None
+    ttft_ms: PositiveFloat | None = None
 
     @model_validator(mode="after")
     def _scorable(self) -> Self:
         ep, drafts = self.ep_size, self.draft_tokens or 0
-        if max(ep, self.tp_size) > self.gpus:
-            raise ValueError(f"ep ({ep}) and attention_tp ({self.tp_size}) cannot exceed gpus ({self.gpus}).")
+        if self.gpus % (self.pp or 1):
+            raise ValueError(f"gpus ({self.gpus}) counts all stages, so it must be a multiple of pp ({self.pp}).")
+        if max(ep, self.tp_size) > self.stage_gpus:
+            limit = f"the {self.stage_gpus} gpus of a stage" if self.stage_gpus < self.gpus else f"gpus ({self.gpus})"
+            raise ValueError(f"ep ({ep}) and attention_tp ({self.tp_size}) cannot exceed {limit}.")
+        if (self.cp or 1) > (most := self.stage_gpus // self.tp_size if self.role.sends_cache else self.tp_size):
+            whole = "a stage's gpus over attention_tp" if self.role.sends_cache else "attention_tp"
+            raise ValueError(f"in phase {self.phase}, cp ({self.cp}) cannot exceed {whole} ({most}).")
         if self.role.decodes and self.batch_per_gpu is None:
             raise ValueError(f"batch_per_gpu is missing; phase {self.phase} needs it.")
         if self.accept_length and self.accept_length > 1 + drafts:
@@ -115,8 +122,17 @@ class Point(_PointLayout):
         return ROLES[self.phase]
 
     @property
+    def stage_gpus(self) -> int:
+        return self.gpus // (self.pp or 1)
+
+    @property
+    def splits_requests(self) -> bool:
+        """Over pipeline stages or context-parallel ranks."""
+        return max(self.pp or 1, self.cp or 1) > 1
+
+    @property
     def ep_size(self) -> int:
-        return self.ep or self.gpus
+        return self.ep or self.stage_gpus
 
     @property
     def tp_size(self) -> int:
@@ -125,7 +141,8 @@ class Point(_PointLayout):
     @property
     def layout(self) -> tuple[str | int, ...]:
         """Rows of one layout lie on one curve."""
-        return self.model.name, self.gpu.name, self.engine.name, self.phase, self.gpus, self.ep_size, self.tp_size
+        sizes = self.gpus, self.ep_size, self.tp_size, *([self.pp or 1, self.cp or 1] * self.splits_requests)
+        return self.model.name, self.gpu.name, self.engine.name, self.phase, *sizes
 
     def candidate_fields(self) -> dict[str, float]:
         """The fields of Candidates; NaN where `_with_usual_values` has to fill them in."""
@@ -139,6 +156,8 @@ class Point(_PointLayout):
             "ep": self.ep_size,
             "attention_tp": self.tp_size,
             "redundant_experts": self.redundant,
+            "pp": self.pp or 1,
+            "cp": self.cp or 1,
             "waves": self.arrivals == "waves",
             "input_len": input_len,
             "new_len": w.new_len,
@@ -179,7 +198,7 @@ def batches(points: Sequence[Point], profile: Profile) -> list[PointSet]:
         system = _system(p, profile)
         fields = [points[row].candidate_fields() for row in members]
         given: dict[str, Any] = {name: np.array([own[name] for own in fields], float) for name in fields[0]}
-        c = _with_usual_values(system, Candidates(**given))
+        c = _with_usual_values(system, Candidates(**given, splits_prompts=system.role.sends_cache))
         if p.model not in placers:
             placers[p.model] = Placer.synthetic(p.model)
         distinct, index = placings(system, c)
@@ -208,10 +227,16 @@ def _with_usual_values(system: System, c: Candidates) -> Candidates:
     usual: dict[str, Any] = {name: own.default for name, own in FIELDS.items() if own.default is not None} | {
         "node_limited": usually_node_limited(system, c),
         "comm_sms": engine.usual_comm_sms * (supports(system, c).each(lambda own: own.library.sets_sms) & prefills),
-        "tokens_per_gpu": engine.usual_chunk / c.attention_tp * prefills,
+        "tokens_per_gpu": _usual_chunk(system, c) / c.rank_gpus * prefills,
     }
     c = c.replace(**{name: _or(c.column(name), value) for name, value in usual.items()})
     return c.replace(**{name: c.column(name) > 0 for name in (*SWITCHES, "balanced", "waves")})
+
+
+def _usual_chunk(system: System, c: Candidates) -> Values:
+    """A prefill instance that splits its prompts is there for their TTFT, so it takes one at a time."""
+    chunk = np.minimum(system.engine.usual_chunk * c.prompt_cp, system.engine.largest_chunk(c.prompt_cp))
+    return np.where(system.role.sends_cache & (c.pp * c.cp > 1), np.minimum(chunk, c.new_len), chunk)
 
 
 def _or(given: Values, usual: Values) -> Floats:

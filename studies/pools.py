@@ -73,7 +73,17 @@ class Pool(_PoolLayout):
     def candidate(self, workload: Workload) -> Candidates:
         """This instance for the cost model, as an array of one."""
         given = self.model_dump(include=set(Candidates.__dataclass_fields__), exclude_none=True)
+        given["splits_prompts"] = self.role.sends_cache
         return Candidates(**{name: np.array([value]) for name, value in given.items()}).serving(workload)
+
+    @property
+    def stage_gpus(self) -> int:
+        return self.gpus // self.pp
+
+    @property
+    def chunk(self) -> int:
+        """Prompt tokens in one pass of an attention rank."""
+        return round((self.tokens_per_gpu or 0) * self.stage_gpus / self.dp)
 
 
 class PlannedPool(Pool):

@@ -26,6 +26,7 @@ PATHS = (
     "an all-to-all",
     "an all-to-all with attention TP",
 )
+SPLITS = ("", " and context parallelism", " in a pipeline", " and context parallelism in a pipeline")
 WORDS = {  # for each term of Widths, the field of Evidence that it compares
     "phase": ("of", "phase"),
     "engine": ("with", "engine"),
@@ -95,17 +96,18 @@ def _family(system: System) -> str:
 
 def _distinct_kinds(system: System, c: Candidates) -> tuple[list[Evidence], Ints]:
     gpu, groups = system.gpu, gpu_groups(system, c)
-    paths = np.where(groups.all_to_all, 3 + (c.attention_tp > 1), groups.gathers * (1 + (c.ep < c.gpus)))
-    codes = c.column("gpus").astype(int) * len(PATHS) + paths
+    paths = np.where(groups.all_to_all, 3 + (c.attention_tp > 1), groups.gathers * (1 + (c.ep < c.stage_gpus)))
+    sizes = np.broadcast_to(c.stage_gpus, len(c)).astype(int)
+    codes = (sizes * len(PATHS) + paths) * len(SPLITS) + 2 * (c.pp > 1) + (c.cp > 1)
     codes, first, index = np.unique(codes, return_index=True, return_inverse=True)
     libraries = np.broadcast_to(groups.supports.each(lambda support: support.library_name), len(c))[first]
     shared = {"engine": system.engine.name, "generation": gpu.kernels, "family": _family(system), "phase": system.phase}
     distinct = []
     for code, library in zip(codes.tolist(), libraries, strict=True):
-        gpus, path = divmod(code, len(PATHS))
+        (gpus, path), split = divmod(code // len(SPLITS), len(PATHS)), SPLITS[code % len(SPLITS)]
         network = gpu.network + f" with {library}" * (path >= 3)
         fabric = "one node" if gpus <= gpu.gpus_per_node else "an NVLink rack" if gpus <= gpu.domain_gpus else network
-        distinct.append(Evidence(**shared, fabric=fabric, path=PATHS[path], gpus=gpus))
+        distinct.append(Evidence(**shared, fabric=fabric, path=PATHS[path] + split, gpus=gpus))
     return distinct, index
 
 

@@ -100,6 +100,9 @@ class Parameters:
     prompt_overhead: Values = parameter(
         5e-4, 0.9, "seconds of scheduling per prompt on an attention rank", in_format_1=0
     )
+    stage_overhead: Values = parameter(5e-4, 0.9, "seconds to hand a pass to the next pipeline stage")
+    stage_scheduling: Values = parameter(4e-3, 0.7, "seconds that a stage's GPUs wait where the CPU does not run ahead")
+    pipeline_stall: Values = parameter(0.1, 0.5, "share by which each doubling of the stages slows a full pipeline")
     rank_spread: Values = parameter(0.3, 0.7, "standard deviation of a request's context, over the mean", in_format_1=0)
     topic_skew: Values = parameter(
         1.5, 0.3, "relative deviation of one prompt's expert loads from the usual", in_format_1=0
@@ -140,6 +143,7 @@ GROUPS = {
         "eager_launch",
         "exchange_launch",
         "nic_handshake",
+        "stage_scheduling",
         "prompt_overhead",
     ],
 }

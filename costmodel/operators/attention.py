@@ -7,6 +7,7 @@ import numpy as np
 from costmodel import kernel_time
 from costmodel.arrays import Values
 from costmodel.kernel_time import TILE_ROWS, Op, Stage
+from costmodel.operators.context import context_exchange
 from costmodel.specs import Attention, Compressed, Gqa, Indexer, Linear, MathDtype, Mla, WeightDtype
 from costmodel.system import System
 from costmodel.work import Work
@@ -80,17 +81,19 @@ def attention_ops(w: Work, a: Attention) -> list[Op]:
     streams = a.streams if isinstance(a, Compressed) else 1
     elements = 4 * (1 + streams) * system.model.hidden + sum(p.n for p in parts if p.stage == "qkv")
     small = kernel_time.streaming(w, "norms and RoPE", "qkv", 4 if streams == 1 else 8, 2 * w.tokens * elements)
-    ops = [small, *(op for op in gemms if op.stage == "qkv"), *_core(w, a), *(op for op in gemms if op.stage != "qkv")]
+    core = [*_core(w, a), *context_exchange(w, a)]
+    ops = [small, *(op for op in gemms if op.stage == "qkv"), *core, *(op for op in gemms if op.stage != "qkv")]
     return [op._replace(layer_share=a.layers / system.model.layers) for op in ops]
 
 
 def _expanded(w: Work) -> Values:
-    """New tokens, and the cached prefixes behind them."""
-    return w.tokens * (w.c.input_len / w.c.new_len)
+    """A chunk's new tokens, and the cached prefixes behind them."""
+    return w.tokens * (w.c.prompt_cp * w.c.input_len / w.c.new_len)
 
 
 def _core(w: Work, a: Attention) -> list[Op]:
-    kv, tp = w.system.kv_dtype, w.groups.attention.tp
+    """Under decode's context parallelism, a GPU runs `cp` times the heads on its share of the tokens."""
+    kv, tp, cp = w.system.kv_dtype, w.groups.attention.tp, 1.0 if w.prefill else w.c.cache_cp
     math: MathDtype = "bf16" if kv == "bf16" else "fp8"
     match a:
         case Linear():
@@ -98,7 +101,7 @@ def _core(w: Work, a: Attention) -> list[Op]:
         case Gqa():
             seen = np.minimum(w.context, a.window) if a.window else w.context
             flops = 4 * w.tokens * seen * a.heads / tp * a.head_dim
-            read = w.requests * a.cache(kv, tp).bytes(w.context * w.longest_contexts)
+            read = w.requests * a.cache(kv, tp).bytes(w.context * w.longest_contexts) / cp
             return [kernel_time.core_attention(w, "gqa_prefill" if w.prefill else "gqa_decode", math, flops, read)]
         case Compressed():
             entries = w.context / a.ratio if a.ratio else 0.0
@@ -106,14 +109,15 @@ def _core(w: Work, a: Attention) -> list[Op]:
             core = _sparse(w, a.heads, seen, 2 * a.head_dim, a.entry_bytes(kv))
             return [*_index(w, a.indexer, entries, a.key_bytes(kv), "fp4" if a.cache_dtype == "fp4" else "fp8"), core]
         case Mla() if a.top_k:
-            core = _sparse(w, a.heads, np.minimum(w.context, a.top_k), 2 * a.kv_rank + a.rope_dim, a.entry_bytes(kv))
+            seen = np.minimum(w.context, a.top_k) / cp
+            core = _sparse(w, a.heads * cp, seen, 2 * a.kv_rank + a.rope_dim, a.entry_bytes(kv))
             return [*_index(w, a.indexer, w.context, a.key_bytes(kv), "fp8"), core]
         case Mla():
-            pairs, read = w.tokens * w.context * a.heads / tp, w.requests * w.context * a.entry_bytes(kv)
+            pairs, read = w.tokens * w.context * a.heads / tp, w.requests * w.context * a.entry_bytes(kv) / cp
             if w.prefill:
                 flops = 2 * pairs * (a.nope_dim + a.rope_dim + a.v_dim)
                 return [kernel_time.core_attention(w, "mla_prefill", math, flops, read)]
-            padding = np.maximum(1, TILE_ROWS * tp / (a.heads * (1 + w.c.draft_tokens)))
+            padding = np.maximum(1, TILE_ROWS * tp / (a.heads * cp * (1 + w.c.draft_tokens)))
             flops, longest = 2 * pairs * (2 * a.kv_rank + a.rope_dim), w.longest_contexts
             return [kernel_time.core_attention(w, "mla_decode", math, flops, read * longest, padding * longest)]
 

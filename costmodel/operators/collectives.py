@@ -1,4 +1,4 @@
-"""Dispatch, combine and all-reduce over the scale-up link and the NIC.
+"""Dispatch, combine, all-reduce, all-gather and a pipeline's sends, over the scale-up link and the NIC.
 
 The constants come from DeepEP timings on H100 and H800 clusters; docs/model.md names the sources.
 """
@@ -115,3 +115,26 @@ def all_reduce(w: Work, name: str, stage: Stage, tokens: Values, members: Values
         flat_s = both_ways * (members > local) / (gpu.nic_bytes_per_s * NIC_SHARE)
         wire_s = wire_s + (link_s * parameters.gather_transfer + flat_s * parameters.gather_nic) * split
     return [Op(name, stage, fixed_s + ramp_s + wire_s, fixed_s, on_link=True)]
+
+
+def all_gather(w: Work, name: str, part_bytes: Values, members: Values, span: Values) -> Op:
+    """Each member receives a part from every other. They lie among `span` neighbouring GPUs."""
+    system, links, parameters = w.system, w.system.kernels.links, w.system.parameters
+    across = span > system.gpu.domain_gpus
+    link_rate = _link_rate(system, np.minimum(members, system.gpu.domain_gpus), links.reduce_gb_s)
+    rate = np.where(across, system.gpu.nic_bytes_per_s * NIC_SHARE, link_rate)
+    latency_us = links.reduce_us + across * (REDUCE_HOPS * _hop_us(system))
+    fixed_s = latency_us * 1e-6 * parameters.reduce_latency * (members > 1)
+    return Op(name, "attention", fixed_s + part_bytes * (members - 1) / rate, fixed_s, on_link=True)
+
+
+def stage_sends(w: Work) -> list[Op]:
+    """Over all of a pipeline's boundaries. Each GPU sends its share of the activations and the residual, in BF16."""
+    system, gpu, c = w.system, w.system.gpu, w.c
+    if not np.any(c.pp > 1):
+        return []
+    link_rate = _link_rate(system, 2, system.kernels.links.reduce_gb_s)
+    rate = np.where(c.gpus > gpu.domain_gpus, gpu.nic_bytes_per_s * NIC_SHARE, link_rate)
+    fixed_s = (c.pp - 1) * system.parameters.stage_overhead
+    sent = 4 * system.model.hidden * w.tokens * c.microbatches / c.attention_tp
+    return [Op("stage sends", "head", fixed_s + (c.pp - 1) * sent / rate, fixed_s, on_link=True)]

@@ -1,4 +1,4 @@
-"""Moving a request's KV cache from its prefill instance to its decode instance."""
+"""Moving a request's KV cache from its prefill instance to its decode instance, and from the host to the GPU."""
 
 from costmodel.arrays import Values
 from costmodel.candidates import Candidates
@@ -15,3 +15,10 @@ def kv_transfer_s(system: System, cache_bytes: Values) -> Values:
 def prompt_transfer_s(system: System, c: Candidates) -> Values:
     """Of the mean prompt. Where prompts are nearly all cached or answers are short, it bounds both phases."""
     return kv_transfer_s(system, request_cache_bytes(system, c, c.input_len))
+
+
+def host_load_s(system: System, c: Candidates) -> Values:
+    """Of the mean prompt's cached prefix. With a host cache, every hit is taken to come from there."""
+    if not system.host_cache_gib:
+        return 0.0
+    return request_cache_bytes(system, c, c.input_len) * (1 - c.new_len / c.input_len) / (system.gpu.host_gb_s * 1e9)

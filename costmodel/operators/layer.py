@@ -4,7 +4,7 @@ import numpy as np
 
 from costmodel.kernel_time import Op
 from costmodel.operators.attention import attention_ops
-from costmodel.operators.collectives import all_reduce, dispatch_and_combine
+from costmodel.operators.collectives import all_reduce, dispatch_and_combine, stage_sends
 from costmodel.operators.dense import dense_layer_ops, head_ops, router_ops, shared_expert_ops
 from costmodel.operators.experts import routed_experts
 from costmodel.work import Work
@@ -24,4 +24,5 @@ def operators(w: Work) -> list[Op]:
         *all_reduce(w, "FFN all-reduce", "reduce", w.instance_tokens, reducing, w.groups.gathers),
         *dense_layer_ops(w),
         *head_ops(w),
+        *stage_sends(w),
     ]

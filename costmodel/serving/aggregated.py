@@ -7,8 +7,10 @@ import numpy as np
 from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.memory import cache_capacity, memory
-from costmodel.schedule import Pass
+from costmodel.operators.kv_transfer import host_load_s
+from costmodel.schedule import Pass, stall
 from costmodel.serving.estimates import Estimates
+from costmodel.serving.prefill import prompt_s
 from costmodel.system import System
 from costmodel.work import Work
 
@@ -25,8 +27,9 @@ def estimate_aggregated(system: System, c: Candidates) -> Estimates:
     c = c.replace(batch_per_gpu=np.minimum(c.batch_per_gpu, cache_capacity(system, c, used)))
     step = Pass(Work.of_decode(system, c))
     wave = prompt_wave(system, c)
-    ttft_s = wave.passes * wave.each.time_s
-    stall_s = system.parameters.interruption * ttft_s / wave.prompts
+    ttft_s = np.maximum(prompt_s(wave.each, wave.passes), host_load_s(system, c))
+    busy_s = np.maximum(wave.passes * wave.each.slowest_stage_s * stall(system, c.pp), host_load_s(system, c))
+    stall_s = system.parameters.interruption * busy_s / wave.prompts
     others, step_s = np.maximum(c.batch_per_gpu * c.gpus - 1, 0.0), step.time_s / c.accept_length
     cycle_s = step_s + (others + 1) * stall_s / c.output_len  # per output token
     # In waves, the median request waits for half of the other prompts before its first token, and half after.
@@ -45,6 +48,6 @@ def prompt_wave(system: System, c: Candidates) -> Wave:
     prompts = c.dp ** np.minimum(system.parameters.prompt_bunching, 1.0) + running * c.accept_length / c.output_len
     prompts = np.where(c.waves, np.maximum(running, 1.0), np.minimum(prompts, np.maximum(running, 1.0)))
     rank_tokens = np.maximum(1.0, prompts / c.dp) * c.new_len
-    passes = np.maximum(1.0, rank_tokens / (c.tokens_per_gpu * c.attention_tp))
+    passes = np.maximum(1.0, rank_tokens / c.chunk)
     work = Work.of_prefill(system, c, rank_tokens / passes, prompts * c.new_len / passes)
     return Wave(prompts, passes, Pass(work))

@@ -1,30 +1,45 @@
 """A prefill instance: full passes of prompt tokens, then the KV transfer."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.memory import memory
-from costmodel.operators.kv_transfer import prompt_transfer_s
-from costmodel.schedule import Pass
+from costmodel.operators.kv_transfer import host_load_s, prompt_transfer_s
+from costmodel.schedule import Pass, stall
 from costmodel.serving.estimates import Estimates
 from costmodel.system import System
 from costmodel.work import Work
 
 
 def estimate_prefill(system: System, c: Candidates) -> Estimates:
-    chunk = c.tokens_per_gpu * c.attention_tp
-    step = Pass(Work.of_prefill(system, c, chunk, c.tokens_per_gpu * c.gpus))
-    transfer_s = prompt_transfer_s(system, c)
-    ttft_s = step.time_s * np.maximum(1.0, c.new_len / chunk) + transfer_s
-    period_s = np.maximum(step.time_s, chunk / c.new_len * transfer_s)
-    return Estimates(c.tokens_per_gpu / period_s, 0.0, ttft_s, memory(system, c), step, period_s > step.time_s)
+    """Cached prefixes come from the host layer by layer, beside the compute."""
+    chunk = c.chunk
+    step = Pass(Work.of_prefill(system, c, chunk, c.tokens_per_gpu * c.stage_gpus))
+    transfer_s, load_s = prompt_transfer_s(system, c), host_load_s(system, c)
+    ttft_s = np.maximum(prompt_s(step, np.maximum(1.0, c.new_len / chunk)), load_s) + transfer_s
+    pass_s = step.slowest_stage_s * stall(system, c.pp)
+    period_s = np.maximum(pass_s, chunk / c.new_len * np.maximum(transfer_s, load_s))
+    return Estimates(c.tokens_per_gpu / c.pp / period_s, 0.0, ttft_s, memory(system, c), step, period_s > pass_s)
+
+
+def prompt_s(each: Pass, passes: Values) -> Values:
+    """Of a prompt's chunks in a row. The last must still drain from a pipeline.
+
+    It has the longest context, so it is the slowest, unless the engine shrinks chunks to equal times.
+    """
+    last, w, c = each, each.work, each.work.c
+    if np.any(c.pp > 1) and w.system.engine.first_chunk == 1:
+        last = Pass(replace(w, context=w.context + c.new_len / 2 * (1 - 1 / passes)))
+    return passes * each.slowest_stage_s + last.time_s - last.slowest_stage_s
 
 
 def lone_prefill_s(system: System, c: Candidates) -> Values:
     """Of one prompt on an idle instance: one attention rank takes it, a chunk at a time."""
-    passes = np.maximum(1.0, c.new_len / (c.tokens_per_gpu * c.attention_tp))
-    return passes * Pass(Work.of_prefill(system, c, c.new_len / passes, c.new_len / passes)).time_s
+    passes = np.maximum(1.0, c.new_len / c.chunk)
+    return prompt_s(Pass(Work.of_prefill(system, c, c.new_len / passes, c.new_len / passes)), passes)
 
 
 def lone_ttft_s(system: System, c: Candidates) -> Values:

@@ -70,6 +70,11 @@ class Engine(Spec):
     fuses_exchange: bool = False  # one kernel overlaps dispatch and combine with the experts
     comm_sms: tuple[NonNegativeInt, ...] = (0,)  # the choices in prefill; 0: not a setting, the kernels take all
 
+    # Pipelines
+    first_chunk: float = 1.0  # times the mean chunk, where a prompt's chunks shrink so that all take equally long
+    overlaps_host_in_pipeline: bool = True  # the CPU still prepares the next step while the GPU runs this one
+    spare_layers_last: bool = False  # the last stages take the layers left over; else those before the last do
+
     # Usual values
     usual_microbatches: Literal[1, 2] = 1
     usual_comm_sms: NonNegativeInt = 0
@@ -100,6 +105,10 @@ class Engine(Spec):
             raise InputError(f"moeplan does not know {self.name} {asked!r}. {fix}.")
         chosen = [series[0], *(known for known in series if _version_numbers(known) <= wanted)][-1]
         return self.replace(versions=self.versions[: self.versions.index(chosen) + 1])
+
+    def largest_chunk(self, cp: Values) -> Values:
+        """Context parallelism splits a chunk, so it is given larger ones."""
+        return self.max_chunk * np.minimum(cp, 2)
 
     def margin_on(self, gpu: Gpu) -> float:
         return min(MAX_USUAL_MARGIN, max(self.margin, self.margin_gib / gpu.memory_gib))

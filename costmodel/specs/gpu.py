@@ -29,6 +29,8 @@ class Gpu(Spec):
     nic_gb_s: PositiveFloat
     network: Network = "infiniband"
     nic_latency_us: NonNegativeFloat = NIC_LATENCY_US["infiniband"]
+    host_memory_gib: NonNegativeFloat = 1024  # of a node; assumed
+    host_gb_s: PositiveFloat = 38  # from the host to one GPU, as H200s restored caches in service
 
     @model_validator(mode="after")
     def _whole_nodes(self) -> Self:

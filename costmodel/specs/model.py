@@ -46,6 +46,7 @@ class Model(Spec):
     groups_per_token: PositiveInt = 1
 
     mtp_layers: NonNegativeInt = 0
+    draft_model: str | None = None  # an EAGLE-style head's checkpoint; it counts as one MTP layer, without experts
     drafts_in_parallel: bool = False  # one pass of the draft layers yields every draft token
     acceptance: tuple[float, ...] = ()  # per draft position, where the publisher reports it; the last one repeats
     prefill_layers: PositiveInt | None = None  # where a prompt runs only an encoder; the rest replay one window
@@ -110,6 +111,8 @@ class Model(Spec):
         """The part of the cache that grows with the context."""
         return float(sum(a.layers * a.cache(dtype).per_token for a in self.attention))
 
-    def kv_bytes(self, context: Values, dtype: KvDtype, tp: Values = 1) -> Values:
-        """One request's whole cache on one GPU of an attention group of `tp`."""
-        return sum(a.layers * a.cache(dtype, tp).bytes(context) for a in self.attention)
+    def kv_bytes(self, context: Values, dtype: KvDtype, tp: Values = 1, cp: Values = 1) -> Values:
+        """One request's cache on one GPU of an attention group of `tp`, of which `cp` share its tokens."""
+        whole = sum(a.layers * a.cache(dtype, tp).bytes(context) for a in self.attention)
+        copied = sum(a.layers * a.key_bytes(dtype) for a in self.attention if isinstance(a, Mla)) * context
+        return whole / cp + copied * (1 - 1 / cp)

@@ -10,7 +10,7 @@ from costmodel.specs.base import Spec
 from costmodel.specs.dtypes import KvDtype, WeightDtype
 from costmodel.specs.network import LIBRARIES, Library, LibraryName
 
-Reach = Literal["node", "rack", "network"]  # the widest link that an instance crosses
+Reach = Literal["node", "rack", "network"]  # the widest link that a pipeline stage crosses
 Balancing = Literal["placement", "balancer", "none"]  # our placement; the engine's greedy one; checkpoint order
 Part = Literal["embedding", "dense", "vision"]
 Facts = Mapping[str, Set[object]]  # by the fields of When
@@ -24,6 +24,7 @@ class When(Spec):
     family: tuple[str, ...] = ()
     attention: tuple[str, ...] = ()
     parallel_drafts: tuple[bool, ...] = ()
+    draft_model: tuple[bool, ...] = ()
     experts: tuple[WeightDtype, ...] = ()
     cache: tuple[KvDtype, ...] = ()
     phase: tuple[Phase, ...] = ()
@@ -31,6 +32,8 @@ class When(Spec):
     all_to_all: tuple[bool, ...] = ()
     attention_dp: tuple[bool, ...] = ()
     overlap: tuple[bool, ...] = ()  # two microbatches
+    pipeline: tuple[bool, ...] = ()
+    context_parallel: tuple[bool, ...] = ()  # prefill's or decode's, by the phase
     reach: tuple[Reach, ...] = ()
 
     @field_validator("*", mode="before")
@@ -51,6 +54,9 @@ class Row(Spec):
     unconfirmed: str | None = None  # nothing shows that it runs as modelled, so it is not chosen by default
     no_placement: str | None = None
     no_balancer: str | None = None
+    no_drafts: str | None = None
+    no_host_cache: str | None = None
+    no_attention_tp: str | None = None
     draft_has_redundancy: bool = True  # a draft layer gets the redundant slots too
     runner: str | None = None  # the experts' kernel, where the export has to name one
     draft_runner: str | None = None
@@ -72,6 +78,9 @@ class Support(NamedTuple):
     unconfirmed: str | None = None
     no_placement: str | None = None
     no_balancer: str | None = None
+    no_drafts: str | None = None
+    no_host_cache: str | None = None
+    no_attention_tp: str | None = None
     draft_has_redundancy: bool = True
     runner: str | None = None
     draft_runner: str | None = None

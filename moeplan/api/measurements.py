@@ -8,7 +8,7 @@ from typing import Any
 from costmodel.errors import InputError, InputWarning
 from costmodel.layout import FIELDS
 from costmodel.roles import AGGREGATED, MODES, ROLES
-from moeplan.api.rows import NOT_MODELLED, as_fleets, as_points, table_rows
+from moeplan.api.rows import as_fleets, as_points, table_rows
 from moeplan.documents import tasks
 from moeplan.documents.plan import PlanDocument
 from moeplan.files.bench_results import BenchResult, read_bench_results
@@ -39,10 +39,8 @@ def _read(path: Path, layout: Mapping[str, Any], plan: PlanDocument | None) -> l
             parsed = [own for own in parsed if own not in open_loop]
     else:
         parsed = as_points(table_rows(path, layout, True, POINTS), measured=True)
-    if skipped := sum(row == NOT_MODELLED for _, row in parsed if isinstance(row, str)):
-        _warn(f"{path}: left out {skipped:,} rows, since {NOT_MODELLED}")
     for id_, row in parsed:
-        if isinstance(row, str) and row != NOT_MODELLED:
+        if isinstance(row, str):
             raise InputError(f"{path}, row {id_}: {row}")
     if not (rows := [row for _, row in parsed if not isinstance(row, str)]):
         raise InputError(f"{path} has no row that moeplan can model. Give other measurements.")

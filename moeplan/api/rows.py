@@ -17,7 +17,6 @@ from studies.fleets import USUAL_DRAFTS, FleetPoint
 from studies.points import Point
 
 DEFAULTS = {"model": "deepseek-v3", "gpu": "h800", "engine": "sglang", "phase": "decode"}
-NOT_MODELLED = "pipeline and context parallelism are not modelled, so pp and cp must be 1."
 RATIO_DRAFTS = 5  # a `ratio_only` row speculates without saying how far; DSpark's other runs draft five
 _RESOLVERS: dict[str, Callable[[str], Any]] = {"model": resolve_model, "gpu": resolve_gpu, "engine": catalog.engine}
 T = TypeVar("T")
@@ -69,12 +68,12 @@ def _origin(cells: Mapping[str, Any]) -> str:
 
 
 def _point(cells: Mapping[str, Any], where: str = "") -> Point:
-    if any(str(cells.get(name, 1)) not in ("1", "1.0") for name in ("pp", "cp")):
-        raise InputError(NOT_MODELLED)
     own = {name: value for name, value in cells.items() if name in Point.model_fields}
     if own.get("ratio_only"):
         own.setdefault("draft_tokens", RATIO_DRAFTS)
-    return Point.parse(({"gpus": own["ep"]} if "ep" in own else {}) | own, where)
+    if "gpus" not in own and "ep" in own:
+        own["gpus"] = own["ep"] * own["pp"] if isinstance(own.get("pp"), int | float) else own["ep"]
+    return Point.parse(own, where)
 
 
 def _fleet(cells: Mapping[str, Any]) -> FleetPoint:

@@ -46,6 +46,8 @@ def _figures(row: Row) -> list[Figure]:
     if isinstance(row, FleetPoint):
         names: list[Figure] = ["output_tok_s", "tpot_ms", "ttft_ms"]
         return [name for name in names if getattr(row, name)]
+    if row.ttft_ms and row.role.sends_cache and row.splits_requests:  # its throughput is that of a lone prompt
+        return ["ttft_ms"]
     return ["tpot_ms"] if row.tpot_ms and row.role.decodes else ["tok_s_per_gpu"] if row.tok_s_per_gpu else []
 
 
@@ -76,6 +78,7 @@ class Data:
         self.absolute = np.array([not point.ratio_only for point in self.points])
         self.first_of_row = np.diff([o.probe for o in self.observations], prepend=-1) > 0
         self.of_fleet = np.array([o.of_fleet for o in self.observations])
+        self.queued = self.of_fleet & (self.figures == "ttft_ms")
         self.probe_of = np.array([o.probe for o in self.observations])
         self._fleet_probes = np.array(fleet_probes, int)
         self._batch_of = np.zeros(len(self.probes), int)
@@ -119,9 +122,8 @@ class Data:
     def _observed(self, prefill: Probed, others: Probed) -> Floats:
         """[..., observation], with the fleets' prefill instances from `prefill`."""
         shape = (*np.broadcast_shapes(prefill.tpot_s.shape, others.tpot_s.shape)[:-1], len(self))
-        result = np.zeros(shape) + np.where(
-            self.timed, others.tpot_s[..., self.probe_of] * 1e3, others.tok_s_per_gpu[..., self.probe_of]
-        )
+        ms = 1e3 * np.where(self.figures == "ttft_ms", *(s[..., self.probe_of] for s in (others.ttft_s, others.tpot_s)))
+        result = np.zeros(shape) + np.where(self.timed, ms, others.tok_s_per_gpu[..., self.probe_of])
         if self.fleets:
             loop = closed_loop(self.fleets, self._fleet_probes, prefill, others)
             for name, values in {

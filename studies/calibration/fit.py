@@ -50,7 +50,7 @@ class Fit:
 
     def __post_init__(self) -> None:
         self.logs: Floats = np.zeros(len(self.spreads))
-        self.noise = np.where(self.data.figures == "ttft_ms", TTFT_NOISE, NOISE)
+        self.noise = np.where(self.data.queued, TTFT_NOISE, NOISE)
         self.paces = self._pace_columns()
         self.pace_logs: Floats = np.zeros(self.paces.shape[1])
 

@@ -51,6 +51,7 @@ OFFSETS = {
         *(*_KERNELS, *_FUSED, *_HOST, "attention", "grouped", "reduce_latency", "exchange_transfer", "peer_latency"),
         *("drift", "idle_rows", "interruption", "prompt_bunching", "gather_latency", "rank_spread"),
         *("prompt_overhead", "handoff", "burst", "startup", "ramp", "first_acceptance", "later_acceptance"),
+        *("stage_overhead", "pipeline_stall"),
     ],
     ("weights",): [*_FUSED, "expert_tile", "narrow_width", "grouped", "gemm_latency"],
     ("attention",): [*_ATTENTION, "small_latency", "small_traffic", "eager_launch", "skew"],

@@ -97,7 +97,7 @@ class Predictions:
     def summary(self, name: str, rows: Flags, half_widths: Floats) -> Accuracy:
         rows = rows & self.data.absolute
         errors, too_fast = np.abs(self.predicted / self.data.measured - 1)[rows], self.too_fast[rows]
-        has_interval = np.any(self.data.figures[rows] != "ttft_ms")
+        has_interval = not np.all(self.data.queued[rows])
         return Accuracy(
             group=name,
             rows=rows.sum(),
