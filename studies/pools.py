@@ -11,6 +11,7 @@ from constraints import Slo
 from costmodel.candidates import Candidates
 from costmodel.groups import balancing
 from costmodel.layout import BATCH_FIELDS, FIELDS, Layout, LayoutField
+from costmodel.prefix_cache import prefix_room
 from costmodel.roles import ROLES, Phase, Role
 from costmodel.specs import GIB, Balancing, LibraryName, Spec, Workload
 from optimizer.fleet import Fleet
@@ -65,6 +66,7 @@ class Pool(_PoolLayout):
     a2a_library: LibraryName | None = None  # None only in plans from before it was recorded; likewise the next
     balancing: Balancing | None = None
     caution: float = 1.0  # how much it was slowed, as a kind of layout with less evidence than others
+    host_gib_per_gpu: float = 0.0  # of host memory that holds prefixes; 0 where the plan counts on none
 
     @property
     def role(self) -> Role:
@@ -144,6 +146,7 @@ def _fields(options: list[Option], slo: Slo) -> list[dict[str, Any]]:
         "imbalance": e.step.work.imbalance,
         "memory_gib": e.memory.total / GIB,
         "memory_limit_gib": system.memory_limit_gib,
+        "host_gib_per_gpu": prefix_room(system, c, e.memory).host_gib_per_gpu * system.role.prefills,
         "bottleneck": e.bottleneck(),
         "batch_limited_by": batcher.limited_by(layouts, batch, slo),
     }

@@ -75,6 +75,8 @@ class Engine(Spec):
     overlaps_host_in_pipeline: bool = True  # the CPU still prepares the next step while the GPU runs this one
     spare_layers_last: bool = False  # the last stages take the layers left over; else those before the last do
 
+    writes_through_to_host: bool = True  # else the host cache takes only the prefixes that the GPU evicts
+
     # Usual values
     usual_microbatches: Literal[1, 2] = 1
     usual_comm_sms: NonNegativeInt = 0

@@ -5,6 +5,7 @@ from typing import Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from costmodel.arrays import Values
+from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.specs.attention import Attention, Gqa, Mla
 from costmodel.specs.base import Spec
@@ -65,6 +66,11 @@ class Model(Spec):
         if not self.moe_layer_ids:
             raise ValueError("no layer has experts; moeplan plans Mixture-of-Experts models only.")
         return self
+
+    def with_draft_model(self, checkpoint: str | None) -> Self:
+        if checkpoint and self.mtp_layers:
+            raise InputError(f"{self.name} drafts with its own MTP layer. Drop --draft-model.")
+        return self.replace(mtp_layers=1, draft_model=checkpoint) if checkpoint else self
 
     @property
     def layers(self) -> int:

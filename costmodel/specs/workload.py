@@ -1,5 +1,6 @@
 """Traffic: a trace of requests, and the few moments of it that the cost model needs."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -38,9 +39,16 @@ class Trace:
     output_len: Ints
     cached_len: Ints  # the prefix found in a cache that never evicts; always less than input_len
     blocks: Blocks | None = None
+    home: Floats | None = None  # in a replay, the rank that has its prefix, as a share of all ranks; NaN if any will do
 
     def __len__(self) -> int:
         return len(self.arrival_s)
+
+    @property
+    def rate(self) -> float:
+        """Requests per second; infinite where all come at once."""
+        span_s = float(self.arrival_s[-1] - self.arrival_s[0])
+        return (len(self) - 1) / span_s if span_s else math.inf
 
 
 class Workload(Spec):

@@ -27,6 +27,7 @@ from studies.front import front, point, undominated
 from studies.idle import idle_times
 from studies.planning import Method, Outcome, best_plan
 from studies.pools import PlannedPool, Pool, describe, pool_names
+from studies.prefix_cache import PrefixCache
 from studies.shortlist import NodeLoss, label_of, objectives, shortlist, shortlisted, with_ties_broken
 from studies.sizing import binding_slos, smallest_plan
 
@@ -123,6 +124,7 @@ def _plan(problem: Problem, outcome: Outcome, trace: Trace | None, answers: dict
         trials=outcome.trials,
         node_loss=NodeLoss.of(fleet),
         surviving_tok_s=fleet.surviving_tok_s if problem.survive else None,
+        prefix_cache=PrefixCache.of(task, pools, fleet.tok_s / task.workload.output_len, None),
         idle_slo_misses=idle_times(pools, task.systems, trace).missed(task.slo) if trace else None,
         **{"sizing": sizing} | answers,
         assumptions=[requests, *notes.routing(fleet), *assumptions],

@@ -86,6 +86,7 @@ problem_options = together(
     click.option("--memory-margin", type=float, help="Share of GPU memory to leave free.  [default: the engine's]"),
     click.option("--prefill-gpu", help="Another GPU for prefill; --gpu and its budget are then decode's."),
     click.option("--prefill-gpus", type=int, help="The budget of --prefill-gpu."),
+    click.option("--draft-model", metavar="CHECKPOINT", help="An EAGLE-3 head, for a model without MTP."),
     click.option(
         "--acceptance", metavar="P[,P...]", help="Chance that a draft token is accepted, or one per position."
     ),
@@ -94,6 +95,17 @@ problem_options = together(
     click.option(
         "--cache-hit", type=float, help="Share of prompt tokens cached.  [default: 0.563; 0 with own lengths]"
     ),
+    click.option(
+        "--conversations",
+        type=int,
+        help="How many are live at once. --cache-hit is then what each has sent before, and hits follow from capacity.",
+    ),
+    click.option(
+        "--host-cache-gib",
+        type=float,
+        help="Host memory per node for prefixes; 0 for none.  [default: 70% of the GPU's usual node]",
+    ),
+    click.option("--max-context", type=int, help="The longest request that must fit.  [default: the traffic's]"),
     click.option("--trace", metavar="FILE", help="A Mooncake, Azure or BurstGPT trace, instead of those three."),
     click.option(
         "--loads", metavar="FILE", multiple=True, help="Recorded expert loads; repeatable.  [default: synthetic]"

@@ -14,6 +14,7 @@ from moeplan.documents.problem import Problem
 from moeplan.documents.versions import json_by_rows
 from studies.explain.explanation import Explanation
 from studies.pools import FrontPoint, PlannedPool
+from studies.prefix_cache import PrefixCache
 from studies.shortlist import NodeLoss, Shortlisted
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class PlanDocument(Spec):
     shortlist: list[Shortlisted] = []  # empty only in plans from before it existed
     sizing: Sizing | None
     goodput: Goodput | None = None
+    prefix_cache: PrefixCache | None = None  # None where no prompt repeats, and in plans from before it existed
     idle_slo_misses: float | None = None  # the share of a trace's requests that miss an SLO even on an idle fleet
     assumptions: list[str]
     extrapolations: list[str]

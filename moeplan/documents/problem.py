@@ -58,6 +58,7 @@ class Problem(Spec):
     expert_dtype: WeightDtype | None = None
     kv_dtype: KvDtype = "bf16"
     combine_dtype: Literal["bf16", "fp8"] = "bf16"
+    draft_model: str | None = Field(None, pattern=r"^[^\s-]")
     acceptance: tuple[Chance, ...] = ()
     calibration: str | Profile | None = None
     price: PositiveFloat | None = None
@@ -66,6 +67,9 @@ class Problem(Spec):
     input_len: Length | None = None
     output_len: Length | None = None
     cache_hit: float | None = Field(None, ge=0, lt=1)
+    conversations: int | None = Field(None, gt=0, le=10**9)
+    host_cache_gib: float | None = Field(None, ge=0, le=1e6)
+    max_context: int | None = Field(None, gt=1, le=2 * MAX_TOKENS)
     trace: Path | None = None
     loads: tuple[Path, ...] = ()
     prefill_loads: tuple[Path, ...] = ()
@@ -89,7 +93,7 @@ class Problem(Spec):
     def _in_milliseconds(cls, text: object, info: ValidationInfo) -> str:
         return f"{milliseconds(text, str(info.field_name)):.12g}ms"
 
-    @field_validator("gpus", "nodes", "demand", "prefill_gpus", "trials", "survive", mode="before")
+    @field_validator(*BUDGETS, "prefill_gpus", "trials", "survive", "conversations", "host_cache_gib", mode="before")
     @classmethod
     def _no_truth_values(cls, value: object, info: ValidationInfo) -> object:
         if isinstance(value, bool):
@@ -103,7 +107,7 @@ class Problem(Spec):
     def _any_case(cls, word: object) -> object:
         return word.strip().lower() if isinstance(word, str) else word
 
-    @field_validator("model", "gpu", "prefill_gpu", "calibration", "storage", mode="before")
+    @field_validator("model", "gpu", "prefill_gpu", "calibration", "storage", "draft_model", mode="before")
     @classmethod
     def _path_as_text(cls, value: object) -> object:
         return str(Path(value).absolute()) if isinstance(value, os.PathLike) else value
@@ -155,6 +159,10 @@ class Problem(Spec):
             yield "--prefill-gpu needs its own price; give --prefill-price."
         if self.trace and any(getattr(self, name) is not None for name in LENGTHS):
             yield "--trace gives the lengths and cache hits; drop --input-len, --output-len and --cache-hit."
+        if self.conversations and self.trace:
+            yield "--trace says which prompts share a prefix; drop --conversations."
+        if self.conversations and not self.cache_hit:
+            yield "--conversations needs --cache-hit: the share of a prompt that its conversation has sent before."
         if self.prefill_loads and self.phases == [AGGREGATED.phase]:
             yield "aggregated instances take --loads, not --prefill-loads."
         if self.study and not self.storage:
@@ -208,7 +216,7 @@ class Problem(Spec):
         return self.replace(**changes)
 
     def model_spec(self) -> Model:
-        return _spec(self.model, resolve_model)
+        return _spec(self.model, resolve_model).with_draft_model(self.draft_model)
 
     def engine_spec(self) -> Engine:
         return catalog.engine(self.engine).at(self.engine_version)

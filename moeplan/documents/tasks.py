@@ -17,6 +17,8 @@ from optimizer.placement import condensed
 from optimizer.placer import Placer
 from optimizer.task import Budget, Supply, Task
 
+HOST_SHARE = 0.7  # of a node's memory, for prefixes; assumed. The rest is for the engine and for loading weights.
+
 
 def systems(problem: Problem) -> dict[Phase, System]:
     model, engine, profile = problem.model_spec(), problem.engine_spec(), problem.profile()
@@ -25,8 +27,9 @@ def systems(problem: Problem) -> dict[Phase, System]:
     def system(phase: Phase) -> System:
         gpu, margin = problem.gpu_spec(phase).on(problem.network), problem.memory_margin
         margin, recorded = engine.margin_on(gpu) if margin is None else margin, bool(problem.loads_of(phase))
+        host_gib = HOST_SHARE * gpu.host_memory_gib if problem.host_cache_gib is None else problem.host_cache_gib
         own = System(model, gpu, engine, phase, profile, memory_margin=margin, recorded_loads=recorded, **settings)
-        return own.with_a_cache_that_runs()
+        return own.replace(host_cache_gib=host_gib).with_a_cache_that_runs()
 
     return {phase: system(phase) for phase in problem.phases}
 
@@ -94,6 +97,9 @@ def _workload(problem: Problem, trace: Trace | None, system: System) -> Workload
         workload = Workload.fixed(problem.input_len or 0, problem.output_len or 0, problem.cache_hit or 0)
     if workload.new_len < 1:
         raise InputError("the cache hits leave less than one token of a prompt to compute. Lower --cache-hit.")
+    if problem.max_context:
+        _check_max_context(problem.max_context, workload, trace)
+        workload = workload.replace(longest=problem.max_context)
     model = system.model
     if model.max_context and workload.longest > model.max_context:
         message = (
@@ -101,6 +107,14 @@ def _workload(problem: Problem, trace: Trace | None, system: System) -> Workload
         )
         warnings.warn(f"{message} The engine will need a longer context.", InputWarning, stacklevel=2)
     return workload
+
+
+def _check_max_context(most: int, workload: Workload, trace: Trace | None) -> None:
+    if most < (mean := workload.input_len + workload.output_len):
+        raise InputError(f"--max-context {most:,} is less than the mean request, of {mean:,.0f} tokens. Raise it.")
+    if trace and (longer := int((trace.input_len + trace.output_len > most).sum())):
+        message = f"{longer:,} of the trace's requests are longer than --max-context, so the engine would refuse them."
+        warnings.warn(f"{message} The longest has {workload.longest:,.0f} tokens.", InputWarning, stacklevel=3)
 
 
 def fingerprint(problem: Problem, task: Task) -> str:

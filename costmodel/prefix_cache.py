@@ -1,0 +1,31 @@
+"""How many tokens of earlier prompts an attention rank keeps: in its GPUs' cache, and in its share of host memory."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from costmodel.arrays import Values
+from costmodel.candidates import Candidates
+from costmodel.memory import Memory, request_room_bytes
+from costmodel.specs import GIB
+from costmodel.support import supports
+from costmodel.system import System
+
+
+class PrefixRoom(NamedTuple):
+    rank_tokens: Values  # private to the rank, so GPUs that hold copies of one cache add nothing
+    host_gib_per_gpu: Values  # 0 where a host cache is not turned on
+
+
+def prefix_room(system: System, c: Candidates, used: Memory) -> PrefixRoom:
+    """A host tier that is written through holds the GPU's blocks too, so it helps only where it is the larger."""
+    on_gpu = np.maximum(system.memory_limit_gib - (used.total - used.kv_cache) / GIB, 0.0)
+    runs = supports(system, c).each(lambda support: not support.no_host_cache) & (c.new_len < c.input_len)
+    on_host = system.host_cache_gib / system.gpu.gpus_per_node * runs
+    gib = np.maximum(on_gpu, on_host) if system.engine.writes_through_to_host else on_gpu + on_host
+    request_bytes = request_room_bytes(system, c, c.input_len + c.output_len * system.role.decodes)
+    return PrefixRoom(gib * GIB / request_bytes * c.input_len, on_host * (gib > on_gpu))
+
+
+def tokens_per_gpu(system: System, c: Candidates, used: Memory) -> Values:
+    return prefix_room(system, c, used).rank_tokens * c.dp / c.gpus

@@ -1,0 +1,96 @@
+"""LRU caches of prompt blocks, compiled by Numba. A prompt's blocks are `ids[start:stop]`.
+
+Only leading blocks count as hits. A prompt's blocks are touched from last to first, so that its tail is evicted before
+its head, as in an engine's radix tree.
+"""
+
+import numba
+import numpy as np
+
+from costmodel.arrays import Floats, Ints
+
+MOST_LEAD = 16  # requests by which a rank may be ahead of the least used one, and still be sent its own prefixes
+
+
+@numba.njit(cache=True)
+def savings_by_capacity(ids: Ints, start: Ints, stop: Ints, tokens: int, cached: Ints) -> tuple[Floats, Floats]:
+    """The tokens that each further block of capacity finds, and what they would have attended to: both [blocks].
+
+    It takes one pass. A block is still there if no more blocks than fit were touched since (Mattson's stack distance),
+    and a Fenwick tree over the touches counts those that are each block's latest.
+    """
+    touches, distinct = (stop - start).sum(), ids.max() + 1
+    tree, latest = np.zeros(touches + 1, np.int32), np.zeros(distinct, np.int64)
+    found, spared, now, seen = np.zeros(distinct + 1), np.zeros(distinct + 1), 0, 0
+    for request in range(len(start)):
+        capacity = 0
+        for position, block in enumerate(ids[start[request] : stop[request]]):
+            if not latest[block] or (gain := min(tokens, cached[request] - position * tokens)) <= 0:
+                break
+            capacity = max(capacity, seen - _count_to(tree, latest[block] - 1))
+            found[capacity] += gain
+            spared[capacity] += gain * (position * tokens + gain / 2)
+        for block in ids[start[request] : stop[request]][::-1]:
+            if latest[block]:
+                _add(tree, latest[block], -1)
+            seen, now = seen + (not latest[block]), now + 1
+            latest[block] = now
+            _add(tree, now, 1)
+    return found, spared
+
+
+@numba.njit(cache=True)
+def _add(tree: Ints, at: int, change: int) -> None:
+    while at < len(tree):
+        tree[at] += change
+        at += at & -at
+
+
+@numba.njit(cache=True)
+def _count_to(tree: Ints, at: int) -> int:
+    count = 0
+    while at:
+        count += tree[at]
+        at -= at & -at
+    return count
+
+
+@numba.njit(cache=True)
+def through_ranks(ids: Ints, start: Ints, stop: Ints, ranks: int, capacity: int) -> tuple[Ints, Ints]:
+    """Routes each prompt to one of some private caches: the blocks that it finds, and the rank that it had to go to.
+
+    It goes where its longest prefix last went, if more of it is there than on the least used rank. Else its rank is -1.
+    """
+    held = {-1: 0}  # by block and rank: its latest touch
+    touched, after = np.zeros((stop - start).sum() + ranks, np.int64), np.zeros((stop - start).sum() + ranks, np.int64)
+    oldest, newest, now = np.arange(ranks), np.arange(ranks), ranks  # each rank's touches are a list, linked by `after`
+    size, load, home = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64), np.zeros(ids.max() + 1, np.int64)
+    found, followed = np.zeros(len(start), np.int64), np.full(len(start), -1)
+    for request in range(len(start)):
+        prompt, rank, known = ids[start[request] : stop[request]], int(load.argmin()), 0
+        for block in prompt:
+            known = home[block] if block * ranks + home[block] in held else known
+        if load[known] <= load[rank] + MOST_LEAD and (
+            _leading(held, prompt * ranks + known) > _leading(held, prompt * ranks + rank)
+        ):
+            followed[request] = rank = known
+        found[request] = _leading(held, prompt * ranks + rank)
+        load[rank] += 1
+        for block in prompt[::-1]:
+            size[rank] += block * ranks + rank not in held
+            held[block * ranks + rank], touched[now], home[block] = now, block * ranks + rank, rank
+            after[newest[rank]], newest[rank], now = now, now, now + 1
+        while size[rank] > capacity:
+            oldest[rank] = after[oldest[rank]]
+            if held[touched[oldest[rank]]] == oldest[rank]:
+                del held[touched[oldest[rank]]]
+                size[rank] -= 1
+    return found, followed
+
+
+@numba.njit(cache=True)
+def _leading(held: dict[int, int], keys: Ints) -> int:
+    count = 0
+    while count < len(keys) and keys[count] in held:
+        count += 1
+    return count

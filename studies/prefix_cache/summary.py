@@ -1,0 +1,75 @@
+"""What a plan says of its prefix cache."""
+
+from collections.abc import Sequence
+from typing import Literal, Self
+
+import numpy as np
+
+from costmodel.arrays import one
+from costmodel.prefix_cache import tokens_per_gpu
+from costmodel.serving import Estimates, estimate
+from costmodel.specs import GIB, Spec, Workload
+from optimizer.task import Task
+from studies.pools import Pool
+from studies.prefix_cache.curve import HitCurve
+
+CURVE_POINTS = 60
+SHORT = 0.9  # of the capacity that is needed; less is worth a warning
+
+
+class PrefixCache(Spec):
+    """Sizes count each token's cache once, however many GPUs keep a copy."""
+
+    hit: float
+    capacity_gib: float
+    needed_gib: float
+    source: Literal["given", "trace", "conversations"]
+    ceiling: float  # the hit rate if nothing were ever evicted
+    prompts: float  # of the mean length, that the capacity holds
+    cold_ttft_ms: float  # of the mean prompt with nothing cached, without queueing
+    curve: list[tuple[float, float]] = []  # GiB and the hit rate with them, at the plan's rate; none if it was given
+
+    @property
+    def is_short(self) -> bool:
+        return self.capacity_gib < SHORT * self.needed_gib
+
+    @classmethod
+    def of(cls, task: Task, pools: Sequence[Pool], rate: float, curve: HitCurve | None) -> Self | None:
+        """Without a curve, the least that is needed: the reused part of every request that is being answered."""
+        w, system = task.workload, task.systems[pools[0].phase]
+        if not (ceiling := curve.ceiling if curve else w.cache_hit):
+            return None
+        gib_per_token = one(system.model.kv_bytes(w.input_len, system.kv_dtype)) / w.input_len / GIB
+        tokens, points = capacity_tokens(task, pools), []
+        if curve:
+            needed = one(curve.tokens_for(w.cache_hit, rate))
+            sizes = np.linspace(0, 1, CURVE_POINTS) ** 2 * one(curve.tokens_for(ceiling, rate))
+            points = list(zip((sizes * gib_per_token).round(1), curve.hit_with(sizes, rate).round(4), strict=True))
+        else:
+            running = rate * w.output_len * max(pool.tpot_ms or 0.0 for pool in pools) / 1e3
+            needed = running * w.input_len * w.cache_hit
+        cold = Workload.fixed(w.input_len, w.output_len)
+        return cls(
+            hit=w.cache_hit,
+            capacity_gib=tokens * gib_per_token,
+            needed_gib=needed * gib_per_token,
+            source=curve.source if curve else "given",
+            ceiling=ceiling,
+            prompts=tokens / w.input_len,
+            cold_ttft_ms=1e3 * max(one(_scored(task, pool, cold).ttft_s) for pool in pools),
+            curve=points,
+        )
+
+
+def capacity_tokens(task: Task, pools: Sequence[Pool]) -> float:
+    """Of the instances that prefill."""
+
+    def of(pool: Pool) -> float:
+        used = _scored(task, pool, task.workload).memory
+        return one(tokens_per_gpu(task.systems[pool.phase], pool.candidate(task.workload), used))
+
+    return sum(pool.instances * pool.gpus * of(pool) for pool in pools if pool.role.prefills)
+
+
+def _scored(task: Task, pool: Pool, workload: Workload) -> Estimates:
+    return estimate(task.systems[pool.phase], pool.candidate(workload))
