@@ -53,6 +53,13 @@ def stage_share(system: System, c: Candidates) -> Values:
     return np.ceil(system.model.layers / c.pp) / system.model.layers
 
 
+def stage_layers(system: System, stages: int) -> list[int]:
+    """The layers of each pipeline stage. Those left over go one each to the late stages."""
+    each, spare = divmod(system.model.layers, stages)
+    end = stages if system.engine.spare_layers_last else stages - 1
+    return [each + (end - spare <= stage < end) for stage in range(stages)]
+
+
 def uses_all_to_all(system: System, c: Candidates) -> Flags:
     """Otherwise every GPU sees every token, and the results are all-reduced."""
     return supports(system, c).each(lambda support: support.library.has_all_to_all)

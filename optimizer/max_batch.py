@@ -11,8 +11,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from constraints import Check, Slo, batch_checks, excesses, passing
+from constraints.check import at_most
 from costmodel.arrays import Floats, Values
 from costmodel.candidates import Candidates
+from costmodel.prefix_cache import tokens_per_gpu
 from costmodel.serving import CHUNK, Estimates, estimate
 from costmodel.system import System
 
@@ -27,6 +29,7 @@ class Batcher:
 
     system: System
     pinned: bool = False  # the layouts come with their batch, which counts as one unit
+    retention: float = 0.0  # the task's
 
     def limit(self, c: Candidates) -> Floats:
         """The largest batch that is tried."""
@@ -48,9 +51,17 @@ class Batcher:
         return c.replace(**{self.system.role.batch_field: batch * unit / c.rank_gpus})
 
     def score(self, c: Candidates, batch: Values, slo: Slo) -> tuple[Estimates, list[Check]]:
-        c = self.with_batch(c, batch)
-        e = estimate(self.system, c)
-        return e, batch_checks(self.system, c, e, slo)
+        """Where prefixes would be evicted too soon, a prefill instance gets fewer prompts, and others a lower cap."""
+        system, c = self.system, self.with_batch(c, batch)
+        e = estimate(system, c)
+        checks = batch_checks(system, c, e, slo)
+        if not (self.retention and system.role.prefills):
+            return e, checks
+        rate = tokens_per_gpu(system, c, e.memory) / self.retention
+        if system.role.decodes:
+            message = "serves {need:.3g} requests/s per GPU, and keeps their prefixes long enough only at {limit:.3g}"
+            return e, [*checks, at_most("prefix_cache", e.tok_s_per_gpu / c.output_len, rate + 1e-12, message)]
+        return replace(e, tok_s_per_gpu=np.minimum(e.tok_s_per_gpu, rate * c.new_len)), checks
 
     def max_batch(self, c: Candidates, slo: Slo) -> tuple[Floats, Floats]:
         """Each layout's batch, and its tokens per second and GPU with it; both 0 where no batch passes."""

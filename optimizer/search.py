@@ -65,12 +65,12 @@ class Search:
     arrangements: Sequence[Arrangement]
 
     @classmethod
-    def start(cls, task: Task, objective: Objective) -> Self:
-        """With no placement computed yet."""
+    def start(cls, task: Task, objective: Objective, kept: Mapping[Phase, Sweep] = {}) -> Self:
+        """With no placement computed yet, but in the sweeps that are kept from another search."""
         sweeps, faults = {}, []
         for phase in task.systems:
             try:
-                sweeps[phase] = Sweep(Space(task, phase))
+                sweeps[phase] = kept.get(phase) or Sweep(Space(task, phase))
             except Infeasible as fault:
                 faults.append(fault)
         if not (arrangements := list(_arrangements(sweeps))):

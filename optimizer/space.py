@@ -32,7 +32,7 @@ class Space:
     def __init__(self, task: Task, phase: Phase) -> None:
         self.task, self.phase, self.system = task, phase, task.systems[phase]
         self.placer, self.pins = task.placers[phase], task.pins.get(phase, {})
-        self.batcher = Batcher(self.system, pinned=self.system.role.batch_field in self.pins)
+        self.batcher = Batcher(self.system, self.system.role.batch_field in self.pins, task.retention)
         self.layouts = _runnable(self.system, _enumerate(self.system, self.pins, task), task)
         self.gpus = self.layouts.column("gpus")
         self.placings, self.placing_of = placings(self.system, self.layouts)

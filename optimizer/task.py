@@ -50,3 +50,4 @@ class Task:
     pins: Mapping[Phase, Pins] = field(default_factory=dict)
     acceptance: tuple[float, ...] = ()
     max_instance_gpus: int | None = None
+    retention: float = 0.0  # token-seconds of prefix cache that each request needs, for the workload's hits to hold

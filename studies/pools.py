@@ -13,6 +13,7 @@ from costmodel.groups import balancing
 from costmodel.layout import BATCH_FIELDS, FIELDS, Layout, LayoutField
 from costmodel.prefix_cache import prefix_room
 from costmodel.roles import ROLES, Phase, Role
+from costmodel.serving import estimate
 from costmodel.specs import GIB, Balancing, LibraryName, Spec, Workload
 from optimizer.fleet import Fleet
 from optimizer.option import Option, candidates_of
@@ -119,19 +120,20 @@ def describe(fleets: Sequence[Fleet], slos: Sequence[Slo]) -> list[list[Pool]]:
         own = [(option, slo) for option, slo in entries if option.space is space]
         limits = replace(space.task.slo, tpot_s=np.array([slo.tpot_s for _, slo in own]))
         scored |= zip(own, _fields([option for option, _ in own], limits), strict=True)
-    return [
-        [
-            Pool(instances=count, utilization=fleet.tok_s / fleet.phase_tok_s[option.phase], **scored[option, slo])
-            for option, count in fleet.counts.items()
-        ]
-        for fleet, slo in zip(fleets, slos, strict=True)
-    ]
+
+    def pool(fleet: Fleet, option: Option, slo: Slo) -> Pool:
+        """An option's own speed is the lower where its prefix cache caps it."""
+        own = scored[option, slo]
+        used = fleet.tok_s / fleet.phase_tok_s[option.phase] * min(1.0, option.tok_s_per_gpu / own["tok_s_per_gpu"])
+        return Pool(instances=fleet.counts[option], utilization=used, **own)
+
+    return [[pool(fleet, option, slo) for option in fleet.options] for fleet, slo in zip(fleets, slos, strict=True)]
 
 
 def _fields(options: list[Option], slo: Slo) -> list[dict[str, Any]]:
     batcher, system = options[0].space.batcher, options[0].space.system
     layouts, batch = candidates_of(options), np.array([option.batch for option in options], float)
-    c, (e, _) = batcher.with_batch(layouts, batch), batcher.score(layouts, batch, slo)
+    e = estimate(system, c := batcher.with_batch(layouts, batch))
     columns: dict[str, Any] = {name: getattr(c, name) for name in (*FIELDS, "dp", "packing", "caution")}
     columns |= {name: None for name in BATCH_FIELDS if system.role not in FIELDS[name].roles}
     columns |= {

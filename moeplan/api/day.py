@@ -63,7 +63,8 @@ def day_of(path: Path, rates: Rates, problem: Problem, settings: Settings) -> tu
         return np.nan_to_num(rates.lengths.get(option, np.full(len(rates.start_s), np.nan)), nan=mean)
 
     rate = demand(rates, settings) * (1 + problem.headroom)
-    day = Day(rates.window_s, rate, lengths("input_len"), lengths("output_len"), problem.cache_hit or 0.0, trace)
+    traffic = lengths("input_len"), lengths("output_len"), problem.cache_hit or 0.0, trace
+    day = Day(rates.window_s, rate, *traffic, problem.max_context or 0)
     if min(workload.new_len for workload in day.workloads) < 1:
         raise InputError("the cache hits leave less than one token of a prompt to compute. Lower --cache-hit.")
     if rates.lengths:

@@ -50,6 +50,10 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
     unpinned = [pool for pool in pools if pool.role.decodes and "draft_tokens" not in task.pins.get(pool.phase, {})]
     if any(pool.draft_tokens == system.engine.max_drafts for pool in unpinned):
         notes.append(f"The search stops at {system.engine.max_drafts} drafts; to try more, pin draft_tokens.")
+    if system.model.draft_model and drafting:
+        notes.append("The draft model is assumed to be one dense layer, and is timed as one of the model's own.")
+    if task.retention:
+        notes.append("The front and the shortlist are scored with this plan's hit rate.")
     if system.model.caveat:
         notes.append(system.model.caveat)
     if system.profile.own_rows:

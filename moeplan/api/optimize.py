@@ -9,12 +9,13 @@ from typing import Any, Literal
 from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_GPUS
 from costmodel.specs import Trace
-from moeplan.api import notes
+from moeplan.api import hits, notes
 from moeplan.api.plan import Plan
 from moeplan.documents import tasks
 from moeplan.documents.placement import Placement
 from moeplan.documents.plan import Goodput, Gpus, Sizing
 from moeplan.documents.problem import Problem
+from moeplan.documents.wording import cache_shortage
 from moeplan.files.traces import read_trace
 from moeplan.version import __version__
 from optimizer.fleet import Fleet
@@ -27,13 +28,18 @@ from studies.front import front, point, undominated
 from studies.idle import idle_times
 from studies.planning import Method, Outcome, best_plan
 from studies.pools import PlannedPool, Pool, describe, pool_names
-from studies.prefix_cache import PrefixCache
+from studies.prefix_cache import HitCurve, HitSearch, PrefixCache, at_its_own_hit
 from studies.shortlist import NodeLoss, label_of, objectives, shortlist, shortlisted, with_ties_broken
 from studies.sizing import binding_slos, smallest_plan
 
 
 def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     """The best plan for the problem's objective. `progress` is called with the trials done and their limit."""
+    return plan_for(problem, progress)
+
+
+def plan_for(problem: Problem, progress: Progress | None = None, hits_as_given: bool = False) -> Plan:
+    """With `hits_as_given`, a trace has the hits of a cache that never evicts."""
     given, problem = problem, tasks.with_a_cache_that_runs(problem.resolved())
     trace = read_trace(problem.trace) if problem.trace else None
     if (budget := tasks.budget(problem)).total > MAX_GPUS:
@@ -45,49 +51,60 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
 
     label = label_of(problem.prefer, problem.survive)
     objective, tok_s = objectives(problem.survive)[label], problem.rate and problem.rate * task.workload.output_len
+    curve, any_hit_bound = None if hits_as_given else hits.hit_curve(problem, trace, task.workload), 0.0
+    if curve:
+        task, any_hit_bound = HitSearch(task, curve, budget, objective, problem.rate).best()
     first = replace(method, progress=None) if problem.attain else method
     outcome = with_ties_broken(
         smallest_plan(task, budget, tok_s, objective, first, problem.demand)
         if tok_s
         else best_plan(task, budget, objective, first)
     )
+    outcome = replace(outcome, bound_tok_s=max(outcome.bound_tok_s, any_hit_bound))
     answers: dict[str, Any] = {
         "shortlist": shortlist(outcome, label, problem.survive, tok_s),
         "mode_tok_s": outcome.mode_tok_s,
     }
     if problem.attain:
-        outcome, attained = _attain(problem, outcome, method, trace, problem.attain)
+        outcome, attained = _attain(problem, outcome, method, trace, curve)
         answers |= attained | {
             "shortlist": [*answers["shortlist"], shortlisted("goodput", outcome.fleet, problem.survive)]
         }
-    plan = _plan(problem, outcome, trace, answers)
+    plan = _plan(problem, outcome, trace, curve, answers)
     if problem.a2a_library not in (None, "none", *(pool.a2a_library for pool in plan.pools)):
         message = (
             f"no pool of the plan uses {problem.a2a_library}: it does not run here, or layouts without an all-to-all "
             "are faster. --pin a layout with full EP to see which, or drop --a2a-library."
         )
-        warnings.warn(message, InputWarning, stacklevel=2)
+        warnings.warn(message, InputWarning, stacklevel=3)
+    if plan.prefix_cache and plan.prefix_cache.is_short and (given.cache_hit or given.trace):
+        warnings.warn(cache_shortage(plan, plan.prefix_cache), InputWarning, stacklevel=3)
     plan._inputs = _input_files(given)
     return plan
 
 
 def _attain(
-    problem: Problem, peak: Outcome, method: Method, trace: Trace | None, share: float
+    problem: Problem, peak: Outcome, method: Method, trace: Trace | None, curve: HitCurve | None
 ) -> tuple[Outcome, dict[str, Any]]:
     """The fleet with the best goodput, and the fields that its plan has for that."""
     from studies.goodput import Goal, best_goodput
     from studies.replay import Traffic
 
-    task = peak.search.task
+    task = replace(peak.search.task, retention=0.0)  # the replays keep real caches instead
     traffic = Traffic.of(trace, task.workload, problem.seed, problem.scale_trace or "rate")
-    goal = Goal(task, tasks.budget(problem), traffic, share, problem.rate, problem.survive)
+    reuse = hits.reuse(problem, trace, task.workload, problem.seed)
+    goal = Goal(task, tasks.budget(problem), traffic, problem.attain or 1.0, problem.rate, problem.survive, reuse)
     outcome, (rate, attainment, most_missed) = best_goodput(goal, peak.fleet.budget, method)
+    if curve:
+        outcome = at_its_own_hit(outcome, curve, rate)
     goodput = Goodput(requests_per_s=rate, tok_s=rate * task.workload.output_len, attainment=attainment)
     sizing = Sizing(binding_slos=most_missed, attainment=attainment) if problem.demand else None
     return outcome, {"goodput": goodput, "sizing": sizing}
 
 
-def _plan(problem: Problem, outcome: Outcome, trace: Trace | None, answers: dict[str, Any]) -> Plan:
+def _plan(
+    problem: Problem, outcome: Outcome, trace: Trace | None, curve: HitCurve | None, answers: dict[str, Any]
+) -> Plan:
     """`answers` are the fields that do not follow from the outcome's fleet."""
     fleet, search, task, budget = outcome.fleet, outcome.search, outcome.search.task, outcome.fleet.budget
     pools = [
@@ -102,7 +119,7 @@ def _plan(problem: Problem, outcome: Outcome, trace: Trace | None, answers: dict
         )
         for pool, name, own in zip(pools, placements, fleet.locations.values(), strict=True)
     ]
-    hourly = _cost_per_hour(problem, pools)
+    hourly, rate = _cost_per_hour(problem, pools), fleet.tok_s / task.workload.output_len
     total = fleet.gpus if problem.demand else budget.total
     requests, *assumptions = notes.assumptions(task, pools, trace is not None)
     plan = Plan(
@@ -117,14 +134,14 @@ def _plan(problem: Problem, outcome: Outcome, trace: Trace | None, answers: dict
         **chosen.model_dump(exclude={"pools"}),
         tpot_ms=max(pool.tpot_ms or 0.0 for pool in pools),
         ttft_ms=max(pool.ttft_ms or 0.0 for pool in pools),
-        requests_per_s=fleet.tok_s / task.workload.output_len,
+        requests_per_s=rate,
         cost_per_million_tokens=hourly and hourly / (fleet.tok_s * 3600) * 1e6,
         cost_per_hour=hourly,
         optimality_gap=outcome.bound_tok_s / fleet.tok_s - 1,
         trials=outcome.trials,
         node_loss=NodeLoss.of(fleet),
         surviving_tok_s=fleet.surviving_tok_s if problem.survive else None,
-        prefix_cache=PrefixCache.of(task, pools, fleet.tok_s / task.workload.output_len, None),
+        prefix_cache=PrefixCache.of(task, pools, answers["goodput"].requests_per_s if problem.attain else rate, curve),
         idle_slo_misses=idle_times(pools, task.systems, trace).missed(task.slo) if trace else None,
         **{"sizing": sizing} | answers,
         assumptions=[requests, *notes.routing(fleet), *assumptions],

@@ -17,13 +17,14 @@ from costmodel.limits import MAX_GPUS, MAX_REQUESTS
 from costmodel.roles import MODES, Phase
 from costmodel.specs import Spec, Trace
 from costmodel.system import System
+from moeplan.api import hits
 from moeplan.api.plan import Plan
 from moeplan.documents import tasks
 from moeplan.documents.profile import resolve_profile
 from moeplan.documents.units import milliseconds
 from moeplan.files.traces import read_trace
 from studies.pools import Pool
-from studies.replay import Scale, Steady, Traffic, mean_rate
+from studies.replay import Scale, Steady, Traffic
 from studies.replay.steady import LONG
 
 DEFAULT_REQUESTS = 100_000
@@ -59,6 +60,7 @@ class Replay(Spec):
     tpot_ms: Percentiles
     slo_ttft_ms: float | None
     slo_tpot_ms: float
+    cache_hit: float = 0.0
     stable: bool | None
     saturated_rate: float
     max_rate: float | None
@@ -88,8 +90,14 @@ def replay(
     )
     sample = _own_trace(plan) if trace is None else read_trace(Path(trace))
     traffic = Traffic.of(sample, plan.workload, seed, scale_trace or plan.problem.scale_trace or "clock")
-    steady = Steady.of(*_pools_and_systems(plan, calibration), plan.problem.acceptance, traffic)
-    arrivals, rate, origin = _arrivals(plan, traffic, requests, rate, recorded=trace is not None)
+    recorded, (pools, systems) = trace is not None and rate is None, _pools_and_systems(plan, calibration)
+    steady = busy = Steady.of(pools, systems, plan.problem.acceptance, traffic)
+    if reuse := plan.prefix_cache and hits.reuse(plan.problem, sample, plan.workload, seed):
+        own_rate, prefilling = 0.0 if recorded else rate or _usual_rate(plan)[0], steady.cluster.stages[0]
+        busy_rate = max(own_rate, plan.goodput.requests_per_s if plan.goodput else plan.requests_per_s)
+        cached = (replace(traffic, sample=reuse.through(prefilling, at, seed)) for at in (own_rate, busy_rate))
+        steady, busy = (Steady.of(pools, systems, plan.problem.acceptance, own) for own in cached)
+    arrivals, rate, origin = _arrivals(plan, steady.traffic, requests, rate, recorded=trace is not None)
 
     count, run = len(arrivals), steady.cluster.run(arrivals, seed)
     completed = int(run.completed.sum())
@@ -98,10 +106,10 @@ def replay(
             f"{count - completed:,} of {count:,} requests fit the KV cache of no instance, and count as not completed. "
             "Plan for this traffic with `moeplan optimize --trace`."
         )
-    stable = steady.is_stable(rate) if completed and math.isfinite(rate) else None
+    stable = busy.is_stable(rate) if completed and math.isfinite(rate) else None
     if stable is False:
         _warn(
-            f"the fleet saturates at {steady.saturated_rate:,.2f} requests/s, so at {rate:,.2f} its queue does not "
+            f"the fleet saturates at {busy.saturated_rate:,.2f} requests/s, so at {rate:,.2f} its queue does not "
             "settle, and the percentiles depend on the length of the run. Lower --rate."
         )
     unbounded = stable is False and math.isinf(limits.ttft_s)
@@ -138,11 +146,12 @@ def replay(
         tpot_ms=_percentiles(seen.tpot_s),
         slo_ttft_ms=limits.ttft_s * 1e3 if math.isfinite(limits.ttft_s) else None,
         slo_tpot_ms=one(limits.tpot_s) * 1e3,
+        cache_hit=float(arrivals.cached_len.sum() / arrivals.input_len.sum()),
         stable=stable,
-        saturated_rate=steady.saturated_rate,
-        max_rate=steady.highest_rate(limits, ATTAIN) if search else None,
+        saturated_rate=busy.saturated_rate,
+        max_rate=busy.highest_rate(limits, ATTAIN) if search else None,
         seed=seed,
-        assumptions=[*notes, *_caveats(plan, limits, judged)],
+        assumptions=[*notes, *_cache_notes(bool(reuse), arrivals), *_caveats(plan, limits, judged)],
     )
 
 
@@ -164,7 +173,7 @@ def _check_pools(plan: Plan) -> None:
             raise InputError(f"a {pool.phase} pool has {pool.instances:,} instances. Give it 1 to {MAX_GPUS:,}.")
         if pool.role.decodes and round((pool.batch_per_gpu or 0) * pool.gpus) < 1:
             raise InputError(f"a {pool.phase} pool has room for no request. Raise its batch_per_gpu.")
-        if pool.role.prefills and round((pool.tokens_per_gpu or 0) * pool.attention_tp) < 1:
+        if pool.role.prefills and pool.chunk < 1:
             raise InputError(f"a {pool.phase} pool has room for no prompt token. Raise its tokens_per_gpu.")
 
 
@@ -188,7 +197,7 @@ def _arrivals(
     """The requests, their rate, and a sentence on where both came from."""
     if recorded and rate is None:
         requests = traffic.recorded(count or len(traffic.sample))
-        return requests, mean_rate(requests), "The trace is played at its recorded times."
+        return requests, requests.rate, "The trace is played at its recorded times."
     rate, source = (rate, "as given") if rate else _usual_rate(plan)
     traced, usual_count = recorded or plan.problem.trace, len(traffic.sample)
     if traffic.follows_curve(rate):
@@ -220,6 +229,12 @@ def _percentiles(times_s: Floats) -> Percentiles:
         return Percentiles()
     p50, p90, p99 = (np.nanpercentile(times_s, [50, 90, 99]) * 1e3).tolist()
     return Percentiles(p50=p50, p90=p90, p99=p99, mean=float(np.nanmean(times_s)) * 1e3)
+
+
+def _cache_notes(simulated: bool, arrivals: Trace) -> list[str]:
+    if simulated:
+        return ["Each attention rank keeps an LRU cache, and a prompt goes to the rank that has its prefix."]
+    return ["Cache hits are taken as given, as if nothing were evicted."] * bool(arrivals.cached_len.any())
 
 
 def _caveats(plan: Plan, limits: Slo, judged: Slo) -> list[str]:

@@ -14,7 +14,7 @@ from costmodel.layout import FIELDS
 from costmodel.limits import MAX_GPUS
 from costmodel.roles import PREFILL, Phase
 from moeplan.api.day import Settings, checked_problem, day_of, demand
-from moeplan.api.optimize import optimize
+from moeplan.api.optimize import plan_for
 from moeplan.api.plan import Plan
 from moeplan.api.schedule_notes import assumptions
 from moeplan.documents import tasks
@@ -115,7 +115,9 @@ def _peak_plan(problem: Problem, timetables: Sequence[Timetable]) -> Plan:
     tok_s = min(own.counts.max() * own.option.capacity for own in timetables) / UNITS_PER_TOK_S
     spare = tok_s / day.output_len[day.busiest] / (problem.demand or 1) - 1
     headroom = float(np.clip(np.floor(100 * spare - 1) / 100, 0, MAX_HEADROOM))  # just under what the fleet has
-    plan = optimize(problem.replace(pin=pin_texts(parse_pins(pins)), attain=None, headroom=headroom))
+    plan = plan_for(
+        problem.replace(pin=pin_texts(parse_pins(pins)), attain=None, headroom=headroom), hits_as_given=True
+    )
     return plan.replace(workload=plan.workload.replace(longest=day.workload(day.busiest).longest))
 
 

@@ -75,6 +75,10 @@ def _summary(plan: Plan, r: Replay) -> str:
         f"{r.slo_attainment:.2%} within the SLOs\n"
         f"{r.tok_s:,.0f} tok/s steady, {r.whole_run_tok_s:,.0f} over the whole run; the plan peaks at {plan.tok_s:,.0f}"
     )
+    if r.cache_hit or plan.workload.cache_hit:
+        figures += (
+            f"\n{r.cache_hit:.1%} of the prompt tokens were cached; the plan counts on {plan.workload.cache_hit:.1%}"
+        )
     times = {"TTFT": (*dict(r.ttft_ms).values(), r.slo_ttft_ms), "TPOT": (*dict(r.tpot_ms).values(), r.slo_tpot_ms)}
     rows = [[name, *(None if ms is None else f"{ms:,.1f}" for ms in row)] for name, row in times.items()]
     rates = f"The fleet saturates at {r.saturated_rate:,.2f} requests/s."

@@ -3,10 +3,9 @@
 import math
 import textwrap
 
-from costmodel.layout import LABELS
 from moeplan.api.plan import Plan
 from moeplan.cli.common import table
-from moeplan.documents.wording import fleet_text, goodput_text, headline, remarks, shortlist_rows
+from moeplan.documents.wording import fleet_text, goodput_text, headline, layout_labels, remarks, shortlist_rows
 from studies.pools import FrontPoint, PlannedPool
 
 WIDTH = 110
@@ -46,13 +45,14 @@ def _pools(plan: Plan) -> str:
     def batch(pool: PlannedPool) -> str:
         return f"{pool.batch_per_gpu:g} req" if pool.batch_per_gpu else f"{pool.tokens_per_gpu:g} tok"
 
-    layout = [["Pool", "Instances", "EP", "DP x TP", *LABELS.values(), "Batch/GPU", "Nodes"]]
+    labels = layout_labels(plan.pools)
+    layout = [["Pool", "Instances", "EP", "DP x TP", *labels.values(), "Batch/GPU", "Nodes"]]
     result = [["Pool", "tok/s/GPU", "Used", "Imbalance", "Memory GiB", "Most time in", "Batch limited by"]]
     for p in plan.pools:
         layout.append(
             [
                 *(p.phase, f"{p.instances:,} x {p.gpus}", str(p.ep), f"{p.dp} x {p.attention_tp}"),
-                *(str(getattr(p, name) or "-") for name in LABELS),
+                *(str(getattr(p, name) or "-") for name in labels),
                 *(batch(p), _ranges(sorted({node for nodes in p.nodes for node in nodes}))),
             ]
         )

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from costmodel.layout import LABELS
 from costmodel.roles import PREFILL
 from moeplan.documents import tasks
 from moeplan.documents.plan import PlanDocument
 from studies.pools import Pool
+from studies.prefix_cache import PrefixCache
 from studies.shortlist import label_of
 
 
@@ -19,9 +21,15 @@ def headline(plan: PlanDocument) -> str:
 
 
 def pool_text(pool: Pool) -> str:
-    """Such as `EP72`, `TP8` or `EP16/TP2`."""
-    parts = [f"EP{pool.ep}"] * (pool.ep > 1) + [f"TP{pool.attention_tp}"] * (pool.attention_tp > 1)
-    return "/".join(parts if pool.ep == pool.gpus or pool.dp == 1 else [*parts, f"DP{pool.dp}"]) or "1 GPU"
+    """Such as `EP72`, `TP8`, `EP16/TP2` or `EP8/CP8/PP2`."""
+    dp = 1 if pool.ep == pool.stage_gpus else pool.dp
+    sizes = {"EP": pool.ep, "TP": pool.attention_tp, "DP": dp, "CP": pool.cp, "PP": pool.pp}
+    return "/".join(f"{name}{size}" for name, size in sizes.items() if size > 1) or "1 GPU"
+
+
+def layout_labels(pools: Sequence[Pool]) -> dict[str, str]:
+    """The headings of a table of pools, by field. Pipelines and context parallelism show only where they are used."""
+    return {name: name.upper() for name in ("cp", "pp") if any(getattr(pool, name) > 1 for pool in pools)} | LABELS
 
 
 def fleet_text(pools: Sequence[Pool]) -> str:
@@ -33,9 +41,11 @@ def fleet_text(pools: Sequence[Pool]) -> str:
 
 def remarks(plan: PlanDocument) -> list[str]:
     idle = f", {plan.gpus.idle:,} idle: {plan.idle_reason}" if plan.gpus.idle else ""
-    lines = [f"GPUs: {plan.gpus.used:,} used{idle}.", *_sizing(plan), *_tail(plan), *_modes(plan)]
+    lines = [f"GPUs: {plan.gpus.used:,} used{idle}.", *_sizing(plan), *_tail(plan), *_modes(plan), *_cache(plan)]
     lines.append(_failure(plan))
-    if not plan.goodput and any(pool.role.sends_cache and pool.utilization < 0.5 for pool in plan.pools):
+    if max(pool.utilization for pool in plan.pools if pool.role.prefills) < 0.95 < _cache_use(plan):
+        lines.append("Prefill has more GPUs than its compute needs: they are there for their cache.")
+    elif not plan.goodput and any(pool.role.sends_cache and pool.utilization < 0.5 for pool in plan.pools):
         lines.append("TTFT is for full passes. Prefill is under half used, so it will be shorter; --ttft caps it.")
     if plan.cost_per_million_tokens is not None:
         cost = f"{plan.cost_per_hour:,.2f} per hour, " if plan.cost_per_hour else ""
@@ -79,6 +89,35 @@ def precision_text(plan: PlanDocument) -> str:
     """Of the experts and the KV cache, as the engine runs them on that GPU."""
     system = tasks.systems(plan.problem)[plan.pools[-1].phase]
     return f"{system.precision.experts}, {system.kv_dtype}"
+
+
+def _cache(plan: PlanDocument) -> list[str]:
+    if not (cache := plan.prefix_cache):
+        return []
+    host_gib = max(pool.host_gib_per_gpu for pool in plan.pools)
+    where = f"with {host_gib:,.0f} GiB of host memory per GPU" if host_gib else "on the GPUs alone"
+    holds = f"The fleet holds {cache.capacity_gib:,.0f} GiB ({cache.prompts:,.0f} prompts), {where}."
+    if cache.source == "given":
+        hits = f"{cache.hit:.1%} hits, as given, take at least {cache.needed_gib:,.0f} GiB."
+        hits += " That is more than there is; --conversations finds the real hits." * cache.is_short
+    else:
+        hits = f"{cache.hit:.1%} hits take {cache.needed_gib:,.0f} GiB"
+        hits += f"; more would give up to {cache.ceiling:.1%}." if cache.ceiling - cache.hit > 0.005 else "."
+    return [f"Prefix cache: {hits} {holds} A cold prompt's TTFT is {cache.cold_ttft_ms:,.0f} ms."]
+
+
+def _cache_use(plan: PlanDocument) -> float:
+    cache = plan.prefix_cache
+    return cache.needed_gib / cache.capacity_gib if cache and cache.source != "given" and not plan.goodput else 0.0
+
+
+def cache_shortage(plan: PlanDocument, cache: PrefixCache) -> str:
+    remedy = "plan with `moeplan optimize`" if plan.problem.trace else "give --conversations"
+    return (
+        f"{cache.hit:.1%} cache hits take at least {cache.needed_gib:,.0f} GiB, but the fleet holds "
+        f"{cache.capacity_gib:,.0f} GiB, so it will be slower than planned unless the prompts share one prefix. "
+        f"Raise --host-cache-gib, or {remedy} to let the hits follow from capacity."
+    )
 
 
 def _failure(plan: PlanDocument) -> str:

@@ -4,6 +4,7 @@ from moeplan.report.colours import BLUE, GREEN, GREY, GRID, ORANGE, PURPLE, tran
 from moeplan.report.figures import PLAN_MARKER, Figure, Trace, axis, duration, figure, label, trace
 from studies.explain.breakdown import Breakdown
 from studies.explain.explanation import Balance
+from studies.explain.pipeline import Pipeline
 from studies.explain.regimes import REGIMES, RegimeMap
 from studies.explain.timeline import Timeline
 from studies.pools import Cause
@@ -30,6 +31,17 @@ def timeline_figure(timeline: Timeline) -> Figure:
     y = axis(categoryorder="array", categoryarray=lanes[::-1], showgrid=False)
     layout = {"barmode": "overlay", "bargap": 0.15, "uniformtext": {"mode": "hide", "minsize": 11}}
     return figure(traces, x, y, height=60 + 48 * len(lanes), showlegend=timeline.microbatches > 1, **layout)
+
+
+def pipeline_figure(pipeline: Pipeline) -> Figure:
+    stages = [f"Stage {number} ({layers} layers)" for number, layers in enumerate(pipeline.layers, 1)]
+    traces = []
+    for chunk, (start_ms, length_ms) in enumerate(zip(pipeline.start_ms, pipeline.length_ms, strict=True)):
+        hover = [f"Chunk {chunk + 1}: {duration(ms * 1e3)}" for ms in length_ms]
+        marker = {"color": (BLUE, PURPLE)[chunk % 2], "line": {"color": "white", "width": 1}}
+        traces.append(BARS | trace(length_ms, stages, hover, base=start_ms, marker=marker))
+    x, y = axis(rangemode="tozero", tickformat=",~r", ticksuffix=" ms"), axis(autorange="reversed", showgrid=False)
+    return figure(traces, x, y, height=70 + 30 * len(stages), showlegend=False, barmode="overlay", bargap=0.15)
 
 
 def operators_figure(breakdown: Breakdown) -> Figure:

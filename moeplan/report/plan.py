@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from costmodel.layout import LABELS
 from moeplan.documents import wording
 from moeplan.documents.plan import PlanDocument
 from moeplan.report import instance
 from moeplan.report.figures import duration
 from moeplan.report.fronts import front_figure, settings
 from moeplan.report.page import render
+from moeplan.report.prefix_cache import hits_figure
 from studies.explain.alternatives import Instances
 from studies.explain.regimes import REGIMES
 
@@ -24,7 +24,8 @@ def plan_report(plan: PlanDocument) -> str:
     phases = [[pair for pair in largest_first if pair[0].role is role] for role in roles]
     widest = max([0.1, *(abs(other.tok_s / plan.tok_s - 1) for other in (*why.choices, *why.upgrades) if other.tok_s)])
     values = {"plan": plan, "front": front_figure(plan), "phases": phases, "widest_change": widest}
-    return render("plan.html", **values, **HELPERS, labels=LABELS, limits=LIMITS, sizes_text=_sizes_text)
+    values |= {"labels": wording.layout_labels(plan.pools), "limits": LIMITS}
+    return render("plan.html", **values, **HELPERS, sizes_text=_sizes_text, hits_figure=hits_figure)
 
 
 def _sizes_text(fleet: Sequence[Instances]) -> str:

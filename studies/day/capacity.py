@@ -44,7 +44,7 @@ def _within_cap(system: System, c: Candidates, slo: Slo) -> Floats:
         held = replace(e, memory=at_cap._replace(kv_cache=e.memory.kv_cache))
         return e.tok_s_per_gpu * passing([memory_check(system, held), *slo_checks(system, own, e, slo)], len(c))
 
-    one_per_rank = (c.microbatches if system.role.decodes else c.new_len) / c.attention_tp
+    one_per_rank = (c.microbatches if system.role.decodes else c.new_len) / c.rank_gpus
     high = c.column(field)
     low = np.minimum(one_per_rank, high)
     best = np.maximum(rate(low), rate(high))

@@ -20,6 +20,7 @@ class Day:
     output_len: Floats
     cache_hit: float = 0.0
     trace: Trace | None = None  # gives the cache hits instead, and the spread of the lengths about their means
+    max_context: int = 0  # the longest request that is promised, if any is
 
     @property
     def hours(self) -> float:
@@ -51,7 +52,8 @@ class Day:
 
     def workload(self, window: int) -> Workload:
         """As an instance must be set up for it: with room for the longest request of the whole day."""
-        return self.workloads[self.workload_of[window]].replace(longest=max(w.longest for w in self.workloads))
+        longest = self.max_context or max(w.longest for w in self.workloads)
+        return self.workloads[self.workload_of[window]].replace(longest=longest)
 
     def traffic(self, window: int, seed: int) -> Traffic:
         """Its requests, without their times."""

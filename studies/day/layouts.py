@@ -27,7 +27,7 @@ from studies.day.curve import Day
 from studies.day.headroom import LOADS, MARGIN, max_load, overloaded
 from studies.day.timetable import Timetable
 
-FAMILY = ("gpus", "attention_tp", "draft_tokens")  # of layouts that agree in these, one is tried
+FAMILY = ("gpus", "attention_tp", "pp", "cp", "draft_tokens")  # of layouts that agree in these, one is tried
 
 
 class Choice(NamedTuple):
@@ -95,7 +95,7 @@ class Chooser:
 
 def _kind(option: Option) -> tuple[object, ...]:
     """Until a layout is replayed, it is taken to need the headroom of the best replayed one of its kind."""
-    return option.phase, option.value("attention_tp"), option.gpus > option.value("attention_tp")
+    return option.phase, option.gpus / option.value("dp"), option.value("dp") > 1
 
 
 def _leaders(part: Part, min_effort: Effort) -> list[Option]:

@@ -31,6 +31,8 @@ FEATURES = (
     ("microbatches", "No overlap", "Two-batch overlap"),
     ("redundant_experts", "No redundant experts", "Redundant experts"),
     ("draft_tokens", "No MTP", "MTP"),
+    ("pp", "No pipeline", "A pipeline"),
+    ("cp", "No context parallelism", "Context parallelism"),
 )
 
 

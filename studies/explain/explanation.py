@@ -14,6 +14,7 @@ from optimizer.placer import Effort
 from optimizer.search import Search
 from studies.explain.alternatives import Alternative, other_choices, upgrades
 from studies.explain.breakdown import Breakdown, breakdown
+from studies.explain.pipeline import Pipeline, pipeline
 from studies.explain.regimes import RegimeMap, regime_map
 from studies.explain.timeline import Timeline, timeline
 from studies.pools import Pool
@@ -34,6 +35,7 @@ class PoolExplanation(Spec):
     timelines: list[Timeline]  # an aggregated instance has a decode layer and a prefill layer
     balance: Balance
     regimes: RegimeMap
+    pipeline: Pipeline | None = None  # of a prompt, where there are several stages
 
 
 class Explanation(Spec):
@@ -54,8 +56,13 @@ def _pool(option: Option, pool: Pool) -> PoolExplanation:
     system = option.space.system
     e = estimate(system, pool.candidate(option.space.task.workload))
     passes = [e.step, prompt_wave(system, e.step.work.c).each] if pool.role.prefills and pool.role.decodes else [e.step]
-    timelines, regimes = list(map(timeline, passes)), regime_map(e.step.work)
-    return PoolExplanation(breakdown=breakdown(e), timelines=timelines, balance=_balance(option), regimes=regimes)
+    return PoolExplanation(
+        breakdown=breakdown(e),
+        timelines=list(map(timeline, passes)),
+        balance=_balance(option),
+        regimes=regime_map(e.step.work),
+        pipeline=pipeline(passes[-1]) if pool.pp > 1 and pool.role.prefills else None,
+    )
 
 
 def _balance(option: Option) -> Balance:

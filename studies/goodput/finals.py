@@ -39,7 +39,7 @@ def confirm(goal: Goal, counts: Counts, rate: float, seeds: Iterator[int]) -> Co
     """Under a budget the rate may give way. A demand may not."""
     slo = goal.task.slo
     for _ in range(1 if goal.demand else SEEDS):
-        steady = goal.steady(counts, LONGEST, next(seeds))
+        steady = goal.steady(counts, LONGEST, next(seeds), rate)
         if steady.is_stable(rate) and (attainment := (run := steady.measured(rate)).within(slo).mean()) >= goal.share:
             misses = {"tpot": (run.tpot_s > slo.tpot_s).sum(), "ttft": (run.ttft_s > slo.ttft_s).sum()}
             return Confirmed(
@@ -78,7 +78,8 @@ def _serving(goal: Goal, curves: Curves, demand: float) -> Iterator[Candidate]:
 def _fastest(goal: Goal, fleets: list[Candidate]) -> list[Candidate]:
     held: list[Candidate] = []
     for fleet in fleets[:FLEETS]:
-        steady, to_beat = goal.steady(fleet.counts, LONGEST), LEAST_GAIN * held[0].rate if held else 0.0
+        steady = goal.steady(fleet.counts, LONGEST, rate=fleet.rate)
+        to_beat = LEAST_GAIN * held[0].rate if held else 0.0
         if DOUBT * fleet.rate > to_beat and (not held or goal.holds(steady, to_beat)):
             rate = steady.highest_rate(goal.task.slo, goal.aim, near=max(fleet.rate, to_beat))
             held = [fleet._replace(rate=rate), *held] if rate > to_beat else held

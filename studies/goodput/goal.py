@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import inf
 
 from costmodel.specs import Workload
 from optimizer.fleet import Fleet
 from optimizer.option import Option
 from optimizer.task import Budget, Task
 from studies.pools import describe
-from studies.replay import Steady, Traffic
+from studies.replay import Reuse, Steady, Traffic
 from studies.replay.cluster import Cluster
 from studies.replay.server import Server
 from studies.replay.steady import LONG, Length
@@ -29,6 +30,7 @@ class Goal:
     share: float
     demand: float | None = None  # requests per second
     survive: int = 0  # each phase holds the goal without so many of its nodes
+    reuse: Reuse | None = None  # where the traffic's hits depend on the fleet's caches
     _servers: dict[Option, Server] = field(default_factory=dict)
 
     @property
@@ -42,10 +44,14 @@ class Goal:
     def with_spares(self, counts: Counts) -> dict[Option, int]:
         return {option: count + self.spare(option) for option, count in counts.items()}
 
-    def steady(self, counts: Counts, length: Length = LONG, seed: int | None = None) -> Steady:
-        """Of a fleet, or of one of its pools alone."""
+    def steady(self, counts: Counts, length: Length = LONG, seed: int | None = None, rate: float = inf) -> Steady:
+        """Of a fleet, or of one of its pools alone. Its cache hits are those at this rate, or else at full load."""
         cluster = Cluster.of_servers({self._server(option): count for option, count in counts.items()})
-        return Steady(cluster, self.traffic if seed is None else replace(self.traffic, seed=seed), length)
+        traffic = self.traffic if seed is None else replace(self.traffic, seed=seed)
+        if self.reuse and cluster.stages[0].prefills:
+            rate = min(rate, self.demand or inf, cluster.requests_per_s)
+            traffic = replace(traffic, sample=self.reuse.through(cluster.stages[0], rate, traffic.seed))
+        return Steady(cluster, traffic, length)
 
     def holds(self, steady: Steady, rate: float) -> bool:
         return steady.attainment(rate, self.task.slo) >= self.aim
@@ -59,4 +65,4 @@ class Goal:
 
     @cached_property
     def _workload(self) -> Workload:
-        return Workload.of_trace(self.traffic.sample)
+        return self.task.workload if self.reuse else Workload.of_trace(self.traffic.sample)

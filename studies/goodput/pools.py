@@ -16,10 +16,10 @@ from optimizer.task import Budget
 from studies.explain.alternatives import Rule
 
 # These shape the tail, and are asked for in this order. The sweep picks the rest of a layout, for its throughput.
-SAMPLED = ("attention_tp", "gpus", "ep", "microbatches", "draft_tokens", "tokens_per_gpu")
+SAMPLED = ("attention_tp", "cp", "pp", "gpus", "ep", "microbatches", "draft_tokens", "tokens_per_gpu")
 # A pool's neighbours differ in one of these, by up to so many of its values.
-STEPS = {"gpus": 2, "attention_tp": 1, "draft_tokens": 1, "microbatches": 1, "ep": 1}
-KEPT = ("gpus", "attention_tp", "draft_tokens")  # while another differs
+STEPS = {"gpus": 2, "attention_tp": 1, "draft_tokens": 1, "microbatches": 1, "ep": 1, "cp": 1, "pp": 1}
+KEPT = ("gpus", "attention_tp", "cp", "pp", "draft_tokens")  # while another differs
 # A batch is cut by this ratio, up to MOST_CUTS times, from the largest that the mean request allows.
 DECODE_CUT, PREFILL_CUT, MOST_CUTS = 0.8, 0.5, 3
 
@@ -99,15 +99,15 @@ def capped(option: Option, batch: int) -> Option:
 
 
 def starting_fleets(search: Search, budget: Budget) -> list[Fleet]:
-    """The sweep's best fleet for each phase's attention TP, which sets how long a long request takes. Best first."""
-    fleets = (fleet for own in _by_attention_tp(search) if (fleet := own.best_fleet(budget)))
+    """The sweep's best fleet for each size of attention rank, which sets how long a long request takes. Best first."""
+    fleets = (fleet for own in _by_rank_size(search) if (fleet := own.best_fleet(budget)))
     return sorted(fleets, key=lambda fleet: -fleet.tok_s)
 
 
-def _by_attention_tp(search: Search) -> Iterator[Search]:
+def _by_rank_size(search: Search) -> Iterator[Search]:
     for sweep in search.sweeps.values():
-        tps = sweep.space.layouts.column("attention_tp")
+        sizes = sweep.space.gpus / sweep.space.layouts.dp
         using = [own for own in search.arrangements if any(part.sweep is sweep for part in own.parts)]
-        for tp in np.unique(tps):
-            rule = Rule("", sweep.space, tps == tp)
+        for size in np.unique(sizes):
+            rule = Rule("", sweep.space, sizes == size)
             yield replace(search, arrangements=[replace(a, parts=tuple(map(rule.restrict, a.parts))) for a in using])

@@ -54,7 +54,8 @@ class HitCurve:
         return self.hit[np.minimum(steps, len(self.hit) - 1).astype(int)]
 
     def tokens_for(self, hit: Values, rate: Values) -> Values:
-        return self._step(hit) * self.step_tokens * self.copies(rate)
+        steps = np.searchsorted(self.hit, np.minimum(hit, self.ceiling) - 1e-12)
+        return np.asarray(steps * self.step_tokens * self.copies(rate))
 
     def most_rate(self, hit: Floats, tokens: Values) -> Floats:
         """At which so many tokens still give these hit rates; 0 where they are too few at any."""
@@ -67,6 +68,3 @@ class HitCurve:
     def workload(self, like: Workload, hit: float) -> Workload:
         """Warm and cold requests mixed. The cold ones have most of the tokens to compute, and shorter contexts."""
         return like.replace(cache_hit=hit, prefill_context=float(self.context_at(hit)))
-
-    def _step(self, hit: Values) -> Values:
-        return np.searchsorted(self.hit, np.minimum(hit, self.ceiling) - 1e-12)

@@ -25,7 +25,8 @@ def savings_by_capacity(ids: Ints, start: Ints, stop: Ints, tokens: int, cached:
     for request in range(len(start)):
         capacity = 0
         for position, block in enumerate(ids[start[request] : stop[request]]):
-            if not latest[block] or (gain := min(tokens, cached[request] - position * tokens)) <= 0:
+            gain = min(tokens, cached[request] - position * tokens)
+            if latest[block] == 0 or gain <= 0:
                 break
             capacity = max(capacity, seen - _count_to(tree, latest[block] - 1))
             found[capacity] += gain
@@ -33,7 +34,7 @@ def savings_by_capacity(ids: Ints, start: Ints, stop: Ints, tokens: int, cached:
         for block in ids[start[request] : stop[request]][::-1]:
             if latest[block]:
                 _add(tree, latest[block], -1)
-            seen, now = seen + (not latest[block]), now + 1
+            seen, now = seen + (latest[block] == 0), now + 1
             latest[block] = now
             _add(tree, now, 1)
     return found, spared
@@ -61,7 +62,7 @@ def through_ranks(ids: Ints, start: Ints, stop: Ints, ranks: int, capacity: int)
 
     It goes where its longest prefix last went, if more of it is there than on the least used rank. Else its rank is -1.
     """
-    held = {-1: 0}  # by block and rank: its latest touch
+    held = numba.typed.Dict.empty(numba.int64, numba.int64)  # by block and rank: its latest touch
     touched, after = np.zeros((stop - start).sum() + ranks, np.int64), np.zeros((stop - start).sum() + ranks, np.int64)
     oldest, newest, now = np.arange(ranks), np.arange(ranks), ranks  # each rank's touches are a list, linked by `after`
     size, load, home = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64), np.zeros(ids.max() + 1, np.int64)

@@ -34,6 +34,10 @@ class PhaseServers:
         return [server for server, count in self.counts.items() for _ in range(count)]
 
     @property
+    def prefills(self) -> bool:
+        return next(iter(self.counts)).role.prefills
+
+    @property
     def requests_per_s(self) -> float:
         """The router gives all instances the same, so the slowest sets the pace."""
         return min(server.requests_per_s for server in self.counts) * sum(self.counts.values())
@@ -92,10 +96,12 @@ class Cluster:
         rng, progress, ready_s, share = np.random.default_rng([seed, 1]), [], requests.arrival_s, 1.0
         for stage in self.stages:
             ready_s, share = ready_s * (share / stage.share), stage.share
-            requests = replace(requests, arrival_s=ready_s.copy())
+            requests = replace(requests, arrival_s=ready_s.copy(), home=requests.home if stage.prefills else None)
             served = served[np.argsort(ready_s[served], kind="stable")]
             for server, own in route(stage.instances, subset(requests, served)):
                 queue = subset(requests, index := served[own])
+                if queue.home is not None:  # now among this instance's ranks
+                    queue = replace(queue, home=queue.home * sum(stage.counts.values()) % 1)
                 ready_s[index], decoded = serve(server, queue, rng)
                 ttft_s[index] += ready_s[index] - queue.arrival_s
                 if decoded:

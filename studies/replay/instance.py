@@ -9,6 +9,7 @@ from costmodel.arrays import Floats, Ints
 from costmodel.memory import CACHE_SLACK
 from costmodel.specs import Trace
 from studies.replay import loops
+from studies.replay.routing import home_among
 from studies.replay.server import Server
 
 
@@ -60,7 +61,8 @@ def _transferred(server: Server, ready_s: Floats, seconds: Floats) -> Floats:
 
 def _prompts(server: Server, queue: Trace) -> loops.Prompts:
     lengths = queue.input_len.astype(float), queue.cached_len.astype(float)
-    return loops.Prompts(queue.arrival_s, *lengths, server.pass_times, server.ranks, float(server.chunk))
+    prefix = server.host_load_s(queue), home_among(queue, server.ranks)
+    return loops.Prompts(queue.arrival_s, *lengths, *prefix, server.pass_times, server.ranks, float(server.chunk))
 
 
 def _batch(server: Server, queue: Trace, rng: np.random.Generator) -> loops.Batch:

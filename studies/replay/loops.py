@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numba
 import numpy as np
 
-from costmodel.arrays import Floats
+from costmodel.arrays import Floats, Ints
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,7 +32,10 @@ class PassTimes(NamedTuple):
     tokens: Floats  # on the busiest rank
     ranks: Floats  # the instance's tokens over those
     context: Floats
-    seconds: Floats  # [tokens, ranks, context]
+    seconds: Floats  # [tokens, ranks, context], through all the stages of a pipeline
+    stage_share: float  # of that, on the slowest stage
+    stall: float  # how much a full pipeline is slowed
+    evens_chunks: bool  # the engine sizes a prompt's chunks so that all take equally long
 
 
 @compiled
@@ -98,43 +101,83 @@ class Prompts(NamedTuple):
     arrival_s: Floats
     length: Floats
     cached: Floats
+    load_s: Floats  # of the cached part, from the host
+    rank: Ints  # that has the cached part; -1 if any will do
     times: PassTimes
     ranks: int
     chunk: float  # tokens per rank and pass
+
+
+class Ranks(NamedTuple):
+    """The attention ranks of a prefill instance. Each has its own prompts in a linked list, and its part of a pass."""
+
+    first: Ints  # [rank]; -1 if it has none
+    last: Ints  # [rank]
+    after: Ints  # -1 at the end
+    computed: Floats  # tokens, with those that were cached
+    held: Floats  # [rank]: tokens in this pass
+    attended: Floats  # [rank]: their contexts, summed
+    loading_s: Floats  # [rank]: for their prefixes to come from the host
+
+
+@compiled
+def _enqueue(r: Ranks, rank: int, request: int) -> None:
+    if r.first[rank] < 0:
+        r.first[rank] = request
+    else:
+        r.after[r.last[rank]] = request
+    r.last[rank] = request
+
+
+@compiled
+def _fill(p: Prompts, r: Ranks, rank: int, finished: list[int]) -> None:
+    """Add the rank's own prompts to the pass, until its chunk is full. One that is cut there stays first in line."""
+    while r.first[rank] >= 0 and r.held[rank] < p.chunk:
+        request = r.first[rank]
+        start, cached, length = r.computed[request], p.cached[request], p.length[request]
+        tokens = min(length - start, p.chunk - r.held[rank])
+        r.attended[rank] += tokens * ((cached + length) / 2 if p.times.evens_chunks else start + tokens / 2)
+        r.loading_s[rank] += p.load_s[request] * (start == cached)
+        r.held[rank] += tokens
+        r.computed[request] += tokens
+        if r.computed[request] >= length:
+            finished.append(request)
+            r.first[rank] = r.after[request]
 
 
 @compiled
 def prefill(p: Prompts) -> Floats:
     """When each prompt is done, on a prefill instance.
 
-    Waiting prompts go in order to the rank with the fewest tokens in the pass. One that overflows the rank's chunk is
-    cut there, and goes on first in the next pass, on the same rank. A pass waits for the rank with the most
-    tokens, and for the one with the most attention.
+    A rank first takes its own prompts: those whose prefix it has, and one that overflowed its last chunk. The others go
+    in order to the rank with the fewest tokens in the pass. A pass waits for the rank with the most tokens, for the
+    one with the most attention, and for prefixes from the host. In a pipeline, the next starts a stage behind it.
     """
-    done_s, computed, held, attended = p.arrival_s.copy(), p.cached.copy(), np.zeros(p.ranks), np.zeros(p.ranks)
-    taken = np.zeros(len(done_s), np.int64)  # the requests of a pass, with those that the last one cut first
-    now_s, waiting, cut = 0.0, 0, 0  # `waiting` is the first request that no pass has taken
-    while waiting < len(done_s) or cut:
-        now_s = now_s if cut else max(now_s, p.arrival_s[waiting])
+    count, none, zeros = len(p.arrival_s), np.full(p.ranks, -1), np.zeros(p.ranks)
+    r = Ranks(none, none.copy(), np.full(count, -1), p.cached.copy(), zeros, zeros.copy(), zeros.copy())
+    done_s, finished = np.zeros(count), [0][:0]
+    now_s, end_s, arrived, free, done = 0.0, 0.0, 0, 0, 0  # `free` is the first that may still need a rank
+    while done < count:
+        now_s = now_s if done < arrived else max(now_s, p.arrival_s[arrived])
+        while arrived < count and p.arrival_s[arrived] <= now_s:
+            if p.rank[arrived] >= 0:
+                _enqueue(r, p.rank[arrived], arrived)
+            arrived += 1
         for rank in range(p.ranks):
-            held[rank] = attended[rank] = 0.0
-        count, total, rank = 0, 0.0, 0
-        while held[rank] < p.chunk:  # the cut prompts find one empty rank each
-            if count >= cut:
-                if waiting == len(done_s) or p.arrival_s[waiting] > now_s:
-                    break
-                taken[count], waiting = waiting, waiting + 1
-            request = taken[count]
-            tokens = min(p.length[request] - computed[request], p.chunk - held[rank])
-            attended[rank] += tokens * (computed[request] + tokens / 2)
-            held[rank] += tokens
-            computed[request] += tokens
-            count, total, rank = count + 1, total + tokens, _least(held)
-        now_s, cut = now_s + pass_s(p.times, _most(held), total, _most(attended) / _most(held)), 0
-        for request in taken[:count]:
-            done_s[request] = now_s
-            if computed[request] < p.length[request]:
-                taken[cut], cut = request, cut + 1
+            r.held[rank] = r.attended[rank] = r.loading_s[rank] = 0.0
+            _fill(p, r, rank, finished)
+        rank = _least(r.held)
+        while free < arrived and r.held[rank] < p.chunk:
+            if p.rank[free] < 0:
+                _enqueue(r, rank, free)
+                _fill(p, r, rank, finished)
+            free, rank = free + 1, _least(r.held)
+        seconds = pass_s(p.times, _most(r.held), r.held.sum(), _most(r.attended) / _most(r.held))
+        stage_s = max(seconds * p.times.stage_share, _most(r.loading_s))
+        end_s = max(now_s + seconds, max(now_s, end_s) + stage_s)
+        while len(finished):
+            done_s[finished.pop()], done = end_s, done + 1
+        now_s += stage_s * (p.times.stall if arrived - done > 1 else 1.0)
     return done_s
 
 
@@ -248,8 +291,8 @@ def decode(b: Batch, arrival_s: Floats) -> None:
 
 
 @compiled
-def _wave_s(p: Prompts, start: int, stop: int) -> float:
-    """A prompt stays on one rank, which takes it a chunk at a time."""
+def _wave_s(p: Prompts, start: int, stop: int) -> tuple[float, float]:
+    """Until its prompts are done, and of the instance's time. A prompt stays on one rank, a chunk at a time."""
     total = longest = attended = most_attended = 0.0
     for request in range(start, stop):
         new = p.length[request] - p.cached[request]
@@ -262,7 +305,9 @@ def _wave_s(p: Prompts, start: int, stop: int) -> float:
         )
     rank_tokens = max(longest, total / p.ranks)
     passes, context = max(1.0, rank_tokens / p.chunk), max(most_attended, attended / p.ranks) / rank_tokens
-    return passes * pass_s(p.times, rank_tokens / passes, total / passes, context)
+    each_s, load_s = pass_s(p.times, rank_tokens / passes, total / passes, context), _most(p.load_s[start:stop])
+    stage_s = each_s * p.times.stage_share
+    return max(each_s + (passes - 1) * stage_s, load_s), max(passes * stage_s * p.times.stall, load_s)
 
 
 @compiled
@@ -289,13 +334,27 @@ def prefill_and_decode(b: Batch, p: Prompts, wave: float, hold_s: float, stall_s
                 _run(b, running, math.inf)
             else:
                 limit = stop = stop - 1
-        wave_s = _wave_s(p, start, stop)
+        wave_s, busy_s = _wave_s(p, start, stop)
         for request in range(start, stop):
             done_s[request] = b.state.now_s + wave_s
-        b.state.now_s += stall_share * wave_s
+        b.state.now_s += stall_share * busy_s
         for request in range(start, stop):
             _join(b, running, request)
         start = stop
     while len(running):
         _run(b, running, math.inf)
     return done_s
+
+
+@compiled
+def owners(home: Ints, instances: int) -> Ints:
+    """Each request's instance: its home, or where that is -1, the one that has had the fewest. So else round robin."""
+    chosen, load, turn, level = home.copy(), np.zeros(instances, np.int64), 0, 0
+    for request in range(len(home)):
+        while chosen[request] < 0:
+            if load[turn] <= level:
+                chosen[request] = turn
+            else:
+                turn, level = (turn + 1) % instances, level + (turn == instances - 1)
+        load[chosen[request]] += 1
+    return chosen

@@ -7,7 +7,8 @@ import numpy as np
 
 from costmodel.arrays import Flags, Floats, Ints, one
 from costmodel.memory import request_cache_bytes, request_room_bytes
-from costmodel.operators.kv_transfer import kv_transfer_s
+from costmodel.operators.kv_transfer import host_load_s, kv_transfer_s
+from costmodel.prefix_cache import prefix_room
 from costmodel.serving import estimate, prompt_wave
 from costmodel.specs import Trace, Workload
 from costmodel.system import System
@@ -22,11 +23,12 @@ class Server:
     def __init__(self, system: System, pool: Pool, workload: Workload, acceptance: Sequence[float] = ()) -> None:
         self.system, self.role, self.ranks = system, pool.role, pool.dp
         self.slots = round((pool.batch_per_gpu or 0) * pool.gpus)  # running requests, on all ranks
-        self.chunk = round((pool.tokens_per_gpu or 0) * pool.attention_tp)  # prompt tokens per rank and pass
+        self.chunk, self.gpus = pool.chunk, pool.gpus
         self._c = pool.candidate(workload)
 
         self._full = full = estimate(system, self._c)
         self.rank_cache_bytes = one(system.gpu.memory_bytes - full.memory.total + full.memory.kv_cache)
+        self.prefix_tokens = one(prefix_room(system, self._c, full.memory).rank_tokens)  # of each rank
         self.tpot_s, self.ttft_s = one(full.tpot_s), one(full.ttft_s)
         self.stall_share = one(system.parameters.interruption)  # of a prefill pass, for the running requests
         tokens = workload.output_len if self.role.decodes else workload.new_len
@@ -61,3 +63,7 @@ class Server:
     def transfer_s(self, requests: Trace) -> Floats:
         cache_bytes = request_cache_bytes(self.system, self._c, requests.input_len.astype(float))
         return np.asarray(kv_transfer_s(self.system, cache_bytes))
+
+    def host_load_s(self, requests: Trace) -> Floats:
+        c = self._c.replace(input_len=requests.input_len, new_len=requests.input_len - requests.cached_len)
+        return np.zeros(len(requests)) + host_load_s(self.system, c)

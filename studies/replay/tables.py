@@ -4,7 +4,8 @@ import numpy as np
 
 from costmodel.arrays import Floats, Values, one
 from costmodel.candidates import Candidates
-from costmodel.schedule import Pass
+from costmodel.groups import stage_share
+from costmodel.schedule import Pass, stall
 from costmodel.system import System
 from costmodel.work import Work
 from studies.replay.loops import PassTimes, StepTimes
@@ -20,12 +21,13 @@ def step_times(system: System, c: Candidates) -> StepTimes:
 
 
 def pass_times(system: System, c: Candidates) -> PassTimes:
-    chunk = c.tokens_per_gpu * c.attention_tp
-    own = _axis(chunk, 1.2, chunk, np.minimum(c.new_len, chunk))
+    own = _axis(c.chunk, 1.2, c.chunk, np.minimum(c.new_len, c.chunk))
     axes = own, _axis(c.dp, 1.3, c.dp), _axis(c.longest, 2, c.prefill_context)
     tokens, ranks, context = np.meshgrid(*axes, indexing="ij")
     work = Work.of_prefill(system, c.replace(prefill_context=context), tokens, tokens * ranks)
-    return PassTimes(*axes, np.array(Pass(work).time_s, order="C"))
+    evens_chunks = one(c.pp) > 1 and system.engine.first_chunk > 1
+    pipeline = one(stage_share(system, c)), one(stall(system, c.pp)), evens_chunks
+    return PassTimes(*axes, np.array(Pass(work).time_s, order="C"), *pipeline)
 
 
 def _axis(top: Values, ratio: float, *exact: Values) -> Floats:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -17,13 +17,9 @@ LEAST_BIN_S, LEAST_BIN_REQUESTS = 5.0, 20
 
 
 def subset(trace: Trace, index: Ints) -> Trace:
-    return Trace(**{name: values[index] for name, values in vars(trace).items() if values is not None})
-
-
-def mean_rate(trace: Trace) -> float:
-    """Requests per second; infinite where all come at once."""
-    span_s = float(trace.arrival_s[-1] - trace.arrival_s[0])
-    return (len(trace) - 1) / span_s if span_s else math.inf
+    """Without the blocks, which only the caches need."""
+    arrays: dict[str, Any] = {name: values for name, values in vars(trace).items() if isinstance(values, np.ndarray)}
+    return Trace(**{name: values[index] for name, values in arrays.items()})
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class Traffic:
 
     @cached_property
     def own_rate(self) -> float:
-        return mean_rate(self.sample)
+        return self.sample.rate
 
     def recorded(self, count: int) -> Trace:
         """The first `count` requests at their own times; the sample starts again when it ends."""
@@ -62,7 +58,7 @@ class Traffic:
         if self.follows_curve(rate):
             return self._along_curve(rate, count)
         requests = self.recorded(count)
-        if math.isfinite(own := mean_rate(requests)):
+        if math.isfinite(own := requests.rate):
             return replace(requests, arrival_s=requests.arrival_s * (own / rate))
         return replace(requests, arrival_s=np.random.default_rng(self.seed).exponential(size=count).cumsum() / rate)
 

@@ -6,7 +6,7 @@ import pytest
 from constraints.slo import Slo
 from costmodel.specs.workload import Trace, Workload
 from studies.replay.steady import Steady
-from studies.replay.traffic import Traffic, mean_rate
+from studies.replay.traffic import Traffic
 
 TRAFFIC = Traffic.of(None, Workload.fixed(1000, 100))
 FLEETS = {
@@ -47,7 +47,7 @@ def test_a_trace_repeats_and_keeps_its_bursts_at_any_rate():
     assert traffic.recorded(5).arrival_s.tolist() == [0, 0, 4, 6, 6]
     assert traffic.at(2, 5).arrival_s == pytest.approx([0, 0, 4 / 3, 2, 2])
     assert traffic.at(2, 5).input_len.tolist() == [5, 6, 7, 5, 6]
-    assert mean_rate(traffic.at(math.inf, 5)) == math.inf
+    assert traffic.at(math.inf, 5).rate == math.inf
 
 
 @pytest.mark.parametrize("instances", [(1, 8), (8, 1)], ids=["sending", "receiving"])
@@ -75,7 +75,7 @@ def test_a_burst_keeps_its_length_only_if_the_rate_is_scaled(scale, burst_s):
     requests = traffic.at(30, traffic.lap(30))
     tenths = np.histogram(requests.arrival_s, np.arange(0, 601, burst_s / 10))[0]
     assert np.sum(tenths > 100 * burst_s / 10) == pytest.approx(10, abs=4)
-    assert mean_rate(requests) == pytest.approx(30, rel=0.03)
+    assert requests.rate == pytest.approx(30, rel=0.03)
     assert requests.input_len.mean() == pytest.approx(450.5, rel=1e-3)
 
 
