@@ -39,8 +39,8 @@ class Work:
     def of_prefill(cls, system: System, c: Candidates, rank_tokens: Values, instance_tokens: Values) -> "Work":
         tokens = rank_tokens / c.microbatches
         requests, groups = np.maximum(1.0, tokens / c.new_len), gpu_groups(system, c)
-        instance_tokens = instance_tokens / c.microbatches
-        return cls(system, c, groups, True, requests, tokens / c.prompt_cp, instance_tokens, c.prefill_context)
+        context = _deepest_context(c, rank_tokens, instance_tokens) if np.any(c.context_spread) else c.prefill_context
+        return cls(system, c, groups, True, requests, tokens / c.prompt_cp, instance_tokens / c.microbatches, context)
 
     @cached_property
     def ffn_tokens(self) -> Values:
@@ -99,3 +99,13 @@ class Work:
         """Experts whose weights the busiest GPU reads."""
         skew = self.system.parameters.skew * np.logical_not(self.c.balanced)
         return routing.busiest_touched(self.slots, routing.touched_share(self.mean_rows / self.slots, skew), self.peak)
+
+
+def _deepest_context(c: Candidates, rank_tokens: Values, instance_tokens: Values) -> Values:
+    """Where prompts differ, a pass waits for the rank that is deepest into a long one.
+
+    A chunk of several prompts evens that out. The square is for the long tail: with it, exponentials come out right.
+    """
+    prompts = np.maximum(1.0, rank_tokens / (2 * c.prefill_context))
+    ahead = c.context_spread / np.sqrt(prompts) * routing.expected_max(np.maximum(instance_tokens / rank_tokens, 1.0))
+    return np.minimum(c.prefill_context * (1 + ahead + ahead**2 / 5), np.maximum(c.longest, c.prefill_context))

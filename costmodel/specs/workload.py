@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from costmodel.arrays import Floats, Ints
+from costmodel.arrays import Floats, Ints, Values
 from costmodel.specs.base import Spec
 
 
@@ -51,6 +51,11 @@ class Trace:
         return (len(self) - 1) / span_s if span_s else math.inf
 
 
+def contexts(tokens: Values, summed: Values, squared: Values) -> tuple[Values, Values]:
+    """The mean context of some prompt tokens and its relative deviation, from their count and sums."""
+    return summed / tokens, np.sqrt(np.maximum(squared * tokens / summed**2 - 1, 0))
+
+
 class Workload(Spec):
     input_len: PositiveFloat
     output_len: PositiveFloat
@@ -58,6 +63,7 @@ class Workload(Spec):
     decode_context: PositiveFloat  # cached tokens behind the mean output token
     prefill_context: PositiveFloat  # tokens that the mean new prompt token attends to
     longest: PositiveFloat  # input plus output of the longest request
+    context_spread: float = Field(0.0, ge=0)  # the deviation of a new prompt token's context, over `prefill_context`
 
     @property
     def new_len(self) -> float:
@@ -78,12 +84,15 @@ class Workload(Spec):
     def of_trace(cls, trace: Trace) -> Self:
         """Contexts are weighted by tokens: long outputs stay in the batch longer, and long prompts attend to more."""
         prompt, output, cached = trace.input_len, trace.output_len, trace.cached_len
+        first, last = cached.astype(float), prompt.astype(float)
+        _, spread = contexts(*((last**power - first**power).sum() / power for power in (1, 2, 3)))
         return cls(
             input_len=float(prompt.mean()),
             output_len=float(output.mean()),
             cache_hit=float(cached.sum() / prompt.sum()),
             decode_context=float(np.average(prompt + output / 2, weights=output)),
             prefill_context=float(np.average((prompt + cached) / 2, weights=prompt - cached)),
+            context_spread=float(spread),
             longest=float((prompt + output).max()),
         )
 

@@ -90,13 +90,13 @@ def replay(
     )
     sample = _own_trace(plan) if trace is None else read_trace(Path(trace))
     traffic = Traffic.of(sample, plan.workload, seed, scale_trace or plan.problem.scale_trace or "clock")
-    recorded, (pools, systems) = trace is not None and rate is None, _pools_and_systems(plan, calibration)
-    steady = busy = Steady.of(pools, systems, plan.problem.acceptance, traffic)
+    pools, systems = _pools_and_systems(plan, calibration)
+    steady = Steady.of(pools, systems, plan.problem.acceptance, traffic)
     if reuse := plan.prefix_cache and hits.reuse(plan.problem, sample, plan.workload, seed):
-        own_rate, prefilling = 0.0 if recorded else rate or _usual_rate(plan)[0], steady.cluster.stages[0]
-        busy_rate = max(own_rate, plan.goodput.requests_per_s if plan.goodput else plan.requests_per_s)
-        cached = (replace(traffic, sample=reuse.through(prefilling, at, seed)) for at in (own_rate, busy_rate))
-        steady, busy = (Steady.of(pools, systems, plan.problem.acceptance, own) for own in cached)
+        promised = plan.goodput.requests_per_s if plan.goodput else plan.requests_per_s
+        busiest = 0.0 if trace and not rate else max(rate or 0.0, promised)
+        cached = replace(traffic, sample=reuse.through(steady.cluster.stages[0], busiest, seed))
+        steady = Steady.of(pools, systems, plan.problem.acceptance, cached)
     arrivals, rate, origin = _arrivals(plan, steady.traffic, requests, rate, recorded=trace is not None)
 
     count, run = len(arrivals), steady.cluster.run(arrivals, seed)
@@ -106,10 +106,10 @@ def replay(
             f"{count - completed:,} of {count:,} requests fit the KV cache of no instance, and count as not completed. "
             "Plan for this traffic with `moeplan optimize --trace`."
         )
-    stable = busy.is_stable(rate) if completed and math.isfinite(rate) else None
+    stable = steady.is_stable(rate) if completed and math.isfinite(rate) else None
     if stable is False:
         _warn(
-            f"the fleet saturates at {busy.saturated_rate:,.2f} requests/s, so at {rate:,.2f} its queue does not "
+            f"the fleet saturates at {steady.saturated_rate:,.2f} requests/s, so at {rate:,.2f} its queue does not "
             "settle, and the percentiles depend on the length of the run. Lower --rate."
         )
     unbounded = stable is False and math.isinf(limits.ttft_s)
@@ -148,8 +148,8 @@ def replay(
         slo_tpot_ms=one(limits.tpot_s) * 1e3,
         cache_hit=float(arrivals.cached_len.sum() / arrivals.input_len.sum()),
         stable=stable,
-        saturated_rate=busy.saturated_rate,
-        max_rate=busy.highest_rate(limits, ATTAIN) if search else None,
+        saturated_rate=steady.saturated_rate,
+        max_rate=steady.highest_rate(limits, ATTAIN) if search else None,
         seed=seed,
         assumptions=[*notes, *_cache_notes(bool(reuse), arrivals), *_caveats(plan, limits, judged)],
     )
@@ -233,7 +233,10 @@ def _percentiles(times_s: Floats) -> Percentiles:
 
 def _cache_notes(simulated: bool, arrivals: Trace) -> list[str]:
     if simulated:
-        return ["Each attention rank keeps an LRU cache, and a prompt goes to the rank that has its prefix."]
+        return [
+            "Each attention rank keeps an LRU cache, and a prompt goes to the rank that has its prefix. Below the "
+            "plan's rate, as many conversations are taken to be live as at that rate."
+        ]
     return ["Cache hits are taken as given, as if nothing were evicted."] * bool(arrivals.cached_len.any())
 
 

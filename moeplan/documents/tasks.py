@@ -124,7 +124,7 @@ def fingerprint(problem: Problem, task: Task) -> str:
     # Stored studies were named without these. The latency and the coefficients tell the same problems apart.
     unimportant |= {"gpu": {"network"}, "prefill_gpu": {"network"}, "calibration": {"format_version"}}
     digest = hashlib.sha256(problem.model_dump_json(exclude=unimportant, exclude_defaults=True).encode())
-    digest.update(task.workload.model_dump_json().encode())
+    digest.update(task.workload.model_dump_json(exclude={"context_spread"}).encode())
     for placer in task.placers.values():
         digest.update(placer.loads.round(6).tobytes() if placer.recorded else b"synthetic")
     return digest.hexdigest()

@@ -8,8 +8,10 @@ import numpy as np
 
 from costmodel.arrays import Floats, Values
 from costmodel.specs import Blocks, Trace, Workload
+from costmodel.specs.workload import contexts
 
 CONVERSATION_STEPS = 1000
+POWERS = (1, 2, 3)  # of the sums that `contexts` takes
 
 
 @dataclass(frozen=True)
@@ -23,24 +25,26 @@ class HitCurve:
     step_tokens: float
     hit: Floats
     prefill_context: Floats  # of the tokens that are left to compute
+    context_spread: Floats
     own_rate: float = math.inf
 
     @classmethod
     def of_trace(cls, trace: Trace, blocks: Blocks) -> Self:
         from studies.prefix_cache.lru import savings_by_capacity
 
-        found, spared = savings_by_capacity(blocks.ids, blocks.start, blocks.stop, blocks.tokens, trace.cached_len)
-        steps, prompt = len(np.trim_zeros(found, "b")) or 1, trace.input_len.astype(float)
-        found, spared = found[:steps].cumsum(), spared[:steps].cumsum()
-        context = ((prompt**2).sum() / 2 - spared) / (prompt.sum() - found)
-        return cls("trace", blocks.tokens, found / prompt.sum(), context, trace.rate)
+        found = savings_by_capacity(blocks.ids, blocks.start, blocks.stop, blocks.tokens, trace.cached_len)
+        found = found[: len(np.trim_zeros(found[:, 0], "b")) or 1].cumsum(axis=0)
+        cold = np.array([(trace.input_len.astype(float) ** power).sum() / power for power in POWERS])
+        context, spread = map(np.asarray, contexts(*(cold - found).T))
+        return cls("trace", blocks.tokens, found[:, 0] / cold[0], context, spread, trace.rate)
 
     @classmethod
     def of_conversations(cls, count: int, workload: Workload) -> Self:
         """Any is as likely to speak next, so a request is warm as often as its conversation is among those kept."""
         warm, share = np.linspace(0, 1, CONVERSATION_STEPS + 1), workload.cache_hit
-        context = workload.input_len / 2 * (1 - warm * share**2) / (1 - warm * share)
-        return cls("conversations", count * workload.input_len / CONVERSATION_STEPS, warm * share, context)
+        left = (workload.input_len**power / power * (1 - warm * share**power) for power in POWERS)
+        context, spread = map(np.asarray, contexts(*left))
+        return cls("conversations", count * workload.input_len / CONVERSATION_STEPS, warm * share, context, spread)
 
     @property
     def ceiling(self) -> float:
@@ -62,9 +66,10 @@ class HitCurve:
         copies = tokens / np.maximum(self.tokens_for(hit, 0.0), 1e-9)
         return np.where(copies >= 1, np.maximum(copies, 1) * self.own_rate, 0.0)
 
-    def context_at(self, hit: Values) -> Floats:
-        return np.asarray(np.interp(hit, self.hit, self.prefill_context))
+    def contexts_at(self, hit: Values) -> dict[str, Floats]:
+        """Warm and cold requests mixed. The cold ones have most of the tokens to compute, and shorter contexts."""
+        names = "prefill_context", "context_spread"
+        return {name: np.asarray(np.interp(hit, self.hit, getattr(self, name))) for name in names}
 
     def workload(self, like: Workload, hit: float) -> Workload:
-        """Warm and cold requests mixed. The cold ones have most of the tokens to compute, and shorter contexts."""
-        return like.replace(cache_hit=hit, prefill_context=float(self.context_at(hit)))
+        return like.replace(cache_hit=hit, **{name: float(value) for name, value in self.contexts_at(hit).items()})

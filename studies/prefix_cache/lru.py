@@ -9,19 +9,19 @@ import numpy as np
 
 from costmodel.arrays import Floats, Ints
 
-MOST_LEAD = 16  # requests by which a rank may be ahead of the least used one, and still be sent its own prefixes
+MOST_LEAD = 32  # requests by which a rank may be ahead of the least used one, and still be sent its own prefixes
 
 
 @numba.njit(cache=True)
-def savings_by_capacity(ids: Ints, start: Ints, stop: Ints, tokens: int, cached: Ints) -> tuple[Floats, Floats]:
-    """The tokens that each further block of capacity finds, and what they would have attended to: both [blocks].
+def savings_by_capacity(ids: Ints, start: Ints, stop: Ints, tokens: int, cached: Ints) -> Floats:
+    """The tokens that each further block of capacity finds, their contexts summed, and squared: [blocks, 3].
 
     It takes one pass. A block is still there if no more blocks than fit were touched since (Mattson's stack distance),
     and a Fenwick tree over the touches counts those that are each block's latest.
     """
     touches, distinct = (stop - start).sum(), ids.max() + 1
     tree, latest = np.zeros(touches + 1, np.int32), np.zeros(distinct, np.int64)
-    found, spared, now, seen = np.zeros(distinct + 1), np.zeros(distinct + 1), 0, 0
+    found, now, seen = np.zeros((distinct + 1, 3)), 0, 0
     for request in range(len(start)):
         capacity = 0
         for position, block in enumerate(ids[start[request] : stop[request]]):
@@ -29,15 +29,16 @@ def savings_by_capacity(ids: Ints, start: Ints, stop: Ints, tokens: int, cached:
             if latest[block] == 0 or gain <= 0:
                 break
             capacity = max(capacity, seen - _count_to(tree, latest[block] - 1))
-            found[capacity] += gain
-            spared[capacity] += gain * (position * tokens + gain / 2)
+            first = float(position * tokens)
+            for power in range(1, 4):
+                found[capacity, power - 1] += ((first + gain) ** power - first**power) / power
         for block in ids[start[request] : stop[request]][::-1]:
             if latest[block]:
                 _add(tree, latest[block], -1)
             seen, now = seen + (latest[block] == 0), now + 1
             latest[block] = now
             _add(tree, now, 1)
-    return found, spared
+    return found
 
 
 @numba.njit(cache=True)

@@ -16,7 +16,6 @@ from costmodel.candidates import Candidates
 from costmodel.errors import Infeasible
 from costmodel.memory import memory
 from costmodel.prefix_cache import tokens_per_gpu
-from optimizer.diagnosis import start
 from optimizer.fleet import Fleet
 from optimizer.objective import Objective
 from optimizer.option import Option, candidates_of
@@ -60,13 +59,14 @@ class HitSearch:
     demand: float | None  # requests per second
 
     def best(self) -> Planned:
-        """Where even the ceiling has no plan, the task stays as it is, and the search will say why."""
+        """Where even the ceiling has no plan, the search that follows will say why."""
+        task = replace(self.task, workload=self.curve.workload(self.task.workload, self.curve.ceiling))
         try:
-            search = start(self.task, self.objective, self.budget)
+            search = Search.start(task, self.objective)
         except Infeasible:
-            return Planned(self.task)
+            return Planned(task)
         if not (fleet := self._fleet(search)):
-            return Planned(self.task)
+            return Planned(task)
         found, ample = [self._settled(fleet)], self.demand or self._rate(fleet) * (1 - SETTLED)
         if found[0].hit >= self.curve.ceiling - SETTLED and found[0].rate >= ample:
             return Planned(self._at(found[0]))
@@ -158,7 +158,7 @@ class HitSearch:
         if not (layouts := len(c)):
             return np.zeros((0, len(hits))), np.zeros((0, len(hits)))
         row, hit = np.repeat(np.arange(layouts), len(hits)), np.tile(hits, layouts)
-        c = c[row].replace(new_len=self.task.workload.input_len * (1 - hit), prefill_context=self.curve.context_at(hit))
+        c = c[row].replace(new_len=self.task.workload.input_len * (1 - hit), **self.curve.contexts_at(hit))
         batcher = replace(space.batcher, retention=0.0)
         batch, tok_s = batcher.max_batch(c, self.task.slo)
         tokens = tokens_per_gpu(space.system, c, memory(space.system, batcher.with_batch(c, np.maximum(batch, 1))))

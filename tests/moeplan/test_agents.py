@@ -1,0 +1,129 @@
+"""Long prompts that repeat: the prefix cache, pipelines and context parallelism, through the whole product."""
+
+import json
+
+import numpy as np
+import pytest
+
+from costmodel.errors import InputError, InputWarning
+from moeplan import Problem, optimize
+from moeplan.api.replay import replay
+from moeplan.report import plan_report
+
+AGENTS = {"model": "kimi-k2.5", "gpu": "gb200", "nodes": 12, "slo": "20tps", "search": "exhaustive"}
+AGENTS |= {"input_len": 60_000, "output_len": 500, "cache_hit": 0.9}
+LONG = {"slo": "30tps", "ttft": "10s", "gpus": 128, "gpu": "h200", "input_len": 128_000, "output_len": 1000}
+
+
+def plan(**options):
+    return optimize(Problem(**options))
+
+
+@pytest.fixture(scope="module")
+def by_conversations():
+    return {count: plan(**AGENTS, conversations=count, mode="disaggregated") for count in (100, 3000)}
+
+
+def test_hits_follow_from_capacity(by_conversations):
+    ample, short = (own.prefix_cache for own in by_conversations.values())
+    assert ample.hit == pytest.approx(0.9)
+    assert short.hit == pytest.approx(0.9 * short.prompts / 3000, abs=0.02)
+    assert short.hit < 0.6
+    assert by_conversations[3000].tok_s < 0.7 * by_conversations[100].tok_s
+    assert ample.cold_ttft_ms > 2 * by_conversations[100].ttft_ms
+
+
+@pytest.mark.parametrize("count", [100, 3000])
+def test_replay_finds_the_plans_hits(by_conversations, count):
+    own = by_conversations[count]
+    assert replay(own, requests=20_000, search=False).cache_hit == pytest.approx(own.prefix_cache.hit, abs=0.03)
+
+
+def test_replay_has_fewer_hits_with_fewer_caches(by_conversations):
+    own = by_conversations[3000]
+    fewer = own.replace(pools=[p.replace(instances=1) if p.phase == "prefill" else p for p in own.pools])
+    assert replay(fewer, requests=20_000, rate=0.01, search=False).cache_hit < own.prefix_cache.hit - 0.1
+
+
+def test_the_report_draws_the_curve(by_conversations):
+    assert "Cache hits against capacity" in plan_report(by_conversations[3000])
+
+
+def test_a_given_hit_rate_stays_and_a_fleet_that_lacks_the_room_warns():
+    pins = ["prefill.attention_tp=4", "prefill.pp=1"]
+    with pytest.warns(InputWarning, match="cache hits take at least"):
+        own = plan(**AGENTS, host_cache_gib=0, pin=pins)
+    assert own.prefix_cache.hit == own.workload.cache_hit == 0.9
+    assert own.prefix_cache.capacity_gib < own.prefix_cache.needed_gib
+    assert not any(pool.host_gib_per_gpu for pool in own.pools)
+
+
+def test_attention_tp_keeps_copies_of_a_latent_cache():
+    def gib_per_gpu(tp):
+        own = plan(slo="20tps", gpus=64, host_cache_gib=800, pin=[f"prefill.attention_tp={tp}"], search="exhaustive")
+        return own.prefix_cache.capacity_gib / sum(p.gpus * p.instances for p in own.pools if p.phase == "prefill")
+
+    assert gib_per_gpu(1) == pytest.approx(100, rel=0.03)  # less the draft layer's
+    assert gib_per_gpu(4) == pytest.approx(25, rel=0.03)
+
+
+def test_a_traces_hits_follow_from_its_block_ids(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "trace.jsonl"
+    rows = [
+        {"timestamp": 500 * i, "input_length": 8192, "output_length": 100, "hash_ids": ids}
+        for i, own in enumerate(rng.integers(300, size=3000).tolist())
+        for ids in [[*range(12 * own, 12 * own + 12), *range(10**6 + 4 * i, 10**6 + 4 * i + 4)]]
+    ]
+    path.write_text("\n".join(map(json.dumps, rows)))
+    options = {"slo": "20tps", "gpus": 64, "trace": path, "search": "exhaustive", "mode": "disaggregated"}
+    ample, short = (plan(**options, host_cache_gib=gib) for gib in (50_000, 0))
+    assert ample.prefix_cache.hit == pytest.approx(0.75 * 0.9, abs=0.01)
+    assert short.prefix_cache.hit < 0.4
+    assert short.prefix_cache.needed_gib <= 1.02 * short.prefix_cache.capacity_gib
+    for own in (ample, short):
+        found = replay(own, scale_trace="rate", search=False).cache_hit
+        assert found == pytest.approx(own.prefix_cache.hit, abs=0.03)
+
+
+def test_long_prompts_are_split_and_replay_agrees():
+    split = plan(**LONG, prefer="dependable")
+    plain = plan(**LONG, pin=[f"{phase}.{name}=1" for phase in ("prefill", "decode") for name in ("pp", "cp")])
+    assert all(pool.pp * pool.cp > 1 for pool in split.pools if pool.phase == "prefill")
+    assert split.tok_s > 1.1 * plain.tok_s
+    assert replay(split, requests=5000, search=False).saturated_rate == pytest.approx(split.requests_per_s, rel=0.07)
+
+
+def test_a_lone_prompt_takes_as_long_in_the_plan_the_timeline_and_replay():
+    own = plan(**LONG | {"ttft": "20s"}, pin=["prefill.pp=4", "prefill.gpus=32"], search="exhaustive")
+    stages = own.explanation.pools[0].pipeline
+    assert sum(stages.layers) == 61
+    assert stages.start_ms[-1][-1] + stages.length_ms[-1][-1] == pytest.approx(own.ttft_ms, rel=0.1)
+    assert replay(own, requests=200, rate=1e-3, search=False).ttft_ms.p50 == pytest.approx(own.ttft_ms, rel=0.05)
+    assert "One prompt through the pipeline" in plan_report(own)
+
+
+def test_the_longest_request_must_fit():
+    options = {"slo": "20tps", "gpus": 16, "model": "qwen3-235b-a22b-fp8", "search": "exhaustive"}
+    with pytest.warns(InputWarning, match="longer context"):
+        own = plan(**options, max_context=1_000_000)
+    assert own.workload.longest == 1_000_000
+    assert all(pool.attention_tp * pool.pp > 1 for pool in own.pools)  # 179 GiB of cache
+    with pytest.raises(InputError, match="less than the mean request"):
+        plan(**options, max_context=4000)
+
+
+def test_a_draft_model_is_for_a_model_without_mtp():
+    options = {"model": "kimi-k2.5", "gpu": "b200", "gpus": 16, "slo": "80tps", "search": "exhaustive"}
+    drafted = plan(**options, draft_model="org/eagle3")
+    assert drafted.tok_s > plan(**options).tok_s
+    assert any("assumed; set --acceptance" in note for note in drafted.assumptions)
+    with pytest.raises(InputError, match="own MTP layer"):
+        plan(slo="20tps", gpus=64, draft_model="org/eagle3")
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"), [({}, "needs --cache-hit"), ({"trace": "trace.jsonl"}, "drop --conversations")]
+)
+def test_conversations_need_the_share_that_repeats(options, fix):
+    with pytest.raises(InputError, match=fix):
+        Problem(slo="20tps", gpus=64, conversations=10, **options)
