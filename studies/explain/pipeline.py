@@ -19,7 +19,7 @@ class Pipeline(Spec):
 
 
 def pipeline(each: Pass) -> Pipeline:
-    """`each` is the mean chunk's pass. A chunk enters a stage once it has left the last, and the chunk before it this."""
+    """`each` is the mean chunk's pass. A chunk enters a stage when it has left the last one, and this is free."""
     w, c = each.work, each.work.c
     layers, passes = stage_layers(w.system, int(one(c.pp))), max(1.0, one(c.new_len / c.chunk))
     chunks = min(round(passes), MOST_CHUNKS)
