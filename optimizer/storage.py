@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,9 +14,7 @@ from costmodel.errors import InputError
 if TYPE_CHECKING:
     import optuna
 
-STALE_LOCK_S = 5  # after this long, a journal's lock is taken to be a killed worker's
 CONNECT_TIMEOUT_S = 10
-JOURNAL_START = b'{"op_code"'
 
 
 def without_password(url: str) -> str:
@@ -56,13 +54,13 @@ def open_study(
 
 
 def _backend(storage: str) -> optuna.storages.BaseStorage:
-    from optuna.storages import JournalStorage, RDBStorage, journal
+    from optuna.storages import RDBStorage
+
+    from optimizer.journal import open_journal
 
     scheme, separator, rest = storage.partition("://")
     if not separator or scheme in ("journal", "file"):
-        path = rest or storage
-        _refuse_other_files(path)
-        return JournalStorage(journal.JournalFileBackend(path, journal.JournalFileOpenLock(path, STALE_LOCK_S)))
+        return open_journal(rest or storage)
     if scheme in ("postgres", "postgresql"):
         options = {"connect_args": {"connect_timeout": CONNECT_TIMEOUT_S}}
         try:
@@ -70,13 +68,6 @@ def _backend(storage: str) -> optuna.storages.BaseStorage:
         except Exception:  # two workers that start at once race to create the tables; the loser finds them made
             return RDBStorage(f"postgresql+psycopg://{rest}", engine_kwargs=options)
     return RDBStorage(storage)
-
-
-def _refuse_other_files(path: str) -> None:
-    """Optuna would append to any file."""
-    with suppress(FileNotFoundError), Path(path).open("rb") as file:
-        if not JOURNAL_START.startswith(file.read(len(JOURNAL_START))):
-            raise InputError(f"{path} is not a study's journal. Give --storage a new file, or one that moeplan wrote.")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 import optuna
 import pytest
 
-from moeplan import InputError, Problem, optimize
+from moeplan import InputError, InputWarning, Problem, optimize
 from optimizer.storage import _backend, without_password
 
 PROBLEM = {"slo": "20tps", "gpus": 226, "mode": "disaggregated"}
@@ -74,6 +74,20 @@ def test_a_study_resumes_after_a_release_has_changed_the_layouts(tmp_path, monke
     resumed = optimize(Problem(**shared))
     assert resumed.trials > 1
     assert max(pool.gpus for pool in resumed.pools) <= 48
+
+
+@pytest.mark.parametrize("tail", [b'{"op_code":6,"wor', b'{"op_code":6,"wor\n', b'{"op_code":6}', b"\0\0\0"])
+def test_a_torn_last_line_is_dropped_even_under_a_running_worker(tmp_path, tail):
+    path = tmp_path / "study.journal"
+    study = optuna.create_study(study_name="s", storage=_backend(str(path)))
+    for key in "ab":
+        whole = path.read_bytes()
+        path.write_bytes(whole + tail)
+        with pytest.warns(InputWarning, match="dropped its last line"):
+            study.set_user_attr(key, 1)
+        assert path.read_bytes().startswith(whole)
+        study = optuna.load_study(study_name="s", storage=_backend(str(path)))
+    assert study.user_attrs == {"a": 1, "b": 1}
 
 
 def test_a_password_is_never_shown(cli):
