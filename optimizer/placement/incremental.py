@@ -6,13 +6,16 @@ from costmodel.arrays import Floats, Ints
 from costmodel.errors import Infeasible
 from optimizer.placement.bounds import layer_bounds
 from optimizer.placement.descent import descend, without_second_copies
+from optimizer.placement.dispatch import peaks
 from optimizer.placement.layer import TOLERANCE, Layer, MoveLimit, holdings
 from optimizer.placement.search import Packing, percent, prepared, solve
 from optimizer.placement.solver import refine
 from optimizer.placement.topology import Topology
 from optimizer.placement.validity import second_copies
+from optimizer.placement.windows import normalised
 from optimizer.progress import Progress
 
+LEAST_GAIN = 0.001  # of imbalance, in a layer and over all of them; for less, no weights are copied
 _SHARPNESS = 5
 
 
@@ -54,8 +57,18 @@ def rebalance(
         report((row + 1) / len(running) / 2)
     refine(layers, time_limit if max_moves else 0, lambda share: report((1 + share) / 2))
     report(1)
+    _undo_small_gains(layers, normalised(loads, topology.gpus), topology)
     slots = np.array([_aligned(layer, before) for layer, before in zip(layers, running, strict=True)])
     return Packing.scored(loads, slots, np.array([layer.bound for layer in layers]), topology)
+
+
+def _undo_small_gains(layers: list[Layer], loads: Floats, topology: Topology) -> None:
+    before, after = np.array([layer.first for layer in layers]), np.array([layer.slots for layer in layers])
+    gains = peaks(loads, before, topology) - peaks(loads, after, topology)
+    gains[gains < LEAST_GAIN] = 0
+    for layer, gain in zip(layers, gains, strict=True):
+        if not gain or gains.mean() < LEAST_GAIN:
+            layer.slots = layer.first
 
 
 def _aligned(layer: Layer, running: Ints) -> Ints:

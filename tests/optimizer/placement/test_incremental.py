@@ -38,3 +38,13 @@ def test_an_expert_held_twice_on_a_gpu_is_mended_first(oracle):
     oracle.assert_valid(rebalance(loads, running, topology, 2, time_limit=0.1).slots, 4, topology)
     with pytest.raises(Infeasible, match="--max-moves 2 or more"):
         rebalance(loads, running, topology, 1, time_limit=0)
+
+
+@pytest.mark.parametrize(
+    ("excess", "moves"), [([0.0001], [0]), ([0.01], [2]), ([0.0005, 0.01], [0, 2]), ([0.002, 0, 0], [0, 0, 0])]
+)
+def test_no_weights_move_for_a_tiny_gain(excess, moves):
+    loads = np.array([[[0.6 + over, 0.4, 0.6, 0.4 - over] for over in excess]])  # one swap makes both GPUs 1
+    running = np.tile(np.arange(4), (len(excess), 1))
+    packing = rebalance(loads, running, Topology(2, 0), 4, time_limit=0.1)
+    assert (packing.slots != running).sum(axis=1).tolist() == moves
