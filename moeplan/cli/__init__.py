@@ -3,14 +3,18 @@
 import atexit
 import gc
 import importlib
+import io
+import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import click
 
 from costmodel.errors import Infeasible, InputError, InputWarning
-from moeplan.cli.common import warn
+from moeplan.cli.common import tell, warn
 from moeplan.version import __version__
 
 COMMANDS = [
@@ -38,19 +42,35 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return importlib.import_module(f"moeplan.cli.{cmd_name}").command if cmd_name in COMMANDS else None
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _exit_codes(ctx):  # --help and --version print here
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("always", InputWarning)
-                warn_once = cache(warn)
-                warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
-                return super().invoke(ctx)
-        except (InputError, Infeasible) as error:
-            click.echo(f"Error: {error}", err=True)
-            ctx.exit(1 if isinstance(error, Infeasible) else 2)
-        except KeyboardInterrupt:
-            click.echo("Interrupted; earlier output is untouched.", err=True)
-            ctx.exit(130)
+        with _exit_codes(ctx), warnings.catch_warnings():
+            warnings.simplefilter("always", InputWarning)
+            warn_once = cache(warn)
+            warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _exit_codes(ctx: click.Context) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, Infeasible) as error:
+        tell(f"Error: {error}")
+        ctx.exit(1 if isinstance(error, Infeasible) else 2)
+    except KeyboardInterrupt:
+        tell("Interrupted; earlier output is untouched.")
+        ctx.exit(130)
+    except OSError as error:
+        sys.stdout = io.StringIO()  # or Python would try to flush it again at the exit
+        if isinstance(error, BrokenPipeError):  # the reader has seen enough, as `head` does
+            ctx.exit(141)
+        fix = "Check the path." if error.filename else "Send it elsewhere; files for --out were written."
+        tell(f"Error: {error.filename or 'cannot write to standard output'}: {error.strerror}. {fix}")
+        ctx.exit(2)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -1,6 +1,8 @@
 """Options and printing that every command shares."""
 
+import io
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,8 +29,16 @@ def echo_json(document: Any) -> None:
     click.echo(json.dumps(document, indent=2, allow_nan=False))
 
 
+def tell(message: str) -> None:
+    """On standard error. If that is full or closed, the work goes on and the exit code still says how it went."""
+    try:
+        click.echo(message, err=True)
+    except OSError:
+        sys.stderr = io.StringIO()
+
+
 def warn(message: str) -> None:
-    click.echo(f"Warning: {message}", err=True)
+    tell(f"Warning: {message}")
 
 
 def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:

@@ -1,5 +1,6 @@
 """Starting moeplan: the command, `python -m`, the import, and the docs' examples."""
 
+import os
 import re
 import subprocess
 import sys
@@ -33,6 +34,26 @@ def test_a_users_own_module_spares_the_command_and_is_named_on_import(tmp_path, 
     (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module ran')")
     assert "tok/s" in python("-m", "moeplan", "estimate", "--gpus", "32", "--batch-per-gpu", "8", cwd=tmp_path).stdout
     assert f"{name}.py hides moeplan's own package" in python("-c", "import moeplan", cwd=tmp_path).stderr
+
+
+def with_streams(*arguments, **streams):
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+    return subprocess.run([sys.executable, "-m", "moeplan", *arguments], text=True, **streams)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="no device that is always full")
+@pytest.mark.parametrize("arguments", [["--help"], ["list", "--help"], ["list", "gpus", "--json"]])
+def test_a_full_or_closed_output_gives_no_traceback(arguments):
+    with Path("/dev/full").open("w") as full:
+        result = with_streams(*arguments, stdout=full)
+        assert with_streams(*arguments, stdout=full, stderr=full).returncode == 2
+    assert result.returncode == 2
+    assert re.fullmatch(r"Error: cannot write to standard output: No space left.*\n", result.stderr)
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = with_streams(*arguments, stdout=writer)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, "")
 
 
 def test_every_public_name_exists():
