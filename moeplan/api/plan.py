@@ -1,10 +1,12 @@
 """The Plan that programs get: plan.json's fields, and saving them with the files that are drawn from them."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import PrivateAttr
 
+from costmodel.errors import InputError
 from moeplan.documents.plan import PlanDocument
 from moeplan.documents.versions import read_document
 from moeplan.files.output import write_files
@@ -40,4 +42,7 @@ def load_plan(path: str | Path) -> Plan:
     path = Path(path)
     plan = Plan.parse(read_document(path, "plan.json", "pools"), str(path))
     plan._folder = (path if path.is_dir() else path.parent).absolute()
+    for pool in plan.pools:  # now, since a later run may replace them; a fault is raised where one is needed
+        with suppress(InputError):
+            plan.placement(pool)
     return plan

@@ -18,6 +18,7 @@ from costmodel.system import System
 from moeplan.documents.placement import Placement, parse_placement
 from moeplan.documents.versions import json_by_rows
 from moeplan.files.counts import Loads
+from moeplan.files.output import settle
 from moeplan.files.text import fold_keys, read_json, read_yaml
 from moeplan.files.torch_file import read_torch
 
@@ -34,6 +35,8 @@ class Running(NamedTuple):
 
 def read_running(path: Path, loads: Loads) -> Running:
     """The rows of a placement file, ours or an engine's, that belong to the MoE layers of `loads`."""
+    path = path / "placement.json" if path.is_dir() else path
+    settle(path.parent)
     readers = {".pt": read_torch, ".yaml": read_yaml, ".yml": read_yaml}
     document = fold_keys(readers.get(path.suffix.lower(), read_json)(path), path, Placement.model_fields)
     if "format_version" in document:

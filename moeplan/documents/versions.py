@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from costmodel.errors import InputError
+from moeplan.files.output import settle
 from moeplan.files.text import fold_keys, read_json
 
 
 def read_document(path: Path, usual_name: str, required_key: str, newest: int = 1) -> dict[str, Any]:
     """From the file, or from `usual_name` in a folder. Only this kind of document has the key `required_key`."""
     path = path / usual_name if path.is_dir() else path
+    settle(path.parent)
     document = fold_keys(read_json(path), path)
     version = check_version(document.get("format_version", 1), path, newest)
     if required_key not in document:

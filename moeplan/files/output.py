@@ -1,53 +1,35 @@
-"""Writes a command's files so that the output folder holds all of the old ones or all of the new."""
+"""Writes a command's files so that the output folder never holds old ones beside new ones."""
 
 import hashlib
 import json
+import os
 import shutil
-import tempfile
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from costmodel.errors import InputError, InputWarning
 
 MANIFEST = ".moeplan-files.json"  # which command wrote each file, and a digest of what it wrote
+LOCK = ".moeplan-lock"
+STAGING = ".moeplan-staging"  # holds `new/` and `old/`; and the files' `names`, while they are being swapped
 
 
 def write_files(out: Path, command: str, files: Mapping[str, str | bytes], inputs: Iterable[Path] = ()) -> None:
     """Write `files` under `out`, and remove those that `command` wrote earlier and nobody has changed since.
 
-    Names may hold subfolders, and `*.sh` are executable. One of `inputs` is never removed; before it is
-    replaced it is kept beside the new file, as `plan.previous.json`. An output that was edited is kept as
-    `decode.yaml.edited`, which `kubectl apply -f .` passes over.
+    Names may hold subfolders, and `*.sh` are executable. A file is there only when all before it in `files` are.
+    One of `inputs` is never removed; before it is replaced it is kept beside the new file, as `plan.previous.json`.
+    An output that was edited is kept as `decode.yaml.edited`, which `kubectl apply -f .` passes over.
     """
     contents = {name: data.encode(errors="replace") if isinstance(data, str) else data for name, data in files.items()}
     try:
         _check_targets(out, contents)
-        manifest = _read_manifest(out)
-        earlier = {name for name, entry in manifest.items() if entry.get("command") == command} - contents.keys()
-        present = {name for name in {*earlier, *contents} if _is_inside(out, name) and (out / name).is_file()}
-        edited = {name for name in present & manifest.keys() if _is_edited(out / name, manifest[name].get("sha256"))}
-        input_paths = {path.resolve() for path in inputs}
-        protected = {name for name in present if (out / name).resolve() in input_paths}
-        stale = (earlier & present) - edited - protected
-
-        kept = {}
-        messages = [
-            f"{out / name} is from an earlier run, and stays since it was edited." for name in sorted(earlier & edited)
-        ]
-        for name in sorted((edited | protected) & contents.keys()):
-            if (old := (out / name).read_bytes()) != contents[name]:
-                copy = _free_name(out, name, is_input=name in protected)
-                kept[copy] = old
-                if name not in protected:
-                    messages.append(f"{out / name} was edited; that version is kept as {Path(copy).name}.")
-
-        manifest = {name: entry for name, entry in manifest.items() if name not in earlier}
-        manifest |= {name: {"command": command, "sha256": _digest(data)} for name, data in contents.items()}
-        record = json.dumps({"format_version": 1, "files": manifest}, indent=1).encode()
-        _swap(out, kept | contents | {MANIFEST: record}, sorted(stale))
+        out.mkdir(parents=True, exist_ok=True)
+        with _alone_in(out):
+            messages = _write(out, command, contents, {path.resolve() for path in inputs})
     except OSError as error:
         raise InputError(
             f"cannot write to {out}: {error.strerror or error}. Earlier output is untouched. "
@@ -55,6 +37,54 @@ def write_files(out: Path, command: str, files: Mapping[str, str | bytes], input
         ) from None
     for message in messages:
         warnings.warn(message, InputWarning, stacklevel=2)
+
+
+def settle(out: Path) -> None:
+    """Before reading a folder: wait for a run that is writing to it, or put back what a killed one took away."""
+    with suppress(OSError):  # the reader then reports what is missing
+        if (out / STAGING).exists():
+            with _alone_in(out):
+                pass
+
+
+@contextmanager
+def _alone_in(out: Path) -> Iterator[None]:
+    """One run at a time. A swap that did not finish is undone, be it this run's or a killed one's."""
+    from filelock import FileLock
+
+    with FileLock(out / LOCK):
+        _roll_back(out)
+        try:
+            yield
+        finally:
+            _roll_back(out)
+
+
+def _write(out: Path, command: str, contents: dict[str, bytes], inputs: set[Path]) -> list[str]:
+    """Returns the warnings."""
+    manifest = _read_manifest(out)
+    earlier = {name for name, entry in manifest.items() if entry.get("command") == command} - contents.keys()
+    present = {name for name in {*earlier, *contents} if _is_inside(out, name) and (out / name).is_file()}
+    edited = {name for name in present & manifest.keys() if _is_edited(out / name, manifest[name].get("sha256"))}
+    protected = {name for name in present if (out / name).resolve() in inputs}
+    stale = (earlier & present) - edited - protected
+
+    kept = {}
+    messages = [
+        f"{out / name} is from an earlier run, and stays since it was edited." for name in sorted(earlier & edited)
+    ]
+    for name in sorted((edited | protected) & contents.keys()):
+        if (old := (out / name).read_bytes()) != contents[name]:
+            copy = _free_name(out, name, is_input=name in protected)
+            kept[copy] = old
+            if name not in protected:
+                messages.append(f"{out / name} was edited; that version is kept as {Path(copy).name}.")
+
+    manifest = {name: entry for name, entry in manifest.items() if name not in earlier}
+    manifest |= {name: {"command": command, "sha256": _digest(data)} for name, data in contents.items()}
+    record = json.dumps({"format_version": 1, "files": manifest}, indent=1).encode()
+    _swap(out, kept | contents | {MANIFEST: record}, sorted(stale))
+    return messages
 
 
 def _check_targets(out: Path, names: Iterable[str]) -> None:
@@ -93,34 +123,42 @@ def _free_name(out: Path, name: str, is_input: bool) -> str:
     return str(next(kept for kept in names if not (out / kept).exists()))
 
 
-def _swap(out: Path, contents: Mapping[str, bytes], stale: Iterable[str]) -> None:
-    """Write every file to a temporary folder, then rename them into place. A failure or Ctrl-C undoes it."""
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".staging-") as staging:
-        names = [*contents, *stale]
-        new = {name: Path(staging, f"{index}.new") for index, name in enumerate(contents)}
-        old = {name: Path(staging, f"{index}.old") for index, name in enumerate(names) if (out / name).exists()}
-        for name, path in new.items():
-            path.touch(0o777 if name.endswith(".sh") else 0o666)  # less the user's umask
-            path.write_bytes(contents[name])
-        for name, path in old.items():
-            shutil.copy2(out / name, path, follow_symlinks=False)
-        try:
-            for name in names:
-                if name in new:
-                    (out / name).parent.mkdir(parents=True, exist_ok=True)
-                    new[name].replace(out / name)
-                else:
-                    (out / name).unlink()
-        except BaseException:
-            for name in names:
-                with suppress(OSError):
-                    if name in old:
-                        old[name].replace(out / name)
-                    else:
-                        (out / name).unlink()
-            raise
-        finally:
-            for folder in sorted({folder for name in names for folder in Path(name).parents[:-1]}, reverse=True):
-                with suppress(OSError):  # goes only if it is empty
-                    (out / folder).rmdir()
+def _swap(out: Path, contents: Mapping[str, bytes], stale: Sequence[str]) -> None:
+    """Every old file leaves, the last one first, before any new one comes."""
+    staging, names = out / STAGING, [*stale, *contents]
+    for name, data in contents.items():
+        path = staging / "new" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o777 if name.endswith(".sh") else 0o666)  # less the user's umask
+        path.write_bytes(data)
+    (staging / "names.new").write_text(json.dumps([stale, list(contents)]))
+    (staging / "names.new").replace(staging / "names")
+    _move(reversed(names), out, staging / "old")
+    _move(contents, staging / "new", out)
+    (staging / "names").unlink()
+    _prune(out, stale)
+
+
+def _roll_back(out: Path) -> None:
+    """`_swap` backwards, from wherever it stopped."""
+    staging = out / STAGING
+    if (staging / "names").exists():
+        stale, new = ([n for n in own if _is_inside(out, n)] for own in json.loads((staging / "names").read_text()))
+        _move([name for name in reversed(new) if not (staging / "new" / name).exists()], out, staging / "new")
+        _move([*stale, *new], staging / "old", out)
+        (staging / "names").unlink()
+        _prune(out, new)
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def _move(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
+        if os.path.lexists(source / name):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).replace(target / name)
+
+
+def _prune(out: Path, names: Iterable[str]) -> None:
+    for folder in sorted({folder for name in names for folder in Path(name).parents[:-1]}, reverse=True):
+        with suppress(OSError):  # goes only if it is empty
+            (out / folder).rmdir()

@@ -2,17 +2,20 @@ import errno
 import hashlib
 import json
 import os
-from itertools import count
+import subprocess
+import sys
+import threading
+from itertools import count, product
 from pathlib import Path
 
 import pytest
 
 from costmodel.errors import InputError, InputWarning
-from moeplan.files.output import MANIFEST, write_files
+from moeplan.files.output import LOCK, MANIFEST, STAGING, settle, write_files
 
 
 def contents(out):
-    files = (path for path in out.rglob("*") if path.is_file() and path.name != MANIFEST)
+    files = (path for path in out.rglob("*") if path.is_file() and path.name not in (MANIFEST, LOCK))
     return {path.relative_to(out).as_posix(): path.read_text() for path in files}
 
 
@@ -49,8 +52,7 @@ def test_every_replaced_input_is_kept(tmp_path):
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
-@pytest.mark.parametrize("step", ["write_bytes", "replace"])
-@pytest.mark.parametrize("call", range(3))
+@pytest.mark.parametrize(("step", "call"), [*product(["write_bytes"], range(3)), *product(["replace"], range(7))])
 def test_a_failure_at_any_step_leaves_earlier_output_whole(tmp_path, monkeypatch, fault, step, call):
     write_files(tmp_path, "optimize", {"a": "old", "stale": "old"})
     before = contents(tmp_path), (tmp_path / MANIFEST).read_text()
@@ -65,6 +67,44 @@ def test_a_failure_at_any_step_leaves_earlier_output_whole(tmp_path, monkeypatch
     with pytest.raises(InputError if isinstance(fault, OSError) else KeyboardInterrupt):
         write_files(tmp_path, "optimize", {"a": "new", "sub/b": "new"})
     assert (contents(tmp_path), (tmp_path / MANIFEST).read_text()) == before
+
+
+KILLED = """
+import itertools, os, pathlib, sys
+from moeplan.files.output import write_files
+real, calls = pathlib.Path.replace, itertools.count()
+pathlib.Path.replace = lambda *paths: os._exit(9) if next(calls) == int(sys.argv[2]) else real(*paths)
+write_files(pathlib.Path(sys.argv[1]), "optimize", {"placement": "new", "sub/more": "new", "plan": "new"})
+"""
+
+
+@pytest.mark.parametrize("renames", range(9))
+def test_a_kill_between_renames_mixes_no_runs_and_is_undone(tmp_path, renames):
+    old = {"placement": "old", "stale": "old", "plan": "old"}
+    write_files(tmp_path, "optimize", old)
+    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path, str(renames)]).returncode == 9
+    left = {name: text for name, text in contents(tmp_path).items() if not name.startswith(STAGING)}
+    assert len(set(left.values())) <= 1
+    assert "plan" not in left or len(left) == 3
+    settle(tmp_path) if renames % 2 else write_files(tmp_path, "report", {})
+    assert contents(tmp_path) == old
+    assert not [path for path in tmp_path.iterdir() if path.is_dir()]
+
+
+def test_a_second_run_waits_for_the_first(tmp_path, monkeypatch):
+    second = threading.Thread(target=write_files, args=(tmp_path, "optimize", {"placement": "2", "plan": "2"}))
+    real = Path.replace
+
+    def overtaken(path, target):
+        if target == tmp_path / "plan" and not second.ident:
+            second.start()
+            second.join(0.3)
+        return real(path, target)
+
+    monkeypatch.setattr(Path, "replace", overtaken)
+    write_files(tmp_path, "optimize", {"placement": "1", "extra": "1", "plan": "1"})
+    second.join()
+    assert contents(tmp_path) == {"placement": "2", "plan": "2"}
 
 
 def test_nothing_outside_the_folder_is_touched(tmp_path):
