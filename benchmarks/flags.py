@@ -22,7 +22,7 @@ import click
 import numpy as np
 
 import moeplan
-from moeplan.api.export import LAUNCHERS, Export, launch_files
+from moeplan.api.export import LAUNCHERS, LaunchFiles, launch_files
 from moeplan.cli.common import table
 
 LISTS = {
@@ -77,7 +77,7 @@ def plans(work: Path) -> Iterator[moeplan.Plan]:
                 continue
 
 
-def exports(plan: moeplan.Plan) -> list[Export]:
+def exports(plan: moeplan.Plan) -> list[LaunchFiles]:
     try:
         return [launch_files(plan, version, "/model") for version in plan.problem.engine_spec().versions]
     except moeplan.InputError as error:
@@ -85,7 +85,7 @@ def exports(plan: moeplan.Plan) -> list[Export]:
         return []
 
 
-def calls(export: Export, work: Path) -> Iterator[list[str]]:
+def calls(export: LaunchFiles, work: Path) -> Iterator[list[str]]:
     """The program, arguments and engine variables of each pool's first and last node, the router and the benchmark."""
     export.save(work)
     launcher, folder = export.launcher, work / "launch"

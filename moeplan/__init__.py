@@ -13,25 +13,35 @@ from moeplan.version import __version__
 
 if TYPE_CHECKING:
     from costmodel.errors import Infeasible, InputError, InputWarning
+    from moeplan.api.calibrate import Calibration, calibrate
+    from moeplan.api.compare import Comparison, compare
     from moeplan.api.estimate import estimate
+    from moeplan.api.export import Export, export
     from moeplan.api.optimize import optimize
     from moeplan.api.place import place
     from moeplan.api.plan import Plan, load_plan
+    from moeplan.api.replay import Replay, replay
     from moeplan.api.schedule import Schedule, schedule
+    from moeplan.api.validate import Validation, validate
     from moeplan.documents.placement import Placement
     from moeplan.documents.problem import Problem
 
-__all__ = ["Infeasible", "InputError", "InputWarning", "Placement", "Plan", "Problem", "__version__"]
-__all__ += ["estimate", "load_plan", "optimize", "place"]
-__all__ += ["Schedule", "schedule"]
+__all__ = ["Infeasible", "InputError", "InputWarning", "Problem", "__version__", "load_plan"]
+__all__ += ["calibrate", "compare", "estimate", "export", "optimize", "place", "replay", "schedule", "validate"]
+__all__ += ["Calibration", "Comparison", "Export", "Placement", "Plan", "Replay", "Schedule", "Validation"]
 _HOMES = {
     "costmodel.errors": ("Infeasible", "InputError", "InputWarning"),
+    "moeplan.api.calibrate": ("Calibration", "calibrate"),
+    "moeplan.api.compare": ("Comparison", "compare"),
     "moeplan.api.estimate": ("estimate",),
+    "moeplan.api.export": ("Export", "export"),
     "moeplan.api.optimize": ("optimize",),
     "moeplan.api.place": ("place",),
-    "moeplan.documents.placement": ("Placement",),
     "moeplan.api.plan": ("Plan", "load_plan"),
+    "moeplan.api.replay": ("Replay", "replay"),
     "moeplan.api.schedule": ("Schedule", "schedule"),
+    "moeplan.api.validate": ("Validation", "validate"),
+    "moeplan.documents.placement": ("Placement",),
     "moeplan.documents.problem": ("Problem",),
 }
 

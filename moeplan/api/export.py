@@ -1,12 +1,18 @@
 """`export`: from a Plan to its launch files."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field, PrivateAttr
 
 from costmodel import catalog
 from costmodel.errors import InputError, unknown
-from moeplan.api.plan import Plan
+from moeplan.api.plan import Plan, as_plan
+from moeplan.api.results import frame
+from moeplan.documents.versions import Document
 from moeplan.files.output import write_files
 from moeplan.launch.deployment import Deployment
 from moeplan.launch.engines.launcher import Launcher
@@ -21,13 +27,16 @@ from moeplan.launch.render.slurm import Slurm
 from moeplan.launch.render.target import Shell, Target
 from moeplan.launch.site import Site, option
 
+if TYPE_CHECKING:
+    import polars as pl
+
 FOLDER = "launch"
 LAUNCHERS: dict[str, type[Launcher]] = {"sglang": Sglang, "vllm": Vllm, "trtllm": Trtllm}
 TARGETS: dict[str, type[Target]] = {"shell": Shell, "slurm": Slurm, "lws": Lws, "dynamo": Dynamo, "llm-d": LlmD}
 
 
 @dataclass(frozen=True)
-class Export:
+class LaunchFiles:
     target: Target
     files: dict[str, str]  # by their path in the output folder
     notes: list[str]
@@ -39,36 +48,74 @@ class Export:
     def save(self, out: str | Path) -> None:
         write_files(Path(out), "export", self.files)
 
-    def document(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        target, deployment = self.target, self.target.deployment
-        pools = [
-            {
-                "script": f"{FOLDER}/{target.file_of(service)}",
-                "phase": service.pool.phase,
-                "gpus": service.pool.gpus,
-                "fixed_placement": service.placement is not None,
-                "online_balancer": service.balanced_online,
-                "instances": [instance._asdict() | {"port": target.port(instance)} for instance in service.instances],
-            }
-            for service in deployment.services
-        ]
-        return {
-            "format_version": 1,
-            "target": next(name for name, kind in TARGETS.items() if kind is type(target)),
-            "engine": deployment.plan.problem.engine,
-            "engine_version": target.engine_version,
-            "model_path": deployment.checkpoint,
-            "nodes": deployment.nodes,
-            "pools": pools,
-            "files": list(self.files),
-            "notes": self.notes,
+
+class Export(Document):
+    format_version: Literal[1] = 1
+    target: str
+    engine: str
+    engine_version: str | None
+    model_path: str
+    nodes: int
+    pool_rows: list[dict[str, Any]] = Field(alias="pools")
+    files: list[str]
+    notes: list[str]
+
+    _launch: LaunchFiles = PrivateAttr()
+
+    @property
+    def pools(self) -> pl.DataFrame:
+        return frame(self.pool_rows)
+
+    def save(self, out: str | Path) -> None:
+        """Write the files into a folder, all or none."""
+        self._launch.save(out)
+
+    def _brief(self) -> str:
+        return (
+            f"{len(self.files)} {self.target} files for {self.engine} on {self.nodes:,} nodes, {len(self.notes)} notes"
+        )
+
+
+def export(
+    plan: Plan | str | Path,
+    *,
+    target: str = "shell",
+    engine_version: str | None = None,
+    model_path: str | Path | None = None,
+    **options: Any,
+) -> Export:
+    """The files that launch a plan. The arguments are the options of `moeplan export`."""
+    version, path = (None if own is None else str(own) for own in (engine_version, model_path))
+    launch = launch_files(as_plan(plan), version, path, target, **options)
+    chosen, deployment = launch.target, launch.target.deployment
+    pools = [
+        {
+            "script": f"{FOLDER}/{chosen.file_of(service)}",
+            "phase": service.pool.phase,
+            "gpus": service.pool.gpus,
+            "fixed_placement": service.placement is not None,
+            "online_balancer": service.balanced_online,
+            "instances": [instance._asdict() | {"port": chosen.port(instance)} for instance in service.instances],
         }
+        for service in deployment.services
+    ]
+    result = Export(
+        target=target,
+        engine=deployment.plan.problem.engine,
+        engine_version=chosen.engine_version,
+        model_path=deployment.checkpoint,
+        nodes=deployment.nodes,
+        pools=pools,
+        files=list(launch.files),
+        notes=launch.notes,
+    )
+    result._launch = launch
+    return result
 
 
 def launch_files(
     plan: Plan, engine_version: str | None = None, model_path: str | None = None, target: str = "shell", **options: Any
-) -> Export:
+) -> LaunchFiles:
     """`model_path` is the checkpoint as the nodes will find it; it need not exist here. `options` are a `Site`'s."""
     engine, site = catalog.engine(plan.problem.engine), _site(target, options)
     if engine.launcher is None:
@@ -89,12 +136,18 @@ def launch_files(
     files = chosen.files()
     warnings = [*notes(launcher), *map(one_line, chosen.notes())]
     files = {"README.md": chosen.readme(warnings)} | files
-    return Export(chosen, {f"{FOLDER}/{name}": text for name, text in files.items()}, warnings)
+    return LaunchFiles(chosen, {f"{FOLDER}/{name}": text for name, text in files.items()}, warnings)
 
 
 def _site(target: str, options: dict[str, Any]) -> Site:
     if target not in TARGETS:
         raise unknown("target", target, TARGETS)
+    known = [field.name for field in fields(Site)]
+    for name, value in options.items():
+        if name not in known:
+            raise unknown("option", name, known)
+        if not isinstance(value, str | list | tuple | None):
+            raise InputError(f"{option(name)} is {value!r:.60}. Give it as text.")
     site = Site(**options)
     for field, _ in site.given():
         if field not in TARGETS[target].options:

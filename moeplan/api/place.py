@@ -1,8 +1,6 @@
 """`place`: from expert loads to a Placement."""
 
 import math
-import operator
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +9,7 @@ from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS
 from costmodel.specs import WEIGHT_BYTES, Model
+from moeplan.api.arguments import whole
 from moeplan.documents.placement import Move, Placement
 from moeplan.files.counts import Loads, as_counts, moe_loads
 from optimizer.placement import Dispatch, Topology, default_effort, imbalance, rebalance, solve
@@ -56,7 +55,7 @@ def place(
         time_limit = default_effort(layers)
     if not isinstance(time_limit, int | float | np.number) or not 0 <= time_limit < math.inf:
         raise InputError(f"the time limit is {time_limit!r}. Give a number of seconds, 0 or more.")
-    seed = _whole("seed", seed)
+    seed = whole("seed", seed)
 
     if running is None:
         if max_moves is not None:
@@ -65,16 +64,10 @@ def place(
         return Placement.from_packing(packing, topology, loads.layers, "recorded", loads.total_layers)
 
     _check_running(running, loads, topology)
-    budget = running.shape[1] if max_moves is None else _whole("max_moves", max_moves)
+    budget = running.shape[1] if max_moves is None else whole("max_moves", max_moves)
     packing = rebalance(loads.counts, running, topology, budget, time_limit=time_limit, seed=seed, progress=progress)
     placement = Placement.from_packing(packing, topology, loads.layers, "recorded", loads.total_layers)
     return _with_moves(placement, running, loads)
-
-
-def _whole(name: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name} is {value!r}. Give a whole number, {least} or more.")
-    return operator.index(value)
 
 
 def _topology(
@@ -82,12 +75,12 @@ def _topology(
 ) -> Topology:
     if nodes is None and (groups is not None or dispatch == "nearest"):
         raise InputError("groups and nearest dispatch depend on how the GPUs are spread. Give the number of --nodes.")
-    gpus = _whole("gpus", gpus, 1)
+    gpus = whole("gpus", gpus, 1)
     topology = Topology(
         gpus,
-        -experts % gpus if redundant is None else _whole("redundant", redundant),
-        1 if nodes is None else _whole("nodes", nodes, 1),
-        None if groups is None else _whole("groups", groups, 1),
+        -experts % gpus if redundant is None else whole("redundant", redundant),
+        1 if nodes is None else whole("nodes", nodes, 1),
+        None if groups is None else whole("groups", groups, 1),
         dispatch,
     )
     topology.check(experts)

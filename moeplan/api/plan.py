@@ -1,5 +1,6 @@
 """The Plan that programs get: plan.json's fields, and saving them with the files that are drawn from them."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -7,20 +8,40 @@ from typing import Any
 from pydantic import PrivateAttr
 
 from costmodel.errors import InputError
+from moeplan.api.results import html_table
 from moeplan.documents.plan import PlanDocument
-from moeplan.documents.versions import read_document
+from moeplan.documents.versions import Document, read_document
+from moeplan.documents.wording import fleet_text, headline, pool_text
 from moeplan.files.output import write_files
 from moeplan.files.tables import csv_text
 from moeplan.report import plan_report
 from studies.pools import FORMAT_1_FIELDS
 
 
-class Plan(PlanDocument):
+class Plan(PlanDocument, Document):
     _inputs: tuple[Path, ...] = PrivateAttr(())  # files that saving must not replace without keeping them
 
     def save(self, out: str | Path) -> None:
         """Write plan.json, front.csv, the placements and report.html into a folder, all or none."""
         write_files(Path(out), "optimize", self._files(), self._inputs)
+
+    def _brief(self) -> str:
+        figures = f"{self.tok_s:,.0f} tok/s on {self.gpus.used:,} GPUs, {self.tok_s_per_user:.1f} per user"
+        return f"{figures}; {fleet_text(self.pools)}"
+
+    def _repr_html_(self) -> str:
+        heading = ["Pool", "Instances", "GPUs each", "Layout", "Batch/GPU", "tok/s/GPU", "TPOT ms", "TTFT ms", "GiB"]
+        rows = [
+            [
+                *(p.phase, f"{p.instances:,}", p.gpus, pool_text(p)),
+                f"{p.batch_per_gpu:g} req" if p.batch_per_gpu else f"{p.tokens_per_gpu:g} tok",
+                f"{p.tok_s_per_gpu:,.0f}",
+                *(figure and f"{figure:,.1f}" for figure in (p.tpot_ms, p.ttft_ms, p.memory_gib)),
+            ]
+            for p in self.pools
+        ]
+        figures = f"{self.tok_s:,.0f} tok/s (80% interval {self.tok_s_low:,.0f} to {self.tok_s_high:,.0f})"
+        return html_table(f"{headline(self)}: {figures}", [heading, *rows])
 
     def _files(self) -> dict[str, str]:
         files = {Path(pool.placement).name: self.placement(pool).to_json() for pool in self.pools}
@@ -35,6 +56,14 @@ class Plan(PlanDocument):
             for number, point in enumerate(self.points)
             for pool in point.pools
         ]
+
+
+def as_plan(given: Plan | str | Path) -> Plan:
+    if isinstance(given, str | os.PathLike):
+        return load_plan(given)
+    if not isinstance(given, Plan):
+        raise InputError(f"the plan is {given!r:.60}. Give what `optimize` returned, or the path of a plan.json.")
+    return given
 
 
 def load_plan(path: str | Path) -> Plan:

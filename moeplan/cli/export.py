@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from moeplan.cli.common import echo_json, json_option, out_option, table, warn
+from moeplan.cli.common import json_option, out_option, table, warn
 
 
 @click.command("export")
@@ -56,23 +56,23 @@ def command(plan: Path, out: Path, as_json: bool, **options: Any) -> None:
       moeplan export moeplan-out --target slurm --account ml --time 4:00:00
       moeplan export moeplan-out --target dynamo --namespace serving --weights-volume models --rdma rdma/ib=8
     """
-    from moeplan.api.export import FOLDER, launch_files
-    from moeplan.api.plan import load_plan
+    from moeplan.api.export import FOLDER, export
     from moeplan.documents.wording import pool_text
     from moeplan.launch.render.readme import experts_text
 
-    export = launch_files(load_plan(plan), **options)
-    export.save(out)
-    for note in export.notes:
+    result = export(plan, **options)
+    result.save(out)
+    for note in result.notes:
         warn(note)
     if as_json:
-        echo_json(export.document())
+        click.echo(result.to_json().rstrip())
         return
+    target = result._launch.target
     heading, suffix = ("Script", ".sh") if options["target"] == "shell" else ("Pool", "")
     rows = [
         (s.name + suffix, pool_text(s.pool), experts_text(s), s.pool.instances, s.pool.gpus, s.nodes)
-        for s in export.launcher.deployment.services
+        for s in target.deployment.services
     ]
     click.echo(table([(heading, "Layout", "Experts", "Instances", "GPUs each", "Nodes each"), *rows], left=3))
-    click.echo(f"\n{export.target.disclaimer}")
-    click.echo(f"Wrote {len(export.files)} files; start with {out / FOLDER / 'README.md'}")
+    click.echo(f"\n{target.disclaimer}")
+    click.echo(f"Wrote {len(result.files)} files; start with {out / FOLDER / 'README.md'}")

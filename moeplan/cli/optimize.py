@@ -33,13 +33,12 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
     from moeplan.api.optimize import optimize
     from moeplan.cli.summary import summary
     from moeplan.documents.problem import Problem
-    from moeplan.documents.problem_file import merged_options
+    from moeplan.documents.problem_file import config_files, merged_options
 
     problem = Problem(**merged_options(config, flags))
     with progress_bar("trials") as progress:
         plan = optimize(problem, progress=progress)
-    if config:
-        plan._inputs += (Path(config) / "plan.json" if Path(config).is_dir() else Path(config),)
+    plan._inputs += config_files(config)
     plan.save(out)
     wrote = f"Wrote the plan, placements and report.html to {out}"
     click.echo(plan.to_json().rstrip() if as_json else f"{summary(plan)}\n\n{wrote}")

@@ -67,7 +67,7 @@ def command(day: Path, config: str | None, out: Path, as_json: bool, **flags: An
     """
     from costmodel.errors import InputError
     from moeplan.api.schedule import schedule
-    from moeplan.documents.problem_file import merged_options
+    from moeplan.documents.problem_file import config_files, merged_options
 
     settings = {name: flags.pop(name) for name in OWN if name in flags}
     for name in (name for name, value in flags.items() if name not in TAKEN and value not in (None, ())):
@@ -75,8 +75,7 @@ def command(day: Path, config: str | None, out: Path, as_json: bool, **flags: An
     options = merged_options(config, flags | {"demand": 1}) | {"demand": None}  # the curve displaces a file's budget
     with progress_bar("replays") as progress:
         result = schedule(day, **settings, progress=progress, **options)
-    if config:
-        result._inputs += (Path(config) / "plan.json" if Path(config).is_dir() else Path(config),)
+    result._inputs += config_files(config)
     result.save(out)
     wrote = f"Wrote schedule.json, schedule.csv, schedule.html and the peak fleet's plan to {out}"
     click.echo(result.to_json().rstrip() if as_json else f"{_summary(result)}\n\n{wrote}")

@@ -12,7 +12,7 @@ from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.specs import Spec
-from moeplan.documents.versions import check_version, json_by_rows
+from moeplan.documents.versions import Document, check_version
 from moeplan.files.output import write_files
 from moeplan.files.text import fold_keys, read_json
 from optimizer.placement import Dispatch, Packing, Topology
@@ -31,7 +31,7 @@ class Move(Spec):
     new_expert: NonNegativeInt
 
 
-class Placement(Spec):
+class Placement(Document):
     """Which expert each slot of each MoE layer holds. Slot `i` is on GPU `i // slots_per_gpu`."""
 
     format_version: Literal[1] = 1
@@ -105,8 +105,9 @@ class Placement(Spec):
     def topology(self) -> Topology:
         return Topology(self.gpus, self.redundant, self.nodes, self.groups, self.dispatch)
 
-    def to_json(self) -> str:
-        return json_by_rows(self.model_dump())
+    def _brief(self) -> str:
+        sizes = f"{len(self.layers):,} layers of {self.num_experts:,} experts on {self.gpus:,} GPUs"
+        return f"{sizes}, imbalance {self.imbalance:.4f}" + (f", {len(self.moves):,} moves" if self.moves else "")
 
     def save(self, path: str | Path) -> None:
         """Write the placement to a `.json` file, or as `placement.json` in a folder."""

@@ -21,10 +21,13 @@ _DISPLACES = {
 }
 
 
-def merged_options(config: str | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+def merged_options(config: Problem | str | Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that were given, over the file's options. Pins are merged field by field."""
     given = {name: value for name, value in flags.items() if value is not None and value != ()}
-    stored = _read(Path(config)) if config else {}
+    if isinstance(config, Problem):
+        stored = {name: getattr(config, name) for name in config.model_fields_set}
+    else:
+        stored = _read(Path(config)) if config else {}
     displaced = {other for name in given for other in _DISPLACES.get(name, ())}
     options = {name: value for name, value in stored.items() if name not in displaced} | given
     if stored.get("pin") and "pin" in given:
@@ -32,6 +35,13 @@ def merged_options(config: str | None, flags: Mapping[str, Any]) -> dict[str, An
     if "slo" not in options:
         raise InputError("--slo is missing. Give a speed per user (--slo 20tps) or a time per token (--slo 50ms).")
     return options
+
+
+def config_files(config: Problem | str | Path | None) -> tuple[Path, ...]:
+    """The file that `config` names, if any."""
+    if not config or isinstance(config, Problem):
+        return ()
+    return (Path(config) / "plan.json" if Path(config).is_dir() else Path(config),)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from costmodel.roles import Phase
 from costmodel.specs import Spec
-from moeplan.documents.versions import json_by_rows
+from moeplan.documents.versions import Document
 
 if TYPE_CHECKING:
     import polars as pl
@@ -46,7 +46,7 @@ class ScheduledPool(Spec):
     gpu_hours: float
 
 
-class ScheduleDocument(Spec):
+class ScheduleDocument(Document):
     format_version: Literal[1] = 1
     moeplan_version: str
     hours: float
@@ -78,14 +78,9 @@ class ScheduleDocument(Spec):
 
         return pl.from_dicts([window.model_dump() for window in self.window_rows], infer_schema_length=None)
 
-    def to_json(self) -> str:
-        return json_by_rows(self.model_dump(mode="json", by_alias=True))
-
-    def __repr__(self) -> str:
+    def _brief(self) -> str:
         hours = f"{self.gpu_hours:,.0f} GPU-hours against {self.static_gpu_hours:,.0f} static"
-        return f"<Schedule: {len(self.window_rows):,} windows, {hours}>"
-
-    __str__ = __repr__
+        return f"{len(self.window_rows):,} windows, {hours}"
 
 
 def clock(seconds: float) -> str:

@@ -5,8 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from costmodel.errors import InputError
+from costmodel.specs import Spec
 from moeplan.files.output import settle
 from moeplan.files.text import fold_keys, read_json
+
+
+class Document(Spec):
+    """A command's result. It prints as one line, however much it holds."""
+
+    def to_json(self) -> str:
+        """What the command prints with --json."""
+        return json_by_rows(self.model_dump(mode="json", by_alias=True))
+
+    def _brief(self) -> str:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self._brief()}>"
+
+    __str__ = __repr__
 
 
 def read_document(path: Path, usual_name: str, required_key: str, newest: int = 1) -> dict[str, Any]:

@@ -1,0 +1,78 @@
+"""`calibrate`: from measurements to a profile that meets them."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import PrivateAttr
+
+from costmodel.calibration.profile import Profile
+from costmodel.errors import InputError
+from costmodel.roles import ROLES, Phase
+from moeplan.api.arguments import Measurements, checked_layout, checked_seed, sources
+from moeplan.api.measurements import read_measurements
+from moeplan.api.plan import Plan, as_plan
+from moeplan.documents.profile import resolve_profile
+from moeplan.documents.versions import Document
+from moeplan.files.output import write_files
+from optimizer.progress import Progress
+from studies.calibration import profiles
+from studies.calibration.data import Data
+from studies.calibration.validation import with_profile
+
+
+class Calibration(Profile, Document):
+    """Give it to any function as `calibration`."""
+
+    _rows: int = PrivateAttr()
+    _errors: tuple[float, float] = PrivateAttr()  # median, on those rows: before and after
+    _moved: dict[tuple[str, str], list[Phase]] = PrivateAttr()  # by GPU and engine
+    _inputs: tuple[Path, ...] = PrivateAttr(())
+
+    def save(self, out: str | Path) -> None:
+        """Write calibration.json into a folder."""
+        write_files(Path(out), "calibrate", {"calibration.json": self.to_json()}, self._inputs)
+
+    def _brief(self) -> str:
+        before, after = self._errors
+        return f"{self._rows:,} rows, median error {before:.1%} before and {after:.1%} after"
+
+
+def calibrate(
+    measurements: Measurements,
+    *,
+    plan: Plan | str | Path | None = None,
+    calibration: str | Path | Profile | None = None,
+    from_scratch: bool = False,
+    seed: int = 0,
+    progress: Progress | None = None,
+    **layout: Any,
+) -> Calibration:
+    """Fit the model to a file, a frame or a list of them. The rest are the options of `moeplan calibrate`.
+
+    `progress` is called with the fits that are done under `from_scratch`, and their number.
+    """
+    if from_scratch and calibration:
+        raise InputError("--from-scratch starts from no profile. Drop it, or --calibration.")
+    given, layout, seed = sources(measurements), checked_layout(layout), checked_seed(seed)
+    planned = None if plan is None else as_plan(plan)
+    if planned and layout:
+        raise InputError(f"--plan gives the layout, so drop --{next(iter(layout)).replace('_', '-')}.")
+    data = Data(read_measurements(given, layout, planned))
+    base = planned.problem.profile() if planned and not calibration else resolve_profile(calibration)
+    profile = profiles.from_scratch(data, seed, progress) if from_scratch else profiles.calibrate(data, base)
+
+    result = Calibration(**dict(profile))
+    result._rows, result._errors = len(data.rows), (_median_error(data, base), _median_error(data, profile))
+    result._moved = _moved(data)
+    result._inputs = tuple(Path(own) for own in (*given, calibration) if isinstance(own, str | Path))
+    return result
+
+
+def _median_error(data: Data, profile: Profile) -> float:
+    predicted = with_profile(data, profile)
+    return predicted.accuracy(predicted.half_widths(profile.widths))[0].median_error
+
+
+def _moved(data: Data) -> dict[tuple[str, str], list[Phase]]:
+    seen = [((point.gpu.name, point.engine.name), point.role.decodes) for point in data.probes]
+    return {own: [phase for phase, role in ROLES.items() if (own, role.decodes) in seen] for own in dict(seen)}

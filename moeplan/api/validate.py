@@ -1,0 +1,118 @@
+"""`validate`: from measurements to the model's error on them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from pydantic import Field, PrivateAttr
+
+from costmodel.calibration.profile import Profile
+from costmodel.errors import InputError, unknown
+from costmodel.specs import Spec
+from moeplan.api.arguments import Measurements, checked_layout, checked_seed, sources
+from moeplan.api.measurements import read_measurements
+from moeplan.api.results import frame
+from moeplan.documents.profile import resolve_profile
+from moeplan.documents.versions import Document
+from moeplan.files.output import write_files
+from moeplan.files.tables import csv_text
+from moeplan.report import validation_report
+from optimizer.progress import Progress, reporting
+from studies.calibration import validation
+from studies.calibration.data import Data
+from studies.calibration.training import Trainer
+from studies.calibration.validation import Accuracy, LeftOut
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class Pairs(Spec):
+    """Of rows that differ in one choice, and clearly in speed."""
+
+    compared: int
+    ranked_rightly: int
+
+
+class Validation(Document):
+    format_version: Literal[1] = 1
+    left_out: LeftOut | None
+    group_rows: list[Accuracy] = Field(alias="groups")
+    origin_rows: list[Accuracy] = Field(alias="origins")
+    pairs: Pairs
+    predictions: list[dict[str, Any]] = Field(alias="rows")
+    remark: str  # how much of these rows the fit saw
+
+    _inputs: tuple[Path, ...] = PrivateAttr(())
+
+    @property
+    def groups(self) -> pl.DataFrame:
+        return frame(self.group_rows)
+
+    @property
+    def origins(self) -> pl.DataFrame:
+        return frame(self.origin_rows)
+
+    @property
+    def rows(self) -> pl.DataFrame:
+        return frame(self.predictions)
+
+    def save(self, out: str | Path) -> None:
+        """Write validation.html and validation.csv into a folder, all or none."""
+        files = {"validation.html": validation_report(self.predictions), "validation.csv": csv_text(self.predictions)}
+        write_files(Path(out), "validate", files, self._inputs)
+
+    def _brief(self) -> str:
+        overall = (f"{own.rows:,} rows, median error {own.median_error:.1%}" for own in self.group_rows)
+        return next(overall, f"{self.pairs.compared:,} pairs")
+
+
+def validate(
+    measurements: Measurements,
+    *,
+    leave_out: LeftOut | None = None,
+    calibration: str | Path | Profile | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+    **layout: Any,
+) -> Validation:
+    """Compare predictions with a file, a frame or a list of them. The rest are the options of `moeplan validate`.
+
+    `progress` is called with the fits that are done under `leave_out`, and their number.
+    """
+    if leave_out not in (None, *get_args(LeftOut)):
+        raise unknown("leave_out", str(leave_out), get_args(LeftOut))
+    if leave_out and calibration:
+        raise InputError("--leave-out refits from scratch, so it has no use for --calibration. Drop one of them.")
+    given, seed = sources(measurements), checked_seed(seed)
+    data, profile = Data(read_measurements(given, checked_layout(layout))), resolve_profile(calibration)
+    if leave_out:
+        folds = validation.folds(data, leave_out, seed)
+        fits = validation.refits(Trainer(data), folds, profile.widths)
+        predicted = validation.cross_validate(data, reporting(fits, folds.max() + 1, progress))
+    else:
+        predicted = validation.with_profile(data, profile)
+    widths = (predicted.held_out_half_widths if leave_out == "origin" else predicted.half_widths)(profile.widths)
+    pairs = [right for *_, right in predicted.ranked_pairs()]
+    result = Validation(
+        left_out=leave_out,
+        groups=predicted.accuracy(widths),
+        origins=predicted.by_origin(widths, data.first_of_row),
+        pairs=Pairs(compared=len(pairs), ranked_rightly=sum(pairs)),
+        rows=predicted.rows(),
+        remark=_remark(data, profile, leave_out),
+    )
+    result._inputs = tuple(source for source in given if isinstance(source, Path))
+    return result
+
+
+def _remark(data: Data, profile: Profile, left_out: LeftOut | None) -> str:
+    if left_out:
+        return f"Each row was predicted by a fit that saw no row of its {left_out}."
+    if seen := validation.rows_in_seen_settings(data, profile):
+        return (
+            f"The fit saw measurements of the same model, GPU, engine and phase as {seen:,} of these rows. "
+            "For rows that it saw themselves, this is calibration, not validation; see --leave-out."
+        )
+    return "The fit saw no measurement with the same model, GPU, engine and phase."
