@@ -60,3 +60,12 @@ def excesses(checks: Iterable[Check], size: int) -> Floats:
 def reasons(checks: Iterable[Check], size: int, index: int) -> str:
     """Why one candidate fails; empty if it passes."""
     return "; ".join(check.explain(index) for check in failures(checks, size, index))
+
+
+def all_reasons(checks: Iterable[Check], size: int) -> list[str]:
+    """`reasons` for every candidate, in one pass over the checks."""
+    found: list[list[str]] = [[] for _ in range(size)]
+    for check in checks:
+        for index in np.flatnonzero(~np.broadcast_to(check.passes, size)).tolist():
+            found[index].append(check.explain(index))
+    return ["; ".join(own) for own in found]

@@ -151,7 +151,7 @@ class Point(_PointLayout):
         cached = cached or (self.cache_hit or 0.0) * input_len
         w = Workload.fixed(input_len, self.output_len or DEFAULT_WORKLOAD.output_len, cached / input_len)
         context = self.context if self.context and self.role.decodes else w.decode_context
-        given = self.model_dump(include={*FIELDS, "accept_length", "shared_expert_gpus", "balanced"})
+        given = {name: getattr(self, name) for name in (*FIELDS, "accept_length", "shared_expert_gpus", "balanced")}
         return {name: np.nan if value is None else value for name, value in given.items()} | {
             "ep": self.ep_size,
             "attention_tp": self.tp_size,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from constraints import Slo, batch_checks, layout_checks, reasons
+from constraints import Slo, all_reasons, batch_checks, layout_checks
 from costmodel.calibration.evidence import interval_factor, trust
 from costmodel.calibration.profile import Profile
 from costmodel.serving import Estimates, estimate
@@ -38,11 +38,10 @@ def score_batch(batch: PointSet) -> tuple[list[Score], Estimates]:
     e = estimate(system, c)
     checks = [*layout_checks(system, c), *batch_checks(system, c, e, Slo())]
     figures = (e.tok_s_per_gpu, e.tpot_s, e.ttft_s, e.memory.total, e.step.work.imbalance, e.bottleneck())
-    rate, tpot_s, ttft_s, memory, imbalance, bottleneck = (np.broadcast_to(figure, size) for figure in figures)
+    rate, tpot_s, ttft_s, memory, imbalance, bottleneck = (np.broadcast_to(own, size).tolist() for own in figures)
     scores = []
-    for i, trusted in enumerate(trust(system, c)):
+    for i, (trusted, broken) in enumerate(zip(trust(system, c), all_reasons(checks, size), strict=True)):
         factor = interval_factor(system, trusted)
-        broken = reasons(checks, size, i)
         own = Score(
             tok_s_per_gpu=rate[i],
             low=rate[i] / factor,

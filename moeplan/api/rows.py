@@ -19,12 +19,14 @@ from studies.points import Point
 DEFAULTS = {"model": "deepseek-v3", "gpu": "h800", "engine": "sglang", "phase": "decode"}
 RATIO_DRAFTS = 5  # a `ratio_only` row speculates without saying how far; DSpark's other runs draft five
 _RESOLVERS: dict[str, Callable[[str], Any]] = {"model": resolve_model, "gpu": resolve_gpu, "engine": catalog.engine}
+_POINT_FIELDS = frozenset(Point.model_fields)
 T = TypeVar("T")
 
 
 def table_rows(path: Path, defaults: Mapping[str, Any], measured: bool, columns: Columns) -> Iterator[dict[str, Any]]:
     """With `defaults` in their blank cells."""
-    for row in read_points(path, measured, columns).iter_rows(named=True):
+    table = read_points(path, measured, columns)
+    for row in table.select(column for column in table if column.count() or column.name == "id").iter_rows(named=True):
         yield {**defaults, **{name: value for name, value in row.items() if value is not None}}
 
 
@@ -68,7 +70,7 @@ def _origin(cells: Mapping[str, Any]) -> str:
 
 
 def _point(cells: Mapping[str, Any], where: str = "") -> Point:
-    own = {name: value for name, value in cells.items() if name in Point.model_fields}
+    own = {name: value for name, value in cells.items() if name in _POINT_FIELDS}
     if own.get("ratio_only"):
         own.setdefault("draft_tokens", RATIO_DRAFTS)
     if "gpus" not in own and "ep" in own:

@@ -43,6 +43,7 @@ def command(points: Path | None, fleets: Path | None, calibration: str | None, a
 def _many(path: Path, of_fleets: bool, given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
     from moeplan.api.estimate import scored_fleets, scored_rows
     from moeplan.api.rows import table_rows
+    from moeplan.documents.versions import json_by_rows
     from moeplan.files.points import FLEETS, POINTS
 
     scored, columns = (scored_fleets, FLEETS) if of_fleets else (scored_rows, POINTS)
@@ -55,7 +56,7 @@ def _many(path: Path, of_fleets: bool, given: dict[str, Any], calibration: str |
             raise InputError(message)
         warn(message)
     if as_json:
-        echo_json({"format_version": 1, "rows": rows})
+        click.echo(json_by_rows({"format_version": 1, "rows": rows}), nl=False)
         return
     header = ["id", "tok/s" if of_fleets else "tok/s/GPU", "80% interval", "TPOT ms", *["TTFT ms"] * of_fleets]
     lines = table([header, *(_cells(row)[: len(header)] for row in rows)]).splitlines()
