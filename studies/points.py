@@ -34,6 +34,7 @@ from optimizer.placer import Effort, Placer, placings
 from optimizer.space import usually_node_limited
 
 Tokens = Annotated[float, Field(gt=0, le=MAX_TOKENS)]
+_AS_GIVEN = (*FIELDS, "accept_length", "shared_expert_gpus", "balanced", "packing")
 
 
 def _given(declared: LayoutField) -> Any:
@@ -78,6 +79,7 @@ class Point(_PointLayout):
     output_len: Tokens | None = None
     context: float | None = Field(None, ge=0, le=MAX_TOKENS)
     cache_hit: float | None = Field(None, ge=0, lt=1)
+    packing: float | None = Field(None, ge=1, le=MAX_INSTANCE_GPUS)  # of a placement that is known, as in a plan's pool
     balanced: bool = False
     arrivals: Literal["staggered", "waves"] = "staggered"
 
@@ -100,8 +102,11 @@ class Point(_PointLayout):
             raise ValueError(f"batch_per_gpu is missing; phase {self.phase} needs it.")
         if self.accept_length and self.accept_length > 1 + drafts:
             raise ValueError(f"accept_length {self.accept_length:g} needs more than {drafts} draft_tokens.")
-        if self.role.sends_cache and (self.context or 0) >= (self.input_len or DEFAULT_WORKLOAD.input_len):
+        prefix, input_len = self.role.sends_cache and self.context, self.input_len or DEFAULT_WORKLOAD.input_len
+        if prefix and prefix >= input_len:
             raise ValueError("in prefill, context is the cached part of input_len, so it must be less than input_len.")
+        if prefix and self.cache_hit and abs(prefix / input_len - self.cache_hit) > 0.01:
+            raise ValueError("in prefill, context and cache_hit both give the cached part of a prompt. Drop one.")
         if self.comm_sms and self.comm_sms >= self.gpu.sms:
             raise ValueError(f"comm_sms must be less than the {self.gpu.sms} SMs of {self.gpu.name}.")
         slots = (self.model.experts + self.redundant) // ep
@@ -151,7 +156,7 @@ class Point(_PointLayout):
         cached = cached or (self.cache_hit or 0.0) * input_len
         w = Workload.fixed(input_len, self.output_len or DEFAULT_WORKLOAD.output_len, cached / input_len)
         context = self.context if self.context and self.role.decodes else w.decode_context
-        given = {name: getattr(self, name) for name in (*FIELDS, "accept_length", "shared_expert_gpus", "balanced")}
+        given = {name: getattr(self, name) for name in _AS_GIVEN}
         return {name: np.nan if value is None else value for name, value in given.items()} | {
             "ep": self.ep_size,
             "attention_tp": self.tp_size,
@@ -203,7 +208,8 @@ def batches(points: Sequence[Point], profile: Profile) -> list[PointSet]:
             placers[p.model] = Placer.synthetic(p.model)
         distinct, index = placings(system, c)
         packing = np.array([placers[p.model].imbalance(t, Effort.QUICK) for t in distinct])[index]
-        result.append(PointSet(system, with_caution(system, c.replace(packing=packing)), np.array(members)))
+        c = with_caution(system, c.replace(packing=_or(c.packing, packing)))
+        result.append(PointSet(system, c, np.array(members)))
     return result
 
 

@@ -21,6 +21,7 @@ class Score(Spec):
     ttft_ms: float | None
     memory_gib: float
     imbalance: float
+    kv_dtype: str
     bottleneck: str
     fits: bool
     reason: str | None  # why it does not
@@ -50,6 +51,7 @@ def score_batch(batch: PointSet) -> tuple[list[Score], Estimates]:
             ttft_ms=ttft_s[i] * 1e3 or None,
             memory_gib=memory[i] / GIB,
             imbalance=imbalance[i],
+            kv_dtype=system.kv_dtype,
             bottleneck=bottleneck[i],
             fits=not broken,
             reason=broken or None,

@@ -1,58 +1,77 @@
-"""`estimate`: from rows of given instances to their scores."""
+"""`estimate`: from given instances, or a plan's pools, to their scores."""
 
 from __future__ import annotations
 
+import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from costmodel.arrays import one
+from costmodel.calibration.evidence import with_caution
 from costmodel.calibration.profile import Profile
-from costmodel.errors import InputError
-from costmodel.layout import FIELDS
+from costmodel.errors import InputError, InputWarning
+from costmodel.layout import BATCH_FIELDS, FIELDS
 from costmodel.specs import Spec
+from moeplan.api.plan import Plan, as_plan
 from moeplan.api.rows import as_fleets, as_points
+from moeplan.documents import tasks
 from moeplan.documents.profile import resolve_profile
 from studies.explain.breakdown import breakdown
-from studies.points import Point, batches
+from studies.points import Point, PointSet, batches, usual_kv_dtype
+from studies.pools import pool_names
 from studies.scoring import Score, score, score_batch, score_fleets
 
 if TYPE_CHECKING:
     import polars as pl
 
-
 T = TypeVar("T")
+ProfileSource = str | Path | Profile | None
 
 
-def estimate(rows: pl.DataFrame, *, calibration: str | Path | None = None) -> pl.DataFrame:
-    """Score each row. The columns are those of a points file; a row that cannot be scored gets an `error`."""
+def estimate(rows: pl.DataFrame | Plan | str | Path, *, calibration: ProfileSource = None) -> pl.DataFrame:
+    """Score each row of a frame with the columns of a points file, or each pool of a plan or a plan.json.
+
+    A row that cannot be scored gets an `error`.
+    """
     import polars as pl
 
-    if not isinstance(rows, pl.DataFrame):
+    if isinstance(rows, pl.DataFrame):
+        scores = scored_rows(rows.drop("error", strict=False).iter_rows(named=True), calibration)
+    elif isinstance(rows, Plan | str | os.PathLike):
+        scores = detailed_pools(as_plan(rows), {}, calibration)
+    else:
         raise InputError(f"rows must be a polars DataFrame, not {type(rows).__name__}. Wrap them in polars.DataFrame.")
-    texts = ("id", "bottleneck", "reason", "extrapolation", "error")
+    texts = ("id", "kv_dtype", "bottleneck", "reason", "extrapolation", "error")
     schema = {
         name: pl.String if name in texts else pl.Boolean if name == "fits" else pl.Float64
         for name in ("id", *Score.model_fields, "error")
     }
-    return pl.DataFrame(scored_rows(rows.drop("error", strict=False).iter_rows(named=True), calibration), schema=schema)
+    return pl.DataFrame({name: [own.get(name) for own in scores] for name in schema}, schema=schema)
 
 
-def scored_rows(rows: Iterable[Mapping[str, Any]], calibration: str | Path | None) -> list[dict[str, Any]]:
+def scored_rows(rows: Iterable[Mapping[str, Any]], calibration: ProfileSource) -> list[dict[str, Any]]:
     """In order, each a Score with its id, or an id and an error."""
-    return _scored(as_points(rows), score, calibration)
+    parsed = as_points(rows)
+    _warn_of_other_caches(point for _, point in parsed if isinstance(point, Point))
+    return _scored(parsed, score, calibration)
 
 
-def scored_fleets(rows: Iterable[Mapping[str, Any]], calibration: str | Path | None) -> list[dict[str, Any]]:
+def scored_fleets(rows: Iterable[Mapping[str, Any]], calibration: ProfileSource) -> list[dict[str, Any]]:
     """In order, each a FleetScore with its id, or an id and an error."""
-    return _scored(as_fleets(rows), score_fleets, calibration)
+    parsed = as_fleets(rows)
+    _warn_of_other_caches(fleet.decode for _, fleet in parsed if not isinstance(fleet, str))
+    return _scored(parsed, score_fleets, calibration)
 
 
 def _scored(
     parsed: Sequence[tuple[str, T | str]],
     rate: Callable[[list[T], Profile], Sequence[Spec]],
-    calibration: str | Path | None,
+    calibration: ProfileSource,
 ) -> list[dict[str, Any]]:
     scores = iter(rate([row for _, row in parsed if not isinstance(row, str)], resolve_profile(calibration)))
     return [
@@ -60,12 +79,51 @@ def _scored(
     ]
 
 
-def detailed(row: Mapping[str, Any], calibration: str | Path | None) -> dict[str, Any]:
+def _warn_of_other_caches(points: Iterable[Point]) -> None:
+    others = {f"{dtype} on {p.gpu.name}" for p in points if not p.kv_dtype and (dtype := usual_kv_dtype(p)) != "bf16"}
+    if others:
+        message = (
+            f"no kv_dtype is given, so the cache is {', '.join(sorted(others))}, as the checkpoint or the engines' "
+            "recipes have it. `optimize` plans with bf16 where it runs; to meet a plan's figures, give its kv_dtype."
+        )
+        warnings.warn(message, InputWarning, stacklevel=4)
+
+
+def detailed(row: Mapping[str, Any], calibration: ProfileSource) -> dict[str, Any]:
     """One row's Score, with the instance as it was understood, time per operator and memory per part."""
     [(_, point)], profile = as_points([row]), resolve_profile(calibration)
     if not isinstance(point, Point):
-        raise InputError(re.sub(r"\b(\w+) is missing", lambda key: f"--{key[1].replace('_', '-')} is missing", point))
+        raise InputError(re.sub(r"\b(\w+) is missing", lambda key: f"{_flag(key[1])} is missing", point))
+    _warn_of_other_caches([point])
     [batch] = batches([point], profile)
+    return _in_detail(batch, "as given" if point.packing else None)
+
+
+def detailed_pools(plan: Plan, options: Mapping[str, Any], calibration: ProfileSource) -> list[dict[str, Any]]:
+    """The same for each pool of a plan, with its `id`. `options` may choose a phase, and give it another batch."""
+    for name in options.keys() - {"phase", *BATCH_FIELDS}:
+        raise InputError(f"--plan gives the system, the layout and the traffic, so drop {_flag(name)}.")
+    sizes = {name: options[name] for name in BATCH_FIELDS if name in options}
+    for name, size in sizes.items():
+        if not FIELDS[name].least <= size <= FIELDS[name].most:
+            raise InputError(f"{_flag(name)} is {size:g}. Give {FIELDS[name].least:.2g} to {FIELDS[name].most:,}.")
+    problem = plan.problem.replace(calibration=resolve_profile(calibration)) if calibration else plan.problem
+    systems, phases, result = tasks.systems(problem), [pool.phase for pool in plan.pools], []
+    if options.get("phase", phases[0]) not in phases:
+        raise InputError(f"the plan has no {options['phase']} pool. Give --phase {' or '.join(dict.fromkeys(phases))}.")
+    if not systems.keys() >= set(phases):
+        raise InputError("the plan's pools do not serve its problem. Optimize again.")
+    for name, pool in zip(pool_names(phases), plan.pools, strict=True):
+        if options.get("phase", pool.phase) == pool.phase:
+            own = pool.replace(**{field: size for field, size in sizes.items() if pool.role in FIELDS[field].roles})
+            system = systems[pool.phase]
+            batch = PointSet(system, with_caution(system, own.candidate(plan.workload)), np.zeros(1, int))
+            result.append({"id": name} | _in_detail(batch, "as in the plan"))
+    return result
+
+
+def _in_detail(batch: PointSet, packed: str | None) -> dict[str, Any]:
+    """Of one instance. `packed` says where its packing is from, if not from synthetic loads."""
     system, c = batch.system, batch.candidates(batch.system)
     [own], e = score_batch(batch)
     parts = breakdown(e)
@@ -74,14 +132,16 @@ def detailed(row: Mapping[str, Any], calibration: str | Path | None) -> dict[str
     shown += ["accept_length", "decode_context"] * role.decodes + ["input_len", "new_len"] * role.prefills
     shown += ["output_len"] * (role.prefills and role.decodes)
     names = {"model": system.model.name, "gpu": system.gpu.name, "engine": system.engine.name, "phase": system.phase}
-    names |= {
-        "network": system.gpu.network,
-        "a2a_library": support.library_name,
-    }
+    names |= {"network": system.gpu.network, "a2a_library": support.library_name}
     dtypes = {"expert_dtype": system.precision.experts, "kv_dtype": system.kv_dtype}
-    routing = "Routing is forced to be uniform." if point.balanced else "Assumes a balancer, on synthetic expert loads."
-    if support.no_balancer and point.ep_size > 1 and not point.balanced:
+    if one(c.balanced):
+        routing = "Routing is forced to be uniform."
+    elif packed:
+        routing = f"The placement's imbalance is {one(c.packing):.2f}, {packed}."
+    elif support.no_balancer and one(c.ep) > 1:
         routing = f"Synthetic expert loads in checkpoint order: {system.engine.name} {support.no_balancer}."
+    else:
+        routing = "Assumes a balancer, on synthetic expert loads."
     cautious = [
         f"Scored {1 - 1 / one(c.caution):.0%} slower, as this kind of layout has less evidence than others."
     ] * (one(c.caution) >= 1.01)
@@ -92,3 +152,7 @@ def detailed(row: Mapping[str, Any], calibration: str | Path | None) -> dict[str
         "memory_parts_gib": parts.memory_gib,
         "assumptions": [routing, *cautious, *filter(None, [system.model.caveat])],
     }
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

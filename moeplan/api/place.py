@@ -22,7 +22,7 @@ MAX_SLOTS = 2 * MAX_EXPERTS  # in one layer
 def place(
     loads: ArrayLike | Loads,
     *,
-    gpus: int,
+    gpus: int | None = None,
     redundant: int | None = None,
     nodes: int | None = None,
     groups: int | None = None,
@@ -38,7 +38,8 @@ def place(
 
     `redundant` defaults to the fewest that divide the slots evenly. `time_limit` is the solver's effort over all
     layers, in seconds of deterministic work; 0 skips it. From a running placement `start`, [MoE layer, slot], at most
-    `max_moves` slots of each layer change. `model` checks the shape of the loads and sizes the moves.
+    `max_moves` slots of each layer change. Without `gpus`, a Placement as `start` also gives its GPUs, nodes, groups
+    and dispatch. `model` checks the shape of the loads and sizes the moves.
     """
     if isinstance(model, str):
         from moeplan.files.models import resolve_model
@@ -50,6 +51,11 @@ def place(
     running = None if start is None else _running_slots(start, loads)
     if redundant is None and running is not None:
         redundant = running.shape[1] - experts
+    if isinstance(start, Placement) and gpus is None:
+        gpus, nodes, groups = start.gpus, nodes or start.nodes, groups or start.groups
+        dispatch = start.dispatch if dispatch == "even" else dispatch
+    if gpus is None:
+        raise InputError("the number of GPUs is missing. Give --gpus.")
     topology = _topology(experts, gpus, redundant, nodes, groups, dispatch)
     if time_limit is None:
         time_limit = default_effort(layers)

@@ -18,10 +18,17 @@ from moeplan.cli.options import calibration_option, instance_options, layout_opt
 @click.option("--context", type=float, help="Decode: mean cached tokens per request. Prefill: the cached prefix.")
 @click.option("--points", type=click.Path(path_type=Path), help="Score every row of a CSV; options fill its blanks.")
 @click.option("--fleets", type=click.Path(path_type=Path), help="The same for whole fleets, each at a concurrency.")
+@click.option(
+    "--plan",
+    type=click.Path(path_type=Path),
+    help="Score a plan's pools, or those of --phase; the batch may be changed.",
+)
 @calibration_option
 @json_option
-def command(points: Path | None, fleets: Path | None, calibration: str | None, as_json: bool, **options: Any) -> None:
-    """Score one given instance, a file of them, or a file of whole fleets.
+def command(
+    points: Path | None, fleets: Path | None, plan: Path | None, calibration: str | None, as_json: bool, **options: Any
+) -> None:
+    """Score one given instance, a file of them, a file of whole fleets, or a plan's pools.
 
     Shows time per operator and memory per part. What is not given takes the engine's usual value.
 
@@ -30,14 +37,24 @@ def command(points: Path | None, fleets: Path | None, calibration: str | None, a
       moeplan estimate --phase decode --gpus 72 --ep 72 --batch-per-gpu 256 --context 2000
       moeplan estimate --points rows.csv --json
       moeplan estimate --fleets fleets.csv
+      moeplan estimate --plan moeplan-out --phase decode --batch-per-gpu 64
     """
-    given = {name: value for name, value in options.items() if value is not None}
-    if points and fleets:
-        raise InputError("--points and --fleets give different tables. Run estimate once for each.")
+    from moeplan.api.arguments import checked_layout
+    from moeplan.api.estimate import detailed, detailed_pools
+    from moeplan.api.plan import load_plan
+
+    given = checked_layout(options)
+    if sum(map(bool, (points, fleets, plan))) > 1:
+        raise InputError("--points, --fleets and --plan give different instances. Run estimate once for each.")
     if path := points or fleets:
         _many(path, bool(fleets), given, calibration, as_json)
+    elif plan:
+        rows = detailed_pools(load_plan(plan), given, calibration)
+        text = "\n\n".join(f"Pool {row['id']}\n{_description(row)}" for row in rows)
+        echo_json({"format_version": 1, "rows": rows}) if as_json else click.echo(text)
     else:
-        _one(given, calibration, as_json)
+        result = detailed(given, calibration)
+        echo_json({"format_version": 1} | result) if as_json else click.echo(_description(result))
 
 
 def _many(path: Path, of_fleets: bool, given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
@@ -75,13 +92,7 @@ def _interval(row: dict[str, Any]) -> str:
     return f"{row['low']:,.0f} to {row['high']:,.0f}"
 
 
-def _one(given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
-    from moeplan.api.estimate import detailed
-
-    result = detailed(given, calibration)
-    if as_json:
-        echo_json({"format_version": 1} | result)
-        return
+def _description(result: dict[str, Any]) -> str:
     times = [f"{name} {result[key]:,.1f} ms" for name, key in (("TPOT", "tpot_ms"), ("TTFT", "ttft_ms")) if result[key]]
     causes = ", ".join(
         f"{cause.replace('_', ' ')} {ms / result['step_ms']:.0%}" for cause, ms in result["causes_ms"].items()
@@ -106,4 +117,4 @@ def _one(given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
         *([f"The interval is wider: {result['extrapolation']}."] if result["extrapolation"] else []),
         *result["assumptions"],
     ]
-    click.echo("\n".join(lines))
+    return "\n".join(lines)

@@ -40,7 +40,11 @@ system_options = together(
         help="deepep, deepep-v2, deepep-v2-proxy, uccl, mori, nvlink or none.  [default: the best that runs there]",
     ),
     click.option("--expert-dtype", metavar="DTYPE", help="bf16, fp8, nvfp4, mxfp4 or int4.  [default: the model's]"),
-    click.option("--kv-dtype", metavar="DTYPE", help="bf16, fp8 or fp4.  [default for plans: bf16, where it runs]"),
+    click.option(
+        "--kv-dtype",
+        metavar="DTYPE",
+        help="bf16, fp8 or fp4.  [default: bf16 where it runs; fp8 for a given instance on a GPU with FP4]",
+    ),
     click.option("--combine-dtype", metavar="DTYPE", help="bf16 or fp8.  [default: bf16]"),
 )
 
@@ -50,6 +54,8 @@ instance_options = together(
     *(layout_option(name) for name in FIELDS if name != DECODE.batch_field),
     click.option("--shared-expert-gpus", type=int, help="GPUs whose redundant slots hold a routed shared expert."),
     click.option("--accept-length", type=float, help="Mean tokens that a step yields."),
+    click.option("--cache-hit", type=float, help="Share of prompt tokens cached.  [default: 0]"),
+    click.option("--packing", type=float, help="The placement's imbalance.  [default: ours, on synthetic loads]"),
     click.option(
         "--arrivals", metavar="HOW", help="Aggregated: staggered, or waves of one length.  [default: staggered]"
     ),

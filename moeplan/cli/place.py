@@ -76,8 +76,6 @@ def command(
     options = {name: value for name, value in options.items() if value is not None}
     if start:
         options = _continuing(read_running(start, loads), start, options)
-    if "gpus" not in options:
-        raise InputError("the number of GPUs is missing. Give --gpus.")
     if format:
         check_engine_takes(format, loads)
         _check_layers(format, loads, draft_layers)

@@ -34,7 +34,7 @@ _TRAFFIC = ("accept_length", "input_len", "output_len", "cache_hit")
 POINTS = Columns(
     keywords=(*_SYSTEM, "phase", "arrivals"),
     counts=(*_LAYOUT, "shared_expert_gpus"),
-    means=(*_TRAFFIC, *BATCH_FIELDS, "context"),
+    means=(*_TRAFFIC, *BATCH_FIELDS, "context", "packing"),
     flags=("balanced", "ratio_only", *SWITCHES),
     measured=("tok_s_per_gpu", "tpot_ms", "ttft_ms"),
 )

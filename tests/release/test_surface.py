@@ -112,7 +112,8 @@ def parameter_facts(name, function):
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
         place = "keyword" if parameter.kind == parameter.KEYWORD_ONLY else f"position {position}"
         default = "required" if parameter.default is parameter.empty else repr(parameter.default)
-        yield f"python {name}({parameter.name}={default}): {place}"
+        for own in (default, "required"):  # a parameter may gain a default
+            yield f"python {name}({parameter.name}={own}): {place}"
 
 
 def lost(kind, facts):
