@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 
 from costmodel.arrays import Floats, Ints
 from costmodel.limits import MAX_GPUS, MAX_REQUESTS
 from costmodel.memory import cache_capacity
 from costmodel.serving import estimate, lone_ttft_s
 from costmodel.specs import DEFAULT_WORKLOAD, Spec
-from studies.points import Point, PointSet
+from studies.points import Measured, Point, PointSet
 
 BATCH_SHARES = np.array([0.05, 0.25, 0.6, 1.0])  # of the concurrency: the decode batches that TPOT is interpolated from
 USUAL_DRAFTS = 2  # where a row says that it speculates, but not how far
@@ -31,9 +31,9 @@ class FleetPoint(Spec):
     decode_instances: Instances
     concurrency: float = Field(ge=1, le=MAX_REQUESTS)
     paced: bool = False  # clients joined one by one, and the figures are those of the filled fleet
-    output_tok_s: PositiveFloat | None = None
-    tpot_ms: PositiveFloat | None = None
-    ttft_ms: PositiveFloat | None = None
+    output_tok_s: Measured | None = None
+    tpot_ms: Measured | None = None
+    ttft_ms: Measured | None = None
 
     @property
     def probes(self) -> list[Point]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, create_model, model_validator
+from pydantic import Field, create_model, model_validator
 
 from costmodel.arrays import Floats, Ints, Values
 from costmodel.calibration.evidence import with_caution
@@ -33,7 +33,8 @@ from costmodel.system import System
 from optimizer.placer import Effort, Placer, placings
 from optimizer.space import usually_node_limited
 
-Tokens = Annotated[float, Field(gt=0, le=MAX_TOKENS)]
+Tokens = Annotated[float, Field(ge=1e-6, le=MAX_TOKENS)]
+Measured = Annotated[float, Field(ge=1e-6, le=1e12)]
 _AS_GIVEN = (*FIELDS, "accept_length", "shared_expert_gpus", "balanced", "packing")
 
 
@@ -83,9 +84,9 @@ class Point(_PointLayout):
     balanced: bool = False
     arrivals: Literal["staggered", "waves"] = "staggered"
 
-    tok_s_per_gpu: PositiveFloat | None = None
-    tpot_ms: PositiveFloat | None = None
-    ttft_ms: PositiveFloat | None = None
+    tok_s_per_gpu: Measured | None = None
+    tpot_ms: Measured | None = None
+    ttft_ms: Measured | None = None
 
     @model_validator(mode="after")
     def _scorable(self) -> Self:

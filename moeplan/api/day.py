@@ -24,7 +24,7 @@ MAX_RATE = 1e9  # as for --demand
 class Settings(Spec):
     """The options that only `schedule` has."""
 
-    peak: float | None = Field(None, gt=0, le=MAX_RATE)
+    peak: float | None = Field(None, ge=1e-6, le=MAX_RATE)
     start_minutes: float = Field(START_MINUTES, ge=0, le=24 * 60)
     change_cost: float = Field(CHANGE_COST, ge=0, le=1e9)
 

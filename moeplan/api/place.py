@@ -1,7 +1,5 @@
 """`place`: from expert loads to a Placement."""
 
-import math
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -17,6 +15,7 @@ from optimizer.placement.validity import first_fault
 from optimizer.progress import Progress
 
 MAX_SLOTS = 2 * MAX_EXPERTS  # in one layer
+MAX_TIME_LIMIT = 1_000_000
 
 
 def place(
@@ -59,8 +58,8 @@ def place(
     topology = _topology(experts, gpus, redundant, nodes, groups, dispatch)
     if time_limit is None:
         time_limit = default_effort(layers)
-    if not isinstance(time_limit, int | float | np.number) or not 0 <= time_limit < math.inf:
-        raise InputError(f"the time limit is {time_limit!r}. Give a number of seconds, 0 or more.")
+    if not isinstance(time_limit, int | float | np.number) or not 0 <= time_limit <= MAX_TIME_LIMIT:
+        raise InputError(f"the time limit is {time_limit!r}. Give a number of seconds, from 0 to {MAX_TIME_LIMIT:,}.")
     seed = whole("seed", seed)
 
     if running is None:

@@ -18,10 +18,13 @@ from costmodel.roles import MODES, Phase
 from costmodel.specs import Spec, Trace
 from costmodel.system import System
 from moeplan.api import hits
-from moeplan.api.plan import Plan
+from moeplan.api.arguments import checked_seed, whole
+from moeplan.api.plan import Plan, as_plan
 from moeplan.documents import tasks
 from moeplan.documents.profile import resolve_profile
 from moeplan.documents.units import milliseconds
+from moeplan.documents.versions import Document
+from moeplan.files.output import write_files
 from moeplan.files.traces import read_trace
 from studies.pools import Pool
 from studies.replay import Scale, Steady, Traffic
@@ -45,7 +48,7 @@ class Percentiles(Spec):
     mean: float | None = None
 
 
-class Replay(Spec):
+class Replay(Document):
     """As replay.json stores it; docs/replay.md defines the fields."""
 
     format_version: Literal[1] = 1
@@ -67,9 +70,16 @@ class Replay(Spec):
     seed: int
     assumptions: list[str]
 
+    def save(self, out: str | Path) -> None:
+        """Write replay.json into a folder."""
+        write_files(Path(out), "replay", {"replay.json": self.to_json()})
+
+    def _brief(self) -> str:
+        return f"{self.requests:,} requests, {self.tok_s:,.0f} tok/s, {self.slo_attainment:.2%} within the SLOs"
+
 
 def replay(
-    plan: Plan,
+    plan: Plan | str | Path,
     *,
     trace: str | Path | None = None,
     requests: int | None = None,
@@ -82,6 +92,7 @@ def replay(
     seed: int = 0,
 ) -> Replay:
     """Simulate traffic against a plan. The arguments are the options of `moeplan replay`."""
+    plan, seed = as_plan(plan), checked_seed(seed)
     _check_options(requests, rate)
     _check_pools(plan)
     limits = Slo(
@@ -178,7 +189,7 @@ def _check_pools(plan: Plan) -> None:
 
 
 def _check_options(requests: int | None, rate: float | None) -> None:
-    if requests is not None and not 1 <= requests <= MAX_REQUESTS:
+    if requests is not None and not 1 <= whole("requests", requests) <= MAX_REQUESTS:
         raise InputError(f"--requests is {requests:,}. Give a count from 1 to {MAX_REQUESTS:,}.")
     if rate is not None and not LEAST_RATE <= rate <= MOST_RATE:
         raise InputError(f"--rate is {rate:g}. Give requests per second, from {LEAST_RATE:g} to {MOST_RATE:g}.")

@@ -22,7 +22,9 @@ def together(*options: Decorator) -> Decorator:
 
 def layout_option(name: str) -> Decorator:
     declared = FIELDS[name]
-    kind = click.IntRange(1) if name == "gpus" else declared.type  # benchmark results are divided by it
+    kind = (
+        click.IntRange(1, int(declared.most)) if name == "gpus" else declared.type
+    )  # benchmark results are divided by it
     metavar = "0|1" if declared.type is bool else None
     return click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=declared.help)
 

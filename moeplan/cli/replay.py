@@ -55,13 +55,11 @@ def command(path: Path, out: Path, as_json: bool, **options: Any) -> None:
     """
     from moeplan.api.plan import load_plan
     from moeplan.api.replay import replay
-    from moeplan.files.output import write_files
 
     plan = load_plan(path)
     result = replay(plan, **options)
-    document = result.model_dump_json(indent=2)
-    write_files(out, "replay", {"replay.json": document + "\n"}, filter(None, [path, options["trace"]]))
-    click.echo(document if as_json else f"{_summary(plan, result)}\n\nWrote replay.json to {out}")
+    result.save(out)
+    click.echo(result.to_json().rstrip() if as_json else f"{_summary(plan, result)}\n\nWrote replay.json to {out}")
 
 
 def _summary(plan: Plan, r: Replay) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, PositiveFloat, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from costmodel import catalog
 from costmodel.calibration.profile import Profile
@@ -21,6 +21,7 @@ from moeplan.files.models import resolve_model
 Count = Annotated[int, Field(gt=0, le=MAX_GPUS)]
 Length = Annotated[float, Field(ge=1, le=MAX_TOKENS)]
 Chance = Annotated[float, Field(ge=0, le=1)]
+Price = Annotated[float, Field(gt=0, le=1e12)]
 
 T = TypeVar("T", bound=Spec)
 Named = TypeVar("Named", Model, Gpu)
@@ -61,8 +62,8 @@ class Problem(Spec):
     draft_model: str | None = Field(None, pattern=r"^[^\s-]")
     acceptance: tuple[Chance, ...] = ()
     calibration: str | Profile | None = None
-    price: PositiveFloat | None = None
-    prefill_price: PositiveFloat | None = None
+    price: Price | None = None
+    prefill_price: Price | None = None
 
     input_len: Length | None = None
     output_len: Length | None = None
