@@ -26,7 +26,6 @@ class Calibration(Profile, Document):
     _rows: int = PrivateAttr()
     _errors: tuple[float, float] = PrivateAttr()  # median, on those rows: before and after
     _moved: dict[tuple[str, str], list[Phase]] = PrivateAttr()  # by GPU and engine
-    _inputs: tuple[Path, ...] = PrivateAttr(())
 
     def save(self, out: str | Path) -> None:
         """Write calibration.json into a folder."""

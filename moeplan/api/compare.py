@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field
 
 from costmodel.errors import Infeasible, InputError, unknown
 from costmodel.specs import Spec
@@ -51,8 +51,6 @@ class Comparison(Document):
     ranked_by: RankedBy
     plans: list[RankedPlan]  # best first
     infeasible_rows: list[Unmet] = Field(alias="infeasible")
-
-    _inputs: tuple[Path, ...] = PrivateAttr(())
 
     @property
     def ranking(self) -> pl.DataFrame:

@@ -18,9 +18,10 @@ from costmodel.errors import InputError, InputWarning
 from costmodel.layout import BATCH_FIELDS, FIELDS
 from costmodel.specs import Spec
 from moeplan.api.plan import Plan, as_plan
-from moeplan.api.rows import as_fleets, as_points
+from moeplan.api.rows import as_fleets, as_points, table_rows
 from moeplan.documents import tasks
 from moeplan.documents.profile import resolve_profile
+from moeplan.files.points import POINTS
 from studies.explain.breakdown import breakdown
 from studies.points import Point, PointSet, batches, usual_kv_dtype
 from studies.pools import pool_names
@@ -41,7 +42,7 @@ def estimate(rows: pl.DataFrame | Plan | str | Path, *, calibration: ProfileSour
     import polars as pl
 
     if isinstance(rows, pl.DataFrame):
-        scores = scored_rows(rows.drop("error", strict=False).iter_rows(named=True), calibration)
+        scores = scored_rows(table_rows(rows, {}, False, POINTS), calibration)
     elif isinstance(rows, Plan | str | os.PathLike):
         scores = detailed_pools(as_plan(rows), {}, calibration)
     else:

@@ -1,14 +1,16 @@
 """Gathers measurements for `validate` and `calibrate`, from tables of points or fleets and from benchmark results."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from costmodel.errors import InputError, InputWarning
 from costmodel.layout import FIELDS
 from costmodel.roles import AGGREGATED, MODES, ROLES
-from moeplan.api.rows import as_fleets, as_points, table_rows
+from moeplan.api.rows import FRAME, as_fleets, as_points, table_rows
 from moeplan.documents import tasks
 from moeplan.documents.plan import PlanDocument
 from moeplan.files.bench_results import BenchResult, read_bench_results
@@ -18,27 +20,32 @@ from studies.calibration.data import Row
 from studies.fleets import FleetPoint
 from studies.points import Point
 
+if TYPE_CHECKING:
+    import polars as pl
 
-def read_measurements(paths: Sequence[Path], layout: Mapping[str, Any], plan: PlanDocument | None = None) -> list[Row]:
+
+def read_measurements(
+    sources: Sequence[Path | pl.DataFrame], layout: Mapping[str, Any], plan: PlanDocument | None = None
+) -> list[Row]:
     """`plan`, or else `layout`, describes what a benchmark ran against. `layout` also fills the blanks of a table."""
     layout = {name: value for name, value in layout.items() if value is not None}
-    return [row for path in paths for row in _read(path, layout, plan)]
+    return [row for source in sources for row in _read(source, layout, plan)]
 
 
-def _read(path: Path, layout: Mapping[str, Any], plan: PlanDocument | None) -> list[Row]:
-    content = read_text(path)
+def _read(source: Path | pl.DataFrame, layout: Mapping[str, Any], plan: PlanDocument | None) -> list[Row]:
+    path, content = (source, read_text(source)) if isinstance(source, Path) else (Path(FRAME), ",".join(source.columns))
     parsed: Sequence[tuple[str, Row | str]]
     if content.lstrip().startswith(("{", "[")):
         if plan:
             return [_planned(plan, run.while_filled()) for run in read_bench_results(path)]
         parsed = as_points(_benchmark_rows(path, layout), measured=True)
     elif holds_fleets(content):
-        parsed = as_fleets(table_rows(path, layout, True, FLEETS), measured=True)
+        parsed = as_fleets(table_rows(source, layout, True, FLEETS), measured=True)
         if open_loop := [own for own in parsed if own[1] == "concurrency is missing."]:
             _warn(f"{path}: left out {len(open_loop):,} rows without a concurrency; only closed loops are modelled.")
             parsed = [own for own in parsed if own not in open_loop]
     else:
-        parsed = as_points(table_rows(path, layout, True, POINTS), measured=True)
+        parsed = as_points(table_rows(source, layout, True, POINTS), measured=True)
     for id_, row in parsed:
         if isinstance(row, str):
             raise InputError(f"{path}, row {id_}: {row}")

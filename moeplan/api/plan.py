@@ -5,8 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import PrivateAttr
-
 from costmodel.errors import InputError
 from moeplan.api.results import html_table
 from moeplan.documents.plan import PlanDocument
@@ -19,8 +17,6 @@ from studies.pools import FORMAT_1_FIELDS
 
 
 class Plan(PlanDocument, Document):
-    _inputs: tuple[Path, ...] = PrivateAttr(())  # files that saving must not replace without keeping them
-
     def save(self, out: str | Path) -> None:
         """Write plan.json, front.csv, the placements and report.html into a folder, all or none."""
         write_files(Path(out), "optimize", self._files(), self._inputs)

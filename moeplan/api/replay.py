@@ -72,7 +72,7 @@ class Replay(Document):
 
     def save(self, out: str | Path) -> None:
         """Write replay.json into a folder."""
-        write_files(Path(out), "replay", {"replay.json": self.to_json()})
+        write_files(Path(out), "replay", {"replay.json": self.to_json()}, self._inputs)
 
     def _brief(self) -> str:
         return f"{self.requests:,} requests, {self.tok_s:,.0f} tok/s, {self.slo_attainment:.2%} within the SLOs"

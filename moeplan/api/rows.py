@@ -1,10 +1,12 @@
 """From the rows of a table, or from options, to points and fleets."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from costmodel import catalog
 from costmodel.errors import InputError, InputWarning
@@ -12,10 +14,14 @@ from costmodel.layout import FIELDS
 from costmodel.roles import DECODE, PREFILL
 from moeplan.documents.hardware import resolve_gpu
 from moeplan.files.models import resolve_model
-from moeplan.files.points import FLEETS, POINTS, Columns, read_points
+from moeplan.files.points import FLEETS, POINTS, Columns, read_points, warn_of_near_misses
 from studies.fleets import USUAL_DRAFTS, FleetPoint
 from studies.points import Point
 
+if TYPE_CHECKING:
+    import polars as pl
+
+FRAME = "the frame"  # in messages, where a file has its path
 DEFAULTS = {"model": "deepseek-v3", "gpu": "h800", "engine": "sglang", "phase": "decode"}
 RATIO_DRAFTS = 5  # a `ratio_only` row speculates without saying how far; DSpark's other runs draft five
 _RESOLVERS: dict[str, Callable[[str], Any]] = {"model": resolve_model, "gpu": resolve_gpu, "engine": catalog.engine}
@@ -23,11 +29,18 @@ _POINT_FIELDS = frozenset(Point.model_fields)
 T = TypeVar("T")
 
 
-def table_rows(path: Path, defaults: Mapping[str, Any], measured: bool, columns: Columns) -> Iterator[dict[str, Any]]:
+def table_rows(
+    source: Path | pl.DataFrame, defaults: Mapping[str, Any], measured: bool, columns: Columns
+) -> Iterator[dict[str, Any]]:
     """With `defaults` in their blank cells."""
-    table = read_points(path, measured, columns)
-    for row in table.select(column for column in table if column.count() or column.name == "id").iter_rows(named=True):
-        yield {**defaults, **{name: value for name, value in row.items() if value is not None}}
+    if isinstance(source, Path):
+        table = read_points(source, measured, columns)
+    else:
+        table = source.drop("error", strict=False).fill_nan(None)
+        warn_of_near_misses(FRAME, table.columns, measured, columns)
+    filled = {column.name: column.to_list() for column in table if column.count()}
+    for row in range(len(table)):
+        yield {**defaults, **{name: cells[row] for name, cells in filled.items() if cells[row] is not None}}
 
 
 def as_points(rows: Iterable[Mapping[str, Any]], measured: bool = False) -> list[tuple[str, Point | str]]:

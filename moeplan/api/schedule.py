@@ -37,7 +37,6 @@ MAX_HEADROOM = 100  # that a Problem takes
 
 class Schedule(ScheduleDocument):
     _plan: Plan = PrivateAttr()
-    _inputs: tuple[Path, ...] = PrivateAttr(())  # files that saving must not replace without keeping them
 
     @property
     def plan(self) -> Plan:

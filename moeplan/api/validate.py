@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field
 
 from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError, unknown
@@ -43,8 +43,6 @@ class Validation(Document):
     pairs: Pairs
     predictions: list[dict[str, Any]] = Field(alias="rows")
     remark: str  # how much of these rows the fit saw
-
-    _inputs: tuple[Path, ...] = PrivateAttr(())
 
     @property
     def groups(self) -> pl.DataFrame:

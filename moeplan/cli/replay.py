@@ -58,6 +58,7 @@ def command(path: Path, out: Path, as_json: bool, **options: Any) -> None:
 
     plan = load_plan(path)
     result = replay(plan, **options)
+    result._inputs = tuple(filter(None, [path, options["trace"]]))
     result.save(out)
     click.echo(result.to_json().rstrip() if as_json else f"{_summary(plan, result)}\n\nWrote replay.json to {out}")
 

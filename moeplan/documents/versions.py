@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import PrivateAttr
+
 from costmodel.errors import InputError
 from costmodel.specs import Spec
 from moeplan.files.output import settle
@@ -12,6 +14,8 @@ from moeplan.files.text import fold_keys, read_json
 
 class Document(Spec):
     """A command's result. It prints as one line, however much it holds."""
+
+    _inputs: tuple[Path, ...] = PrivateAttr(())  # files that saving must not replace without keeping them
 
     def to_json(self) -> str:
         """What the command prints with --json."""

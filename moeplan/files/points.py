@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import warnings
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,6 +32,19 @@ _FREE_TEXT = ("id", "model", "gpu", "source", "notes", "origin", "pair")
 _SYSTEM = ("group", "engine", "expert_dtype", "kv_dtype", "combine_dtype", "network", "a2a_library")
 _LAYOUT = tuple(name for name, declared in FIELDS.items() if declared.type is int)
 _TRAFFIC = ("accept_length", "input_len", "output_len", "cache_hit")
+_OTHER_NAMES = {  # folded
+    "gpu": ("hardware", "hw", "device", "gputype", "system"),
+    "engine": ("backend", "framework"),
+    "expert_dtype": ("precision", "dtype", "quantization"),
+    "kv_dtype": ("kvcachedtype",),
+    "attention_tp": ("tp", "tpsize", "tensorparallelsize", "dp", "dpsize"),
+    "ep": ("epsize", "moeep"),
+    "pp": ("ppsize",),
+    "draft_tokens": ("mtp", "numspeculativetokens"),
+    "input_len": ("isl", "inputtokens", "prompttokens", "promptlen"),
+    "output_len": ("osl", "outputtokens"),
+    "context": ("decodecontext", "contextlen", "seqlen"),
+}
 
 POINTS = Columns(
     keywords=(*_SYSTEM, "phase", "arrivals"),
@@ -52,6 +67,17 @@ def holds_fleets(content: str) -> bool:
     return fold("decode_instances") in fold(content[: 2**14])
 
 
+def warn_of_near_misses(where: str, header: Sequence[str], measured: bool, columns: Columns) -> None:
+    """A column that is misspelt, or named as other programs name it, would leave ours at its usual value."""
+    known = (*_FREE_TEXT, *chain(*columns))
+    unread = set() if measured else set(map(fold, columns.measured))
+    wanted = [name for name in known if name not in header and fold(name) not in unread]
+    for name in (name for name in header if name not in known and fold(name) not in unread):
+        meant = [ours for ours in wanted if fold(name) in (fold(ours), *_OTHER_NAMES.get(ours, ()))]
+        for near in meant[:1] or difflib.get_close_matches(name.lower(), wanted, n=1, cutoff=0.8):
+            warnings.warn(f"{where}: ignored the column {name!r}. Did you mean {near!r}?", InputWarning, stacklevel=2)
+
+
 def read_points(path: Path, measured: bool = True, columns: Columns = POINTS) -> pl.DataFrame:
     """Every known column, null where the file has no value; then `error`, set where a row has an unreadable cell.
 
@@ -64,10 +90,7 @@ def read_points(path: Path, measured: bool = True, columns: Columns = POINTS) ->
     numeric = (*columns.counts, *columns.means, *columns.flags, *columns.measured)
     schema = dict.fromkeys(text, pl.String()) | dict.fromkeys(numeric, pl.Float64())
     missing = [name for name in schema if name not in table.frame]
-    wanted = [name for name in missing if measured or name not in columns.measured]
-    for name in (name for name in table.ignored if fold(name) not in map(fold, columns.measured)):
-        for near in difflib.get_close_matches(name.lower(), wanted, n=1, cutoff=0.8):
-            warnings.warn(f"{path}: ignored the column {name!r}. Did you mean {near!r}?", InputWarning, stacklevel=2)
+    warn_of_near_misses(str(path), [*table.frame.columns, *table.ignored], measured, columns)
     words = pl.col(columns.keywords).str.normalize("NFKC").str.to_lowercase().str.strip_suffix(".")
     frame = table.frame.with_columns(pl.lit(None, schema[name]).alias(name) for name in missing)
     blanks = pl.col([name for name in columns.keywords if name != "a2a_library"]).replace(dict.fromkeys(BLANKS))

@@ -9,7 +9,9 @@ import pytest
 
 import moeplan
 
-ROWS = pl.DataFrame({"gpu": "h200", "gpus": 32, "context": 3000, "batch_per_gpu": [4, 8, 16, 32, 64, 128]})
+ROWS = pl.DataFrame(
+    {"gpu": "h200", "kv_dtype": "bf16", "gpus": 32, "context": 3000, "batch_per_gpu": [4, 8, 16, 32, 64, 128]}
+)
 
 
 def slower(factor, rows=ROWS):
@@ -41,6 +43,13 @@ def test_every_row_gets_a_score_or_an_error(cli):
     assert "unknown model" in d["error"]
     assert set(e) == {"id", "error"}
     assert "2 of 5 rows" in result.stderr
+
+
+def test_a_row_scores_the_same_alone_as_in_a_table():
+    rows = pl.DataFrame({"gpus": [8, 32, 12, 32], "attention_tp": [1, 1, 3, 1], "batch_per_gpu": [8, 8, 8, 4000]})
+    scores = moeplan.estimate(rows).drop("id")
+    assert scores["reason"].n_unique() == 4
+    assert scores.equals(pl.concat(moeplan.estimate(row).drop("id") for row in rows.iter_slices(1)))
 
 
 def test_a_file_of_errors_alone_exits_2(cli):
@@ -79,16 +88,14 @@ def test_decode_rows_leave_prefill_alone_and_narrow_their_own_interval(cli):
     assert (after["high"] / after["low"])[1] < 0.9 * (before["high"] / before["low"])[1]
 
 
-def test_origins_and_pairs_are_reported_and_pipelines_are_left_out(cli):
-    rows = slower(1.0).with_columns(source=pl.Series(["a/b x.md", "a/b y.md", *["c/d"] * 4]), pair=pl.lit("p"), pp=1)
-    rows[5, "tpot_ms"], rows[4, "pp"] = 1.0, 2  # the largest batch is said to be the quickest
+def test_origins_and_pairs_are_reported(cli):
+    rows = slower(1.0).with_columns(source=pl.Series(["a/b x.md", "a/b y.md", *["c/d"] * 4]), pair=pl.lit("p"))
+    rows[5, "tpot_ms"] = 1.0  # the largest batch is said to be the quickest
     rows.write_csv("rows.csv")
     result = cli("validate", "rows.csv", "--json")
     document = json.loads(result.stdout)
-    assert [(origin["group"], origin["rows"]) for origin in document["origins"]] == [("a/b", 2), ("c/d", 3)]
-    assert document["pairs"]["compared"] - document["pairs"]["ranked_rightly"] == 2
-    assert "left out 1 rows" in result.stderr
-    assert "pp and cp" in moeplan.estimate(rows)["error"][4]
+    assert [(origin["group"], origin["rows"]) for origin in document["origins"]] == [("a/b", 2), ("c/d", 4)]
+    assert document["pairs"]["compared"] - document["pairs"]["ranked_rightly"] == 3
 
 
 def test_calibrate_takes_benchmark_results_with_their_layout(cli):

@@ -30,9 +30,14 @@ def test_a_bad_row_does_not_stop_the_rest(points):
     assert "line 4: balanced is 'maybe'" in third
 
 
-def test_a_misspelt_column_is_reported(points):
-    with pytest.warns(InputWarning, match="Did you mean 'microbatches'"):
-        points("gpus,microbatch\n8,2")
+@pytest.mark.parametrize(
+    ("name", "ours"), [("microbatch", "microbatches"), ("ISL", "input_len"), ("tp", "attention_tp")]
+)
+def test_a_column_that_is_misspelt_or_named_otherwise_is_reported(points, recwarn, name, ours):
+    points(f"gpus,{ours},{name}\n8,2,2")
+    assert not recwarn
+    with pytest.warns(InputWarning, match=f"Did you mean '{ours}'"):
+        points(f"gpus,{name}\n8,2")
 
 
 def test_none_is_a_library_but_elsewhere_a_blank(points):

@@ -1,0 +1,75 @@
+"""Every pool of a plan comes out of `estimate` at the plan's figures."""
+
+import json
+
+import numpy as np
+import polars as pl
+import pytest
+
+import moeplan
+from costmodel.layout import FIELDS
+
+FIGURES = ("tok_s_per_gpu", "tpot_ms", "ttft_ms", "memory_gib", "imbalance")
+SMALL = {"slo": "10tps", "model": "qwen3-30b-a3b", "gpu": "h200", "gpus": 16}
+LONG = {"slo": "10tps", "gpu": "h200", "gpus": 32, "input_len": 100_000, "output_len": 1000, "cache_hit": 0.5}
+PROBLEMS = {
+    "cache hits": SMALL | {"mode": "aggregated", "input_len": 20_000, "output_len": 100, "cache_hit": 0.95},
+    "wide": {"slo": "20tps", "gpus": 112, "acceptance": 0.6, "pin": ["prefill.ep=32", "decode.ep=80"]},
+    "blackwell": SMALL | {"gpu": "b200", "engine": "trtllm", "mode": "disaggregated"},
+    "split prefill": LONG | {"model": "deepseek-v3.2", "pin": ["prefill.pp=2", "prefill.cp=8"]},
+    "split aggregated": LONG | {"engine": "vllm", "pin": ["aggregated.pp=2", "aggregated.cp=4"]},
+}
+
+
+def figures(pool):
+    return pytest.approx({name: getattr(pool, name) for name in FIGURES}, rel=1e-9)
+
+
+def assert_met(plan, scores):
+    for pool, score in zip(plan.pools, scores, strict=True):
+        assert {name: score[name] for name in FIGURES} == figures(pool)
+        assert score["fits"]
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_from_the_plan_and_from_its_fields_as_options_or_columns(cli, name):
+    plan = moeplan.optimize(moeplan.Problem(**PROBLEMS[name]))
+    shared = plan.problem.model_dump(include={"model", "gpu", "engine", "kv_dtype"})
+    shared |= plan.workload.model_dump(include={"input_len", "output_len", "cache_hit"})
+    rows = [shared | pool.model_dump(include={"phase", "accept_length", "packing", *FIELDS}) for pool in plan.pools]
+    flags = [[f"--{key.replace('_', '-')}={value}" for key, value in row.items() if value is not None] for row in rows]
+    assert_met(plan, moeplan.estimate(plan).to_dicts())
+    assert_met(plan, moeplan.estimate(pl.DataFrame(rows)).to_dicts())
+    assert_met(plan, [json.loads(cli("estimate", *own, "--json").stdout) for own in flags])
+
+
+def test_with_a_trace_and_recorded_loads_and_at_another_batch(cli):
+    rng = np.random.default_rng(0)
+    lengths = {name: rng.integers(10, 9000, 200) for name in ("Request tokens", "Response tokens")}
+    pl.DataFrame({"Timestamp": np.arange(200), **lengths}).write_csv("trace.csv")
+    np.save("loads.npy", rng.lognormal(sigma=2, size=(48, 128)))
+    plan = moeplan.optimize(moeplan.Problem(**SMALL, trace="trace.csv", loads="loads.npy", pin="decode.ep=8"))
+    plan.save("plan")
+    assert_met(plan, json.loads(cli("estimate", "--plan", "plan", "--json").stdout)["rows"])
+    assert "Pool prefill" in cli("estimate", "--plan", "plan").stdout
+
+    decode = next(pool for pool in plan.pools if pool.phase == "decode")
+    half = ("--phase", "decode", "--batch-per-gpu", decode.batch_per_gpu / 2)
+    [row] = json.loads(cli("estimate", "--plan", "plan", *half, "--json").stdout)["rows"]
+    assert decode.tpot_ms / 2 < row["tpot_ms"] < decode.tpot_ms
+    assert "drop --ep" in cli("estimate", "--plan", "plan", "--ep", 4, status=2).stderr
+    assert "no aggregated pool" in cli("estimate", "--plan", "plan", "--phase", "aggregated", status=2).stderr
+
+
+def test_a_cache_other_than_a_plans_is_made_plain(cli):
+    instance = ("estimate", "--gpu", "b200", "--gpus", 8, "--batch-per-gpu", 4, "--json")
+    assumed = cli(*instance)
+    assert "fp8 on b200" in assumed.stderr
+    assert json.loads(assumed.stdout)["kv_dtype"] == "fp8"
+    assert cli(*instance, "--kv-dtype", "fp8").stderr == cli(*instance, "--gpu", "h200").stderr == ""
+
+
+def test_two_cached_prefixes_are_refused(cli):
+    prefill = ("estimate", "--phase", "prefill", "--gpus", 32, "--input-len", 4000, "--context", 1000)
+    assert cli(*prefill, "--cache-hit", 0.25).stdout == cli(*prefill).stdout
+    assert "Drop one" in cli(*prefill, "--cache-hit", 0.5, status=2).stderr
