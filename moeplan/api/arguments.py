@@ -30,8 +30,9 @@ def sources(measurements: Measurements) -> list[Path | pl.DataFrame]:
 
 def checked_layout(layout: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were given to describe an instance."""
-    for name in layout.keys() - Point.model_fields.keys():
-        raise unknown("option", name, Point.model_fields)
+    known = [*Point.model_fields, "draft_model"]
+    for name in layout.keys() - known:
+        raise unknown("option", name, known)
     for name, value in layout.items():
         if value != value:  # in a row, NaN is a blank cell
             raise InputError(f"{name} is {value}. Give a number, or leave it out.")

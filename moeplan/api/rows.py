@@ -84,6 +84,8 @@ def _origin(cells: Mapping[str, Any]) -> str:
 
 def _point(cells: Mapping[str, Any], where: str = "") -> Point:
     own = {name: value for name, value in cells.items() if name in _POINT_FIELDS}
+    if "draft_model" in cells:
+        own["model"] = own["model"].with_draft_model(str(cells["draft_model"]))
     if own.get("ratio_only"):
         own.setdefault("draft_tokens", RATIO_DRAFTS)
     if "gpus" not in own and "ep" in own:

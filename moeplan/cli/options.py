@@ -33,6 +33,7 @@ calibration_option = click.option("--calibration", metavar="FILE", help="A profi
 
 system_options = together(
     click.option("--model", help="A preset, a Hugging Face id, a config.json or its folder.  [default: deepseek-v3]"),
+    click.option("--draft-model", metavar="CHECKPOINT", help="An EAGLE-3 head, for a model without MTP."),
     click.option("--gpu", help="A preset or a hardware file.  [default: h800]"),
     click.option("--engine", help="See `moeplan list engines`.  [default: sglang]"),
     click.option("--network", metavar="NAME", help="infiniband, roce or efa.  [default: the GPU's]"),
@@ -94,7 +95,6 @@ problem_options = together(
     click.option("--memory-margin", type=float, help="Share of GPU memory to leave free.  [default: the engine's]"),
     click.option("--prefill-gpu", help="Another GPU for prefill; --gpu and its budget are then decode's."),
     click.option("--prefill-gpus", type=int, help="The budget of --prefill-gpu."),
-    click.option("--draft-model", metavar="CHECKPOINT", help="An EAGLE-3 head, for a model without MTP."),
     click.option(
         "--acceptance", metavar="P[,P...]", help="Chance that a draft token is accepted, or one per position."
     ),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from costmodel.errors import InputError
+from costmodel.limits import MAX_LAYERS
 from moeplan.cli.common import json_option, out_option, progress_bar, seed_option, table, warn
 
 if TYPE_CHECKING:
@@ -41,7 +42,9 @@ _MOVES_SHOWN = 5
 @click.option("--max-moves", type=int, help="With --from, the most new experts to load per layer.")
 @click.option("--format", type=click.Choice(_FORMATS, case_sensitive=False), help="Also write this engine's file.")
 @click.option("--model", help="A preset, Hugging Face id or config.json; gives dense layers and an expert's size.")
-@click.option("--draft-layers", type=click.IntRange(0), default=0, help="MTP layers that the engine will run.")
+@click.option(
+    "--draft-layers", type=click.IntRange(0, MAX_LAYERS), default=0, help="MTP layers that the engine will run."
+)
 @seed_option
 @out_option
 @json_option

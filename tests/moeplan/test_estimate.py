@@ -52,6 +52,14 @@ def test_a_row_scores_the_same_alone_as_in_a_table():
     assert scores.equals(pl.concat(moeplan.estimate(row).drop("id") for row in rows.iter_slices(1)))
 
 
+def test_a_draft_model_lets_only_a_model_without_mtp_speculate(cli):
+    Path("rows.csv").write_text("model,Draft model\nqwen3-30b-a3b,\nqwen3-30b-a3b,Me/Eagle\ndeepseek-v3,Me/Eagle\n")
+    instance = ("--gpu", "h200", "--gpus", 1, "--batch-per-gpu", 8, "--draft-tokens", 2, "--json")
+    without, drafted, own = json.loads(cli("estimate", "--points", "rows.csv", *instance).stdout)["rows"]
+    assert (without["fits"], drafted["fits"]) == (False, True)
+    assert "its own MTP" in own["error"]
+
+
 def test_a_file_of_errors_alone_exits_2(cli):
     Path("rows.csv").write_text("gpus,batch_per_gpu\n-1,8\n")
     assert "gpus" in cli("estimate", "--points", "rows.csv", status=2).stderr

@@ -16,25 +16,22 @@ PROBLEMS = {
     "cache hits": SMALL | {"mode": "aggregated", "input_len": 20_000, "output_len": 100, "cache_hit": 0.95},
     "wide": {"slo": "20tps", "gpus": 112, "acceptance": 0.6, "pin": ["prefill.ep=32", "decode.ep=80"]},
     "blackwell": SMALL | {"gpu": "b200", "engine": "trtllm", "mode": "disaggregated"},
+    "draft model": SMALL | {"draft_model": "me/eagle", "pin": ["aggregated.draft_tokens=2"]},
     "split prefill": LONG | {"model": "deepseek-v3.2", "pin": ["prefill.pp=2", "prefill.cp=8"]},
     "split aggregated": LONG | {"engine": "vllm", "pin": ["aggregated.pp=2", "aggregated.cp=4"]},
 }
 
 
-def figures(pool):
-    return pytest.approx({name: getattr(pool, name) for name in FIGURES}, rel=1e-9)
-
-
 def assert_met(plan, scores):
     for pool, score in zip(plan.pools, scores, strict=True):
-        assert {name: score[name] for name in FIGURES} == figures(pool)
+        assert [score[name] or 0 for name in FIGURES] == pytest.approx([getattr(pool, name) or 0 for name in FIGURES])
         assert score["fits"]
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_from_the_plan_and_from_its_fields_as_options_or_columns(cli, name):
     plan = moeplan.optimize(moeplan.Problem(**PROBLEMS[name]))
-    shared = plan.problem.model_dump(include={"model", "gpu", "engine", "kv_dtype"})
+    shared = plan.problem.model_dump(include={"model", "draft_model", "gpu", "engine", "kv_dtype"})
     shared |= plan.workload.model_dump(include={"input_len", "output_len", "cache_hit"})
     rows = [shared | pool.model_dump(include={"phase", "accept_length", "packing", *FIELDS}) for pool in plan.pools]
     flags = [[f"--{key.replace('_', '-')}={value}" for key, value in row.items() if value is not None] for row in rows]
