@@ -1,11 +1,13 @@
 """Time and memory of the headline command, its scaling, and the cost model's rate: python benchmarks/speed.py"""
 
 import json
+import tempfile
 import time
 from pathlib import Path
 
 import click
 import numpy as np
+import polars as pl
 import timing
 
 from constraints.check import passing
@@ -32,6 +34,20 @@ def candidates_per_s(size: int = 2_000_000) -> float:
     return size / (time.perf_counter() - start)
 
 
+def points_s(size: int = 100_000) -> float:
+    """`estimate --points` on random rows of every phase."""
+    choices = {
+        "gpu": ["h200", "b200", "h800"],
+        "phase": ["decode", "prefill", "aggregated"],
+        "gpus": [8, 16, 32, 72, 144],
+    }
+    choices |= {"batch_per_gpu": range(1, 256), "input_len": range(500, 9000), "output_len": range(100, 2000)}
+    rng = np.random.default_rng(0)
+    with tempfile.NamedTemporaryFile(suffix=".csv") as file:
+        pl.DataFrame({name: rng.choice(values, size) for name, values in choices.items()}).write_csv(file.name)
+        return timing.moeplan(f"estimate --points {file.name} --json", 1).seconds
+
+
 def show(name: str, run: timing.Run) -> None:
     plan = json.loads(run.output)
     click.echo(
@@ -45,6 +61,7 @@ def show(name: str, run: timing.Run) -> None:
 def main(aiconfigurator: Path | None) -> None:
     click.echo(f"--help: {timing.moeplan('--help', 5).seconds:.2f} s")
     click.echo(f"Decode candidates per second on one core: {candidates_per_s():,.0f}")
+    click.echo(f"estimate --points, 100,000 rows: {points_s():.1f} s")
     for gpus in (226, 2260, 100_000):
         show(f"{gpus:,} GPUs", timing.moeplan(f"optimize --slo 20tps --gpus {gpus} --json"))
     if aiconfigurator:

@@ -80,6 +80,7 @@ class Point(_PointLayout):
     output_len: Tokens | None = None
     context: float | None = Field(None, ge=0, le=MAX_TOKENS)
     cache_hit: float | None = Field(None, ge=0, lt=1)
+    host_cache_gib: float = Field(0.0, ge=0, le=1e6)  # with any, cached prefixes are loaded from the host
     packing: float | None = Field(None, ge=1, le=MAX_INSTANCE_GPUS)  # of a placement that is known, as in a plan's pool
     balanced: bool = False
     arrivals: Literal["staggered", "waves"] = "staggered"
@@ -196,7 +197,7 @@ def batches(points: Sequence[Point], profile: Profile) -> list[PointSet]:
     rows = defaultdict(list)
     for row, p in enumerate(points):
         formats = p.expert_dtype or p.model.precision.experts, usual_kv_dtype(p), p.kv_dtype, p.combine_dtype
-        rows[p.model, p.gpu, p.engine.name, p.phase, formats, p.network, p.a2a_library].append(row)
+        rows[p.model, p.gpu, p.engine.name, p.phase, formats, p.network, p.a2a_library, p.host_cache_gib].append(row)
     placers: dict[Model, Placer] = {}
     result = []
     for members in rows.values():
@@ -223,6 +224,7 @@ def _system(p: Point, profile: Profile) -> System:
     kv_dtype = usual_kv_dtype(p)
     gpu = p.gpu.on(p.network)
     system = System(p.model, gpu, p.engine, p.phase, profile, p.expert_dtype, kv_dtype, p.combine_dtype, p.a2a_library)
+    system = system.replace(host_cache_gib=p.host_cache_gib)
     return system if p.kv_dtype else system.with_a_cache_that_runs()
 
 

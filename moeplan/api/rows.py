@@ -13,6 +13,7 @@ from costmodel.errors import InputError, InputWarning
 from costmodel.layout import FIELDS
 from costmodel.roles import DECODE, PREFILL
 from moeplan.documents.hardware import resolve_gpu
+from moeplan.documents.tasks import HOST_SHARE
 from moeplan.files.models import resolve_model
 from moeplan.files.points import FLEETS, POINTS, Columns, read_points, warn_of_near_misses
 from studies.fleets import USUAL_DRAFTS, FleetPoint
@@ -86,6 +87,8 @@ def _point(cells: Mapping[str, Any], where: str = "") -> Point:
     own = {name: value for name, value in cells.items() if name in _POINT_FIELDS}
     if "draft_model" in cells:
         own["model"] = own["model"].with_draft_model(str(cells["draft_model"]))
+    if own.get("cache_hit"):  # as in a plan
+        own.setdefault("host_cache_gib", HOST_SHARE * own["gpu"].host_memory_gib)
     if own.get("ratio_only"):
         own.setdefault("draft_tokens", RATIO_DRAFTS)
     if "gpus" not in own and "ep" in own:

@@ -30,6 +30,11 @@ def layout_option(name: str) -> Decorator:
 
 
 calibration_option = click.option("--calibration", metavar="FILE", help="A profile from `moeplan calibrate`.")
+host_cache_option = click.option(
+    "--host-cache-gib",
+    type=float,
+    help="Host memory per node for prefixes; 0 for none.  [default: 70% of the GPU's usual node]",
+)
 
 system_options = together(
     click.option("--model", help="A preset, a Hugging Face id, a config.json or its folder.  [default: deepseek-v3]"),
@@ -58,6 +63,7 @@ instance_options = together(
     click.option("--shared-expert-gpus", type=int, help="GPUs whose redundant slots hold a routed shared expert."),
     click.option("--accept-length", type=float, help="Mean tokens that a step yields."),
     click.option("--cache-hit", type=float, help="Share of prompt tokens cached.  [default: 0]"),
+    host_cache_option,
     click.option("--packing", type=float, help="The placement's imbalance.  [default: ours, on synthetic loads]"),
     click.option(
         "--arrivals", metavar="HOW", help="Aggregated: staggered, or waves of one length.  [default: staggered]"
@@ -108,11 +114,7 @@ problem_options = together(
         type=int,
         help="How many are live at once. --cache-hit is then what each has sent before, and hits follow from capacity.",
     ),
-    click.option(
-        "--host-cache-gib",
-        type=float,
-        help="Host memory per node for prefixes; 0 for none.  [default: 70% of the GPU's usual node]",
-    ),
+    host_cache_option,
     click.option("--max-context", type=int, help="The longest request that must fit.  [default: the traffic's]"),
     click.option("--trace", metavar="FILE", help="A Mooncake, Azure or BurstGPT trace, instead of those three."),
     click.option(

@@ -14,6 +14,8 @@ SMALL = {"slo": "10tps", "model": "qwen3-30b-a3b", "gpu": "h200", "gpus": 16}
 LONG = {"slo": "10tps", "gpu": "h200", "gpus": 32, "input_len": 100_000, "output_len": 1000, "cache_hit": 0.5}
 PROBLEMS = {
     "cache hits": SMALL | {"mode": "aggregated", "input_len": 20_000, "output_len": 100, "cache_hit": 0.95},
+    "host cache": SMALL | {"mode": "aggregated", "input_len": 30_000, "output_len": 10, "cache_hit": 0.999},
+    "no host cache": SMALL | {"input_len": 30_000, "output_len": 10, "cache_hit": 0.999, "host_cache_gib": 0},
     "wide": {"slo": "20tps", "gpus": 112, "acceptance": 0.6, "pin": ["prefill.ep=32", "decode.ep=80"]},
     "blackwell": SMALL | {"gpu": "b200", "engine": "trtllm", "mode": "disaggregated"},
     "draft model": SMALL | {"draft_model": "me/eagle", "pin": ["aggregated.draft_tokens=2"]},
@@ -31,7 +33,7 @@ def assert_met(plan, scores):
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_from_the_plan_and_from_its_fields_as_options_or_columns(cli, name):
     plan = moeplan.optimize(moeplan.Problem(**PROBLEMS[name]))
-    shared = plan.problem.model_dump(include={"model", "draft_model", "gpu", "engine", "kv_dtype"})
+    shared = plan.problem.model_dump(include={"model", "draft_model", "gpu", "engine", "kv_dtype", "host_cache_gib"})
     shared |= plan.workload.model_dump(include={"input_len", "output_len", "cache_hit"})
     rows = [shared | pool.model_dump(include={"phase", "accept_length", "packing", *FIELDS}) for pool in plan.pools]
     flags = [[f"--{key.replace('_', '-')}={value}" for key, value in row.items() if value is not None] for row in rows]
