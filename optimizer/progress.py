@@ -7,7 +7,8 @@ Progress = Callable[[int, int], None]  # (done, total)
 T = TypeVar("T")
 
 
-def reporting(items: Iterable[T], total: int, progress: Progress) -> Iterator[T]:
+def reporting(items: Iterable[T], total: int, progress: Progress | None) -> Iterator[T]:
     for done, item in enumerate(items, 1):
-        progress(done, total)
+        if progress:
+            progress(done, total)
         yield item

@@ -22,7 +22,7 @@ MAX_SEED = 2**31 - 1
 def sources(measurements: Measurements) -> list[Path | pl.DataFrame]:
     import polars as pl
 
-    given = list(measurements) if isinstance(measurements, list | tuple) else [measurements]
+    given: list[Any] = list(measurements) if isinstance(measurements, list | tuple) else [measurements]
     if not given or not all(isinstance(own, str | os.PathLike | pl.DataFrame) for own in given):
         raise InputError(f"the measurements are {measurements!r:.60}. Give a path, a polars frame, or a list of them.")
     return [own if isinstance(own, pl.DataFrame) else Path(own) for own in given]

@@ -74,4 +74,4 @@ def _median_error(data: Data, profile: Profile) -> float:
 
 def _moved(data: Data) -> dict[tuple[str, str], list[Phase]]:
     seen = [((point.gpu.name, point.engine.name), point.role.decodes) for point in data.probes]
-    return {own: [phase for phase, role in ROLES.items() if (own, role.decodes) in seen] for own in dict(seen)}
+    return {own: [role.phase for role in ROLES.values() if (own, role.decodes) in seen] for own in dict(seen)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
@@ -35,7 +35,7 @@ class RankedPlan(Plan):
     label: str = Field(exclude=True)  # a plan.json has none
 
     @classmethod
-    def of(cls, label: str, plan: Plan) -> Self:
+    def of(cls, label: str, plan: Plan) -> RankedPlan:
         ranked = cls.model_construct(label=label, **dict(plan))
         ranked._placements, ranked._inputs = plan._placements, plan._inputs
         return ranked

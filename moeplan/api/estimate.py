@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,15 +15,16 @@ from costmodel.calibration.evidence import with_caution
 from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError, InputWarning
 from costmodel.layout import BATCH_FIELDS, FIELDS
-from costmodel.specs import Spec
-from moeplan.api.plan import Plan, as_plan
+from costmodel.specs import Spec, Workload
+from costmodel.system import System
+from moeplan.api.plan import Plan
 from moeplan.api.rows import as_fleets, as_points, table_rows
 from moeplan.documents import tasks
 from moeplan.documents.profile import resolve_profile
 from moeplan.files.points import POINTS
 from studies.explain.breakdown import breakdown
 from studies.points import Point, PointSet, batches, usual_kv_dtype
-from studies.pools import pool_names
+from studies.pools import Pool, pool_names
 from studies.scoring import Score, score, score_batch, score_fleets
 
 if TYPE_CHECKING:
@@ -34,8 +34,8 @@ T = TypeVar("T")
 ProfileSource = str | Path | Profile | None
 
 
-def estimate(rows: pl.DataFrame | Plan | str | Path, *, calibration: ProfileSource = None) -> pl.DataFrame:
-    """Score each row of a frame with the columns of a points file, or each pool of a plan or a plan.json.
+def estimate(rows: pl.DataFrame | Plan, *, calibration: ProfileSource = None) -> pl.DataFrame:
+    """Score each row of a frame with the columns of a points file, or each pool of a plan.
 
     A row that cannot be scored gets an `error`.
     """
@@ -43,10 +43,10 @@ def estimate(rows: pl.DataFrame | Plan | str | Path, *, calibration: ProfileSour
 
     if isinstance(rows, pl.DataFrame):
         scores = scored_rows(table_rows(rows, {}, False, POINTS), calibration)
-    elif isinstance(rows, Plan | str | os.PathLike):
-        scores = detailed_pools(as_plan(rows), {}, calibration)
+    elif isinstance(rows, Plan):
+        scores = detailed_pools(rows, {}, calibration)
     else:
-        raise InputError(f"rows must be a polars DataFrame, not {type(rows).__name__}. Wrap them in polars.DataFrame.")
+        raise InputError(f"rows is a {type(rows).__name__}. Give a polars DataFrame, or a plan from `load_plan`.")
     texts = ("id", "kv_dtype", "bottleneck", "reason", "extrapolation", "error")
     schema = {
         name: pl.String if name in texts else pl.Boolean if name == "fits" else pl.Float64
@@ -104,23 +104,28 @@ def detailed_pools(plan: Plan, options: Mapping[str, Any], calibration: ProfileS
     """The same for each pool of a plan, with its `id`. `options` may choose a phase, and give it another batch."""
     for name in options.keys() - {"phase", *BATCH_FIELDS}:
         raise InputError(f"--plan gives the system, the layout and the traffic, so drop {_flag(name)}.")
-    sizes = {name: options[name] for name in BATCH_FIELDS if name in options}
-    for name, size in sizes.items():
-        if not FIELDS[name].least <= size <= FIELDS[name].most:
-            raise InputError(f"{_flag(name)} is {size:g}. Give {FIELDS[name].least:.2g} to {FIELDS[name].most:,}.")
     problem = plan.problem.replace(calibration=resolve_profile(calibration)) if calibration else plan.problem
-    systems, phases, result = tasks.systems(problem), [pool.phase for pool in plan.pools], []
+    systems, phases = tasks.systems(problem), [pool.phase for pool in plan.pools]
     if options.get("phase", phases[0]) not in phases:
         raise InputError(f"the plan has no {options['phase']} pool. Give --phase {' or '.join(dict.fromkeys(phases))}.")
     if not systems.keys() >= set(phases):
         raise InputError("the plan's pools do not serve its problem. Optimize again.")
-    for name, pool in zip(pool_names(phases), plan.pools, strict=True):
-        if options.get("phase", pool.phase) == pool.phase:
-            own = pool.replace(**{field: size for field, size in sizes.items() if pool.role in FIELDS[field].roles})
-            system = systems[pool.phase]
-            batch = PointSet(system, with_caution(system, own.candidate(plan.workload)), np.zeros(1, int))
-            result.append({"id": name} | _in_detail(batch, "as in the plan"))
-    return result
+    return [
+        {"id": name} | _in_detail(_batch_of(pool, systems[pool.phase], plan.workload, options), "as in the plan")
+        for name, pool in zip(pool_names(phases), plan.pools, strict=True)
+        if options.get("phase", pool.phase) == pool.phase
+    ]
+
+
+def _batch_of(pool: Pool, system: System, workload: Workload, sizes: Mapping[str, Any]) -> PointSet:
+    """People edit a plan to ask what if, so its pool is checked as a point is."""
+    where = f"the {pool.phase} pool"
+    layout = {name: sizes.get(name, getattr(pool, name)) for name, own in FIELDS.items() if pool.role in own.roles}
+    for name in (name for name, value in layout.items() if value is None):
+        raise InputError(f"{where} has no {name}. Give {_flag(name)}.")
+    hardware = {"model": system.model, "gpu": system.gpu, "engine": system.engine}
+    Point.parse(hardware | layout | pool.model_dump(include={"phase", "packing", "accept_length"}), where)
+    return PointSet(system, with_caution(system, pool.replace(**layout).candidate(workload)), np.zeros(1, int))
 
 
 def _in_detail(batch: PointSet, packed: str | None) -> dict[str, Any]:
@@ -135,7 +140,7 @@ def _in_detail(batch: PointSet, packed: str | None) -> dict[str, Any]:
     names = {"model": system.model.name, "gpu": system.gpu.name, "engine": system.engine.name, "phase": system.phase}
     names |= {"network": system.gpu.network, "a2a_library": support.library_name}
     dtypes = {"expert_dtype": system.precision.experts, "kv_dtype": system.kv_dtype}
-    if one(c.balanced):
+    if np.any(c.balanced):
         routing = "Routing is forced to be uniform."
     elif packed:
         routing = f"The placement's imbalance is {one(c.packing):.2f}, {packed}."

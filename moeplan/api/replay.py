@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
 from constraints import Slo
 from costmodel.arrays import Floats, one
 from costmodel.calibration.evidence import with_caution
-from costmodel.errors import InputError, InputWarning
+from costmodel.errors import InputError, InputWarning, unknown
 from costmodel.limits import MAX_GPUS, MAX_REQUESTS
 from costmodel.roles import MODES, Phase
 from costmodel.specs import Spec, Trace
@@ -93,6 +93,8 @@ def replay(
 ) -> Replay:
     """Simulate traffic against a plan. The arguments are the options of `moeplan replay`."""
     plan, seed = as_plan(plan), checked_seed(seed)
+    if scale_trace not in (None, *get_args(Scale)):
+        raise unknown("scale_trace", str(scale_trace), get_args(Scale))
     _check_options(requests, rate)
     _check_pools(plan)
     limits = Slo(

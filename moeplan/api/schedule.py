@@ -19,6 +19,7 @@ from moeplan.api.plan import Plan
 from moeplan.api.schedule_notes import assumptions
 from moeplan.documents import tasks
 from moeplan.documents.problem import Problem
+from moeplan.documents.problem_file import config_files, merged_options
 from moeplan.documents.schedule import ScheduleDocument, ScheduledPool, Window, WindowPool
 from moeplan.documents.schedule_options import ATTAIN
 from moeplan.documents.units import parse_pins, pin_texts
@@ -56,6 +57,7 @@ class Schedule(ScheduleDocument):
 def schedule(
     day: str | Path | pl.DataFrame,
     *,
+    config: Problem | str | Path | None = None,
     peak: float | None = None,
     start_minutes: float | None = None,
     change_cost: float | None = None,
@@ -67,7 +69,8 @@ def schedule(
     `progress` is called with the layouts that were replayed, and those that are known to need it.
     """
     settings = Settings.of(peak=peak, start_minutes=start_minutes, change_cost=change_cost)
-    given = checked_problem(options)
+    merged = merged_options(config, options | {"demand": 1})  # the curve displaces a file's budget
+    given = checked_problem(merged | {"demand": options.get("demand")})
     path, content = (Path("the table"), day.write_csv()) if isinstance(day, pl.DataFrame) else (Path(day), None)
     rates = read_rates(path, content)
     traffic, problem = day_of(path, rates, given, settings)
@@ -101,7 +104,7 @@ def schedule(
         pools=[_pool(own) for own in timetables],
         windows=windows,
     )
-    result._plan, result._inputs = plan, (path, *plan._inputs, *filter(None, [given.trace]))
+    result._plan, result._inputs = plan, (path, *config_files(config), *plan._inputs, *filter(None, [given.trace]))
     return result
 
 

@@ -67,15 +67,12 @@ def command(day: Path, config: str | None, out: Path, as_json: bool, **flags: An
     """
     from costmodel.errors import InputError
     from moeplan.api.schedule import schedule
-    from moeplan.documents.problem_file import config_files, merged_options
 
     settings = {name: flags.pop(name) for name in OWN if name in flags}
     for name in (name for name, value in flags.items() if name not in TAKEN and value not in (None, ())):
         raise InputError(refusal(name))
-    options = merged_options(config, flags | {"demand": 1}) | {"demand": None}  # the curve displaces a file's budget
     with progress_bar("replays") as progress:
-        result = schedule(day, **settings, progress=progress, **options)
-    result._inputs += config_files(config)
+        result = schedule(day, config=config, **settings, progress=progress, **flags)
     result.save(out)
     wrote = f"Wrote schedule.json, schedule.csv, schedule.html and the peak fleet's plan to {out}"
     click.echo(result.to_json().rstrip() if as_json else f"{_summary(result)}\n\n{wrote}")

@@ -57,7 +57,7 @@ def calibrate(data: Data, base: Profile) -> Profile:
     return with_evidence(data, every_row, fit.profile, own=True).replace(own_rows=base.own_rows + len(data.rows))
 
 
-def from_scratch(data: Data, seed: int = 0, progress: Progress = lambda done, total: None) -> Profile:
+def from_scratch(data: Data, seed: int = 0, progress: Progress | None = None) -> Profile:
     """Coefficients from all rows, and intervals from refits without each origin; with few origins, without layouts."""
     trainer, every_row = Trainer(data), np.ones(len(data), bool)
     fold_of = folds(data, "origin" if len(set(data.origins)) >= FOLDS else "layout", seed)

@@ -1,6 +1,7 @@
 """Every pool of a plan comes out of `estimate` at the plan's figures."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -58,6 +59,13 @@ def test_with_a_trace_and_recorded_loads_and_at_another_batch(cli):
     assert decode.tpot_ms / 2 < row["tpot_ms"] < decode.tpot_ms
     assert "drop --ep" in cli("estimate", "--plan", "plan", "--ep", 4, status=2).stderr
     assert "no aggregated pool" in cli("estimate", "--plan", "plan", "--phase", "aggregated", status=2).stderr
+
+
+@pytest.mark.parametrize("edit", [{"tokens_per_gpu": None}, {"attention_tp": 4096}, {"packing": 0}])
+def test_a_pool_that_was_edited_past_sense_is_refused(edit):
+    plan = moeplan.load_plan(Path(__file__).parents[1] / "samples" / "plan-v1")
+    with pytest.raises(moeplan.InputError, match=next(iter(edit))):
+        moeplan.estimate(plan.replace(pools=[pool.replace(**edit) for pool in plan.pools]))
 
 
 def test_a_cache_other_than_a_plans_is_made_plain(cli):

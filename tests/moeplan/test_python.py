@@ -22,7 +22,7 @@ CALLS = {
     "export plan --target slurm --account ml": lambda plan: moeplan.export(plan, target="slurm", account="ml"),
     "validate rows.csv --model kimi-k2": lambda plan: moeplan.validate(ROWS, model="kimi-k2"),
     "calibrate rows.csv": lambda plan: moeplan.calibrate([ROWS]),
-    f"schedule day.csv {FLAGS}": lambda plan: moeplan.schedule(DAY, **SMALL),
+    f"schedule day.csv {FLAGS}": lambda plan: moeplan.schedule(DAY, config=plan.problem),
 }
 
 
@@ -70,6 +70,11 @@ def test_a_calibration_is_used_without_a_file(tmp_path):
     assert moeplan.optimize(moeplan.Problem(**SMALL, gpus=2, calibration=own)).problem.calibration.own_rows == 3
 
 
+def test_cross_validation_needs_no_progress_callback():
+    rows = pl.concat([ROWS, ROWS.with_columns(gpu=pl.lit("h800"))])
+    assert moeplan.validate(rows, leave_out="gpu").left_out == "gpu"
+
+
 def test_a_frame_of_fleets_is_validated():
     sizes = {"prefill_instances": 1, "prefill_gpus": 16, "decode_instances": 1, "decode_gpus": 32}
     fleets = pl.DataFrame(sizes | {"concurrency": [256, 512], "output_tok_s": [5000, 8000]})
@@ -95,6 +100,7 @@ def test_a_running_placement_gives_its_topology():
         (lambda plan: moeplan.replay(plan.problem), "what `optimize` returned"),
         (lambda plan: moeplan.replay(plan, requests=1.5), "whole number"),
         (lambda plan: moeplan.replay(plan, seed=-1), "seed"),
+        (lambda plan: moeplan.replay(plan, scale_trace="rates"), "unknown scale_trace"),
         (lambda plan: moeplan.export(plan, target="k8s"), "unknown target"),
         (lambda plan: moeplan.export(plan, acount="ml"), "account"),
         (lambda plan: moeplan.compare(plan.problem, gpu=[]), "0 cases"),
