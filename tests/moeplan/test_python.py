@@ -22,7 +22,7 @@ CALLS = {
     "export plan --target slurm --account ml": lambda plan: moeplan.export(plan, target="slurm", account="ml"),
     "validate rows.csv --model kimi-k2": lambda plan: moeplan.validate(ROWS, model="kimi-k2"),
     "calibrate rows.csv": lambda plan: moeplan.calibrate([ROWS]),
-    f"schedule day.csv {FLAGS}": lambda plan: moeplan.schedule(DAY, config=plan.problem),
+    f"schedule day.csv {FLAGS}": lambda plan: moeplan.schedule(DAY, config=moeplan.Problem(**SMALL, gpus=2)),
 }
 
 
