@@ -13,10 +13,11 @@ from costmodel.layout import FIELDS
 FIGURES = ("tok_s_per_gpu", "tpot_ms", "ttft_ms", "memory_gib", "imbalance")
 SMALL = {"slo": "10tps", "model": "qwen3-30b-a3b", "gpu": "h200", "gpus": 16}
 LONG = {"slo": "10tps", "gpu": "h200", "gpus": 32, "input_len": 100_000, "output_len": 1000, "cache_hit": 0.5}
+CACHED = SMALL | {"pin": "aggregated.gpus=1", "input_len": 30_000, "output_len": 10, "cache_hit": 0.999}
 PROBLEMS = {
     "cache hits": SMALL | {"mode": "aggregated", "input_len": 20_000, "output_len": 100, "cache_hit": 0.95},
-    "host cache": SMALL | {"mode": "aggregated", "input_len": 30_000, "output_len": 10, "cache_hit": 0.999},
-    "no host cache": SMALL | {"input_len": 30_000, "output_len": 10, "cache_hit": 0.999, "host_cache_gib": 0},
+    "host cache": CACHED,
+    "no host cache": CACHED | {"host_cache_gib": 0},
     "wide": {"slo": "20tps", "gpus": 112, "acceptance": 0.6, "pin": ["prefill.ep=32", "decode.ep=80"]},
     "blackwell": SMALL | {"gpu": "b200", "engine": "trtllm", "mode": "disaggregated"},
     "draft model": SMALL | {"draft_model": "me/eagle", "pin": ["aggregated.draft_tokens=2"]},
