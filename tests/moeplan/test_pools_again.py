@@ -18,6 +18,7 @@ PROBLEMS = {
     "cache hits": SMALL | {"mode": "aggregated", "input_len": 20_000, "output_len": 100, "cache_hit": 0.95},
     "host cache": CACHED,
     "no host cache": CACHED | {"host_cache_gib": 0},
+    "conversations": CACHED | {"cache_hit": 0.9, "conversations": 3000},
     "wide": {"slo": "20tps", "gpus": 112, "acceptance": 0.6, "pin": ["prefill.ep=32", "decode.ep=80"]},
     "blackwell": SMALL | {"gpu": "b200", "engine": "trtllm", "mode": "disaggregated"},
     "draft model": SMALL | {"draft_model": "me/eagle", "pin": ["aggregated.draft_tokens=2"]},
