@@ -46,11 +46,11 @@ def test_past_prefills_capacity_more_clients_only_wait(estimated):
 
 def test_a_bad_row_gets_an_error_and_measured_columns_are_ignored(estimated):
     good, open_loop, pipelined, no_gpus = estimated(
-        [64, None, 64, 64], prefill_pp=[1, 1, 2, 1], decode_gpus=[16, 16, 16, None], tpot_ms="broken"
+        [64, None, 64, 64], prefill_pp=[1, 1, 3, 1], decode_gpus=[16, 16, 16, None], tpot_ms="broken"
     )
     assert good == estimated([64])[0]
     assert "concurrency is missing" in open_loop["error"]
-    assert "pp and cp" in pipelined["error"]
+    assert "multiple of pp" in pipelined["error"]
     assert "the decode pool: gpus is missing" in no_gpus["error"]
 
 

@@ -18,7 +18,6 @@ PROBLEMS = {
     "cache hits": SMALL | {"mode": "aggregated", "input_len": 20_000, "output_len": 100, "cache_hit": 0.95},
     "host cache": CACHED,
     "no host cache": CACHED | {"host_cache_gib": 0},
-    "conversations": CACHED | {"cache_hit": 0.9, "conversations": 3000},
     "wide": {"slo": "20tps", "gpus": 112, "acceptance": 0.6, "pin": ["prefill.ep=32", "decode.ep=80"]},
     "blackwell": SMALL | {"gpu": "b200", "engine": "trtllm", "mode": "disaggregated"},
     "draft model": SMALL | {"draft_model": "me/eagle", "pin": ["aggregated.draft_tokens=2"]},
@@ -43,6 +42,12 @@ def test_from_the_plan_and_from_its_fields_as_options_or_columns(cli, name):
     assert_met(plan, moeplan.estimate(plan).to_dicts())
     assert_met(plan, moeplan.estimate(pl.DataFrame(rows)).to_dicts())
     assert_met(plan, [json.loads(cli("estimate", *own, "--json").stdout) for own in flags])
+
+
+def test_with_hits_that_follow_from_capacity():
+    plan = moeplan.optimize(moeplan.Problem(**CACHED | {"cache_hit": 0.9, "conversations": 3000}))
+    assert plan.workload.cache_hit < 0.9
+    assert_met(plan, moeplan.estimate(plan).to_dicts())
 
 
 def test_with_a_trace_and_recorded_loads_and_at_another_batch(cli):
