@@ -94,16 +94,14 @@ def precision_text(plan: PlanDocument) -> str:
 def _cache(plan: PlanDocument) -> list[str]:
     if not (cache := plan.prefix_cache):
         return []
-    host_gib = max(pool.host_gib_per_gpu for pool in plan.pools)
-    where = f"with {host_gib:,.0f} GiB of host memory per GPU" if host_gib else "on the GPUs alone"
-    holds = f"The fleet holds {cache.capacity_gib:,.0f} GiB ({cache.prompts:,.0f} prompts), {where}."
-    if cache.source == "given":
-        hits = f"{cache.hit:.1%} hits, as given, take at least {cache.needed_gib:,.0f} GiB."
-        hits += " That is more than there is; --conversations finds the real hits." * cache.is_short
-    else:
-        hits = f"{cache.hit:.1%} hits take {cache.needed_gib:,.0f} GiB"
-        hits += f"; more would give up to {cache.ceiling:.1%}." if cache.ceiling - cache.hit > 0.005 else "."
-    return [f"Prefix cache: {hits} {holds} A cold prompt's TTFT is {cache.cold_ttft_ms:,.0f} ms."]
+    where = "host memory" if any(pool.host_gib_per_gpu for pool in plan.pools) else "GPU memory"
+    hits = f"{cache.hit:.1%} hits" + " (as given)" * (cache.source == "given")
+    text = f"Prefix cache: {hits} take {cache.needed_gib:,.0f} of {cache.capacity_gib:,.0f} GiB in {where}"
+    if cache.is_short:
+        text += f", which holds only {cache.prompts:,.0f} prompts; do not count on them"
+    elif cache.ceiling - cache.hit > 0.005:
+        text += f", which holds {cache.prompts:,.0f} prompts; more would give up to {cache.ceiling:.1%}"
+    return [f"{text}. Cold TTFT {cache.cold_ttft_ms:,.0f} ms."]
 
 
 def _cache_use(plan: PlanDocument) -> float:

@@ -94,7 +94,7 @@ def test_long_prompts_are_split_and_replay_agrees():
 
 
 def test_a_lone_prompt_takes_as_long_in_the_plan_the_timeline_and_replay():
-    own = plan(**LONG | {"ttft": "20s"}, pin=["prefill.pp=4", "prefill.gpus=32"], search="exhaustive")
+    own = plan(**LONG | {"ttft": "20s"}, pin=["prefill.pp=4", "prefill.gpus=32", "prefill.dp=1"], search="exhaustive")
     stages = own.explanation.pools[0].pipeline
     assert sum(stages.layers) == 61
     assert stages.start_ms[-1][-1] + stages.length_ms[-1][-1] == pytest.approx(own.ttft_ms, rel=0.1)

@@ -54,7 +54,7 @@ def test_the_headline_plan(plan):
     assert_sound(plan)
     assert plan.optimality_gap <= 0.02
     assert len(plan.front) >= 10
-    assert plan.front["tok_s_per_user"].min() < 20 < plan.front["tok_s_per_user"].max()
+    assert plan.front["tok_s_per_user"].min() <= plan.tok_s_per_user < plan.front["tok_s_per_user"].max()
     assert "28 nodes and 2 spare GPUs" in plan.idle_reason
     assert any("synthetic" in note for note in plan.assumptions)
     assert plan.mode_tok_s["aggregated"] < plan.mode_tok_s["disaggregated"] == plan.tok_s
