@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from costmodel import catalog
 from costmodel.errors import InputError, InputWarning
 from costmodel.layout import FIELDS
 from costmodel.roles import AGGREGATED, MODES, ROLES
-from moeplan.api.rows import FRAME, as_fleets, as_points, table_rows
+from moeplan.api.rows import DEFAULTS, FRAME, as_fleets, as_points, table_rows
 from moeplan.documents import tasks
 from moeplan.documents.plan import PlanDocument
 from moeplan.files.bench_results import BenchResult, read_bench_results
@@ -60,6 +61,7 @@ def _warn(message: str) -> None:
 
 def _planned(plan: PlanDocument, run: BenchResult) -> Row:
     """A run of the exported benchmark against the whole fleet. A phase's largest pool stands for all of its GPUs."""
+    _check_engine(run, plan.problem.engine, "Give --plan the plan that was exported.")
     systems, points, instances = tasks.systems(plan.problem), {}, {}
     traffic = {"input_len": run.input_len, "output_len": run.output_len, "cache_hit": plan.workload.cache_hit}
     for role in MODES[plan.mode]:
@@ -101,4 +103,21 @@ def _benchmark_rows(path: Path, layout: Mapping[str, Any]) -> Iterator[dict[str,
         prefilled = {"tok_s_per_gpu": run.output_tok_s / layout["gpus"] * run.input_len / run.output_len}
         measured = _decoding(run, layout["gpus"]) if ROLES[layout["phase"]].decodes else prefilled
         lengths = {"input_len": run.input_len, "output_len": run.output_len, "accept_length": run.accept_length}
-        yield {"id": run.source, "engine": run.engine, **lengths, **measured, **layout}
+        yield {"id": run.source, **lengths, **measured, **layout, "engine": _engine(path, run, layout.get("engine"))}
+
+
+def _engine(path: Path, run: BenchResult, given: str | None) -> str:
+    if given:
+        _check_engine(run, given, "Drop --engine.")
+        return given
+    engine = run.engine or DEFAULTS["engine"]
+    if run.engine_from == "client":
+        _warn(f"{path} does not say which engine served it, so {engine} is assumed. If not, give --engine or --plan.")
+    return engine
+
+
+def _check_engine(run: BenchResult, engine: str, fix: str) -> None:
+    """A `backend` may name only the protocol, so it contradicts nothing."""
+    stated = run.engine if run.engine_from == "metadata" else None
+    if stated in catalog.names("engines") and stated != catalog.engine(engine).name:
+        raise InputError(f"{run.source} was measured on {stated}, and says nothing about {engine}. {fix}")

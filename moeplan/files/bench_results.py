@@ -1,18 +1,24 @@
-"""Reads the result files of vLLM's and SGLang's serving benchmarks."""
+"""Reads the result files of serving benchmarks: vLLM's, SGLang's and AIPerf's."""
 
-import math
+import re
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from costmodel.errors import InputError, InputWarning
-from moeplan.files.records import Record, read_records
+from costmodel.specs import Spec
+from moeplan.files.text import fold_keys, read_json_lines
+from moeplan.files.timestamps import unit_s
 
-# Either benchmark can drive another engine, which its `backend` then names.
-_BACKENDS = {"sglang": "sglang", "vllm": "vllm", "trt": "trtllm", "tensorrt": "trtllm"}
+_ENGINES = {"sglang": "sglang", "vllm": "vllm", "trt": "trtllm", "tensorrt": "trtllm"}  # by a part of their names
+# Keys that only one benchmark writes, though not every release of it writes them all.
+_OWN_KEYS = {
+    "sglang": {"total_throughput", "total_output_tokens_retokenized", "mean_e2e_latency_ms"},
+    "vllm": {"total_token_throughput", "mean_e2el_ms", "tokenizer_id"},
+}
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,8 @@ class BenchResult:
     """One run against a whole endpoint. Lengths and times are means over its completed requests."""
 
     source: str  # file and line
-    engine: str
+    engine: str | None
+    engine_from: Literal["metadata", "backend", "client"]  # any client can drive any engine, so the last is a guess
     input_len: float
     output_len: float
     concurrency: float  # requests in flight, averaged over the run; less than the cap that was asked for
@@ -37,11 +44,25 @@ class BenchResult:
         return replace(self, concurrency=self.concurrency / sending, output_tok_s=self.output_tok_s / sending)
 
 
-class _Run(Record):
+class _Record(Spec):
+    """An object that another program wrote, with the keys that moeplan needs."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, raw: object) -> dict[str, Any]:
+        fields = fold_keys(raw, "a metric", cls.model_fields)
+        return {key: value for key, value in fields.items() if value not in (None, "")}
+
+
+class _Run(_Record):
+    """As vLLM and SGLang write it."""
+
     duration: PositiveFloat
     completed: NonNegativeInt
-    total_input_tokens: NonNegativeInt
-    total_output_tokens: NonNegativeInt
+    total_input_tokens: NonNegativeFloat
+    total_output_tokens: NonNegativeFloat
     failed: NonNegativeInt = 0
     request_rate: Any = None  # "inf", in one spelling or another, if unpaced
     backend: str = ""
@@ -49,29 +70,84 @@ class _Run(Record):
     mean_tpot_ms: NonNegativeFloat | None = None
     mean_ttft_ms: NonNegativeFloat | None = None
     # vLLM's
-    total_token_throughput: NonNegativeFloat | None = None
     mean_e2el_ms: NonNegativeFloat | None = None
     spec_decode_acceptance_length: float | None = Field(None, ge=1)
     # SGLang's
-    total_throughput: NonNegativeFloat | None = None
     concurrency: NonNegativeFloat | None = None
     mean_e2e_latency_ms: NonNegativeFloat | None = None
     accept_length: NonNegativeFloat | None = None
 
 
+class _Metric(_Record):
+    avg: NonNegativeFloat
+    unit: str = ""
+
+
+class _AiperfRun(_Record):
+    """As AIPerf writes it, and GenAI-Perf before it. Only a streamed run has the times of tokens."""
+
+    request_count: _Metric
+    input_sequence_length: _Metric
+    output_sequence_length: _Metric
+    output_token_throughput: _Metric
+    request_latency: _Metric
+    time_to_first_token: _Metric | None = None
+    inter_token_latency: _Metric | None = None  # a request's mean, which the others call TPOT
+    error_request_count: _Metric | None = None
+    spec_decode_token_weighted_acceptance_length: _Metric | None = None
+    input_config: dict[str, Any] = Field(default_factory=dict)
+    was_cancelled: bool = False
+    is_complete: bool = True
+
+    def as_run(self, place: str) -> _Run:
+        def ms(metric: _Metric | None) -> float | None:
+            if metric is None:
+                return None
+            if not (seconds := unit_s(metric.unit)):
+                raise InputError(f"{place}: a latency has the unit {metric.unit!r:.40}. Write ns, us, ms or sec.")
+            return metric.avg * (seconds * 1e3)
+
+        if self.was_cancelled or not self.is_complete:
+            _warn(f"{place}: the run was cut short, so its figures may not be those of a filled server.")
+        requests, accepted = self.request_count.avg, self.spec_decode_token_weighted_acceptance_length
+        output_tokens, tok_s = requests * self.output_sequence_length.avg, self.output_token_throughput.avg
+        fields = {
+            "duration": output_tokens / tok_s if output_tokens and tok_s else 1,
+            "completed": round(requests) if tok_s else 0,
+            "total_input_tokens": requests * self.input_sequence_length.avg,
+            "total_output_tokens": output_tokens,
+            "failed": self.error_request_count and round(self.error_request_count.avg),
+            "request_rate": self._rate(),
+            "mean_tpot_ms": ms(self.inter_token_latency),
+            "mean_ttft_ms": ms(self.time_to_first_token),
+            "mean_e2el_ms": ms(self.request_latency),
+            "accept_length": accepted and accepted.avg,
+        }
+        return _Run.parse(fields, place)
+
+    def _rate(self) -> Any:
+        match self.input_config:
+            case {"loadgen": {"request_rate": rate}} | {"phases": [*_, {"rate": rate}]}:  # a warm-up comes first
+                return rate
+        return None
+
+
 def read_bench_results(path: Path) -> list[BenchResult]:
     """Every run in the file that completed a request."""
     results = []
-    for place, run in read_records(_Run, path):
+    for place, raw in read_json_lines(path):
+        run, client = _run_and_client(fold_keys(raw, place, [*_Run.model_fields, *_AiperfRun.model_fields]), place)
         if not (run.completed and run.total_input_tokens and run.total_output_tokens):
-            warnings.warn(f"{place}: dropped a run that completed no request.", InputWarning, stacklevel=2)
+            _warn(f"{place}: dropped a run that completed no request.")
             continue
         if run.failed:
-            warnings.warn(f"{place}: {run.failed:,} requests failed and are not counted.", InputWarning, stacklevel=2)
+            _warn(f"{place}: {run.failed:,} requests failed and are not counted.")
+        stated, backend = _engine_in(run.engine) or run.engine.strip(), _engine_in(run.backend)
         results.append(
             BenchResult(
                 source=place,
-                engine=_engine(run, place),
+                engine=stated or backend or client,
+                engine_from="metadata" if stated else "backend" if backend else "client",
                 input_len=run.total_input_tokens / run.completed,
                 output_len=run.total_output_tokens / run.completed,
                 concurrency=run.concurrency or run.completed / run.duration * _latency_s(run, place),  # Little's law
@@ -80,7 +156,7 @@ def read_bench_results(path: Path) -> list[BenchResult]:
                 ttft_ms=run.mean_ttft_ms or None,
                 accept_length=run.accept_length or run.spec_decode_acceptance_length,
                 completed=run.completed,
-                paced=isinstance(run.request_rate, int | float) and math.isfinite(run.request_rate),
+                paced=_is_rate(run.request_rate),
             )
         )
     if not results:
@@ -88,16 +164,25 @@ def read_bench_results(path: Path) -> list[BenchResult]:
     return results
 
 
-def _engine(run: _Run, place: str) -> str:
-    if (run.total_token_throughput is None) == (run.total_throughput is None):
+def _run_and_client(fields: dict[str, Any], place: str) -> tuple[_Run, str | None]:
+    """The run, and the engine whose own benchmark wrote it."""
+    if any(isinstance(fields.get(name), dict) for name in ("request_count", "request_latency", "error_request_count")):
+        return _AiperfRun.parse(fields, place).as_run(place), None
+    if not fields.keys() & {"duration", "completed", "total_output_tokens"}:
         raise InputError(
-            f"{place}: expected either total_token_throughput (vLLM) or total_throughput (SGLang). "
-            "Give the file as the benchmark wrote it."
+            f"{place} is not the summary of a benchmark. Give the file of vLLM's --save-result or SGLang's "
+            "--output-file, or AIPerf's profile_export_aiperf.json."
         )
-    named = (
-        engine for prefix, engine in _BACKENDS.items() if (run.engine or run.backend).strip().lower().startswith(prefix)
-    )
-    return next(named, "vllm" if run.total_throughput is None else "sglang")
+    clients = [engine for engine, keys in _OWN_KEYS.items() if keys & fields.keys()]
+    return _Run.parse(fields, place), clients[0] if len(clients) == 1 else None
+
+
+def _engine_in(name: str) -> str | None:
+    return next((engine for part, engine in _ENGINES.items() if part in name.lower()), None)
+
+
+def _is_rate(value: object) -> bool:
+    return bool(re.fullmatch(r"[\d.]+(e[+-]?\d+)?", str(value).strip()))
 
 
 def _latency_s(run: _Run, place: str) -> float:
@@ -108,3 +193,7 @@ def _latency_s(run: _Run, place: str) -> float:
             f"{place}: mean_ttft_ms or mean_tpot_ms is missing. Run again with --percentile-metrics ttft,tpot,e2el."
         )
     return (run.mean_ttft_ms + run.mean_tpot_ms * (run.total_output_tokens / run.completed - 1)) / 1e3
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=3)

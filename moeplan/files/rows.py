@@ -2,31 +2,58 @@
 
 import csv
 import re
-from collections.abc import Iterator, Set
+import warnings
+from collections.abc import Iterable, Iterator, Sequence, Set
+from itertools import chain, islice
 from pathlib import Path
 
-from costmodel.errors import InputError
+from costmodel.errors import InputError, InputWarning
+from costmodel.limits import MAX_FILE_BYTES
 from moeplan.files.text import fold
 
 HEADER_LINES = 100  # the header is looked for among this many
+TOTALS = frozenset({"total", "totals", "grandtotal", "subtotal", "sum"})
 _DELIMITERS = ",;\t|"
+_SNIFFED = 2**13  # characters of a line
 
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells, stripped and without trailing blanks
 
 
-def read_rows(content: str, path: Path, columns: Set[str] = frozenset()) -> tuple[str, Iterator[Row]]:
+def read_rows(lines: Iterable[str], path: Path, columns: Set[str] = frozenset()) -> tuple[str, Iterator[Row]]:
     """The delimiter, and the rows that are neither empty nor comments. `columns` are the header's names, folded."""
-    if excel_hint := re.match(r'"?sep=([^\n"])"?.*', content, re.IGNORECASE):
-        return excel_hint[1], _split(content[excel_hint.end() :], excel_hint[1], path)
-    delimiter = _delimiter(content, columns)
-    return delimiter, _split(content, delimiter, path)
+    rest = iter(lines)
+    top = list(islice(rest, HEADER_LINES))
+    if excel_hint := re.match(r'"?sep=([^\n"])', top[0], re.IGNORECASE):
+        delimiter, top[0] = excel_hint[1], "\n"
+    else:
+        delimiter = _delimiter(top, columns)
+    return delimiter, _split(chain(top, rest), delimiter, path)
 
 
-def _delimiter(content: str, columns: Set[str]) -> str:
+def without_totals(rows: Iterable[Row], path: Path, names: Set[str] = TOTALS) -> Iterator[Row]:
+    """The rows whose first word does not say that they sum up others."""
+    for line, cells in rows:
+        label = cells[0] or next(filter(None, cells))
+        if label[0].isalpha() and fold(label) in names:
+            warnings.warn(f"{path}: rows named {label!r} are not read as data.", InputWarning, stacklevel=2)
+        else:
+            yield line, cells
+
+
+def check_rows(lines: Iterable[str], header_line: int, most: int, fault: str) -> None:
+    """Refuses more than `most` lines below the header, before any is parsed. Only those with a digit are data."""
+    beyond = header_line + most
+    if next(islice(lines, beyond, None), None) is not None:
+        rows = filter(re.compile(r"(?!#)\D*\d").match, islice(lines, header_line, None))
+        if next(islice(rows, most, None), None) is not None:
+            raise InputError(fault)
+
+
+def _delimiter(top: Sequence[str], columns: Set[str]) -> str:
     """Titles mislead the sniffer, so it sees the table from its header on, or two rows of a table of numbers."""
     from clevercsv import Detector
 
-    lines = [line for line in content[: 2**17].split("\n")[:HEADER_LINES] if re.match(r"(?!# ).*\w", line)]
+    lines = [line.rstrip("\n")[:_SNIFFED] for line in top if re.match(r"(?!# ).*\w", line)]
     if columns:
         names = [len(columns & set(map(fold, re.split(f"[{_DELIMITERS}]", line)))) for line in lines]
         if not any(names):
@@ -38,10 +65,11 @@ def _delimiter(content: str, columns: Set[str]) -> str:
     return (dialect and dialect.delimiter) or ("," if columns else " ")  # none: one named column, or spaces
 
 
-def _split(content: str, delimiter: str, path: Path) -> Iterator[Row]:
+def _split(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Row]:
     if delimiter != " ":  # the csv module refuses spaces after a closing quote
-        content = re.sub(rf'" +(?=\n|{re.escape(delimiter)})', '"', content)
-    lines = (match[0] for match in re.finditer(r".*\n|.+", content))
+        padding = re.compile(rf'" +(?=\n|{re.escape(delimiter)})')
+        lines = (padding.sub('"', line) if '" ' in line else line for line in lines)
+    csv.field_size_limit(MAX_FILE_BYTES)  # a cell may hold a prompt, or its ids
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:

@@ -9,15 +9,19 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from costmodel.errors import InputError
 from costmodel.limits import MAX_REQUESTS
-from moeplan.files.rows import HEADER_LINES, Row, read_rows
-from moeplan.files.text import fold, read_text
+from moeplan.files.rows import HEADER_LINES, Row, check_rows, read_rows, without_totals
+from moeplan.files.text import fold, read_lines, split_lines
 
 if TYPE_CHECKING:
     import polars as pl
+
+
+class NoHeader(InputError):
+    """No row of a table names a column that was looked for."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,34 @@ def read_table(
 
     from moeplan.files.numbers import parse_flags, parse_numbers
 
-    known = {fold(name): name for name in (*text, *numbers, *whole, *flags)}
-    delimiter, rows = read_rows(content or read_text(path), path, known.keys())
+    source = split_lines(content) if content else read_lines(path)
+    delimiter, header, positions, body = find_columns(source, path, (*text, *numbers, *whole, *flags))
+    cells = _columns(body, positions)
+    lines, widths = cells.drop_in_place("_line"), cells.drop_in_place("_width")
+    numeric = {name: cells[name] for name in positions if name in numbers or name in whole}
+    parsed = parse_numbers(numeric, numeric.keys() & set(whole), delimiter)
+    parsed |= {name: parse_flags(cells[name]) for name in positions if name in flags}
+    fault = pl.coalesce(
+        pl.when(widths > len(header)).then(pl.lit(too_wide(header, delimiter))),
+        *(pl.lit(f"{name} is '") + cells[name].str.head(40) + "', " + why for name, (_, why) in parsed.items()),
+    )
+    faults = pl.select(pl.lit(f"{path}, line ") + lines.cast(pl.String) + ": " + fault).to_series()
+    frame = cells.with_columns(**{name: values for name, (values, _) in parsed.items()})
+    ignored = [cell for at, cell in enumerate(header) if cell and at not in positions.values()]
+    return Table(path, frame, lines, faults, ignored)
+
+
+class FoundColumns(NamedTuple):
+    delimiter: str
+    header: list[str]
+    positions: dict[str, int]  # of the known names that the header has
+    body: Iterator[Row]
+
+
+def find_columns(lines: Iterable[str], path: Path, names: Iterable[str]) -> FoundColumns:
+    """The header is the row with most of the known `names`."""
+    known = {fold(name): name for name in names}
+    delimiter, rows = read_rows(lines, path, known.keys())
     top = list(islice(rows, HEADER_LINES))
     header_line, header = max(top, key=lambda row: len(known.keys() & map(fold, row[1])), default=(0, []))
     positions: dict[str, int] = {}
@@ -68,37 +98,27 @@ def read_table(
             raise InputError(f"{path}, line {header_line}: the column {name!r} appears twice. Keep one.")
     # With spaces as the delimiter, an unknown word may be part of a title, or of a name such as "Batch per GPU".
     if not positions or (delimiter == " " and len(positions) < len(header)):
-        raise InputError(f"{path} has no header row that names a known column. Known: {', '.join(known.values())}.")
-
-    body = (row for row in chain(top, rows) if row[0] > header_line and row[1] != header)
-    cells = _columns(body, positions, path)
-    lines, widths = cells.drop_in_place("_line"), cells.drop_in_place("_width")
-    numeric = {name: cells[name] for name in positions if name in numbers or name in whole}
-    parsed = parse_numbers(numeric, numeric.keys() & set(whole), delimiter)
-    parsed |= {name: parse_flags(cells[name]) for name in positions if name in flags}
-    too_wide = f"the row has more cells than the header's {len(header)}. Quote cells that hold {delimiter!r}."
-    fault = pl.coalesce(
-        pl.when(widths > len(header)).then(pl.lit(too_wide)),
-        *(pl.lit(f"{name} is '") + cells[name].str.head(40) + "', " + why for name, (_, why) in parsed.items()),
-    )
-    faults = pl.select(pl.lit(f"{path}, line ") + lines.cast(pl.String) + ": " + fault).to_series()
-    frame = cells.with_columns(**{name: values for name, (values, _) in parsed.items()})
-    return Table(path, frame, lines, faults, [cell for cell in header if cell and fold(cell) not in known])
+        raise NoHeader(f"{path} has no header row that names a known column. Known: {', '.join(known.values())}.")
+    check_rows(lines, header_line, MAX_REQUESTS, f"{path} is past the limit of {MAX_REQUESTS:,} rows. Use a part of it.")
+    body = without_totals((row for row in chain(top, rows) if row[0] > header_line and row[1] != header), path)
+    if not (first := next(body, None)):
+        raise InputError(f"{path} has a header but no rows.")
+    return FoundColumns(delimiter, header, positions, chain([first], body))
 
 
-def _columns(rows: Iterator[Row], positions: Mapping[str, int], path: Path) -> pl.DataFrame:
+def too_wide(header: Sequence[str], delimiter: str) -> str:
+    return f"the row has more cells than the header's {len(header)}. Quote cells that hold {delimiter!r}."
+
+
+def _columns(rows: Iterator[Row], positions: Mapping[str, int]) -> pl.DataFrame:
     """The cells at `positions`, and each row's `_line` and `_width`. Works in chunks, to save memory."""
     import polars as pl
 
-    frames, count = [], 0
+    frames = []
     while chunk := list(islice(rows, 4096)):
-        if (count := count + len(chunk)) > MAX_REQUESTS:
-            raise InputError(f"{path} is past the limit of {MAX_REQUESTS:,} rows. Use a part of it.")
         columns = {name: [cells[at] if at < len(cells) else "" for _, cells in chunk] for name, at in positions.items()}
         places = {"_line": [line for line, _ in chunk], "_width": [len(cells) for _, cells in chunk]}
         frames.append(pl.DataFrame({**columns, **places}))
-    if not frames:
-        raise InputError(f"{path} has a header but no rows.")
     return pl.concat(frames, rechunk=True).with_columns(pl.col(pl.String).replace("", None))
 
 
