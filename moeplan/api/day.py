@@ -12,10 +12,9 @@ from costmodel.arrays import Floats
 from costmodel.errors import InputError, InputWarning, unknown
 from costmodel.specs import Spec
 from moeplan.documents import tasks
-from moeplan.documents.problem import Problem
+from moeplan.documents.problem import TRACE_OPTIONS, Problem
 from moeplan.documents.schedule_options import CHANGE_COST, START_MINUTES, TAKEN, refusal
 from moeplan.files.rates import LENGTH_COLUMNS, Rates
-from moeplan.files.traces import read_trace
 from studies.day import Day
 
 MAX_RATE = 1e9  # as for --demand
@@ -51,7 +50,7 @@ def checked_problem(options: Mapping[str, Any]) -> Problem:
 
 def day_of(path: Path, rates: Rates, problem: Problem, settings: Settings) -> tuple[Day, Problem]:
     """The day, with --headroom on its rates; and the resolved problem of its busiest window."""
-    trace = read_trace(problem.trace) if problem.trace else None
+    trace = tasks.trace(problem)
     for option in (option for option in rates.lengths if getattr(problem, option)):
         message = f"{path} gives {LENGTH_COLUMNS[option]}, so --{option.replace('_', '-')} is not used."
         warnings.warn(message, InputWarning, stacklevel=3)
@@ -69,7 +68,8 @@ def day_of(path: Path, rates: Rates, problem: Problem, settings: Settings) -> tu
         raise InputError("the cache hits leave less than one token of a prompt to compute. Lower --cache-hit.")
     if rates.lengths:
         busiest = {option: float(getattr(day, option)[day.busiest]) for option in LENGTH_COLUMNS}
-        problem = problem.replace(**busiest, cache_hit=day.workload(day.busiest).cache_hit, trace=None)
+        no_trace = dict.fromkeys(("trace", *TRACE_OPTIONS))
+        problem = problem.replace(**busiest, cache_hit=day.workload(day.busiest).cache_hit, **no_trace)
     return day, problem.replace(demand=float(demand(rates, settings)[day.busiest]))
 
 

@@ -16,7 +16,7 @@ from moeplan.documents.placement import Placement
 from moeplan.documents.plan import Goodput, Gpus, Sizing
 from moeplan.documents.problem import Problem
 from moeplan.documents.wording import cache_shortage
-from moeplan.files.traces import read_trace
+from moeplan.files.traces import describe_trace
 from moeplan.version import __version__
 from optimizer.fleet import Fleet
 from optimizer.objective import Objective
@@ -41,7 +41,7 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
 def plan_for(problem: Problem, progress: Progress | None = None, hits_as_given: bool = False) -> Plan:
     """With `hits_as_given`, a trace has the hits of a cache that never evicts."""
     given, problem = problem, tasks.with_a_cache_that_runs(problem.resolved())
-    trace = read_trace(problem.trace) if problem.trace else None
+    trace = tasks.trace(problem)
     if (budget := tasks.budget(problem)).total > MAX_GPUS:
         raise InputError(f"{budget.total:,} GPUs are past the limit of {MAX_GPUS:,}. Give a smaller budget.")
     task = tasks.task(problem, trace)
@@ -144,7 +144,7 @@ def _plan(
         prefix_cache=PrefixCache.of(task, pools, answers["goodput"].requests_per_s if problem.attain else rate, curve),
         idle_slo_misses=idle_times(pools, task.systems, trace).missed(task.slo) if trace else None,
         **{"sizing": sizing} | answers,
-        assumptions=[requests, *notes.routing(fleet), *assumptions],
+        assumptions=[requests, *describe_trace(trace), *notes.routing(fleet), *assumptions],
         extrapolations=notes.extrapolations(fleet),
         pools=planned,
         front=undominated([chosen, *front(search.under(Objective()), budget)]),

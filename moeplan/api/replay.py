@@ -21,11 +21,12 @@ from moeplan.api import hits
 from moeplan.api.arguments import checked_seed, whole
 from moeplan.api.plan import Plan, as_plan
 from moeplan.documents import tasks
+from moeplan.documents.problem import TRACE_OPTIONS
 from moeplan.documents.profile import resolve_profile
 from moeplan.documents.units import milliseconds
 from moeplan.documents.versions import Document
 from moeplan.files.output import write_files
-from moeplan.files.traces import read_trace
+from moeplan.files.traces import describe_trace
 from studies.pools import Pool
 from studies.replay import Scale, Steady, Traffic
 from studies.replay.steady import LONG
@@ -82,6 +83,9 @@ def replay(
     plan: Plan | str | Path,
     *,
     trace: str | Path | None = None,
+    trace_block_size: int | None = None,
+    trace_clock: str | None = None,
+    trace_columns: str | None = None,
     requests: int | None = None,
     rate: float | None = None,
     scale_trace: Scale | None = None,
@@ -101,7 +105,7 @@ def replay(
         plan.problem.tpot_s if slo is None else milliseconds(slo, "slo") / 1e3,
         plan.problem.ttft_s if ttft is None else milliseconds(ttft, "ttft") / 1e3,
     )
-    sample = _own_trace(plan) if trace is None else read_trace(Path(trace))
+    sample = _trace(plan, trace, (trace_block_size, trace_clock, trace_columns))
     traffic = Traffic.of(sample, plan.workload, seed, scale_trace or plan.problem.scale_trace or "clock")
     pools, systems = _pools_and_systems(plan, calibration)
     steady = Steady.of(pools, systems, plan.problem.acceptance, traffic)
@@ -164,7 +168,7 @@ def replay(
         saturated_rate=steady.saturated_rate,
         max_rate=steady.highest_rate(limits, ATTAIN) if search else None,
         seed=seed,
-        assumptions=[*notes, *_cache_notes(bool(reuse), arrivals), *_caveats(plan, limits, judged)],
+        assumptions=[*notes, *describe_trace(sample), *_cache_notes(bool(reuse), arrivals), *_caveats(plan, limits, judged)],
     )
 
 
@@ -197,11 +201,19 @@ def _check_options(requests: int | None, rate: float | None) -> None:
         raise InputError(f"--rate is {rate:g}. Give requests per second, from {LEAST_RATE:g} to {MOST_RATE:g}.")
 
 
-def _own_trace(plan: Plan) -> Trace | None:
-    path = plan.problem.trace
-    if path and not path.exists():
-        raise InputError(f"the plan was made for the trace {path}, which is gone. Say where it is with --trace.")
-    return read_trace(path) if path else None
+def _trace(plan: Plan, path: str | Path | None, options: Sequence[int | str | None]) -> Trace | None:
+    """The plan's own trace, even if it has moved, is read as the plan read it, unless `options` say otherwise."""
+    problem, own = plan.problem, plan.problem.trace
+    given = {name: value for name, value in zip(TRACE_OPTIONS, options, strict=True) if value is not None}
+    if path is not None:
+        path = Path(path)
+        is_own = own and (own.resolve() == path.resolve() if own.exists() else own.name == path.name)
+        problem = problem.replace(trace=path, **({} if is_own else dict.fromkeys(TRACE_OPTIONS)))
+    elif own and not own.exists():
+        raise InputError(f"the plan was made for the trace {own}, which is gone. Say where it is with --trace.")
+    elif given and not own:
+        raise InputError(f"--{next(iter(given)).replace('_', '-')} says how to read a trace; give --trace.")
+    return tasks.trace(problem.replace(**given))
 
 
 def _arrivals(

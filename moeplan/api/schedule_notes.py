@@ -9,6 +9,7 @@ from moeplan.documents.problem import Problem
 from moeplan.documents.schedule import clock
 from moeplan.documents.schedule_options import ATTAIN
 from moeplan.files.rates import Rates
+from moeplan.files.traces import describe_trace
 from studies.day import Day, Timetable
 
 
@@ -23,6 +24,7 @@ def assumptions(
         _lengths(given, rates, day),
         f"The static fleet holds each pool at its largest, {plan.gpus.used:,} GPUs in all; it is the one in plan.json.",
         f"The window with the most output, at {clock(rates.start_s[day.busiest])}, sets the batch caps. {requests}",
+        *describe_trace(day.trace),
         *system,
         "The curve is known in advance, and repeats. Predicted and simulated, not measured on a cluster.",
     ]

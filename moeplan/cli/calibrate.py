@@ -21,9 +21,9 @@ from moeplan.cli.options import instance_options
 def command(files: tuple[Path, ...], out: Path, as_json: bool, **options: Any) -> None:
     """Pull the model towards your own measurements.
 
-    FILES are CSV files of points or fleets, or the JSON results of vLLM's or SGLang's benchmark: against one instance,
-    whose layout the options give, or against an exported --plan. Three rows already help. Writes calibration.json,
-    which --calibration takes.
+    FILES are CSV files of points or fleets, or the JSON results of vLLM's, SGLang's or AIPerf's benchmark: against one
+    instance, whose layout the options give, or against an exported --plan. Three rows already help. Writes
+    calibration.json, which --calibration takes.
 
     \b
     Examples:

@@ -71,6 +71,14 @@ instance_options = together(
     click.option("--balanced", is_flag=False, flag_value=True, type=bool, metavar="[0|1]", help="Routing is uniform."),
 )
 
+trace_options = together(
+    click.option("--trace-block-size", type=int, metavar="TOKENS", help="Per block id.  [default: from the file]"),
+    click.option("--trace-clock", metavar="UNIT", help="s, ms, us or ns.  [default: from the file]"),
+    click.option(
+        "--trace-columns", metavar="ROLE=NAME,...", help="For any other table: time=ts,input=prompt,output=answer."
+    ),
+)
+
 problem_options = together(
     click.option("--config", metavar="FILE", help="A TOML file of these options, or an earlier plan.json; flags win."),
     click.option("--slo", help="Least speed per user (20tps) or most time per token (50ms).  [required]"),
@@ -116,7 +124,10 @@ problem_options = together(
     ),
     host_cache_option,
     click.option("--max-context", type=int, help="The longest request that must fit.  [default: the traffic's]"),
-    click.option("--trace", metavar="FILE", help="A Mooncake, Azure or BurstGPT trace, instead of those three."),
+    click.option(
+        "--trace", metavar="FILE", help="Recorded requests, as a table or JSON lines, instead of those three."
+    ),
+    trace_options,
     click.option(
         "--loads", metavar="FILE", multiple=True, help="Recorded expert loads; repeatable.  [default: synthetic]"
     ),

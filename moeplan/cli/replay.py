@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from moeplan.cli.common import json_option, out_option, seed_option, table
+from moeplan.cli.options import trace_options
 
 if TYPE_CHECKING:
     from moeplan.api.plan import Plan
@@ -20,8 +21,9 @@ if TYPE_CHECKING:
 @click.option(
     "--trace",
     type=click.Path(path_type=Path),
-    help="A Mooncake, Azure or BurstGPT file.  [default: the plan's own trace, or else its fixed lengths]",
+    help="Recorded requests, as a table or JSON lines.  [default: the plan's own trace, or else its fixed lengths]",
 )
+@trace_options
 @click.option("--requests", type=int, help="How many; a trace is cut or repeated.  [default: the trace's, or 100,000]")
 @click.option(
     "--rate",

@@ -20,7 +20,7 @@ OWN = ("day", "config", "peak", "start_minutes", "change_cost", "out", "as_json"
 REWORDED = {
     "headroom": "Spare share of every window's rate, for bursts or a wrong forecast, such as 0.2.",
     "attain": f"Share of random arrivals to keep within the SLOs.  [default: {ATTAIN}]",
-    "trace": "A Mooncake, Azure or BurstGPT trace, for the cache hits and the spread of the lengths.",
+    "trace": "Recorded requests, for the cache hits and the spread of the lengths.",
     "input_len": "Mean prompt tokens, if the table has none.  [default: 4383]",
     "output_len": "Mean output tokens, if the table has none.  [default: 1210]",
 }

@@ -29,6 +29,7 @@ Named = TypeVar("Named", Model, Gpu)
 BUDGETS = ("gpus", "nodes", "demand")
 DTYPES = ("expert_dtype", "kv_dtype", "combine_dtype")
 LENGTHS = ("input_len", "output_len", "cache_hit")
+TRACE_OPTIONS = ("trace_block_size", "trace_clock", "trace_columns")
 
 
 class Problem(Spec):
@@ -72,6 +73,9 @@ class Problem(Spec):
     host_cache_gib: float | None = Field(None, ge=0, le=1e6)
     max_context: int | None = Field(None, gt=1, le=2 * MAX_TOKENS)
     trace: Path | None = None
+    trace_block_size: int | None = Field(None, ge=1, le=MAX_TOKENS)
+    trace_clock: str | None = None
+    trace_columns: str | None = None
     loads: tuple[Path, ...] = ()
     prefill_loads: tuple[Path, ...] = ()
 
@@ -123,6 +127,13 @@ class Problem(Spec):
     def _one_or_many(cls, paths: object) -> object:
         return (paths,) if isinstance(paths, str | os.PathLike) else paths
 
+    @field_validator("trace_columns", mode="before")
+    @classmethod
+    def _columns_as_text(cls, given: object) -> object:
+        if isinstance(given, Mapping):
+            return ",".join(f"{role}={name}" for role, name in given.items())
+        return ",".join(map(str, given)) if isinstance(given, list | tuple) else given
+
     @field_validator("acceptance", mode="before")
     @classmethod
     def _chances(cls, value: object) -> object:
@@ -164,6 +175,8 @@ class Problem(Spec):
             yield "--trace says which prompts share a prefix; drop --conversations."
         if self.conversations and not self.cache_hit:
             yield "--conversations needs --cache-hit: the share of a prompt that its conversation has sent before."
+        for name in (name for name in TRACE_OPTIONS if getattr(self, name) and not self.trace):
+            yield f"--{name.replace('_', '-')} says how to read a trace; give --trace."
         if self.prefill_loads and self.phases == [AGGREGATED.phase]:
             yield "aggregated instances take --loads, not --prefill-loads."
         if self.study and not self.storage:

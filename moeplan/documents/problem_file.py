@@ -6,7 +6,7 @@ from typing import Any
 
 from costmodel import catalog
 from costmodel.errors import InputError, unknown
-from moeplan.documents.problem import BUDGETS, LENGTHS, Problem
+from moeplan.documents.problem import BUDGETS, LENGTHS, TRACE_OPTIONS, Problem
 from moeplan.documents.units import parse_pins
 from moeplan.documents.versions import read_document
 from moeplan.files.text import fold_keys, read_toml
@@ -17,7 +17,7 @@ _DISPLACES = {
     **dict.fromkeys(("gpus", "nodes"), (*BUDGETS, "headroom", "attain")),
     "demand": (*BUDGETS, "prefill_gpus"),
     "trace": LENGTHS,
-    **dict.fromkeys(LENGTHS, ("trace",)),
+    **dict.fromkeys(LENGTHS, ("trace", *TRACE_OPTIONS)),
 }
 
 

@@ -7,6 +7,7 @@ TAKEN = frozenset(
         *("a2a_library", "expert_dtype", "kv_dtype", "combine_dtype", "acceptance", "calibration"),
         *("input_len", "output_len", "cache_hit", "trace", "loads", "prefill_loads"),
         *("max_context", "host_cache_gib", "draft_model"),
+        *("trace_block_size", "trace_clock", "trace_columns"),
     }
 )
 START_MINUTES, CHANGE_COST, ATTAIN = 10.0, 0.25, 0.99  # assumed where they are not given

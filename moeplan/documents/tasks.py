@@ -13,11 +13,20 @@ from costmodel.system import System
 from moeplan.documents.problem import DTYPES, Problem
 from moeplan.documents.units import parse_pins
 from moeplan.files.loads import read_loads
+from moeplan.files.traces import read_trace
 from optimizer.placement import condensed
 from optimizer.placer import Placer
 from optimizer.task import Budget, Supply, Task
 
 HOST_SHARE = 0.7  # of a node's memory, for prefixes; assumed. The rest is for the engine and for loading weights.
+
+
+def trace(problem: Problem) -> Trace | None:
+    if not problem.trace:
+        return None
+    return read_trace(
+        problem.trace, problem.trace_block_size, problem.trace_clock, problem.trace_columns, problem.tpot_s
+    )
 
 
 def systems(problem: Problem) -> dict[Phase, System]:

@@ -1,5 +1,6 @@
 """Turns a piece of a large table into arrays of numbers."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
@@ -8,7 +9,7 @@ import numpy as np
 from costmodel.arrays import Floats
 from costmodel.errors import InputError
 
-CELLS_AT_ONCE = 2**18
+_MAY_PART_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 
 
 def as_numbers(
@@ -37,7 +38,7 @@ def _plain(cells: Sequence[str], whole: bool, delimiter: str) -> Floats:
     values = np.array([cell or "nan" for cell in cells], np.float64)
     if np.isinf(values).any() or (whole and (values % 1 > 0).any()):
         raise ValueError
-    if delimiter != "," and (points := [cell for cell in cells if "." in cell]):
-        if all(len(cell) <= 7 and cell[-4:-3] == "." and cell[0] != "0" for cell in points):
-            raise ValueError
+    points = [] if delimiter == "," else [cell for cell in cells if "." in cell]
+    if points and all(_MAY_PART_THOUSANDS.fullmatch(cell) for cell in points):
+        raise ValueError
     return values

@@ -1,11 +1,10 @@
 """Reads recorded expert loads: SGLang's .pt and JSON, TensorRT-LLM's statistics folder, .npy and CSV."""
 
-import io
 import re
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +12,11 @@ from numpy.typing import NDArray
 from costmodel.errors import InputError
 from costmodel.specs import Model
 from moeplan.files.counts import Loads, as_counts, check_shape, check_size, moe_loads
-from moeplan.files.text import fold_keys, read_bytes, read_json, read_text
+from moeplan.files.load_tables import read_load_table
+from moeplan.files.rows import HEADER_LINES
+from moeplan.files.text import fold_keys, opened, read_bytes, read_json, read_lines, within_memory
 from moeplan.files.torch_file import read_torch
+from moeplan.files.traces.schemas import names_a_trace
 
 
 def read_loads(paths: Sequence[Path], model: Model | None) -> Loads:
@@ -22,14 +24,15 @@ def read_loads(paths: Sequence[Path], model: Model | None) -> Loads:
     if not paths:
         raise InputError("no loads were given. Name a .pt, .json, .npy or .csv file, or a TensorRT-LLM folder.")
     sources, total = [], 0
-    for path in paths:
-        counts = as_counts(_read(path), path)
-        check_size(total := total + counts.size, path)
-        sources.append((path, counts))
-    return moe_loads(sources, model)
+    with within_memory(", ".join(map(str, paths))):
+        for path in paths:
+            counts = as_counts(_read(path, model), path)
+            check_size(total := total + counts.size, path)
+            sources.append((path, counts))
+        return moe_loads(sources, model)
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path, model: Model | None) -> Any:
     if path.is_dir():
         return _read_trtllm(path)
     match path.suffix.lower():
@@ -41,10 +44,32 @@ def _read(path: Path) -> Any:
             raise InputError(f"{path} holds one rank's counts. Name its folder, {path.parent}, to add up all ranks.")
         case ".npz" | ".pkl":
             raise InputError(f"{path}: {path.suffix} files are not read. Save the counts with numpy.save, as .npy.")
-        case suffix if suffix == ".json" or re.match(r"\s*(\{|\[\s*\[)", read_text(path)):
-            return _logical_count(read_json(path), path)
         case _:
-            return _read_csv(path)
+            return _read_text(path, model)
+
+
+def _read_text(path: Path, model: Model | None) -> Any:
+    lines = read_lines(path)
+    top = "".join(line[:1000] for line in islice(lines, HEADER_LINES))
+    try:
+        if path.suffix.lower() != ".json" and not re.match(r"\s*(\{|\[\s*\[)", top):
+            return read_load_table(lines, path, model)
+        text = "".join(lines)
+        _check_json_shape(text, path)
+        return _logical_count(read_json(path, text), path)
+    except InputError:
+        if names_a_trace(top):
+            raise InputError(f"{path} is a trace of requests, not expert loads. Give it to --trace.") from None
+        raise
+
+
+def _check_json_shape(text: str, path: Path) -> None:
+    """By its brackets and commas, since parsed JSON takes ten times the memory of its text."""
+    if start := re.search(r'(\A|"logical_count"\s*:)\s*(\[\s*)?(?P<window>\[\s*)(?P<layer>\[)(?!\s*\[)', text):
+        window_end = re.compile(r"\]\s*\]").search(text, start.end())
+        layers = text.count("[", start.start("layer"), window_end.start() if window_end else None)
+        experts = text.count(",", start.end(), text.find("]", start.end())) + 1
+        check_shape([max(1, text.count("[") // (layers + 1)), layers, experts], path)
 
 
 def _logical_count(document: Any, path: Path) -> Any:
@@ -61,7 +86,12 @@ def _logical_count(document: Any, path: Path) -> Any:
 
 
 def _read_npy(path: Path) -> NDArray[Any]:
-    file = io.BytesIO(read_bytes(path))
+    with opened(path) as file:
+        return _load_npy(file, path)
+
+
+def _load_npy(file: BinaryIO, path: Path) -> NDArray[Any]:
+    """The header is checked before the counts are read."""
     try:
         major, _ = np.lib.format.read_magic(file)
         read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
@@ -71,33 +101,10 @@ def _read_npy(path: Path) -> NDArray[Any]:
         check_shape(shape, path)
         file.seek(0)
         return np.load(file, allow_pickle=False)
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # numpy's header parser raises several kinds
         raise InputError(f"{path} is not a whole .npy file ({error!s:.80}). Save it again with numpy.save.") from None
-
-
-def _read_csv(path: Path) -> NDArray[np.float64]:
-    """One row per layer. Labels that hold a number, such as `layer_3`, give the order."""
-    from moeplan.files.grids import read_grid
-
-    try:
-        grid = read_grid(path, whole=True)  # counts, in which 1.234 has a thousands separator
-    except InputError:
-        grid = read_grid(path)  # rates or shares
-    for row, column in np.argwhere(grid.values < 0)[:1]:
-        raise InputError(
-            f"{path}, line {grid.lines[row]}: the count of expert {column} is {grid.values[row, column]:g}. "
-            "A count is 0 or more."
-        )
-    numbers = [re.findall(r"\d{1,9}", label) for label in grid.labels or []]
-    if not numbers or any(len(found) != 1 for found in numbers):
-        return grid.values
-    order = sorted((int(found[0]), row) for row, found in enumerate(numbers))
-    for (before, _), (layer, row) in pairwise(order):
-        if layer == before:
-            raise InputError(f"{path}, line {grid.lines[row]}: layer {layer} appears twice. Give each window a file.")
-    return grid.values[[row for _, row in order]]
 
 
 def _read_trtllm(folder: Path) -> NDArray[np.float64]:

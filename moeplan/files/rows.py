@@ -14,6 +14,7 @@ from moeplan.files.text import fold
 HEADER_LINES = 100  # the header is looked for among this many
 TOTALS = frozenset({"total", "totals", "grandtotal", "subtotal", "sum"})
 _DELIMITERS = ",;\t|"
+_DATA = re.compile(rf"(?!#|\W*({'|'.join(TOTALS)}))\D*\d", re.IGNORECASE)
 _SNIFFED = 2**13  # characters of a line
 
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells, stripped and without trailing blanks
@@ -44,7 +45,7 @@ def check_rows(lines: Iterable[str], header_line: int, most: int, fault: str) ->
     """Refuses more than `most` lines below the header, before any is parsed. Only those with a digit are data."""
     beyond = header_line + most
     if next(islice(lines, beyond, None), None) is not None:
-        rows = filter(re.compile(r"(?!#)\D*\d").match, islice(lines, header_line, None))
+        rows = filter(_DATA.match, islice(lines, header_line, None))
         if next(islice(rows, most, None), None) is not None:
             raise InputError(fault)
 

@@ -99,7 +99,9 @@ def find_columns(lines: Iterable[str], path: Path, names: Iterable[str]) -> Foun
     # With spaces as the delimiter, an unknown word may be part of a title, or of a name such as "Batch per GPU".
     if not positions or (delimiter == " " and len(positions) < len(header)):
         raise NoHeader(f"{path} has no header row that names a known column. Known: {', '.join(known.values())}.")
-    check_rows(lines, header_line, MAX_REQUESTS, f"{path} is past the limit of {MAX_REQUESTS:,} rows. Use a part of it.")
+    check_rows(
+        lines, header_line, MAX_REQUESTS, f"{path} is past the limit of {MAX_REQUESTS:,} rows. Use a part of it."
+    )
     body = without_totals((row for row in chain(top, rows) if row[0] > header_line and row[1] != header), path)
     if not (first := next(body, None)):
         raise InputError(f"{path} has a header but no rows.")

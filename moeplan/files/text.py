@@ -9,14 +9,14 @@ import tomllib
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from costmodel.errors import InputError
-from costmodel.limits import MAX_DOCUMENT_BYTES, MAX_FILE_BYTES, MAX_NESTING
+from costmodel.limits import MAX_FILE_BYTES, MAX_NESTING
 
 BLANKS = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—")  # ways to write a missing value
 LARGE_BYTES = 2**22  # past which text is worked through in pieces
@@ -28,6 +28,7 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed. Unpack it with gunzip",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
 }
+_NOT_ASCII = bytes(range(128, 256))
 _SPACE = re.compile(r"\s*")
 
 
@@ -39,7 +40,7 @@ def named_path(text: str) -> Path | None:
 
 
 def read_bytes(path: Path) -> bytes:
-    with _opened(path) as file:
+    with opened(path) as file:
         data = io.BytesIO()
         while data.tell() <= MAX_FILE_BYTES and (piece := file.read(2**20)):  # a pipe does not tell its size
             data.write(piece)
@@ -48,7 +49,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
+def opened(path: Path) -> Iterator[BinaryIO]:
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name the file to read.")
@@ -97,8 +98,10 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> Iterable[str]:
     """The lines with their ends, to go through more than once. A large file stays on the disk."""
-    is_large = os.path.isfile(path) and path.stat().st_size > LARGE_BYTES
-    return _LinesOnDisk(path) if is_large else split_lines(read_text(path))
+    with suppress(OSError):  # read_text names the fault
+        if path.stat().st_size > LARGE_BYTES:
+            return _LinesOnDisk(path)
+    return split_lines(read_text(path))
 
 
 def split_lines(text: str) -> list[str]:
@@ -110,8 +113,8 @@ class _LinesOnDisk:
     path: Path
 
     def __iter__(self) -> Iterator[str]:
-        with _opened(self.path) as file:
-            _, encoding = _decoded(file.read(2**16), self.path)
+        with opened(self.path) as file:
+            _, encoding = _decoded(file.read(2**16).rstrip(_NOT_ASCII), self.path)  # no half of a character
             file.seek(0)
             with io.TextIOWrapper(file, encoding, errors="replace") as lines:
                 yield lines.readline().removeprefix("\ufeff")
@@ -119,17 +122,11 @@ class _LinesOnDisk:
 
 
 @contextmanager
-def within_memory(path: Path) -> Iterator[None]:
+def within_memory(path: object) -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise InputError(f"{path} does not fit in the memory that is left. Use a part of it.") from None
-
-
-def check_document_size(characters: int, path: Path, fix: str) -> None:
-    """Parsed, JSON takes ten times the memory of its text."""
-    if characters > MAX_DOCUMENT_BYTES:
-        raise InputError(f"{path} is past the limit of {MAX_DOCUMENT_BYTES / 2**20:,.0f} MiB of JSON in one piece. {fix}")
 
 
 def read_json(path: Path, content: str | None = None) -> Any:
@@ -166,7 +163,7 @@ def _json_pieces(lines: Iterable[str], path: Path) -> Iterator[tuple[int, str]]:
             yield first_line, "".join(piece)
             piece, first_line, size = [], first_line + len(piece), 0
         piece.append(line)
-        check_document_size(size := size + len(line), path, "Write one object to a line.")
+        size += len(line)
     yield first_line, "".join(piece)
 
 

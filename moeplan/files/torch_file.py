@@ -43,7 +43,7 @@ def read_torch(path: Path) -> Any:
                     f"{path} unpacks past the limit of {MAX_FILE_BYTES / 2**20:,.0f} MiB. Use a part of it."
                 )
             return _Unpickler(archive, path).load()
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise InputError(

@@ -28,7 +28,9 @@ def time_unit_s(times: Floats, column: str, schema: Schema, path: Path) -> float
     if first == last:
         return 1.0
     if schema.clock_s is None:
-        raise InputError(f"{path}: {column} runs from {first:.12g} to {last:.12g}, in a unit that it does not say. {_ASK}")
+        raise InputError(
+            f"{path}: {column} runs from {first:.12g} to {last:.12g}, in a unit that it does not say. {_ASK}"
+        )
     if schema.name == MOONCAKE.name:
         _check_milliseconds(times, float(last - first) * schema.clock_s, path)
     return schema.clock_s
@@ -51,7 +53,9 @@ def _check_milliseconds(times: Floats, span_s: float, path: Path) -> None:
     rate = (count - 1) / span_s
     if count < _LEAST_REQUESTS or rate <= _FLOOD_PER_S["fractional" if (times % 1 > 0).any() else "whole"]:
         return
-    doubt = f"{path} has {rate:,.0f} requests/s if its times are milliseconds, or {rate / 1e3:,.3g} if they are seconds."
+    doubt = (
+        f"{path} has {rate:,.0f} requests/s if its times are milliseconds, or {rate / 1e3:,.3g} if they are seconds."
+    )
     if span_s < _BRIEF_S:
         raise InputError(f"{doubt} Give --trace-clock ms or --trace-clock s.")
     warnings.warn(f"{doubt} Milliseconds are assumed; if not, give --trace-clock s.", InputWarning, stacklevel=2)

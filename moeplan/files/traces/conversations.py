@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from costmodel.arrays import Flags, Floats, Ints
-from costmodel.limits import MAX_BLOCK_IDS
 from costmodel.specs import Blocks
 from moeplan.files.traces.recording import NO_SESSION
 
 BLOCK_TOKENS = 64  # where no ids give a size
+MOST_BLOCKS = 25_000_000  # past which blocks are made larger
 GROWING = 0.75  # the share of later prompts that outgrow the one before, if they hold it; by chance, half would
 
 T = TypeVar("T", bound=np.number)
@@ -50,7 +50,7 @@ class Conversations:
         """
         extends, length = self._extends(input_len), input_len[self.order]
         longest = length[np.append(~extends[1:], True)]  # [run]
-        while (longest // tokens).sum() > MAX_BLOCK_IDS:
+        while (longest // tokens).sum() > MOST_BLOCKS:
             tokens *= 2
         sizes = longest // tokens
         start = self._by_request((np.cumsum(sizes) - sizes)[np.cumsum(~extends) - 1])

@@ -73,7 +73,10 @@ def _of_objects(lines: Iterable[str], path: Path, given: Mapping[str, str]) -> t
             own = [(item, names_in(tuple(item))) for _, item in items]
             names = {"input": schema.input, "output": schema.output}
             names |= {role: name for _, keys in own for role, name in keys.items()}
-            columns = {role: [_blank_if_null(item[keys[role]] if role in keys else None) for item, keys in own] for role in names}
+            columns = {
+                role: [_blank_if_null(item[keys[role]] if role in keys else None) for item, keys in own]
+                for role in names
+            }
             yield Piece([place for place, _ in items], columns, names)
 
     return schema, pieces()

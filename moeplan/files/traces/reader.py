@@ -53,15 +53,16 @@ def read_trace(
         return Trace(arrival_s, input_len, output_len, cached_len, blocks)
 
 
-def describe_trace(trace: Trace) -> str:
-    """What was read, for people to check against what they know of their traffic."""
-    span_s = float(trace.arrival_s[-1])
+def describe_trace(trace: Trace | None) -> list[str]:
+    """What was read, if anything, for people to check against what they know of their traffic."""
+    if trace is None:
+        return []
+    span_s, hits = float(trace.arrival_s[-1]), "no cache hits"
     pace = f"over {span_s:,.1f} s, {_figure((len(trace) - 1) / span_s)} requests/s" if span_s else "all at once"
-    read = f"The trace as read: {len(trace):,} requests {pace}"
-    if trace.blocks is None:
-        return f"{read}; no cache hits."
-    hit = trace.cached_len.sum() / trace.input_len.sum()
-    return f"{read}; {hit:.1%} cached if nothing is evicted, in blocks of {trace.blocks.tokens:,} tokens."
+    if trace.blocks:
+        share = trace.cached_len.sum() / trace.input_len.sum()
+        hits = f"{share:.1%} cached if nothing is evicted, in blocks of {trace.blocks.tokens:,} tokens"
+    return [f"The trace as read: {len(trace):,} requests {pace}; {hits}."]
 
 
 def _figure(rate: float) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from costmodel.arrays import Floats, Ints
 from costmodel.errors import InputError
-from costmodel.limits import MAX_BLOCK_IDS, MAX_REQUESTS, MAX_SHARING_REQUESTS, MAX_TOKENS
+from costmodel.limits import MAX_REQUESTS, MAX_TOKENS
 from moeplan.files.cells import as_numbers
 from moeplan.files.text import BLANKS
 from moeplan.files.timestamps import Moments, is_date
@@ -66,10 +66,8 @@ class _Gatherer:
         self._add_blocks(piece)
         self._add_sessions(piece)
         self.rows += len(piece.places)
-        if self.columns.keys() & {"session", "id_counts"}:
-            self._check(self.rows, MAX_SHARING_REQUESTS, "requests with block ids or conversations")
-        self._check(self.rows, MAX_REQUESTS, "requests")
-        self._check(len(self.ids), MAX_BLOCK_IDS, "block ids")
+        if self.rows > MAX_REQUESTS:
+            raise InputError(f"{self.path} is past the limit of {MAX_REQUESTS:,} requests. Use a part of it.")
 
     def recording(self) -> Recording:
         time, counts = self._column("time"), self._column("id_counts")
@@ -142,10 +140,6 @@ class _Gatherer:
 
     def _column(self, name: str) -> Any:
         return np.asarray(self._padded(name)) if name in self.columns else None
-
-    def _check(self, count: int, most: int, what: str) -> None:
-        if count > most:
-            raise InputError(f"{self.path} is past the limit of {most:,} {what}. Use a part of it.")
 
 
 def _ids(piece: Piece, role: str, row: int) -> list[int]:
