@@ -14,7 +14,7 @@ from costmodel.roles import AGGREGATED, MODES, ROLES
 from moeplan.api.rows import DEFAULTS, FRAME, as_fleets, as_points, table_rows
 from moeplan.documents import tasks
 from moeplan.documents.plan import PlanDocument
-from moeplan.files.bench_results import BenchResult, read_bench_results
+from moeplan.files.bench_results import BenchResult, holds_results, read_bench_results
 from moeplan.files.points import FLEETS, POINTS, holds_fleets
 from moeplan.files.text import read_text
 from studies.calibration.data import Row
@@ -36,7 +36,7 @@ def read_measurements(
 def _read(source: Path | pl.DataFrame, layout: Mapping[str, Any], plan: PlanDocument | None) -> list[Row]:
     path, content = (source, read_text(source)) if isinstance(source, Path) else (Path(FRAME), ",".join(source.columns))
     parsed: Sequence[tuple[str, Row | str]]
-    if content.lstrip().startswith(("{", "[")):
+    if holds_results(content):
         if plan:
             return [_planned(plan, run.while_filled()) for run in read_bench_results(path)]
         parsed = as_points(_benchmark_rows(path, layout), measured=True)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,10 +11,13 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, Positi
 
 from costmodel.errors import InputError, InputWarning
 from costmodel.specs import Spec
-from moeplan.files.text import fold_keys, read_json_lines
+from moeplan.files.cells import as_numbers
+from moeplan.files.rows import read_rows
+from moeplan.files.text import fold, fold_keys, read_json_lines, read_text, split_lines
 from moeplan.files.timestamps import unit_s
 
 _ENGINES = {"sglang": "sglang", "vllm": "vllm", "trt": "trtllm", "tensorrt": "trtllm"}  # by a part of their names
+_AIPERF_TABLE = re.compile(r"^\W*metric\W+avg\b", re.IGNORECASE | re.MULTILINE)
 # Keys that only one benchmark writes, though not every release of it writes them all.
 _OWN_KEYS = {
     "sglang": {"total_throughput", "total_output_tokens_retokenized", "mean_e2e_latency_ms"},
@@ -135,7 +139,7 @@ class _AiperfRun(_Record):
 def read_bench_results(path: Path) -> list[BenchResult]:
     """Every run in the file that completed a request."""
     results = []
-    for place, raw in read_json_lines(path):
+    for place, raw in _objects(path):
         run, client = _run_and_client(fold_keys(raw, place, [*_Run.model_fields, *_AiperfRun.model_fields]), place)
         if not (run.completed and run.total_input_tokens and run.total_output_tokens):
             _warn(f"{place}: dropped a run that completed no request.")
@@ -162,6 +166,34 @@ def read_bench_results(path: Path) -> list[BenchResult]:
     if not results:
         raise InputError(f"{path} has no run that completed a request. Run the benchmark again.")
     return results
+
+
+def holds_results(content: str) -> bool:
+    """Whether a file's text is a benchmark's, rather than a table of points or fleets."""
+    return content.lstrip().startswith(("{", "[")) or bool(_AIPERF_TABLE.search(content))
+
+
+def _objects(path: Path) -> Iterable[tuple[str, dict[str, Any]]]:
+    content = read_text(path)
+    if not _AIPERF_TABLE.search(content):
+        return read_json_lines(path, split_lines(content))
+    _warn(f"{path} does not say whether requests were paced, so they are taken not to be. AIPerf's JSON says.")
+    return [(str(path), _aiperf_metrics(split_lines(content), path))]
+
+
+def _aiperf_metrics(lines: list[str], path: Path) -> dict[str, Any]:
+    """As its JSON has them. Each section has a header, and a name ends in its unit: `Request Latency (ms)`."""
+    delimiter, rows = read_rows(lines, path, {"metric", "avg", "value"})
+    known, column, found = {fold(name): name for name in _AiperfRun.model_fields}, 1, {}
+    for line, cells in rows:
+        label, _, unit = cells[0].partition("(")
+        if fold(label) == "metric":
+            column = next((at for at, cell in enumerate(cells) if fold(cell) in ("avg", "value")), 1)
+        elif (name := known.get(fold(label))) and column < len(cells):
+            found[name] = line, cells[column], unit.rstrip(")")
+    means = {name: [cell] for name, (_, cell, _) in found.items()}
+    numbers = as_numbers(means, (), delimiter, lambda name, _: f"{path}, line {found[name][0]}: {name}")
+    return {name: {"avg": float(numbers[name][0]), "unit": unit} for name, (_, _, unit) in found.items()}
 
 
 def _run_and_client(fields: dict[str, Any], place: str) -> tuple[_Run, str | None]:

@@ -3,6 +3,7 @@
 import re
 import warnings
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -99,8 +100,8 @@ def find_grid(lines: Iterable[str], path: Path) -> Grid:
     start = _first_row_of_numbers([cells for _, cells in top], path)
     above, body = top[start - 1][1] if start else [], [cells for _, cells in top[start:]]
     width = mode(map(len, body))
-    if delimiter == " ":  # a name may have spaces too
-        above = above[-width:]
+    if delimiter == " ":  # then any title splits into cells, and so may the first name
+        above = above[-width:] if _speaks_of_loads(above[-width:]) else []
     if not _is_header(above, width):
         above = []
     columns = ([cells[at] for cells in body if at < len(cells)] for at in range(max(width, len(above))))
@@ -133,7 +134,12 @@ def _is_header(names: Sequence[str], width: int) -> bool:
     """It may lack a name for the rows' labels. One with names to spare is a title, unless they speak of loads."""
     if len(names) <= width:
         return len(names) >= max(2, width - 1)
-    return 2 * sum(bool(axis_named(name) or pattern_of(name)) for name in names) >= len(names)
+    return _speaks_of_loads(names)
+
+
+def _speaks_of_loads(names: Sequence[str]) -> bool:
+    alike = Counter(filter(None, map(pattern_of, names)))
+    return max(alike.values(), default=0) > 1 or {"layer", "expert"} <= set(map(axis_named, names))
 
 
 def _is_text(cell: str) -> bool:

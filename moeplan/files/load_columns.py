@@ -29,11 +29,12 @@ def find_roles(grid: Grid) -> Columns:
     labels: dict[int, Axis | None] = {at: axis for at, name in enumerate(header) if (axis := _label_axis(name, at))}
     has_index = grid.holds_text[0] or (any(header) and _INDEX.fullmatch(fold(header[0])))
     rest = [at for at in range(bool(has_index), len(header)) if at not in labels and not grid.holds_text[at]]
-    counts = _count_column(grid, rest) if {"layer", "expert"} <= set(labels.values()) else _series(grid, rest, labels)
+    named = {"layer", "expert"} & set(labels.values())
+    counts = _count_column(grid, rest) if len(named) == 2 else _series(grid, rest, is_of_loads=bool(named))
     if not counts:
         raise InputError(f"{path} has no column of counts. {FORMS}")
 
-    if 0 not in (*labels, *counts) and not {"layer", "expert"} & set(labels.values()):
+    if 0 not in (*labels, *counts) and not named:
         labels[0] = None
     if ignored := sorted(set(range(bool(has_index), len(header))) - {*labels, *counts}):
         names = ", ".join(repr(header[at]) if header[at] else f"column {at + 1}" for at in ignored)
@@ -58,7 +59,7 @@ def _count_column(grid: Grid, rest: list[int]) -> list[int]:
     return named
 
 
-def _series(grid: Grid, rest: list[int], labels: dict[int, Axis | None]) -> list[int]:
+def _series(grid: Grid, rest: list[int], is_of_loads: bool) -> list[int]:
     """The columns that are named alike, such as `e0` to `e255`, or that have no names."""
     header = grid.header
     rest = [at for at in rest if pattern_of(header[at]) or not SUMMARY.search(header[at])]
@@ -66,7 +67,7 @@ def _series(grid: Grid, rest: list[int], labels: dict[int, Axis | None]) -> list
     for usual, count in patterns.most_common():
         if usual and (count > 1 or len(rest) == 1):
             return [at for at in rest if pattern_of(header[at]) == usual]
-    if not labels and any(len(header[at]) > 2 for at in rest):
+    if not is_of_loads and any(len(header[at]) > 2 for at in rest):
         raise InputError(f"{grid.path} has the columns {', '.join(header):.200}, which name no experts. {FORMS}")
     return rest
 

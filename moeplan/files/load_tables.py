@@ -17,7 +17,7 @@ from moeplan.files.grids import Cells, Grid, Labels, find_grid
 from moeplan.files.load_columns import FORMS, Columns, find_roles
 from moeplan.files.rows import check_rows
 
-_LIMITS = {"layer": MAX_LAYERS, "expert": MAX_EXPERTS}
+_LIMITS: dict[Axis, int] = {"layer": MAX_LAYERS, "expert": MAX_EXPERTS}
 _SURE_ROWS = 8  # so many counts would not go up by one by chance
 
 Numbers = dict[Axis, Ints]  # where each row, or each column, lies on the axes that it has
@@ -40,7 +40,8 @@ def read_load_table(lines: Iterable[str], path: Path, model: Model | None) -> Fl
         return rows[axis][:, None] if axis in rows else across.get(axis, np.zeros(1, np.int64))
 
     windows = np.unique(on("window"), return_inverse=True)[1].reshape(on("window").shape)
-    layers, (experts, width) = _layers(on("layer"), path, model), _experts(on("expert"), path, model)
+    layers = _layers(on("layer"), path, model)
+    experts, width = _experts(on("expert"), path, model, is_long=rows.keys() >= _LIMITS.keys())
     shape = int(windows.max()) + 1, int(layers.max()) + 1, width
     check_shape(shape, path)
     _check_complete(windows, layers, path)
@@ -109,7 +110,7 @@ def _axes(cells: Cells, columns: Columns, path: Path) -> tuple[Numbers, Numbers]
 
     height, width = cells.counts.shape
     unnamed_rows, unnamed_columns = rows.pop(None, None), across.pop(None, np.arange(width))
-    free = [axis for axis in ("expert", "layer") if axis not in rows | across]
+    free = [axis for axis in reversed(_LIMITS) if axis not in rows | across]
     if not across and free:
         if width == 1 and free[0] == "expert":
             raise InputError(f"{path} has one count for each layer, and names no experts. {FORMS}")
@@ -177,15 +178,14 @@ def _layers(numbers: Ints, path: Path, model: Model | None) -> Ints:
     return numbers
 
 
-def _experts(numbers: Ints, path: Path, model: Model | None) -> tuple[Ints, int]:
-    """The experts' ids, and how many experts there are."""
+def _experts(numbers: Ints, path: Path, model: Model | None, is_long: bool) -> tuple[Ints, int]:
+    """The experts' ids, and how many experts there are. A long table may leave out its zeros."""
     distinct = np.unique(numbers)
     last = int(distinct[-1])
     if distinct[0] == 1 and last == (model.experts if model else len(distinct)):
         _warn(f"{path} numbers its experts from 1. The placement numbers them from 0, as the engines do.")
         return numbers - 1, last
-    is_sparse = model and numbers.ndim > 1 and len(numbers) % len(distinct)  # a long table may leave out its zeros
-    experts = max(last + 1, model.experts) if model and is_sparse else last + 1
+    experts = max(last + 1, model.experts) if model and is_long else last + 1
     if missing := experts - len(distinct):
         _warn(f"{path} has no counts for {missing:,} of {experts:,} experts, which are taken to get no tokens.")
     return numbers, experts

@@ -52,14 +52,14 @@ class Moments:
 
     def midnights_s(self) -> Floats:
         """Since the first row's: [row]. A date such as 01/02/2024 is refused only if its two readings differ."""
-        seen = list(self.first_seen.values())
+        _, places, cells = zip(*self.first_seen.values(), strict=True)
         readings = [np.array([_day(date, form) for date in self.first_seen]) for form in _DATES]
         best = min(readings, key=lambda days: np.isnan(days).sum())
         for date in np.flatnonzero(np.isnan(best))[:1]:
-            raise self._fault(*seen[date][1:], "is not a date and time like the others")
+            raise self._fault(places[date], cells[date], "is not a date and time like the others")
         for other in (days for days in readings if not np.isnan(days).any()):
             for date in np.flatnonzero(other - other[0] != best - best[0])[:1]:
-                raise self._fault(*seen[date][1:], "may have its day or its month first")
+                raise self._fault(places[date], cells[date], "may have its day or its month first")
         return ((best - best[0]) * 86400)[np.asarray(self.dates)]
 
     def _fault(self, place: str, cell: str, why: str) -> InputError:

@@ -41,7 +41,7 @@ class Conversations:
         return self._by_request(_running_sums(added, self.is_later))
 
     def prompts_grow(self, input_len: Ints) -> bool:
-        return np.count_nonzero(self._extends(input_len)) >= max(1, GROWING * np.count_nonzero(self.is_later))
+        return bool(self._extends(input_len).sum() >= max(1, GROWING * self.is_later.sum()))
 
     def shared(self, input_len: Ints, tokens: int) -> tuple[Blocks, Ints]:
         """The whole blocks of each prompt, and its cached tokens, if it starts with the shorter one before it.

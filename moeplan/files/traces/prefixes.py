@@ -32,8 +32,10 @@ def block_tokens(input_len: Ints, counts: Ints, stated: int | None, usual: int |
         return stated
     sizes = [size for size in _SIZES if fitting(size) >= _FITTING]
     best = [size for size in sizes if score(size) == max(map(score, sizes))]
-    if usual in best or len(best) == 1:
-        return usual if usual in best else best[0]
+    if usual and usual in best:
+        return usual
+    if len(best) == 1:
+        return best[0]
     least = max(1, int(np.max(-(-length // count))))
     if not best and score(least) == 1 > score(least + 1):  # no power of two, but the only size that fits
         return least

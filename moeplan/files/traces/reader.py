@@ -45,9 +45,8 @@ def read_trace(
         if "new_input" in given:
             _add_earlier_turns(recording, path)
         kept = _served(arrival_s, recording, path)
-        arrival_s, input_len, output_len = (
-            _taken(column, kept) for column in (arrival_s, recording.input_len, recording.output_len)
-        )
+        arrival_s = _taken(arrival_s, kept)
+        input_len, output_len = _taken(recording.input_len, kept), _taken(recording.output_len, kept)
         blocks, cached_len = _shared(recording, kept, input_len, block_size, schema, path)
         arrival_s -= arrival_s[0]
         return Trace(arrival_s, input_len, output_len, cached_len, blocks)

@@ -31,6 +31,23 @@ def write_trace(*rows):
     return "trace.jsonl"
 
 
+def test_replay_reads_a_plans_trace_as_the_plan_did(cli, replay):
+    def said(result):
+        return next(note for note in json.loads(result.stdout)["assumptions"] if "as read" in note)
+
+    Path("log.csv").write_text("t,a,b,ids\n" + "".join(f"{n * 250},200,20,0 {n + 1}\n" for n in range(9)))
+    how = "--trace-columns", "time=t,input=a,output=b,blocks=ids", "--trace-clock", "ms", "--trace-block-size", 100
+    problem = "--model", SMALL["model"], "--slo", "50tps", "--gpus", 2, "--pin", "aggregated.gpus=2"
+    planned = said(cli("optimize", *problem, "--trace", "log.csv", *how, "--out", "plan", "--json"))
+    assert "4.00 requests/s; 44.4% cached" in planned
+    again = "replay", "plan", "--no-search", "--json", "--requests", 9
+    assert said(cli(*again)) == said(cli(*again, "--trace", "log.csv")) == planned
+    assert "0.004 requests/s" in said(cli(*again, "--trace-clock", "s"))
+    assert "2.00 requests/s" in said(cli(*again, "--trace", write_trace((0, 9, 9), (500, 9, 9))))
+    assert "give --trace" in replay("--trace-clock", "s", status=2).stderr
+    assert "give --trace" in cli("optimize", *problem, "--trace-clock", "s", status=2).stderr
+
+
 @pytest.mark.parametrize("mode", PINS)
 @pytest.mark.parametrize("requests", [2000, 30_000])
 def test_overload_gives_the_plans_throughput_and_does_not_attain(replay, plans, mode, requests):

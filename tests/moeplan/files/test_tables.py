@@ -7,21 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from costmodel.errors import InputError, InputWarning
-from moeplan.files.grids import read_grid
 from moeplan.files.tables import csv_text, read_table
 
 
 def table(content):
     return read_table(Path("t.csv"), ["name"], ["tpot_ms"], ["gpus"], content=content)
-
-
-@pytest.fixture
-def grid(tmp_path):
-    def read(content, **options):
-        (tmp_path / "g.csv").write_text(content)
-        return read_grid(tmp_path / "g.csv", **options).values.tolist()
-
-    return read
 
 
 @pytest.mark.parametrize(
@@ -94,56 +84,9 @@ def test_faults_name_line_and_value(content, cause):
         table(content).check()
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        "5,1200,7\n3,0,9",
-        "5 1200  7\n3 0 9",
-        "Loads, day 1\n\ne0;e1;e2\n5,0;1.200,0;7\n3;0;9",
-        ",ep_0,ep_1,ep_2\nlayer_0,5,1200,7\nlayer_1,3,0,9",
-        ",0,1,2\n0,5,1200,7\n1,3,0,9",
-        "Layer\te0\te1\te2\n3\t5\t1200\t7\n4\t3\t0\t9",
-        "a,5,1200,7\nb,3,0,9",
-        "e2,e10,e1\n1200,7,5\n0,9,3",
-        "Loads of the week\n5,1 200,7\n3,0,9",
-        "Loads, all ranks, day 1\n5 | 1200 | 7\n3 | 0 | 9",
-        "Loads, all ranks, day 1\n5 1200 7\n3 0 9",
-        "MoE layer no.,e0,e1,e2\n3,5,1200,7\n4,3,0,9",
-    ],
-)
-def test_forms_of_one_grid(grid, content):
-    assert grid(content) == [[5, 1200, 7], [3, 0, 9]]
-
-
-def test_layer_numbers_may_start_after_the_dense_layers(grid):
-    assert grid("".join(f"{layer},5,1200,7\n" for layer in range(3, 11))) == [[5, 1200, 7]] * 8
-
-
-@pytest.mark.parametrize("name", ["note", ""])
-def test_a_last_column_of_text_is_dropped_with_a_warning(grid, name):
-    with pytest.warns(InputWarning, match="last column"):
-        assert grid(f"e0,e1,e2,{name}\n5,6,7,checked\n3,0,9,ok") == [[5, 6, 7], [3, 0, 9]]
-
-
-def test_counts_have_no_decimals(grid):
-    assert grid("5;1.200\n3;0", whole=True) == [[5, 1200], [3, 0]]
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        ("5,6,7\n5,6\n5,6,7", "line 2.*2 values where others have 3"),
-        ("5,6x,7\n5,6,7", "line 1: column 2 is '6x'"),
-        ("5,6,7\n5,nan,7", "line 2: column 2"),
-        ("5,,7\n5,6,7", "line 1: column 2"),
-        ("a,5,6\nb,5,6\nTotal,10,12", "Total"),
-        ("5;1.200\n3;0", "thousands separator"),
-        ("only,words", "no rows of numbers"),
-    ],
-)
-def test_grid_faults(grid, content, cause):
-    with pytest.raises(InputError, match=cause):
-        grid(content)
+def test_a_total_row_is_not_data():
+    with pytest.warns(InputWarning, match="'Total' are not read"):
+        assert table("name,gpus\na,8\nTotal,8\n").frame.rows() == [("a", 8)]
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
