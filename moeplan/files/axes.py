@@ -28,6 +28,8 @@ def axis_named(name: str) -> Axis | None:
 
 def numbers_in(name: str) -> list[tuple[Axis | None, int]]:
     """Each number, with the axis that the word before it names: `model.layers.3` has layer 3."""
+    if re.fullmatch(r"\d(\.\d+)?e\+?0?\d", name, re.IGNORECASE):  # as numpy.savetxt writes it
+        return [(None, round(float(name)))]
     return [(axis_named(word), int(digits)) for word, digits in _NUMBERED.findall(name)]
 
 

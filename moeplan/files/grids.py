@@ -22,6 +22,7 @@ from moeplan.files.text import BLANKS
 
 SUMMARY = re.compile(r"(?<![a-z])((grand|sub)?totals?|sum|all|mean|average|avg|median|max|min|std)(?![a-z])", re.I)
 _NUMBER = re.compile(r"[+\-−]?[.,]?\d[\d.,'’\s_]*(e[+-]?\d+)?|nan|-?inf", re.IGNORECASE)
+_NO_LABEL = re.compile("|".join(["", "#.*[!?]", *BLANKS]), re.IGNORECASE)  # blank, or a spreadsheet's error
 _CELLS_AT_ONCE = 2**17
 
 
@@ -56,6 +57,10 @@ class Grid:
             lines.extend(line for line, _ in piece)
             counts.frombytes(self._counts(piece, counted).tobytes())
             for at, own, names in zip(labelled, codes, known, strict=True):
+                for line, cells in (row for row in piece if _NO_LABEL.fullmatch(row[1][at])):
+                    raise InputError(
+                        f"{self.path}, line {line}: column {at + 1} is {cells[at]!r}. Write the row's label."
+                    )
                 own.extend(names.setdefault(cells[at], len(names)) for _, cells in piece)
         if not lines:
             raise InputError(f"{self.path} has no rows of numbers.")
@@ -97,13 +102,9 @@ def find_grid(lines: Iterable[str], path: Path) -> Grid:
     """Passes over any title, and takes the row above the numbers as the header if it is about as wide."""
     delimiter, rows = read_rows(lines, path)
     top = list(islice(rows, HEADER_LINES))
-    start = _first_row_of_numbers([cells for _, cells in top], path)
-    above, body = top[start - 1][1] if start else [], [cells for _, cells in top[start:]]
+    above, start = _header_and_start([cells for _, cells in top], delimiter, path)
+    body = [cells for _, cells in top[start:]]
     width = mode(map(len, body))
-    if delimiter == " ":  # then any title splits into cells, and so may the first name
-        above = above[-width:] if _speaks_of_loads(above[-width:]) else []
-    if not _is_header(above, width):
-        above = []
     columns = ([cells[at] for cells in body if at < len(cells)] for at in range(max(width, len(above))))
     holds_text = [2 * sum(map(_is_text, column[:10])) > len(column[:10]) for column in columns]
     unnamed = [""] * (width - len(above))
@@ -111,30 +112,32 @@ def find_grid(lines: Iterable[str], path: Path) -> Grid:
     return Grid(path, delimiter, header, holds_text, top[start], chain(top[start:], rows))
 
 
-def _first_row_of_numbers(rows: Sequence[Sequence[str]], path: Path) -> int:
+def _header_and_start(rows: Sequence[list[str]], delimiter: str, path: Path) -> tuple[list[str], int]:
+    """The header, if there is one, and the first row of data."""
     numbers = [sum(bool(_NUMBER.fullmatch(cell)) for cell in cells[:100]) for cells in rows]
     if not any(numbers):
         raise InputError(f"{path} has no rows of numbers.")
     usual = mode(filter(None, reversed(numbers)))
     start = next(at for at, count in enumerate(numbers) if count == len(rows[at]) or 2 * count > usual)
-    return start + (start + 1 < len(rows) and _numbers_the_columns(rows[start], rows[start + 1]))
+    if start + 1 < len(rows) and _numbers_the_columns(rows[start], rows[start + 1]):
+        return rows[start], start + 1
+    width = mode(map(len, rows[start:]))
+    wide = [at for at in range(start) if len(rows[at]) >= max(2, width - 1)]  # the labels may have no name
+    for at in (at for at in reversed(wide) if _speaks_of_loads(rows[at])):
+        names = rows[at][-width:] if delimiter == " " else rows[at]  # the first name may have spaces
+        return names, next(row for row in range(at + 1, start + 1) if numbers[row])  # past a row of units
+    return rows[wide[-1]] if wide and len(rows[wide[-1]]) <= width and delimiter != " " else [], start
 
 
 def _numbers_the_columns(cells: Sequence[str], below: Sequence[str]) -> bool:
-    """As in `0,1,2,3,4,5,6,7` or `layer,0,1,2`."""
-    numbers = [cell for cell in cells if cell.isdecimal()]
-    counts_up = any(numbers == [str(start + at) for at in range(len(numbers))] for start in (0, 1))
+    """As in `0,1,2,3,4,5,6,7`, `,3,4,5` or `layer,0,1,2`."""
+    numbers = sorted(int(cell) for cell in cells if cell.isdecimal() and len(cell) < 10)
+    if len(numbers) < 2 or cells[0] == below[0]:
+        return False
+    counts_up = set(np.diff(numbers)) == {1}
     if any(map(str.isdigit, cells[0])):
-        return counts_up and len(numbers) == len(cells) >= 8
-    is_corner = not cells[0] or (len(cells[0]) > 1 and axis_named(cells[0]) is not None)
-    return cells[0] != below[0] and (is_corner or (counts_up and len(numbers) >= 2))
-
-
-def _is_header(names: Sequence[str], width: int) -> bool:
-    """It may lack a name for the rows' labels. One with names to spare is a title, unless they speak of loads."""
-    if len(names) <= width:
-        return len(names) >= max(2, width - 1)
-    return _speaks_of_loads(names)
+        return counts_up and numbers[0] <= 1 and list(cells) == list(map(str, numbers)) and len(cells) >= 8
+    return (len(cells[0]) > 1 and bool(axis_named(cells[0]))) or (counts_up and (numbers[0] <= 1 or not cells[0]))
 
 
 def _speaks_of_loads(names: Sequence[str]) -> bool:

@@ -132,6 +132,8 @@ def _named(numbers: dict[Axis | None, Ints]) -> Numbers:
 def _label_numbers(labels: Labels, named: Axis | None, lines: Ints, path: Path) -> dict[Axis | None, Ints]:
     """The numbers in the labels, by axis. Labels without any are numbered as they first appear."""
     found = [numbers_in(name) for name in labels.names]
+    if named:  # of `layers.3.w1`, the 3
+        found = [[pair for pair in own if pair[0] == named] or own for own in found]
     axes = [axis for axis, _ in found[0]]
     if named in ("window", "rank") and not all(map(str.isdecimal, labels.names)):
         return {named: labels.codes}

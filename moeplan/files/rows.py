@@ -3,8 +3,10 @@
 import csv
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 
 from costmodel.errors import InputError, InputWarning
@@ -43,11 +45,12 @@ def without_totals(rows: Iterable[Row], path: Path, names: Set[str] = TOTALS) ->
 
 def check_rows(lines: Iterable[str], header_line: int, most: int, fault: str) -> None:
     """Refuses more than `most` lines below the header, before any is parsed. Only those with a digit are data."""
-    beyond = header_line + most
-    if next(islice(lines, beyond, None), None) is not None:
-        rows = filter(_DATA.match, islice(lines, header_line, None))
-        if next(islice(rows, most, None), None) is not None:
-            raise InputError(fault)
+    starts = Counter(map(itemgetter(0), islice(lines, header_line, None)))
+    if starts.total() <= most:
+        return
+    surely_data = sum(count for start, count in starts.items() if start.isdigit())  # far quicker than the pattern
+    if surely_data > most or next(islice(filter(_DATA.match, islice(lines, header_line, None)), most, None), None):
+        raise InputError(fault)
 
 
 def _delimiter(top: Sequence[str], columns: Set[str]) -> str:

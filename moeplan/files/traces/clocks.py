@@ -15,7 +15,7 @@ _ASK = "Give --trace-clock s, ms, us or ns."
 _UNIX_TIMES_S = 1.4e9, 2.2e9  # 2014 to 2039
 # Mooncake's keys are often borrowed for times in seconds. Read as milliseconds, those show as a flood of requests.
 _FLOOD_PER_S = {"whole": 1000, "fractional": 100}
-_LEAST_REQUESTS, _BRIEF_S = 10, 100
+_LEAST_REQUESTS, _BRIEF_S = 10, 10
 
 
 def time_unit_s(times: Floats, column: str, schema: Schema, path: Path) -> float:

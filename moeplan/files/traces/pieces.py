@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import chain, islice
+from operator import countOf, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ def _of_table(lines: Iterable[str], path: Path, given: Mapping[str, str]) -> tup
 
 
 def _of_objects(lines: Iterable[str], path: Path, given: Mapping[str, str]) -> tuple[Schema, Iterator[Piece]]:
-    if sum(line.lstrip().startswith("{") for line in lines) > MAX_REQUESTS:
+    if countOf(map(itemgetter(0), lines), "{") > MAX_REQUESTS:
         raise InputError(f"{path} is past the limit of {MAX_REQUESTS:,} requests. Use a part of it.")
     objects = read_json_lines(path, lines)
     top = list(islice(objects, HEADER_LINES))

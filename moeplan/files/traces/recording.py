@@ -60,7 +60,7 @@ class _Gatherer:
 
     def add(self, piece: Piece) -> None:
         self.names |= piece.names
-        if not self.rows and "time" in piece.columns and is_date(piece.text("time")[0]):
+        if not self.rows and "time" in piece.columns and any(map(is_date, piece.text("time")[:2])):
             self.moments = Moments(piece.names["time"])
         self._add_numbers(piece)
         self._add_blocks(piece)
