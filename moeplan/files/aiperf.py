@@ -82,7 +82,7 @@ def is_table(content: str) -> bool:
 
 
 def read_metrics(lines: list[str], path: Path) -> dict[str, Any]:
-    """A table's, as the JSON has them. Each section has a header, and a name ends in its unit: `Request Latency (ms)`."""
+    """From a table, as the JSON has them. Each section has a header, and names are like `Request Latency (ms)`."""
     delimiter, rows = read_rows(lines, path, {"metric", "avg", "value"})
     known, column, found = {fold(name): name for name in Summary.model_fields}, 1, {}
     for line, cells in rows:

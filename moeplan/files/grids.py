@@ -100,7 +100,8 @@ class Grid:
 
 def find_grid(lines: Iterable[str], path: Path) -> Grid:
     """Passes over any title, and takes the row above the numbers as the header if it is about as wide."""
-    delimiter, rows = read_rows(lines, path)
+    rest = iter(lines)
+    delimiter, rows = read_rows(chain([_uncommented(next(rest))], rest), path)
     top = list(islice(rows, HEADER_LINES))
     above, start = _header_and_start([cells for _, cells in top], delimiter, path)
     body = [cells for _, cells in top[start:]]
@@ -110,6 +111,15 @@ def find_grid(lines: Iterable[str], path: Path) -> Grid:
     unnamed = [""] * (width - len(above))
     header = [*above, *unnamed] if holds_text[-1] or not above else [*(unnamed and ["index"]), *above]
     return Grid(path, delimiter, header, holds_text, top[start], chain(top[start:], rows))
+
+
+def _uncommented(line: str) -> str:
+    """numpy.savetxt writes its header as a comment."""
+    names = re.split(r"[,;|\s]+", line.removeprefix("#").strip())
+    is_header = axis_named(names[0]) or re.fullmatch(r"[^\W\d]+\d+", names[0])
+    if is_header and _speaks_of_loads(names) and all(axis_named(name) or pattern_of(name) for name in names[:-1]):
+        return line.removeprefix("#").lstrip()
+    return line
 
 
 def _header_and_start(rows: Sequence[list[str]], delimiter: str, path: Path) -> tuple[list[str], int]:

@@ -30,6 +30,7 @@ def read_load_table(lines: Iterable[str], path: Path, model: Model | None) -> Fl
     _check_size(lines, grid, columns)
     cells = grid.read(list(columns.labels), columns.counts)
     if not columns.labels and not columns.numbers.keys() - {None}:
+        cells, columns = _without_unnamed_totals(cells, columns, path)
         cells, columns = _with_unnamed_labels(cells, columns, path, model)
     rows, across = _axes(cells, columns, path)
     _check_distinct(rows, cells.lines, path)
@@ -64,6 +65,19 @@ def _check_size(lines: Iterable[str], grid: Grid, columns: Columns) -> None:
         most = math.prod(_LIMITS[axis] for axis in down)
         fault = f"has rows past the limit of {' of '.join(f'{_LIMITS[axis]:,} {axis}s' for axis in down)}. {FORMS}"
     check_rows(lines, grid.first_row[0] - 1, most, f"{grid.path} {fault}")
+
+
+def _without_unnamed_totals(cells: Cells, columns: Columns, path: Path) -> tuple[Cells, Columns]:
+    """A last row that is the sum of three or more, and a last column that is the sum of an even number of experts."""
+    lines, counts = cells.lines, cells.counts
+    if counts[:-1].any(axis=1).sum() >= 3 and np.array_equal(counts[-1], counts[:-1].sum(axis=0)):
+        _warn(f"{path}, line {lines[-1]}: the row is the sum of the others, so it is not read as data.")
+        lines, counts = lines[:-1], counts[:-1]
+    summed = counts[:, (counts.shape[1] - 1) % 2 : -1]
+    if min(summed.shape) >= 3 and summed.any() and np.array_equal(counts[:, -1], summed.sum(axis=1)):
+        _warn(f"{path}: the last column is the sum of the others, so it is not read as data.")
+        counts, columns = counts[:, :-1], Columns({}, columns.counts[:-1], {})
+    return Cells(lines, [], counts), columns
 
 
 def _with_unnamed_labels(cells: Cells, columns: Columns, path: Path, model: Model | None) -> tuple[Cells, Columns]:

@@ -48,6 +48,8 @@ def table(rows):
         "expert,layer_0,layer_1\n0,5,13\n1,1200,0\n2,7,9",
         "expert,layer_0,layer_1\n(id),(tokens),(tokens)\n0,5,13\n1,1200,0\n2,7,9",
         "layer,e0,e1,e2\n1.0e+00,13,0,9\n0.0e+00,5,1200,7",
+        "# l0 l1\n5 13\n1200 0\n7 9",
+        "# layer by expert\n5 1200 7\n13 0 9",
         "L0,L1\n5,13\n1200,0\n7,9",
         "Expert,1,0\n0,13,5\n1,0,1200\n2,9,7",
         "expert_0,5,13\nexpert_1,1200,0\nexpert_2,7,9",
@@ -77,6 +79,13 @@ def test_forms_of_one_table(content):
 def test_what_is_dropped_or_assumed_is_said(content, said):
     with pytest.warns(InputWarning, match=said):
         assert read(content) == [COUNTS]
+
+
+def test_totals_without_a_name_are_not_data():
+    counts = np.arange(12).reshape(3, 4) ** 2
+    with_sums = np.column_stack([counts, counts.sum(axis=1)])
+    with pytest.warns(InputWarning, match="sum of the others"):
+        assert read(table([*with_sums, with_sums.sum(axis=0)])) == [counts.tolist()]
 
 
 @given(arrays(int, (2, 3, 4), elements=st.integers(1, 10**6)), st.randoms())
