@@ -17,7 +17,6 @@ from optuna.samplers import RandomSampler
 
 import moeplan
 from moeplan.documents import tasks
-from moeplan.files.traces import read_trace
 from optimizer.fleet import Fleet
 from optimizer.objective import Objective
 from optimizer.placer import Effort
@@ -83,7 +82,7 @@ def compare(options: dict) -> tuple[list[float], float]:
     started = time.process_time()
     plan = moeplan.optimize(moeplan.Problem(**options, attain=0.99))
     seconds, problem = time.process_time() - started, plan.problem
-    trace = problem.trace and read_trace(problem.trace)
+    trace = tasks.trace(problem)
     task, budget = tasks.task(problem, trace), tasks.budget(problem)
     goal = Goal(task, budget, Traffic.of(trace, task.workload, 0, "rate"), 0.99, problem.demand)
     search = Search.start(task, Objective())

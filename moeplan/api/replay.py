@@ -168,7 +168,12 @@ def replay(
         saturated_rate=steady.saturated_rate,
         max_rate=steady.highest_rate(limits, ATTAIN) if search else None,
         seed=seed,
-        assumptions=[*notes, *describe_trace(sample), *_cache_notes(bool(reuse), arrivals), *_caveats(plan, limits, judged)],
+        assumptions=[
+            *notes,
+            *describe_trace(sample),
+            *_cache_notes(bool(reuse), arrivals),
+            *_caveats(plan, limits, judged),
+        ],
     )
 
 

@@ -81,10 +81,15 @@ def _split(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Row]:
             cells = list(map(str.strip, raw))
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not (cells[0].startswith("#") and (len(cells) == 1 or cells[0].startswith("# "))):
+            if cells and not _is_comment(cells, delimiter):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
             f'{path}, line {line}: a quoted cell does not end properly ({error}). Close it, and write " in it as "".'
         ) from None
+
+
+def _is_comment(cells: Sequence[str], delimiter: str) -> bool:
+    """`#,name` is a header."""
+    return cells[0].startswith("#") and (len(cells) == 1 or delimiter == " " or cells[0].startswith("# "))
