@@ -29,13 +29,13 @@ from moeplan.files.output import write_files
 from moeplan.files.traces import describe_trace
 from studies.pools import Pool
 from studies.replay import Scale, Steady, Traffic
+from studies.replay.parts import FILLING_TURNOVERS, Arrivals, Replayed
 from studies.replay.steady import LONG
 
 DEFAULT_REQUESTS = 100_000
 DEFAULT_LOAD = 0.8  # of the plan's capacity
 ATTAIN = 0.99  # the share of requests that the highest rate keeps within the SLOs
 LEAST_RATE, MOST_RATE = 1e-4, 1e12  # per second; any slower, and the clock grows too large to resolve a step
-FILLING_TURNOVERS = 20  # in a shorter run, the start and the drain flatter the percentiles
 COMPRESSION = 1.5  # of a trace's clock, past which its bursts are noticeably shorter
 QUEUED_TTFT = 2  # times the TTFT at full load: one pass to wait for, and the request's own
 
@@ -114,10 +114,10 @@ def replay(
         busiest = 0.0 if trace and not rate else max(rate or 0.0, promised)
         cached = replace(traffic, sample=reuse.through(steady.cluster.stages[0], busiest, seed))
         steady = Steady.of(pools, systems, plan.problem.acceptance, cached)
-    arrivals, rate, origin = _arrivals(plan, steady.traffic, requests, rate, recorded=trace is not None)
+    arrivals, count, rate, origin = _arrivals(plan, steady.traffic, requests, rate, recorded=trace is not None)
 
-    count, run = len(arrivals), steady.cluster.run(arrivals, seed)
-    completed = int(run.completed.sum())
+    whole = Replayed.of(steady, arrivals, count, rate)
+    completed = int(whole.run.completed.sum())
     if completed < count:
         _warn(
             f"{count - completed:,} of {count:,} requests fit the KV cache of no instance, and count as not completed. "
@@ -132,17 +132,17 @@ def replay(
     unbounded = stable is False and math.isinf(limits.ttft_s)
     judged = replace(limits, ttft_s=QUEUED_TTFT * steady.cluster.ttft_s) if unbounded else limits
 
-    duration_s = max(run.end_s - float(arrivals.arrival_s[0]), 0.0)
-    whole_run_tok_s = float(run.tokens_by(run.end_s)) / duration_s if completed else 0.0
-    if window := steady.window(rate, count):
-        tok_s, measured = run.tok_s(window), "leaves out the start and the drain."
+    whole_run_tok_s = whole.tokens / whole.duration_s if completed else 0.0
+    if whole.steady_tok_s is not None:
+        tok_s, measured = whole.steady_tok_s, "leaves out the start and the drain."
     elif math.isfinite(rate):
         tok_s = steady.tok_s(rate)
         measured = "is of the same traffic kept up for longer, since this run is too short to measure a filled fleet."
     else:
         tok_s, measured = whole_run_tok_s, "is of the whole run."
 
-    seen, notes = run, [origin, f"The fleet starts empty. The steady output {measured}"]
+    again = f", in each of {whole.parts} equal parts of the run" * (whole.parts > 1)
+    seen, notes = whole.run, [origin, f"The fleet starts empty{again}. The steady output {measured}"]
     if completed and math.isfinite(rate) and (turnover := steady.turnover(rate)) > max(1, count / FILLING_TURNOVERS):
         short = f"{count:,} requests barely fill a fleet that holds {turnover:,} at once"
         if sample and not requests:
@@ -157,13 +157,13 @@ def replay(
         rate=rate if math.isfinite(rate) else None,
         tok_s=tok_s,
         whole_run_tok_s=whole_run_tok_s,
-        duration_s=duration_s,
+        duration_s=whole.duration_s,
         slo_attainment=float(seen.within(judged).mean()),
         ttft_ms=_percentiles(seen.ttft_s),
         tpot_ms=_percentiles(seen.tpot_s),
         slo_ttft_ms=limits.ttft_s * 1e3 if math.isfinite(limits.ttft_s) else None,
         slo_tpot_ms=one(limits.tpot_s) * 1e3,
-        cache_hit=float(arrivals.cached_len.sum() / arrivals.input_len.sum()),
+        cache_hit=whole.cache_hit,
         stable=stable,
         saturated_rate=steady.saturated_rate,
         max_rate=steady.highest_rate(limits, ATTAIN) if search else None,
@@ -171,7 +171,7 @@ def replay(
         assumptions=[
             *notes,
             *describe_trace(sample),
-            *_cache_notes(bool(reuse), arrivals),
+            *_cache_notes(bool(reuse), whole.cache_hit),
             *_caveats(plan, limits, judged),
         ],
     )
@@ -223,11 +223,11 @@ def _trace(plan: Plan, path: str | Path | None, options: Sequence[int | str | No
 
 def _arrivals(
     plan: Plan, traffic: Traffic, count: int | None, rate: float | None, recorded: bool
-) -> tuple[Trace, float, str]:
-    """The requests, their rate, and a sentence on where both came from."""
+) -> tuple[Arrivals, int, float, str]:
+    """The requests, their count and rate, and a sentence on where both came from."""
     if recorded and rate is None:
-        requests = traffic.recorded(count or len(traffic.sample))
-        return requests, requests.rate, "The trace is played at its recorded times."
+        count = count or len(traffic.sample)
+        return Traffic.recorded, count, traffic.recorded_rate(count), "The trace is played at its recorded times."
     rate, source = (rate, "as given") if rate else _usual_rate(plan)
     traced, usual_count = recorded or plan.problem.trace, len(traffic.sample)
     if traffic.follows_curve(rate):
@@ -243,7 +243,7 @@ def _arrivals(
     else:
         how = f"Poisson arrivals with {'the trace' if traced else 'the plan'}'s {'fixed ' * (not traced)}lengths, at"
     count = count or (usual_count if traced else DEFAULT_REQUESTS)
-    return traffic.at(rate, count), rate, f"{how} {rate:,.5g} requests/s ({source})."
+    return lambda own, part: own.at(rate, part), count, rate, f"{how} {rate:,.5g} requests/s ({source})."
 
 
 def _usual_rate(plan: Plan) -> tuple[float, str]:
@@ -261,13 +261,13 @@ def _percentiles(times_s: Floats) -> Percentiles:
     return Percentiles(p50=p50, p90=p90, p99=p99, mean=float(np.nanmean(times_s)) * 1e3)
 
 
-def _cache_notes(simulated: bool, arrivals: Trace) -> list[str]:
+def _cache_notes(simulated: bool, cache_hit: float) -> list[str]:
     if simulated:
         return [
             "Each attention rank keeps an LRU cache, and a prompt goes to the rank that has its prefix. Below the "
             "plan's rate, as many conversations are taken to be live as at that rate."
         ]
-    return ["Cache hits are taken as given, as if nothing were evicted."] * bool(arrivals.cached_len.any())
+    return ["Cache hits are taken as given, as if nothing were evicted."] * bool(cache_hit)
 
 
 def _caveats(plan: Plan, limits: Slo, judged: Slo) -> list[str]:

@@ -27,6 +27,7 @@ class Traffic:
     sample: Trace
     seed: int = 0
     scale: Scale = "clock"
+    first: int = 0  # requests of the sample that an earlier part of the replay has taken
 
     @classmethod
     def of(cls, trace: Trace | None, workload: Workload, seed: int = 0, scale: Scale = "clock") -> Self:
@@ -41,10 +42,17 @@ class Traffic:
         return self.sample.rate
 
     def recorded(self, count: int) -> Trace:
-        """The first `count` requests at their own times; the sample starts again when it ends."""
-        laps, index = np.divmod(np.arange(count), len(self.sample))
+        """The next `count` requests at their own times; the sample starts again when it ends."""
+        laps, index = np.divmod(np.arange(self.first, self.first + count), len(self.sample))
         requests = subset(self.sample, index)
         return replace(requests, arrival_s=requests.arrival_s + laps * (len(self.sample) / self.own_rate))
+
+    def recorded_rate(self, count: int) -> float:
+        """Of the first `count` requests."""
+        if count == 1 or math.isinf(self.own_rate):
+            return math.inf
+        ends = np.concatenate([replace(self, first=first).recorded(1).arrival_s for first in (0, count - 1)])
+        return (count - 1) / float(np.ptp(ends)) if np.ptp(ends) else math.inf
 
     def follows_curve(self, rate: float) -> bool:
         return self.scale == "rate" and math.isfinite(self.own_rate + rate)

@@ -39,6 +39,10 @@ def block_tokens(input_len: Ints, counts: Ints, stated: int | None, usual: int |
     least = max(1, int(np.max(-(-length // count))))
     if not best and score(least) == 1 > score(least + 1):  # no power of two, but the only size that fits
         return least
+    if usual and not best:
+        message = f"{path} has {per_id}, and no one size fits its prompts. {usual} are assumed, so hits may be wrong"
+        warnings.warn(f"{message}; give --trace-block-size.", InputWarning, stacklevel=2)
+        return usual
     why = f"blocks of {best[0]} or of {best[1]} tokens would both fit" if best else "no one size fits its prompts"
     raise InputError(f"{path} has {per_id}, and {why}. Give the tokens in a block with --trace-block-size.")
 

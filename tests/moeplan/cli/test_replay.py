@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import moeplan
 from moeplan import Problem, optimize
 
 SMALL = {"model": "qwen3-30b-a3b", "slo": "50tps", "input_len": 1000, "output_len": 200, "search": "exhaustive"}
@@ -135,3 +136,14 @@ def test_a_short_trace_does_not_flatter_and_a_compressed_clock_warns(replay, pla
     assert "better than a long run's" in cut.stderr
     assert "--scale-trace rate" in short.stderr
     assert "clock" not in replay(*options, "--scale-trace", "rate").stderr
+
+
+def test_a_long_run_in_parts_gives_the_figures_of_one_run(monkeypatch):
+    plan = moeplan.optimize(moeplan.Problem(slo="20tps", gpus=8, model="qwen3-30b-a3b", search="exhaustive"))
+    whole = moeplan.replay(plan, requests=200_000, search=False)
+    monkeypatch.setattr("studies.replay.parts.PART_REQUESTS", 50_000)
+    cut = moeplan.replay(plan, requests=200_000, search=False)
+    assert any("4 equal parts" in note for note in cut.assumptions)
+    assert (cut.completed, cut.cache_hit) == (200_000, whole.cache_hit)
+    assert (cut.tok_s, cut.ttft_ms.p50) == pytest.approx((whole.tok_s, whole.ttft_ms.p50), rel=0.03)
+    assert cut.duration_s == pytest.approx(whole.duration_s, rel=0.05)

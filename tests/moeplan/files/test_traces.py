@@ -55,7 +55,7 @@ def test_the_ids_per_prompt_show_the_block_size(trace, size):
 
 def test_a_block_size_that_the_file_does_not_show_is_asked_for(trace):
     content = mooncake((0, 5000, 5, [1, 2]), (1, 300, 5, [1, 3, 4]))
-    with pytest.raises(InputError, match="--trace-block-size"):
+    with pytest.warns(InputWarning, match="512 are assumed.*--trace-block-size"):
         trace(content)
     with pytest.warns(InputWarning, match="not 100"):
         assert trace(content, block_size=100).cached_len.tolist() == [0, 100]
