@@ -6,8 +6,7 @@ from constraints.check import Check, at_most, multiple
 from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.groups import gpu_groups
-from costmodel.specs import Gqa, Linear, WeightDtype
-from costmodel.specs.dtypes import SCALE_BLOCK
+from costmodel.specs import Gqa, Linear, WeightFormat
 from costmodel.system import System
 
 
@@ -20,15 +19,16 @@ def sharding_checks(system: System, c: Candidates) -> list[Check]:
         *_long_context_checks(system, c),
         multiple("divisibility", slots, c.ep, "{value:g} expert slots do not divide over EP{unit:g}; {above:g} would"),
         at_most("divisibility", slots / c.ep, model.experts, "{need:g} slots per GPU would hold some expert twice"),
-        _whole_blocks("expert", model.expert_width, groups.experts.tp, system.precision.experts),
+        _whole_blocks("expert", model.expert_width, groups.experts.tp, system.formats.experts),
     ]
     if model.shared_width:
-        checks.append(_whole_blocks("shared expert", model.shared_width, groups.ffn_tp, system.precision.shared))
+        checks.append(_whole_blocks("shared expert", model.shared_width, groups.ffn_tp, system.formats.shared))
     if model.dense_layer_ids:
-        checks.append(_whole_blocks("dense", model.dense_width, groups.dense_tp, system.precision.shared))
+        checks.append(_whole_blocks("dense", model.dense_width, groups.dense_tp, system.formats.shared))
     for a in model.attention:
         heads = a.key_heads if isinstance(a, Linear) else a.heads
         checks.append(multiple("sharding", heads, tp, "attention TP {unit:g} does not divide {value} heads"))
+        checks.append(_whole_blocks("attention output", a.output_width, tp, system.formats.attention_output))
         if isinstance(a, Gqa):
             message = "KV heads and attention TP must divide: {value:g}, {unit:g}"
             checks.append(multiple("sharding", np.maximum(tp, a.kv_heads), np.minimum(tp, a.kv_heads), message))
@@ -50,6 +50,6 @@ def _long_context_checks(system: System, c: Candidates) -> list[Check]:
     ]
 
 
-def _whole_blocks(what: str, width: int, shards: Values, dtype: WeightDtype) -> Check:
+def _whole_blocks(what: str, width: int, shards: Values, weights: WeightFormat) -> Check:
     message = " width {value} does not split into shards of whole scale blocks (needs a multiple of {unit:g})"
-    return multiple("sharding", width, shards * SCALE_BLOCK[dtype], f"the {what}{message}", shards > 1)
+    return multiple("sharding", width, shards * weights.block, f"the {what}{message}", shards > 1)

@@ -7,7 +7,7 @@ from costmodel import routing
 from costmodel.arrays import Values
 from costmodel.kernel_time import Op
 from costmodel.schedule import Pass
-from costmodel.specs import WEIGHT_BYTES, WIRE_BYTES, Gpu, MathDtype, Model, WeightDtype
+from costmodel.specs import USUAL_FORMATS, WIRE_BYTES, Gpu, MathDtype, Model, WeightDtype
 
 BARE_BYTES: dict[MathDtype, float] = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5}  # an activation without its scales
 
@@ -41,7 +41,7 @@ def _mean_flops(step: Pass, op: Op) -> Values:
 def compute_ceiling(step: Pass) -> Values:
     """Tokens per second and GPU, were every FLOP run at the peak of the experts' format."""
     system = step.work.system
-    return system.gpu.flops_per_s(system.math_dtype(system.precision.experts)) / token_flops(step)
+    return system.gpu.flops_per_s(system.math_dtype(system.formats.experts)) / token_flops(step)
 
 
 def exchange_bytes(model: Model, copies: Values, dtype: MathDtype, scales: bool = True) -> Values:
@@ -56,16 +56,16 @@ def network_ceiling(model: Model, copies: Values, combine: MathDtype, bytes_per_
 
 def reuse_threshold(gpu: Gpu, weights: WeightDtype, math: MathDtype) -> float:
     """Rows per expert above which its arithmetic, 2 FLOPs per weight and row, takes longer than reading it."""
-    return WEIGHT_BYTES[weights] / 2 * gpu.flops_per_s(math) / gpu.hbm_bytes_per_s
+    return USUAL_FORMATS[weights].bytes / 2 * gpu.flops_per_s(math) / gpu.hbm_bytes_per_s
 
 
 def expert_layer(step: Pass, bytes_per_s: float) -> ExpertLayer:
     """With every expert read once, and one copy of a token per expert over a link of this speed."""
     w, system, model = step.work, step.work.system, step.work.system.model
-    math = system.math_dtype(system.precision.experts)
+    math = system.math_dtype(system.formats.experts)
     flops = sum(_mean_flops(step, op) for op in step.ops if op.stage in ("shared", "experts"))
-    routed_bytes = w.slots * model.expert_params * WEIGHT_BYTES[system.precision.experts]
-    shared_bytes = 3 * model.hidden * model.shared_width * WEIGHT_BYTES[system.precision.shared]
+    routed_bytes = w.slots * model.expert_params * system.formats.experts.bytes
+    shared_bytes = 3 * model.hidden * model.shared_width * system.formats.shared.bytes
     copies = w.ffn_tokens * routing.copies(model.top_k, w.c.ep)
     return ExpertLayer(
         compute=flops / system.gpu.flops_per_s(math),

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from costmodel.arrays import Condition, Flags, Values
 from costmodel.candidates import Candidates
-from costmodel.specs.dtypes import SCALE_BLOCK
 from costmodel.support import Supports, supports
 from costmodel.system import System
 
@@ -43,7 +42,7 @@ def gpu_groups(system: System, c: Candidates) -> Groups:
     ffn_tp = np.where(scatters, 1.0, attention.tp if within_rank else attention.gpus)
     dense_tp = np.where(own.copies("dense"), ffn_tp, attention.tp) if within_rank else ffn_tp
     if (copies := own.each(lambda support: support.copies_uneven_shared)).any():
-        uneven = system.model.shared_width % (ffn_tp * SCALE_BLOCK[system.precision.shared]) > 0
+        uneven = system.model.shared_width % (ffn_tp * system.formats.shared.block) > 0
         ffn_tp = np.where(copies & uneven, 1.0, ffn_tp)
     return Groups(attention, experts, own, all_to_all, gathers, scatters, ffn_tp, dense_tp)
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from costmodel.arrays import Values
-from costmodel.specs import WEIGHT_BYTES, WIRE_BYTES, Family, Form, MathDtype, WeightDtype
+from costmodel.specs import WIRE_BYTES, Family, Form, MathDtype, WeightFormat
 from costmodel.system import System
 from costmodel.work import Work
 
@@ -52,7 +52,7 @@ def p_norm(p: Values | None, compute_s: Values, memory_s: Values, floor_s: Value
 
 
 def gemm(
-    w: Work, name: str, stage: Stage, m: Values, k: Values, n: Values, weights: WeightDtype, batch: Values = 1
+    w: Work, name: str, stage: Stage, m: Values, k: Values, n: Values, weights: WeightFormat, batch: Values = 1
 ) -> Op:
     """`batch` products of [m, k] and [k, n]."""
     system = w.groups.attention.system
@@ -63,7 +63,7 @@ def gemm(
         np.maximum(m, TILE_ROWS) * row_flops * (1 / compute_rate(w, system, form, dtype, parameters.gemm_compute))
     )
     row_s = (k * (WIRE_BYTES[dtype] / 2) + n) * (2 * batch * s_per_byte)
-    memory_s = row_flops * (WEIGHT_BYTES[weights] / 2 * s_per_byte) + m * row_s
+    memory_s = row_flops * (weights.bytes / 2 * s_per_byte) + m * row_s
     fixed_s = form.t0_us * 1e-6 * parameters.gemm_latency
     floor_s = k * (
         form.a * 1e-9 * parameters.gemm_latency

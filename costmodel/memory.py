@@ -8,7 +8,7 @@ from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.groups import Groups, gpu_groups, stage_share
 from costmodel.operators.attention import projections
-from costmodel.specs import GIB, WEIGHT_BYTES, Attention, Compressed, DeepEp, Model
+from costmodel.specs import GIB, Attention, Compressed, DeepEp, Model
 from costmodel.system import System
 
 EAGLE_SQUARES = 16  # assumed: a draft model's one dense layer has so many hidden × hidden weights, besides its LM head
@@ -71,15 +71,15 @@ def request_room_bytes(system: System, c: Candidates, context: Values) -> Values
 
 def _expert_weights(system: System, c: Candidates, groups: Groups, draft_layers: Values) -> Values:
     """Kernels may pad each shard. NVFP4 checkpoints keep their draft layers in BF16."""
-    model, dtype, experts = system.model, system.precision.experts, groups.experts
+    model, weights, experts = system.model, system.formats.experts, groups.experts
 
     def padded(size: Values, axis: int) -> Values:
         unit = groups.supports.each(lambda support: support.pads_to[axis])
         return np.ceil(size / unit) * unit
 
     params = 3 * padded(model.hidden, 0) * padded(model.expert_width / experts.tp, 1)
-    draft_bytes = 0 if model.draft_model else draft_layers * WEIGHT_BYTES["bf16" if dtype == "nvfp4" else dtype]
-    layer_bytes = _stage_layers(system, c)[1] * WEIGHT_BYTES[dtype] + draft_bytes
+    draft_bytes = 0 if model.draft_model else draft_layers * (2 if weights.dtype == "nvfp4" else weights.bytes)
+    layer_bytes = _stage_layers(system, c)[1] * weights.bytes + draft_bytes
     return np.ceil((model.experts + c.redundant_experts) / experts.ranks) * params * layer_bytes
 
 
@@ -97,7 +97,7 @@ def _draft_layers(system: System, c: Candidates) -> Values:
 
 
 def _other_weights(system: System, c: Candidates, groups: Groups, draft_layers: Values) -> Values:
-    model, per_width = system.model, 3 * system.model.hidden * WEIGHT_BYTES[system.precision.shared]
+    model, per_width = system.model, 3 * system.model.hidden * system.formats.shared.bytes
     attention = sum(a.layers * _attention_weights(system, a, c.attention_tp) for a in model.attention)
     router = model.hidden * model.experts * groups.supports.each(lambda support: support.router_bytes)
     moe = router + per_width * model.shared_width * (c.shared_expert_gpus == 0) / groups.ffn_tp
@@ -112,10 +112,10 @@ def _other_weights(system: System, c: Candidates, groups: Groups, draft_layers: 
 
 def _attention_weights(system: System, a: Attention, tp: Values) -> Values:
     """Of one layer. Whatever its format, a compressor stays in BF16 and hyper-connections in FP32."""
-    size = sum(p.k * p.n * p.batch * WEIGHT_BYTES[p.dtype] for p in projections(system, a, tp, prefill=True))
+    size = sum(p.k * p.n * p.batch * p.weights.bytes for p in projections(system, a, tp, prefill=True))
     if not isinstance(a, Compressed):
         return size
-    hidden, widening = system.model.hidden, WEIGHT_BYTES["bf16"] - WEIGHT_BYTES[system.precision.attention]
+    hidden, widening = system.model.hidden, 2 - system.formats.attention.bytes
     return size + hidden * a.compressor_width() * widening + 4 * a.mixer_params(hidden)
 
 
@@ -125,7 +125,7 @@ def _outer_weights(system: System, c: Candidates, groups: Groups) -> Values:
     vision = 2 * model.vision_params / np.where(own.copies("vision"), 1, tp)
     embedding = 2 * (not model.tied_embeddings) / np.where(own.copies("embedding"), 1, tp)
     head_tp = np.where(own.each(lambda support: support.head_over_instance), c.stage_gpus, tp)
-    head = WEIGHT_BYTES[system.precision.head] / head_tp
+    head = system.formats.head.bytes / head_tp
     return vision + model.vocab * model.hidden * np.where(c.pp > 1, np.maximum(embedding, head), embedding + head)
 
 
@@ -133,7 +133,7 @@ def loading_peak(system: System, c: Candidates) -> Values:
     """Before the experts are repacked, and so before any draft layer or cache. 0 where they do not shrink then."""
     groups = gpu_groups(system, c)
     loaded = groups.supports.each(lambda support: support.loading_bytes or 0.0)
-    experts = _expert_weights(system, c, groups, 0) * loaded / WEIGHT_BYTES[system.precision.experts]
+    experts = _expert_weights(system, c, groups, 0) * loaded / system.formats.experts.bytes
     return (experts + _other_weights(system, c, groups, 0) + system.engine.reserve_gib * GIB) * (loaded > 0)
 
 

@@ -15,6 +15,7 @@ from costmodel.roles import ROLES, Phase, Role
 from costmodel.specs import (
     LEAST_MARGIN,
     Engine,
+    Formats,
     Gpu,
     Kernels,
     KvDtype,
@@ -24,6 +25,7 @@ from costmodel.specs import (
     Precision,
     Support,
     WeightDtype,
+    WeightFormat,
 )
 
 
@@ -83,27 +85,22 @@ class System:
 
     @cached_property
     def precision(self) -> Precision:
-        """FP8 and BF16 checkpoints hold every linear layer so; four-bit ones change the routed experts alone."""
-        own, dtype = self.model.precision, self.expert_dtype
-        if dtype is None or dtype == own.experts:
-            return own
-        if dtype in ("fp8", "bf16"):
-            return own.replace(experts=dtype, shared=dtype, attention=dtype, attention_output=dtype)
-        return own.replace(experts=dtype)
+        return self.model.precision.with_experts(self.expert_dtype)
 
-    def math_dtype(self, weights: WeightDtype) -> MathDtype:
+    @cached_property
+    def formats(self) -> Formats:
+        return self.precision.formats
+
+    def math_dtype(self, weights: WeightFormat) -> MathDtype:
         """What the tensor cores multiply in. Weights that they cannot take are widened to BF16 as they are read."""
-        if weights == "fp8" and self.gpu.fp8_tflops:
-            return "fp8"
-        if weights in ("nvfp4", "mxfp4") and self.gpu.fp4_tflops:
-            return "fp4" if weights == "nvfp4" else "fp8"
-        return "bf16"
+        tflops = self.gpu.fp4_tflops if weights.dtype in ("nvfp4", "mxfp4") else self.gpu.fp8_tflops
+        return weights.activations if tflops else "bf16"
 
     @cached_property
     def traits(self) -> dict[str, list[str]]:
         """The tags that scope coefficients, by what they describe."""
         experts = self.precision.experts
-        widened = experts != "bf16" and self.math_dtype(experts) == "bf16"
+        widened = experts != "bf16" and self.math_dtype(self.formats.experts) == "bf16"
         return {
             "hardware": [*self.kernels.tags, *(["rack"] if self.gpu.domain_gpus > self.gpu.gpus_per_node else [])],
             "network": [self.gpu.network],

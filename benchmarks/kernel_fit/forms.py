@@ -14,14 +14,14 @@ from costmodel import catalog, kernel_time
 from costmodel.arrays import Values
 from costmodel.calibration.parameters import Parameters
 from costmodel.operators import collectives, experts
-from costmodel.specs import LIBRARIES, WIRE_BYTES, Form, Gpu, Kernels
+from costmodel.specs import LIBRARIES, USUAL_FORMATS, WIRE_BYTES, Form, Gpu, Kernels
 from kernel_fit.timings import TOP_K, Rows
 
 # These are costs that calibration adds on top of the presets. Fitting with them would take them out of the presets
 # again, and so move every stored calibration.
 KERNEL_ALONE = Parameters(narrow_width=0.0, small_latency=0.0, reduce_member=0.0, peer_latency=0.0)
 
-WEIGHTS = {"bf16": "bf16", "fp8": "fp8", "fp4": "nvfp4"}
+WEIGHTS = {"bf16": USUAL_FORMATS["bf16"], "fp8": USUAL_FORMATS["fp8"], "fp4": USUAL_FORMATS["nvfp4"]}
 CACHE_BYTES = {"bf16": 2, "fp8": 1}
 MLA_KEY, MLA_VALUE = 576, 512  # absorbed widths
 INDEX_WIDTH, INDEX_TILE = 128, 128  # of a head; pairs of a query and a head that one SM takes at a time
@@ -47,7 +47,7 @@ def _work(k: Kernel, model: object = None, ranks: Values = 1, **fields: object) 
         model=model,
         kernels=Kernels.model_construct(forms=forms, links=SimpleNamespace(**values)),
         parameters=KERNEL_ALONE if k.timed else Parameters(),
-        precision=SimpleNamespace(experts=WEIGHTS.get(k.dtype)),
+        formats=SimpleNamespace(experts=WEIGHTS.get(k.dtype)),
         math_dtype=lambda _: k.dtype or "fp8",
         library=LIBRARIES["deepep"],
         combine_dtype="bf16",
@@ -59,7 +59,7 @@ def _work(k: Kernel, model: object = None, ranks: Values = 1, **fields: object) 
 
 def _gemm(k: Kernel, r: Rows) -> Values:
     w = _work(k)
-    return kernel_time.gemm(w, "", "dense", r["m"], r["k"], r["n"], w.system.precision.experts).time_s
+    return kernel_time.gemm(w, "", "dense", r["m"], r["k"], r["n"], w.system.formats.experts).time_s
 
 
 def _experts(k: Kernel, r: Rows) -> Values:

@@ -8,7 +8,7 @@ from costmodel import kernel_time
 from costmodel.arrays import Values
 from costmodel.kernel_time import TILE_ROWS, Op, Stage
 from costmodel.operators.context import context_exchange
-from costmodel.specs import Attention, Compressed, Gqa, Indexer, Linear, MathDtype, Mla, WeightDtype
+from costmodel.specs import Attention, Compressed, Gqa, Indexer, Linear, MathDtype, Mla, WeightFormat
 from costmodel.system import System
 from costmodel.work import Work
 
@@ -20,36 +20,36 @@ class Projection(NamedTuple):
     stage: Stage
     k: Values
     n: Values
-    dtype: WeightDtype
+    weights: WeightFormat
     batch: Values = 1
     expands_cache: bool = False  # also runs over the cached prefix
 
 
 def projections(system: System, a: Attention, tp: Values, prefill: bool) -> list[Projection]:
-    hidden, dtype = system.model.hidden, system.precision.attention
+    hidden, weights = system.model.hidden, system.formats.attention
 
     def before(name: str, k: Values, n: Values, batch: Values = 1) -> Projection:
-        return Projection(name, "qkv", k, n, dtype, batch)
+        return Projection(name, "qkv", k, n, weights, batch)
 
     def output(k: Values) -> Projection:
-        return Projection("output projection", "attention", k, hidden, system.precision.attention_output)
+        return Projection("output projection", "attention", k, hidden, system.formats.attention_output)
 
     def index(rank: int, indexer: Indexer | None) -> list[Projection]:
         return [before("indexer query", rank, indexer.heads * indexer.head_dim)] if indexer else []
 
     match a:
         case Gqa():
-            heads = (1 + a.gated) * a.heads / tp + 2 * np.maximum(1, a.kv_heads / tp)
-            return [before("QKV projection", hidden, heads * a.head_dim), output(a.heads / tp * a.head_dim)]
+            queries, kv_heads = (1 + a.gated) * a.heads / tp * a.head_dim, np.maximum(1, a.kv_heads / tp)
+            return [before("QKV projection", hidden, queries + kv_heads * a.pair_dim), output(a.output_width / tp)]
         case Linear():
-            return [before("input projection", hidden, a.input_width / tp), output(a.value_heads * a.value_dim / tp)]
+            return [before("input projection", hidden, a.input_width / tp), output(a.output_width / tp)]
         case Compressed():
-            width, ranks = a.heads * a.head_dim / tp, a.o_groups * a.o_rank / tp
+            width, ranks = a.heads * a.head_dim / tp, a.output_width / tp
             return [
                 before("down projection", hidden, a.q_rank + a.head_dim + a.compressor_width()),
                 before("query up", a.q_rank, width),
                 *index(a.q_rank, a.indexer),
-                Projection("output groups", "attention", width / (a.o_groups / tp), a.o_rank, dtype, a.o_groups / tp),
+                Projection("output groups", "attention", width / (a.o_groups / tp), a.o_rank, weights, a.o_groups / tp),
                 output(ranks),
             ]
         case Mla():
@@ -59,7 +59,7 @@ def projections(system: System, a: Attention, tp: Values, prefill: bool) -> list
             else:  # absorbed: attention runs on the latents themselves
                 kv_up = [
                     before("absorb keys", a.nope_dim, a.kv_rank, heads),
-                    Projection("absorb values", "attention", a.kv_rank, a.v_dim, dtype, heads),
+                    Projection("absorb values", "attention", a.kv_rank, a.v_dim, weights, heads),
                 ]
             return [
                 before("down projection", hidden, (a.q_rank or 0) + a.kv_rank + a.rope_dim + keys),
@@ -74,7 +74,9 @@ def attention_ops(w: Work, a: Attention) -> list[Op]:
     system = w.system
     parts = projections(system, a, w.groups.attention.tp, w.prefill)
     gemms = [
-        kernel_time.gemm(w, p.name, p.stage, _expanded(w) if p.expands_cache else w.tokens, p.k, p.n, p.dtype, p.batch)
+        kernel_time.gemm(
+            w, p.name, p.stage, _expanded(w) if p.expands_cache else w.tokens, p.k, p.n, p.weights, p.batch
+        )
         for p in parts
     ]
     # Two norms each read and write the activation and every residual stream; RoPE and cache writes pass over Q, K, V.
@@ -100,7 +102,7 @@ def _core(w: Work, a: Attention) -> list[Op]:
             return [_recurrence(w, a)]
         case Gqa():
             seen = np.minimum(w.context, a.window) if a.window else w.context
-            flops = 4 * w.tokens * seen * a.heads / tp * a.head_dim
+            flops = 2 * w.tokens * seen * a.heads / tp * a.pair_dim
             read = w.requests * a.cache(kv, tp).bytes(w.context * w.longest_contexts) / cp
             return [kernel_time.core_attention(w, "gqa_prefill" if w.prefill else "gqa_decode", math, flops, read)]
         case Compressed():

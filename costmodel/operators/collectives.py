@@ -61,7 +61,7 @@ def dispatch_and_combine(w: Work) -> list[Op]:
             name, name, fixed_s + elements * WIRE_BYTES[dtype] * np.maximum(mode.wire_s, sm_s), fixed_s, on_link=True
         )
 
-    return [op("dispatch", system.math_dtype(system.precision.experts)), op("combine", system.combine_dtype)]
+    return [op("dispatch", system.math_dtype(system.formats.experts)), op("combine", system.combine_dtype)]
 
 
 def _low_latency(w: Work) -> Exchange:

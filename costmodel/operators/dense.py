@@ -35,7 +35,7 @@ def head_ops(w: Work) -> list[Op]:
     """The head runs once, on both microbatches."""
     model, sampled = w.system.model, (w.requests if w.prefill else w.tokens) * w.c.microbatches
     return [
-        gemm(w, "LM head", "head", sampled, model.hidden, model.vocab / w.groups.attention.tp, w.system.precision.head),
+        gemm(w, "LM head", "head", sampled, model.hidden, model.vocab / w.groups.attention.tp, w.system.formats.head),
         streaming(w, "sampling", "head", 4, 12 * model.vocab * sampled),  # three passes in FP32
     ]
 
@@ -43,8 +43,8 @@ def head_ops(w: Work) -> list[Op]:
 def _mlp(w: Work, stage: Stage, width: int) -> list[Op]:
     if not width:
         return []
-    hidden, dtype, shard = w.system.model.hidden, w.system.precision.shared, width / w.groups.ffn_tp
+    hidden, weights, shard = w.system.model.hidden, w.system.formats.shared, width / w.groups.ffn_tp
     return [
-        gemm(w, f"{stage} up", stage, w.ffn_tokens, hidden, 2 * shard, dtype),
-        gemm(w, f"{stage} down", stage, w.ffn_tokens, shard, hidden, dtype),
+        gemm(w, f"{stage} up", stage, w.ffn_tokens, hidden, 2 * shard, weights),
+        gemm(w, f"{stage} down", stage, w.ffn_tokens, shard, hidden, weights),
     ]

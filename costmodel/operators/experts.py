@@ -3,14 +3,14 @@
 import numpy as np
 
 from costmodel.kernel_time import Op, compute_rate, memory_rate, p_norm
-from costmodel.specs import WEIGHT_BYTES, WIRE_BYTES, Family, MathDtype
+from costmodel.specs import WIRE_BYTES, Family, MathDtype
 from costmodel.work import Work
 
 
 def routed_experts(w: Work) -> Op:
     """Both GEMMs, the activation and the permutation. An all-to-all hands its rows to kernels of their own."""
     system = w.groups.experts.system
-    dtype = system.math_dtype(system.precision.experts)
+    dtype = system.math_dtype(system.formats.experts)
     family: Family = "contiguous_experts" if w.prefill else "masked_experts"
     if (
         not system.runs_grouped_kernels
@@ -40,7 +40,7 @@ def _experts(w: Work, family: Family, dtype: MathDtype) -> Op:
     tiles = parameters.expert_tile * w.touched
     padded = np.maximum(w.rows + tiles / 2, tiles)  # each expert's last tile is half empty
     compute_s = 2 * params * padded / compute_rate(w, system, form, dtype, slower_compute)
-    weight_bytes = params * w.touched * WEIGHT_BYTES[system.precision.experts]
+    weight_bytes = params * w.touched * system.formats.experts.bytes
     memory_s = weight_bytes * (1 + parameters.narrow_width / width) / memory_rate(system, form.memory, slower_memory)
     rows = w.rows
     if family == "fused_experts":  # its buffers have a row for every pair of token and expert, here or not

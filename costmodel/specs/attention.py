@@ -42,12 +42,24 @@ class Gqa(Spec):
     head_dim: PositiveInt
     window: PositiveInt | None = None
     gated: bool = False
+    v_dim: PositiveInt | None = None  # where it is not head_dim
+    keys_are_values: bool = False  # one projection gives both; engines load it twice, and cache both
+
+    @property
+    def pair_dim(self) -> int:
+        """Of a key and its value."""
+        return self.head_dim + (self.v_dim or self.head_dim)
+
+    @property
+    def output_width(self) -> int:
+        return self.heads * (self.v_dim or self.head_dim)
 
     def params(self, hidden: int) -> int:
-        return hidden * self.head_dim * ((2 + self.gated) * self.heads + 2 * self.kv_heads)
+        stored = self.kv_heads * (self.head_dim if self.keys_are_values else self.pair_dim)
+        return hidden * ((1 + self.gated) * self.heads * self.head_dim + stored + self.output_width)
 
     def cache(self, dtype: KvDtype, tp: Values = 1) -> Cache:
-        entry = 2 * np.maximum(1, self.kv_heads / tp) * self.head_dim * KV_BYTES[dtype]
+        entry = np.maximum(1, self.kv_heads / tp) * self.pair_dim * KV_BYTES[dtype]
         return Cache(window=self.window, per_window_token=entry) if self.window else Cache(entry)
 
 
@@ -65,13 +77,17 @@ class Mla(Spec):
     top_k: PositiveInt | None = None
     indexer: Indexer | None = None
 
+    @property
+    def output_width(self) -> int:
+        return self.heads * self.v_dim
+
     def params(self, hidden: int) -> int:
         query = self.heads * (self.nope_dim + self.rope_dim)
         total = (hidden + query) * self.q_rank if self.q_rank else hidden * query
         total += hidden * (self.kv_rank + self.rope_dim) + self.kv_rank * self.heads * (self.nope_dim + self.v_dim)
         if self.indexer:
             total += self.indexer.params(hidden, self.q_rank or hidden) + hidden * self.indexer.head_dim
-        return total + self.heads * self.v_dim * hidden
+        return total + self.output_width * hidden
 
     def entry_bytes(self, dtype: KvDtype) -> float:
         if self.top_k and dtype == "fp8":  # FlashMLA's layout: a scale per 128 values, and RoPE kept in BF16
@@ -104,6 +120,10 @@ class Compressed(Spec):
     streams: PositiveInt = 1  # residual streams that hyper-connections mix
     shares_cache: bool = False  # reads the entries of another layer, and stores only its window
     cache_dtype: KvDtype | None = None  # where the model fixes it
+
+    @property
+    def output_width(self) -> int:
+        return self.o_groups * self.o_rank
 
     def compressor_width(self) -> int:
         """Outputs of the projections that make entries and indexer keys; indexed layers overlap two windows."""
@@ -163,8 +183,12 @@ class Linear(Spec):
     def input_width(self) -> int:
         return self.conv_channels + self.value_heads * (self.value_dim + 2)
 
+    @property
+    def output_width(self) -> int:
+        return self.value_heads * self.value_dim
+
     def params(self, hidden: int) -> int:
-        return hidden * (self.input_width + self.value_heads * self.value_dim) + self.conv_channels * self.conv_width
+        return hidden * (self.input_width + self.output_width) + self.conv_channels * self.conv_width
 
     def cache(self, dtype: KvDtype, tp: Values = 1) -> Cache:
         recurrent = self.value_heads * self.value_dim * self.key_dim * self.state_element_bytes

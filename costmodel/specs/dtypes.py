@@ -1,21 +1,28 @@
 """Number formats of weights and caches."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
-WeightDtype = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4"]
+WeightDtype = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4", "int8"]
 KvDtype = Literal["bf16", "fp8", "fp4"]
 MathDtype = Literal["bf16", "fp8", "fp4"]
 
-# Scales included: one FP32 per 128 × 128 block (FP8), one byte per 16 (NVFP4) or 32 (MXFP4), two per 32 (INT4).
-WEIGHT_BYTES: dict[WeightDtype, float] = {
-    "bf16": 2.0,
-    "fp8": 1 + 4 / 16384,
-    "nvfp4": 0.5625,
-    "mxfp4": 0.53125,
-    "int4": 0.5625,
+
+class WeightFormat(NamedTuple):
+    dtype: WeightDtype
+    block: int  # a tensor-parallel shard's width is a multiple of it, so that it holds whole scale blocks
+    bytes: float  # of a weight, with its share of the scales and zero points
+    activations: MathDtype  # what the weights are multiplied with, on a GPU that can. INT8 counts as FP8.
+
+
+# As the publishers' own checkpoints have them.
+USUAL_FORMATS: dict[WeightDtype, WeightFormat] = {
+    "bf16": WeightFormat("bf16", 1, 2.0, "bf16"),
+    "fp8": WeightFormat("fp8", 128, 1 + 4 / 128**2, "fp8"),
+    "nvfp4": WeightFormat("nvfp4", 16, 0.5 + 1 / 16, "fp4"),
+    "mxfp4": WeightFormat("mxfp4", 1, 0.5 + 1 / 32, "fp8"),  # engines pad its shards to whole blocks
+    "int4": WeightFormat("int4", 32, 0.5 + 2 / 32, "bf16"),
+    "int8": WeightFormat("int8", 128, 1 + 2 / 128, "bf16"),
 }
-# A tensor-parallel shard of a weight must hold whole scale blocks. Engines pad MXFP4 shards instead.
-SCALE_BLOCK: dict[WeightDtype, int] = {"bf16": 1, "fp8": 128, "nvfp4": 16, "mxfp4": 1, "int4": 32}
 KV_BYTES: dict[KvDtype, float] = {"bf16": 2.0, "fp8": 1.0, "fp4": 0.5625}
 # An activation on the wire, with its scales.
 WIRE_BYTES: dict[MathDtype, float] = {"bf16": 2.0, "fp8": 1.03125, "fp4": 0.5625}

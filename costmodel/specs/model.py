@@ -9,17 +9,8 @@ from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.specs.attention import Attention, Gqa, Mla
 from costmodel.specs.base import Spec
-from costmodel.specs.dtypes import KvDtype, WeightDtype
-
-
-class Precision(Spec):
-    """The format of each part's weights. Embedding and router are always BF16."""
-
-    experts: WeightDtype = "bf16"
-    shared: WeightDtype = "bf16"  # shared experts and dense layers
-    attention: WeightDtype = "bf16"
-    attention_output: WeightDtype = "bf16"
-    head: WeightDtype = "bf16"
+from costmodel.specs.dtypes import KvDtype
+from costmodel.specs.precision import Precision
 
 
 class Model(Spec):

@@ -26,6 +26,7 @@ class When(Spec):
     parallel_drafts: tuple[bool, ...] = ()
     draft_model: tuple[bool, ...] = ()
     experts: tuple[WeightDtype, ...] = ()
+    quantization: tuple[str, ...] = ()  # a quant_method, `weight_only` or `act_order`
     cache: tuple[KvDtype, ...] = ()
     phase: tuple[Phase, ...] = ()
     library: tuple[LibraryName, ...] = ()  # those with another's interface count as that one too

@@ -94,7 +94,8 @@ def detailed(row: Mapping[str, Any], calibration: ProfileSource) -> dict[str, An
     """One row's Score, with the instance as it was understood, time per operator and memory per part."""
     [(_, point)], profile = as_points([row]), resolve_profile(calibration)
     if not isinstance(point, Point):
-        raise InputError(re.sub(r"\b(\w+) is missing", lambda key: f"{_flag(key[1])} is missing", point))
+        missing = rf"\b({'|'.join(Point.model_fields)}) is missing"
+        raise InputError(re.sub(missing, lambda key: f"{_flag(key[1])} is missing", point))
     _warn_of_other_caches([point])
     [batch] = batches([point], profile)
     return _in_detail(batch, "as given" if point.packing else None)

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS
-from costmodel.specs import WEIGHT_BYTES, Model
+from costmodel.specs import Model
 from moeplan.api.arguments import whole
 from moeplan.documents.placement import Move, Placement
 from moeplan.files.counts import Loads, as_counts, moe_loads
@@ -134,7 +134,7 @@ def _with_moves(placement: Placement, running: Ints, loads: Loads) -> Placement:
         )
         for row, slot in np.argwhere(slots != running).tolist()
     ]
-    expert_bytes = model and round(model.expert_params * WEIGHT_BYTES[model.precision.experts])
+    expert_bytes = model and round(model.expert_params * model.precision.formats.experts.bytes)
     return placement.replace(
         moves=moves,
         moved_bytes=expert_bytes and expert_bytes * len(moves),

@@ -47,7 +47,9 @@ system_options = together(
         metavar="NAME",
         help="deepep, deepep-v2, deepep-v2-proxy, uccl, mori, nvlink or none.  [default: the best that runs there]",
     ),
-    click.option("--expert-dtype", metavar="DTYPE", help="bf16, fp8, nvfp4, mxfp4 or int4.  [default: the model's]"),
+    click.option(
+        "--expert-dtype", metavar="DTYPE", help="bf16, fp8, nvfp4, mxfp4, int4 or int8.  [default: the model's]"
+    ),
     click.option(
         "--kv-dtype",
         metavar="DTYPE",

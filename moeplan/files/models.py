@@ -13,9 +13,12 @@ from costmodel.specs.hf.config import model_from_config
 from moeplan.files.text import fold_keys, named_path, read_json
 
 CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"
+_OLDER_QUANT_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _TIMEOUT_S = 5
 _HF_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SECTIONS = {"text_config", "quantization_config", "quantization", "config_groups", "weights", "kv_cache_scheme"}
+_SECTIONS = re.compile(
+    r"(?!layer_|extra_).*_config|quantization|config_groups|weights?|input_(activations|tensors)|kv_cache_scheme"
+)
 
 
 def resolve_model(text: str) -> Model:
@@ -35,6 +38,9 @@ def read_model(path: Path) -> Model:
     """The model in a config.json or its folder, named after the folder."""
     config = path / CONFIG if os.path.lexists(path / CONFIG) else path
     document, quant = _read(config), config.with_name(QUANT_CONFIG)
+    for filename, method in _OLDER_QUANT_CONFIGS.items():
+        if (beside := config.with_name(filename)).exists() and not document.get("quantization_config"):
+            document["quantization_config"] = {"quant_method": method} | _read(beside)
     name = config.parent.resolve().name or config.stem
     return model_from_config(document, name, _read(quant) if quant.exists() else None, str(config))
 
@@ -47,7 +53,7 @@ def _fold_sections(table: Any, path: Path, all_are_sections: bool = False) -> di
     """Puts keys in lower case, except where they are the names of modules."""
     return {
         key: _fold_sections(value, path, key == "config_groups")
-        if isinstance(value, dict) and (all_are_sections or key in _SECTIONS)
+        if isinstance(value, dict) and (all_are_sections or _SECTIONS.fullmatch(key))
         else value
         for key, value in fold_keys(table, path).items()
     }

@@ -9,7 +9,7 @@ from costmodel.arrays import one
 from costmodel.groups import gpu_groups
 from costmodel.memory import memory
 from costmodel.roles import Role
-from costmodel.specs import GIB, WEIGHT_BYTES, LibraryName, Support, Workload
+from costmodel.specs import GIB, LibraryName, Support, Workload
 from costmodel.support import supports
 from costmodel.system import System
 from moeplan.documents.placement import Placement
@@ -100,7 +100,7 @@ class Service:
         """Of all the experts that an instance serves, once each."""
         model = self.system.model
         experts = (model.moe_layers + model.mtp_layers * (self.drafts > 0)) * model.experts
-        return math.ceil(experts * model.expert_params * WEIGHT_BYTES[self.system.precision.experts] / GIB)
+        return math.ceil(experts * model.expert_params * self.system.formats.experts.bytes / GIB)
 
     def steps_between_rebalances(self, usual: int) -> int | None:
         """None where the engine's usual number comes round soon enough."""

@@ -11,7 +11,6 @@ from costmodel.calibration.profile import Profile
 from costmodel.candidates import Candidates
 from costmodel.schedule import DECODE_OVERLAP, PREFILL_OVERLAP, slot_s
 from costmodel.serving import estimate
-from costmodel.specs.dtypes import WEIGHT_BYTES
 from costmodel.system import System
 
 V3, V41 = catalog.model("deepseek-v3"), catalog.model("deepseek-v4.1-flash")
@@ -183,7 +182,7 @@ def test_v41_shape():
     indexed = [a for a in V41.attention if a.indexer]
     assert {(a.indexer.heads, a.indexer.head_dim) for a in indexed} == {(32, 128)}
     assert sum(a.layers for a in indexed) == 8
-    assert WEIGHT_BYTES[V41.precision.experts] == 0.53125
+    assert V41.precision.formats.experts.bytes == 0.53125
     assert V41.total_params == approx(552e9, rel=0.005)
     assert "second-hand" in V41.caveat
 

@@ -9,7 +9,7 @@ from costmodel import catalog, routing
 from costmodel.calibration.parameters import Parameters, parameters_for, scaled_parameters
 from costmodel.candidates import Candidates
 from costmodel.serving import estimate
-from costmodel.specs.dtypes import WEIGHT_BYTES
+from costmodel.specs.dtypes import USUAL_FORMATS
 from costmodel.specs.workload import Workload
 from costmodel.system import System
 from studies.calibration.training import timed_parameters
@@ -21,7 +21,7 @@ def systems(draw):
         getattr(catalog, kind)(draw(st.sampled_from(catalog.names(f"{kind}s")))) for kind in ("model", "gpu", "engine")
     )
     phase = draw(st.sampled_from(["prefill", "decode", "aggregated"]))
-    experts = draw(st.sampled_from([None, *WEIGHT_BYTES]))
+    experts = draw(st.sampled_from([None, *USUAL_FORMATS]))
     return System(model, gpu, engine, phase, catalog.profile(), experts, draw(st.sampled_from(["bf16", "fp8"])))
 
 
@@ -74,7 +74,7 @@ def test_no_time_beats_its_physical_bound_however_kind_the_coefficients(system, 
     ops, work = {op.name: op for op in step.ops}, step.work
     for op in step.ops:
         assert np.all(op.time_s * (1 + 1e-9) >= op.flops / gpu.flops_per_s("fp4")), op.name
-    weights = work.touched * model.expert_params * work.c.ep / work.c.gpus * WEIGHT_BYTES[system.precision.experts]
+    weights = work.touched * model.expert_params * work.c.ep / work.c.gpus * system.formats.experts.bytes
     assert np.all(ops["routed experts"].time_s >= weights / gpu.hbm_bytes_per_s)
     if "combine" in ops and system.phase != "prefill":
         remote = model.top_k * (1 - np.minimum(1, gpu.domain_gpus / c.ep)) * work.groups.all_to_all

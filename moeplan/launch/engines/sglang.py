@@ -70,8 +70,10 @@ class Sglang(Launcher):
 
     def _all_to_all(self, service: Service) -> Options:
         pool, role, library, support = service.pool, service.role, service.library, service.support
+        precision = service.system.precision
+        is_modelopt_fp4 = precision.quant_method == "modelopt" and precision.formats.experts.activations == "fp4"
         options: Options = {
-            "--quantization": service.system.precision.experts == "nvfp4" and pool.all_to_all and "modelopt_fp4",
+            "--quantization": is_modelopt_fp4 and pool.all_to_all and "modelopt_fp4",
             "--moe-runner-backend": support.runner,
             "--speculative-moe-runner-backend": service.drafts > 0 and support.draft_runner,
         }
