@@ -39,7 +39,7 @@ EXPECTED = {
     "Qwen3.5-397B-A17B": (396.35, 17.35, 30_720, 15_360, 192_061_440),
 }
 MUST_REFUSE = {"Kimi-K3", "MiniMax-M3", "Qwen3-32B"}
-NOT_IN_A_CONFIG = {"name", "hf_ids", "aliases", "acceptance"}
+NOT_IN_A_CONFIG = {"name", "hf_ids", "aliases", "acceptance", "caveat"}
 
 
 def figures(model: Model) -> tuple[float, ...]:

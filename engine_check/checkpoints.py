@@ -83,7 +83,7 @@ def _shape(model: Model) -> Keys:
         "num_hidden_layers": model.layers,
         "num_experts_per_tok": model.top_k,
     }
-    if model.family.startswith("deepseek"):
+    if model.family.startswith(("deepseek", "glm4")):
         keys |= {"n_routed_experts": model.experts, "n_shared_experts": model.shared_width // model.expert_width}
         keys |= {"moe_intermediate_size": model.expert_width, "num_nextn_predict_layers": model.mtp_layers}
         if model.dense_layer_ids:

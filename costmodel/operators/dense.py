@@ -3,6 +3,7 @@
 import numpy as np
 
 from costmodel.kernel_time import Op, Stage, gemm, streaming
+from costmodel.specs import USUAL_FORMATS
 from costmodel.work import Work
 
 
@@ -11,7 +12,7 @@ def router_ops(w: Work) -> list[Op]:
     # FP32 scores in and out, the shared expert's activation, and the sum of shared and routed outputs.
     moved = w.ffn_tokens * (8 * model.experts + 6 * model.shared_width / w.groups.ffn_tp + 6 * model.hidden)
     return [
-        gemm(w, "router", "attention", w.ffn_tokens, model.hidden, model.experts, "bf16"),
+        gemm(w, "router", "attention", w.ffn_tokens, model.hidden, model.experts, USUAL_FORMATS["bf16"]),
         streaming(w, "top-k and activation", "attention", 2, moved),
     ]
 

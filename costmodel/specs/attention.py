@@ -72,7 +72,7 @@ class Mla(Spec):
     q_rank: PositiveInt | None
     kv_rank: PositiveInt
     nope_dim: PositiveInt
-    rope_dim: PositiveInt
+    rope_dim: NonNegativeInt
     v_dim: PositiveInt
     top_k: PositiveInt | None = None
     indexer: Indexer | None = None

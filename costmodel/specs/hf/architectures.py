@@ -57,7 +57,7 @@ _HARMLESS = re.compile(
     r".*(_eps|_epsilon|_bias|_dropout|_pdrop|_token_index|_scale|_iters|_interleave|_implementation|_tuning|_theta)"
     r"|.*(_scaling_factor|_multiplier|_softcapping|_loss_weight|_loss_coef|_scalar|_activation|_fn|_strategy|_combine)"
     r"|intermediate_size|ignore_index|max_window_layers|num_hash_layers|mtp_transformer_layers|mtp_\w*layer_types"
-    r"|output_attentions|no_rope_layer_interval|moe_norm_min|moe_renormalize|moe_normalize_expert_weights"
+    r"|output_attentions|moe_norm_min|moe_renormalize|moe_normalize_expert_weights"
     r"|use_bidirectional_attention|vocab_size_per_layer_input|vision_feature_layer|prefix_dense_sliding_window_pattern"
 )
 

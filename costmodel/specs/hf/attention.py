@@ -81,7 +81,6 @@ def _latent(config: ConfigKeys, layers: int) -> list[Mla]:
         raise config.unsupported("hc_mult", "puts hyper-connections around latent attention")
     if config.indices("kv_source_layers", layers) not in (set(), set(range(layers))):
         raise config.unsupported("kv_source_layers", "makes layers share a cache")
-    config.per_layer("no_rope_layers", layers, 0, 1)
     mla = Mla(
         layers=1,
         heads=config.count(*aliases.HEADS),
@@ -92,10 +91,13 @@ def _latent(config: ConfigKeys, layers: int) -> list[Mla]:
         v_dim=config.count("v_head_dim"),
         top_k=config.count("index_topk") if set(kinds) & set(_INDEXED) else config.optional_count("index_topk"),
     )
+    without_rope = mla.replace(nope_dim=mla.nope_dim + mla.rope_dim, rope_dim=0)
+    has_rope = config.per_layer("no_rope_layers", layers, 0, 1) or ["1"] * layers
+    specs = [mla if flag == "1" else without_rope for flag in has_rope]
     if not mla.top_k:
-        return [mla] * layers
-    indexed = mla.replace(indexer=_indexer(config))
-    return [indexed if own else mla for own in _has_indexer(config, layers)]
+        return specs
+    indexers = [_indexer(config) if own else None for own in _has_indexer(config, layers)]
+    return [spec.replace(indexer=indexer) for spec, indexer in zip(specs, indexers, strict=True)]
 
 
 def _has_indexer(config: ConfigKeys, layers: int) -> list[bool]:
@@ -117,6 +119,7 @@ def _kinds(config: ConfigKeys, layers: int) -> list[str]:
     config.per_layer("attn_type_list", layers, 1)  # MiniMax's 0 is lightning attention
     interval, turn = config.optional_count("full_attention_interval"), _window_pattern(config)
     has_rope = config.per_layer("no_rope_layers", layers, 0, 1)  # despite its name, 1 marks a layer with RoPE
+    nope_every = config.count("no_rope_layer_interval", default=4)
     slides = config.per_layer("hybrid_layer_pattern", layers, 0, 1)
     window, chunk = config.first_count(*aliases.WINDOW), config.optional_count("attention_chunk_size")
     if listed := config.per_layer("layer_types", layers, FULL, LINEAR, SLIDING, CHUNKED):
@@ -128,7 +131,7 @@ def _kinds(config: ConfigKeys, layers: int) -> list[str]:
     if interval:
         return [LINEAR if (i + 1) % interval else FULL for i in range(layers)]
     if chunk:
-        return [CHUNKED if (has_rope[i] == "1" if has_rope else (i + 1) % 4) else FULL for i in range(layers)]
+        return [CHUNKED if (has_rope[i] == "1" if has_rope else (i + 1) % nope_every) else FULL for i in range(layers)]
     if config.has("linear_num_key_heads", "swiglu_limit", "global_head_dim") or config.flag("use_sliding_window"):
         raise config.error("layer_types is missing, so the layers' kinds of attention are unknown. Add it.")
     binds = window and window < (config.first_count(*aliases.CONTEXT) or 2 * window)

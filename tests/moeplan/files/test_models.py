@@ -77,6 +77,19 @@ def test_the_quantization_file_counts_locally_and_on_the_hub(folder, hub):
     assert resolve_model("us/Tiny").precision.experts == resolve_model(str(folder)).precision.experts == "nvfp4"
 
 
+@pytest.mark.parametrize(
+    ("filename", "settings", "method"),
+    [
+        ("quantize_config.json", {"bits": 4, "group_size": 16}, "gptq"),
+        ("quant_config.json", {"w_bit": 4, "q_group_size": 16}, "awq"),
+    ],
+)
+def test_older_quantizers_keep_their_settings_beside_the_config(folder, filename, settings, method):
+    (folder / filename).write_text(json.dumps(settings))
+    precision = resolve_model(str(folder)).precision
+    assert (precision.experts, precision.formats.experts.block, precision.method) == ("int4", 16, method)
+
+
 @pytest.mark.parametrize("filename", ["config.json", "hf_quant_config.json"])
 @pytest.mark.parametrize("error", [errors.LocalEntryNotFoundError("offline"), TimeoutError()])
 def test_a_failed_download_is_not_taken_for_a_missing_file(folder, hub, filename, error):
