@@ -192,8 +192,8 @@ def test_an_export_names_no_quantization_but_the_checkpoints(cli, tmp_path, sett
     layout = ["--pin", "aggregated.gpus=4", "--pin", "aggregated.ep=4", "--pin", "aggregated.attention_tp=1"]
     problem = ["--model", "config.json", "--gpu", "gb200", "--gpus", 4, "--slo", "20tps", "--mode", "aggregated"]
     cli("optimize", *problem, *layout, "--allow-unconfirmed", "--out", "out")
-    cli("export", "out", "--model-path", "/models/ours")
-    scripts = "".join(path.read_text() for path in (tmp_path / "out").rglob("*.sh"))
+    cli("export", "out", "--model-path", "/models/ours", "--out", "launch")
+    scripts = "".join(path.read_text() for path in (tmp_path / "launch").rglob("*.sh"))
     assert "/models/ours" in scripts
     assert ("modelopt_fp4" in scripts) == named
 
