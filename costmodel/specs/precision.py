@@ -40,9 +40,10 @@ class Precision(Spec):
     schemes: tuple[Scheme, ...] = ()
     method: str | None = None  # the checkpoint's quant_method, where it is not the usual one of its experts' dtype
     act_order: bool = False  # GPTQ's desc_act
+    float16: bool = False  # what it leaves unquantized is FP16, not BF16
 
     @classmethod
-    def of(cls, formats: Formats, method: str | None, act_order: bool) -> Self:
+    def of(cls, formats: Formats, method: str | None, **flags: bool) -> Self:
         parts = dict(zip(PARTS, formats, strict=True))
         schemes = tuple(
             Scheme(part=part, block=own.block, bytes=own.bytes, activations=own.activations)
@@ -51,7 +52,7 @@ class Precision(Spec):
         )
         unusual = method if method != _USUAL_METHODS.get(formats.experts.dtype, method) else None
         dtypes = {part: own.dtype for part, own in parts.items()}
-        return cls(**dtypes, schemes=schemes, method=unusual, act_order=act_order)
+        return cls(**dtypes, schemes=schemes, method=unusual, **flags)
 
     @property
     def formats(self) -> Formats:
@@ -76,4 +77,4 @@ class Precision(Spec):
             return self
         changed = PARTS[:-1] if dtype in ("fp8", "bf16") else PARTS[:1]
         kept = tuple(scheme for scheme in self.schemes if scheme.part not in changed)
-        return self.replace(**dict.fromkeys(changed, dtype), schemes=kept, method=None, act_order=False)
+        return self.replace(**dict.fromkeys(changed, dtype), schemes=kept, method=None, act_order=False, float16=False)

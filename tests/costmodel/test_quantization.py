@@ -1,6 +1,7 @@
 """Each quantizer's config gives its real formats, and those decide the shards, the kernels and the export."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -184,18 +185,23 @@ def test_a_format_that_is_not_known_is_refused(settings, cause):
 
 
 @pytest.mark.parametrize(
-    ("settings", "named"),
-    [(modelopt("NVFP4"), True), (W4A16_NVFP4, False), (tensors("float", 4, inputs=4, group_size=16), False)],
+    ("keys", "quantization", "cache"),
+    [
+        ({"quantization_config": modelopt("NVFP4")}, ["modelopt_fp4"], "bf16"),
+        ({"quantization_config": W4A16_NVFP4}, [], "bf16"),
+        ({"quantization_config": tensors("float", 4, inputs=4, group_size=16)}, [], "bf16"),
+        ({"quantization_config": AWQ, "torch_dtype": "float16"}, [], "auto"),
+    ],
 )
-def test_an_export_names_no_quantization_but_the_checkpoints(cli, tmp_path, settings, named):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"quantization_config": settings}))
+def test_an_export_names_no_format_but_the_checkpoints(cli, tmp_path, keys, quantization, cache):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | keys))
     layout = ["--pin", "aggregated.gpus=4", "--pin", "aggregated.ep=4", "--pin", "aggregated.attention_tp=1"]
     problem = ["--model", "config.json", "--gpu", "gb200", "--gpus", 4, "--slo", "20tps", "--mode", "aggregated"]
     cli("optimize", *problem, *layout, "--allow-unconfirmed", "--out", "out")
     cli("export", "out", "--model-path", "/models/ours", "--out", "launch")
     scripts = "".join(path.read_text() for path in (tmp_path / "launch").rglob("*.sh"))
-    assert "/models/ours" in scripts
-    assert ("modelopt_fp4" in scripts) == named
+    assert re.findall(r"--quantization (\w+)", scripts) == quantization
+    assert re.findall(r"--kv-cache-dtype (\w+)", scripts) == [cache]
 
 
 def test_a_missing_key_is_not_called_an_option(cli, tmp_path):

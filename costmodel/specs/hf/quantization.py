@@ -36,7 +36,8 @@ def read_quantization(
         method, formats = "mxfp4", formats._replace(experts=MXFP4)
     if method == "modelopt" and (formats.experts.dtype, formats.experts.activations) == ("int4", "fp8"):
         method = "w4afp8"  # as SGLang loads it
-    return Precision.of(formats, method, act_order), _kv_dtype(settings)
+    float16 = method is not None and "float16" in (config.get("dtype"), config.get("torch_dtype"))
+    return Precision.of(formats, method, act_order=act_order, float16=float16), _kv_dtype(settings)
 
 
 def _formats(

@@ -55,7 +55,8 @@ class Sglang(Launcher):
     def _limits(self, service: Service) -> Options:
         dp, shares, free = service.pool.dp, service.shares, 1 - CONTEXT_GIB / service.system.gpu.memory_gib
         graph_flag = "--cuda-graph-max-bs-decode" if self.since("0.5.20") else "--cuda-graph-max-bs"
-        kv_dtypes = {"bf16": "bf16", "fp8": "fp8_e4m3", "fp4": "nvfp4" if self.since("0.5.20") else "fp4_e2m1"}
+        wide = "auto" if service.system.precision.float16 else "bf16"  # the cache must match the activations
+        kv_dtypes = {"bf16": wide, "fp8": "fp8_e4m3", "fp4": "nvfp4" if self.since("0.5.20") else "fp4_e2m1"}
         return {
             "--max-running-requests": service.requests * dp,
             graph_flag: service.role.decodes and _graph_size(service),
