@@ -33,7 +33,7 @@ COMPLETIONS: dict[str, Keys] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "qwen3_omni_moe": {"head_dim": 128},
     "step3p7": {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"] * 15}
-    | {"sliding_window": 512, "num_sliding_attention_heads": 96, "per_layer_config": None},
+    | {"sliding_window": 512, "per_layer_config": {1: {"num_attention_heads": 96}}},
 }
 COMPLETIONS |= {"gemma4_text": COMPLETIONS["gemma4"], "qwen3_omni_moe_thinker": COMPLETIONS["qwen3_omni_moe"]}
 

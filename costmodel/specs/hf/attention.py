@@ -156,12 +156,13 @@ def _own_sizes(config: ConfigKeys, kind: str, layer: int, layers: int) -> Config
         if model_type(config) == "mimo_v2_flash":  # transformers saves no key for it
             sizes["num_key_value_heads"] = 2 * config.count(*aliases.KV_HEADS)
     config.asked.update(key for keys in _BY_KIND.values() for key in keys)
-    sizes |= {size: config.count(key) for key, size in _BY_KIND.get(kind, {}).items() if key in config}
+    table = config.section("per_layer_config")
+    if not table.values:  # which transformers makes of these keys
+        sizes |= {size: config.count(key) for key, size in _BY_KIND.get(kind, {}).items() if key in config}
     if heads := config.items("num_attention_heads_per_layer"):
         if len(heads) < layers:
             raise config.error(f"num_attention_heads_per_layer has {len(heads)} items for {layers} layers. Give all.")
         sizes["num_attention_heads"] = heads[layer]
-    table = config.section("per_layer_config")
     for name in table.values:
         if table.whole("a layer", name, least=0) == layer:
             sizes |= table.section(name).values
