@@ -87,7 +87,7 @@ def test_gflops_of_the_routed_experts_and_the_layer(phase, c, up, down, total):
     step = v3(phase, c).step
     w, flops = step.work, bounds.layer_flops(step)
     shapes = [(V3.hidden, 2 * V3.expert_width), (V3.expert_width, V3.hidden)]
-    halves = [kernel_time.gemm(w, "", "experts", w.mean_rows, k, n, "fp8").flops for k, n in shapes]
+    halves = [kernel_time.gemm(w, "", "experts", w.mean_rows, k, n, w.system.formats.experts).flops for k, n in shapes]
     assert [half / 1e9 for half in halves] == [printed(up), printed(down)]
     assert flops["routed experts"] == approx(sum(halves))
 
