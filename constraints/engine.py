@@ -56,6 +56,8 @@ def _table_rules(system: System, c: Candidates, support: Support) -> dict[str, F
         drafts = (c.draft_tokens > 0) | system.role.sends_cache  # prefill loads the draft layer if decode does
         uneven = np.asarray(drafts & (system.model.experts % c.ep > 0))
         rules["gives this model's draft layer no redundant experts, so EP must divide the experts"] = uneven
+    if support.no_redundancy:
+        rules[support.no_redundancy] = np.asarray(c.redundant_experts > 0)
     if support.no_drafts:
         rules[support.no_drafts] = np.asarray(c.draft_tokens > 0)
     if support.no_attention_tp:

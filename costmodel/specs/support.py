@@ -55,6 +55,7 @@ class Row(Spec):
     unconfirmed: str | None = None  # nothing shows that it runs as modelled, so it is not chosen by default
     no_placement: str | None = None
     no_balancer: str | None = None
+    no_redundancy: str | None = None
     no_drafts: str | None = None
     no_host_cache: str | None = None
     no_attention_tp: str | None = None
@@ -79,6 +80,7 @@ class Support(NamedTuple):
     unconfirmed: str | None = None
     no_placement: str | None = None
     no_balancer: str | None = None
+    no_redundancy: str | None = None
     no_drafts: str | None = None
     no_host_cache: str | None = None
     no_attention_tp: str | None = None

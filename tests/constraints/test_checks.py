@@ -47,6 +47,7 @@ def test_real_deployments_pass(instance):
         ({"gpus": 32, "microbatches": 2, "engine": "trtllm"}, "no two-batch overlap"),
         ({"gpus": 32, "attention_tp": 2, "engine": "trtllm"}, "attention TP 1, or TP over all"),
         ({"gpus": 32, "microbatches": 2, "model": "minimax-m2.5"}, "no two-batch overlap"),
+        ({"gpus": 32, "redundant_experts": 32, "model": "glm-4.6"}, "builds no redundant slots"),
         ({"gpus": 32, "draft_tokens": 1, "model": "kimi-k2"}, "no MTP layer"),
         ({"gpus": 8, "ep": 1, "attention_tp": 8, "model": "minimax-m2.5"}, "expert width 1536"),
         ({"gpus": 24, "attention_tp": 3, "redundant_experts": 8}, "does not divide 128 heads"),
