@@ -3,7 +3,7 @@
 import numpy as np
 
 from constraints.check import Check, at_most, forbid, multiple
-from costmodel.arrays import Flags
+from costmodel.arrays import Condition, Flags
 from costmodel.candidates import Candidates
 from costmodel.memory import low_latency_tokens
 from costmodel.serving import Estimates
@@ -22,6 +22,7 @@ def engine_checks(system: System, c: Candidates) -> list[Check]:
     fewest_sms, most_sms, leaves_domain = min(engine.comm_sms), max(engine.comm_sms), c.ep > system.gpu.domain_gpus
     uneven = not engine.uneven_ep_across_domains and leaves_domain & (model.experts % c.ep > 0)
     gpus = c.stage_gpus
+    under_a_gpu_per_node = engine.stage_counts_all_nodes and c.ep * system.gpu.gpus_per_node < c.gpus
     rules = {
         "does not split experts, so EP must equal the GPUs": not engine.expert_tp and c.ep < gpus,
         "runs EP1, or EP over all the GPUs": not engine.partial_ep and (c.ep > 1) & (c.ep < gpus),
@@ -31,6 +32,8 @@ def engine_checks(system: System, c: Candidates) -> list[Check]:
         "has no two-batch overlap for this model": not engine.overlaps(model, system.role) and two,
         "overlaps two batches only with an all-to-all, which needs full EP and attention DP": two & ~all_to_all,
         "needs EP above 1 for redundant experts": (c.ep == 1) & (c.redundant_experts > 0),
+        "needs an EP of at least the pipeline's nodes for redundant experts": under_a_gpu_per_node
+        & (c.redundant_experts > 0),
         "has nothing to draft with: the model has no MTP layer; give --draft-model": not model.mtp_layers
         and c.draft_tokens > 0,
         f"gives communication at most {most_sms} SMs": has_sms & (c.comm_sms > most_sms),
@@ -60,6 +63,8 @@ def _table_rules(system: System, c: Candidates, support: Support) -> dict[str, F
         rules[support.no_drafts] = np.asarray(c.draft_tokens > 0)
     if support.no_attention_tp:
         rules[support.no_attention_tp] = np.asarray(c.attention_tp > 1)
+    if support.no_partial_cp:
+        rules[f"{support.no_partial_cp}, so cp must equal attention_tp"] = np.asarray(c.cp < c.attention_tp)
     if support.passed_over:
         rules[f"{support.passed_over}, so it cannot overlap two batches"] = np.asarray(c.microbatches > 1)
     if library.vendor not in (None, system.vendor):
@@ -80,6 +85,23 @@ def pairing_fault(prefill: System, decode: System) -> str | None:
     if prefill.vendor != decode.vendor and not decode.allow_unconfirmed:
         return f"nothing confirms that {engine.name} sends a KV cache {route}; --allow-unconfirmed plans it anyway."
     return None
+
+
+def pairing_checks(prefill: System, p: Candidates, decode: System, d: Candidates) -> list[Check]:
+    """Whether a prefill layout's cache reaches a decode layout. One side may be many candidates."""
+    sender, receiver = supports(prefill, p), supports(decode, d)
+    rules: list[tuple[Supports, str, Condition]] = [
+        (sender, "no_drafts", d.draft_tokens > 0),
+        (receiver, "no_prefill_pipeline", p.pp > 1),
+        (receiver, "no_prefill_cp", p.cp > 1),
+        (receiver, "no_other_stages", p.pp != d.pp),
+    ]
+    return [
+        forbid("pairing", broken & (own.of == number), f"{decode.engine.name} {text}")
+        for own, rule, broken in rules
+        for number, support in enumerate(own.distinct)
+        if (text := getattr(support, rule))
+    ]
 
 
 def _uses_deepep(own: Supports) -> Flags:

@@ -57,6 +57,7 @@ def by_case(system: "System", plain: bool = True) -> Supports:
         "gpu": system.traits["hardware"],
         "family": [model.family],
         "attention": model.attention_kinds,
+        "multimodal": [model.multimodal],
         "parallel_drafts": [model.drafts_in_parallel],
         "draft_model": [model.draft_model is not None],
         "experts": [system.precision.experts],

@@ -5,14 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
-from constraints import TOLERANCE, excesses, layout_checks, passing, reasons
+from constraints import TOLERANCE, Check, excesses, layout_checks, pairing_checks, passing, reasons
 from costmodel.arrays import Condition, Flags
 from costmodel.calibration.evidence import Trust, trust, with_caution
 from costmodel.candidates import Candidates
 from costmodel.errors import Infeasible
 from costmodel.groups import balancing, uses_all_to_all
 from costmodel.layout import BATCH_FIELDS, FIELDS, SWITCHES
-from costmodel.roles import Phase
+from costmodel.roles import DECODE, PREFILL, Phase
 from costmodel.system import System
 from optimizer.max_batch import Batcher
 from optimizer.placer import placings
@@ -57,7 +57,7 @@ class Space:
 def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
     if refusal := system.plainest.refuses:
         raise Infeasible(f"{system.engine.name} {refusal}.")
-    checks = layout_checks(system, c)
+    checks = [*layout_checks(system, c), *_pairing_checks(system, c, task)]
     valid = passing(checks, len(c))
     if not valid.any():
         broken = (excesses(checks, len(c)) > TOLERANCE).sum(axis=0)
@@ -65,6 +65,24 @@ def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
         raise Infeasible(f"no {system.phase} layout can run ({why}).")
     c = with_caution(system, c[valid].serving(task.workload))
     return c.replace(accept_length=system.accept_length(c.draft_tokens, task.acceptance))
+
+
+def _pairing_checks(system: System, c: Candidates, task: Task) -> list[Check]:
+    """Pools are chosen apart, so every prefill layout must suit every decode layout. Prefill yields to decode's drafts
+    and pins, and decode's pipelines and context parallelism to the prefill layouts that are left."""
+    if not (system.role.disaggregated and {PREFILL.phase, DECODE.phase} <= task.systems.keys()):
+        return []
+    prefill, decode = task.systems[PREFILL.phase], task.systems[DECODE.phase]
+    if system.role.sends_cache:
+        pins = task.pins.get(DECODE.phase, {})
+        pp, cp = (min(pins.get(name, [1])) for name in ("pp", "cp"))
+        drafts = max(pins.get("draft_tokens", [decode.model.mtp_layers]))
+        return pairing_checks(prefill, c, decode, Candidates(pp * cp, 1, cp, draft_tokens=drafts, pp=pp, cp=cp))
+    if not np.any((c.pp > 1) | (c.cp > 1)):
+        return []
+    senders = Space(task, PREFILL.phase).layouts
+    _, kinds = np.unique([senders.column("pp"), senders.column("cp")], axis=1, return_index=True)
+    return [check for kind in kinds for check in pairing_checks(prefill, senders[kind], decode, c)]
 
 
 def usually_node_limited(system: System, c: Candidates) -> Condition:

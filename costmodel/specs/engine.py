@@ -74,6 +74,7 @@ class Engine(Spec):
     first_chunk: float = 1.0  # times the mean chunk, where a prompt's chunks shrink so that all take equally long
     overlaps_host_in_pipeline: bool = True  # the CPU still prepares the next step while the GPU runs this one
     spare_layers_last: bool = False  # the last stages take the layers left over; else those before the last do
+    stage_counts_all_nodes: bool = False  # to find an expert's nearest replica, it divides EP by the pipeline's nodes
 
     writes_through_to_host: bool = True  # else the host cache takes only the prefixes that the GPU evicts
 

@@ -23,6 +23,7 @@ class When(Spec):
     gpu: tuple[str, ...] = ()  # a vendor, a generation, or `rack`
     family: tuple[str, ...] = ()
     attention: tuple[str, ...] = ()
+    multimodal: tuple[bool, ...] = ()
     parallel_drafts: tuple[bool, ...] = ()
     draft_model: tuple[bool, ...] = ()
     experts: tuple[WeightDtype, ...] = ()
@@ -54,9 +55,14 @@ class Row(Spec):
     unconfirmed: str | None = None  # nothing shows that it runs as modelled, so it is not chosen by default
     no_placement: str | None = None
     no_balancer: str | None = None
-    no_drafts: str | None = None
+    no_drafts: str | None = None  # of a prefill layout: the decode instances that it sends to cannot draft
     no_host_cache: str | None = None
     no_attention_tp: str | None = None
+    no_partial_cp: str | None = None  # decode's context parallelism must span the attention rank
+    no_prefill_pipeline: str | None = None  # of a decode layout, like the next two: what cannot send it a cache
+    no_prefill_cp: str | None = None
+    no_other_stages: str | None = None
+    host_cache_by_ratio: bool = False  # its size is given as a multiple of the GPU's cache
     draft_has_redundancy: bool = True  # a draft layer gets the redundant slots too
     runner: str | None = None  # the experts' kernel, where the export has to name one
     draft_runner: str | None = None
@@ -81,6 +87,11 @@ class Support(NamedTuple):
     no_drafts: str | None = None
     no_host_cache: str | None = None
     no_attention_tp: str | None = None
+    no_partial_cp: str | None = None
+    no_prefill_pipeline: str | None = None
+    no_prefill_cp: str | None = None
+    no_other_stages: str | None = None
+    host_cache_by_ratio: bool = False
     draft_has_redundancy: bool = True
     runner: str | None = None
     draft_runner: str | None = None

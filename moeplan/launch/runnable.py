@@ -1,9 +1,10 @@
 """Checks a stored plan before it is launched, since it may have been edited, or made under older rules."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from constraints import Slo, batch_checks, layout_checks, pairing_fault, reasons
+from constraints import Slo, batch_checks, layout_checks, pairing_checks, pairing_fault, reasons
 from costmodel.arrays import one
 from costmodel.candidates import Candidates
 from costmodel.errors import InputError
@@ -30,6 +31,11 @@ def check_fleet(plan: PlanDocument, systems: Mapping[Phase, System]) -> None:
         raise InputError(f"the plan does not add up: {fault}. {PLAN_AGAIN}")
     if PREFILL in MODES[plan.mode] and (unpaired := pairing_fault(systems[PREFILL.phase], systems[DECODE.phase])):
         raise InputError(f"the plan would not start: {unpaired}")
+    for sender, receiver in itertools.product(plan.pools, repeat=2):
+        if sender.role.sends_cache and receiver.role.receives_cache:
+            p, d = sender.candidate(plan.workload), receiver.candidate(plan.workload)
+            if broken := reasons(pairing_checks(systems[sender.phase], p, systems[receiver.phase], d), 1, 0):
+                raise InputError(f"the plan would not start ({broken}). {PLAN_AGAIN}")
 
 
 def _fleet_faults(plan: PlanDocument, systems: Mapping[Phase, System]) -> Iterator[str]:
@@ -53,8 +59,8 @@ def _fleet_faults(plan: PlanDocument, systems: Mapping[Phase, System]) -> Iterat
 def _pool_faults(pool: PlannedPool, gpu: Gpu) -> Iterator[str]:
     if not pool.instances == len(pool.nodes) == len(pool.first_gpu):
         yield f"has {pool.instances} instances, but nodes for {len(pool.nodes)} and first_gpu for {len(pool.first_gpu)}"
-    if pool.dp * pool.attention_tp != pool.gpus:
-        yield f"has {pool.gpus} GPUs, but dp × attention_tp is {pool.dp * pool.attention_tp}"
+    if (in_ranks := pool.pp * pool.dp * pool.attention_tp * (pool.cp if pool.role.sends_cache else 1)) != pool.gpus:
+        yield f"has {pool.gpus} GPUs, but its attention ranks have {in_ranks}"
     for name, field in FIELDS.items():
         if (value := getattr(pool, name)) is None and pool.role in field.roles:
             yield f"has no {name}"
