@@ -77,6 +77,7 @@ class Engine(Spec):
     stage_counts_all_nodes: bool = False  # to find an expert's nearest replica, it divides EP by the pipeline's nodes
 
     writes_through_to_host: bool = True  # else the host cache takes only the prefixes that the GPU evicts
+    host_cache_in_shm: bool = False  # it lies in /dev/shm, which must be that large
 
     # Usual values
     usual_microbatches: Literal[1, 2] = 1

@@ -42,9 +42,20 @@ class Deployment:
         return self.services[0].system.model
 
     @property
-    def checkpoint_folder(self) -> str | None:
-        """The checkpoint, if it is a path on the nodes."""
-        return self.checkpoint if self.checkpoint and self.checkpoint.startswith("/") else None
+    def checkpoints(self) -> dict[str, str]:
+        """Those that are known, by the option that names each."""
+        drafts = (service.draft_model for service in self.services)
+        named = {"--model-path": self.checkpoint, "--draft-model": next(filter(None, drafts), None)}
+        return {option: checkpoint for option, checkpoint in named.items() if checkpoint}
+
+    @property
+    def checkpoint_folders(self) -> dict[str, str]:
+        """Those that are paths on the nodes."""
+        return {option: path for option, path in self.checkpoints.items() if path.startswith("/")}
+
+    @property
+    def prompts_repeat(self) -> bool:
+        return self.services[0].prompts_repeat
 
     @property
     def disaggregated(self) -> bool:
@@ -53,6 +64,8 @@ class Deployment:
     @property
     def context(self) -> int:
         """The context length in tokens, which must be the same in all pools."""
+        if self.plan.problem.max_context:
+            return self.plan.problem.max_context
         longest, most = self.plan.workload.longest, self.model.max_context
         wanted = round_up(longest * CONTEXT_SLACK, 256)
         return min(wanted, most) if most and longest <= most else wanted
@@ -88,6 +101,7 @@ def _services(plan: PlanDocument, engine_version: str | None) -> Iterator[Servic
             instances=[Instance(*location) for location in zip(pool.nodes, pool.first_gpu, strict=True)],
             drafts=pool.draft_tokens if pool.role.decodes else max(p.draft_tokens for p in plan.pools),
             placement=_placement(plan, pool, systems[pool.phase]),
+            prefix_cache=plan.prefix_cache,
             faults=faults,
         )
 

@@ -7,7 +7,7 @@ from moeplan.launch.engines.benchmarks import Traffic
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.service import Service
 
-CLIENT_STREAMS = 1024  # beyond which a benchmark client is suspect
+CLIENT_STREAMS, CLIENT_TOKENS = 1024, 1e9  # beyond which a benchmark client is suspect
 
 
 def notes(launcher: Launcher) -> list[str]:
@@ -40,6 +40,9 @@ def _pool_notes(service: Service) -> Iterator[str]:
         yield f"The plan counts on {support.library_name}. The scripts ask for {service.library}; install it as that."
     if service.pool.ep > 1 and not (service.placement or service.balanced_online):
         yield f"Experts stay in checkpoint order: {engine} {support.no_balancer}."
+    if service.pool.host_gib_per_gpu:
+        where = "/dev/shm, which must be that large" if service.system.engine.host_cache_in_shm else "host memory"
+        yield f"The host cache takes {service.node_host_cache_gib:,} GiB on each of an instance's nodes, in {where}."
     if service.stream_interval > 1:
         yield (
             f"An instance streams to {service.streams:,} clients, so its front end gets {service.front_end_workers} "
@@ -53,8 +56,9 @@ def _fleet_notes(deployment: Deployment) -> Iterator[str]:
         yield checkpoint_needed(deployment)
     elif (planned := deployment.services[0].system.precision.experts) != model.precision.experts:
         yield f"The checkpoint must have {planned} experts; the scripts do not quantize it."
-    if (deployment.checkpoint or "").startswith("~"):
-        yield "The ~ in --model-path reaches the engine as it is. Give the checkpoint's full path on the nodes."
+    for option, checkpoint in deployment.checkpoints.items():
+        if checkpoint.startswith("~"):
+            yield f"The ~ in {option} reaches the engine as it is. Give the checkpoint's full path on the nodes."
     if model.max_context and deployment.context > model.max_context:
         yield (
             f"The longest request is past the {model.max_context:,} tokens in the model's config, so the engine will "
@@ -62,7 +66,13 @@ def _fleet_notes(deployment: Deployment) -> Iterator[str]:
         )
     if (kv_dtype := deployment.services[0].system.kv_dtype) != plan.problem.kv_dtype:
         yield f"The engine has no {plan.problem.kv_dtype} cache for this model, so it gets {kv_dtype}."
-    if (clients := Traffic.of(plan).concurrency) > CLIENT_STREAMS:
+    traffic = Traffic.of(plan)
+    if (tokens := traffic.prompts * (traffic.cached_len + traffic.new_len)) > CLIENT_TOKENS:
+        yield (
+            f"The benchmark makes {tokens / 1e9:,.1f} billion prompt tokens before it starts, so give its client time "
+            f"and memory. It then runs for {traffic.prompts / traffic.requests_per_s / 60:,.0f} minutes."
+        )
+    if (clients := traffic.concurrency) > CLIENT_STREAMS:
         yield (
             f"The benchmark holds {clients:,} streams in one Python process, which may be slower than the fleet. "
             "Run several on other machines, each with its share of --request-rate and --max-concurrency."

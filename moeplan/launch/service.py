@@ -8,6 +8,7 @@ from typing import NamedTuple
 from costmodel.arrays import one
 from costmodel.groups import gpu_groups
 from costmodel.memory import memory
+from costmodel.prefix_cache import prefix_room
 from costmodel.roles import Role
 from costmodel.specs import GIB, WEIGHT_BYTES, LibraryName, Support, Workload
 from costmodel.support import supports
@@ -15,11 +16,14 @@ from costmodel.system import System
 from moeplan.documents.placement import Placement
 from moeplan.launch.process import Port
 from studies.pools import PlannedPool
+from studies.prefix_cache import PrefixCache
 
 SERVER_PORT, ROUTER_PORT = Port("http", 30000), Port("http", 8000, stride=0)
 RENDEZVOUS_PORT = Port("rendezvous", 20000, stride=100)  # the engines take several ports from here on
 PROMPT_SPREAD, MIN_PROMPTS = 4, 16  # a prefill pass may hold shorter prompts than the mean, and others are being sent
 REBALANCE_S, MIN_REBALANCE_STEPS = 120, 20  # experts stay in checkpoint order until the first rebalance
+
+USUAL_SPARE_FOR_PREFIXES = 0.5
 
 # What one front-end process keeps up with. Assumed; SGLang issue 23393 has one fall behind at 1,024 streams.
 WORKER_STREAMS, WORKER_UPDATES_S, WORKER_PROMPT_TOK_S, MAX_WORKERS = 512, 2500, 250_000, 32
@@ -35,17 +39,17 @@ class Instance(NamedTuple):
 
 
 class MemoryShares(NamedTuple):
-    """Shares of one GPU's memory, which sum to 1 with the margin."""
+    """Shares of one GPU's memory, of which the first four sum to 1 with the margin."""
 
     weights: float
     cache: float
     working: float  # activations, buffers and the engine's reserve
     spare: float
+    spare_for_prefixes: float  # the share of it that caches them; the rest stays free in case the estimate is too low
 
     @property
     def cache_allocated(self) -> float:
-        """Half of the spare memory caches prefixes; the other half stays free in case the estimate is too low."""
-        return self.cache + max(self.spare, 0) / 2
+        return self.cache + max(self.spare, 0) * self.spare_for_prefixes
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Service:
     instances: list[Instance]
     drafts: int  # draft tokens; prefill takes the decode pools' number, since it fills the draft layer's cache
     placement: Placement | None  # set if the engine is to load a fixed placement
+    prefix_cache: PrefixCache | None  # the plan's
     faults: list[str]  # where a stored pool does not run as it was planned
 
     @property
@@ -66,6 +71,10 @@ class Service:
     @property
     def nodes(self) -> int:
         return len(self.instances[0].nodes)
+
+    @property
+    def node_gpus(self) -> int:
+        return self.pool.gpus // self.nodes
 
     @property
     def on_amd(self) -> bool:
@@ -93,13 +102,31 @@ class Service:
     def copies_shared_expert(self) -> bool:
         """Whether the engine must be told to: with an all-to-all, it does so by itself."""
         groups = gpu_groups(self.system, self.pool.candidate(self.workload))
-        return self.pool.gpus > 1 and not self.pool.all_to_all and one(groups.ffn_tp) == 1
+        return self.pool.stage_gpus > 1 and not self.pool.all_to_all and one(groups.ffn_tp) == 1
+
+    @property
+    def prefill_cp(self) -> int:
+        return self.pool.cp if self.role.sends_cache else 1
+
+    @property
+    def decode_cp(self) -> int:
+        return self.pool.cp // self.prefill_cp
+
+    @property
+    def draft_model(self) -> str | None:
+        """The checkpoint of an EAGLE-3 head, if the instance loads one."""
+        return self.system.model.draft_model if self.drafts else None
+
+    @property
+    def mtp_layers(self) -> int:
+        """The model's own draft layers that the instance loads. They have experts, which a draft model has not."""
+        return self.system.model.mtp_layers if self.drafts and not self.draft_model else 0
 
     @property
     def expert_gib(self) -> int:
         """Of all the experts that an instance serves, once each."""
         model = self.system.model
-        experts = (model.moe_layers + model.mtp_layers * (self.drafts > 0)) * model.experts
+        experts = (model.moe_layers + self.mtp_layers) * model.experts
         return math.ceil(experts * model.expert_params * WEIGHT_BYTES[self.system.precision.experts] / GIB)
 
     def steps_between_rebalances(self, usual: int) -> int | None:
@@ -131,12 +158,18 @@ class Service:
 
     @property
     def chunk(self) -> int:
-        """Prompt tokens per attention rank and step."""
-        return self._per_rank(self.pool.tokens_per_gpu)
+        """The most prompt tokens per attention rank and step. In a pipeline, those of a prompt's first chunk."""
+        mean = self._per_rank(self.pool.tokens_per_gpu)
+        return round(mean * self.system.engine.first_chunk) if self.pool.pp > 1 else mean
 
     @property
     def requests(self) -> int:
-        """Per attention rank. Prefill is limited by tokens, so it gets a request limit too high to matter."""
+        """Running in an attention rank, where each stage of a pipeline has a batch."""
+        return self.batch * self.pool.pp
+
+    @property
+    def batch(self) -> int:
+        """Requests per attention rank and step. Prefill is limited by tokens, so its limit is too high to matter."""
         if self.role.decodes:
             return self._per_rank(self.pool.batch_per_gpu)
         return min(self.chunk, max(MIN_PROMPTS, PROMPT_SPREAD * math.ceil(self.chunk / self.workload.new_len)))
@@ -144,14 +177,29 @@ class Service:
     @property
     def decode_tokens(self) -> int:
         """Per attention rank and step, drafts included."""
-        return self.requests * (1 + self.drafts) * self.role.decodes
+        return self.batch * (1 + self.drafts) * self.role.decodes
 
     @property
     def step_tokens(self) -> int:
         return self.chunk + self.decode_tokens
 
     def _per_rank(self, per_gpu: float | None) -> int:
-        return math.ceil(round((per_gpu or 0) * self.pool.attention_tp, 6))
+        return math.ceil(round((per_gpu or 0) * self.pool.attention_tp * self.prefill_cp, 6))
+
+    @property
+    def prompts_repeat(self) -> bool:
+        return self.prefix_cache is not None or self.workload.cache_hit > 0
+
+    @property
+    def prefix_tokens(self) -> int:
+        """That an attention rank keeps, on its GPUs and in host memory."""
+        c = self.pool.candidate(self.workload)
+        return round(one(prefix_room(self.system, c, memory(self.system, c)).rank_tokens))
+
+    @property
+    def node_host_cache_gib(self) -> int:
+        """That an instance takes on each of its nodes."""
+        return math.ceil(self.pool.host_gib_per_gpu * self.node_gpus)
 
     @cached_property
     def shares(self) -> MemoryShares:
@@ -159,7 +207,16 @@ class Service:
         used = memory(self.system, candidate)
         parts = used.expert_weights + used.other_weights, used.kv_cache, used.activations + used.buffers + used.reserve
         weights, cache, working = (one(part) / self.system.gpu.memory_bytes for part in parts)
-        return MemoryShares(weights, cache, working, 1 - self.system.memory_margin - weights - cache - working)
+        spare = 1 - self.system.memory_margin - weights - cache - working
+        return MemoryShares(weights, cache, working, spare, self._spare_for_prefixes)
+
+    @property
+    def _spare_for_prefixes(self) -> float:
+        """More than usual where the plan's hit rate takes it."""
+        cache, on_host = self.prefix_cache, self.pool.host_gib_per_gpu and self.system.engine.writes_through_to_host
+        if cache is None or on_host or not self.role.prefills:
+            return USUAL_SPARE_FOR_PREFIXES
+        return min(1.0, max(USUAL_SPARE_FOR_PREFIXES, cache.needed_gib / cache.capacity_gib))
 
 
 def round_up(value: float, unit: int) -> int:

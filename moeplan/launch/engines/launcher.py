@@ -42,6 +42,11 @@ class Launcher(ABC):
         """By default vLLM's router and benchmark client, which work with any OpenAI-compatible server."""
         return vllm_router(self.deployment)
 
+    @property
+    def ranks_unrouted(self) -> str | None:
+        """Why its router sends a prompt to the instance that has its prefix, but not to the attention rank."""
+        return None
+
     def benchmark(self) -> Process:
         return vllm_benchmark(Traffic.of(self.deployment.plan))
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from costmodel.specs import GIB
 from moeplan.documents.engine_placements import engine_placement
 from moeplan.launch.engines import deepep
 from moeplan.launch.engines.benchmarks import Traffic, sglang_benchmark
@@ -38,6 +39,7 @@ class Sglang(Launcher):
             self._experts,
             _drafting,
             self._kv_cache,
+            _host_cache,
             self._front_end,
         ):
             options |= part(service)
@@ -45,7 +47,7 @@ class Sglang(Launcher):
 
     def _layout(self, service: Service) -> Options:
         pool = service.pool
-        sizes: Options = {"--tp-size": pool.gpus, "--ep-size": pool.ep}
+        sizes: Options = {"--tp-size": pool.stage_gpus, "--ep-size": pool.ep} | _long_context(service)
         if pool.dp == 1:
             return sizes
         if self.since("0.5.23"):
@@ -73,7 +75,7 @@ class Sglang(Launcher):
         options: Options = {
             "--quantization": service.system.precision.experts == "nvfp4" and pool.all_to_all and "modelopt_fp4",
             "--moe-runner-backend": support.runner,
-            "--speculative-moe-runner-backend": service.drafts > 0 and support.draft_runner,
+            "--speculative-moe-runner-backend": service.mtp_layers > 0 and support.draft_runner,
         }
         if not pool.all_to_all:
             return options
@@ -86,8 +88,8 @@ class Sglang(Launcher):
             "--moe-a2a-backend": backends.get(library, library),
             "--deepep-mode": support.library.deepep_limits and mode,
             "--deepep-config": library == "deepep" and role.prefills and deepep.normal_config(pool.ep, pool.comm_sms),
-            "--deepep-v2-mode": library == "deepep-v2" and pool.gpus > service.system.gpu.domain_gpus and "hybrid",
-            "--speculative-moe-a2a-backend": library == "deepep-v2" and service.drafts > 0 and "none",
+            "--deepep-v2-mode": library == "deepep-v2" and pool.ep > service.system.gpu.domain_gpus and "hybrid",
+            "--speculative-moe-a2a-backend": library == "deepep-v2" and service.mtp_layers > 0 and "none",
             "--moe-dense-tp-size": 1,
             "--enable-two-batch-overlap": pool.microbatches > 1,
         }
@@ -116,17 +118,18 @@ class Sglang(Launcher):
 
     def _kv_cache(self, service: Service) -> Options:
         """Its transfer to decode, and the events that tell the router of 1.0 which prefixes each rank has cached."""
-        events = self.since("1.0.1") and service.workload.cache_hit > 0
+        events = self.since("1.0.1") and service.prompts_repeat
         publisher = {"publisher": "zmq", "topic": "kv-events", "endpoint": Text(("tcp://*:", EVENTS_PORT))}
         return {
             "--disaggregation-mode": service.role.disaggregated and service.pool.phase,
             "--disaggregation-bootstrap-port": service.role.sends_cache and BOOTSTRAP_PORT,
             "--kv-events-config": events and publisher,
             "--load-publish-endpoint": events and "auto",
+            "--enable-cache-report": service.prefix_cache is not None,
         }
 
     def router(self) -> Process:
-        deployment, cached = self.deployment, self.deployment.plan.workload.cache_hit > 0
+        deployment, cached = self.deployment, self.deployment.prompts_repeat
         # Each attention rank has a prefix cache of its own.
         dp_aware = cached and any(service.role.prefills and service.pool.dp > 1 for service in deployment.services)
         plan = deployment.plan
@@ -148,7 +151,8 @@ class Sglang(Launcher):
 
     def benchmark(self) -> Process:
         module = "sglang.benchmark.server_traffic" if self.since("1.0.1") else "sglang.bench_serving"
-        return sglang_benchmark(Traffic.of(self.deployment.plan), module)
+        reports_hits = self.deployment.plan.prefix_cache is not None and self.since("0.5.20")
+        return sglang_benchmark(Traffic.of(self.deployment.plan), module).changed({"--cache-report": reports_hits})
 
     def notes(self, service: Service) -> Iterator[str]:
         if service.chunk % PAGE_TOKENS:
@@ -159,8 +163,36 @@ class Sglang(Launcher):
             yield from deepep.rack_notes(service)
 
 
+def _long_context(service: Service) -> Options:
+    """Its own split of the layers is the plan's: the last stages take those left over."""
+    pool, splits_prompts = service.pool, service.prefill_cp > 1
+    sparse = not {"sparse", "compressed"}.isdisjoint(service.system.model.attention_kinds)
+    return {
+        "--pp-size": pool.pp > 1 and pool.pp,
+        "--enable-dynamic-chunking": pool.pp > 1 and service.role.prefills,
+        "--enable-prefill-cp": splits_prompts,
+        "--attn-cp-size": splits_prompts and pool.cp,
+        "--cp-strategy": splits_prompts and ("interleave" if sparse else "zigzag"),
+        "--dcp-size": service.decode_cp > 1 and pool.cp,
+    }
+
+
+def _host_cache(service: Service) -> Options:
+    """Each GPU's process has its own, in whole GB."""
+    if not (size := service.pool.host_gib_per_gpu * GIB):
+        return {}
+    ratio = size / (service.shares.cache_allocated * service.system.gpu.memory_bytes)
+    by_ratio = service.support.host_cache_by_ratio
+    return {
+        "--enable-hierarchical-cache": True,
+        "--hicache-size": not by_ratio and max(1, int(size / 1e9)),
+        "--hicache-ratio": by_ratio and round(ratio, 2),
+        "--hicache-write-policy": "write_through",
+    }
+
+
 def _graph_size(service: Service) -> int:
-    return round_up(service.requests, service.pool.attention_tp * service.pool.microbatches)
+    return round_up(service.batch, service.pool.attention_tp * service.pool.microbatches)
 
 
 def _window_ratio(service: Service) -> float | None:
@@ -177,7 +209,8 @@ def _drafting(service: Service) -> Options:
     if service.system.model.drafts_in_parallel:
         return {"--speculative-algorithm": "DSPARK", "--speculative-dspark-block-size": service.drafts}
     return {
-        "--speculative-algorithm": "EAGLE",
+        "--speculative-algorithm": "EAGLE3" if service.draft_model else "EAGLE",
+        "--speculative-draft-model-path": service.draft_model,
         "--speculative-num-steps": service.drafts,
         "--speculative-eagle-topk": 1,
         "--speculative-num-draft-tokens": service.drafts + 1,

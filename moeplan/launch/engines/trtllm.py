@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from costmodel.specs import GIB
 from moeplan.documents.engine_placements import engine_placement
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.engines.routers import address
@@ -13,6 +14,7 @@ from moeplan.launch.process import File, Options, Process, Text, Value, Variable
 from moeplan.launch.service import ROUTER_PORT, SERVER_PORT, Instance, Service, fraction
 
 MAX_CACHE_FRACTION = 0.95  # of the memory that is left; CUDA graphs are captured after the cache is made
+CACHE_EVENTS = 16384  # that wait for the router to fetch them
 KV_DTYPES = {"bf16": "auto", "fp8": "fp8", "fp4": "nvfp4"}
 
 
@@ -38,7 +40,7 @@ class Trtllm(Launcher):
         if service.stream_interval > 1:
             config |= {"stream_interval": service.stream_interval, "num_postprocess_workers": service.front_end_workers}
         if service.drafts:
-            config["speculative_config"] = {"decoding_type": "MTP", "max_draft_len": service.drafts}
+            config["speculative_config"] = _drafter(service) | {"max_draft_len": service.drafts}
         if service.placement or service.balanced_online:
             config["moe_config"] = {"load_balancer": _balancer(service)}
         return config
@@ -49,20 +51,21 @@ class Trtllm(Launcher):
             MAX_CACHE_FRACTION, fraction(shares.cache_allocated / (1 - shares.weights - shares.working))
         )
         return {
-            "max_batch_size": service.requests,
+            "max_batch_size": service.batch,
             "max_num_tokens": service.step_tokens,
             "max_seq_len": self.deployment.context,
             "enable_chunked_prefill": service.role.prefills,
             "kv_cache_config": {
                 "dtype": KV_DTYPES[service.system.kv_dtype],
                 "free_gpu_memory_fraction": cache_fraction,
+                **_cache_options(service),
             },
         }
 
     def _scheduling(self, service: Service) -> dict[str, Any]:
         config: dict[str, Any] = {"disable_overlap_scheduler": True, "cuda_graph_config": None}
         if service.role.decodes:
-            config = {"cuda_graph_config": {"enable_padding": True, "batch_sizes": _graph_sizes(service.requests)}}
+            config = {"cuda_graph_config": {"enable_padding": True, "batch_sizes": _graph_sizes(service.batch)}}
         if service.role.disaggregated:
             config["cache_transceiver_config"] = {"backend": "NIXL", "max_tokens_in_buffer": self.deployment.context}
         return config
@@ -70,14 +73,19 @@ class Trtllm(Launcher):
     def router(self) -> Process:
         if not self.deployment.disaggregated:  # its own router serves only prefill and decode
             return super().router()
+        policy = {"router": {"type": "kv_cache_aware"}} if self.deployment.plan.prefix_cache else {}
         config = {
             "hostname": "0.0.0.0",
             "port": ROUTER_PORT,
             "backend": "pytorch",
-            "context_servers": _servers(self.deployment.prefill_instances),
+            "context_servers": _servers(self.deployment.prefill_instances) | policy,
             "generation_servers": _servers(self.deployment.decode_instances),
         }
         return Process(("trtllm-serve", "disaggregated"), flags({"-c": File("router.yaml", config)}))
+
+    @property
+    def ranks_unrouted(self) -> str:
+        return "the engine chooses the rank by its load"
 
     def benchmark(self) -> Process:
         """The client records its backend as `openai`, so the result has to name the engine itself."""
@@ -91,10 +99,28 @@ class Trtllm(Launcher):
                 f"The online balancer keeps all experts in /dev/shm on each node: {service.expert_gib:,} GiB for "
                 "each instance. On x86 nodes it needs GDRCopy. A placement from --loads needs neither."
             )
+        if service.decode_cp > 1:
+            yield "Helix copies the queries' projections to each GPU, which the plan's memory does not count."
         if service.drafts and model.drafts_in_parallel:
             yield f"{model.name} drafts all tokens in one pass. The files ask for MTP; name the engine's method for it."
         if system.kv_dtype == "bf16" and system.model.kv_dtype not in (None, "bf16"):
             yield f"The cache will be {system.model.kv_dtype}, as the checkpoint says, where the plan assumes bf16."
+
+
+def _cache_options(service: Service) -> dict[str, int]:
+    """Its own router learns from events which blocks an instance has."""
+    options = {
+        "tokens_per_block": service.support.page_tokens,
+        "host_cache_size": int(service.pool.host_gib_per_gpu * GIB),
+        "event_buffer_max_size": CACHE_EVENTS if service.prefix_cache and service.role.sends_cache else None,
+    }
+    return {key: value for key, value in options.items() if value}
+
+
+def _drafter(service: Service) -> dict[str, Any]:
+    if service.draft_model:
+        return {"decoding_type": "Eagle3", "speculative_model": service.draft_model}
+    return {"decoding_type": "MTP"}
 
 
 def _environment(service: Service) -> dict[str, Value]:
@@ -115,12 +141,18 @@ def _servers(instances: list[Instance]) -> dict[str, Any]:
 
 def _layout(service: Service) -> dict[str, Any]:
     pool = service.pool
-    return {
-        "tensor_parallel_size": pool.gpus,
+    layout: dict[str, Any] = {
+        "tensor_parallel_size": pool.stage_gpus // pool.cp,  # Helix multiplies it
         "moe_expert_parallel_size": pool.ep,
-        "moe_tensor_parallel_size": pool.gpus // pool.ep,
+        "moe_tensor_parallel_size": pool.stage_gpus // pool.ep,
         "enable_attention_dp": pool.dp > 1,
     }
+    if pool.pp > 1:
+        layout["pipeline_parallel_size"] = pool.pp
+    if pool.cp > 1:
+        helix = {"cp_type": "HELIX", "tokens_per_block": service.support.page_tokens}
+        layout |= {"context_parallel_size": pool.cp, "cp_config": helix}
+    return layout
 
 
 def _balancer(service: Service) -> dict[str, Any]:
@@ -128,7 +160,7 @@ def _balancer(service: Service) -> dict[str, Any]:
     model = service.system.model
     if service.placement is None:
         return {"num_slots": model.experts + service.pool.redundant_experts, "layer_updates_per_iter": 1}
-    _, text = engine_placement(service.placement, "trtllm", model, model.mtp_layers * (service.drafts > 0))
+    _, text = engine_placement(service.placement, "trtllm", model, service.mtp_layers)
     return yaml.safe_load(text)
 
 

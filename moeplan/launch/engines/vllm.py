@@ -1,9 +1,12 @@
 """vLLM. Its limits are all per attention rank. An instance has one endpoint, on its first node."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from costmodel.specs import GIB
 from moeplan.launch.engines import deepep
 from moeplan.launch.engines.launcher import Launcher
+from moeplan.launch.engines.routers import vllm_router
 from moeplan.launch.process import Options, Port, Process, StartRank, Value, Variable, flags
 from moeplan.launch.service import RENDEZVOUS_PORT, SERVER_PORT, Service, fraction, round_up
 
@@ -33,11 +36,8 @@ class Vllm(Launcher):
         options |= _layout(service) | self._limits(service) | _experts(service) | _overlap(service)
         options["--stream-interval"] = service.stream_interval > 1 and service.stream_interval
         if service.drafts:
-            method = "dspark" if service.system.model.drafts_in_parallel else "mtp"
-            options["--speculative-config"] = {"method": method, "num_speculative_tokens": service.drafts}
-        if service.role.disaggregated:
-            kv_role = "kv_producer" if service.role.sends_cache else "kv_consumer"
-            options["--kv-transfer-config"] = {"kv_connector": "NixlConnector", "kv_role": kv_role}
+            options["--speculative-config"] = _drafter(service) | {"num_speculative_tokens": service.drafts}
+        options["--kv-transfer-config"] = _connector(service)
         return Process(("vllm", "serve"), ((Variable.MODEL,), *flags(options)), _environment(service))
 
     def _limits(self, service: Service) -> Options:
@@ -54,6 +54,16 @@ class Vllm(Launcher):
             ),
         }
 
+    def router(self) -> Process:
+        routed = self.deployment.plan.prefix_cache and not self.ranks_unrouted
+        return vllm_router(self.deployment, self.deployment.services[0].pool.dp if routed else 1)
+
+    @property
+    def ranks_unrouted(self) -> str | None:
+        if len({service.pool.dp for service in self.deployment.services}) == 1:
+            return None
+        return "vllm-router chooses ranks only where all pools have as many"
+
     def notes(self, service: Service) -> Iterator[str]:
         yield from deepep.rack_notes(service)
 
@@ -65,7 +75,13 @@ def _ranks_per_node(service: Service) -> int:
 
 def _layout(service: Service) -> Options:
     pool, local = service.pool, _ranks_per_node(service)
-    options: Options = {"--tensor-parallel-size": pool.attention_tp, "--data-parallel-size": pool.dp}
+    options: Options = {
+        "--tensor-parallel-size": pool.attention_tp,
+        "--data-parallel-size": pool.dp,
+        "--pipeline-parallel-size": pool.pp > 1 and pool.pp,  # the stages before the last take the layers left over
+        "--prefill-context-parallel-size": service.prefill_cp > 1 and pool.cp,
+        "--decode-context-parallel-size": service.decode_cp > 1 and pool.cp,
+    }
     if pool.dp > 1:
         options |= {
             "--data-parallel-size-local": local or None,
@@ -82,14 +98,38 @@ def _layout(service: Service) -> Options:
     return options
 
 
+def _drafter(service: Service) -> dict[str, Any]:
+    if service.draft_model:
+        return {"method": "eagle3", "model": service.draft_model}
+    return {"method": "dspark" if service.system.model.drafts_in_parallel else "mtp"}
+
+
+def _connector(service: Service) -> dict[str, Any] | None:
+    """To the other phase and to the host cache. --kv-offloading-size would replace the former."""
+    pool, connectors = service.pool, list[dict[str, Any]]()
+    kv_role = "kv_producer" if service.role.sends_cache else "kv_consumer"
+    if service.role.disaggregated:
+        connectors.append({"kv_connector": "NixlConnector", "kv_role": kv_role})
+    if rank_bytes := int(pool.host_gib_per_gpu * GIB) * pool.gpus // pool.dp:
+        size = {"kv_connector_extra_config": {"cpu_bytes_to_use": rank_bytes}}
+        connectors.append({"kv_connector": "OffloadingConnector", "kv_role": "kv_both", **size})
+    if len(connectors) < 2:
+        return next(iter(connectors), None)
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": kv_role,
+        "kv_connector_extra_config": {"connectors": connectors},
+    }
+
+
 def _low_latency(service: Service) -> bool:
     return service.support.library.deepep_limits and not service.role.prefills
 
 
 def _token_budget(service: Service) -> int:
     """In low-latency mode it also sizes DeepEP's buffer, whose tokens over all ranks must be a multiple of 4."""
-    aligned = not _low_latency(service) or service.step_tokens * service.pool.ep % 4 == 0
-    return service.step_tokens if aligned else round_up(service.step_tokens, 4)
+    tokens = max(service.step_tokens, service.requests)
+    return round_up(tokens, 4) if _low_latency(service) and tokens * service.pool.ep % 4 else tokens
 
 
 def _experts(service: Service) -> Options:
@@ -101,7 +141,7 @@ def _experts(service: Service) -> Options:
         balancer |= {"step_interval": steps, "window_size": min(steps, USUAL_WINDOW_STEPS)}
     return {
         "--enable-expert-parallel": pool.ep > 1,
-        "--all2all-backend": pool.dp > 1 and backends.get(service.library, with_mode),
+        "--all2all-backend": pool.dp * service.prefill_cp > 1 and backends.get(service.library, with_mode),
         "--enable-eplb": service.balanced_online,
         "--eplb-config": service.balanced_online and balancer,
     }

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from costmodel.errors import InputError
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.process import File, Options, Process, Variable, flags
 from moeplan.launch.service import ROUTER_PORT, Service
@@ -26,6 +27,11 @@ def _sglang(process: Process, service: Service) -> Process:
 
 
 def _vllm(process: Process, service: Service) -> Process:
+    if service.prefill_cp > 1 and service.nodes > 1:
+        raise InputError(
+            f"Dynamo's operator does not count prefill context parallelism when it joins the {service.nodes} nodes of "
+            f"a {service.name} instance. Pin prefill.cp=1, or export with --target lws."
+        )
     options: Options = {
         "--disaggregation-mode": service.role.disaggregated and service.pool.phase,
         "--kv-events-config": _publishes_prefixes(service) and EVENTS | {"enable_kv_cache_events": True},
@@ -48,7 +54,7 @@ def _trtllm(process: Process, service: Service) -> Process:
 
 
 def _publishes_prefixes(service: Service) -> bool:
-    return service.role.prefills and service.workload.cache_hit > 0
+    return service.role.prefills and service.prompts_repeat
 
 
 class Backend(NamedTuple):
@@ -73,5 +79,5 @@ def server(engine: str, launcher: Launcher, service: Service) -> Process:
 
 def frontend(launcher: Launcher) -> Process:
     """The router, which finds the instances by itself."""
-    mode = "kv" if launcher.deployment.plan.workload.cache_hit else "round-robin"
+    mode = "kv" if launcher.deployment.prompts_repeat else "round-robin"
     return Process(("python3", "-m", "dynamo.frontend"), flags({"--http-port": ROUTER_PORT, "--router-mode": mode}))

@@ -45,10 +45,10 @@ def _sglang(launcher: Launcher, service: Service, port: int) -> Servers:
             f"llm-d needs a port for each attention rank, which moeplan writes for SGLang 1.0, not {launcher.version}. "
             "Use --engine-version 1.0, or export with --target lws."
         )
-    if service.pool.dp > 1 and not ranks_per_pod(service):
+    if service.pool.dp > 1 and (not ranks_per_pod(service) or min(service.pool.pp, service.nodes) > 1):
         raise InputError(
             f"llm-d needs the same ports in every pod, and the {service.name} pool's attention ranks span several "
-            "pods. Pin an attention_tp that fits a node, or export with --target lws."
+            "pods. Pin an attention_tp and a pp that fit a node, or export with --target lws."
         )
     options: Options = {
         "--port": port,

@@ -20,6 +20,7 @@ def readme(launcher: Launcher, notes: Sequence[str], template: str, **values: An
     rows = [(i, service, number) for service in deployment.services for number, i in enumerate(service.instances)]
     templates = environment(_escape)
     templates.filters.update(experts_text=experts_text, pool_text=pool_text, span=_span, number="{:,.0f}".format)
+    templates.filters["percent"] = "{:.0%}".format
     return templates.get_template(template).render(
         values,
         launcher=launcher,

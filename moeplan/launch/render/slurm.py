@@ -92,7 +92,7 @@ class Slurm(Target):
     def _header(self, kind: Kind, nodes: list[int]) -> list[Escaped]:
         """Slurm reads these lines without a shell, so every value in them has passed a pattern."""
         own = [(s, i) for s in self.deployment.services for i in s.instances if i.nodes[0] in nodes]
-        gpus = max((i.first_gpu + s.pool.gpus // s.nodes for s, i in own), default=kind.gpu.gpus_per_node)
+        gpus = max((i.first_gpu + s.node_gpus for s, i in own), default=kind.gpu.gpus_per_node)
         options = {
             "job-name": self.name,
             "account": self.site.account,
@@ -102,6 +102,7 @@ class Slurm(Target):
             "segment": kind.segment > 1 and kind.segment,
             "ntasks-per-node": gpus if any(self.starts_itself(service) for service, _ in own) else 1,
             "gpus-per-node": f"{_gpu_type(kind.gpu)}:{gpus}" if self._names_gpu_types else gpus,
+            "mem": any(s.pool.host_gib_per_gpu for s, _ in own) and "0",  # all of it; --exclusive grants only the CPUs
         }
         return [*(Escaped(f"--{name}={value}") for name, value in options.items() if value), Escaped("--exclusive")]
 
@@ -121,6 +122,7 @@ class Slurm(Target):
         return Escaped(" ".join(words))
 
     def notes(self) -> Iterator[str]:
+        yield from super().notes()
         site = self.site
         if missing := [field for field in ("account", "partition", "time") if not getattr(site, field)]:
             yield f"Assumed Slurm's defaults for {', '.join(map(option, missing))}."
@@ -131,8 +133,8 @@ class Slurm(Target):
                 "Assumed that --image also has the router and the benchmark. "
                 "Otherwise give --router-image and --benchmark-image."
             )
-        if site.image and not site.weights and self.deployment.checkpoint_folder:
-            yield "Assumed that the container has the checkpoint at --model-path. Otherwise give --weights-volume."
+        if site.image and not site.weights and (folders := " and ".join(self.deployment.checkpoint_folders)):
+            yield f"Assumed that the container has the checkpoint at {folders}. Otherwise give --weights-volume."
         if self._names_gpu_types:
             names = " and ".join(dict.fromkeys(kind.gpu.name for kind in self._parts))
             yield f"Assumed that Slurm calls the GPU types {names}. Otherwise give --partition and --prefill-partition."

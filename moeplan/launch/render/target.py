@@ -23,12 +23,12 @@ class Target(ABC):
         for field, _ in site.given():
             if field.startswith("prefill_") and not deployment.disaggregated:
                 raise InputError(f"{option(field)} is for prefill pools, and this plan is aggregated. Drop it.")
-        weights, checkpoint = site.weights, deployment.checkpoint_folder
-        if weights and checkpoint and not weights.holds(checkpoint):
-            raise InputError(
-                f"--model-path {checkpoint!r} lies outside {weights.mount!r}, where the weights' volume is mounted. "
-                "Give a path below that, or mount it elsewhere with --weights-volume SOURCE:MOUNT."
-            )
+        for name, folder in deployment.checkpoint_folders.items():
+            if site.weights and not site.weights.holds(folder):
+                raise InputError(
+                    f"{name} {folder!r} lies outside {site.weights.mount!r}, where the weights' volume is mounted. "
+                    "Give a path below that, or mount it elsewhere with --weights-volume SOURCE:MOUNT."
+                )
 
     @staticmethod
     def dialect(engine: str, asked: str | None) -> str | None:
@@ -50,7 +50,7 @@ class Target(ABC):
     @property
     def cache_env(self) -> dict[str, str]:
         """A checkpoint that is named by its Hugging Face id is kept on the weights' volume."""
-        weights, by_id = self.site.weights, self.deployment.checkpoint and not self.deployment.checkpoint_folder
+        weights, by_id = self.site.weights, self.deployment.checkpoints != self.deployment.checkpoint_folders
         return {"HF_HOME": weights.mount} if weights and by_id else {}
 
     def given_image(self, service: Service) -> str | None:
@@ -63,9 +63,20 @@ class Target(ABC):
         """Where the router calls an instance."""
         return instance.port
 
+    def ranks_unrouted(self, service: Service) -> str | None:
+        """Why the router sends a prompt to the instance that has its prefix, but not to the attention rank."""
+        fault = self.launcher.ranks_unrouted
+        return fault and f"{fault}. Pin dp=1 for this pool, or export with --target dynamo"
+
     def notes(self) -> Iterator[str]:
-        """What was assumed in place of an option, and what the cluster must provide."""
-        yield from ()
+        """What was assumed in place of an option, what the cluster must provide, and what the router cannot do."""
+        for service in self.deployment.services:
+            ranks, fault = service.pool.dp, self.ranks_unrouted(service)
+            if service.prefix_cache and service.role.prefills and ranks > 1 and fault:
+                yield (
+                    f"{service.name}: The hit rate will be lower than planned. Each of an instance's {ranks} attention "
+                    f"ranks has its own prefix cache, and the router picks only the instance: {fault}."
+                )
 
     def readme(self, notes: Sequence[str]) -> str:
         return readme(self.launcher, notes, self.readme_template, target=self)

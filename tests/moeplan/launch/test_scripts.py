@@ -52,8 +52,8 @@ def test_the_benchmark_sends_the_workload_with_its_cache_hits(planned, exported)
     call = exported(planned("wide")).call("benchmark.sh")
     assert [call[f"--gsp-{part}-len"] for part in ("system-prompt", "question", "output")] == [2468, 1915, 1210]
     call = exported(planned("wide", "vllm")).call("benchmark.sh", URL="http://node1:8000")
-    assert [call[f"--random-{part}-len"] for part in ("prefix", "input", "output")] == [2468, 1915, 1210]
-    assert (call["--random-range-ratio"], call["--base-url"]) == (0, "http://node1:8000")
+    assert [call[f"--prefix-repetition-{part}-len"] for part in ("prefix", "suffix", "output")] == [2468, 1915, 1210]
+    assert call["--base-url"] == "http://node1:8000"
     call = exported(planned("tp over nodes")).call("benchmark.sh")
     assert (call["--random-input-len"], call["--random-range-ratio"]) == (1000, 1)
     assert call["--max-concurrency"] == pytest.approx(2 * 32, rel=0.1)  # the batches of both instances

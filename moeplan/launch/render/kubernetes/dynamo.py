@@ -51,12 +51,12 @@ class Dynamo(Kubernetes):
         return self.backend.image
 
     def servers(self) -> list[Manifest]:
-        checkpoint = self.deployment.checkpoint
-        if checkpoint and shlex.quote(checkpoint) != checkpoint and any(s.nodes > 1 for s in self.deployment.services):
-            raise InputError(
-                f"across nodes Dynamo's operator may pass {checkpoint!r} through a shell, where it would not stay "
-                "text. Give --model-path a path of letters, digits and / . _ -, or export with --target lws."
-            )
+        for option, checkpoint in self.deployment.checkpoints.items():
+            if shlex.quote(checkpoint) != checkpoint and any(s.nodes > 1 for s in self.deployment.services):
+                raise InputError(
+                    f"across nodes Dynamo's operator may pass {checkpoint!r} through a shell, where it would not stay "
+                    f"text. Give {option} a path of letters, digits and / . _ -, or export with --target lws."
+                )
         pod = self.pod("router", self.router_image, dynamo.frontend(self.launcher))
         frontend = {"name": "frontend", "type": "frontend", "replicas": 1, "podTemplate": pod}
         components = [frontend, *map(self._component, self.deployment.services)]
@@ -76,8 +76,13 @@ class Dynamo(Kubernetes):
     def router(self) -> list[Manifest]:
         return [self.router_service()]
 
+    def ranks_unrouted(self, service: Service) -> None:
+        """Each rank publishes its own prefixes."""
+
     def notes(self) -> Iterator[str]:
         yield from super().notes()
+        if any(service.pool.host_gib_per_gpu for service in self.deployment.services):
+            yield "Nothing confirms that Dynamo's router follows a prefix that only the host cache still has."
         if self.backend.dialect is None:
             yield (
                 f"The plan follows the rules of {self.launcher.title} {self.launcher.version}, and Dynamo runs "

@@ -71,6 +71,11 @@ class LlmD(Lws):
             sidecar = self.filler.container("routing-proxy", self.router_image, llm_d.sidecar(self.engine, service))
             pod["spec"]["initContainers"] = [sidecar | {"restartPolicy": "Always"}]
 
+    def ranks_unrouted(self, service: Service) -> str | None:
+        if llm_d.ranks_per_pod(service):
+            return None
+        return "a rank that spans several pods has no port of its own. Pin an attention_tp that fits a node"
+
     def router_notes(self) -> Iterator[str]:
         if not self.site.router_image and self.deployment.disaggregated:
             yield f"Assumed the image {SIDECAR_IMAGE} for decode's sidecar. Otherwise give --router-image."

@@ -15,20 +15,24 @@ def gpu_resource(service: Service) -> str:
     return "amd.com/gpu" if service.on_amd else "nvidia.com/gpu"
 
 
-def pod_gpus(service: Service) -> int:
-    return service.pool.gpus // service.nodes
-
-
 def fills_node(service: Service) -> bool:
-    return pod_gpus(service) == service.system.gpu.gpus_per_node
+    return service.node_gpus == service.system.gpu.gpus_per_node
 
 
 def shared_memory(service: Service) -> str:
+    return f"{_other_shared_gib(service) + service.node_host_cache_gib * service.system.engine.host_cache_in_shm}Gi"
+
+
+def host_memory(service: Service) -> dict[str, str]:
+    """A request, so that the pod gets a node with room for its host cache. A limit could end it as weights load."""
+    cache_gib = service.node_host_cache_gib
+    return {"memory": f"{cache_gib + _other_shared_gib(service)}Gi"} if cache_gib else {}
+
+
+def _other_shared_gib(service: Service) -> int:
     """TensorRT-LLM's online balancer keeps all experts there, on each node."""
-    gib = SHARED_GIB_PER_GPU * pod_gpus(service)
-    if service.system.engine.launcher == "trtllm" and service.balanced_online:
-        gib += service.expert_gib
-    return f"{gib}Gi"
+    keeps_experts = service.system.engine.launcher == "trtllm" and service.balanced_online
+    return SHARED_GIB_PER_GPU * service.node_gpus + service.expert_gib * keeps_experts
 
 
 def uses_rdma(service: Service) -> bool:

@@ -115,11 +115,13 @@ class Kubernetes(Target):
         joins, gpu = self._joins_domain(service), needs.gpu_resource(service)
         process = replace(process, env=needs.network_env(service, joins) | dict(process.env))
         pod = self.pod(service.name, self.image(service), process)
-        limits = {gpu: str(needs.pod_gpus(service))}
+        limits = {gpu: str(service.node_gpus)}
         if self.site.rdma:
             resource, _, devices = self.site.rdma.partition("=")
             limits[resource] = devices or "1"
-        main(pod)["resources"] = present(limits=limits, claims=joins and [{"name": "nvlink"}])
+        main(pod)["resources"] = present(
+            limits=limits, requests=needs.host_memory(service), claims=joins and [{"name": "nvlink"}]
+        )
         main(pod)["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
         pod["spec"] |= present(
             nodeSelector=self._node_selector(service),
@@ -187,6 +189,7 @@ class Kubernetes(Target):
         return self.manifest("batch/v1", "Job", "benchmark", spec={"suspend": True, "backoffLimit": 0, "template": pod})
 
     def notes(self) -> Iterator[str]:
+        yield from super().notes()
         site, services, checkpoint = self.site, self.deployment.services, self.deployment.checkpoint
         if not site.namespace:
             yield "Assumed kubectl's current namespace. Otherwise give --namespace."
@@ -199,7 +202,9 @@ class Kubernetes(Target):
         if checkpoint is None:
             yield f"The pods read MODEL from the ConfigMap {self.name}-model, and wait until you create it."
         if not site.weights:
-            source = "has the checkpoint in its image" if self.deployment.checkpoint_folder else "downloads the weights"
+            source = (
+                "has the checkpoint in its image" if self.deployment.checkpoint_folders else "downloads the weights"
+            )
             yield f"Assumed that every pod {source}. Otherwise give --weights-volume."
         if not site.rdma and any(map(needs.uses_rdma, services)):
             yield "Assumed that pods reach the RDMA devices without asking. Most clusters need --rdma, such as rdma/ib."
