@@ -47,6 +47,7 @@ printf '%s\\n' "${0##*/}" "$@"
 env | grep -oE '^(SGLANG|VLLM|TRTLLM)_[A-Z_]+' || true
 """
 SMALL = {"model": "qwen3-30b-a3b", "gpu": "h200"}
+LONG = {"gpu": "h200", "mode": "disaggregated", "input_len": 64_000, "output_len": 1000, "cache_hit": 0.8}
 CASES: list[dict[str, Any]] = [
     {"gpus": 226},
     {"gpus": 72, "gpu": "gb200", "expert_dtype": "nvfp4", "kv_dtype": "fp8", "mode": "disaggregated"},
@@ -62,6 +63,17 @@ CASES: list[dict[str, Any]] = [
     {"gpus": 32, **SMALL, "pin": ["prefill.ep=8", "prefill.tokens_per_gpu=32768", "decode.ep=16"], "loads": True},
     {"gpus": 16, **SMALL, "pin": ["prefill.microbatches=2", "prefill.tokens_per_gpu=256", "decode.microbatches=2"]},
     {"gpus": 16, **SMALL, "pin": ["decode.microbatches=2", "decode.batch_per_gpu=8", "decode.attention_tp=2"]},
+    {"gpus": 32, **LONG, "pin": ["prefill.gpus=16", "prefill.pp=2"], "max_context": 131_072},
+    {"gpus": 16, **LONG, "model": "deepseek-v3.2", "gpu": "b200", "pin": ["prefill.cp=8"]},
+    {"gpus": 16, **LONG, "gpu": "b200", "pin": ["decode.attention_tp=8", "decode.cp=8"]},
+    {
+        "gpus": 16,
+        **LONG,
+        **SMALL,
+        "draft_model": "/models/eagle3",
+        "conversations": 500,
+        "pin": ["decode.draft_tokens=2"],
+    },
 ]
 
 

@@ -23,6 +23,41 @@ SPLIT_DIFFERENTLY = {  # a model of each kind that the engines split in a way of
     "hybrid": "qwen3.5-397b-a17b",
     "minimax": "minimax-m2.5",
 }
+LONG = {"gpus": 32, "gpu": "h200", "input_len": 64_000, "output_len": 1000, "cache_hit": 0.8}
+AGENTS = {"gpus": 72, "gpu": "gb200", "model": "kimi-k2.5", "input_len": 100_000, "output_len": 1000, "cache_hit": 0.9}
+EAGLE = {"draft_model": "/models/eagle3"}
+
+
+def _long(model: str, **fields: dict[str, int]) -> dict[str, Any]:
+    """Long prompts that mostly repeat, with these pins for each phase."""
+    pins = [f"{phase}.{name}={value}" for phase, own in fields.items() for name, value in own.items()]
+    return LONG | {"model": model, "mode": MODES["aggregated" in fields], "pin": pins}
+
+
+LONG_CONTEXT: dict[str, dict[str, Any]] = {
+    "128k": {"gpus": 128, "gpu": "h200", "slo": "30tps", "ttft": "10s", "input_len": 128_000, "output_len": 1000},
+    "agents": AGENTS | EAGLE,
+    "agents-drafting": AGENTS | EAGLE | {"max_context": 262_144, "pin": ["decode.draft_tokens=3"]},
+    "pipeline-ep": _long("deepseek-v3", prefill={"gpus": 16, "pp": 2, "ep": 8, "attention_tp": 8}),
+    "pipeline-dp": _long("deepseek-v3", prefill={"gpus": 16, "pp": 2, "ep": 8, "attention_tp": 1}),
+    "pipeline-trays": _long("deepseek-v3", prefill={"gpus": 16, "pp": 8, "ep": 2}) | {"gpu": "gb200"},
+    "pipeline-rack-dp": _long("deepseek-v3", prefill={"gpus": 8, "pp": 2, "ep": 4, "attention_tp": 1})
+    | {"gpu": "gb200"},
+    "pipeline-decode": _long("qwen3-235b-a22b-fp8", prefill={"pp": 2}, decode={"pp": 2}),
+    **{f"pipeline-{name}": _long(model, prefill={"pp": 2}) for name, model in SPLIT_DIFFERENTLY.items()},
+    "pipeline-aggregated": _long("kimi-k2", aggregated={"gpus": 16, "pp": 2, "attention_tp": 8}),
+    "pipeline-windows": _long("gpt-oss-120b", aggregated={"gpus": 8, "pp": 4}),
+    "prefill-cp-sparse": _long("deepseek-v3.2", prefill={"gpus": 8, "cp": 8}),
+    "prefill-cp-tp": _long("glm-5", prefill={"gpus": 8, "cp": 4}) | {"gpu": "b200"},
+    "prefill-cp-v4": _long("deepseek-v4-flash", prefill={"gpus": 16, "pp": 2, "cp": 8}),
+    "prefill-cp-mla": _long("deepseek-v3", prefill={"gpus": 8, "cp": 8}) | {"allow_unconfirmed": True},
+    "decode-cp": _long("deepseek-v3", decode={"attention_tp": 8, "cp": 8}),
+    "decode-cp-blackwell": _long("kimi-k2.5", decode={"attention_tp": 8, "cp": 8}) | {"gpu": "b200"},
+    "decode-cp-aggregated": _long("deepseek-v3", aggregated={"attention_tp": 8, "cp": 4, "draft_tokens": 1}),
+    "decode-cp-gqa": _long("qwen3-235b-a22b-fp8", aggregated={"gpus": 8, "attention_tp": 8, "ep": 8, "cp": 2}),
+    "draft-gqa": _long("qwen3-235b-a22b-fp8", aggregated={"draft_tokens": 2}) | EAGLE,
+    "draft-windows": _long("gpt-oss-120b", decode={"draft_tokens": 2}) | EAGLE,
+}
 EXTRAS: dict[str, dict[str, Any]] = {
     "headline": {"gpus": 226},
     "nvfp4": {"gpus": 72, "gpu": "gb200", "expert_dtype": "nvfp4", "kv_dtype": "fp8"},
@@ -45,6 +80,7 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "v4-pro-h100": {"gpus": 16, "gpu": "h100", "model": "deepseek-v4-pro", "slo": "80tps"},
     "many-slots": {"gpus": 32, "gpu": "h200", "model": "deepseek-v4-flash", "kv_dtype": "fp8"}
     | {"pin": ["prefill.gpus=2", "prefill.ep=2", "prefill.redundant_experts=2"]},
+    **{f"long-{name}": options for name, options in LONG_CONTEXT.items()},
 }
 # All on Hopper, so that each engine is imported once.
 SAMPLE = (
@@ -52,6 +88,8 @@ SAMPLE = (
     "headline/sglang/loads",
     "headline/vllm",
     "small-aggregated/sglang",
+    "long-pipeline-ep/sglang/loads",
+    "long-pipeline-ep/vllm",
     "gpt-oss-h100/sglang/loads",
     "gpt-oss-h100/vllm",
     "qwen3-30b-a3b/h200/sglang/disaggregated",

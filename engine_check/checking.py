@@ -7,6 +7,7 @@ from itertools import product
 from typing import Literal
 
 from costmodel.arrays import one
+from costmodel.groups import stage_layers
 from costmodel.memory import memory
 from costmodel.specs import GIB, Gpu
 from engine_check.checkpoints import Checkpoint
@@ -47,12 +48,20 @@ class Node:
             return None
         return sum(self.planned_bytes) / sum(built.values()) - 1
 
+    @property
+    def _lighter_last_stage(self) -> float:
+        """The last stage is built, and the plan is for the fullest."""
+        return max(self.answer.layers) / self.answer.layers[-1] - 1
+
     def failures(self) -> Iterator[str]:
         answer = self.answer
         yield from answer.failures
         if self.service and answer.gpus and answer.gpus != self.service.pool.gpus:
             yield f"layout: the engine takes {answer.gpus} GPUs, and the plan has {self.service.pool.gpus}"
-        if self.gap is not None and abs(self.gap) > TOLERANCE:
+        layers = self.service and stage_layers(self.service.system, self.service.pool.pp)
+        if layers and answer.layers and answer.layers != layers:
+            yield f"layout: the engine's stages have {answer.layers} layers, and the plan's have {layers}"
+        if self.gap is not None and not -TOLERANCE <= self.gap <= TOLERANCE + self._lighter_last_stage:
             planned, built = sum(self.planned_bytes) / GIB, sum(answer.weights.values()) / GIB
             yield f"weights: planned {planned:.2f} GiB, built {built:.2f} ({self.gap:+.1%})"
 
@@ -103,5 +112,7 @@ def ask(
     arguments = words[1:]
     named = arguments.index("--model-path") + 1 if "--model-path" in arguments else 0
     arguments[named : named + 1] = [str(checkpoint.folder)]
+    for name, folder in checkpoint.drafts.items():
+        arguments = [word.replace(name, str(folder)) for word in arguments]
     question = Question(arguments, started.env, device(gpu), started.rank == 0, checkpoint.down_proj, gpu_rank)
     return engines.ask(engine, version, question)

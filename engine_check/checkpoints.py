@@ -24,6 +24,7 @@ class NoCheckpoint(Exception):
 class Checkpoint:
     folder: Path
     down_proj: str
+    drafts: dict[str, Path]  # the folder that stands for a draft model, by its name
 
 
 def checkpoint(model: Model, experts: str, root: Path, published: Path | None = None) -> Checkpoint:
@@ -32,13 +33,36 @@ def checkpoint(model: Model, experts: str, root: Path, published: Path | None = 
         raise NoCheckpoint(f"engine_check/checkpoints.toml does not describe {model.name}")
     facts = _facts(model.name)
     files = (published and _published(model, experts, published)) or _written(model, experts, facts)
-    digest = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:12]
-    folder = root / digest / model.hf_ids[0].rpartition("/")[2]
+    folder = _folder(root, model.hf_ids[0].rpartition("/")[2], files)
+    drafts = {model.draft_model: _folder(root, "eagle3", {"config.json": _eagle3(model)})} if model.draft_model else {}
+    return Checkpoint(folder, facts["down_proj"], drafts)
+
+
+def _folder(root: Path, name: str, files: dict[str, Keys]) -> Path:
+    folder = root / hashlib.sha256(json.dumps(files).encode()).hexdigest()[:12] / name
     folder.mkdir(parents=True, exist_ok=True)
-    for name, keys in files.items():
-        if not (folder / name).exists():
-            (folder / name).write_text(json.dumps(keys, indent=1))
-    return Checkpoint(folder, facts["down_proj"])
+    for file, keys in files.items():
+        if not (folder / file).exists():
+            (folder / file).write_text(json.dumps(keys, indent=1))
+    return folder
+
+
+def _eagle3(model: Model) -> Keys:
+    """One dense layer of a usual shape, as no preset describes a draft model."""
+    return {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "num_hidden_layers": 1,
+        "hidden_size": model.hidden,
+        "intermediate_size": 2 * model.hidden,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": model.vocab,
+        "draft_vocab_size": model.vocab,
+        "max_position_embeddings": 2048,  # as they are often trained, far below the context
+    }
 
 
 def _facts(name: str) -> Keys:
@@ -60,7 +84,11 @@ def _published(model: Model, experts: str, root: Path) -> dict[str, Keys]:
 
 
 def _written(model: Model, experts: str, facts: Keys) -> dict[str, Keys]:
-    text = _shape(model) | _attention(model) | facts["config"]
+    text = (
+        _shape(model.replace(mtp_layers=0, draft_model=None) if model.draft_model else model)
+        | _attention(model)
+        | facts["config"]
+    )
     if quantization := _quantization(model, experts, facts):
         text["quantization_config"] = quantization
     if experts == "mxfp4" and model.precision.attention == "fp8":

@@ -5,6 +5,7 @@ scripts it means stand-ins for Slurm and for the engines. No engine runs, and no
 """
 
 import atexit
+import math
 import os
 import re
 import shutil
@@ -21,6 +22,7 @@ CLIENTS = "router", "benchmark"
 MODEL = "/models/named-by-the-user"  # where the files leave the checkpoint open
 PROGRAMS = "sglang", "vllm", "trtllm-serve", "sgl-router", "vllm-router", "python3"
 LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+RANK_SIZES = "--tensor-parallel-size", "--pipeline-parallel-size"  # what Dynamo's operator reads of vLLM's
 BASH = shutil.which("bash")
 # In a Slurm job the servers stay up, until the job ends them.
 ENGINE = """#!/bin/sh
@@ -293,7 +295,7 @@ def _joined_by_dynamo(process: Started, leader: str, nodes: int) -> Iterator[Sta
     ranks = f"--nnodes {nodes} --node-rank {rank}"
     if argv[2] == "dynamo.sglang":
         added = f"--dist-init-addr {leader}:29500 {ranks}"
-    elif (tp := int(_value(argv, "--tensor-parallel-size"))) > gpus:
+    elif (tp := math.prod(int(_value(argv, flag)) for flag in RANK_SIZES if flag in argv)) > gpus:
         added = f"--distributed-executor-backend mp {ranks} --master-addr {leader} --master-port 29500"
         added += " --headless" * (rank > 0)
     else:

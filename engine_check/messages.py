@@ -23,7 +23,7 @@ class Question:
     device: Device
     build: bool  # otherwise only the parser and the validators run
     down_proj: str  # the checkpoint's name for that weight of {expert} in {layer}; without {expert}, of all experts
-    gpu_rank: int = 0
+    gpu_rank: int = 0  # within the last pipeline stage, which has the head and any draft
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Answer:
     stage: str = "start"  # the last that began
     failures: list[str] = field(default_factory=list)  # each as "stage: message"
     gpus: int = 0  # of the instance, as the engine counts them
+    layers: list[int] = field(default_factory=list)  # of each pipeline stage
     weights: dict[str, int] = field(default_factory=dict)  # bytes on one GPU, by kind
     pairing: dict[str, Any] = field(default_factory=dict)  # what prefill and decode must have in common
     chosen: dict[str, Any] = field(default_factory=dict)  # the engine's choices, for people to read

@@ -14,6 +14,7 @@ from sglang.srt import runtime_context as context
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap, parallel_state
+from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
 from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers import dp_attention
@@ -28,7 +29,7 @@ from sglang.srt.models.registry import ModelRegistry  # noqa: F401
 
 from engine_check.inside import forward, machine, sglang_slots
 from engine_check.inside.stages import require, stage
-from engine_check.inside.weights import check_fit, draft_weights, weights
+from engine_check.inside.weights import check_fit, draft_model_weights, draft_weights, stage_layers, weights
 from engine_check.messages import Answer, Question
 
 
@@ -37,8 +38,9 @@ def start(question: Question, answer: Answer) -> None:
     if not question.build:
         return
     with stage(answer, "groups"), machine.CudaAs("cpu"):
-        _join(arguments, answer.gpus, question.gpu_rank)
+        _join(arguments, answer.gpus, answer.gpus - settings["tp_size"] + question.gpu_rank)
         runner = _runner(arguments, draft=False)
+        answer.layers = stage_layers(get_pp_indices, runner.model_config.num_hidden_layers, settings["pp_size"])
         bootstrap.init_layer_runtime(model_config=runner.model_config)
     with stage(answer, "placement and recorder", needed=False), machine.CudaAs("cpu"):
         runner.maybe_init_expert_location_metadata()
@@ -54,7 +56,11 @@ def start(question: Question, answer: Answer) -> None:
             _check_balancer(runner)
         with stage(answer, "forward", needed=False):
             _check_forward(model, settings, answer, "experts")
-    if settings["speculative_algorithm"]:
+    if settings["speculative_algorithm"] == "EAGLE3":
+        with stage(answer, "draft"), _built(_runner(arguments, draft=True)) as draft:
+            model.set_eagle3_layers_to_capture()
+            answer.weights |= draft_model_weights(draft)
+    elif settings["speculative_algorithm"]:
         with stage(answer, "draft"), _built(_runner(arguments, draft=True)) as draft:
             answer.weights |= draft_weights(draft)
             with stage(answer, "draft forward", needed=False):

@@ -15,20 +15,23 @@ from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators import all2all
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import compute_nixl_compatibility_hash
+from vllm.distributed.utils import get_pp_indices
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.model_loader.utils import initialize_model
-from vllm.model_executor.models.interfaces import get_mixture_of_experts_model
+from vllm.model_executor.models.interfaces import get_mixture_of_experts_model, supports_eagle3
 from vllm.platforms import current_platform
 from vllm.utils import torch_utils
+from vllm.v1.worker.gpu.pcp_manager import PCPManager
+from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import verify_supports_aux_hidden_states_over_pp
 from vllm.v1.worker.ubatch_utils import create_sm_control_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from engine_check.inside import forward, machine
 from engine_check.inside.stages import require, stage
-from engine_check.inside.weights import check_fit, draft_weights, weights
+from engine_check.inside.weights import check_fit, draft_model_weights, draft_weights, stage_layers, weights
 from engine_check.messages import Answer, Question
 
 MANAGERS = {
@@ -49,6 +52,9 @@ def start(question: Question, answer: Answer) -> None:
     with set_current_vllm_config(config):
         with stage(answer, "groups"):
             _join(config.parallel_config, question.device.per_node)
+            layers = config.model_config.get_total_num_hidden_layers()
+            answer.layers = stage_layers(get_pp_indices, layers, config.parallel_config.pipeline_parallel_size)
+            PCPManager.validate_config(config, config.model_config.is_multimodal_model)
         with stage(answer, "model"), _built(config, config.model_config) as model:
             answer.weights |= weights(model)
             with stage(answer, "loading", needed=False):
@@ -59,7 +65,14 @@ def start(question: Question, answer: Answer) -> None:
                 _check_balancer(config, model)
             with stage(answer, "forward", needed=False):
                 _check_forward(config, model, answer, "experts")
-        if speculation := config.speculative_config:
+        if (speculation := config.speculative_config) and speculation.method == "eagle3":
+            own = speculation.apply_draft_overrides(config)
+            with stage(answer, "draft"), _built(own, speculation.draft_model_config) as draft:
+                require(supports_eagle3(model), "the model gives EAGLE-3 no hidden states")
+                if config.parallel_config.pipeline_parallel_size > 1:
+                    verify_supports_aux_hidden_states_over_pp(model, speculation.method)
+                answer.weights |= draft_model_weights(draft)
+        elif speculation:
             own = speculation.apply_draft_overrides(config)
             with stage(answer, "draft"), _built(own, speculation.draft_model_config) as draft:
                 answer.weights |= draft_weights(draft)
@@ -68,12 +81,19 @@ def start(question: Question, answer: Answer) -> None:
 
 
 def _join(parallel: Any, per_node: int) -> None:
-    gpus = parallel.world_size_across_dp
-    machine.join_world(gpus, 0)
+    """As the first GPU of the last pipeline stage."""
+    gpus, stages = parallel.world_size_across_dp, parallel.pipeline_parallel_size
+    machine.join_world(gpus, parallel.world_size - parallel.world_size // stages)
     parallel_state.init_model_parallel_group = machine.Group
     parallel_state.in_the_same_node_as = lambda group, source_rank=0: [rank < per_node for rank in range(group.size())]
     parallel_state._WORLD, parallel_state._NODE_COUNT = machine.Group([list(range(gpus))]), -(-gpus // per_node)
-    parallel_state.initialize_model_parallel(parallel.tensor_parallel_size, 1, backend="fake")
+    parallel_state.initialize_model_parallel(
+        parallel.tensor_parallel_size,
+        stages,
+        parallel.prefill_context_parallel_size,
+        parallel.decode_context_parallel_size,
+        backend="fake",
+    )
     experts, manager = parallel_state.get_ep_group(), None
     if parallel.use_all2all:
         require(parallel.all2all_backend in MANAGERS, f"the check has no stand-in for {parallel.all2all_backend}")
@@ -97,7 +117,7 @@ def _check_cache(config: Any, model: Any, answer: Answer) -> None:
     backends = "+".join(backend.get_name() for backend in get_current_attn_backends(config))
     cache = config.cache_config
     answer.chosen |= {"attention_backend": backends, "block_size": cache.block_size, "cache_dtype": cache.cache_dtype}
-    if config.kv_transfer_config and config.kv_transfer_config.kv_connector == "NixlConnector":
+    if config.kv_transfer_config and config.kv_transfer_config.has_connector("NixlConnector"):
         answer.pairing = {"the attention backend": backends, "the cache type": cache.cache_dtype}
         answer.pairing["the rest of NIXL's hash"] = compute_nixl_compatibility_hash(config, "")[:8]
         has_states = any(isinstance(module, MambaBase) for module in model.modules())

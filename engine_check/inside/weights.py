@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 
 import torch
 
@@ -45,3 +46,14 @@ def draft_weights(model: torch.nn.Module) -> dict[str, int]:
     """Both engines drop a draft's embedding and head for those of the main model."""
     sizes = weights(model)
     return {"draft experts": sizes["experts"], "draft rest": sizes.total() - sizes["experts"] - sizes["embedding"]}
+
+
+def draft_model_weights(model: torch.nn.Module) -> dict[str, int]:
+    """An EAGLE-3 draft takes the main model's embedding, and keeps its own head."""
+    own = (parameter for name, parameter in model.named_parameters() if "embed" not in name)
+    return {"draft rest": sum(parameter.numel() * parameter.element_size() for parameter in own)}
+
+
+def stage_layers(bounds: Callable[[int, int, int], tuple[int, int]], layers: int, stages: int) -> list[int]:
+    """By the engine's own `get_pp_indices`."""
+    return [len(range(*bounds(layers, stage, stages))) for stage in range(stages)]

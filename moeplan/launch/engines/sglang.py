@@ -221,6 +221,8 @@ def _environment(service: Service) -> dict[str, int]:
     env = {"SGLANG_USE_AITER": 1, "SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION": 1} if service.on_amd else {}
     if service.copies_shared_expert:
         env["SGLANG_SHARED_EXPERT_TP1"] = 1
+    if service.draft_model and service.workload.longest <= (service.system.model.max_context or math.inf):
+        env["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = 1  # a draft's config often names a short context
     rank_tokens = _graph_size(service) * (1 + service.drafts) * service.role.decodes
     gpu_tokens = round_up(rank_tokens / service.pool.attention_tp, 4)  # each GPU of a rank sends its part
     tokens = {
