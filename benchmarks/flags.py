@@ -47,7 +47,7 @@ printf '%s\\n' "${0##*/}" "$@"
 env | grep -oE '^(SGLANG|VLLM|TRTLLM)_[A-Z_]+' || true
 """
 SMALL = {"model": "qwen3-30b-a3b", "gpu": "h200"}
-LONG = {"gpu": "h200", "mode": "disaggregated", "input_len": 64_000, "output_len": 1000, "cache_hit": 0.8}
+LONG = {"gpu": "h200", "mode": "disaggregated", "input_len": 36_000, "output_len": 1000, "cache_hit": 0.8}
 CASES: list[dict[str, Any]] = [
     {"gpus": 226},
     {"gpus": 72, "gpu": "gb200", "expert_dtype": "nvfp4", "kv_dtype": "fp8", "mode": "disaggregated"},

@@ -107,7 +107,7 @@ def _other_weights(system: System, c: Candidates, groups: Groups, draft_layers: 
     dense_layers, moe_layers = _stage_layers(system, c)
     layers = attention * stage_share(system, c) + moe_layers * moe
     layers = layers + dense_layers * per_width * model.dense_width / groups.dense_tp
-    return layers + draft_layers * draft + _outer_weights(system, c, groups)
+    return layers + draft_layers * draft + _outer_weights(system, c, groups, draft_layers)
 
 
 def _attention_weights(system: System, a: Attention, tp: Values) -> Values:
@@ -119,14 +119,15 @@ def _attention_weights(system: System, a: Attention, tp: Values) -> Values:
     return size + hidden * a.compressor_width() * widening + 4 * a.mixer_params(hidden)
 
 
-def _outer_weights(system: System, c: Candidates, groups: Groups) -> Values:
-    """Before and after the layers: the vision tower, the embedding and the LM head, which two stages share out."""
+def _outer_weights(system: System, c: Candidates, groups: Groups, draft_layers: Values) -> Values:
+    """The vision tower, the embedding and the LM head. Two stages share those out, unless a draft layer needs both."""
     model, own, tp = system.model, groups.supports, c.attention_tp
     vision = 2 * model.vision_params / np.where(own.copies("vision"), 1, tp)
     embedding = 2 * (not model.tied_embeddings) / np.where(own.copies("embedding"), 1, tp)
     head_tp = np.where(own.each(lambda support: support.head_over_instance), c.stage_gpus, tp)
     head = WEIGHT_BYTES[system.precision.head] / head_tp
-    return vision + model.vocab * model.hidden * np.where(c.pp > 1, np.maximum(embedding, head), embedding + head)
+    apart = (c.pp > 1) & (draft_layers == 0)
+    return vision + model.vocab * model.hidden * np.where(apart, np.maximum(embedding, head), embedding + head)
 
 
 def loading_peak(system: System, c: Candidates) -> Values:

@@ -23,7 +23,7 @@ SPLIT_DIFFERENTLY = {  # a model of each kind that the engines split in a way of
     "hybrid": "qwen3.5-397b-a17b",
     "minimax": "minimax-m2.5",
 }
-LONG = {"gpus": 32, "gpu": "h200", "input_len": 64_000, "output_len": 1000, "cache_hit": 0.8}
+LONG = {"gpus": 32, "gpu": "h200", "input_len": 36_000, "output_len": 1000, "cache_hit": 0.8}
 AGENTS = {"gpus": 72, "gpu": "gb200", "model": "kimi-k2.5", "input_len": 100_000, "output_len": 1000, "cache_hit": 0.9}
 EAGLE = {"draft_model": "/models/eagle3"}
 

@@ -26,6 +26,7 @@ from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
 from sglang.srt.model_executor import model_runner
 from sglang.srt.model_loader import loader
 from sglang.srt.models.registry import ModelRegistry  # noqa: F401
+from sglang.srt.speculative.spec_utils import draft_pp_context
 
 from engine_check.inside import forward, machine, sglang_slots
 from engine_check.inside.stages import require, stage
@@ -61,7 +62,7 @@ def start(question: Question, answer: Answer) -> None:
             model.set_eagle3_layers_to_capture()
             answer.weights |= draft_model_weights(draft)
     elif settings["speculative_algorithm"]:
-        with stage(answer, "draft"), _built(_runner(arguments, draft=True)) as draft:
+        with stage(answer, "draft"), draft_pp_context(), _built(_runner(arguments, draft=True)) as draft:
             answer.weights |= draft_weights(draft)
             with stage(answer, "draft forward", needed=False):
                 _check_forward(draft, settings, answer, "draft experts")

@@ -31,7 +31,14 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from engine_check.inside import forward, machine
 from engine_check.inside.stages import require, stage
-from engine_check.inside.weights import check_fit, draft_model_weights, draft_weights, stage_layers, weights
+from engine_check.inside.weights import (
+    check_fit,
+    draft_model_weights,
+    draft_weights,
+    input_embedding_bytes,
+    stage_layers,
+    weights,
+)
 from engine_check.messages import Answer, Question
 
 MANAGERS = {
@@ -65,19 +72,25 @@ def start(question: Question, answer: Answer) -> None:
                 _check_balancer(config, model)
             with stage(answer, "forward", needed=False):
                 _check_forward(config, model, answer, "experts")
-        if (speculation := config.speculative_config) and speculation.method == "eagle3":
-            own = speculation.apply_draft_overrides(config)
-            with stage(answer, "draft"), _built(own, speculation.draft_model_config) as draft:
-                require(supports_eagle3(model), "the model gives EAGLE-3 no hidden states")
-                if config.parallel_config.pipeline_parallel_size > 1:
-                    verify_supports_aux_hidden_states_over_pp(model, speculation.method)
-                answer.weights |= draft_model_weights(draft)
-        elif speculation:
-            own = speculation.apply_draft_overrides(config)
-            with stage(answer, "draft"), _built(own, speculation.draft_model_config) as draft:
-                answer.weights |= draft_weights(draft)
-                with stage(answer, "draft forward", needed=False):
-                    _check_forward(own, draft, answer, "draft experts")
+        if config.speculative_config:
+            _check_draft(config, model, answer)
+
+
+def _check_draft(config: Any, model: Any, answer: Answer) -> None:
+    speculation, pipelined = config.speculative_config, config.parallel_config.pipeline_parallel_size > 1
+    own = speculation.apply_draft_overrides(config)
+    with stage(answer, "draft"), _built(own, speculation.draft_model_config) as draft:
+        if pipelined:  # the main model's is on the first stage
+            answer.weights["draft embedding"] = input_embedding_bytes(draft)
+        if speculation.method == "eagle3":
+            require(supports_eagle3(model), "the model gives EAGLE-3 no hidden states")
+            if pipelined:
+                verify_supports_aux_hidden_states_over_pp(model, speculation.method)
+            answer.weights |= draft_model_weights(draft)
+            return
+        answer.weights |= draft_weights(draft)
+        with stage(answer, "draft forward", needed=False):
+            _check_forward(own, draft, answer, "draft experts")
 
 
 def _join(parallel: Any, per_node: int) -> None:

@@ -50,8 +50,11 @@ def draft_weights(model: torch.nn.Module) -> dict[str, int]:
 
 def draft_model_weights(model: torch.nn.Module) -> dict[str, int]:
     """An EAGLE-3 draft takes the main model's embedding, and keeps its own head."""
-    own = (parameter for name, parameter in model.named_parameters() if "embed" not in name)
-    return {"draft rest": sum(parameter.numel() * parameter.element_size() for parameter in own)}
+    return {"draft rest": weights(model).total() - input_embedding_bytes(model)}
+
+
+def input_embedding_bytes(model: torch.nn.Module) -> int:
+    return sum(parameter.nbytes for name, parameter in model.named_parameters() if "embed" in name)
 
 
 def stage_layers(bounds: Callable[[int, int, int], tuple[int, int]], layers: int, stages: int) -> list[int]:

@@ -16,6 +16,7 @@ from optimizer.max_batch import PAGE_TOKENS
 DEFAULT_PREFILL_TOKENS, USUAL_REBALANCE_STEPS, ROUTER_TIMEOUT_S = 16384, 1000, 600
 BOOTSTRAP_PORT = Port("bootstrap", 8998)
 EVENTS_PORT = Port("kv-events", 10000, stride=100)  # each attention rank takes two ports from here on
+PROFILED_CHUNK = 1.25  # times the first
 CONTEXT_GIB = 1  # the CUDA context; --mem-fraction-static is a share of the memory that is free after it
 
 
@@ -225,11 +226,14 @@ def _environment(service: Service) -> dict[str, int]:
         env["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = 1  # a draft's config often names a short context
     rank_tokens = _graph_size(service) * (1 + service.drafts) * service.role.decodes
     gpu_tokens = round_up(rank_tokens / service.pool.attention_tp, 4)  # each GPU of a rank sends its part
+    chunk = service.chunk
+    if service.pool.pp > 1 and service.role.prefills:  # dynamic chunking times larger ones as it starts
+        chunk = max(DEFAULT_PREFILL_TOKENS, math.ceil(PROFILED_CHUNK * chunk))
     tokens = {
         "deepep": ("DEEPEP", gpu_tokens),
-        "deepep-v2": ("DEEPEP_V2", max(gpu_tokens, service.chunk)),
-        "mori": ("MORI", max(gpu_tokens, service.chunk)),
-        "nvlink": ("FLASHINFER", max(rank_tokens, service.chunk)),
+        "deepep-v2": ("DEEPEP_V2", max(gpu_tokens, chunk)),
+        "mori": ("MORI", max(gpu_tokens, chunk)),
+        "nvlink": ("FLASHINFER", max(rank_tokens, chunk)),
     }
     name, most = tokens.get(service.library, ("", 0))
     if most:
