@@ -123,7 +123,8 @@ def _outer_weights(system: System, c: Candidates, groups: Groups, draft_layers: 
     """The vision tower, the embedding and the LM head. Two stages share those out, unless a draft layer needs both."""
     model, own, tp = system.model, groups.supports, c.attention_tp
     vision = 2 * model.vision_params / np.where(own.copies("vision"), 1, tp)
-    embedding = 2 * (not model.tied_embeddings) / np.where(own.copies("embedding"), 1, tp)
+    embedding_tp = np.where(own.each(lambda support: support.embedding_over_instance), c.stage_gpus, tp)
+    embedding = 2 * (not model.tied_embeddings) / np.where(own.copies("embedding"), 1, embedding_tp)
     head_tp = np.where(own.each(lambda support: support.head_over_instance), c.stage_gpus, tp)
     head = WEIGHT_BYTES[system.precision.head] / head_tp
     apart = (c.pp > 1) & (draft_layers == 0)

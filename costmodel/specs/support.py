@@ -72,6 +72,7 @@ class Row(Spec):
     copies: tuple[Part, ...] = ()  # each GPU has them whole, whatever the attention TP
     copies_uneven_shared: bool = False  # likewise a shared expert whose shards would split its scale blocks
     head_over_instance: bool = False  # the LM head is split over all GPUs, not over those of an attention rank
+    embedding_over_instance: bool = False  # likewise
     window_share: float = 0.0  # window layers keep this share of the other layers' tokens, besides their windows
     page_tokens: PositiveInt | None = None  # where the export has to name the cache's page size
 
@@ -101,6 +102,7 @@ class Support(NamedTuple):
     copies: tuple[Part, ...] = ()
     copies_uneven_shared: bool = False
     head_over_instance: bool = False
+    embedding_over_instance: bool = False
     window_share: float = 0.0
     page_tokens: int | None = None
     passed_over: str | None = None  # why it has no all-to-all, where it could use one

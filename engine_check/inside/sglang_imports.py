@@ -12,7 +12,10 @@ from packaging.utils import canonicalize_name
 
 from engine_check.inside.stand_ins import named
 
-MODELS = ("deepseek_v2", "deepseek_v4", "deepseek_nextn", "glm4_moe", "gpt_oss", "kimi_k25", "minimax_m2", "qwen3_")
+MODELS = (
+    *("deepseek_v2", "deepseek_v4", "deepseek_nextn", "glm4_moe", "gpt_oss", "kimi_k25", "minimax_m2", "qwen3_"),
+    "llama_eagle3",
+)
 
 
 def _skip_other_models() -> None:

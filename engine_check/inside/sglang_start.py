@@ -58,7 +58,8 @@ def start(question: Question, answer: Answer) -> None:
         with stage(answer, "forward", needed=False):
             _check_forward(model, settings, answer, "experts")
     if settings["speculative_algorithm"] == "EAGLE3":
-        with stage(answer, "draft"), _built(_runner(arguments, draft=True)) as draft:
+        in_rank = parallel_state.patch_tensor_parallel_group(context.get_parallel().attn_tp_group, owns_attention=True)
+        with stage(answer, "draft"), in_rank, _built(_runner(arguments, draft=True)) as draft:
             model.set_eagle3_layers_to_capture()
             answer.weights |= draft_model_weights(draft)
     elif settings["speculative_algorithm"]:
