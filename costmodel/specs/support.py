@@ -23,6 +23,7 @@ class When(Spec):
     gpu: tuple[str, ...] = ()  # a vendor, a generation, or `rack`
     family: tuple[str, ...] = ()
     attention: tuple[str, ...] = ()
+    multimodal: tuple[bool, ...] = ()
     parallel_drafts: tuple[bool, ...] = ()
     draft_model: tuple[bool, ...] = ()
     experts: tuple[WeightDtype, ...] = ()
@@ -56,9 +57,14 @@ class Row(Spec):
     no_placement: str | None = None
     no_balancer: str | None = None
     no_redundancy: str | None = None
-    no_drafts: str | None = None
+    no_drafts: str | None = None  # of a prefill layout: the decode instances that it sends to cannot draft
     no_host_cache: str | None = None
     no_attention_tp: str | None = None
+    no_partial_cp: str | None = None  # decode's context parallelism must span the attention rank
+    no_prefill_pipeline: str | None = None  # of a decode layout, like the next two: what cannot send it a cache
+    no_prefill_cp: str | None = None
+    no_other_stages: str | None = None
+    host_cache_by_ratio: bool = False  # its size is given as a multiple of the GPU's cache
     draft_has_redundancy: bool = True  # a draft layer gets the redundant slots too
     runner: str | None = None  # the experts' kernel, where the export has to name one
     draft_runner: str | None = None
@@ -68,6 +74,7 @@ class Row(Spec):
     copies: tuple[Part, ...] = ()  # each GPU has them whole, whatever the attention TP
     copies_uneven_shared: bool = False  # likewise a shared expert whose shards would split its scale blocks
     head_over_instance: bool = False  # the LM head is split over all GPUs, not over those of an attention rank
+    embedding_over_instance: bool = False  # likewise
     window_share: float = 0.0  # window layers keep this share of the other layers' tokens, besides their windows
     page_tokens: PositiveInt | None = None  # where the export has to name the cache's page size
 
@@ -84,6 +91,11 @@ class Support(NamedTuple):
     no_drafts: str | None = None
     no_host_cache: str | None = None
     no_attention_tp: str | None = None
+    no_partial_cp: str | None = None
+    no_prefill_pipeline: str | None = None
+    no_prefill_cp: str | None = None
+    no_other_stages: str | None = None
+    host_cache_by_ratio: bool = False
     draft_has_redundancy: bool = True
     runner: str | None = None
     draft_runner: str | None = None
@@ -93,6 +105,7 @@ class Support(NamedTuple):
     copies: tuple[Part, ...] = ()
     copies_uneven_shared: bool = False
     head_over_instance: bool = False
+    embedding_over_instance: bool = False
     window_share: float = 0.0
     page_tokens: int | None = None
     passed_over: str | None = None  # why it has no all-to-all, where it could use one
