@@ -101,7 +101,8 @@ def _cache(plan: PlanDocument) -> list[str]:
         text += f", which holds only {cache.prompts:,.0f} prompts; do not count on them"
     elif cache.ceiling - cache.hit > 0.005:
         text += f", which holds {cache.prompts:,.0f} prompts; more would give up to {cache.ceiling:.1%}"
-    return [f"{text}. Cold TTFT {cache.cold_ttft_ms:,.0f} ms."]
+    over = ", over the SLO" * (cache.cold_ttft_ms > 1e3 * plan.problem.ttft_s)
+    return [f"{text}. Cold TTFT {cache.cold_ttft_ms:,.0f} ms{over}."]
 
 
 def _cache_use(plan: PlanDocument) -> float:

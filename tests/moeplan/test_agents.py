@@ -45,6 +45,13 @@ def test_replay_has_fewer_hits_with_fewer_caches(by_conversations):
     assert replay(fewer, requests=20_000, rate=0.01, search=False).cache_hit < own.prefix_cache.hit - 0.1
 
 
+def test_a_cold_prompt_that_misses_the_slo_is_named(by_conversations):
+    own = by_conversations[100]
+    for factor, named in (0.9, True), (1.1, False):
+        limited = own.replace(problem=own.problem.replace(ttft=f"{factor * own.prefix_cache.cold_ttft_ms}ms"))
+        assert ("over the SLO" in plan_report(limited)) == named
+
+
 def test_the_report_draws_the_curve(by_conversations):
     assert "Cache hits against capacity" in plan_report(by_conversations[3000])
 
