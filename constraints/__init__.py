@@ -2,7 +2,7 @@
 
 from constraints.check import TOLERANCE, Check, all_reasons, excesses, passing, reasons
 from constraints.engine import deepep_batch_checks, deepep_checks, engine_checks, pairing_checks, pairing_fault
-from constraints.memory import loading_checks, memory_check
+from constraints.memory import expert_side_checks, loading_checks, memory_check
 from constraints.sharding import sharding_checks
 from constraints.slo import Slo, slo_checks
 from constraints.topology import topology_checks
@@ -19,4 +19,5 @@ def layout_checks(system: System, c: Candidates) -> list[Check]:
 
 def batch_checks(system: System, c: Candidates, e: Estimates, slo: Slo) -> list[Check]:
     """Those that limit the batch."""
-    return [memory_check(system, e), *slo_checks(system, c, e, slo), *deepep_batch_checks(system, c, e)]
+    memory = [memory_check(system, e), *expert_side_checks(system, c)]
+    return [*memory, *slo_checks(system, c, e, slo), *deepep_batch_checks(system, c, e)]

@@ -44,7 +44,12 @@ def engine_checks(system: System, c: Candidates) -> list[Check]:
     for number, support in enumerate(own.distinct):
         for rule, broken in _table_rules(system, c, support).items():
             rules[rule] = rules.get(rule, False) | (broken & (own.of == number))
-    return [forbid("engine", broken, f"{engine.name} {rule}") for rule, broken in rules.items()]
+    rules["overlaps at most two microbatches; more need --expert-gpus"] = c.microbatches > 2
+    rules["uses m2n only with --expert-gpus"] = own.each(lambda support: support.library_name == "m2n")
+    together = np.logical_not(c.apart)
+    checks = [forbid("engine", broken & together, f"{engine.name} {rule}") for rule, broken in rules.items()]
+    unmodelled = c.apart & ((c.pp > 1) | (c.cp > 1) | (c.ep < c.expert_gpus) | (c.comm_sms > 0))
+    return [*checks, forbid("engine", unmodelled, "expert GPUs need EP over all of them, and no pp, cp or comm_sms")]
 
 
 def _table_rules(system: System, c: Candidates, support: Support) -> dict[str, Flags | bool]:

@@ -14,8 +14,8 @@ def sharding_checks(system: System, c: Candidates) -> list[Check]:
     model, groups, tp = system.model, gpu_groups(system, c), c.attention_tp
     slots = model.experts + c.redundant_experts
     checks = [
-        multiple("divisibility", c.stage_gpus, c.ep, "EP{unit:g} does not divide {value:g} GPUs"),
-        multiple("divisibility", c.stage_gpus, tp, "attention TP {unit:g} does not divide {value:g} GPUs"),
+        multiple("divisibility", c.routed_gpus, c.ep, "EP{unit:g} does not divide {value:g} GPUs"),
+        multiple("divisibility", c.attention_gpus, tp, "attention TP {unit:g} does not divide {value:g} GPUs"),
         *_long_context_checks(system, c),
         multiple("divisibility", slots, c.ep, "{value:g} expert slots do not divide over EP{unit:g}; {above:g} would"),
         at_most("divisibility", slots / c.ep, model.experts, "{need:g} slots per GPU would hold some expert twice"),

@@ -52,6 +52,25 @@ class Candidates(Layout[Values, Condition, Values]):
         return self.gpus / self.pp
 
     @property
+    def apart(self) -> Condition:
+        """Whether attention and the routed experts have GPUs of their own."""
+        return self.expert_gpus > 0
+
+    @property
+    def attention_gpus(self) -> Values:
+        return self.stage_gpus - self.expert_gpus
+
+    @property
+    def routed_gpus(self) -> Values:
+        """Those of a stage that hold routed experts."""
+        return self.stage_gpus - self.attention_gpus * self.apart
+
+    @property
+    def rank_requests(self) -> Values:
+        """Running on one attention rank, in one stage."""
+        return self.batch_per_gpu * self.attention_tp * (self.stage_gpus / self.attention_gpus)
+
+    @property
     def prompt_cp(self) -> Values:
         """Groups of `attention_tp` GPUs that each take a share of a chunk's tokens, and all keep its whole cache."""
         return 1 + (self.cp - 1) * self.splits_prompts
@@ -73,4 +92,4 @@ class Candidates(Layout[Values, Condition, Values]):
 
     @property
     def dp(self) -> Values:
-        return self.stage_gpus / self.rank_gpus
+        return self.attention_gpus / self.rank_gpus

@@ -1,4 +1,4 @@
-"""The groups of GPUs in a pipeline stage. Attention and the routed experts each have one; both use all its GPUs."""
+"""The groups of GPUs in a pipeline stage. Attention and the routed experts each have one, usually of all its GPUs."""
 
 from typing import NamedTuple
 
@@ -31,9 +31,9 @@ class Groups(NamedTuple):
 
 
 def gpu_groups(system: System, c: Candidates) -> Groups:
-    gpus = c.stage_gpus
+    gpus, routed = c.attention_gpus, c.routed_gpus
     attention = GpuGroup(system, gpus, gpus / c.attention_tp, c.attention_tp, system.model.layers)
-    experts = GpuGroup(system, gpus, c.ep, gpus / c.ep, system.model.moe_layers)
+    experts = GpuGroup(system.of_experts, routed, c.ep, routed / c.ep, system.model.moe_layers)
     own = supports(system, c)
     all_to_all = own.each(lambda support: support.library.has_all_to_all)
     gathers = ~all_to_all & (attention.ranks > 1)

@@ -54,8 +54,8 @@ class Layout(Generic[Count, Switch, Size]):
     node_limited: Switch = declare(bool, 0, 1, default=False,
         help="Each routing group lives on one node.",
         tried=lambda system: (0, 1))
-    microbatches: Count = declare(int, 1, 2, default=1, label="Microbatches",
-        help="2 means two-batch overlap.",
+    microbatches: Count = declare(int, 1, 4, default=1, label="Microbatches",
+        help="2 means two-batch overlap; with --expert-gpus, up to 4.",
         tried=lambda system: (1, 2))
     comm_sms: Count = declare(int, 0, 512, default=0, label="Comm SMs",
         help="SMs for prefill's all-to-all.",
@@ -71,6 +71,8 @@ class Layout(Generic[Count, Switch, Size]):
         help="Pipeline stages.  [default: 1]")
     cp: Count = declare(int, 1, MAX_INSTANCE_GPUS, default=1,
         help="Context parallelism. In prefill it multiplies a rank's GPUs; else it divides --attention-tp.")
+    expert_gpus: Count = declare(int, 0, MAX_INSTANCE_GPUS, default=0, roles=(DECODE,),
+        help="Of --gpus, those that run only the routed experts; the others then run none.  [default: 0]")
     # fmt: on
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.arrays import Values
+from costmodel.arrays import Condition, Values
 from costmodel.candidates import Candidates
 from costmodel.groups import Groups, gpu_groups, stage_share
 from costmodel.operators.attention import projections
@@ -30,21 +30,29 @@ class Memory(NamedTuple):
 
 def memory(system: System, c: Candidates) -> Memory:
     model, groups, tp, draft_layers = system.model, gpu_groups(system, c), c.attention_tp, _draft_layers(system, c)
-    decode_tokens = c.batch_per_gpu * tp * (1 + c.draft_tokens) if system.role.decodes else 0.0
+    decode_tokens = c.rank_requests * (1 + c.draft_tokens) if system.role.decodes else 0.0
     prefill_tokens = largest_pass(system, c) * tp if system.role.prefills else 0.0
     if system.role.sends_cache:  # the prompts of this pass, and those of the last, which are still being sent
         cache = 2 * np.maximum(1.0, c.pp * c.chunk / c.new_len) * request_room_bytes(system, c, c.input_len)
     else:
-        cache = c.batch_per_gpu * tp * c.pp * request_room_bytes(system, c, c.decode_context)
-    logits = 4 * model.vocab * decode_tokens
+        cache = c.rank_requests * c.pp * request_room_bytes(system, c, c.decode_context)
+    logits, together = 4 * model.vocab * decode_tokens, np.logical_not(c.apart)
     return Memory(
-        expert_weights=_expert_weights(system, c, groups, draft_layers),
+        expert_weights=_expert_weights(system, c, groups, draft_layers) * together,
         other_weights=_other_weights(system, c, groups, draft_layers),
         kv_cache=np.maximum(cache * CACHE_SLACK, request_room_bytes(system, c, c.longest)),
-        activations=(decode_tokens + prefill_tokens) * _token_activations(system.model, groups) + logits,
+        activations=(decode_tokens + prefill_tokens) * _token_activations(model, groups, together) + logits,
         buffers=_buffers(system, c, groups, decode_tokens, prefill_tokens),
         reserve=system.engine.reserve_gib * GIB,
     )
+
+
+def expert_side_memory(system: System, c: Candidates) -> Memory:
+    """Of a GPU that runs only experts; `memory` is then an attention GPU's. Its buffers hold a token from any sender."""
+    groups, tokens = gpu_groups(system, c), c.batch_per_gpu * c.gpus * (1 + c.draft_tokens)
+    weights = _expert_weights(system, c, groups, _draft_layers(system, c))
+    activations = tokens * system.model.top_k / c.ep * _row_bytes(system.model, groups)
+    return Memory(weights, 0.0, 0.0, activations, 4 * system.model.hidden * tokens, system.engine.reserve_gib * GIB)
 
 
 def largest_pass(system: System, c: Candidates) -> Values:
@@ -60,7 +68,8 @@ def request_cache_bytes(system: System, c: Candidates, context: Values) -> Value
 
 def request_room_bytes(system: System, c: Candidates, context: Values) -> Values:
     """Its cache, and what the engine keeps beside it."""
-    room = request_cache_bytes(system, c, context + system.engine.reserved_tokens * system.role.receives_cache)
+    reserved = system.engine.reserved_tokens * system.role.receives_cache * np.logical_not(c.apart)
+    room = request_cache_bytes(system, c, context + reserved)
     if not (window_share := system.plainest.window_share):
         return room
     per_token = sum(
@@ -139,10 +148,14 @@ def loading_peak(system: System, c: Candidates) -> Values:
     return (experts + _other_weights(system, c, groups, 0) + system.engine.reserve_gib * GIB) * (loaded > 0)
 
 
-def _token_activations(model: Model, groups: Groups) -> Values:
+def _token_activations(model: Model, groups: Groups, together: Condition) -> Values:
     """Per token of an attention rank: a few copies of the residual, and the rows that it brings to the experts."""
     rows = model.top_k * groups.attention.ranks / groups.experts.ranks
-    return 8 * model.hidden + rows * (3 * model.hidden + 5 * model.expert_width / groups.experts.tp)
+    return 8 * model.hidden + rows * _row_bytes(model, groups) * together
+
+
+def _row_bytes(model: Model, groups: Groups) -> Values:
+    return 3 * model.hidden + 5 * model.expert_width / groups.experts.tp
 
 
 def _buffers(system: System, c: Candidates, groups: Groups, decode_tokens: Values, prefill_tokens: Values) -> Values:
@@ -180,4 +193,4 @@ def cache_capacity(system: System, c: Candidates, used: Memory) -> Values:
     """Requests per GPU that the cache holds; the rest wait. No cap where not even one fits: that row is just scored."""
     room = system.gpu.memory_bytes - (used.total - used.kv_cache)
     requests = room / (request_room_bytes(system, c, c.decode_context) * CACHE_SLACK)
-    return np.where(requests >= 1, requests / (c.attention_tp * c.pp), np.inf)
+    return np.where(requests >= 1, requests * c.dp / c.gpus, np.inf)

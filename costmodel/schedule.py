@@ -50,6 +50,11 @@ DECODE_OVERLAP = (
     Slot(("attention",), ("combine",), 0),
 )
 DECODE_TURNS = (*DECODE_OVERLAP, *(slot._replace(microbatch=1 - slot.microbatch) for slot in DECODE_OVERLAP))
+SIDES: dict[str, tuple[Stage, ...]] = {
+    "attention": ("qkv", "attention", "shared"),
+    "transfers": ("dispatch", "combine"),
+    "experts": ("experts",),
+}
 
 
 def slot_s(slot: Slot, stage_s: Mapping[Stage, Values], leak: Values = 0.0) -> Values:
@@ -101,7 +106,31 @@ class Pass:
             return sum(times * slot_s(slot, self.stage_s, self.leak) for slot, times in alike.items())
 
         one_s, two_s = layer_s(self.schedule(1)), layer_s(self.schedule(2))
-        return np.where(self.work.c.microbatches > 1, two_s, one_s)
+        together_s, apart = np.where(self.work.c.microbatches > 1, two_s, one_s), self.work.c.apart
+        return np.where(apart, self._ping_pong_s, together_s) if np.any(apart) else together_s
+
+    @cached_property
+    def sides_s(self) -> dict[str, Values]:
+        """One microbatch's time in a layer on the attention GPUs, the links and the expert GPUs, where those differ.
+
+        Within an NVLink domain, a fused kernel moves the tokens beside the experts' arithmetic.
+        """
+        w, stage_s = self.work, self.stage_s
+        attention_s, transfers_s, experts_s = (sum(stage_s[stage] for stage in stages) for stages in SIDES.values())
+        fused = w.system.fuses_m_to_n & np.logical_not(w.crosses_nics)
+        fused_s = slot_s(Slot(SIDES["experts"], SIDES["transfers"]), stage_s, w.system.parameters.fused_leak)
+        return dict(zip(SIDES, (attention_s, transfers_s * ~fused, np.where(fused, fused_s, experts_s)), strict=True))
+
+    @property
+    def _ping_pong_s(self) -> Values:
+        """The busiest side sets the pace, unless there are too few microbatches to keep it busy.
+
+        With an ordinary all-to-all library, the published runs are as slow as if nothing overlapped.
+        """
+        microbatches, times_s = self.work.c.microbatches, list(self.sides_s.values())
+        if not self.work.system.fuses_m_to_n:
+            return microbatches * sum(times_s)
+        return np.maximum(microbatches * np.maximum.reduce(np.broadcast_arrays(*times_s)), sum(times_s))
 
     @cached_property
     def draft_passes(self) -> Values:
@@ -142,6 +171,8 @@ class Pass:
         if w.prefill:
             host_s = host_s + parameters.prompt_overhead * w.tokens * c.microbatches / c.new_len
             return (host_s + self._eager_s) * c.caution
+        if np.any(c.apart):  # engines that are built for this plan a step while the last one runs
+            host_s = np.where(c.apart, np.maximum(host_s - self.gpu_s, 0.0), host_s)
         return (host_s + self.gpu_s) * c.caution * self._queueing
 
     @property
@@ -176,9 +207,10 @@ class Pass:
         memory_s = busy_s = compute_s
         for op in self.ops:
             if not op.on_link:
-                work_s, compute_bound = (op.time_s - op.fixed_s) * self.calls(op), op.compute_s > op.memory_s
+                calls = self.calls(op) * self._on_the_path(op)
+                work_s, compute_bound = (op.time_s - op.fixed_s) * calls, op.compute_s > op.memory_s
                 compute_s, memory_s = compute_s + work_s * compute_bound, memory_s + work_s * (1 - compute_bound)
-                busy_s = busy_s + op.time_s * self.calls(op)
+                busy_s = busy_s + op.time_s * calls
         link_s = self.gpu_s - busy_s
         return {
             "compute": compute_s,
@@ -186,6 +218,13 @@ class Pass:
             "communication": link_s,
             "overhead": self.time_s - compute_s - memory_s - link_s,
         }
+
+    def _on_the_path(self, op: Op) -> Values:
+        """Of two groups of GPUs, only the busier one counts; the rest of its time is a wait for the other's tokens."""
+        if not np.any(apart := self.work.c.apart) or op.stage not in MOE:
+            return 1.0
+        experts_bind = self.sides_s["experts"] > self.sides_s["attention"]
+        return np.where(apart, experts_bind == (op.stage == "experts"), 1.0)
 
     def bottleneck(self) -> NDArray[np.str_]:
         """The name of the largest cause."""

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _EITHER = (False, True)
 _CASES = list(itertools.product(_EITHER, _EITHER, get_args(Reach), _EITHER, _EITHER, _EITHER))
 _PLAIN_CASES = len(_CASES) // 4
+APART = Support("m2n")  # no released engine runs experts on GPUs of their own, so none of their rules applies
 
 
 class Supports(NamedTuple):
@@ -47,7 +48,10 @@ def supports(system: "System", c: Candidates) -> Supports:
     reach = 8 * (gpus > gpu.gpus_per_node) + 8 * (gpus > gpu.domain_gpus)
     case = reach + 4 * (c.rank_gpus < gpus) + 2 * (c.microbatches > 1) + (spread & (c.ep == gpus))
     table = system.support_in_all_cases if np.any(kind) else system.support_by_case
-    return table._replace(of=table.of[case + kind * _PLAIN_CASES])
+    of = table.of[case + kind * _PLAIN_CASES]
+    if not np.any(c.apart):
+        return table._replace(of=of)
+    return Supports((*table.distinct, APART), np.where(c.apart, len(table.distinct), of))
 
 
 def by_case(system: "System", plain: bool = True) -> Supports:

@@ -44,6 +44,7 @@ class System:
     recorded_loads: bool = False
     memory_margin: float = LEAST_MARGIN
     host_cache_gib: float = 0.0  # of each node's host memory, for prefixes
+    expert_gpu: Gpu | None = None  # where the experts have GPUs of their own, and those are of another kind
     trial_parameters: Parameters | None = None  # a fit's values, in place of the profile's
 
     def replace(self, **changes: Any) -> Self:
@@ -52,6 +53,15 @@ class System:
     @property
     def role(self) -> Role:
         return ROLES[self.phase]
+
+    @cached_property
+    def of_experts(self) -> Self:
+        return self.replace(gpu=self.expert_gpu, expert_gpu=None) if self.expert_gpu else self
+
+    @property
+    def fuses_m_to_n(self) -> bool:
+        """Whether one kernel sends tokens to expert GPUs of their own, runs the experts and sends the results back."""
+        return self.a2a_library in (None, "m2n")
 
     @cached_property
     def kernels(self) -> Kernels:

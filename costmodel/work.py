@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from costmodel import routing
-from costmodel.arrays import Values
+from costmodel.arrays import Condition, Values
 from costmodel.candidates import Candidates
 from costmodel.groups import Groups, gpu_groups
 from costmodel.system import System
@@ -30,8 +30,8 @@ class Work:
     def of_decode(cls, system: System, c: Candidates) -> "Work":
         groups, parameters = gpu_groups(system, c), system.parameters
         batch, queries, ranks = c.batch_per_gpu / c.microbatches, 1 + c.draft_tokens, groups.attention.ranks
-        requests = np.maximum(1.0, batch * groups.attention.tp)
-        running = np.maximum(1.0, batch * groups.attention.gpus)
+        requests = np.maximum(1.0, c.rank_requests / c.microbatches)
+        running = np.maximum(1.0, batch * c.stage_gpus)
         running = running + (requests * ranks - running) * groups.gathers * np.minimum(parameters.gather_padding, 1.0)
         return cls(system, c, groups, False, requests, requests * queries, running * queries, c.decode_context)
 
@@ -63,6 +63,11 @@ class Work:
         if not self.prefill:
             return 1.0
         return 1 - self.c.comm_sms * (self.groups.all_to_all & (self.c.microbatches > 1)) / self.system.gpu.sms
+
+    @property
+    def crosses_nics(self) -> Condition:
+        """Between attention GPUs and expert GPUs of their own."""
+        return (self.c.gpus > self.system.gpu.domain_gpus) | (self.system.expert_gpu is not None)
 
     @cached_property
     def slots(self) -> Values:

@@ -48,7 +48,7 @@ class Batcher:
         if self.pinned:
             return c
         unit = c.microbatches if self.system.role.decodes else PAGE_TOKENS
-        return c.replace(**{self.system.role.batch_field: batch * unit / c.rank_gpus})
+        return c.replace(**{self.system.role.batch_field: batch * unit / (c.stage_gpus / c.dp)})
 
     def score(self, c: Candidates, batch: Values, slo: Slo) -> tuple[Estimates, list[Check]]:
         """Where prefixes would be evicted too soon, a prefill instance gets fewer prompts, and others a lower cap."""

@@ -35,7 +35,7 @@ class Placing(NamedTuple):
 
 def placings(system: System, c: Candidates) -> tuple[list[Placing], Ints]:
     """The distinct ones among the candidates, and each candidate's index in them."""
-    nodes = np.ceil(c.stage_gpus / system.gpu.gpus_per_node)
+    nodes = np.ceil(c.routed_gpus / system.gpu.gpus_per_node)
     nearest = uses_all_to_all(system, c) & (system.engine.dispatch == "nearest") & (c.redundant_experts > 0)
     slots = np.ceil((system.model.experts + c.redundant_experts) / c.ep)
     gpus = c.ep - c.shared_expert_gpus

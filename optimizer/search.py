@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
+
 from costmodel.arrays import Ints
 from costmodel.errors import Infeasible
 from costmodel.roles import AGGREGATED, DECODE, MODES, PREFILL, Mode, Phase
@@ -139,8 +141,10 @@ def _arrangements(sweeps: Mapping[Phase, Sweep]) -> Iterator[Arrangement]:
         yield Arrangement("aggregated", (Part(aggregated, aggregated.rows),))
     if prefill and decode:
         # Engines need MTP on both sides of a KV transfer or on neither, so drafting and plain decoders never mix.
-        drafting = decode.space.layouts.column("draft_tokens") > 0
-        for rows in filter(len, (decode.rows[~drafting], decode.rows[drafting])):
+        # Nor does one engine run both ordinary decoders and those with expert GPUs.
+        layouts = decode.space.layouts
+        kinds = (layouts.column("draft_tokens") > 0) + 2 * (layouts.column("expert_gpus") > 0)
+        for rows in (decode.rows[kinds == kind] for kind in np.unique(kinds)):
             yield Arrangement("disaggregated", (Part(prefill, prefill.rows), Part(decode, rows)))
 
 

@@ -23,6 +23,7 @@ MAX_GPUS_PER_EXPERT = 1.25  # DeepSeek's EP320 for 256 experts is the widest on 
 MAX_GATHERING_GPUS = 32  # without an all-to-all, every GPU receives every token
 LONG_REQUEST = 32_768  # tokens, from which pipelines and context parallelism are tried without a pin
 STAGES = (1, 2, 4, 8)
+EXPERT_GPUS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
 SMALL_CHUNK = 2048  # aggregated instances also try it, for the memory that it saves
 
 
@@ -97,7 +98,7 @@ def _enumerate(system: System, pins: Pins, task: Task) -> Candidates:
     """Simplest first, so that a tie goes to the simpler. The batch is left to the sweep, unless it is pinned."""
     engine, model, role = system.engine, system.model, system.role
     rows = [
-        (gpus * pp, ep, tp, redundant, pp, cp)
+        (gpus * pp, ep, tp, redundant, pp, cp, 0.0)
         for pp, cp, gpus in _stages(system, pins, task.workload.longest >= LONG_REQUEST)
         if gpus * pp <= (task.max_instance_gpus or np.inf)
         for ep in pins.get("ep", [gpus, *(ep for ep in TP_SIZES if ep < gpus <= TP_SIZES[-1])])
@@ -105,8 +106,12 @@ def _enumerate(system: System, pins: Pins, task: Task) -> Candidates:
         if ep <= gpus and tp <= gpus and (cp <= tp or role.sends_cache)
         for redundant in pins.get("redundant_experts", _redundancies(model.experts, int(ep), ep == gpus > tp))
     ]
-    gpus, ep, tp, redundant, pp, cp = np.array(rows, float).reshape(-1, 6).T
+    if apart := role.receives_cache and (task.attention_ffn or any(pins.get("expert_gpus", ()))):
+        rows = rows * (0 in pins.get("expert_gpus", [0])) + list(_apart(system, pins, task))
+        pins = {"microbatches": (1, 2, 3, 4), **pins}
+    gpus, ep, tp, redundant, pp, cp, expert_gpus = np.array(rows, float).reshape(-1, 7).T
     c = Candidates(gpus, ep, tp, redundant, pp=pp, cp=cp, splits_prompts=role.sends_cache)
+    c = c.replace(expert_gpus=expert_gpus) if apart else c
     for name, declared in FIELDS.items():
         if declared.tried:
             c = _cross(
@@ -126,6 +131,18 @@ def _enumerate(system: System, pins: Pins, task: Task) -> Candidates:
     if "dp" not in pins:  # prefill's context parallelism is run with one attention rank
         c = c[(c.prompt_cp == 1) | (c.dp == 1)]
     return c
+
+
+def _apart(system: System, pins: Pins, task: Task) -> Iterator[tuple[float, ...]]:
+    """Layouts whose experts have GPUs of their own: up to half of an instance, unless they are pinned."""
+    if 1 not in pins.get("pp", [1]) or 1 not in pins.get("cp", [1]):
+        return
+    for gpus in pins.get("gpus", _sizes(system, {})):
+        for own in pins.get("expert_gpus", pins.get("ep", [size for size in EXPERT_GPUS if 2 * size <= gpus])):
+            if 0 < own < gpus <= (task.max_instance_gpus or np.inf) and own in pins.get("ep", [own]):
+                extras = pins.get("redundant_experts", _redundancies(system.model.experts, int(own), own > 1)[:2])
+                tps = (tp for tp in _attention_tps(gpus - own, pins) if tp <= gpus - own)
+                yield from ((gpus, own, tp, redundant, 1, 1, own) for tp in tps for redundant in extras)
 
 
 def _stages(system: System, pins: Pins, long: bool) -> Iterator[tuple[float, float, float]]:

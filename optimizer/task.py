@@ -50,4 +50,5 @@ class Task:
     pins: Mapping[Phase, Pins] = field(default_factory=dict)
     acceptance: tuple[float, ...] = ()
     max_instance_gpus: int | None = None
+    attention_ffn: bool = False  # also try decode instances whose experts have GPUs of their own
     retention: float = 0.0  # token-seconds of prefix cache that each request needs, for the workload's hits to hold

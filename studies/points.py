@@ -15,7 +15,7 @@ from costmodel.candidates import Candidates
 from costmodel.groups import uses_all_to_all
 from costmodel.layout import FIELDS, SWITCHES, Layout, LayoutField
 from costmodel.limits import MAX_INSTANCE_GPUS, MAX_TOKENS
-from costmodel.roles import ROLES, Phase, Role
+from costmodel.roles import DECODE, ROLES, Phase, Role
 from costmodel.specs import (
     DEFAULT_WORKLOAD,
     Engine,
@@ -66,6 +66,7 @@ class Point(_PointLayout):
     ratio_only: bool = False  # the measurement means something only against its pair
     model: Model
     gpu: Gpu
+    expert_gpu: Gpu | None = None
     engine: Engine
     phase: Phase
     network: Network | None = None
@@ -94,6 +95,12 @@ class Point(_PointLayout):
         ep, drafts = self.ep_size, self.draft_tokens or 0
         if self.gpus % (self.pp or 1):
             raise ValueError(f"gpus ({self.gpus}) counts all stages, so it must be a multiple of pp ({self.pp}).")
+        if self.expert_gpus and self.phase != DECODE.phase:
+            raise ValueError(f"expert_gpus are for phase decode, not {self.phase}.")
+        if self.expert_gpus and (ep > self.expert_gpus or self.expert_gpus + self.tp_size > self.stage_gpus):
+            raise ValueError("gpus must hold expert_gpus and an attention rank, and ep cannot exceed expert_gpus.")
+        if self.expert_gpu and not self.expert_gpus:
+            raise ValueError("expert_gpu is the kind of the expert_gpus; give their number too.")
         if max(ep, self.tp_size) > self.stage_gpus:
             limit = f"the {self.stage_gpus} gpus of a stage" if self.stage_gpus < self.gpus else f"gpus ({self.gpus})"
             raise ValueError(f"ep ({ep}) and attention_tp ({self.tp_size}) cannot exceed {limit}.")
@@ -139,7 +146,7 @@ class Point(_PointLayout):
 
     @property
     def ep_size(self) -> int:
-        return self.ep or self.stage_gpus
+        return self.ep or self.expert_gpus or self.stage_gpus
 
     @property
     def tp_size(self) -> int:
@@ -165,6 +172,7 @@ class Point(_PointLayout):
             "redundant_experts": self.redundant,
             "pp": self.pp or 1,
             "cp": self.cp or 1,
+            "expert_gpus": self.expert_gpus or 0,
             "waves": self.arrivals == "waves",
             "input_len": input_len,
             "new_len": w.new_len,
@@ -197,7 +205,7 @@ def batches(points: Sequence[Point], profile: Profile) -> list[PointSet]:
     rows = defaultdict(list)
     for row, p in enumerate(points):
         formats = p.expert_dtype or p.model.precision.experts, usual_kv_dtype(p), p.kv_dtype, p.combine_dtype
-        rows[p.model, p.gpu, p.engine.name, p.phase, formats, p.network, p.a2a_library, p.host_cache_gib].append(row)
+        rows[p.model, p.gpu, p.expert_gpu, p.engine.name, p.phase, formats, p.network, p.a2a_library, p.host_cache_gib].append(row)
     placers: dict[Model, Placer] = {}
     result = []
     for members in rows.values():
@@ -225,6 +233,7 @@ def _system(p: Point, profile: Profile) -> System:
     gpu = p.gpu.on(p.network)
     system = System(p.model, gpu, p.engine, p.phase, profile, p.expert_dtype, kv_dtype, p.combine_dtype, p.a2a_library)
     system = system.replace(host_cache_gib=p.host_cache_gib)
+    system = system.replace(expert_gpu=p.expert_gpu)
     return system if p.kv_dtype else system.with_a_cache_that_runs()
 
 
@@ -232,7 +241,8 @@ def _with_usual_values(system: System, c: Candidates) -> Candidates:
     """What the engine would run with, or else each field's default."""
     engine, prefills = system.engine, system.role.prefills
     overlaps = uses_all_to_all(system, c) & engine.overlaps(system.model, system.role)
-    c = c.replace(microbatches=_or(c.microbatches, np.where(overlaps, engine.usual_microbatches, 1)))
+    microbatches = np.where(c.apart, 2, np.where(overlaps, engine.usual_microbatches, 1))
+    c = c.replace(microbatches=_or(c.microbatches, microbatches))
     usual: dict[str, Any] = {name: own.default for name, own in FIELDS.items() if own.default is not None} | {
         "node_limited": usually_node_limited(system, c),
         "comm_sms": engine.usual_comm_sms * (supports(system, c).each(lambda own: own.library.sets_sms) & prefills),

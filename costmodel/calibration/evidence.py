@@ -19,12 +19,14 @@ from costmodel.groups import gpu_groups
 from costmodel.system import System
 
 NEW_CLUSTER, CALIBRATED = "new cluster", "calibrated"
+APART = "experts on GPUs of their own"  # only research engines run it, so their measurements speak for all
 PATHS = (
     "tensor parallelism",
     "attention DP that gathers tokens for whole experts",
     "attention DP over tensor-parallel experts",
     "an all-to-all",
     "an all-to-all with attention TP",
+    APART,
 )
 SPLITS = ("", " and context parallelism", " in a pipeline", " and context parallelism in a pipeline")
 WORDS = {  # for each term of Widths, the field of Evidence that it compares
@@ -81,7 +83,8 @@ def with_caution(system: System, c: Candidates) -> Candidates:
     distinct, index = _distinct_kinds(system, c)
     base = system.profile.widths.layout.get(NEW_CLUSTER, 0.0)
     unlike = near.differences["engine"] + 2 * near.differences["phase"]
-    variances = np.array([near.layout_variances(kind)[unlike == unlike.min()].min() for kind in distinct])
+    alike, apart = unlike == unlike.min(), near.paths == APART
+    variances = np.array([near.layout_variances(k)[alike | (apart & (k.path == APART))].min() for k in distinct])
     return c.replace(caution=np.exp(np.sqrt(base**2 + variances) - base)[index])
 
 
@@ -97,6 +100,7 @@ def _family(system: System) -> str:
 def _distinct_kinds(system: System, c: Candidates) -> tuple[list[Evidence], Ints]:
     gpu, groups = system.gpu, gpu_groups(system, c)
     paths = np.where(groups.all_to_all, 3 + (c.attention_tp > 1), groups.gathers * (1 + (c.ep < c.stage_gpus)))
+    paths = np.where(c.apart, len(PATHS) - 1, paths)
     sizes = np.broadcast_to(c.stage_gpus, len(c)).astype(int)
     codes = (sizes * len(PATHS) + paths) * len(SPLITS) + 2 * (c.pp > 1) + (c.cp > 1)
     codes, first, index = np.unique(codes, return_index=True, return_inverse=True)

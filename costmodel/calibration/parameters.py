@@ -87,6 +87,7 @@ class Parameters:
     )
     prefill_leak: Values = parameter(0.05, 1.0, "share of overlapped prefill work that still shows", in_format_1=0.2)
     decode_leak: Values = parameter(0.03, 0.4, "the same in decode, whose transfers take no SMs")
+    fused_leak: Values = parameter(0.3, 0.7, "the same for tokens that a fused kernel moves to and from expert GPUs")
     step_overhead: Values = parameter(4e-4, 0.7, "seconds of scheduling per step")
     request_overhead: Values = parameter(4e-6, 0.7, "seconds of scheduling and sampling per running request and step")
     rank_sync: Values = parameter(1e-3, 0.7, "seconds per step to keep attention ranks in step")

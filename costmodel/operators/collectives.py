@@ -35,13 +35,13 @@ def _link_rate(system: System, members: Values, kernel_gb_s: float) -> Values:
     return np.minimum(gpu.link_bytes_per_s * LINK_SHARE * wired, kernel_gb_s * 1e9)
 
 
-def _hop_us(system: System) -> Values:
+def hop_us(system: System) -> Values:
     return system.gpu.nic_latency_us * system.parameters.nic_delay
 
 
 def dispatch_and_combine(w: Work) -> list[Op]:
     """Each takes a fixed time plus its bytes at the slowest resource's rate; no time without an all-to-all."""
-    used, experts = w.groups.all_to_all, w.groups.experts
+    used, experts = w.groups.all_to_all & np.logical_not(w.c.apart), w.groups.experts
     if not np.any(used):
         return []
     system, parameters, leaves_domain = w.system, w.system.parameters, experts.gpus > w.system.gpu.domain_gpus
@@ -71,7 +71,7 @@ def _low_latency(w: Work) -> Exchange:
     per_gpu = (system.model.top_k + (w.c.shared_expert_gpus > 0)) / ep
     link_s = per_gpu * (local - 1) / _link_rate(system, local, system.kernels.links.low_latency_gb_s)
     nic_s = per_gpu * (ep - local) / (gpu.nic_bytes_per_s * NIC_SHARE)
-    latency_us = system.kernels.links.low_latency_us + (ep > local) * (LOW_LATENCY_HOPS * _hop_us(system))
+    latency_us = system.kernels.links.low_latency_us + (ep > local) * (LOW_LATENCY_HOPS * hop_us(system))
     return Exchange(latency_us * 1e-6, np.maximum(link_s, nic_s))
 
 
@@ -90,7 +90,7 @@ def _normal(w: Work) -> Exchange:
     sm_s = gpus_hit / (sms * (links.sm_gb_s * 1e9 * w.groups.supports.each(lambda support: support.library.sm_speed)))
     link_s = gpus_hit * (1 - 1 / local) / _link_rate(system, local, links.normal_gb_s)
     nic_s = remote / (gpu.nic_bytes_per_s * NIC_SHARE)
-    latency_us = links.normal_us + (domains > 1) * (NORMAL_HOPS * _hop_us(system))
+    latency_us = links.normal_us + (domains > 1) * (NORMAL_HOPS * hop_us(system))
     contention = 1 + system.parameters.overlap_contention * (c.microbatches > 1)
     return Exchange(latency_us * 1e-6, np.maximum(link_s, nic_s) * contention, sm_s * contention)
 
@@ -104,7 +104,7 @@ def all_reduce(w: Work, name: str, stage: Stage, tokens: Values, members: Values
     both_ways = 4 * system.model.hidden * tokens
     link_s = both_ways * (1 - 1 / local) / _link_rate(system, local, links.reduce_gb_s)
     nic_s = both_ways * (1 / local - 1 / members) / (gpu.nic_bytes_per_s * NIC_SHARE)  # a domain's NICs share it
-    latency_us = links.reduce_us * (members > 1) + (members > local) * (REDUCE_HOPS * _hop_us(system))
+    latency_us = links.reduce_us * (members > 1) + (members > local) * (REDUCE_HOPS * hop_us(system))
     fixed_s = (latency_us * 1e-6 + parameters.reduce_member * (members - 1)) * parameters.reduce_latency
     fixed_s = fixed_s * (1 + parameters.gather_latency * split)
     ramp_s = links.reduce_a * 1e-3 * np.sqrt(link_s + nic_s) * parameters.reduce_latency
@@ -123,7 +123,7 @@ def all_gather(w: Work, name: str, part_bytes: Values, members: Values, span: Va
     across = span > system.gpu.domain_gpus
     link_rate = _link_rate(system, np.minimum(members, system.gpu.domain_gpus), links.reduce_gb_s)
     rate = np.where(across, system.gpu.nic_bytes_per_s * NIC_SHARE, link_rate)
-    latency_us = links.reduce_us + across * (REDUCE_HOPS * _hop_us(system))
+    latency_us = links.reduce_us + across * (REDUCE_HOPS * hop_us(system))
     fixed_s = latency_us * 1e-6 * parameters.reduce_latency * (members > 1)
     return Op(name, "attention", fixed_s + part_bytes * (members - 1) / rate, fixed_s, on_link=True)
 

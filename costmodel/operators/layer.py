@@ -7,11 +7,12 @@ from costmodel.operators.attention import attention_ops
 from costmodel.operators.collectives import all_reduce, dispatch_and_combine, stage_sends
 from costmodel.operators.dense import dense_layer_ops, head_ops, router_ops, shared_expert_ops
 from costmodel.operators.experts import routed_experts
+from costmodel.operators.m_to_n import m_to_n
 from costmodel.work import Work
 
 
 def operators(w: Work) -> list[Op]:
-    exchange = dispatch_and_combine(w)
+    exchange = _exchange(w)
     reducing = np.where(w.groups.all_to_all, 1.0, w.groups.experts.gpus)
     return [
         *(op for attention in w.system.model.attention for op in attention_ops(w, attention)),
@@ -25,4 +26,17 @@ def operators(w: Work) -> list[Op]:
         *dense_layer_ops(w),
         *head_ops(w),
         *stage_sends(w),
+    ]
+
+
+def _exchange(w: Work) -> list[Op]:
+    """Dispatch and combine, where some candidate has them."""
+    together, apart = dispatch_and_combine(w), w.c.apart
+    if not np.any(apart):
+        return together
+    if not together:
+        return [op._replace(time_s=op.time_s * apart, fixed_s=op.fixed_s * apart) for op in m_to_n(w)]
+    return [
+        op._replace(time_s=op.time_s + own.time_s * apart, fixed_s=op.fixed_s + own.fixed_s * apart)
+        for op, own in zip(together, m_to_n(w), strict=True)
     ]

@@ -13,7 +13,6 @@ from costmodel.work import Work
 
 def estimate_decode(system: System, c: Candidates) -> Estimates:
     step = Pass(Work.of_decode(system, c))
-    rank_requests = c.batch_per_gpu * c.attention_tp * c.pp
-    receiving_s = rank_requests * prompt_transfer_s(system, c) / c.output_len  # per token of the batch
+    receiving_s = c.rank_requests * c.pp * prompt_transfer_s(system, c) / c.output_len  # per token of the batch
     tpot_s = np.maximum(step.time_s / c.accept_length, receiving_s)
     return Estimates(c.batch_per_gpu / tpot_s, tpot_s, 0.0, memory(system, c), step, tpot_s == receiving_s)

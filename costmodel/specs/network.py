@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 Network = Literal["infiniband", "roce", "efa"]
-LibraryName = Literal["deepep", "deepep-v2", "deepep-v2-proxy", "uccl", "mori", "nvlink", "none"]
+LibraryName = Literal["deepep", "deepep-v2", "deepep-v2-proxy", "uccl", "mori", "nvlink", "m2n", "none"]
 
 # Across leaf switches (arXiv 2505.09343). EFA's is assumed, and the fit scales it.
 NIC_LATENCY_US: dict[Network, float] = {"infiniband": 3.7, "roce": 5.6, "efa": 10.0}
@@ -29,5 +29,6 @@ LIBRARIES: dict[LibraryName, Library] = {
     "uccl": Library(deepep_limits=True, interface="deepep"),  # built around batching CPU threads
     "mori": Library(vendor="amd", deepep_limits=True),  # assumed to be like DeepEP
     "nvlink": Library(vendor="nvidia", crosses_nics=False, sets_sms=False),  # the one-sided kernels made for NVL72
+    "m2n": Library(sets_sms=False),  # between attention GPUs and expert GPUs
     "none": Library(has_all_to_all=False, sets_sms=False),
 }

@@ -7,6 +7,11 @@ from optimizer.fleet import Fleet
 from optimizer.task import Task
 from studies.pools import Pool
 
+APART_NOTE = (
+    "Expert GPUs need a research engine. They are timed with a CPU that runs ahead and, unless --a2a-library names "
+    "another, a fused kernel like FastAFD's; over NICs, with transfers like StepMesh's."
+)
+
 
 def idle_reason(task: Task, fleet: Fleet, aim: str) -> str | None:
     reasons = []
@@ -54,6 +59,8 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
         notes.append("The draft model is assumed to be one dense layer, and is timed as one of the model's own.")
     if task.retention:
         notes.append("The front and the shortlist are scored with this plan's hit rate.")
+    if any(pool.expert_gpus for pool in pools):
+        notes.append(APART_NOTE)
     if system.model.caveat:
         notes.append(system.model.caveat)
     if system.profile.own_rows:

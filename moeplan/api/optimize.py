@@ -23,6 +23,7 @@ from optimizer.objective import Objective
 from optimizer.placer import Effort
 from optimizer.progress import Progress
 from optimizer.search import mode_of
+from studies.attention_ffn import AttentionFfn
 from studies.explain.explanation import explain
 from studies.front import front, point, undominated
 from studies.idle import idle_times
@@ -64,6 +65,7 @@ def plan_for(problem: Problem, progress: Progress | None = None, hits_as_given: 
     answers: dict[str, Any] = {
         "shortlist": shortlist(outcome, label, problem.survive, tok_s),
         "mode_tok_s": outcome.mode_tok_s,
+        "attention_ffn": AttentionFfn.of(outcome.search, outcome.fleet) if problem.attention_ffn else None,
     }
     if problem.attain:
         outcome, attained = _attain(problem, outcome, method, trace, curve)

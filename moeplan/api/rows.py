@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 FRAME = "the frame"  # in messages, where a file has its path
 DEFAULTS = {"model": "deepseek-v3", "gpu": "h800", "engine": "sglang", "phase": "decode"}
 RATIO_DRAFTS = 5  # a `ratio_only` row speculates without saying how far; DSpark's other runs draft five
-_RESOLVERS: dict[str, Callable[[str], Any]] = {"model": resolve_model, "gpu": resolve_gpu, "engine": catalog.engine}
+_RESOLVERS: dict[str, Callable[[str], Any]] = {"model": resolve_model, "engine": catalog.engine}
+_RESOLVERS |= {"gpu": resolve_gpu, "expert_gpu": resolve_gpu}
 _POINT_FIELDS = frozenset(Point.model_fields)
 T = TypeVar("T")
 
@@ -67,7 +68,7 @@ def _parsed(
     for number, row in enumerate(rows, 1):
         cells = DEFAULTS | {name: value for name, value in row.items() if name not in unread and not _blank(value)}
         cells |= {name: str(cells[name]).strip().lower() for name in POINTS.keywords if name in cells}
-        cells |= {column: resolve(column, str(cells[column])) for column in _RESOLVERS}
+        cells |= {column: resolve(column, str(cells[column])) for column in _RESOLVERS if column in cells}
         cells |= {name: str(cells[name]) for name in ("pair",) if name in cells}
         cells |= {"id": str(cells.get("id", number)), "origin": _origin(cells)}
         faults = [cells.get("error"), *(value for value in cells.values() if isinstance(value, InputError))]

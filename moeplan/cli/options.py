@@ -62,6 +62,7 @@ instance_options = together(
     system_options,
     click.option("--phase", type=click.Choice(list(ROLES), case_sensitive=False), help="[default: decode]"),
     *(layout_option(name) for name in FIELDS if name != DECODE.batch_field),
+    click.option("--expert-gpu", help="Another kind of GPU for the --expert-gpus, which are then reached over NICs."),
     click.option("--shared-expert-gpus", type=int, help="GPUs whose redundant slots hold a routed shared expert."),
     click.option("--accept-length", type=float, help="Mean tokens that a step yields."),
     click.option("--cache-hit", type=float, help="Share of prompt tokens cached.  [default: 0]"),
@@ -135,6 +136,12 @@ problem_options = together(
     ),
     click.option("--prefill-loads", metavar="FILE", multiple=True, help="Prefill's own loads."),
     click.option("--mode", help="auto, disaggregated or aggregated.  [default: auto]"),
+    click.option(
+        "--attention-ffn",
+        is_flag=True,
+        default=None,
+        help="Also try decode with attention and experts on separate GPUs, which no released engine runs.",
+    ),
     click.option(
         "--pin", metavar="PHASE.FIELD=VALUE", multiple=True, help="Fix a pool field, such as decode.ep=72,144."
     ),

@@ -12,6 +12,7 @@ from costmodel.specs import Spec, Workload
 from moeplan.documents.placement import Placement, read_placement
 from moeplan.documents.problem import Problem
 from moeplan.documents.versions import json_by_rows
+from studies.attention_ffn import AttentionFfn
 from studies.explain.explanation import Explanation
 from studies.pools import FrontPoint, PlannedPool
 from studies.prefix_cache import PrefixCache
@@ -67,6 +68,7 @@ class PlanDocument(Spec):
     sizing: Sizing | None
     goodput: Goodput | None = None
     prefix_cache: PrefixCache | None = None  # None where no prompt repeats, and in plans from before it existed
+    attention_ffn: AttentionFfn | None = None
     idle_slo_misses: float | None = None  # the share of a trace's requests that miss an SLO even on an idle fleet
     assumptions: list[str]
     extrapolations: list[str]

@@ -11,7 +11,7 @@ from costmodel import catalog
 from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS, MAX_TOKENS
-from costmodel.roles import AGGREGATED, MODES, PREFILL, ROLES, Phase
+from costmodel.roles import AGGREGATED, DECODE, MODES, PREFILL, ROLES, Phase
 from costmodel.specs import DEFAULT_WORKLOAD, Engine, Gpu, KvDtype, LibraryName, Model, Network, Spec, WeightDtype
 from moeplan.documents.hardware import resolve_gpu
 from moeplan.documents.profile import resolve_profile
@@ -80,6 +80,7 @@ class Problem(Spec):
     prefill_loads: tuple[Path, ...] = ()
 
     mode: Literal["auto", "disaggregated", "aggregated"] = "auto"
+    attention_ffn: bool = False
     pin: tuple[str, ...] = ()
     search: Literal["optuna", "exhaustive"] = "optuna"
     trials: int = Field(200, gt=0, le=1_000_000)
@@ -179,6 +180,8 @@ class Problem(Spec):
             yield f"--{name.replace('_', '-')} says how to read a trace; give --trace."
         if self.prefill_loads and self.phases == [AGGREGATED.phase]:
             yield "aggregated instances take --loads, not --prefill-loads."
+        if self.attention_ffn and DECODE.phase not in self.phases:
+            yield "--attention-ffn splits decode instances, and aggregated ones have none; drop it, or --mode and pins."
         if self.study and not self.storage:
             yield "--study names a study in a storage; give --storage."
         if self.storage and self.search != "optuna":

@@ -96,6 +96,7 @@ def task(problem: Problem, trace: Trace | None) -> Task:
         pins={phase: {key.partition(".")[2]: v for key, v in pins.items() if key.startswith(phase)} for phase in own},
         acceptance=problem.acceptance,
         max_instance_gpus=problem.max_instance_gpus,
+        attention_ffn=problem.attention_ffn,
     )
 
 

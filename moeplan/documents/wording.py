@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from costmodel.layout import LABELS
+from costmodel.layout import FIELDS, LABELS
 from costmodel.roles import PREFILL
 from moeplan.documents import tasks
 from moeplan.documents.plan import PlanDocument
@@ -21,15 +21,19 @@ def headline(plan: PlanDocument) -> str:
 
 
 def pool_text(pool: Pool) -> str:
-    """Such as `EP72`, `TP8`, `EP16/TP2` or `EP8/CP8/PP2`."""
+    """Such as `EP72`, `TP8`, `EP16/TP2` or `EP8/CP8/PP2`; `28A+4E` with expert GPUs."""
+    if pool.expert_gpus:
+        return f"{pool.gpus - pool.expert_gpus}A+{pool.expert_gpus}E" + f"/TP{pool.attention_tp}" * (pool.attention_tp > 1)
     dp = 1 if pool.ep == pool.stage_gpus else pool.dp
     sizes = {"EP": pool.ep, "TP": pool.attention_tp, "DP": dp, "CP": pool.cp, "PP": pool.pp}
     return "/".join(f"{name}{size}" for name, size in sizes.items() if size > 1) or "1 GPU"
 
 
 def layout_labels(pools: Sequence[Pool]) -> dict[str, str]:
-    """The headings of a table of pools, by field. Pipelines and context parallelism show only where they are used."""
-    return {name: name.upper() for name in ("cp", "pp") if any(getattr(pool, name) > 1 for pool in pools)} | LABELS
+    """The headings of a table of pools, by field. Rare ones show only where they are used."""
+    rare = {"cp": "CP", "pp": "PP", "expert_gpus": "Expert GPUs"}
+    used = {name for name in rare for pool in pools if getattr(pool, name) != FIELDS[name].default}
+    return {name: label for name, label in rare.items() if name in used} | LABELS
 
 
 def fleet_text(pools: Sequence[Pool]) -> str:
@@ -42,6 +46,7 @@ def fleet_text(pools: Sequence[Pool]) -> str:
 def remarks(plan: PlanDocument) -> list[str]:
     idle = f", {plan.gpus.idle:,} idle: {plan.idle_reason}" if plan.gpus.idle else ""
     lines = [f"GPUs: {plan.gpus.used:,} used{idle}.", *_sizing(plan), *_tail(plan), *_modes(plan), *_cache(plan)]
+    lines += _attention_ffn(plan)
     lines.append(_failure(plan))
     if max(pool.utilization for pool in plan.pools if pool.role.prefills) < 0.95 < _cache_use(plan):
         lines.append("Prefill has more GPUs than its compute needs: they are there for their cache.")
@@ -89,6 +94,27 @@ def precision_text(plan: PlanDocument) -> str:
     """Of the experts and the KV cache, as the engine runs them on that GPU."""
     system = tasks.systems(plan.problem)[plan.pools[-1].phase]
     return f"{system.precision.experts}, {system.kv_dtype}"
+
+
+def _attention_ffn(plan: PlanDocument) -> list[str]:
+    if not (own := plan.attention_ffn):
+        return []
+    if not own.tok_s:
+        return ["Attention-FFN: no fleet with expert GPUs meets the limits in this budget."]
+    text = f"Attention-FFN: {fleet_text(own.pools)} gives {own.tok_s:,.0f} tok/s"
+    if own.gain is None or not (why := own.factors):
+        text += ", and no ordinary fleet meets the limits in this budget."
+    else:
+        text += (
+            f", {abs(own.gain):.1%} {'more' if own.gain > 0 else 'less'} than the best ordinary fleet "
+            f"({own.ordinary_tok_s:,.0f}). An attention GPU runs {why.batch:.2f} times the requests at {why.speed:.2f} "
+            f"times the speed, but only {why.attention_share:.0%} of the GPUs run attention. The busiest side is the "
+            f"{why.binds}; the less busy GPUs wait {why.idle:.0%} of the time."
+        )
+        text += " A gain so small is within the model's error." * (0 < own.gain < plan.tok_s_high / plan.tok_s - 1)
+    kernel = "a fused kernel like FastAFD's; --a2a-library deepep shows it without"
+    kernel = kernel if own.fused_kernel else "no fused kernel, so that nothing overlaps"
+    return [f"{text} It assumes {kernel}. No released engine launches it."]
 
 
 def _cache(plan: PlanDocument) -> list[str]:

@@ -28,7 +28,7 @@ class Columns(NamedTuple):
 
 
 POOLS = (PREFILL.phase, DECODE.phase)
-_FREE_TEXT = ("id", "model", "draft_model", "gpu", "source", "notes", "origin", "pair")
+_FREE_TEXT = ("id", "model", "draft_model", "gpu", "expert_gpu", "source", "notes", "origin", "pair")
 _SYSTEM = ("group", "engine", "expert_dtype", "kv_dtype", "combine_dtype", "network", "a2a_library")
 _LAYOUT = tuple(name for name, declared in FIELDS.items() if declared.type is int)
 _TRAFFIC = ("accept_length", "input_len", "output_len", "cache_hit", "host_cache_gib")

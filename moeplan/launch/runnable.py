@@ -20,10 +20,17 @@ from optimizer.max_batch import Batcher
 from studies.pools import PlannedPool
 
 PLAN_AGAIN = "Run `moeplan optimize` again, with --pin for what you want changed."
+NO_ENGINE_FOR_EXPERT_GPUS = (
+    "the plan has attention and experts on separate GPUs, which no release of SGLang, vLLM or TensorRT-LLM runs, so "
+    "nothing was written. FastAFD (hao-ai-lab/FastAFD, on GB200) and the experimental vllm-project/afd-plugin (vLLM "
+    "0.26.0, DeepSeek models) do; take the sizes from the plan. For launch files, plan without --attention-ffn."
+)
 SAME_FIGURE = 0.02  # a stored throughput still holds if the model gives it again within this share
 
 
 def check_fleet(plan: PlanDocument, systems: Mapping[Phase, System]) -> None:
+    if any(pool.expert_gpus for pool in plan.pools):
+        raise InputError(NO_ENGINE_FOR_EXPERT_GPUS)
     for system in systems.values():
         if system.engine.vendor not in (None, system.vendor):
             raise InputError(f"{system.engine.name} does not run on {system.gpu.name}. Plan for another --engine.")

@@ -37,7 +37,7 @@ def settings(pool: Pool) -> str:
     shown = [
         (pool.batch_per_gpu, f"batch {pool.batch_per_gpu or 0:g} per GPU"),
         (not pool.role.decodes, f"{pool.tokens_per_gpu or 0:,g} tokens per GPU"),
-        (pool.microbatches > 1, "two-batch overlap"),
+        (pool.microbatches > 1, f"{pool.microbatches} microbatches" if pool.expert_gpus else "two-batch overlap"),
         (pool.redundant_experts, f"{pool.redundant_experts} redundant experts"),
         (pool.comm_sms, f"{pool.comm_sms} communication SMs"),
         (pool.draft_tokens, f"MTP {pool.draft_tokens}"),

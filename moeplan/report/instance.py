@@ -11,6 +11,8 @@ from studies.pools import Cause
 
 CAUSES: dict[Cause, str] = {"compute": BLUE, "memory_bandwidth": GREEN, "communication": ORANGE, "overhead": GREY}
 LANES = {"compute": "Compute"} | {lane: f"Communication<br>({lane})" for lane in ("all-to-all", "all-reduce")}
+LANES |= {"expert GPUs": "Expert GPUs"}
+MICROBATCHES = {"A": "#3d4f73", "B": PURPLE, "C": GREEN, "D": ORANGE}
 PARTS = {"kv_cache": "KV cache", "buffers": "all-to-all buffers", "reserve": "engine's reserve"}
 BARS = {"type": "bar", "orientation": "h"}
 TEXT_INSIDE = {"textposition": "inside", "insidetextanchor": "middle", "textangle": 0, "textfont": {"color": "white"}}
@@ -19,7 +21,7 @@ TEXT_OUTSIDE = {"textposition": "outside", "constraintext": "none", "cliponaxis"
 
 def timeline_figure(timeline: Timeline) -> Figure:
     traces = []
-    for microbatch, (letter, colour) in enumerate([("A", "#3d4f73"), ("B", PURPLE)][: timeline.microbatches]):
+    for microbatch, (letter, colour) in enumerate(list(MICROBATCHES.items())[: timeline.microbatches]):
         spans = [span for span in timeline.spans if span.microbatch == microbatch]
         names = [s.lane if s.lane == "all-reduce" else s.stage.replace("qkv", "QKV") for s in spans]
         hover = [f"{name}: {duration(s.length_us)}" for name, s in zip(names, spans, strict=True)]

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from costmodel.arrays import one
 from costmodel.kernel_time import Op
+from costmodel.memory import expert_side_memory
 from costmodel.serving import Estimates
 from costmodel.specs import GIB, Spec
 from studies.pools import Cause
@@ -23,6 +24,7 @@ class Breakdown(Spec):
     operators: list[OperatorTime]
     causes_ms: dict[str, float]  # adds up to step_ms
     memory_gib: dict[str, float]
+    expert_gpu_gib: float | None = None  # where the experts have GPUs of their own; the rest is of an attention GPU
 
 
 def breakdown(e: Estimates) -> Breakdown:
@@ -45,7 +47,9 @@ def breakdown(e: Estimates) -> Breakdown:
         operators.append(
             OperatorTime(name=name, call_us=total_s / calls * 1e6, step_ms=total_s * 1e3, bound=max(parts)[2])
         )
+    system, c = e.step.work.system, e.step.work.c
     return Breakdown(
+        expert_gpu_gib=one(expert_side_memory(system, c).total) / GIB if one(c.expert_gpus) else None,
         step_ms=one(e.step.time_s) * 1e3,
         operators=operators,
         causes_ms={cause: one(seconds) * 1e3 for cause, seconds in e.step.causes().items()},

@@ -30,15 +30,16 @@ class RegimeMap(Spec):
 def regime_map(work: Work) -> RegimeMap:
     """Around the work of one instance, whose other choices stay: precision, redundancy, SMs and tensor parallelism."""
     c = work.c[0]
-    own_tokens = one(work.instance_tokens / c.stage_gpus)
+    own_tokens = one(work.instance_tokens / c.routed_gpus)
     widest = MAX_GPUS_PER_EXPERT * work.system.model.experts
     eps = sorted({int(c.ep), *(ep for ep in EP_SIZES if ep <= widest)})
     low, high = STEPS_PER_DOUBLING * np.log2([min(1, own_tokens) / own_tokens, max(MOST_TOKENS / own_tokens, 1)])
     loads = own_tokens * 2 ** (np.arange(np.floor(low) - 1, np.ceil(high) + 2) / STEPS_PER_DOUBLING)
 
     ep, tokens = np.repeat(np.array(eps, float), len(loads)), np.tile(loads, len(eps))
-    gpus = ep * c.stage_gpus / c.ep
-    grid = c.replace(ep=ep, gpus=gpus * c.pp, attention_tp=np.minimum(c.attention_tp, gpus))
+    gpus, larger = ep * c.routed_gpus / c.ep, ep / c.ep
+    grid = c.replace(ep=ep, gpus=c.gpus * larger, expert_gpus=c.expert_gpus * larger)
+    grid = grid.replace(attention_tp=np.minimum(c.attention_tp, grid.attention_gpus))
     on_grid = replace(work, c=grid, groups=gpu_groups(work.system, grid))
     times_s = _times_s(replace(on_grid, tokens=tokens * grid.attention_tp, instance_tokens=tokens * gpus))
     return RegimeMap(

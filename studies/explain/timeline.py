@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal
 
+import numpy as np
+
 from costmodel.arrays import one
 from costmodel.kernel_time import Stage
-from costmodel.schedule import Pass, slot_s
+from costmodel.schedule import SIDES, Pass, slot_s
 from costmodel.specs import Spec
 
-Lane = Literal["compute", "all-to-all", "all-reduce"]
+Lane = Literal["compute", "all-to-all", "all-reduce", "expert GPUs"]
 
 
 class Span(Spec):
@@ -32,6 +34,9 @@ class Timeline(Spec):
 def timeline(step: Pass) -> Timeline:
     """Of a pass of one candidate."""
     microbatches = int(one(step.work.c.microbatches))
+    if np.any(step.work.c.apart):
+        layer_us = one(step.moe_layer_s) * 1e6
+        return Timeline(prefill=False, microbatches=microbatches, layer_us=layer_us, spans=list(_ping_pong(step)))
     spans, slot_start_us = [], 0.0
     for slot in step.schedule(microbatches):
         for side in (slot.compute, slot.transfers):
@@ -43,6 +48,24 @@ def timeline(step: Pass) -> Timeline:
                     start_us += length_us
         slot_start_us += one(slot_s(slot, step.stage_s, step.leak)) * 1e6
     return Timeline(prefill=step.work.prefill, microbatches=microbatches, layer_us=slot_start_us, spans=spans)
+
+
+def _ping_pong(step: Pass) -> Iterator[Span]:
+    """Microbatches start at even intervals. What runs past the layer's end comes round, as the last layer's did."""
+    microbatches, layer_us = int(one(step.work.c.microbatches)), one(step.moe_layer_s) * 1e6
+    us = {stage: one(seconds) * 1e6 for stage, seconds in step.stage_s.items()}
+    us["experts"] = one(step.sides_s["experts"]) * 1e6
+    links: tuple[Stage, ...] = SIDES["transfers"] if one(step.sides_s["transfers"]) else ()
+    lanes: dict[Stage, Lane] = dict.fromkeys(SIDES["attention"], "compute")
+    lanes |= dict.fromkeys(links[:1], "all-to-all") | {"experts": "expert GPUs"} | dict.fromkeys(links[1:], "all-to-all")
+    for microbatch in range(microbatches):
+        start_us = microbatch * layer_us / microbatches
+        for stage, lane in lanes.items():
+            end_us = start_us + us.get(stage, 0.0)
+            for first, last in (start_us, min(end_us, layer_us)), (0.0, end_us - layer_us):
+                if last - first > 1e-6:
+                    yield Span(lane=lane, stage=stage, microbatch=microbatch, start_us=first, length_us=last - first)
+            start_us = end_us % layer_us
 
 
 def _pieces(step: Pass, stage: Stage) -> Iterator[tuple[Lane, float]]:
