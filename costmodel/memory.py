@@ -48,7 +48,7 @@ def memory(system: System, c: Candidates) -> Memory:
 
 
 def expert_side_memory(system: System, c: Candidates) -> Memory:
-    """Of a GPU that runs only experts; `memory` is then an attention GPU's. Its buffers hold a token from any sender."""
+    """Of a GPU with only experts; `memory` is then an attention GPU's. Its buffers hold every sender's tokens."""
     groups, tokens = gpu_groups(system, c), c.batch_per_gpu * c.gpus * (1 + c.draft_tokens)
     weights = _expert_weights(system, c, groups, _draft_layers(system, c))
     activations = tokens * system.model.top_k / c.ep * _row_bytes(system.model, groups)

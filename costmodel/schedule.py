@@ -119,7 +119,8 @@ class Pass:
         attention_s, transfers_s, experts_s = (sum(stage_s[stage] for stage in stages) for stages in SIDES.values())
         fused = w.system.fuses_m_to_n & np.logical_not(w.crosses_nics)
         fused_s = slot_s(Slot(SIDES["experts"], SIDES["transfers"]), stage_s, w.system.parameters.fused_leak)
-        return dict(zip(SIDES, (attention_s, transfers_s * ~fused, np.where(fused, fused_s, experts_s)), strict=True))
+        experts_s = np.where(fused, fused_s, experts_s)
+        return {"attention": attention_s, "transfers": np.where(fused, 0.0, transfers_s), "experts": experts_s}
 
     @property
     def _ping_pong_s(self) -> Values:

@@ -97,7 +97,7 @@ def usually_node_limited(system: System, c: Candidates) -> Condition:
 def _enumerate(system: System, pins: Pins, task: Task) -> Candidates:
     """Simplest first, so that a tie goes to the simpler. The batch is left to the sweep, unless it is pinned."""
     engine, model, role = system.engine, system.model, system.role
-    rows = [
+    rows: list[tuple[float, ...]] = [
         (gpus * pp, ep, tp, redundant, pp, cp, 0.0)
         for pp, cp, gpus in _stages(system, pins, task.workload.longest >= LONG_REQUEST)
         if gpus * pp <= (task.max_instance_gpus or np.inf)

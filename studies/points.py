@@ -205,7 +205,9 @@ def batches(points: Sequence[Point], profile: Profile) -> list[PointSet]:
     rows = defaultdict(list)
     for row, p in enumerate(points):
         formats = p.expert_dtype or p.model.precision.experts, usual_kv_dtype(p), p.kv_dtype, p.combine_dtype
-        rows[p.model, p.gpu, p.expert_gpu, p.engine.name, p.phase, formats, p.network, p.a2a_library, p.host_cache_gib].append(row)
+        rows[
+            p.model, p.gpu, p.expert_gpu, p.engine.name, p.phase, formats, p.network, p.a2a_library, p.host_cache_gib
+        ].append(row)
     placers: dict[Model, Placer] = {}
     result = []
     for members in rows.values():

@@ -17,6 +17,7 @@ from costmodel.errors import InputError, InputWarning
 from costmodel.layout import BATCH_FIELDS, FIELDS
 from costmodel.specs import Spec, Workload
 from costmodel.system import System
+from moeplan.api.notes import APART_NOTE
 from moeplan.api.plan import Plan
 from moeplan.api.rows import as_fleets, as_points, table_rows
 from moeplan.documents import tasks
@@ -140,6 +141,7 @@ def _in_detail(batch: PointSet, packed: str | None) -> dict[str, Any]:
     shown += ["output_len"] * (role.prefills and role.decodes)
     names = {"model": system.model.name, "gpu": system.gpu.name, "engine": system.engine.name, "phase": system.phase}
     names |= {"network": system.gpu.network, "a2a_library": support.library_name}
+    names |= {"expert_gpu": system.expert_gpu.name} if system.expert_gpu else {}
     dtypes = {"expert_dtype": system.precision.experts, "kv_dtype": system.kv_dtype}
     if np.any(c.balanced):
         routing = "Routing is forced to be uniform."
@@ -157,7 +159,7 @@ def _in_detail(batch: PointSet, packed: str | None) -> dict[str, Any]:
         **own.model_dump(),
         **parts.model_dump(exclude={"memory_gib"}),
         "memory_parts_gib": parts.memory_gib,
-        "assumptions": [routing, *cautious, *filter(None, [system.model.caveat])],
+        "assumptions": [routing, *cautious, *filter(None, [system.model.caveat, parts.expert_gpu_gib and APART_NOTE])],
     }
 
 

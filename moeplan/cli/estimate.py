@@ -113,6 +113,7 @@ def _description(result: dict[str, Any]) -> str:
         table([["Operator", "Bound by", "us per call", "ms per step"], *operators], left=2),
         "",
         table([["Memory per GPU", "GiB"], *memory, ["total", f"{result['memory_gib']:.1f}"]]),
+        *([f"An expert GPU uses {result['expert_gpu_gib']:.1f} GiB."] if result["expert_gpu_gib"] else []),
         "\nIt fits." if result["fits"] else f"\nIt would not run as given: {result['reason']}.",
         *([f"The interval is wider: {result['extrapolation']}."] if result["extrapolation"] else []),
         *result["assumptions"],

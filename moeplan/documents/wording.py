@@ -23,7 +23,9 @@ def headline(plan: PlanDocument) -> str:
 def pool_text(pool: Pool) -> str:
     """Such as `EP72`, `TP8`, `EP16/TP2` or `EP8/CP8/PP2`; `28A+4E` with expert GPUs."""
     if pool.expert_gpus:
-        return f"{pool.gpus - pool.expert_gpus}A+{pool.expert_gpus}E" + f"/TP{pool.attention_tp}" * (pool.attention_tp > 1)
+        return f"{pool.gpus - pool.expert_gpus}A+{pool.expert_gpus}E" + f"/TP{pool.attention_tp}" * (
+            pool.attention_tp > 1
+        )
     dp = 1 if pool.ep == pool.stage_gpus else pool.dp
     sizes = {"EP": pool.ep, "TP": pool.attention_tp, "DP": dp, "CP": pool.cp, "PP": pool.pp}
     return "/".join(f"{name}{size}" for name, size in sizes.items() if size > 1) or "1 GPU"

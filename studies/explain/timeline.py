@@ -55,9 +55,10 @@ def _ping_pong(step: Pass) -> Iterator[Span]:
     microbatches, layer_us = int(one(step.work.c.microbatches)), one(step.moe_layer_s) * 1e6
     us = {stage: one(seconds) * 1e6 for stage, seconds in step.stage_s.items()}
     us["experts"] = one(step.sides_s["experts"]) * 1e6
-    links: tuple[Stage, ...] = SIDES["transfers"] if one(step.sides_s["transfers"]) else ()
     lanes: dict[Stage, Lane] = dict.fromkeys(SIDES["attention"], "compute")
-    lanes |= dict.fromkeys(links[:1], "all-to-all") | {"experts": "expert GPUs"} | dict.fromkeys(links[1:], "all-to-all")
+    lanes |= {"dispatch": "all-to-all", "experts": "expert GPUs", "combine": "all-to-all"}
+    if not one(step.sides_s["transfers"]):
+        del lanes["dispatch"], lanes["combine"]
     for microbatch in range(microbatches):
         start_us = microbatch * layer_us / microbatches
         for stage, lane in lanes.items():
