@@ -11,11 +11,13 @@ import polars as pl
 import timing
 
 from constraints.check import passing
+from costmodel.serving import CHUNK
 from moeplan import Problem
 from moeplan.documents import tasks
 from optimizer.max_batch import chunks
 from optimizer.space import Space
 from optimizer.sweep import Sweep
+from studies.front import CURVE_POINTS
 
 PEER = (
     "cli default --model deepseek-ai/DeepSeek-V3 --isl 4383 --osl 1210 --prefix 2468 --tpot 50 --ttft 5000 "
@@ -23,14 +25,17 @@ PEER = (
 )
 
 
-def candidates_per_s(size: int = 2_000_000) -> float:
-    """The headline problem's decode layouts, over and over at random batches: times, memory and the checks on both."""
-    task = tasks.task(Problem(slo="20tps", gpus=226).resolved(), None)
+def candidates_per_s(size: int = 2_000_000, probes: int = 1) -> float:
+    """The headline problem's decode layouts, over and over at random batches: times, memory and the checks on both.
+
+    Each layout is scored at `probes` batches in one pass, as the search does at 2 and the front at 8.
+    """
+    task, count = tasks.task(Problem(slo="20tps", gpus=226).resolved(), None), size // probes
     sweep, rng = Sweep(Space(task, "decode")), np.random.default_rng(0)
-    layouts, batch = sweep.candidates(np.resize(sweep.rows, size)), rng.integers(1, 256, size).astype(float)
+    layouts, batch = sweep.candidates(np.resize(sweep.rows, count)), rng.integers(1, 256, (probes, count)) * 1.0
     start = time.perf_counter()
-    for rows in chunks(size):
-        passing(sweep.space.batcher.score(layouts[rows], batch[rows], task.slo)[1], len(batch[rows]))
+    for rows in chunks(count, min(CHUNK, 2 * CHUNK // probes)):
+        passing(sweep.space.batcher.score(layouts[rows], batch[:, rows], task.slo)[1], batch[:, rows].shape)
     return size / (time.perf_counter() - start)
 
 
@@ -60,7 +65,10 @@ def show(name: str, run: timing.Run) -> None:
 @click.option("--aiconfigurator", type=click.Path(exists=True, path_type=Path), help="Its executable.")
 def main(aiconfigurator: Path | None) -> None:
     click.echo(f"--help: {timing.moeplan('--help', 5).seconds:.2f} s")
-    click.echo(f"Decode candidates per second on one core: {candidates_per_s():,.0f}")
+    for probes in (1, 2, CURVE_POINTS):
+        click.echo(
+            f"Decode candidates per second on one core, {probes} a layout: {candidates_per_s(probes=probes):,.0f}"
+        )
     click.echo(f"estimate --points, 100,000 rows: {points_s():.1f} s")
     for gpus in (226, 2260, 100_000):
         show(f"{gpus:,} GPUs", timing.moeplan(f"optimize --slo 20tps --gpus {gpus} --json"))

@@ -41,7 +41,7 @@ def forbid(name: str, broken: Condition, message: str, **values: Values) -> Chec
     return Check(name, np.asarray(broken, float), message, values)
 
 
-def passing(checks: Iterable[Check], size: int) -> Flags:
+def passing(checks: Iterable[Check], size: int | tuple[int, ...]) -> Flags:
     passes = np.ones(size, bool)
     for check in checks:
         passes &= check.passes
@@ -52,7 +52,7 @@ def failures(checks: Iterable[Check], size: int, index: int) -> list[Check]:
     return [check for check in checks if not np.broadcast_to(check.passes, size)[index]]
 
 
-def excesses(checks: Iterable[Check], size: int) -> Floats:
+def excesses(checks: Iterable[Check], size: int | tuple[int, ...]) -> Floats:
     """[check, candidate]"""
     return np.array([np.broadcast_to(check.excess, size) for check in checks])
 

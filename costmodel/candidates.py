@@ -1,6 +1,7 @@
 """Instances to score all at once: a layout with an array in each field, and their routing and traffic."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -35,10 +36,18 @@ class Candidates(Layout[Values, Condition, Values]):
         return np.size(self.gpus)
 
     def __getitem__(self, index: Any) -> Self:
-        return type(self)(**{name: value[index] if np.ndim(value) else value for name, value in vars(self).items()})
+        arrays = (
+            (name, value) for name in self.__dataclass_fields__ if getattr(value := getattr(self, name), "ndim", 0)
+        )
+        return self.replace(**{name: value[index] for name, value in arrays})
 
     def replace(self, **changes: Any) -> Self:
         return replace(self, **changes)
+
+    def compact(self) -> Self:
+        """With one number for each rarely used field that all share, which saves the arithmetic on an array."""
+        columns = {name: getattr(self, name) for name in ("pp", "cp", "comm_sms")}
+        return self.replace(**{name: own.item(0) for name, own in columns.items() if np.size(own) > 1 > np.ptp(own)})
 
     def column(self, name: str) -> Floats:
         """A field with one entry for each candidate, even where they all share one value."""
@@ -47,49 +56,49 @@ class Candidates(Layout[Values, Condition, Values]):
     def serving(self, workload: Workload) -> Self:
         return self.replace(new_len=workload.new_len, **workload.model_dump(exclude={"cache_hit"}))
 
-    @property
+    @cached_property
     def stage_gpus(self) -> Values:
         return self.gpus / self.pp
 
-    @property
+    @cached_property
     def apart(self) -> Condition:
         """Whether attention and the routed experts have GPUs of their own."""
         return self.expert_gpus > 0
 
-    @property
+    @cached_property
     def attention_gpus(self) -> Values:
         return self.stage_gpus - self.expert_gpus
 
-    @property
+    @cached_property
     def routed_gpus(self) -> Values:
         """Those of a stage that hold routed experts."""
         return self.stage_gpus - self.attention_gpus * self.apart
 
-    @property
+    @cached_property
     def rank_requests(self) -> Values:
         """Running on one attention rank, in one stage."""
         return self.batch_per_gpu * self.attention_tp * (self.stage_gpus / self.attention_gpus)
 
-    @property
+    @cached_property
     def prompt_cp(self) -> Values:
         """Groups of `attention_tp` GPUs that each take a share of a chunk's tokens, and all keep its whole cache."""
         return 1 + (self.cp - 1) * self.splits_prompts
 
-    @property
+    @cached_property
     def cache_cp(self) -> Values:
         """GPUs of an attention rank that each keep a share of a request's tokens."""
         return self.cp / self.prompt_cp
 
-    @property
+    @cached_property
     def rank_gpus(self) -> Values:
         """Of one attention rank, in one stage."""
         return self.attention_tp * self.prompt_cp
 
-    @property
+    @cached_property
     def chunk(self) -> Values:
         """Prompt tokens in one pass of an attention rank."""
         return self.tokens_per_gpu * self.rank_gpus
 
-    @property
+    @cached_property
     def dp(self) -> Values:
         return self.attention_gpus / self.rank_gpus

@@ -58,16 +58,14 @@ def gemm(
     system = w.groups.attention.system
     parameters = system.parameters
     form, dtype = system.kernels.form("gemm", system.math_dtype(weights))
-    row_flops, s_per_byte = 2 * batch * k * n, 1 / memory_rate(system, form.memory, parameters.gemm_memory)
-    compute_s = (
-        np.maximum(m, TILE_ROWS) * row_flops * (1 / compute_rate(w, system, form, dtype, parameters.gemm_compute))
-    )
-    row_s = (k * (WIRE_BYTES[dtype] / 2) + n) * (2 * batch * s_per_byte)
+    s_per_flop = 1 / compute_rate(w, system, form, dtype, parameters.gemm_compute)
+    s_per_byte = 1 / memory_rate(system, form.memory, parameters.gemm_memory)
+    row_flops = 2 * batch * k * n
+    compute_s = np.maximum(m, TILE_ROWS) * (row_flops * s_per_flop)
+    row_s = (k * (WIRE_BYTES[dtype] / 2) + n) * (2 * s_per_byte * batch)
     memory_s = row_flops * (weights.bytes / 2 * s_per_byte) + m * row_s
     fixed_s = form.t0_us * 1e-6 * parameters.gemm_latency
-    floor_s = k * (
-        form.a * 1e-9 * parameters.gemm_latency
-    )  # few output tiles cannot fill the GPU, and each walks all of k
+    floor_s = k * (form.a * 1e-9 * parameters.gemm_latency)  # few tiles cannot fill the GPU, and each walks all of k
     time_s = fixed_s + p_norm(form.p, compute_s, memory_s, floor_s)
     return Op(name, stage, time_s, fixed_s, m * row_flops, compute_s, memory_s)
 

@@ -28,8 +28,9 @@ class Memory(NamedTuple):
         return sum(self)
 
 
-def memory(system: System, c: Candidates) -> Memory:
-    model, groups, tp, draft_layers = system.model, gpu_groups(system, c), c.attention_tp, _draft_layers(system, c)
+def memory(system: System, c: Candidates, groups: Groups | None = None) -> Memory:
+    groups = groups or gpu_groups(system, c)
+    model, tp, draft_layers = system.model, c.attention_tp, _draft_layers(system, c)
     decode_tokens = c.rank_requests * (1 + c.draft_tokens) if system.role.decodes else 0.0
     prefill_tokens = largest_pass(system, c) * tp if system.role.prefills else 0.0
     if system.role.sends_cache:  # the prompts of this pass, and those of the last, which are still being sent

@@ -1,18 +1,19 @@
 """The largest batch that each layout can run.
 
 Here a batch is a whole number of units: requests per microbatch and attention rank, or pages of prompt tokens.
-Throughput, time per token and memory all rise with it, so the best batch is the largest that passes the checks, and
-bisection finds it.
+Throughput, time per token and memory all rise with it, so the best batch is the largest that passes the checks.
+They rise almost in proportion, so Newton's method finds it in a few steps, and bisection takes over where it does not.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from constraints import Check, Slo, batch_checks, excesses, passing
+from constraints import TOLERANCE, Check, Slo, batch_checks, excesses
 from constraints.check import at_most
-from costmodel.arrays import Floats, Values
+from costmodel.arrays import Floats, Ints, Values
 from costmodel.candidates import Candidates
 from costmodel.prefix_cache import tokens_per_gpu
 from costmodel.serving import CHUNK, Estimates, estimate
@@ -20,6 +21,7 @@ from costmodel.system import System
 
 PAGE_TOKENS = 256  # a multiple of every engine's page size
 MAX_RANK_REQUESTS = 4096  # per attention rank
+FIRST_REQUESTS, NEWTON_STEPS = 32.0, 5
 CHUNKS_PER_STAGE = 6  # past this, the cost of each pass outweighs a pipeline's shorter bubble
 
 
@@ -51,8 +53,11 @@ class Batcher:
         return c.replace(**{self.system.role.batch_field: batch * unit / (c.stage_gpus / c.dp)})
 
     def score(self, c: Candidates, batch: Values, slo: Slo) -> tuple[Estimates, list[Check]]:
-        """Where prefixes would be evicted too soon, a prefill instance gets fewer prompts, and others a lower cap."""
-        system, c = self.system, self.with_batch(c, batch)
+        """`batch` may be [probe, layout]; what depends on the layout alone is then computed once.
+
+        Where prefixes would be evicted too soon, a prefill instance gets fewer prompts, and others a lower cap.
+        """
+        system, c = self.system, self.with_batch(c.compact(), batch)
         e = estimate(system, c)
         checks = batch_checks(system, c, e, slo)
         if not (self.retention and system.role.prefills):
@@ -65,27 +70,33 @@ class Batcher:
 
     def max_batch(self, c: Candidates, slo: Slo) -> tuple[Floats, Floats]:
         """Each layout's batch, and its tokens per second and GPU with it; both 0 where no batch passes."""
-        batch, rate = np.zeros(len(c)), np.zeros(len(c))
-        for rows in chunks(len(c)):
-            limits = replace(slo, tpot_s=slo.tpot_s[rows]) if isinstance(slo.tpot_s, np.ndarray) else slo
-            batch[rows], rate[rows] = self._bisect(c[rows], limits)
-        return batch, rate
-
-    def _bisect(self, c: Candidates, slo: Slo) -> tuple[Floats, Floats]:
-        low, rate = np.zeros(len(c)), np.zeros(len(c))
-        probe = high = self.limit(c)
-        while np.any(undecided := low < high):
-            probe = np.maximum(probe, 1)
-            e, checks = self.score(c, probe, slo)
-            passes = rises = passing(checks, len(c))
-            if self.system.role.sends_cache:  # more tokens shorten the TTFT, until a prompt has too few chunks
-                chunks_wanted = np.maximum(1, CHUNKS_PER_STAGE * (c.pp - 1))
-                too_few = (probe * PAGE_TOKENS * chunks_wanted < c.new_len) & (not self.pinned)
-                rises = passes | (too_few & passing([k for k in checks if k.name != "ttft"], len(c)))
-            rate = np.where(undecided & rises, e.tok_s_per_gpu * passes, rate)
-            low, high = np.where(undecided & rises, probe, low), np.where(undecided & ~rises, probe - 1, high)
-            probe = np.ceil((low + high) / 2)
+        low, rate = np.zeros((2, len(c)))
+        high = self.limit(c) + 1  # the batch is at least `low`, and less than this
+        guess = np.full(len(c), FIRST_REQUESTS if self.system.role.decodes else np.inf)
+        for step in itertools.count():
+            if not len(undecided := np.flatnonzero(high - low > 1)):
+                break
+            guess = guess if step < NEWTON_STEPS else (low + high) / 2
+            for rows in (undecided[chunk] for chunk in chunks(len(undecided), CHUNK // 2)):
+                first = np.maximum(np.minimum(np.floor(guess[rows]), high[rows] - 2), low[rows] + 1)
+                pair = np.array([first, np.minimum(first + 1, high[rows] - 1)])
+                excess, rates = self._probe(c, rows, pair, slo)
+                for batch, rises, own in zip(pair, (excess <= 0).all(axis=0), rates, strict=True):
+                    low[rows[rises]], rate[rows[rises]] = batch[rises], own[rises]
+                    high[rows[~rises]] = np.minimum(high[rows[~rises]], batch[~rises])
+                guess[rows] = first - (excess[:, 0] / np.maximum(excess[:, 1] - excess[:, 0], 1e-30)).max(axis=0)
         return low * (rate > 0), rate
+
+    def _probe(self, c: Candidates, rows: Ints, batch: Floats, slo: Slo) -> tuple[Floats, Floats]:
+        """By how much each check bars a larger batch: [check, probe, row]. And the rates, 0 where a check fails."""
+        c = c[rows]
+        e, checks = self.score(c, batch, replace(slo, tpot_s=np.take(slo.tpot_s, rows, mode="clip")))
+        excess = excesses(checks, batch.shape) - TOLERANCE
+        rate = e.tok_s_per_gpu * (excess <= 0).all(axis=0)
+        if self.system.role.sends_cache and not self.pinned:  # more tokens shorten the TTFT, until chunks are too few
+            too_few = batch * PAGE_TOKENS * np.maximum(1, CHUNKS_PER_STAGE * (c.pp - 1)) < c.new_len
+            excess[[check.name for check in checks].index("ttft"), too_few] = -1
+        return excess, rate
 
     def limited_by(self, c: Candidates, batch: Floats, slo: Slo) -> list[str]:
         """The check that one more unit would fail by the most."""
@@ -97,5 +108,5 @@ class Batcher:
         return [checks[worst].name if excess[worst, i] > 0 else top for i, worst in enumerate(excess.argmax(axis=0))]
 
 
-def chunks(size: int) -> Iterator[slice]:
-    return (slice(start, start + CHUNK) for start in range(0, size, CHUNK))
+def chunks(size: int, each: int = CHUNK) -> Iterator[slice]:
+    return (slice(start, start + each) for start in range(0, size, each))

@@ -15,6 +15,7 @@ from optimizer import placement
 from optimizer.placement import Packing, Topology
 
 FINAL_TIME_LIMIT = 0.15  # seconds of the solver's work on a chosen pool's placement
+SYNTHETIC_TIME_LIMIT = 0.01  # more gains about 0.001, on a placement that no engine is given
 DIGITS = 2  # of an imbalance that the cost model sees; drift alone moves it by more
 
 
@@ -95,5 +96,6 @@ class Placer:
         if placing.balancing == "balancer":
             return placement.greedy(self.loads, topology)
         if effort == Effort.FINAL:
-            return placement.solve(self.loads, topology, time_limit=FINAL_TIME_LIMIT, seed=self.seed)
+            time_limit = FINAL_TIME_LIMIT if self.recorded else SYNTHETIC_TIME_LIMIT
+            return placement.solve(self.loads, topology, time_limit=time_limit, seed=self.seed)
         return placement.quick(self.loads, topology)

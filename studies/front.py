@@ -7,6 +7,7 @@ import numpy as np
 
 from constraints import Slo
 from costmodel.calibration.evidence import interval_factor
+from costmodel.serving import CHUNK
 from optimizer.fleet import Fleet
 from optimizer.max_batch import chunks
 from optimizer.objective import Objective
@@ -31,11 +32,9 @@ class Curves:
         self.rows = rows[most > 0]
         self.batch = np.round(most[most > 0, None] ** np.linspace(0, 1, CURVE_POINTS))  # [row, point]
         self.tpot_s, self.rate = np.empty((2, *self.batch.shape))
-        for chunk in chunks(len(self.rows)):
-            c = part.sweep.candidates(self.rows[chunk])
-            for point in range(CURVE_POINTS):
-                e, _ = space.batcher.score(c, self.batch[chunk, point], Slo())
-                self.tpot_s[chunk, point], self.rate[chunk, point] = e.tpot_s, e.tok_s_per_gpu
+        for chunk in chunks(len(self.rows), 2 * CHUNK // CURVE_POINTS):
+            e, _ = space.batcher.score(part.sweep.candidates(self.rows[chunk]), self.batch[chunk].T.copy(), Slo())
+            self.tpot_s[chunk], self.rate[chunk] = np.transpose(e.tpot_s), np.transpose(e.tok_s_per_gpu)
 
     def options(self, objective: Objective, tpot_s: float) -> list[Option]:
         """By interpolation: time per token is nearly linear in the batch."""

@@ -22,7 +22,8 @@ def estimate_prefill(system: System, c: Candidates) -> Estimates:
     ttft_s = np.maximum(prompt_s(step, np.maximum(1.0, c.new_len / chunk)), load_s) + transfer_s
     pass_s = step.slowest_stage_s * stall(system, c.pp)
     period_s = np.maximum(pass_s, chunk / c.new_len * np.maximum(transfer_s, load_s))
-    return Estimates(c.tokens_per_gpu / c.pp / period_s, 0.0, ttft_s, memory(system, c), step, period_s > pass_s)
+    used = memory(system, c, step.work.groups)
+    return Estimates(c.tokens_per_gpu / c.pp / period_s, 0.0, ttft_s, used, step, period_s > pass_s)
 
 
 def prompt_s(each: Pass, passes: Values) -> Values:
