@@ -77,6 +77,6 @@ class Layout(Generic[Count, Switch, Size]):
 
 
 FIELDS: dict[str, LayoutField] = {f.name: f.metadata["declared"] for f in fields(Layout)}
-BATCH_FIELDS = tuple(name for name, f in FIELDS.items() if f.type is float)  # found by bisection, not enumerated
+BATCH_FIELDS = tuple(name for name, f in FIELDS.items() if f.type is float)  # solved for, not enumerated
 SWITCHES = tuple(name for name, f in FIELDS.items() if f.type is bool)
 LABELS = {name: f.label for name, f in FIELDS.items() if f.label}

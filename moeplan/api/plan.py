@@ -9,7 +9,7 @@ from costmodel.errors import InputError
 from moeplan.api.results import html_table
 from moeplan.documents.plan import PlanDocument
 from moeplan.documents.versions import Document, read_document
-from moeplan.documents.wording import fleet_text, headline, pool_text
+from moeplan.documents.wording import fleet_text, headline, pool_text, speed_text
 from moeplan.files.output import write_files
 from moeplan.files.tables import csv_text
 from moeplan.report import plan_report
@@ -22,7 +22,7 @@ class Plan(PlanDocument, Document):
         write_files(Path(out), "optimize", self._files(), self._inputs)
 
     def _brief(self) -> str:
-        figures = f"{self.tok_s:,.0f} tok/s on {self.gpus.used:,} GPUs, {self.tok_s_per_user:.1f} per user"
+        figures = f"{self.tok_s:,.0f} tok/s on {self.gpus.used:,} GPUs, {speed_text(self.tok_s_per_user)} per user"
         return f"{figures}; {fleet_text(self.pools)}"
 
     def _repr_html_(self) -> str:

@@ -1,11 +1,19 @@
 """A plan on one screen."""
 
-import math
 import textwrap
 
 from moeplan.api.plan import Plan
 from moeplan.cli.common import table
-from moeplan.documents.wording import fleet_text, goodput_text, headline, layout_labels, remarks, shortlist_rows
+from moeplan.documents.wording import (
+    figure_text,
+    fleet_text,
+    goodput_text,
+    headline,
+    layout_labels,
+    remarks,
+    shortlist_rows,
+    speed_text,
+)
 from studies.pools import FrontPoint, PlannedPool
 
 WIDTH = 110
@@ -16,8 +24,8 @@ def summary(plan: Plan) -> str:
     for_peak = plan.problem.prefer == "peak" and not plan.problem.survive
     figures = (
         f"{plan.tok_s:,.0f} tok/s (80% interval {plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f}), "
-        f"{_figure(plan.tok_s_per_gpu)} per GPU, {_figure(plan.requests_per_s)} requests/s\n"
-        f"{_speed(plan.tok_s_per_user)} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms; "
+        f"{figure_text(plan.tok_s_per_gpu)} per GPU, {figure_text(plan.requests_per_s)} requests/s\n"
+        f"{speed_text(plan.tok_s_per_user)} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms; "
         f"optimality gap {plan.optimality_gap:.1%}{'' if for_peak else ' to the peak'}"
     )
     if goodput := goodput_text(plan):
@@ -26,15 +34,6 @@ def summary(plan: Plan) -> str:
     parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(_wrapped, remarks(plan)))]
     parts += [table(shortlist_rows(plan), left=2), _front(plan)]
     return "\n\n".join([*parts, f"Assumptions\n{assumed}"])
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _speed(tok_s: float) -> str:
-    """Rounded down, so that it can be given back as --slo."""
-    return f"{math.floor(tok_s * 10) / 10:.1f}"
 
 
 def _wrapped(text: str, indent: str = "") -> str:
@@ -81,9 +80,9 @@ def _front(plan: Plan) -> str:
     rows = [
         [
             fleet_text(p.pools) + "  <- plan" * is_plan(p),
-            _speed(p.tok_s_per_user),
+            speed_text(p.tok_s_per_user),
             f"{p.tok_s:,.0f}",
-            _figure(p.tok_s_per_gpu),
+            figure_text(p.tok_s_per_gpu),
         ]
         for i, p in enumerate(plan.points)
         if i in picks or is_plan(p)

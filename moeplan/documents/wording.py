@@ -1,5 +1,6 @@
 """Sentences about a plan that the screen and the report share."""
 
+import math
 from collections.abc import Sequence
 
 from costmodel.layout import FIELDS, LABELS
@@ -9,6 +10,15 @@ from moeplan.documents.plan import PlanDocument
 from studies.pools import Pool
 from studies.prefix_cache import PrefixCache
 from studies.shortlist import label_of
+
+
+def figure_text(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def speed_text(tok_s: float) -> str:
+    """Rounded down, so that it can be given back as --slo."""
+    return f"{math.floor(tok_s * 10) / 10:.1f}"
 
 
 def headline(plan: PlanDocument) -> str:
@@ -51,7 +61,7 @@ def remarks(plan: PlanDocument) -> list[str]:
     lines += _attention_ffn(plan)
     lines.append(_failure(plan))
     if max(pool.utilization for pool in plan.pools if pool.role.prefills) < 0.95 < _cache_use(plan):
-        lines.append("Prefill has more GPUs than its compute needs: they are there for their cache.")
+        lines.append("Prefill is not fully used, but its cache is: fewer GPUs would have fewer hits.")
     elif not plan.goodput and any(pool.role.sends_cache and pool.utilization < 0.5 for pool in plan.pools):
         lines.append("TTFT is for full passes. Prefill is under half used, so it will be shorter; --ttft caps it.")
     if plan.cost_per_million_tokens is not None:
@@ -102,10 +112,10 @@ def _attention_ffn(plan: PlanDocument) -> list[str]:
     if not (own := plan.attention_ffn):
         return []
     if not own.tok_s:
-        return ["Attention-FFN: no fleet with expert GPUs meets the limits in this budget."]
+        return ["Attention-FFN: no fleet with expert GPUs meets the limits and any pins in this budget."]
     text = f"Attention-FFN: {fleet_text(own.pools)} gives {own.tok_s:,.0f} tok/s"
     if own.gain is None or not (why := own.factors):
-        text += ", and no ordinary fleet meets the limits in this budget."
+        text += ", and no ordinary fleet meets the limits and any pins in this budget."
     else:
         text += (
             f", {abs(own.gain):.1%} {'more' if own.gain > 0 else 'less'} than the best ordinary fleet "
@@ -145,6 +155,14 @@ def cache_shortage(plan: PlanDocument, cache: PrefixCache) -> str:
         f"{cache.capacity_gib:,.0f} GiB, so it will be slower than planned unless the prompts share one prefix. "
         f"Raise --host-cache-gib, or {remedy} to let the hits follow from capacity."
     )
+
+
+def single_point_of_failure(plan: PlanDocument) -> str | None:
+    if plan.node_loss.share < 1:
+        return None
+    lone = [pool.phase for pool in plan.pools if sum(p.instances for p in plan.pools if p.phase == pool.phase) == 1]
+    cause = f"The plan has only one {' and one '.join(lone)} instance" if lone else "A whole phase runs on one node"
+    return f"{cause}, so one lost node stops the service. --survive 1 plans for that loss."
 
 
 def _failure(plan: PlanDocument) -> str:

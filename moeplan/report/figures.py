@@ -39,7 +39,8 @@ def axis(title: str = "", **options: Any) -> dict[str, Any]:
 def figure(traces: list[Trace], x: dict[str, Any], y: dict[str, Any], height: int, **layout: Any) -> Figure:
     usual = {
         "font": {"family": FONT, "size": 13, "color": INK},
-        "margin": {"l": 10, "r": 16, "t": 30, "b": 10},
+        "margin": {"l": 10, "r": 36, "t": 30, "b": 10},
+        "modebar": {"orientation": "v"},  # in the right margin, clear of the legend
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
         "showlegend": True,
         "hovermode": "closest",

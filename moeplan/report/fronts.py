@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from moeplan.documents.plan import PlanDocument
-from moeplan.documents.wording import pool_text
+from moeplan.documents.wording import figure_text, pool_text, speed_text
 from moeplan.report.colours import BLUE, GREY, INK, colours, translucent
 from moeplan.report.figures import PLAN_MARKER, Figure, Trace, area, axis, figure, label, trace
 from studies.pools import FrontPoint, Pool
@@ -81,7 +81,7 @@ def _points(points: Sequence[FrontPoint | PlanDocument], gpus: int, heading: Seq
         label(
             *heading,
             f"{p.tok_s:,.0f} tok/s ({p.tok_s_low:,.0f} to {p.tok_s_high:,.0f})",
-            f"{p.tok_s_per_user:.1f} tok/s per user, {p.tok_s_per_gpu:,.0f} per GPU",
+            f"{speed_text(p.tok_s_per_user)} tok/s per user, {figure_text(p.tok_s_per_gpu)} per GPU",
             *(f"{pool.phase} {pool.instances:,} x {pool_text(pool)}: {settings(pool)}" for pool in p.pools),
         )
         for p in points
