@@ -81,7 +81,7 @@ class Batcher:
                 first = np.maximum(np.minimum(np.floor(guess[rows]), high[rows] - 2), low[rows] + 1)
                 pair = np.array([first, np.minimum(first + 1, high[rows] - 1)])
                 excess, rates = self._probe(c, rows, pair, slo)
-                for batch, rises, own in zip(pair, (excess <= 0).all(axis=0), rates, strict=True):
+                for batch, rises, own in zip(pair, excess.max(axis=0) <= 0, rates, strict=True):
                     low[rows[rises]], rate[rows[rises]] = batch[rises], own[rises]
                     high[rows[~rises]] = np.minimum(high[rows[~rises]], batch[~rises])
                 guess[rows] = first - (excess[:, 0] / np.maximum(excess[:, 1] - excess[:, 0], 1e-30)).max(axis=0)
@@ -92,7 +92,7 @@ class Batcher:
         c = c[rows]
         e, checks = self.score(c, batch, replace(slo, tpot_s=np.take(slo.tpot_s, rows, mode="clip")))
         excess = excesses(checks, batch.shape) - TOLERANCE
-        rate = e.tok_s_per_gpu * (excess <= 0).all(axis=0)
+        rate = np.where(excess.max(axis=0) <= 0, e.tok_s_per_gpu, 0.0)
         if self.system.role.sends_cache and not self.pinned:  # more tokens shorten the TTFT, until chunks are too few
             too_few = batch * PAGE_TOKENS * np.maximum(1, CHUNKS_PER_STAGE * (c.pp - 1)) < c.new_len
             excess[[check.name for check in checks].index("ttft"), too_few] = -1

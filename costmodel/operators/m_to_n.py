@@ -32,5 +32,5 @@ def m_to_n(w: Work) -> list[Op]:
     def op(name: Stage, dtype: MathDtype) -> Op:
         return Op(name, name, fixed_s + system.model.hidden * WIRE_BYTES[dtype] * byte_s, fixed_s, on_link=True)
 
-    sent_dtype = experts.system.math_dtype(system.precision.experts)
+    sent_dtype = experts.system.math_dtype(system.formats.experts)
     return [op("dispatch", sent_dtype), op("combine", system.combine_dtype)]
