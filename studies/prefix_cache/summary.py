@@ -48,7 +48,7 @@ class PrefixCache(Spec):
         else:
             running = rate * w.output_len * max(pool.tpot_ms or 0.0 for pool in pools) / 1e3
             needed = running * w.input_len * w.cache_hit
-        cold = Workload.fixed(w.input_len, w.output_len)
+        mixes = Workload.fixed(w.input_len, w.output_len), w  # a cold prompt also shares its passes with warm ones
         return cls(
             hit=w.cache_hit,
             capacity_gib=tokens * gib_per_token,
@@ -56,7 +56,7 @@ class PrefixCache(Spec):
             source=curve.source if curve else "given",
             ceiling=ceiling,
             prompts=tokens / w.input_len,
-            cold_ttft_ms=1e3 * max(one(_scored(task, pool, cold).ttft_s) for pool in pools),
+            cold_ttft_ms=1e3 * max(one(_scored(task, pool, mix).ttft_s) for pool in pools for mix in mixes),
             curve=points,
         )
 

@@ -52,6 +52,11 @@ def test_a_cold_prompt_that_misses_the_slo_is_named(by_conversations):
         assert ("over the SLO" in plan_report(limited)) == named
 
 
+def test_a_cold_prompt_is_no_faster_than_the_mean_one():
+    own = plan(slo="20tps", gpus=64, search="exhaustive", mode="disaggregated")
+    assert own.prefix_cache.cold_ttft_ms >= own.ttft_ms - 1e-6
+
+
 def test_the_report_draws_the_curve(by_conversations):
     assert "Cache hits against capacity" in plan_report(by_conversations[3000])
 
