@@ -88,6 +88,26 @@ def test_a_plans_page_draws_everything_and_hover_shows_the_configuration(plan, s
     assert all(f"{pool.phase} {pool.instances} x {pool_text(pool)}" in label for pool in plan.points[0].pools)
 
 
+def test_no_toolbar_covers_a_legend(plan, show):
+    tab = show(plan_report(plan), charts=1 + sum(4 + (pool.ep > 1) for pool in plan.pools))
+    charts = tab.locator(".chart:has(.legend)").all()
+    assert charts
+    for chart in charts:
+        legend, toolbar = (chart.locator(part).first.bounding_box() for part in (".legend", ".modebar"))
+        assert legend["x"] + legend["width"] <= toolbar["x"]
+
+
+def test_a_single_point_of_failure_stands_out(plan, hostile_plan):
+    assert "Single point of failure" in plan_report(hostile_plan)
+    assert "Single point of failure" not in plan_report(plan)
+
+
+def test_the_page_rounds_a_speed_down_as_the_terminal_does(plan):
+    page = plan_report(plan.replace(tok_s_per_user=71.46))
+    assert ">71.4<" in page
+    assert ">71.5<" not in page
+
+
 def test_names_stay_text_in_a_plans_page(hostile_plan, show):
     tab = show(plan_report(hostile_plan), charts=6)
     assert tab.locator("h1").text_content().count(HOSTILE) == 2
