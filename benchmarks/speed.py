@@ -1,5 +1,6 @@
 """Time and memory of the headline command, its scaling, and the cost model's rate: python benchmarks/speed.py"""
 
+import compileall
 import json
 import tempfile
 import time
@@ -19,6 +20,7 @@ from optimizer.space import Space
 from optimizer.sweep import Sweep
 from studies.front import CURVE_POINTS
 
+PACKAGES = ("moeplan", "studies", "optimizer", "constraints", "costmodel")
 PEER = (
     "cli default --model deepseek-ai/DeepSeek-V3 --isl 4383 --osl 1210 --prefix 2468 --tpot 50 --ttft 5000 "
     "--system h100_sxm --backend sglang --total-gpus 226"
@@ -64,6 +66,8 @@ def show(name: str, run: timing.Run) -> None:
 @click.command(help=__doc__)
 @click.option("--aiconfigurator", type=click.Path(exists=True, path_type=Path), help="Its executable.")
 def main(aiconfigurator: Path | None) -> None:
+    for package in PACKAGES:  # as pip does when it installs us, or the peer
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     click.echo(f"--help: {timing.moeplan('--help', 5).seconds:.2f} s")
     for probes in (1, 2, CURVE_POINTS):
         click.echo(

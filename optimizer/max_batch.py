@@ -68,11 +68,15 @@ class Batcher:
             return e, [*checks, at_most("prefix_cache", e.tok_s_per_gpu / c.output_len, rate + 1e-12, message)]
         return replace(e, tok_s_per_gpu=np.minimum(e.tok_s_per_gpu, rate * c.new_len)), checks
 
-    def max_batch(self, c: Candidates, slo: Slo) -> tuple[Floats, Floats]:
-        """Each layout's batch, and its tokens per second and GPU with it; both 0 where no batch passes."""
+    def max_batch(self, c: Candidates, slo: Slo, near: Floats | None = None) -> tuple[Floats, Floats]:
+        """Each layout's batch, and its tokens per second and GPU with it; both 0 where no batch passes.
+
+        `near` only saves steps: it is where the search starts.
+        """
         low, rate = np.zeros((2, len(c)))
         high = self.limit(c) + 1  # the batch is at least `low`, and less than this
-        guess = np.full(len(c), FIRST_REQUESTS if self.system.role.decodes else np.inf)
+        usual = FIRST_REQUESTS if self.system.role.decodes else np.inf
+        guess = np.full(len(c), usual if near is None else near)
         for step in itertools.count():
             if not len(undecided := np.flatnonzero(high - low > 1)):
                 break

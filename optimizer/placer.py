@@ -1,7 +1,9 @@
 """The placements that a phase's layouts would run with, computed on demand and cached."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -67,19 +69,28 @@ class Placer:
         return cls(placement.synthetic_loads(model.moe_layers, model.experts, seed), False, seed)
 
     def packing(self, placing: Placing, effort: Effort) -> Packing:
-        effort = effort if placing.balancing == "placement" else Effort.QUICK
+        if placing.balancing != "placement" or (
+            effort == Effort.FINAL and not self.recorded and self._is_tight(placing)
+        ):
+            effort = Effort.QUICK
         if (placing, effort) not in self._made:
             self._made[placing, effort] = self._make(placing, effort)
         return self._made[placing, effort]
 
     def imbalance(self, placing: Placing, effort: Effort) -> float:
         if effort == Effort.BOUND and placing.balancing != "none":
-            return round(placement.lower_bound(self.loads, placing.topology), DIGITS)
-        if effort == Effort.FINAL:
-            bound, quick = self.imbalance(placing, Effort.BOUND), self.imbalance(placing, Effort.QUICK)
-            if quick == bound:  # more work would not show in these digits
-                return quick
+            return round(self._lower_bound(placing.topology), DIGITS)
+        if effort == Effort.FINAL and self._is_tight(placing):
+            effort = Effort.QUICK
         return round(self.packing(placing, effort).imbalance, DIGITS)
+
+    @cached_property
+    def _lower_bound(self) -> Callable[[Topology], float]:
+        return placement.lower_bounds(self.loads)
+
+    def _is_tight(self, placing: Placing) -> bool:
+        """Whether the quick placement is so near the bound that more work would not show in the cost model."""
+        return self.imbalance(placing, Effort.QUICK) == self.imbalance(placing, Effort.BOUND)
 
     def in_order(self, topology: Topology) -> Packing:
         """What an engine runs without a balancer: the experts in checkpoint order."""
@@ -97,5 +108,6 @@ class Placer:
             return placement.greedy(self.loads, topology)
         if effort == Effort.FINAL:
             time_limit = FINAL_TIME_LIMIT if self.recorded else SYNTHETIC_TIME_LIMIT
-            return placement.solve(self.loads, topology, time_limit=time_limit, seed=self.seed)
+            start = self.packing(placing, Effort.QUICK).slots
+            return placement.solve(self.loads, topology, time_limit=time_limit, seed=self.seed, start=start)
         return placement.quick(self.loads, topology)

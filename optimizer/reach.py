@@ -37,14 +37,14 @@ class Pick(NamedTuple):
 
 def latencies(part: Part, survive: int) -> Latencies:
     batcher, c = part.space.batcher, part.sweep.candidates(part.rows)
-    e, checks = batcher.score(c, 1, Slo())
-    fits, ttft_s = passing(checks, len(c)), np.broadcast_to(e.ttft_s, len(c))
-    if part.space.system.role.sends_cache:  # its quickest pass is the one that just holds a prompt
-        for batch in batcher.near_one_prompt(c):
-            e, checks = batcher.score(c, batch, Slo())
-            ttft_s = np.where(passing(checks, len(c)), np.minimum(ttft_s, e.ttft_s), ttft_s)
+    # A prefill instance's quickest pass is the one that just holds a prompt.
+    others = batcher.near_one_prompt(c) if part.space.system.role.sends_cache else []
+    batches = np.array([np.ones(len(c)), *others])
+    e, checks = batcher.score(c, batches, Slo())
+    passes = passing(checks, batches.shape)
+    tpot_s, ttft_s = (np.broadcast_to(times, batches.shape) for times in (e.tpot_s, e.ttft_s))
     gpus = c.column("gpus") * _fewest_instances(part.space, survive)
-    return Latencies(gpus, fits, np.broadcast_to(e.tpot_s, len(c)), ttft_s)
+    return Latencies(gpus, passes[0], tpot_s[0], np.where(passes, ttft_s, ttft_s[0]).min(axis=0))
 
 
 def _fewest_instances(space: Space, survive: int) -> int:

@@ -37,7 +37,9 @@ class Sweep:
         space, new = self.space, {t: imbalance for t, imbalance in imbalances.items() if self.effort[t] < effort}
         rows = np.flatnonzero(np.isin(space.placing_of, [t for t in new if new[t] != self.packing[t]]))
         self.effort[list(new)], self.packing[list(new)] = effort, list(new.values())
-        self.batch[rows], self.tok_s_per_gpu[rows] = space.batcher.max_batch(self.candidates(rows), space.task.slo)
+        self.batch[rows], self.tok_s_per_gpu[rows] = space.batcher.max_batch(
+            self.candidates(rows), space.task.slo, self.batch[rows]
+        )
 
     def option(self, row: int) -> Option:
         return self.option_with(row, self.batch[row], self.tok_s_per_gpu[row])

@@ -80,7 +80,8 @@ def _with_exact_batches(search: Search, fleets: dict[float, Fleet]) -> dict[floa
     for phase, sweep in search.sweeps.items():
         own = [(option, limit) for limit, fleet in fleets.items() for option in fleet.options if option.phase == phase]
         rows, limits = np.array([option.row for option, _ in own], int), np.array([limit for _, limit in own])
-        batches, rates = sweep.space.batcher.max_batch(sweep.candidates(rows), Slo(limits, search.task.slo.ttft_s))
+        slo, near = Slo(limits, search.task.slo.ttft_s), np.array([option.batch for option, _ in own], float)
+        batches, rates = sweep.space.batcher.max_batch(sweep.candidates(rows), slo, near)
         exact |= zip(own, map(sweep.option_with, rows, batches, rates), strict=True)
     return {
         limit: replace(fleet, counts={exact[option, limit]: count for option, count in fleet.counts.items()})

@@ -101,20 +101,19 @@ def all_reduce(w: Work, name: str, stage: Stage, tokens: Values, members: Values
         return []
     system, gpu, links, parameters = w.system, w.system.gpu, w.system.kernels.links, w.system.parameters
     local = np.minimum(members, gpu.domain_gpus)
-    both_ways = 4 * system.model.hidden * tokens
-    link_s = both_ways * (1 - 1 / local) / _link_rate(system, local, links.reduce_gb_s)
-    nic_s = both_ways * (1 / local - 1 / members) / (gpu.nic_bytes_per_s * NIC_SHARE)  # a domain's NICs share it
-    latency_us = links.reduce_us * (members > 1) + (members > local) * (REDUCE_HOPS * hop_us(system))
-    fixed_s = (latency_us * 1e-6 + parameters.reduce_member * (members - 1)) * parameters.reduce_latency
-    fixed_s = fixed_s * (1 + parameters.gather_latency * split)
-    ramp_s = links.reduce_a * 1e-3 * np.sqrt(link_s + nic_s) * parameters.reduce_latency
-    wire_s = link_s * np.maximum(parameters.reduce_transfer, BEST_SPEEDUP) + nic_s * np.maximum(
-        parameters.reduce_nic, 1.0
-    )
+    both_ways, across, per_local = 4 * system.model.hidden, members > local, 1 / local
+    flat_s = both_ways / (gpu.nic_bytes_per_s * NIC_SHARE)  # per token, like the other times on a wire
+    link_s = (1 - per_local) * (both_ways / _link_rate(system, local, links.reduce_gb_s))
+    nic_s = (per_local - 1 / members) * flat_s  # a domain's NICs share it
+    latency_s = links.reduce_us * 1e-6 * (members > 1) + across * (REDUCE_HOPS * hop_us(system) * 1e-6)
+    repeats = parameters.reduce_latency * (1 + parameters.gather_latency * split)
+    fixed_s = (latency_s + parameters.reduce_member * (members - 1)) * repeats
+    ramp_s = np.sqrt(tokens * (link_s + nic_s)) * (links.reduce_a * 1e-3 * parameters.reduce_latency)
+    wire_s = link_s * np.maximum(parameters.reduce_transfer, BEST_SPEEDUP)
+    wire_s = wire_s + nic_s * np.maximum(parameters.reduce_nic, 1.0)
     if stage == "reduce" and np.any(split):  # gathering pads and copies, and does not add up inside a node first
-        flat_s = both_ways * (members > local) / (gpu.nic_bytes_per_s * NIC_SHARE)
-        wire_s = wire_s + (link_s * parameters.gather_transfer + flat_s * parameters.gather_nic) * split
-    return [Op(name, stage, fixed_s + ramp_s + wire_s, fixed_s, on_link=True)]
+        wire_s = wire_s + (link_s * parameters.gather_transfer + across * (flat_s * parameters.gather_nic)) * split
+    return [Op(name, stage, fixed_s + ramp_s + tokens * wire_s, fixed_s, on_link=True)]
 
 
 def all_gather(w: Work, name: str, part_bytes: Values, members: Values, span: Values) -> Op:

@@ -9,7 +9,7 @@ from costmodel.arrays import Condition, Values
 from costmodel.memory import Memory
 from costmodel.schedule import Pass
 
-CHUNK = 8192  # candidates to score at once, so that their arrays stay in the CPU's cache
+CHUNK = 16_000  # candidates to score at once, so that their arrays stay in the CPU's cache
 
 
 @dataclass(frozen=True)

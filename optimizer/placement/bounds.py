@@ -1,5 +1,7 @@
 """Lower bounds on the busiest GPU that need no solver."""
 
+from functools import cache, partial
+
 import numpy as np
 
 from costmodel.arrays import Floats
@@ -9,26 +11,34 @@ from optimizer.placement.topology import Topology
 
 def layer_bounds(loads: Floats, topology: Topology) -> Floats:
     """No valid placement has a lower peak: [window, layer, expert] -> [layer]. Each window is bounded on its own."""
-    return _window_bounds(loads, topology).mean(axis=0)
+    return Bounds(loads).of(topology).mean(axis=0)
 
 
-def _window_bounds(loads: Floats, topology: Topology) -> Floats:
-    ascending = np.sort(loads, axis=-1)
-    descending = ascending[..., ::-1]
-    gpus, redundant = topology.gpus, topology.redundant
-    others = topology.slots_per_gpu(loads.shape[-1]) - 1
+class Bounds:
+    """For any number of topologies on the same loads, which are sorted once."""
 
-    # The heaviest replica shares its GPU with replicas of other experts, at best slivers of the lightest ones.
-    slivers = min(redundant + 1, gpus) if topology.shares_evenly else gpus
-    crowded = heaviest_replica(descending, redundant) + ascending[..., :others].sum(axis=-1) / slivers
-    bound = np.maximum(loads.sum(axis=-1) / gpus, crowded)
+    def __init__(self, loads: Floats) -> None:
+        self.loads, self.total, self.ascending = loads, loads.sum(axis=-1), np.sort(loads, axis=-1)
+        self.heaviest_replica = cache(partial(heaviest_replica, self.ascending[..., ::-1]))
 
-    if others == 1 and redundant == 0:  # the best pairing is heaviest with lightest
-        bound = np.maximum(bound, (ascending + descending).max(axis=-1))
-    if topology.node_limited:  # groups on nodes are a placement too, and a node's GPUs share its load at best evenly
-        heaviest_node = _window_bounds(group_loads(loads, topology), Topology(topology.nodes, 0))
-        bound = np.maximum(bound, heaviest_node / topology.gpus_per_node)
-    return bound
+    def of(self, topology: Topology) -> Floats:
+        """[window, layer], in the units of the loads."""
+        ascending, gpus, redundant = self.ascending, topology.gpus, topology.redundant
+        others = topology.slots_per_gpu(ascending.shape[-1]) - 1
+
+        # The heaviest replica shares its GPU with replicas of other experts, at best slivers of the lightest ones.
+        slivers = min(redundant + 1, gpus) if topology.shares_evenly else gpus
+        crowded = self.heaviest_replica(redundant) + ascending[..., :others].sum(axis=-1) / slivers
+        bound = np.maximum(self.total / gpus, crowded)
+
+        if others == 1 and redundant == 0:  # the best pairing is heaviest with lightest
+            bound = np.maximum(bound, (ascending + ascending[..., ::-1]).max(axis=-1))
+        if (
+            topology.node_limited
+        ):  # groups on nodes are a placement too, and a node's GPUs share its load at best evenly
+            heaviest_node = Bounds(group_loads(self.loads, topology)).of(Topology(topology.nodes, 0))
+            bound = np.maximum(bound, heaviest_node / topology.gpus_per_node)
+        return bound
 
 
 def group_loads(loads: Floats, topology: Topology) -> Floats:

@@ -8,14 +8,23 @@ from optimizer.placement.topology import Topology
 
 def tally(values: Ints, size: int) -> Ints:
     """How often each of 0..size-1 occurs in each row: [row, item] -> [row, size]."""
-    rows = len(values)
-    keys = values + size * np.arange(rows)[:, None]
-    return np.bincount(keys.ravel(), minlength=rows * size).reshape(rows, size)
+    return np.bincount(_keys(values, size).ravel(), minlength=len(values) * size).reshape(-1, size)
+
+
+def _keys(values: Ints, size: int) -> Ints:
+    """Equal only for equal values of one row."""
+    return values + size * np.arange(len(values))[:, None]
 
 
 def replicas(slots: Ints) -> Ints:
     """How many slots of the layer hold each slot's expert: [layer, slot]."""
-    return np.take_along_axis(tally(slots, int(slots.max()) + 1), slots, axis=1)
+    return _by_expert(slots)
+
+
+def _by_expert(slots: Ints, values: Ints | None = None) -> Ints:
+    """For each slot, the sum of `values` over the layer's slots with its expert; by default, their number."""
+    keys = _keys(slots, int(slots.max()) + 1)
+    return np.bincount(keys.ravel(), None if values is None else values.ravel())[keys]
 
 
 class Siblings:
@@ -24,9 +33,11 @@ class Siblings:
     def __init__(self, slots: Ints, parts: int) -> None:
         cut = slots.reshape(len(slots) * parts, -1)
         width = cut.shape[1]
-        expert, position = np.divmod(np.sort(cut * width + np.arange(width)), width)
-        where = (position + width * np.arange(len(cut))[:, None]).ravel()
-        opens = (np.diff(expert, prepend=-1) != 0).ravel()
+        bits = width.bit_length()
+        ordered = np.sort(cut << bits | np.arange(width))
+        expert, where = ordered >> bits, _keys(ordered & (2**bits - 1), width).ravel()
+        opens = np.ones(slots.size, dtype=bool)
+        opens.reshape(cut.shape)[:, 1:] = expert[:, 1:] != expert[:, :-1]
         self._family = np.empty(slots.size, dtype=np.int64)
         self._family[where] = np.cumsum(opens)
         self.first = np.empty(slots.shape, dtype=bool)  # [layer, slot]
@@ -49,7 +60,7 @@ def shares(slots: Ints, topology: Topology) -> Floats:
         return 1 / count
     node, local = Siblings(slots, topology.nodes), Siblings(slots, topology.gpus).first.astype(np.int64)
     senders = local + node.first * (node.total() < count) * (topology.gpus_per_node - node.total(local))
-    remote = topology.gpus - Siblings(slots, 1).total(senders)
+    remote = topology.gpus - _by_expert(slots, senders)
     return (senders + remote / count) / topology.gpus
 
 

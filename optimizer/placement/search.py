@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from costmodel.arrays import Floats, Ints
-from optimizer.placement.bounds import group_loads, layer_bounds
+from optimizer.placement.bounds import Bounds, group_loads, layer_bounds
 from optimizer.placement.dispatch import peaks
 from optimizer.placement.heuristic import better, improve, pack
 from optimizer.placement.layer import Layer
 from optimizer.placement.solver import refine
 from optimizer.placement.topology import Topology
-from optimizer.placement.windows import merged, normalised
+from optimizer.placement.windows import condensed, merged, normalised
 from optimizer.progress import Progress
 
 _QUICK_SWAPS = 6  # rounds
@@ -46,9 +46,10 @@ def imbalance(loads: Floats, slots: Ints, topology: Topology) -> float:
     return float(peaks(normalised(loads, topology.gpus), slots, topology).mean())
 
 
-def lower_bound(loads: Floats, topology: Topology) -> float:
-    """No valid placement has a lower imbalance."""
-    return float(layer_bounds(prepared(loads, topology), topology).mean())
+def lower_bounds(loads: Floats) -> Callable[[Topology], float]:
+    """For any topology, the imbalance that no valid placement is below."""
+    bounds = Bounds(condensed(loads))
+    return lambda topology: float(bounds.of(topology).mean()) * topology.gpus
 
 
 def greedy(loads: Floats, topology: Topology) -> Packing:
@@ -69,11 +70,17 @@ def _quick_slots(windows: Floats, topology: Topology) -> Ints:
 
 
 def solve(
-    loads: Floats, topology: Topology, *, time_limit: float, seed: int = 0, progress: Progress | None = None
+    loads: Floats,
+    topology: Topology,
+    *,
+    time_limit: float,
+    seed: int = 0,
+    progress: Progress | None = None,
+    start: Ints | None = None,
 ) -> Packing:
-    """`quick`, then local search, then CP-SAT for `time_limit` seconds of deterministic work over all layers."""
+    """From `start`, or else `quick`: local search, then CP-SAT for `time_limit` seconds of deterministic work."""
     windows = prepared(loads, topology)
-    start = _quick_slots(windows, topology)
+    start = _quick_slots(windows, topology) if start is None else start
     slots, bounds = _search(windows, start, topology, time_limit, seed, percent(progress))
     if len(windows) < len(loads):  # better on the merged windows need not be better on the original ones
         slots = better(normalised(loads, topology.gpus), slots, start, topology)

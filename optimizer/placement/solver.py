@@ -82,10 +82,11 @@ def _is_small(layer: Layer) -> bool:
     return sets * layer.experts <= _MOST_EXACT_CHOICES
 
 
-def _polish(layer: Layer, _seconds: float) -> float:
+def _polish(layer: Layer, seconds: float) -> float:
     """A descent with a sharpness of its own, then a repacking. Under a limit on moves the descent starts over."""
     from optimizer.placement.models import repack
 
-    start, steps = (layer.first, layer.limit.steps) if layer.limit else (layer.slots, _DESCENT_STEPS)
+    usual_steps = math.ceil(_DESCENT_STEPS * min(1, seconds / _FIRST_TRY_S))
+    start, steps = (layer.first, layer.limit.steps) if layer.limit else (layer.slots, usual_steps)
     work = descend(layer, start, steps, sharpness=2 ** layer.rng.uniform(0.5, 4))
     return work + (repack(layer, _REPACK_S) if len(layer.slots) > layer.topology.gpus else 0)

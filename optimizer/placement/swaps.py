@@ -5,6 +5,7 @@ GPU of the two; with several it brings together experts that peak at different t
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from costmodel.arrays import Flags, Floats, Ints
 from optimizer.placement.dispatch import Siblings, replicas, slot_loads
@@ -39,7 +40,7 @@ def swap(
             market.relieve_busiest()
         else:
             market.trade_in_pairs(market.load[0], turn, 0)
-    return market.expert.T.reshape(slots.shape)
+    return market.expert.T.reshape(slots.shape).astype(np.int64)
 
 
 class _SwapSearch:
@@ -49,8 +50,9 @@ class _SwapSearch:
         self.topology, self.rng = topology, rng
         self.layers = len(slots)
         every_gpu = self.layers * topology.gpus
-        self.expert = slots.reshape(every_gpu, -1).T.copy()  # [slot, gpu]
-        self.movable_range = movable_range(slots, topology).reshape(every_gpu, -1).T.copy()
+        self.expert = slots.reshape(every_gpu, -1).T.astype(np.int16, order="C")  # [slot, gpu]
+        self.movable_range = movable_range(slots, topology).reshape(every_gpu, -1).T.astype(np.int8, order="C")
+        self.node = np.arange(every_gpu) // topology.gpus_per_node
         self.size = slot_loads(loads, slots, topology).reshape(len(loads), every_gpu, -1).transpose(0, 2, 1).copy()
         self.load = self.size.sum(axis=1)  # [window, gpu]
 
@@ -63,22 +65,23 @@ class _SwapSearch:
         half = width // 2
         partner = np.arange(half) if turn < 2 else self.rng.permutation(half)
         a, b = ranked[:, ::-1][:, :half].ravel(), ranked[:, partner].ravel()
-        gain, i, j = self._best_trades(a, b)
-        good = gain > _LEAST_GAIN - (heat * self.rng.exponential(size=len(gain)) if heat else 0)
-        self._trade(a[good], i[good], b[good], j[good])
+        gains, offered = self._gains(a, b)
+        good = gains.max(axis=0) > _LEAST_GAIN - (heat * self.rng.exponential(size=len(a)) if heat else 0)
+        self._trade(a[good], b[good], gains[:, good], offered)
 
     def relieve_busiest(self) -> None:
         """The busiest GPU of each layer makes its best trade with any other."""
         gpus = self.topology.gpus
         first = np.arange(self.layers) * gpus
         busiest = self.load[0].reshape(-1, gpus).argmax(axis=1) + first
-        gain, i, j = self._best_trades(np.repeat(busiest, gpus), np.arange(self.layers * gpus))
-        best = gain.reshape(-1, gpus).argmax(axis=1) + first
-        good = gain[best] > _LEAST_GAIN
-        self._trade(busiest[good], i[best[good]], best[good], j[best[good]])
+        gains, offered = self._gains(np.repeat(busiest, gpus), np.arange(self.layers * gpus))
+        most = gains.max(axis=0)
+        best = most.reshape(-1, gpus).argmax(axis=1) + first
+        good = most[best] > _LEAST_GAIN
+        self._trade(busiest[good], best[good], gains[:, best[good]], offered)
 
-    def _best_trades(self, a: Ints, b: Ints) -> tuple[Floats, Ints, Ints]:
-        """For each pair of GPUs: half the fall in squared load, and the slots to trade."""
+    def _gains(self, a: Ints, b: Ints) -> tuple[Floats, Ints]:
+        """Half the fall in squared load, [pair of offered slots, pair of GPUs]; and the offered slots."""
         slots = len(self.expert)
         offered = np.arange(slots) if slots <= _OFFERED else self.rng.permutation(slots)[:_OFFERED]
         sizes = self.size if slots <= _OFFERED else self.size[:, offered]
@@ -86,21 +89,18 @@ class _SwapSearch:
         gap = (self.load.take(a, axis=1) - self.load.take(b, axis=1))[:, None]
         # Moving d = gives - takes from a to b gains d × (gap - d); multiplied out, only one term needs both slots.
         gain = np.einsum("wip,wjp->ijp", 2 * gives, takes)
-        gain += np.where(self._may_move(offered, a, b), (gives * (gap - gives)).sum(axis=0), -np.inf)[:, None]
-        gain -= np.where(self._may_move(offered, b, a), (takes * (gap + takes)).sum(axis=0), np.inf)
-        gain = gain.reshape(len(offered) ** 2, -1)
-        best = gain.argmax(axis=0)
-        return gain[best, np.arange(len(a))], offered[best // len(offered)], offered[best % len(offered)]
+        reach = np.where(self.node[a] == self.node[b], np.int8(IN_NODE), np.int8(ANYWHERE))
+        gain += np.where(self._may_move(offered, a, b, reach), (gives * (gap - gives)).sum(axis=0), -np.inf)[:, None]
+        gain -= np.where(self._may_move(offered, b, a, reach), (takes * (gap + takes)).sum(axis=0), np.inf)
+        return gain.reshape(len(offered) ** 2, -1), offered
 
-    def _may_move(self, offered: Ints, source: Ints, target: Ints) -> Flags:
-        topology = self.topology
-        allowed = (self.expert[offered].take(source, axis=1)[:, None] != self.expert.take(target, axis=1)).all(axis=1)
-        if topology.node_limited or not topology.shares_evenly:
-            same_node = source // topology.gpus_per_node == target // topology.gpus_per_node
-            allowed &= self.movable_range[offered].take(source, axis=1) >= np.where(same_node, IN_NODE, ANYWHERE)
-        return allowed
+    def _may_move(self, offered: Ints, source: Ints, target: Ints, reach: NDArray[np.int8]) -> Flags:
+        is_new = (self.expert[offered].take(source, axis=1)[:, None] != self.expert.take(target, axis=1)).all(axis=1)
+        return is_new & (self.movable_range[offered].take(source, axis=1) >= reach)
 
-    def _trade(self, a: Ints, i: Ints, b: Ints, j: Ints) -> None:
+    def _trade(self, a: Ints, b: Ints, gains: Floats, offered: Ints) -> None:
+        """Each pair of GPUs makes its best trade."""
+        i, j = (offered[own] for own in np.divmod(gains.argmax(axis=0), len(offered)))
         moved = self.size[:, i, a] - self.size[:, j, b]
         self.load[:, a] -= moved
         self.load[:, b] += moved

@@ -132,7 +132,7 @@ def _upgraded(sweep: Sweep, rows: Ints, doubled: Sequence[str]) -> tuple[Floats,
     space, gpu = sweep.space, sweep.space.system.gpu
     gpu = gpu.replace(**{field: 2 * value for field in doubled if (value := getattr(gpu, field))})
     batcher = replace(space.batcher, system=space.system.replace(gpu=gpu))
-    return batcher.max_batch(sweep.candidates(rows), space.task.slo)
+    return batcher.max_batch(sweep.candidates(rows), space.task.slo, sweep.batch[rows])
 
 
 def _alternative(name: str, fleet: Fleet | None) -> Alternative:

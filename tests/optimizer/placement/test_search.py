@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optimizer.placement import Topology, condensed, greedy, imbalance, lower_bound, quick, solve, synthetic_loads
+from optimizer.placement import Topology, condensed, greedy, imbalance, lower_bounds, quick, solve, synthetic_loads
 from optimizer.placement.windows import MAX_WINDOWS
 
 
@@ -32,7 +32,7 @@ def test_every_search_is_valid_and_lies_above_the_bounds(oracle, problem):
     online, fast, best = greedy(loads, topology), quick(loads, topology), solve(loads, topology, time_limit=0.03)
     for packing in online, fast, best:
         oracle.assert_valid(packing.slots, loads.shape[2], topology)
-        assert 1 - 1e-9 <= lower_bound(loads, topology) <= packing.imbalance + 1e-9
+        assert 1 - 1e-9 <= lower_bounds(loads)(topology) <= packing.imbalance + 1e-9
         assert best.lower_bound <= packing.imbalance + 1e-9
     assert best.imbalance <= fast.imbalance + 1e-9
 
@@ -58,7 +58,7 @@ def test_small_cases_reach_and_prove_the_optimum(oracle, experts, topology, coun
     )
     assert packing.imbalance == pytest.approx(best, rel=2e-4)
     assert best * (1 - 2e-4) <= packing.lower_bound <= best + 1e-9
-    assert lower_bound(loads, topology) <= best + 1e-9
+    assert lower_bounds(loads)(topology) <= best + 1e-9
 
 
 @pytest.mark.parametrize(
