@@ -78,7 +78,9 @@ def main(aiconfigurator: Path | None) -> None:
         show(f"{gpus:,} GPUs", timing.moeplan(f"optimize --slo 20tps --gpus {gpus} --json"))
     if aiconfigurator:
         same = "optimize --slo 20tps --ttft 5s --gpus 226 --gpu h100 --json"
-        ours, peer = timing.moeplan(same), timing.run(aiconfigurator.absolute(), *PEER.split())
+        before = [timing.moeplan(same, 1) for _ in range(4)]  # on both sides, since a shared machine's pace drifts
+        peer = timing.run(aiconfigurator.absolute(), *PEER.split())
+        ours = sorted([*before, *(timing.moeplan(same, 1) for _ in range(5))])[4]
         show("H100", ours)
         show("H100, exhaustive", timing.moeplan(f"{same} --search exhaustive", 1))
         click.echo(f"aiconfigurator: {peer.seconds:.1f} s, {peer.peak_mb:.0f} MB; {peer.seconds / ours.seconds:.1f} x")

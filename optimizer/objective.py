@@ -24,10 +24,12 @@ class Objective:
 
     def options(self, sweep: Sweep, rows: Ints, batch: Floats, tok_s_per_gpu: Floats) -> list[Option]:
         """Of these layouts at these batches, those that a best fleet could use: the fastest of each size."""
-        sizes = sweep.space.gpus[rows]
-        order = np.lexsort((-tok_s_per_gpu, sizes))
-        fastest = order[np.unique(sizes[order], return_index=True)[1]]
-        return [sweep.option_with(rows[i], batch[i], tok_s_per_gpu[i]) for i in fastest if tok_s_per_gpu[i] > 0]
+        sizes = sweep.space.gpus[rows].astype(int)
+        most = np.zeros(sizes.max(initial=0) + 1)
+        np.maximum.at(most, sizes, tok_s_per_gpu)
+        tied = np.flatnonzero((tok_s_per_gpu == most[sizes]) & (tok_s_per_gpu > 0))
+        fastest = tied[np.unique(sizes[tied], return_index=True)[1]]
+        return list(map(sweep.option_with, *(values[fastest].tolist() for values in (rows, batch, tok_s_per_gpu))))
 
     def best_fleet(self, menus: Iterable[Menu], budget: Budget, final: bool = False) -> Fleet | None:
         """Of all the menus. One whose bound falls short of the best fleet so far is not solved."""

@@ -82,5 +82,5 @@ def main() -> None:
     Example:
       moeplan optimize --slo 20tps --gpus 226
     """
-    gc.set_threshold(100_000)  # imports make many lasting objects, and scanning them again and again takes time
+    gc.set_threshold(500_000)  # imports make many lasting objects, and scanning them again and again takes time
     atexit.register(gc.freeze)  # likewise at the exit

@@ -1,8 +1,11 @@
 """How an engine shares an expert's tokens among its replicas, and the GPU loads that follow."""
 
-import numpy as np
+from typing import Any
 
-from costmodel.arrays import Floats, Ints
+import numpy as np
+from numpy.typing import NDArray
+
+from costmodel.arrays import Flags, Floats, Ints
 from optimizer.placement.topology import Topology
 
 
@@ -38,15 +41,25 @@ class Siblings:
         expert, where = ordered >> bits, _keys(ordered & (2**bits - 1), width).ravel()
         opens = np.ones(slots.size, dtype=bool)
         opens.reshape(cut.shape)[:, 1:] = expert[:, 1:] != expert[:, :-1]
-        self._family = np.empty(slots.size, dtype=np.int64)
-        self._family[where] = np.cumsum(opens)
-        self.first = np.empty(slots.shape, dtype=bool)  # [layer, slot]
-        self.first.ravel()[where] = opens
+        self._shape, self._where, self._opens = slots.shape, where, opens
+        self._family = self._by_slot(np.cumsum(opens))
+        self.first = self._by_slot(opens)
+
+    def _by_slot(self, ordered: NDArray[Any]) -> NDArray[Any]:
+        values = np.empty_like(ordered)
+        values[self._where] = ordered
+        return values.reshape(self._shape)
+
+    def first_on(self, gpus: int) -> Flags:
+        """Whether each slot is the first of its siblings on its own GPU."""
+        gpu, opens = self._where // (self._shape[1] // gpus), self._opens.copy()
+        opens[1:] |= gpu[1:] != gpu[:-1]
+        return self._by_slot(opens)
 
     def total(self, values: Ints | None = None) -> Ints:
         """For each slot, the sum of `values` over it and its siblings; by default, their number."""
-        sums = np.bincount(self._family, None if values is None else values.ravel())
-        return sums[self._family].reshape(self.first.shape)
+        sums = np.bincount(self._family.ravel(), None if values is None else values.ravel())
+        return sums[self._family]
 
 
 def shares(slots: Ints, topology: Topology) -> Floats:
@@ -58,7 +71,8 @@ def shares(slots: Ints, topology: Topology) -> Floats:
     count = replicas(slots)
     if topology.dispatch == "even" or topology.redundant == 0:
         return 1 / count
-    node, local = Siblings(slots, topology.nodes), Siblings(slots, topology.gpus).first.astype(np.int64)
+    node = Siblings(slots, topology.nodes)
+    local = node.first_on(topology.gpus).astype(np.int64)
     senders = local + node.first * (node.total() < count) * (topology.gpus_per_node - node.total(local))
     remote = topology.gpus - _by_expert(slots, senders)
     return (senders + remote / count) / topology.gpus

@@ -41,12 +41,13 @@ class Layer:
         topology: Topology,
         rng: np.random.Generator,
         limit: MoveLimit | None = None,
+        peak: float | None = None,  # of `slots`, where it is known
     ) -> None:
         self.loads = loads  # [window, expert]
         self.topology, self.rng, self.limit = topology, rng, limit
         self.gpu_of = np.arange(len(slots)) // (len(slots) // topology.gpus)  # [slot]
         self.first = slots
-        self.slots, self.peak = slots, self.peak_of(slots)  # the best so far
+        self.slots, self.peak = slots, peak or self.peak_of(slots)  # the best so far
         self.bound = bound  # holds for every valid placement
         self.floor = bound  # holds for those that the search can reach
         self.gains = 0  # how often the peak fell or the floor rose

@@ -110,9 +110,10 @@ def _search(
         share = len(block) / count
         improved.append(improve(windows[:, block], slots[block], bounds[block], topology, share * seconds / 2, rng))
         report((block[-1] + 1) / count / 4)
+    slots = np.concatenate(improved)
     layers = [
-        Layer(windows[:, row], found, bounds[row], topology, np.random.default_rng([seed, row]))
-        for row, found in enumerate(np.concatenate(improved))
+        Layer(windows[:, row], slots[row], bounds[row], topology, np.random.default_rng([seed, row]), peak=peak)
+        for row, peak in enumerate(peaks(windows, slots, topology).tolist())
     ]
     refine(layers, seconds, lambda share: report((1 + 3 * share) / 4))
     report(1)
