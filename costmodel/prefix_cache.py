@@ -27,5 +27,5 @@ def prefix_room(system: System, c: Candidates, used: Memory) -> PrefixRoom:
     return PrefixRoom(gib * GIB / request_bytes * c.input_len, on_host * (gib > on_gpu))
 
 
-def tokens_per_gpu(system: System, c: Candidates, used: Memory) -> Values:
+def prefix_tokens_per_gpu(system: System, c: Candidates, used: Memory) -> Values:
     return prefix_room(system, c, used).rank_tokens * c.dp / c.gpus

@@ -15,7 +15,8 @@ from constraints import TOLERANCE, Check, Slo, batch_checks, excesses
 from constraints.check import at_most
 from costmodel.arrays import Floats, Ints, Values
 from costmodel.candidates import Candidates
-from costmodel.prefix_cache import tokens_per_gpu
+from costmodel.memory import memory
+from costmodel.prefix_cache import prefix_tokens_per_gpu
 from costmodel.serving import CHUNK, Estimates, estimate
 from costmodel.system import System
 
@@ -62,11 +63,15 @@ class Batcher:
         checks = batch_checks(system, c, e, slo)
         if not (self.retention and system.role.prefills):
             return e, checks
-        rate = tokens_per_gpu(system, c, e.memory) / self.retention
+        rate = prefix_tokens_per_gpu(system, c, e.memory) / self.retention
         if system.role.decodes:
             message = "serves {need:.3g} requests/s per GPU, and keeps their prefixes long enough only at {limit:.3g}"
             return e, [*checks, at_most("prefix_cache", e.tok_s_per_gpu / c.output_len, rate + 1e-12, message)]
         return replace(e, tok_s_per_gpu=np.minimum(e.tok_s_per_gpu, rate * c.new_len)), checks
+
+    def prefix_tokens(self, c: Candidates, batch: Floats) -> Values:
+        """That the prefix cache holds for each GPU."""
+        return prefix_tokens_per_gpu(self.system, c, memory(self.system, self.with_batch(c, np.maximum(batch, 1))))
 
     def max_batch(self, c: Candidates, slo: Slo, near: Floats | None = None) -> tuple[Floats, Floats]:
         """Each layout's batch, and its tokens per second and GPU with it; both 0 where no batch passes.

@@ -23,12 +23,20 @@ class Objective:
         self.survive = survive
 
     def options(self, sweep: Sweep, rows: Ints, batch: Floats, tok_s_per_gpu: Floats) -> list[Option]:
-        """Of these layouts at these batches, those that a best fleet could use: the fastest of each size."""
-        sizes = sweep.space.gpus[rows].astype(int)
-        most = np.zeros(sizes.max(initial=0) + 1)
-        np.maximum.at(most, sizes, tok_s_per_gpu)
-        tied = np.flatnonzero((tok_s_per_gpu == most[sizes]) & (tok_s_per_gpu > 0))
-        fastest = tied[np.unique(sizes[tied], return_index=True)[1]]
+        """Of these layouts at these batches, those that a best fleet could use: the fastest of each size.
+
+        A slower one counts too if fewer of its instances hold the prefixes.
+        """
+        sizes, fewest = sweep.space.gpus[rows].astype(int), sweep.fewest[rows]
+        left, found = np.flatnonzero(tok_s_per_gpu > 0), [np.zeros(0, int)]
+        while len(left):
+            most, best = np.zeros(sizes.max() + 1), np.zeros(sizes.max() + 1, int)
+            np.maximum.at(most, sizes[left], tok_s_per_gpu[left])
+            tied = left[tok_s_per_gpu[left] == most[sizes[left]]]
+            found.append(fastest := tied[np.unique(sizes[tied], return_index=True)[1]])
+            best[sizes[fastest]] = fewest[fastest]
+            left = left[fewest[left] < best[sizes[left]]]
+        fastest = np.concatenate(found)
         return list(map(sweep.option_with, *(values[fastest].tolist() for values in (rows, batch, tok_s_per_gpu))))
 
     def best_fleet(self, menus: Iterable[Menu], budget: Budget, final: bool = False) -> Fleet | None:

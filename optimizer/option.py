@@ -22,6 +22,7 @@ class Option:
     packing: float  # the placement's imbalance that it was scored with
     batch: int  # in the units of max_batch.py; 0 if no batch meets the limits
     tok_s_per_gpu: float
+    fewest: int = 1  # instances that hold the task's prefixes
 
     @property
     def phase(self) -> Phase:
@@ -50,6 +51,12 @@ class Option:
     def capacity(self) -> int:
         """The output that one instance supports."""
         return int(self.gpus * self.tok_s_per_gpu * self.space.output_per_token * UNITS_PER_TOK_S)
+
+
+def least_count(option: Option, survive: int) -> int:
+    """Of a pool's instances, so that those that survive still hold the prefixes."""
+    per_node = max(option.space.system.gpu.gpus_per_node // option.gpus, 1)
+    return option.fewest + survive * per_node * (option.fewest > 1)
 
 
 Menu = Sequence[Sequence[Option]]  # [phase][option]: what a fleet may be made of

@@ -43,7 +43,7 @@ def latencies(part: Part, survive: int) -> Latencies:
     e, checks = batcher.score(c, batches, Slo())
     passes = passing(checks, batches.shape)
     tpot_s, ttft_s = (np.broadcast_to(times, batches.shape) for times in (e.tpot_s, e.ttft_s))
-    gpus = c.column("gpus") * _fewest_instances(part.space, survive)
+    gpus = c.column("gpus") * np.maximum(_fewest_instances(part.space, survive), part.sweep.fewest[part.rows])
     return Latencies(gpus, passes[0], tpot_s[0], np.where(passes, ttft_s, ttft_s[0]).min(axis=0))
 
 
@@ -79,7 +79,7 @@ def smallest_budget(search: Search, like: Budget) -> Budget | None:
 
     def smallest_in(arrangement: Arrangement) -> Pick | None:
         menu = [search.options(part) for part in arrangement.parts]
-        return Pick([min(options, key=lambda option: option.gpus) for options in menu]) if all(menu) else None
+        return Pick([min(options, key=lambda o: o.gpus * o.fewest) for options in menu]) if all(menu) else None
 
     survive = search.objective.survive
     picks = filter(None, (search.until_placed(partial(smallest_in, own), Effort.QUICK) for own in search.arrangements))
@@ -90,7 +90,7 @@ def smallest_budget(search: Search, like: Budget) -> Budget | None:
 def _gpus_needed(supply: Supply, options: Sequence[Option], survive: int) -> int:
     """For the fewest instances of these options. Racks may need spare GPUs, and so do nodes that must not be shared."""
     gpu, node = supply.gpu, supply.gpu.gpus_per_node
-    counts = [(o.gpus, _fewest_instances(o.space, survive)) for o in options if o.phase in supply.phases]
+    counts = [(o.gpus, max(_fewest_instances(o.space, survive), o.fewest)) for o in options if o.phase in supply.phases]
     whole, small = sum(gpus * n for gpus, n in counts if gpus >= node), sum(gpus for gpus, _ in counts if gpus < node)
     least = max(sum(gpus * n for gpus, n in counts), whole + (small and survive * node + small))
     budgets = range(least, least + sum(gpu.domain_gpus * n for _, n in counts))

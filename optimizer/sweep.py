@@ -18,6 +18,10 @@ class Sweep:
         self.packing = np.array([space.placer.imbalance(placing, Effort.BOUND) for placing in space.placings])
         self.rows = np.arange(len(space.layouts))
         self.batch, self.tok_s_per_gpu = space.batcher.max_batch(self.candidates(self.rows), space.task.slo)
+        self.fewest = np.ones(len(self.rows), np.int64)  # [row]: instances that hold the task's prefixes
+        if space.task.prefix_tokens and space.system.role.prefills:
+            held = space.gpus * space.batcher.prefix_tokens(self.candidates(self.rows), self.batch)
+            self.fewest = np.ceil(space.task.prefix_tokens / np.maximum(held, 1) - 1e-9).astype(np.int64)
 
     def candidates(self, rows: Ints) -> Candidates:
         """Layouts with the packing that is known for them so far."""
@@ -47,4 +51,4 @@ class Sweep:
     def option_with(self, row: int, batch: float, tok_s_per_gpu: float) -> Option:
         """A layout with a batch that was chosen for other limits than the task's."""
         packing = float(self.packing[self.space.placing_of[row]])
-        return Option(self.space, int(row), packing, int(batch), float(tok_s_per_gpu))
+        return Option(self.space, int(row), packing, int(batch), float(tok_s_per_gpu), int(self.fewest[row]))

@@ -51,4 +51,6 @@ class Task:
     acceptance: tuple[float, ...] = ()
     max_instance_gpus: int | None = None
     attention_ffn: bool = False  # also try decode instances whose experts have GPUs of their own
-    retention: float = 0.0  # token-seconds of prefix cache that each request needs, for the workload's hits to hold
+    # For the workload's hits to hold: the prefix cache that a pool needs at any rate, and for each request per second.
+    prefix_tokens: float = 0.0
+    retention: float = 0.0

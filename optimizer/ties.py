@@ -51,7 +51,7 @@ def _with_one_layout(fleet: Fleet, replaced: Sequence[Option], part: Part) -> It
         counts = kept + Counter({option: gpus // option.gpus})
         order = sorted(counts, key=lambda own: (list(fleet.phase_tok_s).index(own.phase), own.gpus))
         other = replace(fleet, counts={own: counts[own] for own in order}, shared=None)
-        if len(replaced) == 1 and option.gpus == replaced[0].gpus:
+        if len(replaced) == 1 and option.gpus == replaced[0].gpus and option.fewest <= replaced[0].fewest:
             yield other  # on the same nodes of the same racks
         elif breaks_no_rule(other):
             yield replace(other, flows=())

@@ -57,7 +57,7 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
         notes.append(f"The search stops at {system.engine.max_drafts} drafts; to try more, pin draft_tokens.")
     if system.model.draft_model and drafting:
         notes.append("The draft model is assumed to be one dense layer, and is timed as one of the model's own.")
-    if task.retention:
+    if task.prefix_tokens:
         notes.append("The front and the shortlist are scored with this plan's hit rate.")
     if any(pool.expert_gpus for pool in pools):
         notes.append(APART_NOTE)

@@ -92,7 +92,7 @@ def _attain(
     from studies.goodput import Goal, best_goodput
     from studies.replay import Traffic
 
-    task = replace(peak.search.task, retention=0.0)  # the replays keep real caches instead
+    task = replace(peak.search.task, prefix_tokens=0.0, retention=0.0)  # the replays keep real caches instead
     traffic = Traffic.of(trace, task.workload, problem.seed, problem.scale_trace or "rate")
     reuse = hits.reuse(problem, trace, task.workload, problem.seed)
     goal = Goal(task, tasks.budget(problem), traffic, problem.attain or 1.0, problem.rate, problem.survive, reuse)

@@ -14,7 +14,7 @@ from optimizer.fleet import racks, sharing
 from optimizer.fleet.fleet import Fleet
 from optimizer.fleet.knapsack import relaxed_counts
 from optimizer.fleet.sharing import Group
-from optimizer.option import UNITS_PER_TOK_S, Menu, Option
+from optimizer.option import UNITS_PER_TOK_S, Menu, Option, least_count
 from optimizer.task import Budget, Supply
 
 if TYPE_CHECKING:
@@ -65,7 +65,9 @@ def best_counts(menu: Menu, budget: Budget, final: bool = False, survive: int = 
 
 
 def breaks_no_rule(fleet: Fleet) -> bool:
-    """Of those that a knapsack does not know: the number of pools, pinned instances and racks."""
+    """Of those beside the budget: the prefix cache, the number of pools, pinned instances and racks."""
+    if any(count < least_count(option, fleet.survive) for option, count in fleet.counts.items()):
+        return False
     for space in {option.space for option in fleet.counts}:
         counts = [count for option, count in fleet.counts.items() if option.space is space]
         if len(counts) > max_pools(fleet.survive) or sum(counts) not in space.pins.get("instances", [sum(counts)]):
@@ -101,6 +103,8 @@ def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fle
     used = {option: model.new_bool_var("") for option in most}
     for option, limit in most.items():
         model.add(counts[option] <= limit * used[option])
+        if option.fewest > 1:
+            model.add(counts[option] >= least_count(option, relaxed.survive) * used[option])
         if limiting is None:
             model.add_hint(counts[option], relaxed.counts.get(option, 0))
     rates = [sum(option.capacity * counts[option] for option in options) for options in menu]
@@ -189,7 +193,7 @@ def _solver(work: float) -> CpSolver:
 
 def _fitting(options: Sequence[Option], budget: Budget) -> list[Option]:
     gpus = budget.of(options[0].phase).gpus if options else 0
-    return [option for option in options if option.gpus <= gpus]
+    return [option for option in options if option.gpus * option.fewest <= gpus]
 
 
 def _useful(options: Sequence[Option]) -> Sequence[Option]:
@@ -199,7 +203,9 @@ def _useful(options: Sequence[Option]) -> Sequence[Option]:
 
     def replaces(small: Option, large: Option) -> bool:
         fit = large.gpus <= domain or domain == node or domain % small.gpus == 0
-        return small.gpus < large.gpus and fit and large.gpus // small.gpus * small.capacity >= large.capacity
+        several = large.gpus // small.gpus
+        holds = small.fewest <= several * large.fewest
+        return small.gpus < large.gpus and fit and holds and several * small.capacity >= large.capacity
 
     if "instances" in space.pins:
         return options

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.arrays import Ints
-from optimizer.option import Menu, Option
+from optimizer.option import Menu, Option, least_count
 from optimizer.task import Budget
 
 
@@ -22,6 +22,7 @@ class Curve(NamedTuple):
     options: Sequence[Option]
     capacity: Ints  # [steps of GPUs]: the most from the instances that are left
     lost: int  # steps of GPUs in the others
+    least: Sequence[int]  # [option]: instances that must be left, if it is used at all
 
     @property
     def surviving(self) -> Ints:
@@ -58,26 +59,29 @@ def _curves(options: Sequence[Option], steps: int, step: int, survive: int) -> I
     """Over 0, 1, ... `steps` times `step` GPUs: one for each option, or one for all if none is lost."""
     options = sorted(options, key=lambda option: option.capacity)
     for own in [[option] for option in options] if survive else [options]:
-        yield Curve(own, _most_capacity(own, steps, step), survive * own[0].gpus // step)
+        least = [max(least_count(option, survive) - survive, 1) for option in own]
+        yield Curve(own, _most_capacity(own, least, steps, step), survive * own[0].gpus // step, least)
 
 
-def _most_capacity(options: Sequence[Option], steps: int, step: int) -> Ints:
+def _most_capacity(options: Sequence[Option], least: Sequence[int], steps: int, step: int) -> Ints:
     capacity = np.zeros(steps + 1, np.int64)
-    for option in options:
+    for option, first in zip(options, least, strict=True):
         size = option.gpus // step
         # One column per remainder. Going down a column adds one instance, which a running maximum does at once.
         table = np.concatenate([capacity, np.zeros(-len(capacity) % size, np.int64)]).reshape(-1, size)
         added = option.capacity * np.arange(len(table))[:, None]
-        capacity = (np.maximum.accumulate(table - added) + added).ravel()[: steps + 1]
+        with_any = np.maximum.accumulate(table - added) + added
+        table[first:] = np.maximum(table[first:], with_any[:-first] + first * option.capacity)
+        capacity = table.ravel()[: steps + 1]
     return capacity
 
 
 def _counts(curve: Curve, steps: int, step: int) -> dict[Option, int]:
     """The instances behind one point of a curve, with as many of the most efficient as it allows."""
     counts, capacity = {}, curve.capacity
-    for option in sorted(curve.options, key=lambda option: -option.capacity / option.gpus):
+    for option, first in sorted(zip(curve.options, curve.least, strict=True), key=lambda o: -o[0].capacity / o[0].gpus):
         size = option.gpus // step
-        numbers = np.arange(steps // size + 1)
+        numbers = np.append(0, np.arange(first, steps // size + 1))
         most = int(numbers[capacity[steps - numbers * size] + numbers * option.capacity == capacity[steps]].max())
         counts[option], steps = most, steps - most * size
     return counts

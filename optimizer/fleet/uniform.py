@@ -1,15 +1,17 @@
 """Fleets with one layout for each phase. For each choice of layouts only a few counts matter, so all are listed."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
 from costmodel.arrays import Floats, Ints
 from optimizer.fleet.counts import breaks_no_rule
 from optimizer.fleet.fleet import Fleet
-from optimizer.option import UNITS_PER_TOK_S, Menu
+from optimizer.option import UNITS_PER_TOK_S, Menu, Option, least_count
 from optimizer.task import Budget
 
 NEAR_BALANCE = (-1, 0, 1, 2)  # instances more than the whole ones of a balanced fleet
@@ -29,12 +31,20 @@ class UniformFleets:
         self.picks = np.indices([len(options) for options in menu]).reshape(len(menu), -1).T
         counts = list(self._counts())
         self.picks, self.counts = np.tile(self.picks, (len(counts), 1)), np.concatenate(counts)
-        fit = (self.counts > 0) & ((self.counts * self.column("gpus")) @ self.same_supply <= self.supply_gpus)
+        fit = (self.counts >= self._least()) & (
+            (self.counts * self.column("gpus")) @ self.same_supply <= self.supply_gpus
+        )
         self.picks, self.counts = self.picks[fit.all(axis=1)], self.counts[fit.all(axis=1)]
 
     def column(self, name: str) -> Ints:
         """An attribute of each fleet's options."""
-        tables = (np.array([getattr(option, name) for option in options], int) for options in self.menu)
+        return self._each(attrgetter(name))
+
+    def _least(self) -> Ints:
+        return self._each(partial(least_count, survive=self.survive))
+
+    def _each(self, figure: Callable[[Option], int]) -> Ints:
+        tables = (np.array(list(map(figure, options)), int) for options in self.menu)
         return np.stack([table[picks] for table, picks in zip(tables, self.picks.T, strict=True)], axis=1)
 
     @property
@@ -73,9 +83,10 @@ class UniformFleets:
         whole_domains, rest = np.divmod(self.supply_gpus, self.domain)
         in_racks = whole_domains * (self.domain // gpus) + rest // gpus
         most = np.where(gpus <= self.domain, in_racks, self.supply_gpus // gpus)
+        least = self._least()
         pins = [np.array(sorted(options[0].space.pins.get("instances", ())), int) for options in self.menu]
         for lead, pinned in enumerate(pins):
-            near = [np.clip(balanced[:, lead] + more, 1, most[:, lead]) for more in NEAR_BALANCE]
+            near = [np.clip(balanced[:, lead] + more, least[:, lead], most[:, lead]) for more in NEAR_BALANCE]
             for own in pinned if len(pinned) else near:
                 room = self.supply_gpus - np.outer(own * gpus[:, lead], self.same_supply[lead])
                 counts = np.minimum(room // gpus, most)

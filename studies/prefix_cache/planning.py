@@ -1,8 +1,8 @@
 """The hit rate to plan with. It follows from the fleet's capacity, and the best fleet follows from it.
 
-To keep a hit rate, an instance must hold each prompt for long enough, so its capacity caps its request rate. Under that
-cap (`Task.retention`) the usual search weighs attention TP and instance counts against hits. What is left to choose is
-the hit rate itself: first for fractions of instances, then for the whole fleets that the search finds near it.
+A hit rate takes a capacity. That sets the fewest instances of each layout (`Task.prefix_tokens`) and, for a trace past
+its own rate, caps their request rate (`Task.retention`). Within that, the usual search weighs layouts and counts.
+What is left to choose is the hit rate: a quick count proposes it, and each fleet that is found proposes the next.
 """
 
 import math
@@ -14,8 +14,6 @@ import numpy as np
 from costmodel.arrays import Floats, Ints, one
 from costmodel.candidates import Candidates
 from costmodel.errors import Infeasible
-from costmodel.memory import memory
-from costmodel.prefix_cache import tokens_per_gpu
 from optimizer.fleet import Fleet
 from optimizer.objective import Objective
 from optimizer.option import Option, candidates_of
@@ -29,10 +27,10 @@ from studies.prefix_cache.curve import HitCurve
 from studies.prefix_cache.summary import capacity_tokens
 from studies.sizing import budgets_for
 
-COARSE, FINE = 41, 401  # hit rates that are tried for all leading layouts, and for one fleet
-ROUNDS = 4
-SETTLED = 0.005  # of the hit rate, and of the request rate
-SLACK = 1.01  # on the cap, so that a fleet that sits exactly on it is not lost to rounding
+COARSE, FINE = 81, 801  # hit rates that are tried for all leading layouts, and for one fleet
+LEADING_AT = 5  # hit rates at which all layouts are scored
+SEARCHES = 5
+SETTLED = 0.005  # of the share that misses, and of the request rate
 
 
 class Point(NamedTuple):
@@ -67,31 +65,44 @@ class HitSearch:
             return Planned(task)
         if not (fleet := self._fleet(search)):
             return Planned(task)
-        found, ample = [self._settled(fleet)], self.demand or self._rate(fleet) * (1 - SETTLED)
-        if found[0].hit >= self.curve.ceiling - SETTLED and found[0].rate >= ample:
-            return Planned(self._at(found[0]))
-        point = fluid = self._fluid(search)
         unchanged = {phase: sweep for phase, sweep in search.sweeps.items() if not sweep.space.system.role.prefills}
-        for _ in range(ROUNDS):
-            if not point.rate or not (fleet := self._fleet(Search.start(self._at(point), self.objective, unchanged))):
-                break
-            found.append(settled := self._settled(fleet))
-            if abs(settled.hit - point.hit) < SETTLED and math.isclose(settled.rate, point.rate, rel_tol=SETTLED):
-                break
-            point = settled
-        if not (best := max(found, key=lambda point: point.merit)).rate:
+        ample, tried = self._merit(fleet), dict[float, tuple[float, float]]()
+
+        def merit_at(hit: float) -> Fleet | None:
+            found = self._fleet(Search.start(self._at(hit), self.objective, unchanged))
+            tried[hit] = self._merit(found) if found else (0.0, 0.0)
+            return found
+
+        if self._settled(fleet) == self.curve.ceiling and merit_at(self.curve.ceiling):
+            score, spare = tried[self.curve.ceiling]
+            if score >= ample[0] * (1 - SETTLED) and spare >= ample[1]:
+                return Planned(self._at(self.curve.ceiling))
+        whole, fluid = self._counted(search)
+        queue = [point.hit for point in (whole, fluid) if point.rate]
+        while queue and len(tried) < SEARCHES:
+            hit = queue.pop(0)
+            if not any(math.isclose(1 - hit, 1 - other, rel_tol=SETTLED) for other in tried) and (
+                fleet := merit_at(hit)
+            ):
+                queue.insert(0, self._settled(fleet))
+        if not any(score for score, _ in tried.values()):
             raise Infeasible(
                 "the SLOs can be met only with more cache hits than the fleet has room for. "
                 "Raise --host-cache-gib or the budget, or loosen --ttft."
             )
+        best = max(tried, key=lambda hit: (tried[hit], hit))
         return Planned(self._at(best), 0.0 if self.demand else fluid.rate * self.task.workload.output_len)
 
-    def _at(self, point: Point) -> Task:
-        retention = one(self.curve.tokens_for(point.hit, point.rate)) / point.rate / SLACK
-        return replace(self.task, workload=self.curve.workload(self.task.workload, point.hit), retention=retention)
+    def _at(self, hit: float) -> Task:
+        tokens, workload = one(self.curve.tokens_for(hit, 0.0)), self.curve.workload(self.task.workload, hit)
+        return replace(self.task, workload=workload, prefix_tokens=tokens, retention=tokens / self.curve.own_rate)
 
-    def _rate(self, fleet: Fleet) -> float:
-        return fleet.tok_s / self.task.workload.output_len
+    def _merit(self, fleet: Fleet) -> tuple[float, float]:
+        return (self.demand, -fleet.gpus) if self.demand else (self.objective.score(fleet), 0.0)
+
+    def _hits(self, count: int) -> Floats:
+        """In equal ratios of the tokens that are left to compute."""
+        return np.append(1 - np.geomspace(1, 1 - self.curve.ceiling, count)[:-1], self.curve.ceiling)
 
     def _fleet(self, search: Search) -> Fleet | None:
         budget: Budget | None = self.budget
@@ -99,58 +110,76 @@ class HitSearch:
             budget = next(budgets_for(search, self.budget, self.demand * self.task.workload.output_len), None)
         return search.best_placed_fleet(budget, Effort.QUICK) if budget else None
 
-    def _settled(self, fleet: Fleet) -> Point:
-        """The most that this fleet sustains, at the best hit rate that its capacity allows."""
-        hits, options = np.linspace(0, self.curve.ceiling, FINE), [o for o in fleet.options if _prefills(o.space)]
+    def _settled(self, fleet: Fleet) -> float:
+        """The hit rate at which this fleet sustains the most, of those that its capacity allows."""
+        hits, options = self._hits(FINE), [o for o in fleet.options if _prefills(o.space)]
+        rates, tokens = self._by_hit(options[0].space, candidates_of(options), hits)
         gpus = np.array([option.gpus * fleet.counts[option] for option in options])
-        rates, tokens = (gpus @ each for each in self._by_hit(options[0].space, candidates_of(options), hits))
+        left = np.maximum(gpus - self._lost_gpus(options[0].space, np.array([option.gpus for option in options])), 1)
         decoded = [tok_s for phase, tok_s in fleet.phase_tok_s.items() if phase != options[0].phase]
-        rates = np.minimum(rates, min(decoded, default=np.inf) / self.task.workload.output_len)
-        rates = np.minimum(rates, self.curve.most_rate(hits, tokens))
-        if self.demand:
-            rates = np.where(rates * SLACK >= self.demand * fleet.tok_s / fleet.surviving_tok_s, self.demand, 0.0)
-        best = np.flatnonzero(rates == rates.max())[-1]
-        return Point(float(rates[best]), fleet.gpus if self.demand else 0, float(hits[best]))
+        rates = np.minimum(left @ rates, min(decoded, default=np.inf) / self.task.workload.output_len)
+        rates = np.minimum(rates, self.curve.most_rate(hits, left @ tokens))
+        rates = np.minimum(rates, self.demand or np.inf)
+        return float(hits[np.flatnonzero(rates == rates.max())[-1]])
 
-    def _fluid(self, search: Search) -> Point:
-        points = (self._fluid_of(own.prefilling, own.decoding) for own in search.arrangements)
-        return max(points, key=lambda point: point.merit)
+    def _lost_gpus(self, space: Space, gpus: Floats) -> Floats:
+        """With the nodes that must be survived, for instances of these sizes."""
+        return self.objective.survive * np.maximum(gpus, space.system.gpu.gpus_per_node)
 
-    def _fluid_of(self, prefilling: Part, decoding: Part) -> Point:
-        """With fractions of instances, and one layout for each phase."""
-        hits, space = np.linspace(0, self.curve.ceiling, COARSE), prefilling.space
-        rates, tokens = self._by_hit(space, prefilling.sweep.candidates(self._leaders(prefilling)), hits)
-        decoded = decoding.sweep.tok_s_per_gpu[self._affordable(decoding)].max(initial=0)
-        if not (rates.any() and decoded):
-            return Point(0.0, 0.0, 0.0)
-        decode_gpus = (decoding is not prefilling) * self.task.workload.output_len / decoded  # per request per second
+    def _counted(self, search: Search) -> tuple[Point, Point]:
+        """The best with one layout for each phase and no racks: in whole instances, and in fractions of them."""
+        points = zip(*(self._counted_for(own.prefilling, own.decoding) for own in search.arrangements), strict=True)
+        whole, fluid = (max(own, key=lambda point: point.merit) for own in points)
+        return whole, fluid
 
-        def prefill_gpus(rate: float) -> Floats:
-            """[hit]."""
-            holding = self.curve.tokens_for(hits, rate) / np.maximum(tokens, 1e-9)
-            return np.maximum(rate / np.maximum(rates, 1e-12), holding).min(axis=0)
+    def _counted_for(self, prefilling: Part, decoding: Part) -> tuple[Point, Point]:
+        hits, space = self._hits(COARSE), prefilling.space
+        leaders, decoders = self._leaders(prefilling), self._affordable(decoding)
+        rates, tokens = self._by_hit(space, prefilling.sweep.candidates(leaders), hits)
+        decoded = decoding.sweep.tok_s_per_gpu[decoders] / self.task.workload.output_len
+        if not (rates.any() and decoded.any()):
+            return Point(0.0, 0.0, 0.0), Point(0.0, 0.0, 0.0)
 
-        def fits(rate: float) -> bool:
-            gpus = {decoding.space.phase: rate * decode_gpus} | {space.phase: prefill_gpus(rate).min()}
-            return all(sum(gpus.get(phase, 0) for phase in s.phases) <= s.gpus for s in self.budget.supplies)
+        def gpus_for(rate: float, whole: bool) -> tuple[Floats, float]:
+            """Of the phase that prefills, [hit]; and of the other. As a bound, fractions hold only the hit rate below."""
 
-        rate, too_high = self.demand or 0.0, self.demand or rates.max() * self.budget.total
-        while too_high - rate > 1e-4 * too_high > 1e-12:
-            rate, too_high = (middle, too_high) if fits(middle := (rate + too_high) / 2) else (rate, middle)
-        gpus = prefill_gpus(rate)
-        return Point(rate, gpus.min() + rate * decode_gpus if self.demand else 0, float(hits[gpus.argmin()]))
+            def least(need: Floats, own: Space, sizes: Floats) -> Floats:
+                return (np.ceil(need / sizes) * sizes + self._lost_gpus(own, sizes) if whole else need).min(axis=0)
+
+            holding = self.curve.tokens_for(hits if whole else np.append(0, hits[:-1]), rate) / np.maximum(tokens, 1e-9)
+            need = np.maximum(rate / np.maximum(rates, 1e-12), holding)
+            other = decoding is not prefilling and least(rate / decoded, decoding.space, decoding.space.gpus[decoders])
+            return least(need, space, space.gpus[leaders, None]), float(other)
+
+        def point(whole: bool) -> Point:
+            def fits(rate: float) -> bool:
+                own, other = gpus_for(rate, whole)
+                gpus = {decoding.space.phase: other} | {space.phase: own.min()}
+                return all(sum(gpus.get(phase, 0) for phase in s.phases) <= s.gpus for s in self.budget.supplies)
+
+            rate, too_high = self.demand or 0.0, self.demand or rates.max() * self.budget.total
+            while too_high - rate > 1e-4 * too_high > 1e-12:
+                rate, too_high = (middle, too_high) if fits(middle := (rate + too_high) / 2) else (rate, middle)
+            own, other = gpus_for(rate, whole)
+            return Point(rate, own.min() + other if self.demand else 0, float(hits[own.argmin()]))
+
+        return point(whole=True), point(whole=False)
 
     def _affordable(self, part: Part) -> Ints:
         most = np.inf if self.demand else self.budget.of(part.space.phase).gpus
         return part.rows[(part.space.gpus[part.rows] <= most) & (part.sweep.batch[part.rows] > 0)]
 
     def _leaders(self, part: Part) -> Ints:
-        """The layouts that no other beats in both speed and capacity, with few, half or all of the hits."""
-        rows, leaders = self._affordable(part), []
-        each = self._by_hit(part.space, part.sweep.candidates(rows), self.curve.ceiling * np.array([0.01, 0.5, 1]))
+        """The layouts that no other of their size beats in both speed and capacity, at some hit rate."""
+        rows, leaders = self._affordable(part), [np.zeros(0, int)]
+        each, sizes = (
+            self._by_hit(part.space, part.sweep.candidates(rows), self._hits(LEADING_AT).clip(1e-3)),
+            part.space.gpus[rows],
+        )
         for rates, tokens in zip(*map(np.transpose, each), strict=True):
-            order = np.lexsort((-tokens, -rates))
-            leaders.append(rows[order[np.unique(np.maximum.accumulate(tokens[order]), return_index=True)[1]]])
+            order = np.lexsort((-tokens, -rates, sizes))
+            rising = np.maximum.accumulate((tokens + sizes * (tokens.max(initial=0) + 1))[order])
+            leaders.append(rows[order[np.unique(rising, return_index=True)[1]]])
         return np.unique(np.concatenate(leaders))
 
     def _by_hit(self, space: Space, c: Candidates, hits: Floats) -> tuple[Floats, Floats]:
@@ -161,7 +190,7 @@ class HitSearch:
         c = c[row].replace(new_len=self.task.workload.input_len * (1 - hit), **self.curve.contexts_at(hit))
         batcher = replace(space.batcher, retention=0.0)
         batch, tok_s = batcher.max_batch(c, self.task.slo)
-        tokens = tokens_per_gpu(space.system, c, memory(space.system, batcher.with_batch(c, np.maximum(batch, 1))))
+        tokens = batcher.prefix_tokens(c, batch)
         rates = tok_s / (c.output_len if space.system.role.decodes else c.new_len)
         return rates.reshape(layouts, -1), (tokens * (batch > 0)).reshape(layouts, -1)
 

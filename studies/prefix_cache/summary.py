@@ -6,7 +6,7 @@ from typing import Literal, Self
 import numpy as np
 
 from costmodel.arrays import one
-from costmodel.prefix_cache import tokens_per_gpu
+from costmodel.prefix_cache import prefix_tokens_per_gpu
 from costmodel.serving import Estimates, estimate
 from costmodel.specs import GIB, Spec, Workload
 from optimizer.task import Task
@@ -66,7 +66,7 @@ def capacity_tokens(task: Task, pools: Sequence[Pool]) -> float:
 
     def of(pool: Pool) -> float:
         used = _scored(task, pool, task.workload).memory
-        return one(tokens_per_gpu(task.systems[pool.phase], pool.candidate(task.workload), used))
+        return one(prefix_tokens_per_gpu(task.systems[pool.phase], pool.candidate(task.workload), used))
 
     return sum(pool.instances * pool.gpus * of(pool) for pool in pools if pool.role.prefills)
 

@@ -27,6 +27,7 @@ class FakeOption:
     gpus: int
     capacity: int
     measured: bool = True
+    fewest: int = 1
 
 
 def menu_of(gpu, prefill, decode):
