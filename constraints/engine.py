@@ -34,8 +34,6 @@ def engine_checks(system: System, c: Candidates) -> list[Check]:
         "needs EP above 1 for redundant experts": (c.ep == 1) & (c.redundant_experts > 0),
         "needs an EP of at least the pipeline's nodes for redundant experts": under_a_gpu_per_node
         & (c.redundant_experts > 0),
-        "has nothing to draft with: the model has no MTP layer; give --draft-model": not model.mtp_layers
-        and c.draft_tokens > 0,
         f"gives communication at most {most_sms} SMs": has_sms & (c.comm_sms > most_sms),
         f"gives communication at least {fewest_sms} SMs": has_sms & (c.comm_sms < fewest_sms),
         "sets SMs aside only for prefill's all-to-all, and not for nvlink's": ~has_sms & (c.comm_sms > 0),
@@ -48,6 +46,8 @@ def engine_checks(system: System, c: Candidates) -> list[Check]:
     rules["uses m2n only with --expert-gpus"] = own.each(lambda support: support.library_name == "m2n")
     together = np.logical_not(c.apart)
     checks = [forbid("engine", broken & together, f"{engine.name} {rule}") for rule, broken in rules.items()]
+    no_drafter = "has nothing to draft with: the model has no MTP layer; give --draft-model"
+    checks.append(forbid("engine", not model.mtp_layers and c.draft_tokens > 0, f"{engine.name} {no_drafter}"))
     unmodelled = c.apart & ((c.pp > 1) | (c.cp > 1) | (c.ep < c.expert_gpus) | (c.comm_sms > 0))
     return [*checks, forbid("engine", unmodelled, "expert GPUs need EP over all of them, and no pp, cp or comm_sms")]
 

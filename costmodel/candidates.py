@@ -30,6 +30,7 @@ class Candidates(Layout[Values, Condition, Values]):
     prefill_context: Values = 1.0
     longest: Values = 1.0
     context_spread: Values = 0.0
+    length_spread: Values = 0.0
     waves: Condition = False  # requests of one length start and end together; otherwise they are staggered
 
     def __len__(self) -> int:

@@ -13,7 +13,7 @@ from costmodel.system import System
 from costmodel.work import Work
 
 # `qkv` comes before core attention; `attention` runs from there to the router. A layer of either kind pays `reduce`.
-Stage = Literal["qkv", "attention", "shared", "dispatch", "experts", "combine", "reduce", "dense", "head"]
+Stage = Literal["qkv", "attention", "shared", "dispatch", "experts", "combine", "reduce", "dense", "head", "sends"]
 
 TILE_ROWS = 64  # tensor cores take no less time for fewer rows
 STREAMING_SHARE = 0.8  # of peak bandwidth, for elementwise kernels

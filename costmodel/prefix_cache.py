@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.arrays import Values
+from costmodel.arrays import Condition, Values
 from costmodel.candidates import Candidates
 from costmodel.memory import Memory, request_room_bytes
 from costmodel.specs import GIB
@@ -25,6 +25,10 @@ def prefix_room(system: System, c: Candidates, used: Memory) -> PrefixRoom:
     gib = np.maximum(on_gpu, on_host) if system.engine.writes_through_to_host else on_gpu + on_host
     request_bytes = request_room_bytes(system, c, c.input_len + c.output_len * system.role.decodes)
     return PrefixRoom(gib * GIB / request_bytes * c.input_len, on_host * (gib > on_gpu))
+
+
+def has_host_cache(system: System, c: Candidates, used: Memory) -> Condition:
+    return system.host_cache_gib > 0 and prefix_room(system, c, used).host_gib_per_gpu > 0
 
 
 def prefix_tokens_per_gpu(system: System, c: Candidates, used: Memory) -> Values:

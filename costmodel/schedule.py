@@ -150,8 +150,8 @@ class Pass:
 
     def calls(self, op: Op) -> Values:
         """How often the pass runs an operator."""
-        if op.stage == "head":
-            return 1 + self.draft_passes
+        if op.stage in ("head", "sends"):
+            return 1 + self.draft_passes * (op.stage == "head")
         dense_layers = len(self.work.system.model.dense_layer_ids)
         layers = self.moe_layers * (op.stage in MOE) + dense_layers * (op.stage in DENSE)
         return layers * self.work.c.microbatches * op.layer_share
@@ -160,7 +160,8 @@ class Pass:
     def gpu_s(self) -> Values:
         dense_layers = len(self.work.system.model.dense_layer_ids)
         dense_s = dense_layers * self.work.c.microbatches * sum(self.stage_s[stage] for stage in DENSE)
-        return self.moe_layers * self.moe_layer_s + dense_s + (1 + self.draft_passes) * self.stage_s["head"]
+        ends_s = (1 + self.draft_passes) * self.stage_s["head"] + self.stage_s["sends"]
+        return self.moe_layers * self.moe_layer_s + dense_s + ends_s
 
     @cached_property
     def time_s(self) -> Values:

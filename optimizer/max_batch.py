@@ -3,6 +3,7 @@
 Here a batch is a whole number of units: requests per microbatch and attention rank, or pages of prompt tokens.
 Throughput, time per token and memory all rise with it, so the best batch is the largest that passes the checks.
 They rise almost in proportion, so Newton's method finds it in a few steps, and bisection takes over where it does not.
+A prefill instance's TTFT first falls with its chunk and then rises, so it bars a larger one only where it rises.
 """
 
 import itertools
@@ -23,7 +24,6 @@ from costmodel.system import System
 PAGE_TOKENS = 256  # a multiple of every engine's page size
 MAX_RANK_REQUESTS = 4096  # per attention rank
 FIRST_REQUESTS, NEWTON_STEPS = 32.0, 5
-CHUNKS_PER_STAGE = 6  # past this, the cost of each pass outweighs a pipeline's shorter bubble
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,11 @@ class Batcher:
             return MAX_RANK_REQUESTS // c.column("microbatches")
         return np.zeros(len(c)) + self.system.engine.largest_chunk(c.prompt_cp) // PAGE_TOKENS
 
-    def near_one_prompt(self, c: Candidates) -> list[Floats]:
-        """The prefill batches just below and above the mean prompt."""
+    def quickest_chunks(self, c: Candidates) -> list[Floats]:
+        """The prefill batches that may have the least TTFT: those around one prompt, and a pipeline's smaller one."""
         pages = np.clip(c.new_len / PAGE_TOKENS, 1, self.limit(c))
-        return [np.floor(pages), np.ceil(pages)]
+        pipelined = [np.maximum(self._largest(c, Slo(ttft_s=1e-9))[0], 1)] if np.any(c.pp > 1) else []
+        return [np.floor(pages), np.ceil(pages), *pipelined]
 
     def with_batch(self, c: Candidates, batch: Values) -> Candidates:
         if self.pinned:
@@ -78,6 +79,11 @@ class Batcher:
 
         `near` only saves steps: it is where the search starts.
         """
+        batch, rate = self._largest(c, slo, near)
+        return batch * (rate > 0), rate
+
+    def _largest(self, c: Candidates, slo: Slo, near: Floats | None = None) -> tuple[Floats, Floats]:
+        """The largest batch that no check bars, and its rate; that is 0 if it fails one all the same."""
         low, rate = np.zeros((2, len(c)))
         high = self.limit(c) + 1  # the batch is at least `low`, and less than this
         usual = FIRST_REQUESTS if self.system.role.decodes else np.inf
@@ -88,13 +94,13 @@ class Batcher:
             guess = guess if step < NEWTON_STEPS else (low + high) / 2
             for rows in (undecided[chunk] for chunk in chunks(len(undecided), CHUNK // 2)):
                 first = np.maximum(np.minimum(np.floor(guess[rows]), high[rows] - 2), low[rows] + 1)
-                pair = np.array([first, np.minimum(first + 1, high[rows] - 1)])
+                pair = np.array([first, first + 1])
                 excess, rates = self._probe(c, rows, pair, slo)
-                for batch, rises, own in zip(pair, excess.max(axis=0) <= 0, rates, strict=True):
+                for batch, rises, own in zip(pair, (excess.max(axis=0) <= 0) & (pair < high[rows]), rates, strict=True):
                     low[rows[rises]], rate[rows[rises]] = batch[rises], own[rises]
                     high[rows[~rises]] = np.minimum(high[rows[~rises]], batch[~rises])
                 guess[rows] = first - (excess[:, 0] / np.maximum(excess[:, 1] - excess[:, 0], 1e-30)).max(axis=0)
-        return low * (rate > 0), rate
+        return low, rate
 
     def _probe(self, c: Candidates, rows: Ints, batch: Floats, slo: Slo) -> tuple[Floats, Floats]:
         """By how much each check bars a larger batch: [check, probe, row]. And the rates, 0 where a check fails."""
@@ -102,8 +108,9 @@ class Batcher:
         e, checks = self.score(c, batch, replace(slo, tpot_s=np.take(slo.tpot_s, rows, mode="clip")))
         excess = excesses(checks, batch.shape) - TOLERANCE
         rate = np.where(excess.max(axis=0) <= 0, e.tok_s_per_gpu, 0.0)
-        if self.system.role.sends_cache and not self.pinned:  # more tokens shorten the TTFT, until chunks are too few
-            too_few = batch * PAGE_TOKENS * np.maximum(1, CHUNKS_PER_STAGE * (c.pp - 1)) < c.new_len
+        if self.system.role.sends_cache and not self.pinned:
+            ttft_s = np.broadcast_to(e.ttft_s, batch.shape)
+            too_few = np.where(c.pp > 1, ttft_s[1] < ttft_s[0], batch * PAGE_TOKENS < c.new_len)
             excess[[check.name for check in checks].index("ttft"), too_few] = -1
         return excess, rate
 

@@ -55,8 +55,12 @@ class Option:
 
 def least_count(option: Option, survive: int) -> int:
     """Of a pool's instances, so that those that survive still hold the prefixes."""
-    per_node = max(option.space.system.gpu.gpus_per_node // option.gpus, 1)
-    return option.fewest + survive * per_node * (option.fewest > 1)
+    return option.fewest + lost_instances(option, survive) * (option.fewest > 1)
+
+
+def lost_instances(option: Option, nodes: int) -> int:
+    """The most that so many lost nodes can take."""
+    return nodes * max(option.space.system.gpu.gpus_per_node // option.gpus, 1)
 
 
 Menu = Sequence[Sequence[Option]]  # [phase][option]: what a fleet may be made of

@@ -37,8 +37,7 @@ class Pick(NamedTuple):
 
 def latencies(part: Part, survive: int) -> Latencies:
     batcher, c = part.space.batcher, part.sweep.candidates(part.rows)
-    # A prefill instance's quickest pass is the one that just holds a prompt.
-    others = batcher.near_one_prompt(c) if part.space.system.role.sends_cache else []
+    others = batcher.quickest_chunks(c) if part.space.system.role.sends_cache else []
     batches = np.array([np.ones(len(c)), *others])
     e, checks = batcher.score(c, batches, Slo())
     passes = passing(checks, batches.shape)

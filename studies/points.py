@@ -95,7 +95,7 @@ class Point(_PointLayout):
         ep, drafts = self.ep_size, self.draft_tokens or 0
         if self.gpus % (self.pp or 1):
             raise ValueError(f"gpus ({self.gpus}) counts all stages, so it must be a multiple of pp ({self.pp}).")
-        if self.expert_gpus and self.phase != DECODE.phase:
+        if self.expert_gpus and ROLES[self.phase] is not DECODE:
             raise ValueError(f"expert_gpus are for phase decode, not {self.phase}.")
         if self.expert_gpus and (ep > self.expert_gpus or self.expert_gpus + self.tp_size > self.stage_gpus):
             raise ValueError("gpus must hold expert_gpus and an attention rank, and ep cannot exceed expert_gpus.")

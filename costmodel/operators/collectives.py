@@ -136,4 +136,4 @@ def stage_sends(w: Work) -> list[Op]:
     rate = np.where(c.gpus > gpu.domain_gpus, gpu.nic_bytes_per_s * NIC_SHARE, link_rate)
     fixed_s = (c.pp - 1) * system.parameters.stage_overhead
     sent = 4 * system.model.hidden * w.tokens * c.microbatches / c.attention_tp
-    return [Op("stage sends", "head", fixed_s + (c.pp - 1) * sent / rate, fixed_s, on_link=True)]
+    return [Op("stage sends", "sends", fixed_s + (c.pp - 1) * sent / rate, fixed_s, on_link=True)]

@@ -1,6 +1,8 @@
 """Moving a request's KV cache from its prefill instance to its decode instance, and from the host to the GPU."""
 
-from costmodel.arrays import Values
+import numpy as np
+
+from costmodel.arrays import Condition, Values
 from costmodel.candidates import Candidates
 from costmodel.memory import request_cache_bytes
 from costmodel.operators.collectives import NIC_SHARE
@@ -17,8 +19,9 @@ def prompt_transfer_s(system: System, c: Candidates) -> Values:
     return kv_transfer_s(system, request_cache_bytes(system, c, c.input_len))
 
 
-def host_load_s(system: System, c: Candidates) -> Values:
+def host_load_s(system: System, c: Candidates, from_host: Condition) -> Values:
     """Of the mean prompt's cached prefix. With a host cache, every hit is taken to come from there."""
-    if not system.host_cache_gib:
+    if not np.any(from_host):
         return 0.0
-    return request_cache_bytes(system, c, c.input_len) * (1 - c.new_len / c.input_len) / (system.gpu.host_gb_s * 1e9)
+    cached = request_cache_bytes(system, c, c.input_len) * (1 - c.new_len / c.input_len)
+    return cached * from_host / (system.gpu.host_gb_s * 1e9)

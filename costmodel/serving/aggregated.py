@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from costmodel import routing
 from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.memory import cache_capacity, memory
 from costmodel.operators.kv_transfer import host_load_s
+from costmodel.prefix_cache import has_host_cache
 from costmodel.schedule import Pass, stall
 from costmodel.serving.estimates import Estimates
 from costmodel.serving.prefill import prompt_s
@@ -26,9 +28,9 @@ def estimate_aggregated(system: System, c: Candidates) -> Estimates:
     used = memory(system, c)
     c = c.replace(batch_per_gpu=np.minimum(c.batch_per_gpu, cache_capacity(system, c, used)))
     step = Pass(Work.of_decode(system, c))
-    wave = prompt_wave(system, c)
-    ttft_s = np.maximum(prompt_s(wave.each, wave.passes), host_load_s(system, c))
-    busy_s = np.maximum(wave.passes * wave.each.slowest_stage_s * stall(system, c.pp), host_load_s(system, c))
+    wave, load_s = prompt_wave(system, c), host_load_s(system, c, has_host_cache(system, c, used))
+    ttft_s = np.maximum(prompt_s(wave.each, wave.passes), load_s)
+    busy_s = np.maximum(wave.passes * wave.each.slowest_stage_s * stall(system, c.pp), load_s)
     stall_s = system.parameters.interruption * busy_s / wave.prompts
     others, step_s = np.maximum(c.batch_per_gpu * c.gpus - 1, 0.0), step.time_s / c.accept_length
     cycle_s = step_s + (others + 1) * stall_s / c.output_len  # per output token
@@ -43,11 +45,14 @@ def prompt_wave(system: System, c: Candidates) -> Wave:
 
     All attention ranks wait for a rank that has a prompt, so engines hold prompts back to fill several ranks at once.
     Those that arrive during one step join them. Requests of one length all arrive together.
+    Where prompts differ, the wave lasts as long as its fullest rank.
     """
     running = c.batch_per_gpu * c.gpus
     prompts = c.dp ** np.minimum(system.parameters.prompt_bunching, 1.0) + running * c.accept_length / c.output_len
     prompts = np.where(c.waves, np.maximum(running, 1.0), np.minimum(prompts, np.maximum(running, 1.0)))
-    rank_tokens = np.maximum(1.0, prompts / c.dp) * c.new_len
+    each, ranks = np.maximum(1.0, prompts / c.dp), np.clip(prompts, 1.0, c.dp)
+    fullest = np.minimum(1 + c.length_spread * routing.expected_max(ranks) / np.sqrt(each), ranks)
+    rank_tokens = each * fullest * c.new_len
     passes = np.maximum(1.0, rank_tokens / c.chunk)
     work = Work.of_prefill(system, c, rank_tokens / passes, prompts * c.new_len / passes)
     return Wave(prompts, passes, Pass(work))

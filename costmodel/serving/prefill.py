@@ -8,6 +8,7 @@ from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.memory import memory
 from costmodel.operators.kv_transfer import host_load_s, prompt_transfer_s
+from costmodel.prefix_cache import has_host_cache
 from costmodel.schedule import Pass, stall
 from costmodel.serving.estimates import Estimates
 from costmodel.system import System
@@ -18,11 +19,11 @@ def estimate_prefill(system: System, c: Candidates) -> Estimates:
     """Cached prefixes come from the host layer by layer, beside the compute."""
     chunk = c.chunk
     step = Pass(Work.of_prefill(system, c, chunk, c.tokens_per_gpu * c.stage_gpus))
-    transfer_s, load_s = prompt_transfer_s(system, c), host_load_s(system, c)
+    used = memory(system, c, step.work.groups)
+    transfer_s, load_s = prompt_transfer_s(system, c), host_load_s(system, c, has_host_cache(system, c, used))
     ttft_s = np.maximum(prompt_s(step, np.maximum(1.0, c.new_len / chunk)), load_s) + transfer_s
     pass_s = step.slowest_stage_s * stall(system, c.pp)
     period_s = np.maximum(pass_s, chunk / c.new_len * np.maximum(transfer_s, load_s))
-    used = memory(system, c, step.work.groups)
     return Estimates(c.tokens_per_gpu / c.pp / period_s, 0.0, ttft_s, used, step, period_s > pass_s)
 
 

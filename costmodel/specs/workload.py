@@ -64,6 +64,7 @@ class Workload(Spec):
     prefill_context: PositiveFloat  # tokens that the mean new prompt token attends to
     longest: PositiveFloat  # input plus output of the longest request
     context_spread: float = Field(0.0, ge=0)  # the deviation of a new prompt token's context, over `prefill_context`
+    length_spread: float = Field(0.0, ge=0)  # the deviation of a prompt's new tokens, over their mean
 
     @property
     def new_len(self) -> float:
@@ -93,6 +94,7 @@ class Workload(Spec):
             decode_context=float(np.average(prompt + output / 2, weights=output)),
             prefill_context=float(np.average((prompt + cached) / 2, weights=prompt - cached)),
             context_spread=float(spread),
+            length_spread=float(np.std(last - first) / np.mean(last - first)),
             longest=float((prompt + output).max()),
         )
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
+from costmodel.arrays import one
+from costmodel.operators.kv_transfer import prompt_transfer_s
+from costmodel.roles import DECODE, PREFILL
 from costmodel.support import supports
 from optimizer.fleet import Fleet
 from optimizer.task import Task
 from studies.pools import Pool
 
+NOTABLE = 0.05  # of the TTFT
 APART_NOTE = (
     "Expert GPUs need a research engine. They are timed with a CPU that runs ahead and, unless --a2a-library names "
     "another, a fused kernel like FastAFD's; over NICs, with transfers like StepMesh's."
@@ -32,6 +36,22 @@ def idle_reason(task: Task, fleet: Fleet, aim: str) -> str | None:
 
 def _plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def slow_receiver(task: Task, pools: Sequence[Pool]) -> list[str]:
+    """The pools are chosen apart, so TTFT counts the sender's time for a cache. Fewer GPUs may have to receive it."""
+
+    def transfer_ms(pool: Pool) -> float:
+        return 1e3 * one(prompt_transfer_s(task.systems[pool.phase], pool.candidate(task.workload)))
+
+    sent, received = ([transfer_ms(pool) for pool in pools if pool.role is role] for role in (PREFILL, DECODE))
+    ttft_ms = max(pool.ttft_ms or 0.0 for pool in pools)
+    if not sent or (more_ms := max(received) - max(sent)) < NOTABLE * ttft_ms:
+        return []
+    return [
+        f"Decode takes {more_ms:,.0f} ms longer to receive a cache than prefill to send it, so expect a TTFT of "
+        f"{ttft_ms + more_ms:,.0f} ms. Pin a larger decode.attention_tp or decode.cp, or plan with --attain."
+    ]
 
 
 def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:

@@ -124,6 +124,10 @@ def _plan(
     hourly, rate = _cost_per_hour(problem, pools), fleet.tok_s / task.workload.output_len
     total = fleet.gpus if problem.demand else budget.total
     requests, *assumptions = notes.assumptions(task, pools, trace is not None)
+    for note in [] if problem.attain else notes.slow_receiver(task, pools):
+        assumptions.insert(0, note)
+        if problem.ttft:
+            warnings.warn(note, InputWarning, stacklevel=4)
     plan = Plan(
         moeplan_version=__version__,
         problem=problem.replace(storage=None, study=None),

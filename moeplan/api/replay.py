@@ -119,10 +119,10 @@ def replay(
     whole = Replayed.of(steady, arrivals, count, rate)
     completed = int(whole.run.completed.sum())
     if completed < count:
-        _warn(
-            f"{count - completed:,} of {count:,} requests fit the KV cache of no instance, and count as not completed. "
-            "Plan for this traffic with `moeplan optimize --trace`."
-        )
+        too_long, fix = "fit the KV cache of no instance", "Plan for this traffic with `moeplan optimize --trace`."
+        if plan.problem.max_context:
+            too_long, fix = "are longer than the plan's --max-context", "Plan with a larger one."
+        _warn(f"{count - completed:,} of {count:,} requests {too_long}, and count as not completed. {fix}")
     stable = steady.is_stable(rate) if completed and math.isfinite(rate) else None
     if stable is False:
         _warn(

@@ -38,7 +38,7 @@ def systems(problem: Problem) -> dict[Phase, System]:
         margin, recorded = engine.margin_on(gpu) if margin is None else margin, bool(problem.loads_of(phase))
         host_gib = HOST_SHARE * gpu.host_memory_gib if problem.host_cache_gib is None else problem.host_cache_gib
         own = System(model, gpu, engine, phase, profile, memory_margin=margin, recorded_loads=recorded, **settings)
-        return own.replace(host_cache_gib=host_gib).with_a_cache_that_runs()
+        return own.replace(host_cache_gib=host_gib, max_context=problem.max_context).with_a_cache_that_runs()
 
     return {phase: system(phase) for phase in problem.phases}
 
@@ -134,7 +134,7 @@ def fingerprint(problem: Problem, task: Task) -> str:
     # Stored studies were named without these. The latency and the coefficients tell the same problems apart.
     unimportant |= {"gpu": {"network"}, "prefill_gpu": {"network"}, "calibration": {"format_version"}}
     digest = hashlib.sha256(problem.model_dump_json(exclude=unimportant, exclude_defaults=True).encode())
-    digest.update(task.workload.model_dump_json(exclude={"context_spread"}).encode())
+    digest.update(task.workload.model_dump_json(exclude={"context_spread", "length_spread"}).encode())
     for placer in task.placers.values():
         digest.update(placer.loads.round(6).tobytes() if placer.recorded else b"synthetic")
     return digest.hexdigest()

@@ -133,7 +133,7 @@ class Service:
         """None where the engine's usual number comes round soon enough."""
         pool = self.pool
         tokens = (pool.batch_per_gpu or 0) * (pool.accept_length or 1) if self.role.decodes else pool.tokens_per_gpu
-        steps = max(MIN_REBALANCE_STEPS, math.ceil(REBALANCE_S * pool.tok_s_per_gpu / (tokens or 1)))
+        steps = max(MIN_REBALANCE_STEPS, math.ceil(REBALANCE_S * pool.tok_s_per_gpu * pool.pp / (tokens or 1)))
         return steps if steps < usual else None
 
     @property

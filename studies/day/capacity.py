@@ -16,7 +16,16 @@ from optimizer.max_batch import chunks
 from optimizer.option import Option, candidates_of
 
 HALVINGS = 9  # they find a batch to about 1%
-TRAFFIC = ("input_len", "new_len", "output_len", "decode_context", "prefill_context", "context_spread", "longest")
+TRAFFIC = (
+    "input_len",
+    "new_len",
+    "output_len",
+    "decode_context",
+    "prefill_context",
+    "longest",
+    "context_spread",
+    "length_spread",
+)
 
 
 def requests_per_s(options: Sequence[Option], workloads: Sequence[Workload]) -> Floats:

@@ -7,7 +7,7 @@ from math import inf
 
 from costmodel.specs import Workload
 from optimizer.fleet import Fleet
-from optimizer.option import Option
+from optimizer.option import Option, lost_instances
 from optimizer.task import Budget, Task
 from studies.pools import describe
 from studies.replay import Reuse, Steady, Traffic
@@ -39,7 +39,7 @@ class Goal:
 
     def spare(self, option: Option) -> int:
         """The instances that the lost nodes can take."""
-        return self.survive * max(1, option.space.system.gpu.gpus_per_node // option.gpus)
+        return lost_instances(option, self.survive)
 
     def with_spares(self, counts: Counts) -> dict[Option, int]:
         return {option: count + self.spare(option) for option, count in counts.items()}

@@ -141,7 +141,7 @@ class HitSearch:
             return Point(0.0, 0.0, 0.0), Point(0.0, 0.0, 0.0)
 
         def gpus_for(rate: float, whole: bool) -> tuple[Floats, float]:
-            """Of the phase that prefills, [hit]; and of the other. As a bound, fractions hold only the hit rate below."""
+            """For the prefilling phase, [hit], and the other. Fractions hold the hit rate below, to give a bound."""
 
             def least(need: Floats, own: Space, sizes: Floats) -> Floats:
                 return (np.ceil(need / sizes) * sizes + self._lost_gpus(own, sizes) if whole else need).min(axis=0)

@@ -93,6 +93,7 @@ class Cluster:
         served = np.flatnonzero(np.all([stage.fits(requests) for stage in self.stages], axis=0))
         ttft_s, rest_s, joined_s = np.full((3, len(requests)), np.nan)
         ttft_s[served] = rest_s[served] = 0.0
+        sent_s = np.full(len(requests), np.inf)
         rng, progress, ready_s, share = np.random.default_rng([seed, 1]), [], requests.arrival_s, 1.0
         for stage in self.stages:
             ready_s, share = ready_s * (share / stage.share), stage.share
@@ -102,7 +103,8 @@ class Cluster:
                 queue = subset(requests, index := served[own])
                 if queue.home is not None:  # now among this instance's ranks
                     queue = replace(queue, home=queue.home * sum(stage.counts.values()) % 1)
-                ready_s[index], decoded = serve(server, queue, rng)
+                ready_s[index], decoded = serve(server, queue, rng, sent_s[index])
+                sent_s[index] = server.transfer_s(queue)
                 ttft_s[index] += ready_s[index] - queue.arrival_s
                 if decoded:
                     joined_s[index] = decoded.joined_s

@@ -20,17 +20,22 @@ class Decoded(NamedTuple):
     tokens: Floats  # [event]: what all steps had yielded by then
 
 
-def serve(server: Server, queue: Trace, rng: np.random.Generator) -> tuple[Floats, Decoded | None]:
-    """When each request's first token has passed this instance, and how the rest were decoded."""
+def serve(server: Server, queue: Trace, rng: np.random.Generator, sent_s: Floats) -> tuple[Floats, Decoded | None]:
+    """When each request's first token has passed this instance, and how the rest were decoded.
+
+    `sent_s` is how long an earlier instance took to send its cache.
+    """
     if server.role.sends_cache:
         return _transferred(server, loops.prefill(_prompts(server, queue)), server.transfer_s(queue)), None
     batch = _batch(server, queue, rng)
     if server.role.prefills:
         prompts = _prompts(server, queue)
         first_s = loops.prefill_and_decode(batch, prompts, server.wave, server.ttft_s, server.stall_share)
-    else:  # with a NIC free, a cache has arrived as soon as it has been sent
+    else:  # with a NIC free, a cache is received while it is sent
         seconds = server.transfer_s(queue)
-        first_s = np.maximum(queue.arrival_s, _transferred(server, queue.arrival_s - seconds, seconds))
+        first_s = np.maximum(
+            queue.arrival_s, _transferred(server, queue.arrival_s - np.minimum(sent_s, seconds), seconds)
+        )
         loops.decode(batch, first_s)
     joined_s, left_s, *tokens = (batch.requests[n] for n in ("joined_s", "left_s", "decoded_before", "decoded_after"))
     return first_s, Decoded(joined_s, left_s, np.concatenate([joined_s, left_s]), np.concatenate(tokens))

@@ -8,7 +8,7 @@ import numpy as np
 from costmodel.arrays import Flags, Floats, Ints, one
 from costmodel.memory import request_cache_bytes, request_room_bytes
 from costmodel.operators.kv_transfer import host_load_s, kv_transfer_s
-from costmodel.prefix_cache import prefix_room
+from costmodel.prefix_cache import has_host_cache, prefix_room
 from costmodel.serving import estimate, prompt_wave
 from costmodel.specs import Trace, Workload
 from costmodel.system import System
@@ -29,6 +29,7 @@ class Server:
         self._full = full = estimate(system, self._c)
         self.rank_cache_bytes = one(system.gpu.memory_bytes - full.memory.total + full.memory.kv_cache)
         self.prefix_tokens = one(prefix_room(system, self._c, full.memory).rank_tokens)  # of each rank
+        self._from_host = has_host_cache(system, self._c, full.memory)
         self.tpot_s, self.ttft_s = one(full.tpot_s), one(full.ttft_s)
         self.stall_share = one(system.parameters.interruption)  # of a prefill pass, for the running requests
         tokens = workload.output_len if self.role.decodes else workload.new_len
@@ -56,9 +57,10 @@ class Server:
         return np.asarray(request_room_bytes(self.system, self._c, np.asarray(context, float)))
 
     def fits(self, requests: Trace) -> Flags:
-        """Whether a rank could hold each request alone: [request]."""
+        """Whether a rank could hold each request alone, and the engine would take it: [request]."""
         longest = requests.input_len + requests.output_len * self.role.decodes
-        return self.cache_bytes(longest) <= self.rank_cache_bytes
+        taken = requests.input_len + requests.output_len <= (self.system.max_context or np.inf)
+        return taken & (self.cache_bytes(longest) <= self.rank_cache_bytes)
 
     def transfer_s(self, requests: Trace) -> Floats:
         cache_bytes = request_cache_bytes(self.system, self._c, requests.input_len.astype(float))
@@ -66,4 +68,4 @@ class Server:
 
     def host_load_s(self, requests: Trace) -> Floats:
         c = self._c.replace(input_len=requests.input_len, new_len=requests.input_len - requests.cached_len)
-        return np.zeros(len(requests)) + host_load_s(self.system, c)
+        return np.zeros(len(requests)) + host_load_s(self.system, c, self._from_host)

@@ -1,14 +1,18 @@
 """Long prompts that repeat: the prefix cache, pipelines and context parallelism, through the whole product."""
 
 import json
+import re
 
 import numpy as np
+import polars as pl
 import pytest
 
-from costmodel.errors import InputError, InputWarning
-from moeplan import Problem, optimize
+from costmodel.errors import Infeasible, InputError, InputWarning
+from moeplan import Problem, estimate, optimize
 from moeplan.api.replay import replay
+from moeplan.documents import tasks
 from moeplan.report import plan_report
+from studies.prefix_cache.summary import capacity_tokens
 
 AGENTS = {"model": "kimi-k2.5", "gpu": "gb200", "nodes": 12, "slo": "20tps", "search": "exhaustive"}
 AGENTS |= {"input_len": 60_000, "output_len": 500, "cache_hit": 0.9}
@@ -139,3 +143,78 @@ def test_a_draft_model_is_for_a_model_without_mtp():
 def test_conversations_need_the_share_that_repeats(options, fix):
     with pytest.raises(InputError, match=fix):
         Problem(slo="20tps", gpus=64, conversations=10, **options)
+
+
+CHATS = {"model": "kimi-k2.5", "gpu": "gb200", "slo": "30tps", "ttft": "10s", "search": "exhaustive"}
+CHATS |= {"input_len": 100_000, "output_len": 1000, "conversations": 1000, "cache_hit": 0.95}
+
+
+def test_every_fleet_that_a_plan_shows_holds_its_hits():
+    own = plan(**CHATS, nodes=18, draft_model="/models/eagle")
+    task, needed = tasks.task(own.problem, None), 1000 * 100_000 * own.prefix_cache.hit / 0.95
+    for fleet in (*own.points, *own.shortlist):
+        assert capacity_tokens(task, fleet.pools) >= 0.998 * needed
+
+
+def test_what_survives_is_what_a_fleet_without_that_instance_gives():
+    pins = ["aggregated.gpus=8", "aggregated.attention_tp=8", "aggregated.cp=8", "aggregated.ep=2"]
+    surviving = plan(**CHATS, nodes=18, survive=1, pin=pins).surviving_tok_s
+    assert surviving == pytest.approx(plan(**CHATS, nodes=16, pin=pins).tok_s, rel=0.01)
+
+
+def test_more_nodes_and_fewer_pins_give_no_less_when_the_cache_is_short():
+    outputs = [plan(**CHATS, nodes=nodes, pin=["prefill.pp=1"]).tok_s for nodes in (9, 10, 11)]
+    assert outputs == sorted(outputs)
+    free, pinned = (plan(**CHATS, nodes=10, mode="aggregated", pin=pins).tok_s for pins in ([], ["aggregated.cp=1"]))
+    assert free >= 0.995 * pinned
+
+
+def test_no_ttft_under_the_shortest_that_is_named_has_a_plan():
+    options = LONG | {"engine": "vllm", "input_len": 64_000, "mode": "disaggregated", "search": "exhaustive"}
+    with pytest.raises(Infeasible, match="shortest reachable TTFT") as refusal:
+        plan(**options | {"ttft": "100ms"})
+    shortest_ms = float(re.search(r"TTFT is ([\d.]+) ms", str(refusal.value))[1])
+    with pytest.raises(Infeasible):
+        plan(**options | {"ttft": f"{0.98 * shortest_ms}ms"})
+
+
+def test_a_slow_receiver_is_named_and_replayed():
+    options = {"model": "qwen3-235b-a22b-fp8", "gpu": "h200", "gpus": 32, "slo": "20tps", "ttft": "400ms"}
+    options |= {"input_len": 100_000, "output_len": 1000, "cache_hit": 0.98, "pin": ["decode.attention_tp=1"]}
+    with pytest.warns(InputWarning, match="longer to receive a cache"):
+        own = plan(**options)
+    one_nic_ms = 100_000 * 94 * 4 * 128 * 2 * 2 / 50e6
+    assert replay(own, requests=200, rate=0.01, search=False).ttft_ms.p50 > one_nic_ms
+
+
+def test_a_host_cache_that_is_not_turned_on_costs_nothing():
+    options = {"model": "qwen3-235b-a22b-fp8", "gpu": "h200", "gpus": 64, "slo": "20tps", "mode": "disaggregated"}
+    options |= {"input_len": 30_000, "output_len": 100, "cache_hit": 0.995, "search": "exhaustive"}
+    small, none = (plan(**options, host_cache_gib=gib) for gib in (8, 0))
+    assert (small.tok_s, small.ttft_ms) == (none.tok_s, none.ttft_ms)
+
+
+def write_trace(path, prompts):
+    rows = ({"timestamp": 100 * i, "input_length": int(n), "output_length": 200} for i, n in enumerate(prompts))
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+@pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
+def test_replay_refuses_what_is_longer_than_the_promised_context(tmp_path):
+    trace = write_trace(tmp_path / "trace.jsonl", [1000, 1000, 1000, 1000, 20_000] * 100)
+    own = plan(slo="20tps", gpu="h200", gpus=16, trace=trace, max_context=8192)
+    assert replay(own, rate=0.5, search=False).completed == 400
+
+
+@pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
+def test_aggregated_ranks_wait_for_the_longest_prompt_as_in_replay(tmp_path):
+    trace = write_trace(tmp_path / "trace.jsonl", 10 + np.random.default_rng(0).exponential(4000, 4000))
+    own = plan(slo="5tps", gpu="h200", gpus=8, trace=trace, pin=["aggregated.attention_tp=1", "aggregated.pp=1"])
+    assert replay(own, search=False).saturated_rate == pytest.approx(own.requests_per_s, rel=0.1)
+
+
+def test_a_model_without_a_draft_layer_cannot_draft_on_expert_gpus():
+    row = {"model": "qwen3-235b-a22b-fp8", "gpu": "gb200", "gpus": 32, "expert_gpus": 4, "batch_per_gpu": 32}
+    rows = pl.DataFrame([row | {"context": 8192, "draft_tokens": drafts} for drafts in (0, 3)])
+    assert estimate(rows)["fits"].to_list() == [True, False]

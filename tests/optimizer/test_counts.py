@@ -66,6 +66,7 @@ def brute_force(menu, budget, domain):
         if (
             sum(sizes) <= budget
             and merit > best
+            and all(n == 0 or n >= option.fewest for option, n in zip(options, counts, strict=True))
             and packs(sizes, [domain] * (budget // domain) + [budget % domain], domain)
         ):
             best = merit
@@ -76,9 +77,10 @@ offers = st.dictionaries(st.sampled_from([8, 12, 16, 20, 28]), st.integers(500, 
 
 
 @settings(max_examples=60)
-@given(offers, offers, st.integers(8, 75), st.sampled_from([4, 24]), st.booleans())
-def test_counts_are_optimal_and_on_the_fewest_gpus(prefill, decode, budget, domain, final):
+@given(offers, offers, st.integers(8, 75), st.sampled_from([4, 24]), st.booleans(), st.sampled_from([1, 20, 40]))
+def test_counts_are_optimal_and_on_the_fewest_gpus(prefill, decode, budget, domain, final, cache_gpus):
     menu = menu_of(catalog.gpu("gb200").replace(domain_gpus=domain), prefill, decode)
+    menu[0] = [replace(option, fewest=-(-cache_gpus // option.gpus)) for option in menu[0]]
     fleet = counted(menu, budget, final)
     found = (round(fleet.tok_s * 100), -fleet.gpus) if fleet else (0, 0)
     assert found == brute_force(menu, budget, domain if domain > 4 else 10**6)
