@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from constraints import Slo
-from costmodel.roles import Phase
+from costmodel.roles import MODES, Mode, Phase
 from costmodel.specs import Gpu, Workload
 from costmodel.system import System
 from optimizer.placer import Placer
@@ -54,3 +54,7 @@ class Task:
     # For the workload's hits to hold: the prefix cache that a pool needs at any rate, and for each request per second.
     prefix_tokens: float = 0.0
     retention: float = 0.0
+
+    @property
+    def modes(self) -> list[Mode]:
+        return [mode for mode, roles in MODES.items() if all(role.phase in self.systems for role in roles)]

@@ -23,7 +23,7 @@ class Factors(Spec):
 
 
 class AttentionFfn(Spec):
-    """The best fleet of each kind in the plan's budget. Figures are None where a kind has no fleet."""
+    """The best fleet of each kind in the plan's budget, after any lost nodes. None where a kind has no fleet."""
 
     tok_s: float | None
     ordinary_tok_s: float | None
@@ -43,9 +43,9 @@ class AttentionFfn(Spec):
         apart, ordinary = best(True), best(False)
         pools = [describe([fleet], [search.task.slo])[0] if fleet else [] for fleet in (apart, ordinary)]
         return cls(
-            tok_s=apart.tok_s if apart else None,
-            ordinary_tok_s=ordinary.tok_s if ordinary else None,
-            gain=apart.tok_s / ordinary.tok_s - 1 if apart and ordinary else None,
+            tok_s=apart.surviving_tok_s if apart else None,
+            ordinary_tok_s=ordinary.surviving_tok_s if ordinary else None,
+            gain=apart.surviving_tok_s / ordinary.surviving_tok_s - 1 if apart and ordinary else None,
             fused_kernel=search.task.systems["decode"].fuses_m_to_n,
             pools=pools[0],
             factors=_factors(search, *map(_largest_decoding, pools)) if apart and ordinary else None,

@@ -34,7 +34,7 @@ class Curves:
         self.tpot_s, self.rate = np.empty((2, *self.batch.shape))
         for chunk in chunks(len(self.rows), 2 * CHUNK // CURVE_POINTS):
             e, _ = space.batcher.score(part.sweep.candidates(self.rows[chunk]), self.batch[chunk].T.copy(), Slo())
-            self.tpot_s[chunk], self.rate[chunk] = np.transpose(e.tpot_s), np.transpose(e.tok_s_per_gpu)
+            self.tpot_s[chunk].T[:], self.rate[chunk].T[:] = e.tpot_s, e.tok_s_per_gpu  # a pinned batch has one value
 
     def options(self, objective: Objective, tpot_s: float) -> list[Option]:
         """By interpolation: time per token is nearly linear in the batch."""

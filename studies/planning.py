@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from costmodel.errors import Infeasible
-from costmodel.roles import MODES, Mode
+from costmodel.roles import Mode
 from optimizer.diagnosis import diagnose, start
 from optimizer.fleet import Fleet
 from optimizer.objective import Objective
@@ -40,7 +40,7 @@ class Outcome:
     @property
     def mode_tok_s(self) -> dict[Mode, float | None]:
         """The best of each mode that was searched; None where it has no plan."""
-        searched = [mode for mode, roles in MODES.items() if all(r.phase in self.search.task.systems for r in roles)]
+        searched = self.search.task.modes
         others = (mode for mode in searched if mode != mode_of(self.fleet))
         fleets = {mode: self.search.of_mode(mode).best_placed_fleet(self.fleet.budget, Effort.QUICK) for mode in others}
         return {mode: fleet.tok_s if (fleet := fleets.get(mode, self.fleet)) else None for mode in searched}

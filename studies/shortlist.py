@@ -1,8 +1,10 @@
 """A few fleets that answer one question under different objectives, so that a user sees what each gives up."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, Self
 
+from costmodel.errors import Infeasible
 from costmodel.specs import Spec
 from optimizer.dependable import Dependable
 from optimizer.fleet import Fleet
@@ -13,6 +15,7 @@ from optimizer.task import Budget
 from optimizer.ties import plainest
 from studies.planning import Outcome
 from studies.pools import Pool, describe
+from studies.prefix_cache import HitSearch
 from studies.sizing import budgets_for
 
 Preference = Literal["peak", "dependable"]
@@ -65,6 +68,18 @@ def shortlist(outcome: Outcome, own: Label, survive: int, demand_tok_s: float | 
         label: outcome.fleet if label == own else _best(search.under(objective), budget, demand_tok_s, effort)
         for label, objective in objectives(survive).items()
     }
+    return [shortlisted(label, fleet, survive) for label, fleet in found.items() if fleet]
+
+
+def shortlist_by_hits(fleet: Fleet, own: Label, survive: int, search: HitSearch) -> list[Shortlisted]:
+    """The same where hits follow from capacity, so that each objective has a hit rate of its own."""
+
+    def best(objective: Objective) -> Fleet | None:
+        with suppress(Infeasible):
+            return replace(search, objective=objective).best().fleet
+        return None
+
+    found = {label: fleet if label == own else best(objective) for label, objective in objectives(survive).items()}
     return [shortlisted(label, fleet, survive) for label, fleet in found.items() if fleet]
 
 

@@ -10,12 +10,12 @@ from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_GPUS
 from costmodel.specs import Trace
 from moeplan.api import hits, notes
+from moeplan.api.doubts import doubts
 from moeplan.api.plan import Plan
 from moeplan.documents import tasks
 from moeplan.documents.placement import Placement
 from moeplan.documents.plan import Goodput, Gpus, Sizing
 from moeplan.documents.problem import Problem
-from moeplan.documents.wording import cache_shortage
 from moeplan.files.traces import describe_trace
 from moeplan.version import __version__
 from optimizer.fleet import Fleet
@@ -30,7 +30,15 @@ from studies.idle import idle_times
 from studies.planning import Method, Outcome, best_plan
 from studies.pools import PlannedPool, Pool, describe, pool_names
 from studies.prefix_cache import HitCurve, HitSearch, PrefixCache, at_its_own_hit
-from studies.shortlist import NodeLoss, label_of, objectives, shortlist, shortlisted, with_ties_broken
+from studies.shortlist import (
+    NodeLoss,
+    label_of,
+    objectives,
+    shortlist,
+    shortlist_by_hits,
+    shortlisted,
+    with_ties_broken,
+)
 from studies.sizing import binding_slos, smallest_plan
 
 
@@ -53,8 +61,8 @@ def plan_for(problem: Problem, progress: Progress | None = None, hits_as_given: 
     label = label_of(problem.prefer, problem.survive)
     objective, tok_s = objectives(problem.survive)[label], problem.rate and problem.rate * task.workload.output_len
     curve, any_hit_bound = None if hits_as_given else hits.hit_curve(problem, trace, task.workload), 0.0
-    if curve:
-        task, any_hit_bound = HitSearch(task, curve, budget, objective, problem.rate).best()
+    if by_hits := curve and HitSearch(task, curve, budget, objective, problem.rate):
+        task, _, any_hit_bound = by_hits.best()
     first = replace(method, progress=None) if problem.attain else method
     outcome = with_ties_broken(
         smallest_plan(task, budget, tok_s, objective, first, problem.demand)
@@ -63,8 +71,10 @@ def plan_for(problem: Problem, progress: Progress | None = None, hits_as_given: 
     )
     outcome = replace(outcome, bound_tok_s=max(outcome.bound_tok_s, any_hit_bound))
     answers: dict[str, Any] = {
-        "shortlist": shortlist(outcome, label, problem.survive, tok_s),
-        "mode_tok_s": outcome.mode_tok_s,
+        "shortlist": shortlist_by_hits(outcome.fleet, label, problem.survive, by_hits)
+        if by_hits
+        else shortlist(outcome, label, problem.survive, tok_s),
+        "mode_tok_s": by_hits.mode_tok_s(outcome.fleet) if by_hits else outcome.mode_tok_s,
         "attention_ffn": AttentionFfn.of(outcome.search, outcome.fleet) if problem.attention_ffn else None,
     }
     if problem.attain:
@@ -73,14 +83,8 @@ def plan_for(problem: Problem, progress: Progress | None = None, hits_as_given: 
             "shortlist": [*answers["shortlist"], shortlisted("goodput", outcome.fleet, problem.survive)]
         }
     plan = _plan(problem, outcome, trace, curve, answers)
-    if problem.a2a_library not in (None, "none", *(pool.a2a_library for pool in plan.pools)):
-        message = (
-            f"no pool of the plan uses {problem.a2a_library}: it does not run here, or layouts without an all-to-all "
-            "are faster. --pin a layout with full EP to see which, or drop --a2a-library."
-        )
+    for message in doubts(plan, given):
         warnings.warn(message, InputWarning, stacklevel=3)
-    if plan.prefix_cache and plan.prefix_cache.is_short and (given.cache_hit or given.trace):
-        warnings.warn(cache_shortage(plan, plan.prefix_cache), InputWarning, stacklevel=3)
     plan._inputs = _input_files(given)
     return plan
 

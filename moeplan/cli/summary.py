@@ -21,7 +21,7 @@ SHOWN_POINTS = 5
 
 
 def summary(plan: Plan) -> str:
-    for_peak = plan.problem.prefer == "peak" and not plan.problem.survive
+    for_peak = plan.problem.prefer == "peak" and not plan.problem.survive and not plan.goodput
     figures = (
         f"{plan.tok_s:,.0f} tok/s (80% interval {plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f}), "
         f"{figure_text(plan.tok_s_per_gpu)} per GPU, {figure_text(plan.requests_per_s)} requests/s\n"

@@ -8,7 +8,6 @@ from costmodel.roles import PREFILL
 from moeplan.documents import tasks
 from moeplan.documents.plan import PlanDocument
 from studies.pools import Pool
-from studies.prefix_cache import PrefixCache
 from studies.shortlist import label_of
 
 
@@ -114,6 +113,7 @@ def _attention_ffn(plan: PlanDocument) -> list[str]:
     if not own.tok_s:
         return ["Attention-FFN: no fleet with expert GPUs meets the limits and any pins in this budget."]
     text = f"Attention-FFN: {fleet_text(own.pools)} gives {own.tok_s:,.0f} tok/s"
+    text += " after the loss" * bool(plan.problem.survive)
     if own.gain is None or not (why := own.factors):
         text += ", and no ordinary fleet meets the limits and any pins in this budget."
     else:
@@ -140,21 +140,13 @@ def _cache(plan: PlanDocument) -> list[str]:
     elif cache.ceiling - cache.hit > 0.005:
         text += f", which holds {cache.prompts:,.0f} prompts; more would give up to {cache.ceiling:.1%}"
     over = ", over the SLO" * (cache.cold_ttft_ms > 1e3 * plan.problem.ttft_s)
-    return [f"{text}. Cold TTFT {cache.cold_ttft_ms:,.0f} ms{over}."]
+    cold = f" Cold TTFT {cache.cold_ttft_ms:,.0f} ms{over}." * (round(cache.cold_ttft_ms) > round(plan.ttft_ms))
+    return [f"{text}.{cold}"]
 
 
 def _cache_use(plan: PlanDocument) -> float:
     cache = plan.prefix_cache
     return cache.needed_gib / cache.capacity_gib if cache and cache.source != "given" and not plan.goodput else 0.0
-
-
-def cache_shortage(plan: PlanDocument, cache: PrefixCache) -> str:
-    remedy = "plan with `moeplan optimize`" if plan.problem.trace else "give --conversations"
-    return (
-        f"{cache.hit:.1%} cache hits take at least {cache.needed_gib:,.0f} GiB, but the fleet holds "
-        f"{cache.capacity_gib:,.0f} GiB, so it will be slower than planned unless the prompts share one prefix. "
-        f"Raise --host-cache-gib, or {remedy} to let the hits follow from capacity."
-    )
 
 
 def single_point_of_failure(plan: PlanDocument) -> str | None:

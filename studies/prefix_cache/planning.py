@@ -6,7 +6,7 @@ What is left to choose is the hit rate: a quick count proposes it, and each flee
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,12 @@ import numpy as np
 from costmodel.arrays import Floats, Ints, one
 from costmodel.candidates import Candidates
 from costmodel.errors import Infeasible
+from costmodel.roles import MODES, Mode
 from optimizer.fleet import Fleet
 from optimizer.objective import Objective
 from optimizer.option import Option, candidates_of
 from optimizer.placer import Effort
-from optimizer.search import Part, Search
+from optimizer.search import Part, Search, mode_of
 from optimizer.space import Space
 from optimizer.task import Budget, Task
 from studies.planning import Outcome
@@ -45,6 +46,7 @@ class Point(NamedTuple):
 
 class Planned(NamedTuple):
     task: Task
+    fleet: Fleet | None = None  # with quick placements
     bound_tok_s: float = 0.0  # of fractions of instances in the budget, at any hit rate; 0 where the search's own holds
 
 
@@ -55,50 +57,75 @@ class HitSearch:
     budget: Budget
     objective: Objective
     demand: float | None  # requests per second
+    _searches: dict[tuple[Mode, float | None], Search] = field(default_factory=dict)  # shared by copies of this
 
     def best(self) -> Planned:
-        """Where even the ceiling has no plan, the search that follows will say why."""
-        task = replace(self.task, workload=self.curve.workload(self.task.workload, self.curve.ceiling))
-        try:
-            search = Search.start(task, self.objective)
-        except Infeasible:
-            return Planned(task)
-        if not (fleet := self._fleet(search)):
-            return Planned(task)
-        unchanged = {phase: sweep for phase, sweep in search.sweeps.items() if not sweep.space.system.role.prefills}
-        ample, tried = self._merit(fleet), dict[float, tuple[float, float]]()
-
-        def merit_at(hit: float) -> Fleet | None:
-            found = self._fleet(Search.start(self._at(hit), self.objective, unchanged))
-            tried[hit] = self._merit(found) if found else (0.0, 0.0)
-            return found
-
-        if self._settled(fleet) == self.curve.ceiling and merit_at(self.curve.ceiling):
-            score, spare = tried[self.curve.ceiling]
-            if score >= ample[0] * (1 - SETTLED) and spare >= ample[1]:
-                return Planned(self._at(self.curve.ceiling))
-        whole, fluid = self._counted(search)
-        queue = [point.hit for point in (whole, fluid) if point.rate]
-        while queue and len(tried) < SEARCHES:
-            hit = queue.pop(0)
-            if not any(math.isclose(1 - hit, 1 - other, rel_tol=SETTLED) for other in tried) and (
-                fleet := merit_at(hit)
-            ):
-                queue.insert(0, self._settled(fleet))
-        if not any(score for score, _ in tried.values()):
+        """Of all modes. Where even the ceiling has no plan, the search that follows will say why."""
+        if not (found := [planned for mode in self.task.modes if (planned := self.in_mode(mode))]):
+            return Planned(self._at(None))
+        best = max(found, key=lambda planned: self._merit(planned.fleet))
+        if not best.fleet:
             raise Infeasible(
                 "the SLOs can be met only with more cache hits than the fleet has room for. "
                 "Raise --host-cache-gib or the budget, or loosen --ttft."
             )
-        best = max(tried, key=lambda hit: (tried[hit], hit))
-        return Planned(self._at(best), 0.0 if self.demand else fluid.rate * self.task.workload.output_len)
+        return best._replace(bound_tok_s=max(planned.bound_tok_s for planned in found))
 
-    def _at(self, hit: float) -> Task:
-        tokens, workload = one(self.curve.tokens_for(hit, 0.0)), self.curve.workload(self.task.workload, hit)
+    def mode_tok_s(self, chosen: Fleet) -> dict[Mode, float | None]:
+        """The best of each mode in that fleet's budget, at its own hit rate; None where it has no plan."""
+
+        def best(mode: Mode) -> Fleet | None:
+            planned = replace(self, budget=chosen.budget, demand=None).in_mode(mode)
+            return planned.fleet if planned else None
+
+        fleets = {mode: chosen if mode == mode_of(chosen) else best(mode) for mode in self.task.modes}
+        return {mode: fleet.tok_s if fleet else None for mode, fleet in fleets.items()}
+
+    def in_mode(self, mode: Mode) -> Planned | None:
+        """None if it has no fleet even with an endless cache."""
+        try:
+            search = self._search(mode, None)
+        except Infeasible:
+            return None
+        if not (ample := self._fleet(search)):
+            return None
+        tried, top = dict[float, Fleet | None](), self.curve.ceiling
+        if self._settled(ample) == top:
+            tried[top] = self._fleet(self._search(mode, top))
+            (score, spare), (most, most_spare) = self._merit(tried[top]), self._merit(ample)
+            if score >= most * (1 - SETTLED) and spare >= most_spare:
+                return Planned(self._at(top), tried[top])
+        whole, fluid = self._counted(search)
+        queue = [point.hit for point in (whole, fluid) if point.rate]
+        while queue and len(tried) < SEARCHES:
+            hit = queue.pop(0)
+            if not any(math.isclose(1 - hit, 1 - other, rel_tol=SETTLED) for other in tried):
+                tried[hit] = fleet = self._fleet(self._search(mode, hit))
+                queue[:0] = [self._settled(fleet)] if fleet else []
+        hit = max(tried, key=lambda hit: (self._merit(tried[hit]), hit), default=top)
+        return Planned(
+            self._at(hit), tried.get(hit), 0.0 if self.demand else fluid.rate * self.task.workload.output_len
+        )
+
+    def _search(self, mode: Mode, hit: float | None) -> Search:
+        if (mode, hit) not in self._searches:
+            task = replace(self._at(hit), systems={role.phase: self.task.systems[role.phase] for role in MODES[mode]})
+            sweeps = {} if hit is None else self._search(mode, None).sweeps
+            unchanged = {phase: sweep for phase, sweep in sweeps.items() if not _prefills(sweep.space)}
+            self._searches[mode, hit] = Search.start(task, self.objective, unchanged)
+        return self._searches[mode, hit].under(self.objective)
+
+    def _at(self, hit: float | None) -> Task:
+        """Without a hit rate, as if nothing were ever evicted."""
+        tokens = 0.0 if hit is None else one(self.curve.tokens_for(hit, 0.0))
+        workload = self.curve.workload(self.task.workload, self.curve.ceiling if hit is None else hit)
         return replace(self.task, workload=workload, prefix_tokens=tokens, retention=tokens / self.curve.own_rate)
 
-    def _merit(self, fleet: Fleet) -> tuple[float, float]:
-        return (self.demand, -fleet.gpus) if self.demand else (self.objective.score(fleet), 0.0)
+    def _merit(self, fleet: Fleet | None) -> tuple[float, float]:
+        if not fleet:
+            return 0.0, 0.0
+        score = self.objective.score(fleet)
+        return (self.demand, -fleet.gpus * fleet.surviving_tok_s / score) if self.demand else (score, 0.0)
 
     def _hits(self, count: int) -> Floats:
         """In equal ratios of the tokens that are left to compute."""

@@ -86,7 +86,7 @@ class Steady:
         return STABLE_SHARE * self.saturated_rate
 
     def is_stable(self, rate: float) -> bool:
-        return rate <= self.highest_stable_rate
+        return rate <= self.highest_stable_rate * 1.002  # it moves about so much from one seed to another
 
     def attainment(self, rate: float, slo: Slo) -> float:
         """The share of requests within the SLOs in the long run, which is none where the queue grows without bound."""

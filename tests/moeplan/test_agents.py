@@ -218,3 +218,19 @@ def test_a_model_without_a_draft_layer_cannot_draft_on_expert_gpus():
     row = {"model": "qwen3-235b-a22b-fp8", "gpu": "gb200", "gpus": 32, "expert_gpus": 4, "batch_per_gpu": 32}
     rows = pl.DataFrame([row | {"context": 8192, "draft_tokens": drafts} for drafts in (0, 3)])
     assert estimate(rows)["fits"].to_list() == [True, False]
+
+
+def test_each_mode_and_each_objective_has_its_own_hit_rate():
+    options = CHATS | {"nodes": 16, "draft_model": "/models/eagle"}
+    own = plan(**options)
+    assert own.mode_tok_s["aggregated"] == pytest.approx(plan(**options, mode="aggregated").tok_s, rel=0.01)
+    assert own.shortlist[-1].tok_s == pytest.approx(plan(**options, prefer="dependable").tok_s, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "doubt"),
+    [({"conversations": 10}, "requests in flight"), ({"host_cache_gib": 4000}, "usual gb200 node")],
+)
+def test_traffic_and_host_memory_that_cannot_be_are_doubted(options, doubt):
+    with pytest.warns(InputWarning, match=doubt):
+        plan(**AGENTS | options)

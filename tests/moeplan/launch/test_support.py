@@ -139,7 +139,7 @@ def test_a_wide_instance_gets_a_front_end_and_an_early_first_rebalance(exported)
         ({"nodes": [[0, 1, 2, 3]]}, "given to 2 instances"),
         ({"first_gpu": [4]}, "does not fit a node"),
         ({"attention_tp": 2}, "its attention ranks have 64"),
-        ({"microbatches": 3}, "has microbatches 3, and the most is 2"),
+        ({"microbatches": 3}, "overlaps at most two microbatches"),
         ({"batch_per_gpu": None}, "has no batch_per_gpu"),
         ({"redundant_experts": 5}, "do not divide over EP32"),
         ({"phase": "aggregated"}, "has pools for aggregated and prefill"),
