@@ -20,11 +20,15 @@ class PrefixRoom(NamedTuple):
 def prefix_room(system: System, c: Candidates, used: Memory) -> PrefixRoom:
     """A host tier that is written through holds the GPU's blocks too, so it helps only where it is the larger."""
     on_gpu = np.maximum(system.memory_limit_gib - (used.total - used.kv_cache) / GIB, 0.0)
-    runs = supports(system, c).each(lambda support: not support.no_host_cache) & (c.new_len < c.input_len)
-    on_host = system.host_cache_gib / system.gpu.gpus_per_node * runs
+    own, node = supports(system, c), system.gpu.gpus_per_node
+    runs = own.each(lambda support: not support.no_host_cache) & (c.new_len < c.input_len)
+    per_gpu = system.host_cache_gib / node * runs
+    on_host = per_gpu * np.where(
+        own.each(lambda support: support.shares_host_cache), np.minimum(c.attention_tp, node), 1
+    )
     gib = np.maximum(on_gpu, on_host) if system.engine.writes_through_to_host else on_gpu + on_host
     request_bytes = request_room_bytes(system, c, c.input_len + c.output_len * system.role.decodes)
-    return PrefixRoom(gib * GIB / request_bytes * c.input_len, on_host * (gib > on_gpu))
+    return PrefixRoom(gib * GIB / request_bytes * c.input_len, per_gpu * (gib > on_gpu))
 
 
 def has_host_cache(system: System, c: Candidates, used: Memory) -> Condition:

@@ -10,6 +10,7 @@ from optimizer.fleet import Fleet
 from optimizer.placer import Effort
 from optimizer.search import Arrangement, Search
 from studies.pools import Pool, describe
+from studies.prefix_cache import HitSearch
 
 
 class Factors(Spec):
@@ -33,10 +34,12 @@ class AttentionFfn(Spec):
     factors: Factors | None
 
     @classmethod
-    def of(cls, search: Search, chosen: Fleet) -> Self:
+    def of(cls, search: Search, chosen: Fleet, by_hits: HitSearch | None = None) -> Self:
         def best(apart: bool) -> Fleet | None:
             if _is_apart(search.arrangement_of(chosen)) == apart:
                 return chosen
+            if by_hits:
+                return by_hits.beside(chosen, lambda own: _is_apart(own) == apart)
             own = replace(search, arrangements=[own for own in search.arrangements if _is_apart(own) == apart])
             return own.best_placed_fleet(chosen.budget, Effort.QUICK)
 

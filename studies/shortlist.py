@@ -1,10 +1,8 @@
 """A few fleets that answer one question under different objectives, so that a user sees what each gives up."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, Self
 
-from costmodel.errors import Infeasible
 from costmodel.specs import Spec
 from optimizer.dependable import Dependable
 from optimizer.fleet import Fleet
@@ -73,13 +71,10 @@ def shortlist(outcome: Outcome, own: Label, survive: int, demand_tok_s: float | 
 
 def shortlist_by_hits(fleet: Fleet, own: Label, survive: int, search: HitSearch) -> list[Shortlisted]:
     """The same where hits follow from capacity, so that each objective has a hit rate of its own."""
-
-    def best(objective: Objective) -> Fleet | None:
-        with suppress(Infeasible):
-            return replace(search, objective=objective).best().fleet
-        return None
-
-    found = {label: fleet if label == own else best(objective) for label, objective in objectives(survive).items()}
+    found = {
+        label: fleet if label == own else replace(search, objective=objective).best_fleet()
+        for label, objective in objectives(survive).items()
+    }
     return [shortlisted(label, fleet, survive) for label, fleet in found.items() if fleet]
 
 

@@ -65,6 +65,7 @@ class Row(Spec):
     no_prefill_cp: str | None = None
     no_other_stages: str | None = None
     host_cache_by_ratio: bool = False  # its size is given as a multiple of the GPU's cache
+    shares_host_cache: bool = False  # a rank's GPUs in one node keep a single copy there
     draft_has_redundancy: bool = True  # a draft layer gets the redundant slots too
     runner: str | None = None  # the experts' kernel, where the export has to name one
     draft_runner: str | None = None
@@ -96,6 +97,7 @@ class Support(NamedTuple):
     no_prefill_cp: str | None = None
     no_other_stages: str | None = None
     host_cache_by_ratio: bool = False
+    shares_host_cache: bool = False
     draft_has_redundancy: bool = True
     runner: str | None = None
     draft_runner: str | None = None

@@ -61,7 +61,8 @@ def plan_for(problem: Problem, progress: Progress | None = None, hits_as_given: 
     label = label_of(problem.prefer, problem.survive)
     objective, tok_s = objectives(problem.survive)[label], problem.rate and problem.rate * task.workload.output_len
     curve, any_hit_bound = None if hits_as_given else hits.hit_curve(problem, trace, task.workload), 0.0
-    if by_hits := curve and HitSearch(task, curve, budget, objective, problem.rate):
+    by_hits = HitSearch(task, curve, budget, objective, problem.rate) if curve else None
+    if by_hits:
         task, _, any_hit_bound = by_hits.best()
     first = replace(method, progress=None) if problem.attain else method
     outcome = with_ties_broken(
@@ -75,7 +76,7 @@ def plan_for(problem: Problem, progress: Progress | None = None, hits_as_given: 
         if by_hits
         else shortlist(outcome, label, problem.survive, tok_s),
         "mode_tok_s": by_hits.mode_tok_s(outcome.fleet) if by_hits else outcome.mode_tok_s,
-        "attention_ffn": AttentionFfn.of(outcome.search, outcome.fleet) if problem.attention_ffn else None,
+        "attention_ffn": AttentionFfn.of(outcome.search, outcome.fleet, by_hits) if problem.attention_ffn else None,
     }
     if problem.attain:
         outcome, attained = _attain(problem, outcome, method, trace, curve)

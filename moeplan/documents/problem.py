@@ -12,7 +12,18 @@ from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS, MAX_TOKENS
 from costmodel.roles import AGGREGATED, DECODE, MODES, PREFILL, ROLES, Phase
-from costmodel.specs import DEFAULT_WORKLOAD, Engine, Gpu, KvDtype, LibraryName, Model, Network, Spec, WeightDtype
+from costmodel.specs import (
+    DEFAULT_WORKLOAD,
+    NIC_LATENCY_US,
+    Engine,
+    Gpu,
+    KvDtype,
+    LibraryName,
+    Model,
+    Network,
+    Spec,
+    WeightDtype,
+)
 from moeplan.documents.hardware import resolve_gpu
 from moeplan.documents.profile import resolve_profile
 from moeplan.documents.units import milliseconds, parse_pins, pin_texts
@@ -93,6 +104,15 @@ class Problem(Spec):
             super().__init__(**{name: value for name, value in options.items() if value is not None})
         except ValidationError as error:
             raise InputError(self.explain(error)) from None
+
+    @field_validator("gpu", "prefill_gpu", mode="before")
+    @classmethod
+    def _with_its_network(cls, gpu: object) -> object:
+        """The first plans stored only a fabric's latency."""
+        if not isinstance(gpu, dict):
+            return gpu
+        named = (name for name, us in NIC_LATENCY_US.items() if us == gpu.get("nic_latency_us"))
+        return {"network": next(named, "infiniband")} | gpu
 
     @field_validator("slo", "ttft", mode="before")
     @classmethod

@@ -133,6 +133,8 @@ def fingerprint(problem: Problem, task: Task) -> str:
     unimportant |= dict.fromkeys(("trace", "loads", "prefill_loads"), True)
     # Stored studies were named without these. The latency and the coefficients tell the same problems apart.
     unimportant |= {"gpu": {"network"}, "prefill_gpu": {"network"}, "calibration": {"format_version"}}
+    for gpu in ("gpu", "prefill_gpu"):  # nor with these, which change no placement
+        unimportant[gpu] |= {"host_memory_gib", "host_gb_s"}
     digest = hashlib.sha256(problem.model_dump_json(exclude=unimportant, exclude_defaults=True).encode())
     digest.update(task.workload.model_dump_json(exclude={"context_spread", "length_spread"}).encode())
     for placer in task.placers.values():

@@ -217,7 +217,7 @@ def _modes(plan: PlanDocument) -> list[str]:
     others = {mode: tok_s for mode, tok_s in plan.mode_tok_s.items() if mode != plan.mode}
     return [
         f"Mode: {plan.mode} gives {abs(plan.tok_s / tok_s - 1):.0%} {'more' if plan.tok_s >= tok_s else 'less'} "
-        f"than {mode} ({tok_s:,.0f} tok/s)."
+        f"than {mode} ({tok_s:,.0f} tok/s){', with no node lost' * bool(plan.problem.survive)}."
         if tok_s
         else f"Mode: {plan.mode}; no {mode} plan meets the limits."
         for mode, tok_s in others.items()

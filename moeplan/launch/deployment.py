@@ -102,6 +102,7 @@ def _services(plan: PlanDocument, engine_version: str | None) -> Iterator[Servic
             drafts=pool.draft_tokens if pool.role.decodes else max(p.draft_tokens for p in plan.pools),
             placement=_placement(plan, pool, systems[pool.phase]),
             prefix_cache=plan.prefix_cache,
+            must_survive=bool(plan.problem.survive),
             faults=faults,
         )
 

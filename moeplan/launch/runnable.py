@@ -89,11 +89,13 @@ def as_it_runs(plan: PlanDocument, pool: PlannedPool, system: System) -> tuple[P
     c = own.candidate(plan.workload)
     if broken := reasons(layout_checks(system, c), 1, 0):
         raise InputError(f"the {pool.phase} pool would not start ({broken}). {PLAN_AGAIN}")
-    settings = ("all_to_all", "a2a_library", *LABELS)
+    settings = ("all_to_all", "a2a_library", "host_gib_per_gpu", *LABELS)
     if changes := [f"{name} {getattr(own, name)}" for name in settings if getattr(own, name) != getattr(pool, name)]:
         notes.append(f"The engine would refuse the pool as planned, so it gets {', '.join(changes)}.")
     if own.ep > 1 and balancing(system, c) == "none" and pool.balancing != "none":
         notes.append("The pool was planned with balanced experts, and the engine cannot balance them.")
+    if plan.problem.trace and not plan.workload.context_spread and pool.role.prefills and pool.dp > 1:
+        notes.append("An earlier release planned the pool as if its ranks never waited for the trace's long prompts.")
 
     lenient = system.replace(memory_margin=min(system.memory_margin, LEAST_MARGIN))
     e, field = estimate(system, c), own.role.batch_field
@@ -117,6 +119,7 @@ def _without_refused_settings(pool: PlannedPool, workload: Workload, system: Sys
     if deepep and deepep.queue_pairs and pool.ep > 8 and comm_sms > deepep.queue_pairs:
         comm_sms = max(comm_sms, 2 * deepep.queue_pairs)
     own = pool.replace(all_to_all=all_to_all, comm_sms=comm_sms, a2a_library=pool.a2a_library and support.library_name)
+    own = own.replace(host_gib_per_gpu=0.0) if support.no_host_cache else own
     own = own.replace(microbatches=1) if support.passed_over else own
     return own.replace(redundant_experts=0) if support.balancing(system.recorded_loads) == "none" else own
 

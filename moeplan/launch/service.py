@@ -62,6 +62,7 @@ class Service:
     drafts: int  # draft tokens; prefill takes the decode pools' number, since it fills the draft layer's cache
     placement: Placement | None  # set if the engine is to load a fixed placement
     prefix_cache: PrefixCache | None  # the plan's
+    must_survive: bool  # fewer instances may then have to hold all the prefixes
     faults: list[str]  # where a stored pool does not run as it was planned
 
     @property
@@ -216,7 +217,8 @@ class Service:
         cache, on_host = self.prefix_cache, self.pool.host_gib_per_gpu and self.system.engine.writes_through_to_host
         if cache is None or on_host or not self.role.prefills:
             return USUAL_SPARE_FOR_PREFIXES
-        return min(1.0, max(USUAL_SPARE_FOR_PREFIXES, cache.needed_gib / cache.capacity_gib))
+        needed = 1.0 if self.must_survive else cache.needed_gib / cache.capacity_gib
+        return min(1.0, max(USUAL_SPARE_FOR_PREFIXES, needed))
 
 
 def round_up(value: float, unit: int) -> int:

@@ -71,7 +71,10 @@ def other_choices(search: Search, fleet: Fleet) -> list[Alternative]:
 
 
 def upgrades(search: Search, fleet: Fleet) -> list[Alternative]:
-    """Only the layouts that lead today are scored again, so a full search on that hardware may gain more."""
+    """Only the layouts that lead today are scored again, so a full search on that hardware may gain more.
+
+    More memory is left out where it would change the hit rate.
+    """
     search = search.of_mode(mode_of(fleet))
     leaders = {sweep: _leaders(sweep, fleet) for phase, sweep in search.sweeps.items() if phase in fleet.phase_tok_s}
 
@@ -84,7 +87,8 @@ def upgrades(search: Search, fleet: Fleet) -> list[Alternative]:
 
         return search.objective.best_fleet((list(map(options, own.parts)) for own in search.arrangements), fleet.budget)
 
-    return [_alternative(name, best(fields)) for name, fields in UPGRADES.items()]
+    changes_hits = {"memory_gib"} if search.task.prefix_tokens else set()
+    return [_alternative(name, best(fields)) for name, fields in UPGRADES.items() if changes_hits.isdisjoint(fields)]
 
 
 def _chosen(fleet: Fleet) -> dict[Space, list[int]]:

@@ -6,6 +6,8 @@ What is left to choose is the hit rate: a quick count proposes it, and each flee
 """
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -19,7 +21,7 @@ from optimizer.fleet import Fleet
 from optimizer.objective import Objective
 from optimizer.option import Option, candidates_of
 from optimizer.placer import Effort
-from optimizer.search import Part, Search, mode_of
+from optimizer.search import Arrangement, Part, Search, mode_of
 from optimizer.space import Space
 from optimizer.task import Budget, Task
 from studies.planning import Outcome
@@ -57,11 +59,12 @@ class HitSearch:
     budget: Budget
     objective: Objective
     demand: float | None  # requests per second
+    allows: Callable[[Arrangement], bool] = bool
     _searches: dict[tuple[Mode, float | None], Search] = field(default_factory=dict)  # shared by copies of this
 
     def best(self) -> Planned:
         """Of all modes. Where even the ceiling has no plan, the search that follows will say why."""
-        if not (found := [planned for mode in self.task.modes if (planned := self.in_mode(mode))]):
+        if not (found := [planned for mode in self.task.modes if (planned := self._in_mode(mode))]):
             return Planned(self._at(None))
         best = max(found, key=lambda planned: self._merit(planned.fleet))
         if not best.fleet:
@@ -71,17 +74,24 @@ class HitSearch:
             )
         return best._replace(bound_tok_s=max(planned.bound_tok_s for planned in found))
 
+    def best_fleet(self) -> Fleet | None:
+        with suppress(Infeasible):
+            return self.best().fleet
+        return None
+
+    def beside(self, chosen: Fleet, allows: Callable[[Arrangement], bool]) -> Fleet | None:
+        """The best of some arrangements in that fleet's budget, at its own hit rate."""
+        return replace(self, budget=chosen.budget, demand=None, allows=allows).best_fleet()
+
     def mode_tok_s(self, chosen: Fleet) -> dict[Mode, float | None]:
-        """The best of each mode in that fleet's budget, at its own hit rate; None where it has no plan."""
+        """The best of each mode; None where it has no plan."""
 
         def best(mode: Mode) -> Fleet | None:
-            planned = replace(self, budget=chosen.budget, demand=None).in_mode(mode)
-            return planned.fleet if planned else None
+            return chosen if mode == mode_of(chosen) else self.beside(chosen, lambda own: own.mode == mode)
 
-        fleets = {mode: chosen if mode == mode_of(chosen) else best(mode) for mode in self.task.modes}
-        return {mode: fleet.tok_s if fleet else None for mode, fleet in fleets.items()}
+        return {mode: fleet.tok_s if (fleet := best(mode)) else None for mode in self.task.modes}
 
-    def in_mode(self, mode: Mode) -> Planned | None:
+    def _in_mode(self, mode: Mode) -> Planned | None:
         """None if it has no fleet even with an endless cache."""
         try:
             search = self._search(mode, None)
@@ -113,7 +123,8 @@ class HitSearch:
             sweeps = {} if hit is None else self._search(mode, None).sweeps
             unchanged = {phase: sweep for phase, sweep in sweeps.items() if not _prefills(sweep.space)}
             self._searches[mode, hit] = Search.start(task, self.objective, unchanged)
-        return self._searches[mode, hit].under(self.objective)
+        search = self._searches[mode, hit].under(self.objective)
+        return replace(search, arrangements=list(filter(self.allows, search.arrangements)))
 
     def _at(self, hit: float | None) -> Task:
         """Without a hit rate, as if nothing were ever evicted."""
@@ -125,7 +136,7 @@ class HitSearch:
         if not fleet:
             return 0.0, 0.0
         score = self.objective.score(fleet)
-        return (self.demand, -fleet.gpus * fleet.surviving_tok_s / score) if self.demand else (score, 0.0)
+        return (self.demand, -fleet.gpus * (fleet.surviving_tok_s / score)) if self.demand else (score, 0.0)
 
     def _hits(self, count: int) -> Floats:
         """In equal ratios of the tokens that are left to compute."""

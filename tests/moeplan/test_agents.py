@@ -8,9 +8,10 @@ import polars as pl
 import pytest
 
 from costmodel.errors import Infeasible, InputError, InputWarning
-from moeplan import Problem, estimate, optimize
+from moeplan import Problem, estimate, export, optimize
 from moeplan.api.replay import replay
 from moeplan.documents import tasks
+from moeplan.launch.deployment import Deployment
 from moeplan.report import plan_report
 from studies.prefix_cache.summary import capacity_tokens
 
@@ -234,3 +235,35 @@ def test_each_mode_and_each_objective_has_its_own_hit_rate():
 def test_traffic_and_host_memory_that_cannot_be_are_doubted(options, doubt):
     with pytest.warns(InputWarning, match=doubt):
         plan(**AGENTS | options)
+
+
+def test_vllm_keeps_one_copy_of_a_latent_cache_in_the_host():
+    options = {"slo": "20tps", "gpus": 64, "gpu": "h200", "host_cache_gib": 800, "search": "exhaustive"}
+    own = plan(**options, engine="vllm", pin=["aggregated.attention_tp=8"])
+    assert own.prefix_cache.capacity_gib == pytest.approx(8 * 800 * 4383 / (4383 + 1210), rel=0.03)  # less the answers
+    assert {pool.host_gib_per_gpu for pool in own.pools} == {100}
+
+
+REPEATS = {"slo": "30tps", "gpu": "h200", "output_len": 500, "cache_hit": 0.95, "search": "exhaustive"}
+
+
+def test_expert_gpus_are_compared_with_the_best_ordinary_plan_at_any_hit_rate():
+    options = {"slo": "25tps", "gpu": "gb200", "gpus": 72, "model": "qwen3-235b-a22b-fp8", "search": "exhaustive"}
+    options |= {"input_len": 32_000, "output_len": 4000, "conversations": 2500, "cache_hit": 0.97}
+    own = plan(**options, attention_ffn=True)
+    assert own.attention_ffn.ordinary_tok_s == pytest.approx(plan(**options).tok_s, rel=0.01)
+    assert "Twice the memory capacity" not in [other.name for other in own.explanation.upgrades]
+
+
+def test_the_survivors_get_the_cache_that_the_plan_counts_on():
+    own = plan(**REPEATS, input_len=8000, conversations=2000, gpus=48, host_cache_gib=0, survive=1)
+    prefilling = [service for service in Deployment.of(own).services if service.role.prefills]
+    assert [service.shares.spare_for_prefixes for service in prefilling] == [1.0]
+
+
+def test_an_export_leaves_out_a_host_cache_that_the_version_lacks(tmp_path):
+    own = plan(**REPEATS, input_len=30_000, model="gpt-oss-120b", gpus=16, conversations=4000)
+    for version, has_it in ("1.0", True), ("0.5.10", False):
+        export(own, engine_version=version).save(tmp_path / version)
+        scripts = (tmp_path / version).rglob("*.sh")
+        assert any("--enable-hierarchical-cache" in path.read_text() for path in scripts) == has_it

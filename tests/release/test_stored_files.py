@@ -131,3 +131,15 @@ def test_a_study_keeps_its_trials_and_resumes(tmp_path):
     problem = moeplan.Problem(slo="20tps", gpus=226, mode="disaggregated", storage=journal, study="sample")
     assert moeplan.optimize(problem).trials == len(finished()) >= len(before) > 0
     assert finished()[: len(before)] == before
+
+
+def test_a_study_on_a_hardware_file_keeps_the_name_that_the_release_gave_it(tmp_path):
+    journal = str(tmp_path / "study.journal")
+    moeplan.optimize(moeplan.Problem(slo="20tps", gpus=64, gpu=SAMPLES / "hardware-v1.toml", storage=journal))
+    assert optuna.get_all_study_names(JournalStorage(JournalFileBackend(journal))) == ["moeplan-d4a62a80f44b"]
+
+
+def test_a_gpu_that_was_stored_with_only_its_latency_keeps_its_fabric():
+    gpu = moeplan.Problem(slo="20tps", gpus=8, gpu=SAMPLES / "hardware-v1.toml").resolved().model_dump()["gpu"]
+    del gpu["network"]
+    assert moeplan.Problem(slo="20tps", gpus=8, gpu=gpu).gpu_spec().network == "roce"
