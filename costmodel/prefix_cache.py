@@ -23,9 +23,8 @@ def prefix_room(system: System, c: Candidates, used: Memory) -> PrefixRoom:
     own, node = supports(system, c), system.gpu.gpus_per_node
     runs = own.each(lambda support: not support.no_host_cache) & (c.new_len < c.input_len)
     per_gpu = system.host_cache_gib / node * runs
-    on_host = per_gpu * np.where(
-        own.each(lambda support: support.shares_host_cache), np.minimum(c.attention_tp, node), 1
-    )
+    shared = own.each(lambda support: support.shares_host_cache)
+    on_host = per_gpu * np.where(shared, np.minimum(c.attention_tp, node), 1)
     gib = np.maximum(on_gpu, on_host) if system.engine.writes_through_to_host else on_gpu + on_host
     request_bytes = request_room_bytes(system, c, c.input_len + c.output_len * system.role.decodes)
     return PrefixRoom(gib * GIB / request_bytes * c.input_len, per_gpu * (gib > on_gpu))

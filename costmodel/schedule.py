@@ -173,8 +173,8 @@ class Pass:
         if w.prefill:
             host_s = host_s + parameters.prompt_overhead * w.tokens * c.microbatches / c.new_len
             return (host_s + self._eager_s) * c.caution
-        if np.any(c.apart):  # engines that are built for this plan a step while the last one runs
-            host_s = np.where(c.apart, np.maximum(host_s - self.gpu_s, 0.0), host_s)
+        if np.any(ahead := c.apart | w.system.runs_ahead):  # as in the engines that are built for expert GPUs
+            host_s = np.where(ahead, np.maximum(host_s - self.gpu_s, 0.0), host_s)
         return (host_s + self.gpu_s) * c.caution * self._queueing
 
     @property

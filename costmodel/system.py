@@ -45,6 +45,7 @@ class System:
     memory_margin: float = LEAST_MARGIN
     host_cache_gib: float = 0.0  # of each node's host memory, for prefixes
     max_context: int | None = None  # the engine refuses a longer request
+    runs_ahead: bool = False  # a what-if: the CPU plans a decode step while the last one runs
     expert_gpu: Gpu | None = None  # where the experts have GPUs of their own, and those are of another kind
     trial_parameters: Parameters | None = None  # a fit's values, in place of the profile's
 

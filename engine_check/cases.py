@@ -39,6 +39,8 @@ LONG_CONTEXT: dict[str, dict[str, Any]] = {
     "agents": AGENTS | EAGLE,
     "agents-drafting": AGENTS | EAGLE | {"max_context": 262_144, "pin": ["decode.draft_tokens=3"]},
     "pipeline-ep": _long("deepseek-v3", prefill={"gpus": 16, "pp": 2, "ep": 8, "attention_tp": 8}),
+    "pipeline-three": _long("deepseek-v3", prefill={"gpus": 24, "pp": 3, "attention_tp": 8}),
+    "pipeline-six": _long("deepseek-v3", prefill={"gpus": 24, "pp": 6, "attention_tp": 4}),
     "pipeline-dp": _long("deepseek-v3", prefill={"gpus": 16, "pp": 2, "ep": 8, "attention_tp": 1}),
     "pipeline-trays": _long("deepseek-v3", prefill={"gpus": 16, "pp": 8, "ep": 2}) | {"gpu": "gb200"},
     "pipeline-rack-dp": _long("deepseek-v3", prefill={"gpus": 8, "pp": 2, "ep": 4, "attention_tp": 1})

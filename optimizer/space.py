@@ -22,7 +22,7 @@ TP_SIZES = (1, 2, 4, 8, 16)
 MAX_GPUS_PER_EXPERT = 1.25  # DeepSeek's EP320 for 256 experts is the widest on record
 MAX_GATHERING_GPUS = 32  # without an all-to-all, every GPU receives every token
 LONG_REQUEST = 32_768  # tokens, from which pipelines and context parallelism are tried without a pin
-STAGES = (1, 2, 4, 8)
+STAGES = range(1, 9)
 EXPERT_GPUS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
 SMALL_CHUNK = 2048  # aggregated instances also try it, for the memory that it saves
 

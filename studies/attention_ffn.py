@@ -29,6 +29,7 @@ class AttentionFfn(Spec):
     tok_s: float | None
     ordinary_tok_s: float | None
     gain: float | None
+    ordinary_ahead_tok_s: float | None = None  # if its CPU ran ahead too, as is assumed with expert GPUs
     fused_kernel: bool
     pools: list[Pool]
     factors: Factors | None
@@ -45,14 +46,27 @@ class AttentionFfn(Spec):
 
         apart, ordinary = best(True), best(False)
         pools = [describe([fleet], [search.task.slo])[0] if fleet else [] for fleet in (apart, ordinary)]
+        ahead = _running_ahead(search, chosen, by_hits) if apart and ordinary else None
         return cls(
             tok_s=apart.surviving_tok_s if apart else None,
             ordinary_tok_s=ordinary.surviving_tok_s if ordinary else None,
             gain=apart.surviving_tok_s / ordinary.surviving_tok_s - 1 if apart and ordinary else None,
+            ordinary_ahead_tok_s=ahead.surviving_tok_s if ahead else None,
             fused_kernel=search.task.systems["decode"].fuses_m_to_n,
             pools=pools[0],
             factors=_factors(search, *map(_largest_decoding, pools)) if apart and ordinary else None,
         )
+
+
+def _running_ahead(search: Search, chosen: Fleet, by_hits: HitSearch | None) -> Fleet | None:
+    """The best ordinary fleet without the CPU overhead that only it is charged."""
+    task = by_hits.task if by_hits else search.task
+    systems = {phase: system.replace(runs_ahead=True) for phase, system in task.systems.items()}
+    pins = {phase: {k: v for k, v in own.items() if k != "expert_gpus"} for phase, own in task.pins.items()}
+    task = replace(task, systems=systems, pins=pins, attention_ffn=False)
+    if by_hits:
+        return HitSearch(task, by_hits.curve, chosen.budget, search.objective, None).best_fleet()
+    return Search.start(task, search.objective).best_placed_fleet(chosen.budget, Effort.QUICK)
 
 
 def _is_apart(arrangement: Arrangement) -> bool:

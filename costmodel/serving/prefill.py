@@ -18,13 +18,20 @@ from costmodel.work import Work
 def estimate_prefill(system: System, c: Candidates) -> Estimates:
     """Cached prefixes come from the host layer by layer, beside the compute."""
     chunk = c.chunk
-    step = Pass(Work.of_prefill(system, c, chunk, c.tokens_per_gpu * c.stage_gpus))
+    work = Work.of_prefill(system, c, chunk, c.tokens_per_gpu * c.stage_gpus)
+    step = Pass(replace(work, context=np.maximum(work.context, _out_of_step_context(c))))
     used = memory(system, c, step.work.groups)
     transfer_s, load_s = prompt_transfer_s(system, c), host_load_s(system, c, has_host_cache(system, c, used))
     ttft_s = np.maximum(prompt_s(step, np.maximum(1.0, c.new_len / chunk)), load_s) + transfer_s
     pass_s = step.slowest_stage_s * stall(system, c.pp)
     period_s = np.maximum(pass_s, chunk / c.new_len * np.maximum(transfer_s, load_s))
     return Estimates(c.tokens_per_gpu / c.pp / period_s, 0.0, ttft_s, used, step, period_s > pass_s)
+
+
+def _out_of_step_context(c: Candidates) -> Values:
+    """Even with prompts of one length, ranks are at different chunks of them, and a pass waits for the deepest."""
+    ahead = np.maximum(c.new_len - c.chunk, 0.0) / 2 * (c.dp - 1) / (c.dp + 1)
+    return c.prefill_context + ahead * np.logical_not(c.waves)
 
 
 def prompt_s(each: Pass, passes: Values) -> Values:

@@ -9,7 +9,8 @@ from moeplan.documents.problem import Problem
 def doubts(plan: PlanDocument, given: Problem) -> Iterator[str]:
     """`given` is the problem before its defaults were filled in."""
     problem, cache = plan.problem, plan.prefix_cache
-    if problem.a2a_library not in (None, "none", *(pool.a2a_library for pool in plan.pools)):
+    used = (problem.a2a_library if pool.expert_gpus else pool.a2a_library for pool in plan.pools)
+    if problem.a2a_library not in (None, "none", *used):
         yield (
             f"no pool of the plan uses {problem.a2a_library}: it does not run here, or layouts without an all-to-all "
             "are faster. --pin a layout with full EP to see which, or drop --a2a-library."

@@ -78,7 +78,7 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
     if system.model.draft_model and drafting:
         notes.append("The draft model is assumed to be one dense layer, and is timed as one of the model's own.")
     if task.prefix_tokens:
-        notes.append("The front keeps this plan's hit rate, and has only fleets that hold it.")
+        notes.append("The front and the report's alternatives keep this plan's hit rate, which a fleet must hold.")
     if any(pool.expert_gpus for pool in pools):
         notes.append(APART_NOTE)
     if system.model.caveat:

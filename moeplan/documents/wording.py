@@ -123,7 +123,13 @@ def _attention_ffn(plan: PlanDocument) -> list[str]:
             f"times the speed, but only {why.attention_share:.0%} of the GPUs run attention. The busiest side is the "
             f"{why.binds}; the less busy GPUs wait {why.idle:.0%} of the time."
         )
-        text += " A gain so small is within the model's error." * (0 < own.gain < plan.tok_s_high / plan.tok_s - 1)
+        gain = own.tok_s / max(own.ordinary_ahead_tok_s or 0.0, own.ordinary_tok_s or 0.0) - 1
+        if own.gain > 0 and own.gain - gain > 0.005:
+            text += (
+                " Only the ordinary fleet pays its engine's CPU overhead. Without that it would give "
+                f"{own.ordinary_ahead_tok_s:,.0f}, and the split itself would change that by {gain:+.1%}."
+            )
+        text += " A gain so small is within the model's error." * (0 < gain < plan.tok_s_high / plan.tok_s - 1)
     kernel = "a fused kernel like FastAFD's; --a2a-library deepep shows it without"
     kernel = kernel if own.fused_kernel else "no fused kernel, so that nothing overlaps"
     return [f"{text} It assumes {kernel}. No released engine launches it."]

@@ -10,10 +10,10 @@ import numpy as np
 
 from constraints import Slo
 from costmodel.roles import Phase
-from costmodel.specs import Workload
+from costmodel.specs import Trace, Workload
 from costmodel.system import System
 from studies.pools import Pool
-from studies.replay.cluster import Cluster
+from studies.replay.cluster import Cluster, PhaseServers
 from studies.replay.run import Run, Window
 from studies.replay.traffic import Traffic
 
@@ -128,6 +128,18 @@ class Steady:
         start, measured = length.fill_turnovers * turnover, self._least_measured(turnover)
         measured = max(measured, min(-(-measured // lap) * lap if curve else lap, length.most_of_a_trace))
         requests = traffic.at(rate * share, start + measured + turnover)
+        requests = _out_of_step(requests, part.stages[0]) if math.isinf(rate) else requests
         self.replayed += len(requests)
         run = part.run(replace(requests, arrival_s=requests.arrival_s * share), traffic.seed)
         return run, Window(start, start + measured, turnover)
+
+
+def _out_of_step(requests: Trace, first: PhaseServers) -> Trace:
+    """With each prefill rank's first prompt partly done. Ranks that all began at once would never wait for another."""
+    if not all(server.role.sends_cache for server in first.counts):
+        return requests
+    ranks, done = max(server.ranks for server in first.counts), np.zeros(len(requests))
+    shares = np.repeat(np.arange(ranks) / ranks, len(first.instances))[: len(requests)]
+    done[: len(shares)] = shares
+    new_len = requests.input_len - requests.cached_len
+    return replace(requests, cached_len=requests.cached_len + (done * new_len).astype(np.int64))

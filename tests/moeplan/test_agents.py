@@ -267,3 +267,24 @@ def test_an_export_leaves_out_a_host_cache_that_the_version_lacks(tmp_path):
         export(own, engine_version=version).save(tmp_path / version)
         scripts = (tmp_path / version).rglob("*.sh")
         assert any("--enable-hierarchical-cache" in path.read_text() for path in scripts) == has_it
+
+
+@pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
+def test_ranks_at_different_chunks_of_equal_prompts_wait_for_the_deepest():
+    pins = ["prefill.attention_tp=1", "prefill.pp=1", "prefill.cp=1", "prefill.gpus=16"]
+    own = plan(**LONG | {"gpus": 48, "ttft": None, "input_len": 64_000}, pin=pins, search="exhaustive")
+    overloaded = replay(own, rate=3 * own.requests_per_s, requests=20_000, search=False)
+    assert overloaded.tok_s == pytest.approx(own.tok_s, rel=0.1)
+    assert overloaded.saturated_rate == pytest.approx(own.requests_per_s, rel=0.05)
+
+
+def test_a_pipeline_may_have_any_number_of_stages():
+    options = LONG | {"gpus": 64, "ttft": "6s", "search": "exhaustive"}
+    assert plan(**options).tok_s >= plan(**options, pin=["prefill.pp=3"]).tok_s
+
+
+def test_the_gain_of_expert_gpus_is_also_given_without_cpu_overhead():
+    options = {"model": "gpt-oss-120b", "gpu": "gb300", "gpus": 24, "slo": "140tps", "search": "exhaustive"}
+    own = plan(**options, input_len=1000, output_len=1000, attention_ffn=True)
+    assert own.attention_ffn.ordinary_ahead_tok_s > 2 * own.attention_ffn.ordinary_tok_s
+    assert "CPU overhead" in plan_report(own)
