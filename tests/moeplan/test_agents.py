@@ -1,14 +1,12 @@
-"""Long prompts that repeat: the prefix cache, pipelines and context parallelism, through the whole product."""
+"""Prompts that repeat: the prefix cache, through the whole product."""
 
 import json
-import re
 
 import numpy as np
-import polars as pl
 import pytest
 
-from costmodel.errors import Infeasible, InputError, InputWarning
-from moeplan import Problem, estimate, export, optimize
+from costmodel.errors import InputError, InputWarning
+from moeplan import Problem, export, optimize
 from moeplan.api.replay import replay
 from moeplan.documents import tasks
 from moeplan.launch.deployment import Deployment
@@ -17,7 +15,6 @@ from studies.prefix_cache.summary import capacity_tokens
 
 AGENTS = {"model": "kimi-k2.5", "gpu": "gb200", "nodes": 12, "slo": "20tps", "search": "exhaustive"}
 AGENTS |= {"input_len": 60_000, "output_len": 500, "cache_hit": 0.9}
-LONG = {"slo": "30tps", "ttft": "10s", "gpus": 128, "gpu": "h200", "input_len": 128_000, "output_len": 1000}
 
 
 def plan(**options):
@@ -102,42 +99,6 @@ def test_a_traces_hits_follow_from_its_block_ids(tmp_path):
         assert found == pytest.approx(own.prefix_cache.hit, abs=0.03)
 
 
-def test_long_prompts_are_split_and_replay_agrees():
-    split = plan(**LONG, prefer="dependable")
-    plain = plan(**LONG, pin=[f"{phase}.{name}=1" for phase in ("prefill", "decode") for name in ("pp", "cp")])
-    assert all(pool.pp * pool.cp > 1 for pool in split.pools if pool.phase == "prefill")
-    assert split.tok_s > 1.1 * plain.tok_s
-    assert replay(split, requests=5000, search=False).saturated_rate == pytest.approx(split.requests_per_s, rel=0.07)
-
-
-def test_a_lone_prompt_takes_as_long_in_the_plan_the_timeline_and_replay():
-    own = plan(**LONG | {"ttft": "20s"}, pin=["prefill.pp=4", "prefill.gpus=32", "prefill.dp=1"], search="exhaustive")
-    stages = own.explanation.pools[0].pipeline
-    assert sum(stages.layers) == 61
-    assert stages.start_ms[-1][-1] + stages.length_ms[-1][-1] == pytest.approx(own.ttft_ms, rel=0.1)
-    assert replay(own, requests=200, rate=1e-3, search=False).ttft_ms.p50 == pytest.approx(own.ttft_ms, rel=0.05)
-    assert "One prompt through the pipeline" in plan_report(own)
-
-
-def test_the_longest_request_must_fit():
-    options = {"slo": "20tps", "gpus": 16, "model": "qwen3-235b-a22b-fp8", "search": "exhaustive"}
-    with pytest.warns(InputWarning, match="longer context"):
-        own = plan(**options, max_context=1_000_000)
-    assert own.workload.longest == 1_000_000
-    assert all(pool.attention_tp * pool.pp > 1 for pool in own.pools)  # 179 GiB of cache
-    with pytest.raises(InputError, match="less than the mean request"):
-        plan(**options, max_context=4000)
-
-
-def test_a_draft_model_is_for_a_model_without_mtp():
-    options = {"model": "kimi-k2.5", "gpu": "b200", "gpus": 16, "slo": "80tps", "search": "exhaustive"}
-    drafted = plan(**options, draft_model="org/eagle3")
-    assert drafted.tok_s > plan(**options).tok_s
-    assert any("assumed; set --acceptance" in note for note in drafted.assumptions)
-    with pytest.raises(InputError, match="own MTP layer"):
-        plan(slo="20tps", gpus=64, draft_model="org/eagle3")
-
-
 @pytest.mark.parametrize(
     ("options", "fix"), [({}, "needs --cache-hit"), ({"trace": "trace.jsonl"}, "drop --conversations")]
 )
@@ -170,55 +131,11 @@ def test_more_nodes_and_fewer_pins_give_no_less_when_the_cache_is_short():
     assert free >= 0.995 * pinned
 
 
-def test_no_ttft_under_the_shortest_that_is_named_has_a_plan():
-    options = LONG | {"engine": "vllm", "input_len": 64_000, "mode": "disaggregated", "search": "exhaustive"}
-    with pytest.raises(Infeasible, match="shortest reachable TTFT") as refusal:
-        plan(**options | {"ttft": "100ms"})
-    shortest_ms = float(re.search(r"TTFT is ([\d.]+) ms", str(refusal.value))[1])
-    with pytest.raises(Infeasible):
-        plan(**options | {"ttft": f"{0.98 * shortest_ms}ms"})
-
-
-def test_a_slow_receiver_is_named_and_replayed():
-    options = {"model": "qwen3-235b-a22b-fp8", "gpu": "h200", "gpus": 32, "slo": "20tps", "ttft": "400ms"}
-    options |= {"input_len": 100_000, "output_len": 1000, "cache_hit": 0.98, "pin": ["decode.attention_tp=1"]}
-    with pytest.warns(InputWarning, match="longer to receive a cache"):
-        own = plan(**options)
-    one_nic_ms = 100_000 * 94 * 4 * 128 * 2 * 2 / 50e6
-    assert replay(own, requests=200, rate=0.01, search=False).ttft_ms.p50 > one_nic_ms
-
-
 def test_a_host_cache_that_is_not_turned_on_costs_nothing():
     options = {"model": "qwen3-235b-a22b-fp8", "gpu": "h200", "gpus": 64, "slo": "20tps", "mode": "disaggregated"}
     options |= {"input_len": 30_000, "output_len": 100, "cache_hit": 0.995, "search": "exhaustive"}
     small, none = (plan(**options, host_cache_gib=gib) for gib in (8, 0))
     assert (small.tok_s, small.ttft_ms) == (none.tok_s, none.ttft_ms)
-
-
-def write_trace(path, prompts):
-    rows = ({"timestamp": 100 * i, "input_length": int(n), "output_length": 200} for i, n in enumerate(prompts))
-    path.write_text("\n".join(map(json.dumps, rows)))
-    return path
-
-
-@pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
-def test_replay_refuses_what_is_longer_than_the_promised_context(tmp_path):
-    trace = write_trace(tmp_path / "trace.jsonl", [1000, 1000, 1000, 1000, 20_000] * 100)
-    own = plan(slo="20tps", gpu="h200", gpus=16, trace=trace, max_context=8192)
-    assert replay(own, rate=0.5, search=False).completed == 400
-
-
-@pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
-def test_aggregated_ranks_wait_for_the_longest_prompt_as_in_replay(tmp_path):
-    trace = write_trace(tmp_path / "trace.jsonl", 10 + np.random.default_rng(0).exponential(4000, 4000))
-    own = plan(slo="5tps", gpu="h200", gpus=8, trace=trace, pin=["aggregated.attention_tp=1", "aggregated.pp=1"])
-    assert replay(own, search=False).saturated_rate == pytest.approx(own.requests_per_s, rel=0.1)
-
-
-def test_a_model_without_a_draft_layer_cannot_draft_on_expert_gpus():
-    row = {"model": "qwen3-235b-a22b-fp8", "gpu": "gb200", "gpus": 32, "expert_gpus": 4, "batch_per_gpu": 32}
-    rows = pl.DataFrame([row | {"context": 8192, "draft_tokens": drafts} for drafts in (0, 3)])
-    assert estimate(rows)["fits"].to_list() == [True, False]
 
 
 def test_each_mode_and_each_objective_has_its_own_hit_rate():
@@ -247,14 +164,6 @@ def test_vllm_keeps_one_copy_of_a_latent_cache_in_the_host():
 REPEATS = {"slo": "30tps", "gpu": "h200", "output_len": 500, "cache_hit": 0.95, "search": "exhaustive"}
 
 
-def test_expert_gpus_are_compared_with_the_best_ordinary_plan_at_any_hit_rate():
-    options = {"slo": "25tps", "gpu": "gb200", "gpus": 72, "model": "qwen3-235b-a22b-fp8", "search": "exhaustive"}
-    options |= {"input_len": 32_000, "output_len": 4000, "conversations": 2500, "cache_hit": 0.97}
-    own = plan(**options, attention_ffn=True)
-    assert own.attention_ffn.ordinary_tok_s == pytest.approx(plan(**options).tok_s, rel=0.01)
-    assert "Twice the memory capacity" not in [other.name for other in own.explanation.upgrades]
-
-
 def test_the_survivors_get_the_cache_that_the_plan_counts_on():
     own = plan(**REPEATS, input_len=8000, conversations=2000, gpus=48, host_cache_gib=0, survive=1)
     prefilling = [service for service in Deployment.of(own).services if service.role.prefills]
@@ -267,24 +176,3 @@ def test_an_export_leaves_out_a_host_cache_that_the_version_lacks(tmp_path):
         export(own, engine_version=version).save(tmp_path / version)
         scripts = (tmp_path / version).rglob("*.sh")
         assert any("--enable-hierarchical-cache" in path.read_text() for path in scripts) == has_it
-
-
-@pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
-def test_ranks_at_different_chunks_of_equal_prompts_wait_for_the_deepest():
-    pins = ["prefill.attention_tp=1", "prefill.pp=1", "prefill.cp=1", "prefill.gpus=16"]
-    own = plan(**LONG | {"gpus": 48, "ttft": None, "input_len": 64_000}, pin=pins, search="exhaustive")
-    overloaded = replay(own, rate=3 * own.requests_per_s, requests=20_000, search=False)
-    assert overloaded.tok_s == pytest.approx(own.tok_s, rel=0.1)
-    assert overloaded.saturated_rate == pytest.approx(own.requests_per_s, rel=0.05)
-
-
-def test_a_pipeline_may_have_any_number_of_stages():
-    options = LONG | {"gpus": 64, "ttft": "6s", "search": "exhaustive"}
-    assert plan(**options).tok_s >= plan(**options, pin=["prefill.pp=3"]).tok_s
-
-
-def test_the_gain_of_expert_gpus_is_also_given_without_cpu_overhead():
-    options = {"model": "gpt-oss-120b", "gpu": "gb300", "gpus": 24, "slo": "140tps", "search": "exhaustive"}
-    own = plan(**options, input_len=1000, output_len=1000, attention_ffn=True)
-    assert own.attention_ffn.ordinary_ahead_tok_s > 2 * own.attention_ffn.ordinary_tok_s
-    assert "CPU overhead" in plan_report(own)

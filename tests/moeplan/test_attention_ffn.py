@@ -12,6 +12,7 @@ from costmodel.arrays import one
 from costmodel.operators.m_to_n import copies_per_expert_gpu
 from costmodel.serving import estimate
 from moeplan import Problem, optimize
+from moeplan.report import plan_report
 from studies.points import Point, batches
 
 RACK = {"model": "qwen3-235b-a22b-fp8", "gpu": "gb200", "kv_dtype": "bf16"}
@@ -102,3 +103,24 @@ def test_export_names_what_runs_it_and_writes_nothing(plans, cli, tmp_path):
     plans[1].save(tmp_path)
     assert "FastAFD" in cli("export", str(tmp_path), "--out", str(tmp_path), status=2).stderr
     assert not (tmp_path / "launch").exists()
+
+
+def test_a_model_without_a_draft_layer_cannot_draft_on_expert_gpus():
+    row = {"model": "qwen3-235b-a22b-fp8", "gpu": "gb200", "gpus": 32, "expert_gpus": 4, "batch_per_gpu": 32}
+    rows = pl.DataFrame([row | {"context": 8192, "draft_tokens": drafts} for drafts in (0, 3)])
+    assert moeplan.estimate(rows)["fits"].to_list() == [True, False]
+
+
+def test_expert_gpus_are_compared_with_the_best_ordinary_plan_at_any_hit_rate():
+    options = {"slo": "25tps", "gpu": "gb200", "gpus": 72, "model": "qwen3-235b-a22b-fp8", "search": "exhaustive"}
+    options |= {"input_len": 32_000, "output_len": 4000, "conversations": 2500, "cache_hit": 0.97}
+    own = optimize(Problem(**options, attention_ffn=True))
+    assert own.attention_ffn.ordinary_tok_s == pytest.approx(optimize(Problem(**options)).tok_s, rel=0.01)
+    assert "Twice the memory capacity" not in [other.name for other in own.explanation.upgrades]
+
+
+def test_the_gain_of_expert_gpus_is_also_given_without_cpu_overhead():
+    options = {"model": "gpt-oss-120b", "gpu": "gb300", "gpus": 24, "slo": "140tps", "search": "exhaustive"}
+    own = optimize(Problem(**options, input_len=1000, output_len=1000, attention_ffn=True))
+    assert own.attention_ffn.ordinary_ahead_tok_s > 2 * own.attention_ffn.ordinary_tok_s
+    assert "CPU overhead" in plan_report(own)
