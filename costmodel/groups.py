@@ -38,7 +38,7 @@ def gpu_groups(system: System, c: Candidates) -> Groups:
     all_to_all = own.each(lambda support: support.library.has_all_to_all)
     gathers = ~all_to_all & (attention.ranks > 1)
     within_rank = system.engine.splits_dense_within_rank
-    scatters = all_to_all | (gathers & (c.ep > 1) & within_rank)
+    scatters = (all_to_all | (gathers & (c.ep > 1) & within_rank)) & own.each(lambda support: support.scatters)
     ffn_tp = np.where(scatters, 1.0, attention.tp if within_rank else attention.gpus)
     dense_tp = np.where(own.copies("dense"), ffn_tp, attention.tp) if within_rank else ffn_tp
     if (copies := own.each(lambda support: support.copies_uneven_shared)).any():

@@ -74,6 +74,7 @@ class Row(Spec):
     router_bytes: PositiveInt = 2
     copies: tuple[Part, ...] = ()  # each GPU has them whole, whatever the attention TP
     copies_uneven_shared: bool = False  # likewise a shared expert whose shards would split its scale blocks
+    scatters: bool = True  # a rank's GPUs may divide its tokens after attention, each with a whole shared expert
     head_over_instance: bool = False  # the LM head is split over all GPUs, not over those of an attention rank
     embedding_over_instance: bool = False  # likewise
     window_share: float = 0.0  # window layers keep this share of the other layers' tokens, besides their windows
@@ -106,6 +107,7 @@ class Support(NamedTuple):
     router_bytes: int = 2
     copies: tuple[Part, ...] = ()
     copies_uneven_shared: bool = False
+    scatters: bool = True
     head_over_instance: bool = False
     embedding_over_instance: bool = False
     window_share: float = 0.0
