@@ -84,3 +84,4 @@ def main() -> None:
     """
     gc.set_threshold(500_000)  # imports make many lasting objects, and scanning them again and again takes time
     atexit.register(gc.freeze)  # likewise at the exit
+    bytes(16 << 20)  # once glibc has freed a block so large, it reuses numpy's temporaries instead of mapping each anew

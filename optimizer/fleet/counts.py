@@ -202,10 +202,11 @@ def _useful(options: Sequence[Option]) -> Sequence[Option]:
     domain, node = space.system.gpu.domain_gpus, space.system.gpu.gpus_per_node
 
     def replaces(small: Option, large: Option) -> bool:
-        fit = large.gpus <= domain or domain == node or domain % small.gpus == 0
         several = large.gpus // small.gpus
-        holds = small.fewest <= several * large.fewest
-        return small.gpus < large.gpus and fit and holds and several * small.capacity >= large.capacity
+        if small.gpus >= large.gpus or several * small.capacity < large.capacity:
+            return False
+        fit = large.gpus <= domain or domain == node or domain % small.gpus == 0
+        return fit and small.fewest <= several * large.fewest
 
     if "instances" in space.pins:
         return options

@@ -61,7 +61,8 @@ def _lightest_first(queue: Ints, size: Floats, counts: Ints, topology: Topology)
         gpu = chosen[step] = cost.argmin(axis=1) + first_gpu
         taken = used[gpu] = used[gpu] + 1
         load[gpu] += sizes[step] + fill[taken]
-    return np.take_along_axis(queue, np.argsort(chosen.T, axis=1, kind="stable"), axis=1).reshape(layers, gpus, -1)
+    by_gpu = np.argsort((chosen - first_gpu).T.astype(np.int16), axis=1, kind="stable")  # short keys get a radix sort
+    return np.take_along_axis(queue, by_gpu, axis=1).reshape(layers, gpus, -1)
 
 
 def _separate(held: Ints, size: Floats) -> None:
