@@ -53,10 +53,16 @@ def _fewest_instances(space: Space, survive: int) -> int:
 
 def quickest(search: Search, budget: Budget, figure: Literal["tpot_s", "ttft_s"], limits: Slo) -> float:
     """The least TPOT or TTFT of any fleet in the budget that keeps within `limits`; infinite if none does."""
-    best = math.inf
+    best, known = math.inf, dict[tuple[int, bytes], Latencies]()
+
+    def scored(part: Part) -> Latencies:
+        """Again only after a placement has changed it."""
+        if (key := (id(part), part.sweep.packing.tobytes())) not in known:
+            known[key] = latencies(part, search.objective.survive)
+        return known[key]
 
     def better_in(arrangement: Arrangement) -> Pick | None:
-        by_phase = {part.space.phase: latencies(part, search.objective.survive) for part in arrangement.parts}
+        by_phase = {part.space.phase: scored(part) for part in arrangement.parts}
         allowed = {phase: own.within(limits) for phase, own in by_phase.items()}
         least = {phase: own.gpus[allowed[phase]].min(initial=math.inf) for phase, own in by_phase.items()}
         if any(need > budget.of(phase).gpus for phase, need in least.items()):

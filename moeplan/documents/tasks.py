@@ -8,12 +8,10 @@ from typing import Any
 from constraints import Slo, pairing_fault
 from costmodel.errors import Infeasible, InputError, InputWarning
 from costmodel.roles import DECODE, PREFILL, Phase
-from costmodel.specs import Trace, Workload
+from costmodel.specs import Model, Trace, Workload
 from costmodel.system import System
 from moeplan.documents.problem import DTYPES, Problem
 from moeplan.documents.units import parse_pins
-from moeplan.files.loads import read_loads
-from moeplan.files.traces import read_trace
 from optimizer.placement import condensed
 from optimizer.placer import Placer
 from optimizer.task import Budget, Supply, Task
@@ -24,6 +22,8 @@ HOST_SHARE = 0.7  # of a node's memory, for prefixes; assumed. The rest is for t
 def trace(problem: Problem) -> Trace | None:
     if not problem.trace:
         return None
+    from moeplan.files.traces import read_trace
+
     return read_trace(
         problem.trace, problem.trace_block_size, problem.trace_clock, problem.trace_columns, problem.tpot_s
     )
@@ -81,11 +81,7 @@ def task(problem: Problem, trace: Trace | None) -> Task:
     for phase in own:
         paths = problem.loads_of(phase)
         if paths not in made:
-            made[paths] = (
-                Placer(condensed(read_loads(paths, any_system.model).counts), True, problem.seed)
-                if paths
-                else Placer.synthetic(any_system.model)
-            )
+            made[paths] = _placer(paths, any_system.model, problem.seed)
         placers[phase] = made[paths]
     pins = parse_pins(problem.pin)
     return Task(
@@ -98,6 +94,14 @@ def task(problem: Problem, trace: Trace | None) -> Task:
         max_instance_gpus=problem.max_instance_gpus,
         attention_ffn=problem.attention_ffn,
     )
+
+
+def _placer(paths: tuple[Path, ...], model: Model, seed: int) -> Placer:
+    if not paths:
+        return Placer.synthetic(model)
+    from moeplan.files.loads import read_loads
+
+    return Placer(condensed(read_loads(paths, model).counts), True, seed)
 
 
 def _workload(problem: Problem, trace: Trace | None, system: System) -> Workload:

@@ -14,6 +14,7 @@ from optimizer.placement.topology import Topology
 from optimizer.placement.windows import cautious
 
 _BATCH = 24  # rounds of swaps between looks at which layers still gain
+_EVEN_ENOUGH = 0.004  # for a first placement; the cost model sees two decimals of its imbalance
 _MOST_SWAPS, _MOST_RECOUNTS = 2_000, 600  # rounds
 
 
@@ -49,7 +50,7 @@ def pack(
         counts = dividing(load, counts, topology.gpus)
     slots = first_packing(load, counts, topology)
     settled = len(loads) == 1 and slots.shape[1] <= 2 * topology.gpus and topology.shares_evenly
-    return slots if settled else swap(loads, slots, topology, swaps, rng)
+    return slots if settled else swap(loads, slots, topology, swaps, rng, enough=_EVEN_ENOUGH)
 
 
 def improve(

@@ -26,13 +26,24 @@ def movable_range(slots: Ints, topology: Topology) -> Ints:
 
 
 def swap(
-    loads: Floats, slots: Ints, topology: Topology, rounds: int, rng: np.random.Generator, anneal: bool = False
+    loads: Floats,
+    slots: Ints,
+    topology: Topology,
+    rounds: int,
+    rng: np.random.Generator,
+    anneal: bool = False,
+    enough: float = 0.0,
 ) -> Ints:
-    """The placement after so many rounds of trades: [layer, slot]. Annealing also takes small losses at first."""
+    """The placement after so many rounds of trades: [layer, slot]. Annealing also takes small losses at first.
+
+    With one window, it stops once the busiest GPUs are within `enough` of the mean.
+    """
     if not rounds or topology.gpus in (1, slots.shape[1]):
         return slots
     market = _SwapSearch(loads, slots, topology, rng)
     for turn in range(rounds):
+        if len(loads) == 1 and market.excess < enough:
+            break
         if len(loads) > 1:
             heat = anneal * _HEAT * max(0, 1 - 1.25 * turn / rounds)
             market.trade_in_pairs(rng.random(market.load.shape[1]), turn, heat)
@@ -55,6 +66,10 @@ class _SwapSearch:
         self.node = np.arange(every_gpu) // topology.gpus_per_node
         self.size = slot_loads(loads, slots, topology).reshape(len(loads), every_gpu, -1).transpose(0, 2, 1).copy()
         self.load = self.size.sum(axis=1)  # [window, gpu]
+
+    @property
+    def excess(self) -> float:
+        return float(self.load.reshape(-1, self.topology.gpus).max(axis=1).mean() / self.load.mean() - 1)
 
     def trade_in_pairs(self, key: Floats, turn: int, heat: float) -> None:
         """Pair the GPUs that rank high by `key` with those that rank low, and let every pair make its best trade."""
