@@ -4,21 +4,16 @@ CP-SAT counts the plan. A knapsack, far faster, bounds it, and answers the searc
 itself wherever its counts break no rule.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from optimizer.fleet import racks, sharing
 from optimizer.fleet.fleet import Fleet
+from optimizer.fleet.integers import Integer, IntegerProgram, value, values
 from optimizer.fleet.knapsack import relaxed_counts
 from optimizer.fleet.sharing import Group
 from optimizer.option import UNITS_PER_TOK_S, Menu, Option, least_count
 from optimizer.task import Budget, Supply
-
-if TYPE_CHECKING:
-    from ortools.sat.python.cp_model import CpModel, CpSolver, IntVar
 
 MAX_POOLS = 3  # per phase; a further size gains next to nothing, and is one more thing to operate
 SEARCH_WORK, FINAL_WORK = 0.1, 2.0  # deterministic seconds; only budgets of many racks come near them
@@ -80,14 +75,10 @@ def breaks_no_rule(fleet: Fleet) -> bool:
 
 def in_racks(fleet: Fleet) -> Fleet:
     """A fleet that fits its racks, with their packing solved, so that it knows its nodes."""
-    from ortools.sat.python import cp_model
-
-    model = cp_model.CpModel()
-    counts = {option: model.new_constant(count) for option, count in fleet.counts.items()}
-    flows = [_constrain_supply(model, supply, counts) for supply in fleet.budget.supplies]
-    solver = _solver(float("inf"))
-    solver.solve(model)
-    return replace(fleet, flows=[{arc: solver.value(arcs) for arc, arcs in flow.items()} for flow in flows])
+    model = IntegerProgram()
+    flows = [_constrain_supply(model, supply, fleet.counts) for supply in fleet.budget.supplies]
+    model.maximize(0, work=float("inf"))
+    return replace(fleet, flows=[values(flow) for flow in flows])
 
 
 def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fleet | None:
@@ -95,20 +86,18 @@ def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fle
 
     Naming the limit spares the model a variable for the output, whose huge domain CP-SAT would climb in unit steps.
     """
-    from ortools.sat.python import cp_model
-
-    model, budget, ceiling = cp_model.CpModel(), relaxed.budget, round(relaxed.bound_tok_s * UNITS_PER_TOK_S)
+    model, budget, ceiling = IntegerProgram(), relaxed.budget, round(relaxed.bound_tok_s * UNITS_PER_TOK_S)
     most = {option: budget.of(option.phase).gpus // option.gpus for options in menu for option in options}
-    counts = {option: model.new_int_var(0, limit, "") for option, limit in most.items()}
-    used = {option: model.new_bool_var("") for option in most}
+    counts = {option: model.integer(limit) for option, limit in most.items()}
+    used = {option: model.integer(1) for option in most}
     for option, limit in most.items():
         model.add(counts[option] <= limit * used[option])
         if option.fewest > 1:
             model.add(counts[option] >= least_count(option, relaxed.survive) * used[option])
-        if limiting is None:
-            model.add_hint(counts[option], relaxed.counts.get(option, 0))
+    if limiting is None:
+        model.hint(counts.values(), (relaxed.counts.get(option, 0) for option in counts))
     rates = [sum(option.capacity * counts[option] for option in options) for options in menu]
-    shared: dict[Group, IntVar] = {}
+    shared: dict[Group, Integer] = {}
     if relaxed.survive:
         for supply in budget.supplies:
             shared |= sharing.constrain(model, supply, {o: n for o, n in counts.items() if o.phase in supply.phases})
@@ -119,76 +108,60 @@ def _solve(menu: Menu, relaxed: Fleet, limiting: int | None, work: float) -> Fle
     output = ceiling if limiting is None else rates[limiting]
     for options, rate in zip(menu, rates, strict=True):
         if rate is output:
-            model.add_linear_constraint(rate, 1, ceiling)
+            model.add_range(1, rate, ceiling)
         else:
             model.add(rate >= output)
         if limiting is None:  # the knapsack has proved that fewer GPUs fall short
             fewest = sum(option.gpus * relaxed.counts.get(option, 0) for option in options)
             model.add(sum(option.gpus * counts[option] for option in options) >= fewest)
-        model.add_linear_constraint(sum(used[option] for option in options), 1, max_pools(relaxed.survive))
+        model.add_range(1, sum(used[option] for option in options), max_pools(relaxed.survive))
         if pinned := options[0].space.pins.get("instances"):
-            allowed = cp_model.Domain.from_values([int(number) for number in pinned])
-            model.add_linear_expression_in_domain(sum(counts[option] for option in options), allowed)
+            total = sum(number * chosen for number, chosen in model.one_of(map(int, pinned)).items())
+            model.add(sum(counts[option] for option in options) == total)
     flows = [_constrain_supply(model, supply, counts) for supply in budget.supplies]
     per_gpu = 2 * MAX_POOLS + 1
     per_unit = per_gpu * (budget.total + 1)
     cost = sum(per_gpu * option.gpus * counts[option] + used[option] for option in counts)
-    model.maximize(per_unit * output - cost)
-    if model.validate():  # on the largest budgets that overflows; the solver scales fractions to fit
-        model.maximize(output - cost * (1 / per_unit))
-
-    solver = _solver(work)
-    status = solver.solve(model)
-    if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE):
+    if not model.maximize(-cost if limiting is None else per_unit * output - cost, work):
         return None
     return Fleet(
-        counts={option: solver.value(number) for option, number in counts.items() if solver.value(number)},
+        counts=values(counts),
         budget=budget,
-        bound_tok_s=(solver.value(output) if status == cp_model.OPTIMAL else ceiling) / UNITS_PER_TOK_S,
-        flows=[{arc: solver.value(arcs) for arc, arcs in flow.items()} for flow in flows],
+        bound_tok_s=(value(output) if model.proved else ceiling) / UNITS_PER_TOK_S,
+        flows=[values(flow) for flow in flows],
         survive=relaxed.survive,
-        shared={group: solver.value(nodes) for group, nodes in shared.items() if solver.value(nodes)} or None,
+        shared=values(shared) or None,
     )
 
 
-def _constrain_supply(model: CpModel, supply: Supply, counts: Mapping[Option, IntVar]) -> dict[racks.Arc, IntVar]:
+def _constrain_supply(
+    model: IntegerProgram, supply: Supply, counts: Mapping[Option, Integer]
+) -> dict[racks.Arc, Integer]:
     sizes = [(option.gpus, count) for option, count in counts.items() if option.phase in supply.phases]
     model.add(sum(gpus * count for gpus, count in sizes) <= supply.gpus)
     return racks.constrain(model, supply.gpu, supply.gpus, sizes)
 
 
 def _worst_node(
-    model: CpModel,
+    model: IntegerProgram,
     options: Sequence[Option],
-    counts: Mapping[Option, IntVar],
-    shared: Mapping[Group, IntVar],
+    counts: Mapping[Option, Integer],
+    shared: Mapping[Group, Integer],
     supply: Supply,
-) -> IntVar:
+) -> Integer:
     """The most capacity that one node takes from a phase. A best fleet has enough such nodes for every loss."""
     groups = {(option,): counts[option] for option in options if option.gpus >= supply.gpu.gpus_per_node} | {**shared}
-    by_capacity: dict[int, list[IntVar]] = {}
+    by_capacity: dict[int, list[Integer]] = {}
     for group, number in groups.items():
         if capacity := sharing.capacity_of(group, options[0].phase):
             by_capacity.setdefault(capacity, []).append(number)
-    worst = model.new_int_var(0, max(by_capacity), "")
-    is_worst = {capacity: model.new_bool_var("") for capacity in by_capacity}
-    model.add_exactly_one(is_worst.values())
+    worst = model.integer(max(by_capacity))
+    is_worst = model.one_of(by_capacity)
     model.add(worst == sum(capacity * chosen for capacity, chosen in is_worst.items()))
     for capacity, numbers in by_capacity.items():
         model.add(sum(numbers) <= supply.nodes * sum(chosen for own, chosen in is_worst.items() if own >= capacity))
     model.add(supply.nodes * worst >= sum(option.capacity * counts[option] for option in options))  # at least the mean
     return worst
-
-
-def _solver(work: float) -> CpSolver:
-    from ortools.sat.python import cp_model
-
-    solver = cp_model.CpSolver()
-    solver.parameters.num_workers = 1
-    solver.parameters.max_deterministic_time = work
-    solver.parameters.cp_model_presolve = False  # on models this small it costs more than the search
-    solver.parameters.catch_sigint_signal = False
-    return solver
 
 
 def _fitting(options: Sequence[Option], budget: Budget) -> list[Option]:

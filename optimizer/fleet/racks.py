@@ -5,16 +5,12 @@ it has nodes. So the model does not grow with the number of domains. An instance
 first, and its rest is an arc like any other.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from costmodel.specs import Gpu
-
-if TYPE_CHECKING:
-    from ortools.sat.python.cp_model import CpModel, IntVar
+from optimizer.fleet.integers import Integer, IntegerProgram
 
 Arc = tuple[int, int]  # its first node in the domain, and its length; length 0 leaves one node to others
 
@@ -42,17 +38,19 @@ def surely_fit(gpu: Gpu, budget: int, counts: Sequence[tuple[int, int]]) -> bool
     return whole >= 0
 
 
-def constrain(model: CpModel, gpu: Gpu, budget: int, counts: Sequence[tuple[int, IntVar]]) -> dict[Arc, IntVar]:
+def constrain(
+    model: IntegerProgram, gpu: Gpu, budget: int, counts: Sequence[tuple[int, Integer]]
+) -> dict[Arc, Integer]:
     """Make the instances, given as (GPUs, count), fit the domains that the budget buys. Returns the flow."""
     width, nodes = gpu.domain_gpus // gpu.gpus_per_node, budget // gpu.gpus_per_node
     if width == 1 or not nodes:
         return {}
     domains = -(-nodes // width)
     sized = [(gpus // gpu.gpus_per_node, count) for gpus, count in counts]
-    sized.append((domains * width - nodes, model.new_constant(1)))  # the nodes that the last domain lacks
+    sized.append((domains * width - nodes, 1))  # the nodes that the last domain lacks
     lengths = {size % width for size, _ in sized} - {0}
     flow = {
-        (start, length): model.new_int_var(0, domains, "")
+        (start, length): model.integer(domains)
         for length in sorted({0, *lengths})
         for start in range(width - max(length, 1) + 1)
     }

@@ -3,19 +3,14 @@
 Nodes with the same contents are counted, not listed, so nothing here grows with the fleet.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from costmodel.roles import Phase
+from optimizer.fleet.integers import Integer, IntegerProgram
 from optimizer.option import Option
 from optimizer.task import Supply
-
-if TYPE_CHECKING:
-    from ortools.sat.python.cp_model import CpModel, IntVar
 
 Group = tuple[Option, ...]  # what one lost node stops: the instances that share it, or one that has whole nodes
 
@@ -49,13 +44,13 @@ def spread(supply: Supply, counts: Mapping[Option, int]) -> Counter[Group]:
     return sum((Counter({group: number}) for (_, group), number in nodes.items() if group), Counter[Group]())
 
 
-def constrain(model: CpModel, supply: Supply, counts: Mapping[Option, IntVar]) -> dict[Group, IntVar]:
+def constrain(model: IntegerProgram, supply: Supply, counts: Mapping[Option, Integer]) -> dict[Group, Integer]:
     """Let the solver choose what shares each node of a supply. Returns how many nodes hold each group."""
     node = supply.gpu.gpus_per_node
     small, (nodes, spare) = [option for option in counts if option.gpus < node], divmod(supply.gpus, node)
     by_phase = (_fillings([option for option in small if option.phase == phase], node) for phase in supply.phases)
     groups = (tuple(itertools.chain(*parts)) for parts in itertools.product(*by_phase))
-    shared = {group: model.new_int_var(0, nodes + 1, "") for group in groups if 0 < gpus_of(group) <= node}
+    shared = {group: model.integer(nodes + 1) for group in groups if 0 < gpus_of(group) <= node}
     for option in small:
         model.add(counts[option] == sum(group.count(option) * number for group, number in shared.items()))
     whole = sum(option.gpus // node * count for option, count in counts.items())

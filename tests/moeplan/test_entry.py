@@ -29,6 +29,12 @@ def test_help_imports_nothing_heavy(tmp_path):
     assert not re.findall(r"\b(numpy|pydantic|polars|optuna|ortools|plotly)\b", imported)
 
 
+def test_a_plan_without_files_to_read_imports_no_table_library(tmp_path):
+    imported = python("-X", "importtime", "-m", "moeplan", "optimize", "--slo=20tps", "--gpus=64", cwd=tmp_path).stderr
+    assert "ortools" in imported
+    assert not re.findall(r"\b(pandas|polars)\b", imported)
+
+
 @pytest.mark.parametrize("name", ["optimizer", "constraints"])
 def test_a_users_own_module_spares_the_command_and_is_named_on_import(tmp_path, name):
     (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module ran')")
