@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from optimizer.fleet import racks, sharing
 from optimizer.fleet.fleet import Fleet
-from optimizer.fleet.integers import Integer, IntegerProgram, value, values
 from optimizer.fleet.knapsack import relaxed_counts
 from optimizer.fleet.sharing import Group
+from optimizer.integers import Integer, IntegerProgram, value, values
 from optimizer.option import UNITS_PER_TOK_S, Menu, Option, least_count
 from optimizer.task import Budget, Supply
 

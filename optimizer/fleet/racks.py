@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from costmodel.specs import Gpu
-from optimizer.fleet.integers import Integer, IntegerProgram
+from optimizer.integers import Integer, IntegerProgram
 
 Arc = tuple[int, int]  # its first node in the domain, and its length; length 0 leaves one node to others
 

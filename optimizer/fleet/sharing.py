@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from costmodel.roles import Phase
-from optimizer.fleet.integers import Integer, IntegerProgram
+from optimizer.integers import Integer, IntegerProgram
 from optimizer.option import Option
 from optimizer.task import Supply
 

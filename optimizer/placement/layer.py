@@ -10,6 +10,12 @@ from optimizer.placement.dispatch import peaks, slot_loads
 from optimizer.placement.topology import Topology
 
 TOLERANCE = 1e-4  # a layer this close to its bound is done
+SCALE = 1e6  # the solver's integer units per mean GPU
+
+
+def units(loads: Floats) -> Ints:
+    """Rounded down, which keeps the bounds true."""
+    return np.floor(loads * SCALE).astype(np.int64)
 
 
 def holdings(slots: Ints, gpus: int, experts: int) -> Flags:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from optimizer.placement.descent import descend
 from optimizer.placement.layer import TOLERANCE, Layer
+from optimizer.placement.repack import repack
 
 Method = Callable[[Layer, float], float]  # works for about so many seconds, and returns how many it took
 
@@ -39,20 +40,10 @@ class _Job:
     """Stays with a method while it gains, then turns to the next. A try that ran out of time gets twice as much."""
 
     def __init__(self, layer: Layer) -> None:
-        from optimizer.placement import models
-
-        topology, windows = layer.topology, len(layer.loads)
-        per_gpu = topology.slots_per_gpu(layer.experts)
-        free = not topology.node_limited and layer.limit is None
-        suits: dict[Method, bool] = {  # those that also prove a bound come first
-            models.whole_layer: _is_small(layer),
-            models.paired_counts: free and per_gpu == 2 and windows == 1,
-            models.heaviest_replicas: free and per_gpu <= 2 and windows > 1 and topology.redundant > 0,
-            _polish: True,
-        }
+        provers = _provers(layer)
         self.layer = layer
-        self.methods = deque(method for method, suited in suits.items() if suited)
-        self.conclusive = (models.whole_layer, models.heaviest_replicas)  # once finished, they have nothing to add
+        self.methods: deque[Method] = deque([*provers, _polish])
+        self.conclusive = [method for method, conclusive in provers.items() if conclusive]
         self.allowance_s = _FIRST_TRY_S
         self.misses = 0
 
@@ -74,6 +65,20 @@ class _Job:
         return max(work, 1e-3)
 
 
+def _provers(layer: Layer) -> dict[Method, bool]:
+    """The models that suit the layer and prove a bound, and whether each has nothing to add once it has finished."""
+    topology, windows = layer.topology, len(layer.loads)
+    per_gpu, free = topology.slots_per_gpu(layer.experts), not topology.node_limited and layer.limit is None
+    small, paired = _is_small(layer), free and per_gpu == 2 and windows == 1
+    heaviest = free and per_gpu <= 2 and windows > 1 and topology.redundant > 0
+    if not (small or paired or heaviest):
+        return {}
+    from optimizer.placement.models import heaviest_replicas, paired_counts, whole_layer
+
+    suits = {whole_layer: small, paired_counts: paired, heaviest_replicas: heaviest}
+    return {method: method is not paired_counts for method, suited in suits.items() if suited}
+
+
 def _is_small(layer: Layer) -> bool:
     topology = layer.topology
     nodes = topology.nodes if topology.node_limited else 1
@@ -84,8 +89,6 @@ def _is_small(layer: Layer) -> bool:
 
 def _polish(layer: Layer, seconds: float) -> float:
     """A descent with a sharpness of its own, then a repacking. Under a limit on moves the descent starts over."""
-    from optimizer.placement.models import repack
-
     usual_steps = math.ceil(_DESCENT_STEPS * min(1, seconds / _FIRST_TRY_S))
     start, steps = (layer.first, layer.limit.steps) if layer.limit else (layer.slots, usual_steps)
     work = descend(layer, start, steps, sharpness=2 ** layer.rng.uniform(0.5, 4))

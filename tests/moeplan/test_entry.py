@@ -30,7 +30,7 @@ def test_help_imports_nothing_heavy(tmp_path):
 
 
 def test_a_plan_without_files_to_read_imports_no_table_library(tmp_path):
-    imported = python("-X", "importtime", "-m", "moeplan", "optimize", "--slo=20tps", "--gpus=64", cwd=tmp_path).stderr
+    imported = python("-X", "importtime", "-m", "moeplan", "optimize", "--slo=20tps", "--gpus=226", cwd=tmp_path).stderr
     assert "ortools" in imported
     assert not re.findall(r"\b(pandas|polars)\b", imported)
 

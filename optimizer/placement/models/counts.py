@@ -7,8 +7,8 @@ import numpy as np
 from ortools.sat.python import cp_model
 
 from optimizer.placement.first_packing import first_packing
-from optimizer.placement.layer import TOLERANCE, Layer
-from optimizer.placement.models.cpsat import FOUND, SCALE, SECONDS_PER_VARIABLE, run, total, units
+from optimizer.placement.layer import SCALE, TOLERANCE, Layer, units
+from optimizer.placement.models.cpsat import FOUND, SECONDS_PER_VARIABLE, run, total
 from optimizer.placement.replicas import claims
 from optimizer.placement.windows import cautious
 

@@ -8,8 +8,8 @@ from ortools.sat.python import cp_model
 
 from costmodel.arrays import Flags, Ints
 from optimizer.placement.dispatch import shares
-from optimizer.placement.layer import TOLERANCE, Layer, holdings
-from optimizer.placement.models.cpsat import FOUND, SCALE, run, total, units
+from optimizer.placement.layer import SCALE, TOLERANCE, Layer, holdings, units
+from optimizer.placement.models.cpsat import FOUND, run, total
 
 
 def whole_layer(layer: Layer, seconds: float) -> float:

@@ -5,6 +5,7 @@ import pytest
 
 from optimizer.placement import Topology, greedy, models, synthetic_loads
 from optimizer.placement.layer import Layer
+from optimizer.placement.repack import repack
 from optimizer.placement.windows import normalised
 
 
@@ -40,5 +41,5 @@ def test_repacking_every_gpu_finds_the_optimum(oracle, windows):
     loads, topology = synthetic_loads(windows, 8).reshape(windows, 1, 8), Topology(2, 0)
     layer, best = layer_of(loads, topology), oracle.optimum(loads[:, 0], topology)
     assert layer.peak > best * 1.01
-    models.repack(layer, 1)
+    repack(layer, 1)
     assert layer.peak == pytest.approx(best, rel=1e-4)

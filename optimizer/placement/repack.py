@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
-from ortools.sat.python import cp_model
 
 from costmodel.arrays import Floats
-from optimizer.placement.layer import Layer
-from optimizer.placement.models.cpsat import FOUND, run, total, units
+from optimizer.integers import SECONDS_PER_UNIT, IntegerProgram, values
+from optimizer.placement.layer import Layer, units
 from optimizer.placement.swaps import ANYWHERE, IN_NODE, PINNED, movable_range
 
 _REPACKED_GPUS, _REPACKED_SLOTS = 4, 4
+_BUILDING_S = 7e-3
 
 
 def repack(layer: Layer, seconds: float) -> float:
-    """Redistribute some replicas among the busiest GPU and a few others, keeping every share as it is."""
+    """Redistribute some replicas among the busiest GPU and a few others, keeping every share. Returns its seconds."""
     slots, rng = layer.slots, layer.rng
     per_gpu = len(slots) // layer.topology.gpus
     size = layer.sizes(slots)  # [window, slot]
@@ -23,37 +23,33 @@ def repack(layer: Layer, seconds: float) -> float:
     gpus = _neighbourhood(load[rng.integers(len(load))], layer)
     loose = {gpu: (gpu * per_gpu + rng.permutation(per_gpu)[:_REPACKED_SLOTS]).tolist() for gpu in gpus}
 
-    model = cp_model.CpModel()
-    goes = {move: model.new_bool_var("") for move in _moves(layer, loose)}  # by (slot, GPU)
-    for (slot, gpu), variable in goes.items():
-        model.add_hint(variable, slot in loose[gpu])
+    program = IntegerProgram()
+    goes = {move: program.integer(1) for move in _moves(layer, loose)}  # by (slot, GPU)
+    program.hint(goes.values(), (slot in loose[gpu] for slot, gpu in goes))
     for slot in chain(*loose.values()):
-        model.add_exactly_one(goes[slot, gpu] for gpu in gpus if (slot, gpu) in goes)
-    elsewhere = units(np.delete(load, gpus, axis=1).max(axis=1, initial=0))
-    peaks = [model.new_int_var(low, high + 1, "") for low, high in zip(elsewhere, units(load.sum(axis=1)), strict=True)]
+        program.add(sum(goes[slot, gpu] for gpu in gpus if (slot, gpu) in goes) == 1)
+    elsewhere = units(np.delete(load, gpus, axis=1).max(axis=1, initial=0)).tolist()
+    rises = [program.integer(most) for most in units(load.sum(axis=1)).tolist()]  # of each window's peak over that
     for gpu in gpus:
         arrivals = [slot for slot, target in goes if target == gpu]
-        variables = [goes[slot, gpu] for slot in arrivals]
-        model.add(sum(variables) == len(loose[gpu]))
+        program.add(sum(goes[slot, gpu] for slot in arrivals) == len(loose[gpu]))
         for expert in np.unique(slots[arrivals]):
-            model.add_at_most_one(goes[slot, gpu] for slot in arrivals if slots[slot] == expert)
+            program.add(sum(goes[slot, gpu] for slot in arrivals if slots[slot] == expert) <= 1)
         staying = units(load[:, gpu] - size[:, loose[gpu]].sum(axis=1)).tolist()
-        for window, peak in enumerate(peaks):
-            model.add(staying[window] + total(variables, units(size[window, arrivals]).tolist()) <= peak)
+        for window, sizes in enumerate(units(size).tolist()):
+            arriving = sum(sizes[slot] * goes[slot, gpu] for slot in arrivals)
+            program.add(staying[window] + arriving <= elsewhere[window] + rises[window])
     if layer.limit:
         copies = layer.copies()
         spent = int(np.delete(copies[layer.gpu_of, slots], list(chain(*loose.values()))).sum())
-        costs = [int(copies[gpu, slots[slot]]) for slot, gpu in goes]
-        model.add(spent + total(list(goes.values()), costs) <= layer.limit.most)
-    model.minimize(sum(peaks))
+        program.add(sum(goes[slot, gpu] for slot, gpu in goes if copies[gpu, slots[slot]]) <= layer.limit.most - spent)
 
-    solver, status, work = run(model, seconds, cp_model_presolve=False, linearization_level=0)
-    if status in FOUND:
-        better = slots.copy()
+    if program.maximize(-sum(rises), (seconds - _BUILDING_S) / SECONDS_PER_UNIT, "linearization_level: 0"):
+        better, chosen = slots.copy(), values(goes)
         for gpu in gpus:
-            better[loose[gpu]] = [slots[slot] for slot, to in goes if to == gpu and solver.value(goes[slot, gpu])]
+            better[loose[gpu]] = [slots[slot] for slot, to in chosen if to == gpu]
         layer.offer(better)
-    return work
+    return _BUILDING_S if program.proved else seconds
 
 
 def _moves(layer: Layer, loose: dict[int, list[int]]) -> Iterator[tuple[int, int]]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 Key = TypeVar("Key")
 Integer = Any  # a variable or a linear expression; OR-Tools gives its arithmetic no types
+SECONDS_PER_UNIT = 3.0  # of CP-SAT's deterministic time, on a current core
 _PARAMETERS = (
     "cp_model_presolve: false mip_presolve_level: 0 "  # on models this small it costs more than the search
     "mip_max_bound: 1e15 mip_max_activity_exponent: 62 "  # so that large integers stay exact
@@ -42,12 +43,12 @@ class IntegerProgram:
     def hint(self, variables: Iterable[Integer], values: Iterable[int]) -> None:
         self._solver.SetHint([*variables], [*values])
 
-    def maximize(self, objective: Integer, work: float) -> bool:
-        """Whether a solution was found in `work` deterministic seconds."""
+    def maximize(self, objective: Integer, work: float, parameters: str = "") -> bool:
+        """Whether a solution was found in `work` deterministic seconds. `parameters` are CP-SAT's, as text."""
         solver = self._solver
         solver.Maximize(objective)
         solver.SetNumThreads(1)
-        solver.SetSolverSpecificParametersAsString(f"max_deterministic_time: {work} {_PARAMETERS}")
+        solver.SetSolverSpecificParametersAsString(f"max_deterministic_time: {work} {_PARAMETERS} {parameters}")
         status = solver.Solve()
         self.proved = status == solver.OPTIMAL
         return status in (solver.OPTIMAL, solver.FEASIBLE)
