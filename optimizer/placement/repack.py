@@ -30,13 +30,14 @@ def repack(layer: Layer, seconds: float) -> float:
         program.add(sum(goes[slot, gpu] for gpu in gpus if (slot, gpu) in goes) == 1)
     elsewhere = units(np.delete(load, gpus, axis=1).max(axis=1, initial=0)).tolist()
     rises = [program.integer(most) for most in units(load.sum(axis=1)).tolist()]  # of each window's peak over that
+    unit_sizes = units(size).tolist()
     for gpu in gpus:
         arrivals = [slot for slot, target in goes if target == gpu]
         program.add(sum(goes[slot, gpu] for slot in arrivals) == len(loose[gpu]))
         for expert in np.unique(slots[arrivals]):
             program.add(sum(goes[slot, gpu] for slot in arrivals if slots[slot] == expert) <= 1)
         staying = units(load[:, gpu] - size[:, loose[gpu]].sum(axis=1)).tolist()
-        for window, sizes in enumerate(units(size).tolist()):
+        for window, sizes in enumerate(unit_sizes):
             arriving = sum(sizes[slot] * goes[slot, gpu] for slot in arrivals)
             program.add(staying[window] + arriving <= elsewhere[window] + rises[window])
     if layer.limit:
