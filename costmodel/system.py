@@ -92,8 +92,8 @@ class System:
 
     @property
     def runs_grouped_kernels(self) -> bool:
-        """Whether DeepGEMM runs the experts behind an all-to-all. Format 1 was fitted as if it always did."""
-        return self.profile.format_version == 1 or (self.vendor == "nvidia" and not self.engine.own_expert_kernels)
+        """Whether DeepGEMM runs the experts behind an all-to-all."""
+        return self.profile.always_grouped_kernels or (self.vendor == "nvidia" and not self.engine.own_expert_kernels)
 
     @cached_property
     def precision(self) -> Precision:

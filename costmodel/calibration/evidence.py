@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel import catalog
 from costmodel.arrays import Floats, Ints
-from costmodel.calibration.profile import Evidence, Profile, Widths
+from costmodel.calibration.profile import Evidence, Widths
 from costmodel.candidates import Candidates
 from costmodel.groups import gpu_groups
 from costmodel.system import System
@@ -70,15 +69,15 @@ def trust(system: System, c: Candidates) -> list[Trust]:
 
 def interval_factor(system: System, trusted: Trust) -> float:
     """The truth lies within this factor of a prediction four times in five."""
-    return math.exp(trusted.half_width(_judge(system).widths))
+    return math.exp(trusted.half_width(system.profile.widths))
 
 
 def with_caution(system: System, c: Candidates) -> Candidates:
     """Slows a layout whose fabric, path to the experts or size was never measured in this phase of this engine.
 
-    Any model and GPU will do for that. Profiles of format 1 were fitted without it.
+    Any model and GPU will do for that.
     """
-    if system.profile.format_version == 1 or not (near := _Nearest(system)).evidence:
+    if not system.profile.cautious or not (near := _Nearest(system)).evidence:
         return c.replace(caution=1.0)
     distinct, index = _distinct_kinds(system, c)
     base = system.profile.widths.layout.get(NEW_CLUSTER, 0.0)
@@ -86,11 +85,6 @@ def with_caution(system: System, c: Candidates) -> Candidates:
     alike, apart = unlike == unlike.min(), near.paths == APART
     variances = np.array([near.layout_variances(k)[alike | (apart & (k.path == APART))].min() for k in distinct])
     return c.replace(caution=np.exp(np.sqrt(base**2 + variances) - base)[index])
-
-
-def _judge(system: System) -> Profile:
-    """A profile of format 1 has no evidence, and widths that were too narrow."""
-    return catalog.profile() if system.profile.format_version == 1 else system.profile
 
 
 def _family(system: System) -> str:
@@ -119,7 +113,8 @@ class _Nearest:
     """The evidence, as one system sees it. Arrays are [evidence]."""
 
     def __init__(self, system: System) -> None:
-        profile, own = _judge(system), (system.gpu.name, system.engine.name, system.phase)
+        profile = system.profile
+        own = system.gpu.name, system.engine.name, system.phase
         self.system, self.widths = system, profile.widths
         self.evidence = [e for e in profile.evidence if e.own_gpu is None or (e.own_gpu, e.engine, e.phase) == own]
         self.fabrics = np.array([e.fabric for e in self.evidence])
@@ -161,7 +156,7 @@ class _Nearest:
         terms = {term: float(times[i]) for term, times in differences.items() if times[i]}
         alike = terms.keys() <= {"ep_doubling"} and terms.get("ep_doubling", 0) <= 1
         reasons = [] if alike else [_difference(kind, nearest, terms)]
-        known = alike and abs(nearest.error) > KNOWN_ERROR and system.profile.format_version > 1
+        known = alike and abs(nearest.error) > KNOWN_ERROR
         error = nearest.error * known
         if error:
             reasons.append(

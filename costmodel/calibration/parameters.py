@@ -11,12 +11,9 @@ from typing import Any
 from costmodel.arrays import Values
 
 
-def parameter(prior: float, spread: float, meaning: str, in_format_1: float | None = None) -> Any:
-    """`spread` is how far, in natural logs, a fit may plausibly move it from `prior`.
-
-    Profiles of format 1 were fitted without some effects; `in_format_1` is the prior that they assume.
-    """
-    return field(default=prior, metadata={"spread": spread, "meaning": meaning, "in_format_1": in_format_1})
+def parameter(prior: float, spread: float, meaning: str) -> Any:
+    """`spread` is how far, in natural logs, a fit may plausibly move it from `prior`."""
+    return field(default=prior, metadata={"spread": spread, "meaning": meaning})
 
 
 @dataclass(frozen=True)
@@ -36,9 +33,7 @@ class Parameters:
     narrow_width: Values = parameter(
         30.0, 0.5, "width of an expert's shard at which its weights are read at half the rate"
     )
-    idle_rows: Values = parameter(
-        0.15, 0.8, "share of other GPUs' rows that a fused expert kernel still moves", in_format_1=0
-    )
+    idle_rows: Values = parameter(0.15, 0.8, "share of other GPUs' rows that a fused expert kernel still moves")
     grouped_latency: Values = parameter(
         1.0, 0.3, "fixed cost of the experts behind an all-to-all, in DeepGEMM's kernels"
     )
@@ -60,32 +55,22 @@ class Parameters:
     exchange_skew: Values = parameter(0.7, 0.5, "share of the imbalance that also delays a dispatch or combine")
     nic_delay: Values = parameter(1.0, 0.3, "latency of the network, over the fabric's own figure")
     proxy_delay: Values = parameter(5e-5, 0.8, "seconds that a CPU proxy adds to a dispatch or combine across NICs")
-    overlap_contention: Values = parameter(
-        0.3, 0.05, "share by which compute slows prefill's transfers beside it", in_format_1=0
-    )
+    overlap_contention: Values = parameter(0.3, 0.05, "share by which compute slows prefill's transfers beside it")
     reduce_latency: Values = parameter(1.0, 0.4, "fixed cost of an all-reduce")
     reduce_member: Values = parameter(3e-7, 0.7, "seconds that each further member adds to it")
     reduce_transfer: Values = parameter(1.0, 0.25, "time on the wire of an all-reduce")
     reduce_nic: Values = parameter(2.0, 0.6, "time on the NICs of an all-reduce across domains, over its bound")
-    gather_latency: Values = parameter(
-        1.0, 0.7, "further all-reduce latencies where one is split in two", in_format_1=0
-    )
-    gather_transfer: Values = parameter(
-        0.5, 0.7, "further share of wire time that gathering attention ranks takes", in_format_1=0
-    )
-    gather_nic: Values = parameter(
-        0.2, 0.8, "share of gathered bytes that each NIC carries, as in a flat ring", in_format_1=0
-    )
-    gather_padding: Values = parameter(
-        1.0, 0.01, "share of the idle ranks that are padded before a gather", in_format_1=0
-    )
+    gather_latency: Values = parameter(1.0, 0.7, "further all-reduce latencies where one is split in two")
+    gather_transfer: Values = parameter(0.5, 0.7, "further share of wire time that gathering attention ranks takes")
+    gather_nic: Values = parameter(0.2, 0.8, "share of gathered bytes that each NIC carries, as in a flat ring")
+    gather_padding: Values = parameter(1.0, 0.01, "share of the idle ranks that are padded before a gather")
     peer_latency: Values = parameter(
         2e-6, 0.7, "seconds that a dispatch or combine waits for stragglers, per doubling of EP"
     )
     shared_exposed: Values = parameter(
         0.5, 0.6, "share of the shared expert's latency that a second stream leaves exposed"
     )
-    prefill_leak: Values = parameter(0.05, 1.0, "share of overlapped prefill work that still shows", in_format_1=0.2)
+    prefill_leak: Values = parameter(0.05, 1.0, "share of overlapped prefill work that still shows")
     decode_leak: Values = parameter(0.03, 0.4, "the same in decode, whose transfers take no SMs")
     fused_leak: Values = parameter(0.3, 0.7, "the same for tokens that a fused kernel moves to and from expert GPUs")
     step_overhead: Values = parameter(4e-4, 0.7, "seconds of scheduling per step")
@@ -93,21 +78,15 @@ class Parameters:
     rank_sync: Values = parameter(1e-3, 0.7, "seconds per step to keep attention ranks in step")
     draft_overhead: Values = parameter(5e-4, 0.9, "seconds of bookkeeping per draft pass")
     eager_launch: Values = parameter(6e-4, 0.5, "seconds that the CPU needs to launch a prefill layer without a graph")
-    exchange_launch: Values = parameter(5e-4, 0.8, "further seconds for a layer with an all-to-all", in_format_1=0)
-    launch_stall: Values = parameter(
-        0.3, 0.7, "share of those launches that the GPU sits out after a handshake", in_format_1=0
-    )
-    nic_handshake: Values = parameter(3e-4, 0.9, "seconds of that handshake across NICs, per layer", in_format_1=0)
-    prompt_overhead: Values = parameter(
-        5e-4, 0.9, "seconds of scheduling per prompt on an attention rank", in_format_1=0
-    )
+    exchange_launch: Values = parameter(5e-4, 0.8, "further seconds for a layer with an all-to-all")
+    launch_stall: Values = parameter(0.3, 0.7, "share of those launches that the GPU sits out after a handshake")
+    nic_handshake: Values = parameter(3e-4, 0.9, "seconds of that handshake across NICs, per layer")
+    prompt_overhead: Values = parameter(5e-4, 0.9, "seconds of scheduling per prompt on an attention rank")
     stage_overhead: Values = parameter(5e-4, 0.9, "seconds to hand a pass to the next pipeline stage")
     stage_scheduling: Values = parameter(4e-3, 0.7, "seconds that a stage's GPUs wait where the CPU does not run ahead")
     pipeline_stall: Values = parameter(0.1, 0.5, "share by which each doubling of the stages slows a full pipeline")
-    rank_spread: Values = parameter(0.3, 0.7, "standard deviation of a request's context, over the mean", in_format_1=0)
-    topic_skew: Values = parameter(
-        1.5, 0.3, "relative deviation of one prompt's expert loads from the usual", in_format_1=0
-    )
+    rank_spread: Values = parameter(0.3, 0.7, "standard deviation of a request's context, over the mean")
+    topic_skew: Values = parameter(1.5, 0.3, "relative deviation of one prompt's expert loads from the usual")
     skew: Values = parameter(0.53, 0.5, "variance of the experts' loads over their squared mean")
     drift: Values = parameter(0.12, 0.4, "relative change of an expert's load since it was placed")
     first_acceptance: Values = parameter(0.8, 0.08, "chance that the first draft token is accepted")
@@ -124,10 +103,6 @@ class Parameters:
 
 SPREAD: dict[str, float] = {f.name: f.metadata["spread"] for f in fields(Parameters)}
 MEANING: dict[str, str] = {f.name: f.metadata["meaning"] for f in fields(Parameters)}
-
-FORMAT_1_PRIORS = {
-    f.name: f.metadata["in_format_1"] for f in fields(Parameters) if f.metadata["in_format_1"] is not None
-}
 
 GROUPS = {
     "latency": [name for name in SPREAD if name.endswith("_latency")],
@@ -160,8 +135,8 @@ def scaled_parameters(coefficient: str, tags: Set[str]) -> list[str]:
     return GROUPS.get(target, [target]) if not scope or tags >= set(scope.split("+")) else []
 
 
-def parameters_for(coefficients: Mapping[str, float], tags: Set[str], format_version: int = 2) -> Parameters:
-    values = vars(Parameters()) | (FORMAT_1_PRIORS if format_version == 1 else {})
+def parameters_for(coefficients: Mapping[str, float], tags: Set[str]) -> Parameters:
+    values = vars(Parameters()).copy()
     for coefficient, factor in coefficients.items():
         for name in scaled_parameters(coefficient, tags):
             values[name] *= factor

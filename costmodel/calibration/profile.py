@@ -3,7 +3,7 @@
 from collections.abc import Set
 from typing import Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from costmodel.calibration.parameters import GROUPS, SPREAD, Parameters, parameters_for
 from costmodel.errors import unknown
@@ -55,12 +55,15 @@ class Widths(Spec):
 
 
 class Profile(Spec):
-    format_version: Literal[1, 2] = 2  # coefficients of format 1 apply to the model that they were fitted with
-    coefficients: dict[str, PositiveFloat] = {}
+    format_version: Literal[2] = 2
+    coefficients: dict[str, NonNegativeFloat] = {}  # 0 turns an effect off
     measured: tuple[Measured, ...] = ()
     evidence: tuple[Evidence, ...] = ()
     widths: Widths = Widths()
     own_rows: int = 0  # the user's measurements that went into it
+    # How the model was run in the fit, and so must be run with these coefficients:
+    cautious: bool = True  # a layout that is far from the evidence is scored slower
+    always_grouped_kernels: bool = False  # behind any all-to-all, experts are timed as DeepGEMM's
 
     @model_validator(mode="after")
     def _known_parameters(self) -> Self:
@@ -71,4 +74,4 @@ class Profile(Spec):
         return self
 
     def parameters(self, tags: Set[str]) -> Parameters:
-        return parameters_for(self.coefficients, tags, self.format_version)
+        return parameters_for(self.coefficients, tags)

@@ -85,8 +85,6 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
         notes.append(system.model.caveat)
     if system.profile.own_rows:
         notes.append(f"Calibrated on {_plural(system.profile.own_rows, 'measurement')} of yours.")
-    if system.profile.format_version == 1:
-        notes.append("The calibration has format 1, so the model is the one that it was made with; calibrate again.")
     if (caution := max(pool.caution for pool in pools)) >= 1.01:
         notes.append(
             f"A pool is scored {1 - 1 / caution:.0%} slower, as its kind of layout has less evidence than others."

@@ -7,6 +7,7 @@ from typing import Any
 
 from costmodel.errors import InputError
 from moeplan.api.results import html_table
+from moeplan.documents.migrations import current_plan
 from moeplan.documents.plan import PlanDocument
 from moeplan.documents.versions import Document, read_document
 from moeplan.documents.wording import fleet_text, headline, pool_text, speed_text
@@ -65,7 +66,7 @@ def as_plan(given: Plan | str | Path) -> Plan:
 def load_plan(path: str | Path) -> Plan:
     """Open a plan.json, or the one in a folder."""
     path = Path(path)
-    plan = Plan.parse(read_document(path, "plan.json", "pools"), str(path))
+    plan = Plan.parse(current_plan(read_document(path, "plan.json", "pools")), str(path))
     plan._folder = (path if path.is_dir() else path.parent).absolute()
     for pool in plan.pools:  # now, since a later run may replace them; a fault is raised where one is needed
         with suppress(InputError):

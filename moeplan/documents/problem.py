@@ -14,7 +14,6 @@ from costmodel.limits import MAX_GPUS, MAX_TOKENS
 from costmodel.roles import AGGREGATED, DECODE, MODES, PREFILL, ROLES, Phase
 from costmodel.specs import (
     DEFAULT_WORKLOAD,
-    NIC_LATENCY_US,
     Engine,
     Gpu,
     KvDtype,
@@ -104,15 +103,6 @@ class Problem(Spec):
             super().__init__(**{name: value for name, value in options.items() if value is not None})
         except ValidationError as error:
             raise InputError(self.explain(error)) from None
-
-    @field_validator("gpu", "prefill_gpu", mode="before")
-    @classmethod
-    def _with_its_network(cls, gpu: object) -> object:
-        """The first plans stored only a fabric's latency."""
-        if not isinstance(gpu, dict):
-            return gpu
-        named = (name for name, us in NIC_LATENCY_US.items() if us == gpu.get("nic_latency_us"))
-        return {"network": next(named, "infiniband")} | gpu
 
     @field_validator("slo", "ttft", mode="before")
     @classmethod

@@ -6,6 +6,7 @@ from typing import Any
 
 from costmodel import catalog
 from costmodel.errors import InputError, unknown
+from moeplan.documents.migrations import current_plan
 from moeplan.documents.problem import BUDGETS, LENGTHS, TRACE_OPTIONS, Problem
 from moeplan.documents.units import parse_pins
 from moeplan.documents.versions import read_document
@@ -46,7 +47,7 @@ def config_files(config: Problem | str | Path | None) -> tuple[Path, ...]:
 
 def _read(path: Path) -> dict[str, Any]:
     if path.is_dir() or path.suffix.lower() == ".json":
-        table = read_document(path, "plan.json", "problem")["problem"]
+        table = current_plan(read_document(path, "plan.json", "problem"))["problem"]
     else:
         table = read_toml(path)
     options = fold_keys(table, path, Problem.model_fields)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from costmodel import catalog
 from costmodel.calibration.profile import Profile
+from moeplan.documents.migrations import current_profile
 from moeplan.documents.versions import read_document
 
 
@@ -11,4 +12,5 @@ def resolve_profile(given: str | Path | Profile | None) -> Profile:
     """The profile in a file; without one, the shipped profile."""
     if given is None or isinstance(given, Profile):
         return given or catalog.profile()
-    return Profile.parse(read_document(Path(given), "calibration.json", "coefficients", newest=2), str(given))
+    document = read_document(Path(given), "calibration.json", "coefficients", newest=2)
+    return current_profile(document, str(given))

@@ -1,4 +1,4 @@
-"""The documents in moeplan's own formats. A migration from an older format version belongs here."""
+"""The documents in moeplan's own formats. migrations.py converts those of earlier releases."""
 
 import json
 from pathlib import Path

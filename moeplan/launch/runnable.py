@@ -94,8 +94,6 @@ def as_it_runs(plan: PlanDocument, pool: PlannedPool, system: System) -> tuple[P
         notes.append(f"The engine would refuse the pool as planned, so it gets {', '.join(changes)}.")
     if own.ep > 1 and balancing(system, c) == "none" and pool.balancing != "none":
         notes.append("The pool was planned with balanced experts, and the engine cannot balance them.")
-    if plan.problem.trace and not plan.workload.context_spread and pool.role.prefills and pool.dp > 1:
-        notes.append("An earlier release planned the pool as if its ranks never waited for the trace's long prompts.")
 
     lenient = system.replace(memory_margin=min(system.memory_margin, LEAST_MARGIN))
     e, field = estimate(system, c), own.role.batch_field

@@ -14,6 +14,7 @@ from optuna.storages.journal import JournalFileBackend
 import moeplan
 
 SAMPLES = Path(__file__).parents[1] / "samples"
+PLANS = ["plan-v1", "plan-v1-mixed"]
 DIGESTS = {
     "calibration-v1-whole.json": "5673dc1d5aa9",
     "calibration-v1.json": "3afe78e89f0b",
@@ -24,7 +25,12 @@ DIGESTS = {
     "plan-v1/placement-prefill.json": "628f2cb52f85",
     "plan-v1/plan.json": "c85089f2e251",
     "study-v1.journal": "5a99bd924b92",
-    "surface-v1.txt": "fe99522217de",
+    "plan-v1-mixed/placement-decode-2.json": "a6e29579369f",
+    "plan-v1-mixed/placement-decode.json": "ceab471c0fc6",
+    "plan-v1-mixed/placement-prefill.json": "628f2cb52f85",
+    "plan-v1-mixed/plan.json": "a17fdc7284b7",
+    "schedule-v1.json": "86f01ca5768c",
+    "study-v1-dependable.journal": "94a77914564e",
 }
 COEFFICIENTS = """
     gemm_latency gemm_compute gemm_memory expert_traffic expert_tile expert_mixing narrow_width grouped_latency
@@ -55,15 +61,24 @@ def test_the_samples_are_unchanged(name):
     assert hashlib.sha256((SAMPLES / name).read_bytes()).hexdigest()[:12] == DIGESTS[name]
 
 
-def test_a_plan_and_its_placements_are_saved_again_without_loss(tmp_path):
-    moeplan.load_plan(SAMPLES / "plan-v1").save(tmp_path)
-    for path in (SAMPLES / "plan-v1").iterdir():
+@pytest.mark.parametrize("sample", PLANS)
+def test_a_plan_and_its_placements_are_saved_again_without_loss(tmp_path, sample):
+    plan = moeplan.load_plan(SAMPLES / sample)
+    plan.save(tmp_path)
+    assert plan.problem.prefer == "peak"
+    for path in (SAMPLES / sample).iterdir():
         assert contains(json.loads((tmp_path / path.name).read_text()), json.loads(path.read_text()))
 
 
+@pytest.mark.parametrize("sample", PLANS)
 @pytest.mark.parametrize("command", ["report", "export", "replay --requests 500 --no-search"])
-def test_commands_take_a_stored_plan(cli, command):
-    assert json.loads(cli(*command.split(), SAMPLES / "plan-v1", "--out", "out", "--json").stdout)["format_version"]
+def test_commands_take_a_stored_plan(cli, command, sample):
+    assert json.loads(cli(*command.split(), SAMPLES / sample, "--out", "out", "--json").stdout)["format_version"]
+
+
+def test_a_schedule_keeps_every_value():
+    document = stored("schedule-v1.json")
+    assert contains(json.loads(moeplan.Schedule(**document).to_json()), document)
 
 
 def test_a_placement_keeps_every_value():
@@ -74,7 +89,8 @@ def test_a_placement_keeps_every_value():
 def test_a_profile_and_a_hardware_file_keep_every_value():
     files = {"calibration": SAMPLES / "calibration-v1.json", "gpu": SAMPLES / "hardware-v1.toml"}
     problem = moeplan.Problem(slo="20tps", gpus=8, **files).resolved().model_dump(mode="json")
-    assert contains(problem["calibration"], stored("calibration-v1.json"))
+    kept = {key: stored("calibration-v1.json")[key] for key in ("coefficients", "measured", "own_rows")}
+    assert contains(problem["calibration"], kept | {"format_version": 2})
     hardware = {"name": "h800-roce", "memory_gib": 79.5, "nic_gb_s": 25, "domain_gpus": 16, "nic_latency_us": 5.6}
     assert contains(problem["gpu"], hardware)
 
@@ -87,6 +103,19 @@ def test_a_version_1_calibration_still_pulls_predictions_to_its_rows():
     assert moeplan.estimate(rows, **stored)["tpot_ms"].to_list() == pytest.approx([38, 50, 92], rel=0.05)
     assert moeplan.estimate(prefill, **stored)["tok_s_per_gpu"][0] == pytest.approx(4000, rel=0.05)
     assert moeplan.estimate(rows)["tpot_ms"][2] < 0.9 * 92
+
+
+@pytest.mark.parametrize(
+    ("row", "tok_s_per_gpu", "low"),
+    [
+        ({"gpu": "h200", "gpus": 64, "phase": "prefill"}, 2485, 2030),
+        ({"gpu": "gb200", "engine": "trtllm", "gpus": 16, "batch_per_gpu": 96}, 3198, 2658),
+        ({"gpu": "mi355x", "gpus": 64, "batch_per_gpu": 8}, 277, 185),
+    ],
+)
+def test_a_converted_calibration_predicts_what_the_release_did_with_it(row, tok_s_per_gpu, low):
+    scores = moeplan.estimate(pl.DataFrame([row]), calibration=SAMPLES / "calibration-v1-whole.json")
+    assert scores.select("tok_s_per_gpu", "low").row(0) == pytest.approx((tok_s_per_gpu, low), abs=1)
 
 
 def test_a_version_2_calibration_keeps_every_value_and_its_pull():
@@ -139,7 +168,12 @@ def test_a_study_on_a_hardware_file_keeps_the_name_that_the_release_gave_it(tmp_
     assert optuna.get_all_study_names(JournalStorage(JournalFileBackend(journal))) == ["moeplan-d4a62a80f44b"]
 
 
-def test_a_gpu_that_was_stored_with_only_its_latency_keeps_its_fabric():
+def test_a_plan_with_an_old_gpu_and_profile_of_its_own_is_converted(tmp_path):
     gpu = moeplan.Problem(slo="20tps", gpus=8, gpu=SAMPLES / "hardware-v1.toml").resolved().model_dump()["gpu"]
     del gpu["network"]
-    assert moeplan.Problem(slo="20tps", gpus=8, gpu=gpu).gpu_spec().network == "roce"
+    document = stored("plan-v1/plan.json")
+    document["problem"] |= {"gpu": gpu, "calibration": stored("calibration-v1.json")}
+    (tmp_path / "plan.json").write_text(json.dumps(document))
+    problem = moeplan.load_plan(tmp_path).problem
+    assert problem.gpu_spec().network == "roce"
+    assert problem.profile() == problem.replace(calibration=str(SAMPLES / "calibration-v1.json")).profile()
