@@ -92,9 +92,9 @@ def serving(result: Predictions) -> float:
 def timed_kernels(data: Data) -> None:
     """The shipped coefficients' factor on each parameter whose kernels were timed, over all measured systems."""
     factors = defaultdict(list)
-    for points in data.batches_under(catalog.profile()):
-        for name in timed_parameters(points.system):
-            factors[name].append(getattr(points.system.parameters, name))
+    for system in (batch.system.replace(profile=catalog.profile()) for batch in data.batches):
+        for name in timed_parameters(system):
+            factors[name].append(getattr(system.parameters, name))
     rows = [[name, f"{min(own):.2f}", f"{max(own):.2f}"] for name, own in factors.items()]
     click.echo(table([["Factor on a timed kernel", "Least", "Most"], *rows]) + "\n")
 

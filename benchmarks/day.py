@@ -19,13 +19,14 @@ import numpy as np
 
 from constraints import Slo
 from costmodel.arrays import Floats, Ints
+from costmodel.deployment import Deployment
 from costmodel.specs import Trace
 from moeplan import Problem, Schedule, optimize, schedule
 from moeplan.cli.common import progress_bar, table
 from moeplan.documents import tasks
 from moeplan.documents.schedule import Window
-from studies.replay.cluster import Cluster
-from studies.replay.traffic import subset
+from optimizer.replay.cluster import Cluster
+from optimizer.replay.requests import subset
 
 DAY, FORTNIGHT = "servegen_deepseek_r1_day.csv", "servegen_m_large_14_days.csv"
 SLOS, PEAK = {"slo": "20tps", "ttft": "5s"}, 500
@@ -40,9 +41,9 @@ def replay_windows(s: Schedule, first: int, count: int, load: float = 1.0, sprea
     windows = [s.window_rows[i % len(s.window_rows)] for i in range(first - 1, first + count + 1)]
     requests, window_of = _arrivals(s, windows, load, spread, np.random.default_rng([SEED, first]))
     problem, ready_s, rest_s = s.plan.problem, requests.arrival_s.copy(), np.zeros(len(requests))
-    for pool in s.plan.pools:  # prefill comes first
-        instance = Cluster.of([pool.replace(instances=1)], tasks.systems(problem), s.plan.workload, problem.acceptance)
-        counts = np.array([own.instances for window in windows for own in window.pools if own.phase == pool.phase])
+    for index, pool in enumerate(s.plan.deployment(tasks.systems(problem)).pools):  # prefill comes first
+        instance = Cluster.of(Deployment((replace(pool, count=1),)), s.plan.workload)
+        counts = np.array([window.pools[index].instances for window in windows])
         for seed, own in enumerate(_round_robin(ready_s, counts, s.window_s)):
             run = instance.run(subset(replace(requests, arrival_s=ready_s), own), seed)
             ready_s[own] += run.ttft_s
@@ -94,8 +95,8 @@ def timed_schedule(path: Path) -> tuple[Schedule, list[object]]:
 def least_static_gpus(s: Schedule) -> int:
     """No static fleet is smaller than what `optimize` needs for one heavy window, with any layouts and no headroom."""
     heavy = sorted(s.window_rows, key=lambda window: -window.gpus)[:HEAVY_WINDOWS]
-    problems = (Problem(**SLOS, demand=w.requests_per_s, input_len=w.input_len, output_len=w.output_len) for w in heavy)
-    return max(optimize(problem).gpus.used for problem in problems)
+    traffic = ({"demand": w.requests_per_s, "input_len": w.input_len, "output_len": w.output_len} for w in heavy)
+    return max(optimize(Problem(**SLOS, **own, headroom=0, prefer="peak")).gpus.used for own in traffic)
 
 
 def share_within(s: Schedule, windows: Iterable[int], **traffic: Any) -> float:

@@ -11,17 +11,13 @@ import click
 import numpy as np
 
 from costmodel.errors import Infeasible
-from moeplan import Problem
+from moeplan import Problem, optimize
 from moeplan.api.measurements import read_measurements
 from moeplan.cli.common import table
-from moeplan.documents import tasks
 from moeplan.documents.wording import fleet_text
-from optimizer.objective import Objective
 from studies.fleets import FleetPoint
-from studies.front import point
-from studies.planning import Method, best_plan
 from studies.points import Point, usual_kv_dtype
-from studies.pools import FrontPoint, describe
+from studies.pools import FrontPoint
 
 WORTH_READING = 1.5
 
@@ -54,13 +50,13 @@ def measured_fronts(fleets: list[FleetPoint]) -> list[FleetPoint]:
 
 
 def planned(options: dict[str, Any]) -> FrontPoint | None:
-    problem = Problem(**options).resolved()
-    task = tasks.task(problem, None)
     try:
-        fleet = best_plan(task, tasks.budget(problem), Objective(), Method()).fleet
+        plan = optimize(Problem(**options, prefer="peak"))
     except Infeasible:
         return None
-    return point(fleet, describe([fleet], [task.slo])[0])
+    return FrontPoint(
+        **plan.model_dump(include=FrontPoint.model_fields.keys() - {"pools"}), pools=plan.shortlist[0].pools
+    )
 
 
 def promise(fleet: FleetPoint, calibration: Path | None) -> Promise:

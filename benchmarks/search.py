@@ -16,7 +16,9 @@ def main(problems: int) -> None:
         options |= {"model": "deepseek-v3"} if len(shortfalls) % 2 else {}
         options |= {"slo": f"{rng.integers(10, 60)}tps", "gpus": str(rng.integers(32, 1000))}
         try:
-            found, best = (optimize(Problem(**options, search=search)) for search in ("optuna", "exhaustive"))
+            found, best = (
+                optimize(Problem(**options, prefer="peak", search=search)) for search in ("optuna", "exhaustive")
+            )
         except Infeasible:
             continue
         shortfalls.append(1 - found.tok_s / best.tok_s)

@@ -37,7 +37,7 @@ def candidates_per_s(size: int = 2_000_000, probes: int = 1) -> float:
     layouts, batch = sweep.candidates(np.resize(sweep.rows, count)), rng.integers(1, 256, (probes, count)) * 1.0
     start = time.perf_counter()
     for rows in chunks(count, min(CHUNK, 2 * CHUNK // probes)):
-        passing(sweep.space.batcher.score(layouts[rows], batch[:, rows], task.slo)[1], batch[:, rows].shape)
+        passing(sweep.space.batcher.score(layouts[rows], batch[:, rows], task.slo).checks, batch[:, rows].shape)
     return size / (time.perf_counter() - start)
 
 

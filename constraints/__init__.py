@@ -4,7 +4,7 @@ from constraints.check import TOLERANCE, Check, all_reasons, excesses, passing, 
 from constraints.engine import deepep_batch_checks, deepep_checks, engine_checks, pairing_checks, pairing_fault
 from constraints.memory import expert_side_checks, loading_checks, memory_check
 from constraints.sharding import sharding_checks
-from constraints.slo import Slo, slo_checks
+from constraints.slo import Slo, slo_checks, ttft_s
 from constraints.topology import topology_checks
 from costmodel.candidates import Candidates
 from costmodel.serving import Estimates

@@ -1,5 +1,6 @@
 """Instances to score all at once: a layout with an array in each field, and their routing and traffic."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -32,6 +33,16 @@ class Candidates(Layout[Values, Condition, Values]):
     context_spread: Values = 0.0
     length_spread: Values = 0.0
     waves: Condition = False  # requests of one length start and end together; otherwise they are staggered
+    bunched: Condition = False  # staggered prompts reach several attention ranks at once, as they do in benchmarks
+
+    @classmethod
+    def stacked(cls, singles: Sequence[Self]) -> Self:
+        return cls(**{name: np.array([getattr(c, name) for c in singles]) for name in cls.__dataclass_fields__})
+
+    def single(self, index: int) -> Self:
+        """One of them, with a plain number in each field."""
+        values = {name: np.asarray(getattr(self, name)) for name in self.__dataclass_fields__}
+        return type(self)(**{name: value.item(index if value.ndim else 0) for name, value in values.items()})
 
     def __len__(self) -> int:
         return np.size(self.gpus)

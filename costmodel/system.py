@@ -1,6 +1,5 @@
 """One model on one kind of GPU under one engine, in one phase: all that a set of candidates has in common."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -45,6 +44,7 @@ class System:
     memory_margin: float = LEAST_MARGIN
     host_cache_gib: float = 0.0  # of each node's host memory, for prefixes
     max_context: int | None = None  # the engine refuses a longer request
+    acceptance: tuple[float, ...] = ()  # of each draft in turn, where the user gives it
     runs_ahead: bool = False  # a what-if: the CPU plans a decode step while the last one runs
     expert_gpu: Gpu | None = None  # where the experts have GPUs of their own, and those are of another kind
     trial_parameters: Parameters | None = None  # a fit's values, in place of the profile's
@@ -138,11 +138,10 @@ class System:
         fp8 = self.replace(kv_dtype="fp8")
         return fp8 if free and self.plainest.refuses and not fp8.plainest.refuses else self
 
-    def accept_length(self, drafts: Values, acceptance: Sequence[float] = ()) -> Values:
+    def accept_length(self, drafts: Values) -> Values:
         """Mean tokens that a step yields. A draft counts only if all before it did; the last chance given repeats."""
-        chances = (
-            acceptance or self.model.acceptance or (self.parameters.first_acceptance, self.parameters.later_acceptance)
-        )
+        fitted = self.parameters.first_acceptance, self.parameters.later_acceptance
+        chances = self.acceptance or self.model.acceptance or fitted
         length: Values = 1.0 + 0 * drafts
         survival: Values = 1.0
         for position in range(int(np.max(drafts, initial=0))):

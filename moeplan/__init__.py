@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from moeplan.api.estimate import estimate
     from moeplan.api.export import Export, export
     from moeplan.api.optimize import optimize
+    from moeplan.api.pick import pick
     from moeplan.api.place import place
     from moeplan.api.plan import Plan, load_plan
     from moeplan.api.replay import Replay, replay
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
     from moeplan.documents.problem import Problem
 
 __all__ = ["Infeasible", "InputError", "InputWarning", "Problem", "__version__", "load_plan"]
-__all__ += ["calibrate", "compare", "estimate", "export", "optimize", "place", "replay", "schedule", "validate"]
+__all__ += ["calibrate", "compare", "estimate", "export", "optimize", "pick", "place", "replay"]
+__all__ += ["schedule", "validate"]
 __all__ += ["Calibration", "Comparison", "Export", "Placement", "Plan", "Replay", "Schedule", "Validation"]
 _HOMES = {
     "costmodel.errors": ("Infeasible", "InputError", "InputWarning"),
@@ -36,6 +38,7 @@ _HOMES = {
     "moeplan.api.estimate": ("estimate",),
     "moeplan.api.export": ("Export", "export"),
     "moeplan.api.optimize": ("optimize",),
+    "moeplan.api.pick": ("pick",),
     "moeplan.api.place": ("place",),
     "moeplan.api.plan": ("Plan", "load_plan"),
     "moeplan.api.replay": ("Replay", "replay"),

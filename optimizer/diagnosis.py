@@ -4,33 +4,60 @@ import math
 
 from constraints import Slo, excesses, reasons
 from costmodel.errors import Infeasible
-from optimizer.objective import Objective
+from optimizer.budget import Budget
+from optimizer.goal import Goal
+from optimizer.judges import ReplayJudge
 from optimizer.reach import latencies, quickest
-from optimizer.remedies import DEMAND, SURVIVE, Demand, Question, remedies
+from optimizer.remedies import DEMAND, SURVIVE, Question, changes, remedies
 from optimizer.search import Search
-from optimizer.task import Budget, Task
+from optimizer.tail_remedies import idle_remedies
+from optimizer.task import Task
 
 
-def start(task: Task, objective: Objective, budget: Budget, demand: Demand | None = None) -> Search:
+def start(task: Task, goal: Goal, seed: int = 0, given_demand: float | None = None) -> Search:
     """`Search.start`, with remedies where a phase has no layout at all."""
     try:
-        return Search.start(task, objective)
+        return Search.start(task, seed)
     except Infeasible as fault:
-        raise Infeasible(f"{fault}{remedies(Question(task, budget, objective.survive, demand))}") from None
+        raise Infeasible(f"{fault}{remedies(_question(task, goal, given_demand))}") from None
 
 
-def diagnose(search: Search, budget: Budget, demand: Demand | None = None) -> str:
-    """Why the budget has no plan, or no budget has one for the demand, and what would have one."""
-    question = Question(search.task, budget, search.objective.survive, demand)
-    return _cause(search.under(Objective()), question) + remedies(question)
+def diagnose(search: Search, goal: Goal, given_demand: float | None = None) -> str:
+    """Why the search found no plan, and what would have one. `given_demand` is the --demand behind the goal's."""
+    question = _question(search.task, goal, given_demand)
+    if question.fleet and isinstance(search.judge, ReplayJudge):
+        return _failed_replays(search.judge, question)
+    return _cause(search.at_full_load(), question) + remedies(question)
+
+
+def _question(task: Task, goal: Goal, given_demand: float | None) -> Question:
+    return Question(task, goal.budget, goal.preference.lost_nodes, goal.demand, given_demand)
+
+
+def _failed_replays(judge: ReplayJudge, question: Question) -> str:
+    """Some fleet has the capacity and serves the mean request, but none held in replay."""
+    from optimizer.replay import Simulation
+
+    promise = judge.promise
+    asked = "no fleet serves the demand"
+    if promise.share and not promise.of_idle:
+        asked = f"no fleet keeps {100 * promise.share:g}% of the requests within the SLOs"
+    if promise.share and question.fleet:
+        idle = Simulation(question.fleet.deployment, question.task.traffic, judge.seed).idle
+        if why := idle_remedies(promise, [idle, *judge.idle_runs]):
+            return f"{asked}: {why}"
+    if question.given_demand and (fewer := changes(question, [DEMAND])):
+        pinned = any("instances" in pins for pins in question.task.pins.values())
+        return f"{asked}{' with the pinned instances' * pinned}. {fewer[0]}"
+    return f"{asked}, though an idle one would. Loosen the SLOs, or give a lower --attain."
 
 
 def _cause(search: Search, question: Question) -> str:
     slo, budget, survive = question.task.slo, question.room, question.survive
-    where = "on any budget" if question.demand else f"on {budget.total:,} GPUs"
+    where = f"on {budget.total:,} GPUs" if question.demand is None else "on any budget"
     if question.demand and question.without([DEMAND]).has_plan:
         return f"no fleet of up to {budget.supplies[0].gpus:,} GPUs meets the demand within these limits."
-    if survive and question.without([SURVIVE, *[DEMAND] * bool(question.demand)]).has_plan:
+    if survive and question.without([SURVIVE] if question.demand is None else [SURVIVE, DEMAND]).has_plan:
         lost = f"{survive:,} nodes" if survive > 1 else "a node"
         return f"no plan {where} survives the loss of {lost}: every phase must keep an instance on other nodes."
     least_ttft_s = quickest(search, budget, "ttft_s", Slo())
@@ -42,6 +69,8 @@ def _cause(search: Search, question: Question) -> str:
         return f"no plan {where} {', and none '.join(words for words, is_missed in missed.items() if is_missed)}."
     if math.isinf(quickest(search, budget, "tpot_s", slo)):
         return f"no plan {where} both {speed} and {first_token}."
+    if search.task.traffic.hit_curve:
+        return "the SLOs can be met only with more cache hits than the fleet has room for. Raise --host-cache-gib."
     return f"the instances do not fit the racks of {budget.total:,} GPUs."
 
 
@@ -53,7 +82,7 @@ def _nearest_miss(search: Search, budget: Budget, where: str) -> str:
         within = own.gpus <= budget.of(phase).gpus
         if within.any() and not own.fits[within].any():
             c = part.sweep.candidates(part.rows[within])
-            _, checks = part.space.batcher.score(c, 1, Slo())
+            checks = part.space.batcher.score(c, 1, Slo()).checks
             excess = excesses(checks, len(c)).max(axis=0)
             i = int(excess.argmin())
             nearest = f"the nearest {phase} instance, on {c.column('gpus')[i]:g} GPUs"

@@ -7,8 +7,10 @@ A prefill instance's TTFT first falls with its chunk and then rises, so it bars 
 """
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,14 +18,21 @@ from constraints import TOLERANCE, Check, Slo, batch_checks, excesses
 from constraints.check import at_most
 from costmodel.arrays import Floats, Ints, Values
 from costmodel.candidates import Candidates
+from costmodel.hits.curve import HitCurve
 from costmodel.memory import memory
 from costmodel.prefix_cache import prefix_tokens_per_gpu
-from costmodel.serving import CHUNK, Estimates, estimate
+from costmodel.serving import CHUNK, Estimates, estimate, requests_per_gpu_s
 from costmodel.system import System
 
 PAGE_TOKENS = 256  # a multiple of every engine's page size
 MAX_RANK_REQUESTS = 4096  # per attention rank
 FIRST_REQUESTS, NEWTON_STEPS = 32.0, 5
+
+
+class Scored(NamedTuple):
+    estimates: Estimates
+    checks: list[Check]
+    rate: Values  # requests per second and GPU
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,7 @@ class Batcher:
 
     system: System
     pinned: bool = False  # the layouts come with their batch, which counts as one unit
-    retention: float = 0.0  # the task's
+    hit_curve: HitCurve | None = None  # with one, each candidate must hold the prefixes for its own hit rate
 
     def limit(self, c: Candidates) -> Floats:
         """The largest batch that is tried."""
@@ -54,28 +63,36 @@ class Batcher:
         unit = c.microbatches if self.system.role.decodes else PAGE_TOKENS
         return c.replace(**{self.system.role.batch_field: batch * unit / (c.stage_gpus / c.dp)})
 
-    def score(self, c: Candidates, batch: Values, slo: Slo) -> tuple[Estimates, list[Check]]:
+    def score(self, c: Candidates, batch: Values, slo: Slo) -> Scored:
         """`batch` may be [probe, layout]; what depends on the layout alone is then computed once.
 
         Where prefixes would be evicted too soon, a prefill instance gets fewer prompts, and others a lower cap.
         """
         system, c = self.system, self.with_batch(c.compact(), batch)
         e = estimate(system, c)
-        checks = batch_checks(system, c, e, slo)
-        if not (self.retention and system.role.prefills):
-            return e, checks
-        rate = prefix_tokens_per_gpu(system, c, e.memory) / self.retention
-        if system.role.decodes:
-            message = "serves {need:.3g} requests/s per GPU, and keeps their prefixes long enough only at {limit:.3g}"
-            return e, [*checks, at_most("prefix_cache", e.tok_s_per_gpu / c.output_len, rate + 1e-12, message)]
-        return replace(e, tok_s_per_gpu=np.minimum(e.tok_s_per_gpu, rate * c.new_len)), checks
+        checks, rate = batch_checks(system, c, e, slo), requests_per_gpu_s(system, c, e)
+        if not self.hit_curve or math.isinf(self.hit_curve.own_rate):
+            return Scored(e, checks, rate)
+        held = prefix_tokens_per_gpu(system, c, e.memory) / np.maximum(self._tokens_needed(c), 1e-9)
+        most_rate = held * self.hit_curve.own_rate
+        if not system.role.decodes:
+            return Scored(e, checks, np.minimum(rate, most_rate))
+        message = "serves {need:.3g} requests/s per GPU, and keeps their prefixes long enough only at {limit:.3g}"
+        return Scored(e, [*checks, at_most("prefix_cache", rate, most_rate + 1e-12, message)], rate)
 
-    def prefix_tokens(self, c: Candidates, batch: Floats) -> Values:
-        """That the prefix cache holds for each GPU."""
-        return prefix_tokens_per_gpu(self.system, c, memory(self.system, self.with_batch(c, np.maximum(batch, 1))))
+    def fewest_instances(self, c: Candidates, batch: Floats) -> Values:
+        """That hold the prefixes for the candidates' hit rates."""
+        if not self.hit_curve:
+            return 1.0
+        used = memory(self.system, self.with_batch(c, np.maximum(batch, 1)))
+        held = prefix_tokens_per_gpu(self.system, c, used) * c.gpus
+        return np.maximum(np.ceil(self._tokens_needed(c) / np.maximum(held, 1) - 1e-9), 1)
+
+    def _tokens_needed(self, c: Candidates) -> Values:
+        return self.hit_curve.tokens_for(1 - c.new_len / c.input_len, 0.0) if self.hit_curve else 0.0
 
     def max_batch(self, c: Candidates, slo: Slo, near: Floats | None = None) -> tuple[Floats, Floats]:
-        """Each layout's batch, and its tokens per second and GPU with it; both 0 where no batch passes.
+        """Each layout's batch, and its requests per second and GPU with it; both 0 where no batch passes.
 
         `near` only saves steps: it is where the search starts.
         """
@@ -105,9 +122,10 @@ class Batcher:
     def _probe(self, c: Candidates, rows: Ints, batch: Floats, slo: Slo) -> tuple[Floats, Floats]:
         """By how much each check bars a larger batch: [check, probe, row]. And the rates, 0 where a check fails."""
         c = c[rows]
-        e, checks = self.score(c, batch, replace(slo, tpot_s=np.take(slo.tpot_s, rows, mode="clip")))
+        tpot_s, receive_s = (np.take(limit, rows, mode="clip") for limit in (slo.tpot_s, slo.receive_s))
+        e, checks, rate = self.score(c, batch, Slo(tpot_s, slo.ttft_s, receive_s))
         excess = excesses(checks, batch.shape) - TOLERANCE
-        rate = np.where(excess.max(axis=0) <= 0, e.tok_s_per_gpu, 0.0)
+        rate = np.where(excess.max(axis=0) <= 0, rate, 0.0)
         if self.system.role.sends_cache and not self.pinned:
             ttft_s = np.broadcast_to(e.ttft_s, batch.shape)
             too_few = np.where(c.pp > 1, ttft_s[1] < ttft_s[0], batch * PAGE_TOKENS < c.new_len)
@@ -118,7 +136,7 @@ class Batcher:
         """The check that one more unit would fail by the most."""
         if self.pinned:
             return ["pin"] * len(c)
-        _, checks = self.score(c, batch + 1, slo)
+        checks = self.score(c, batch + 1, slo).checks
         excess = excesses(checks, len(c))
         top = "max_batch" if self.system.role.decodes else "max_chunk"
         return [checks[worst].name if excess[worst, i] > 0 else top for i, worst in enumerate(excess.argmax(axis=0))]

@@ -1,72 +1,92 @@
-"""An option: one layout with its batch, and the output that an instance of it supports. Fleets are made of options."""
+"""An option: one layout with its batch, and the requests that one instance can take. Fleets are made of options."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.calibration.evidence import Trust
+from constraints import Slo
+from costmodel.arrays import Floats
 from costmodel.candidates import Candidates
 from costmodel.roles import Phase
 from optimizer.placer import Placing
 from optimizer.space import Space
 
-UNITS_PER_TOK_S = 100  # capacity is counted in integers, so that ties are exact
 
-
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     space: Space
     row: int  # of the space's layouts
+    gpus: int
     packing: float  # the placement's imbalance that it was scored with
+    slo: Slo  # that its batch was chosen for
     batch: int  # in the units of max_batch.py; 0 if no batch meets the limits
-    tok_s_per_gpu: float
-    fewest: int = 1  # instances that hold the task's prefixes
+    capacity: float  # requests per second of one instance, at full load
+    hit: float | None = None  # the cache hits that it counts on, where those follow from capacity
+    fewest: int = 1  # instances that hold the prefixes for those hits
+    cuts: int = 0  # how often its batch was cut below the largest, for the sake of the slowest requests
+    load: float = 1.0  # the share of its capacity at which it is believed to keep the promise
 
     @property
     def phase(self) -> Phase:
         return self.space.phase
 
-    @cached_property
-    def gpus(self) -> int:
-        return int(self.space.gpus[self.row])
+    @property
+    def rate(self) -> float:
+        return self.capacity * self.load
 
     @property
     def placing(self) -> Placing:
         return self.space.placings[self.space.placing_of[self.row]]
 
     @property
-    def trust(self) -> Trust:
-        return self.space.trust[self.row]
-
-    @property
-    def measured(self) -> bool:
-        return bool(self.space.measured[self.row])
+    def pinned_counts(self) -> list[int]:
+        """Rising; empty if there may be any number of instances."""
+        return [int(count) for count in self.space.pins.get("instances", ())]
 
     def value(self, field: str) -> float:
         return float(self.space.layouts.column(field)[self.row])
 
-    @cached_property
-    def capacity(self) -> int:
-        """The output that one instance supports."""
-        return int(self.gpus * self.tok_s_per_gpu * self.space.output_per_token * UNITS_PER_TOK_S)
 
-
-def least_count(option: Option, survive: int) -> int:
-    """Of a pool's instances, so that those that survive still hold the prefixes."""
-    return option.fewest + lost_instances(option, survive) * (option.fewest > 1)
-
-
-def lost_instances(option: Option, nodes: int) -> int:
-    """The most that so many lost nodes can take."""
-    return nodes * max(option.space.system.gpu.gpus_per_node // option.gpus, 1)
-
-
-Menu = Sequence[Sequence[Option]]  # [phase][option]: what a fleet may be made of
+Menu = Sequence[Sequence[Option]]  # [phase][option]: a fleet takes one option of each phase
 
 
 def candidates_of(options: Sequence[Option]) -> Candidates:
     """Options of one space as the cost model takes them, without their batches."""
-    layouts = options[0].space.layouts[[option.row for option in options]]
-    return layouts.replace(packing=np.array([option.packing for option in options]))
+    space = options[0].space
+    layouts = space.layouts[[option.row for option in options]]
+    layouts = layouts.replace(packing=np.array([option.packing for option in options]))
+    if space.hit_curve and options[0].hit is not None:
+        return space.hit_curve.at_hits(layouts, np.array([option.hit for option in options]))
+    return layouts
+
+
+def instances_of(options: Sequence[Option]) -> Candidates:
+    """The same, with their batches."""
+    batch = np.array([option.batch for option in options], float)
+    return options[0].space.batcher.with_batch(candidates_of(options), batch)
+
+
+def slos_of(options: Sequence[Option]) -> Slo:
+    """With an array for each limit that may differ between them."""
+    tpot_s = np.array([option.slo.tpot_s for option in options])
+    return Slo(tpot_s, options[0].slo.ttft_s, np.array([option.slo.receive_s for option in options]))
+
+
+def undominated(options: Sequence[Option], loads: Floats | None = None, by_family: bool = False) -> list[Option]:
+    """The fastest of each size, or family, at these loads. A slower one stays if fewer instances hold its prefixes."""
+    if not options:
+        return []
+    rows, fewest, capacity, own_loads = np.array([(o.row, o.fewest, o.capacity, o.load) for o in options]).T
+    space, loads = options[0].space, own_loads if loads is None else loads
+    groups = (space.family if by_family else space.size)[rows.astype(int)]
+    rate = capacity * loads
+    order = np.lexsort((-rate, fewest, groups))
+    kept = []
+    group, to_beat = -1, 0.0
+    for index, own_group, own_rate in zip(order.tolist(), groups[order].tolist(), rate[order].tolist(), strict=True):
+        if own_group != group:
+            group, to_beat = own_group, 0.0
+        if own_rate > to_beat:
+            to_beat = own_rate
+            kept.append(options[index]._replace(load=float(loads[index])))
+    return kept

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,66 +13,55 @@ from constraints import Slo
 from costmodel.errors import Infeasible
 from costmodel.limits import MAX_GPUS
 from costmodel.system import System
-from optimizer.objective import Objective
-from optimizer.placer import Effort
-from optimizer.reach import quickest, smallest_budget
+from optimizer.budget import Budget
+from optimizer.fleet import Fleet, Preference
+from optimizer.goal import Goal
+from optimizer.reach import quickest
 from optimizer.search import Search
-from optimizer.task import Budget, Task
+from optimizer.task import Task
 
 # A limit is one of these, or the name of a pin.
 BUDGET, DEMAND, TPOT, TTFT, SURVIVE = "budget", "demand", "tpot", "ttft", "survive"
 INSTANCE_GPUS, MARGIN = "instance GPUs", "memory margin"
-
-
-class Demand(NamedTuple):
-    tok_s: float
-    requests_per_s: float | None = None  # as --demand gave it, if it did
+DEMAND_MARGIN = 0.95  # on a replayed rate that is offered as a demand, since sizing for it takes other replays
 
 
 @dataclass(frozen=True)
 class Question:
-    """Whether a task has a plan: in a budget or, given a demand, in any budget of the same supplies."""
+    """Whether a task has a plan at full load: in a budget or, given a demand, in any budget of the same supplies."""
 
     task: Task
     budget: Budget
     survive: int = 0
-    demand: Demand | None = None
+    demand: float | None = None  # requests per second
+    given_demand: float | None = None  # as --demand gave it, if it did
 
     @cached_property
     def search(self) -> Search | None:
         try:
-            return Search.start(self.task, Objective(self.survive))
+            return Search.start(self.task).at_full_load()
         except Infeasible:
             return None
 
     @cached_property
+    def fleet(self) -> Fleet | None:
+        capacity = None if self.demand is None else self.demand / self.task.promise.most_load
+        goal = Goal(self.budget, Preference(lost_nodes=self.survive), capacity)
+        return self.search.propose_placed(goal) if self.search else None
+
+    @property
     def has_plan(self) -> bool:
-        if not self.search:
-            return False
-        if not self.demand:
-            return self.most_tok_s > 0
-        smallest = smallest_budget(self.search, self.budget)
-        if not (smallest and smallest.total <= MAX_GPUS and (least := self._tok_s(smallest))):
-            return False
-        return least >= self.demand.tok_s or self.most_tok_s >= self.demand.tok_s
+        return self.fleet is not None
 
     @property
     def room(self) -> Budget:
-        return self.budget.resized(*(MAX_GPUS for _ in self.budget.supplies)) if self.demand else self.budget
-
-    @cached_property
-    def most_tok_s(self) -> float:
-        return self._tok_s(self.room)
-
-    def _tok_s(self, budget: Budget) -> float:
-        fleet = self.search and self.search.best_placed_fleet(budget, Effort.QUICK)
-        return fleet.surviving_tok_s if fleet else 0.0
+        return self.budget if self.demand is None else self.budget.resized(*(MAX_GPUS for _ in self.budget.supplies))
 
     @property
     def limits(self) -> list[str]:
         """All that was given and could change. A user would rather keep the earlier ones."""
-        task, demand = self.task, self.demand
-        given = {BUDGET: not demand, DEMAND: demand and demand.requests_per_s, TPOT: True}
+        task = self.task
+        given = {BUDGET: self.demand is None, DEMAND: self.given_demand, TPOT: task.slo.tpot_s < math.inf}
         given |= {TTFT: task.slo.ttft_s < math.inf, SURVIVE: self.survive, INSTANCE_GPUS: task.max_instance_gpus}
         given |= {MARGIN: any(system.memory_margin > _usual_margin(system) for system in task.systems.values())}
         pins = [f"{phase}.{field}" for phase, own in task.pins.items() for field in own]
@@ -89,13 +78,16 @@ class Question:
             )
         return replace(
             self,
-            task=replace(task, slo=slo, pins=pins, max_instance_gpus=largest),
+            task=replace(task, promise=replace(task.promise, slo=slo), pins=pins, max_instance_gpus=largest),
             survive=0 if SURVIVE in limits else self.survive,
-            demand=Demand(0.0) if BUDGET in limits or DEMAND in limits else self.demand,
+            demand=0.0 if BUDGET in limits or DEMAND in limits else self.demand,
         )
 
     def with_task(self, **changes: Any) -> Self:
         return replace(self, task=replace(self.task, **changes))
+
+    def with_slo(self, **changes: float) -> Self:
+        return self.with_task(promise=replace(self.task.promise, slo=replace(self.task.slo, **changes)))
 
 
 def _usual_margin(system: System) -> float:
@@ -104,7 +96,7 @@ def _usual_margin(system: System) -> float:
 
 def remedies(question: Question) -> str:
     """To follow the cause in a message."""
-    if alone := [words for limit in question.limits for words in _changes(question, [limit])]:
+    if alone := [words for limit in question.limits for words in changes(question, [limit])]:
         return _listed("Any one of these gives a plan:", alone)
     limits = question.limits
     if not question.without(limits).has_plan:
@@ -113,7 +105,7 @@ def remedies(question: Question) -> str:
         if question.without(fewer := [limit for limit in limits if limit != kept]).has_plan:
             limits = fewer
     size = DEMAND if DEMAND in question.limits else BUDGET  # the quickest layouts may be too large or too slow for it
-    together = _changes(question, limits) or _changes(question, [*limits, size])
+    together = changes(question, limits) or changes(question, [*limits, size])
     return _listed("No single change gives a plan; together, these do:", together)
 
 
@@ -123,7 +115,7 @@ def _listed(heading: str, sentences: list[str]) -> str:
     return "".join(f" {sentence}" for sentence in sentences)
 
 
-def _changes(asked: Question, limits: Collection[str]) -> list[str]:
+def changes(asked: Question, limits: Collection[str]) -> list[str]:
     """A sentence for each of these limits, with the nearest value that works; none if that gives no plan."""
     changed, sentences = asked.without(limits), list[str]()
     for limit in reversed(asked.limits):
@@ -143,7 +135,7 @@ Change = tuple[Question, str]
 
 
 def _more_gpus(asked: Question, free: Question, search: Search) -> Change:
-    budget = smallest_budget(search, asked.budget) or asked.budget
+    budget = free.fleet.budget if free.fleet else asked.budget
     first, *others = budget.supplies
     rest = "".join(f" for {first.phases[0]} and {other.gpus:,} for {other.phases[0]}" for other in others)
     nodes = f", on {first.nodes:,} nodes" * (first.nodes > 1)
@@ -152,26 +144,27 @@ def _more_gpus(asked: Question, free: Question, search: Search) -> Change:
 
 
 def _less_demand(asked: Question, free: Question, search: Search) -> Change:
-    tok_s, given = asked.demand or Demand(0.0)
-    tok_s_each = tok_s / (given or 1)
-    most = _rounded_down(free.most_tok_s / tok_s_each)
+    """The replays of a promise on a share may allow less than the capacity does."""
+    best = Search.start(free.task).best(Goal(free.room, Preference(lost_nodes=free.survive)))
+    rate = best.rate * (DEMAND_MARGIN if free.task.promise.share else 1.0) if best else 0.0
+    with_headroom = (asked.demand or 1.0) / (asked.given_demand or 1.0)
+    most = _rounded_down(rate / with_headroom)
     words = f"A fleet can serve {most:.12g} requests/s; lower --demand to that."
-    return replace(free, demand=Demand(most * tok_s_each, most)), words
+    return replace(free, demand=most * with_headroom, given_demand=most) if most else asked, words
 
 
 def _slower_tokens(asked: Question, free: Question, search: Search) -> Change:
-    slo = free.task.slo
-    tpot_s = quickest(search, free.room, "tpot_s", slo)
+    tpot_s = quickest(search, free.room, "tpot_s", free.task.slo, free.survive)
     speed = math.floor(10 / tpot_s) / 10 or _rounded_down(1 / tpot_s)
     words = f"The fastest reachable is {speed:g} tok/s ({np.ceil(tpot_s * 1e5) / 100:g} ms per token)"
-    return free.with_task(slo=replace(slo, tpot_s=tpot_s)), f"{words}; lower --slo to that."
+    return free.with_slo(tpot_s=tpot_s), f"{words}; lower --slo to that."
 
 
 def _later_first_token(asked: Question, free: Question, search: Search) -> Change:
-    slo = free.task.slo
-    ttft_ms = np.ceil(quickest(search, free.room, "ttft_s", slo) * 1e3)
+    search = free.with_slo(ttft_s=asked.task.slo.ttft_s).search or search  # it tells quick receivers from slow ones
+    ttft_ms = np.ceil(quickest(search, free.room, "ttft_s", free.task.slo, free.survive) * 1e3)
     words = f"The shortest reachable TTFT is {ttft_ms:.0f} ms; raise --ttft to that."
-    return free.with_task(slo=replace(slo, ttft_s=ttft_ms / 1e3)), words
+    return free.with_slo(ttft_s=ttft_ms / 1e3), words
 
 
 def _fewer_lost_nodes(asked: Question, free: Question, search: Search) -> Change:

@@ -1,25 +1,30 @@
-"""The search: branch and bound over expert placements, which are too slow to compute for every layout.
+"""The one search: propose the best fleet by hopeful figures, find out its real ones, and propose again.
 
-A layout that has no placement yet is scored at its lower bound on imbalance. So the best fleet bounds every plan, and
-once all of its own layouts have real placements, it is the best plan.
+Two things are too slow to find out for every layout: its experts' placement, and its replay. Until then it is scored
+with a lower bound on imbalance, and with a hopeful load. So a proposal whose figures are all real is the best fleet.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
-import numpy as np
-
-from costmodel.arrays import Ints
 from costmodel.errors import Infeasible
-from costmodel.roles import AGGREGATED, DECODE, MODES, PREFILL, Mode, Phase
+from costmodel.roles import Phase
+from optimizer.arrangements import Arrangement, arrangements
 from optimizer.fleet import Fleet
-from optimizer.objective import Objective
+from optimizer.goal import Goal
+from optimizer.judges import Inquiry, Judge, ReplayJudge, Verdict
 from optimizer.option import Option
-from optimizer.placer import Effort
+from optimizer.placer import Effort, Placing
 from optimizer.space import Space
 from optimizer.sweep import Sweep
-from optimizer.task import Budget, Task
+from optimizer.task import Task
+from optimizer.trials import Trials
+
+MAX_GAP = 0.01  # a search with trials to spare goes on exhaustively if its optimality gap is wider
+# A proposal is judged if it is believed to beat the best fleet so far by this factor. Long replays are dearer.
+WORTH_A_TRIAL, WORTH_CONFIRMING = 1.01, 1.03
+MOST_CONFIRMED = 3
 
 
 class Choice(Protocol):
@@ -32,121 +37,145 @@ class Choice(Protocol):
 C = TypeVar("C", bound=Choice)
 
 
-class Part(NamedTuple):
-    """The layouts of one sweep that may serve together."""
-
-    sweep: Sweep
-    rows: Ints
-
-    @property
-    def space(self) -> Space:
-        return self.sweep.space
-
-
-@dataclass(frozen=True, eq=False)
-class Arrangement:
-    """A way to serve, with one part for each role of its mode."""
-
-    mode: Mode
-    parts: tuple[Part, ...]
-
-    @property
-    def prefilling(self) -> Part:
-        return next(part for part in self.parts if part.space.system.role.prefills)
-
-    @property
-    def decoding(self) -> Part:
-        return next(part for part in self.parts if part.space.system.role.decodes)
-
-
 @dataclass(frozen=True)
 class Search:
     task: Task
-    objective: Objective
     sweeps: Mapping[Phase, Sweep]
     arrangements: Sequence[Arrangement]
+    judge: Judge
+    trials: Trials | None = None  # without them it is exhaustive: it makes no quick placements
 
     @classmethod
-    def start(cls, task: Task, objective: Objective, kept: Mapping[Phase, Sweep] = {}) -> Self:
-        """With no placement computed yet, but in the sweeps that are kept from another search."""
+    def start(cls, task: Task, seed: int = 0) -> Self:
+        """Sweeps every layout, with no placement computed yet."""
         sweeps, faults = {}, []
         for phase in task.systems:
             try:
-                sweeps[phase] = kept.get(phase) or Sweep(Space(task, phase))
+                sweeps[phase] = Sweep(Space(task, phase))
             except Infeasible as fault:
                 faults.append(fault)
-        if not (arrangements := list(_arrangements(sweeps))):
+        if not (ways := list(arrangements(sweeps))):
             raise faults[0]
-        return cls(task, objective, sweeps, arrangements)
+        replays = task.promise.share or task.traffic.requests_differ
+        return cls(task, sweeps, ways, ReplayJudge(task.promise, seed) if replays else Judge())
 
-    def of_mode(self, mode: Mode) -> Self:
-        return replace(self, arrangements=[own for own in self.arrangements if own.mode == mode])
+    def best(self, goal: Goal) -> Verdict | None:
+        """With final placements, and confirmed by the judge."""
+        if not self.trials:
+            if self.judge.replays:
+                self._improve(goal, Effort.FINAL)
+            return self._improve(goal, Effort.FINAL, confirm=True)
+        self._improve(goal, Effort.QUICK)
+        best = self._improve(goal, Effort.FINAL, min_effort=Effort.QUICK, confirm=True)
+        if best and (self.judge.replays or self.trials.are_spent):
+            return best
+        exhaustive = replace(self.at_bounds(), trials=None)  # what lost with a quick placement may win with its final
+        if not (bound := exhaustive.propose(goal)) or (best and _gap(goal, bound, best.fleet) <= MAX_GAP):
+            return best
+        return exhaustive._improve(goal, Effort.FINAL, confirm=True)
 
-    def under(self, objective: Objective) -> Self:
-        """For another objective. The two share their sweeps, and so every placement."""
-        return replace(self, objective=objective)
+    def _improve(
+        self, goal: Goal, effort: Effort, min_effort: Effort = Effort.BOUND, confirm: bool = False
+    ) -> Verdict | None:
+        """Judges proposals until one serves the demand, or none promises more than the best so far."""
+        trials = None if confirm else self.trials
+        inquiry = Inquiry(self.task.traffic, goal.demand, goal.lost_nodes, confirm)
+        best, best_score, judged = None, 0.0, []
 
-    def arrangement_of(self, fleet: Fleet) -> Arrangement:
-        return next(
-            own
-            for own in self.arrangements
-            if any(option.space is own.decoding.space and option.row in own.decoding.rows for option in fleet.options)
-        )
+        def propose() -> Fleet | None:
+            self._read_trials()
+            if confirm:
+                return self.propose(goal, min_effort, hopeful=False) or self.propose(goal, min_effort)
+            return None if trials and trials.are_spent else self.propose(goal, min_effort)
 
-    def options(self, part: Part, min_effort: Effort = Effort.BOUND) -> list[Option]:
-        sweep, rows = part.sweep, part.rows[part.sweep.is_placed(part.rows, min_effort)]
-        return self.objective.options(sweep, rows, sweep.batch[rows], sweep.tok_s_per_gpu[rows])
+        while fleet := self.until_placed(propose, effort, trials):
+            worth = WORTH_CONFIRMING if confirm else WORTH_A_TRIAL
+            if fleet in judged or goal.preference.score(fleet) <= worth * best_score:
+                break
+            verdict = self.judge.verdict(fleet, inquiry)
+            judged.append(fleet)
+            if trials and verdict.findings:
+                trials.record(fleet, verdict.rate, replays=verdict.findings, promise=repr(self.task.promise))
+            if goal.demand is not None:
+                if verdict.serves(goal.demand):
+                    return verdict
+            elif (score := verdict.rate * goal.preference.discount(fleet)) > best_score:
+                best, best_score = verdict, score
+            if best and (not self.judge.replays or (confirm and len(judged) >= MOST_CONFIRMED)):
+                break
+        return best
 
-    def best_fleet(self, budget: Budget, min_effort: Effort = Effort.BOUND, final: bool = False) -> Fleet | None:
-        """With the placements known so far, over the layouts that have one of at least `min_effort`."""
-        menus = ([self.options(part, min_effort) for part in own.parts] for own in self.arrangements)
-        return self.objective.best_fleet(menus, budget, final)
+    def propose(self, goal: Goal, min_effort: Effort = Effort.BOUND, hopeful: bool = True) -> Fleet | None:
+        """By what is known so far, over the layouts that have a placement of at least `min_effort`."""
+        by_family = goal.by_family or bool(self.task.promise.share)
+        menus = ([part.leaders(min_effort, by_family) for part in way.parts] for way in self.arrangements)
+        believed = (self.judge.menus(menu, goal.by_family, hopeful) for menu in menus if all(menu))
+        return goal.best_fleet([menu for divisions in believed for menu in divisions])
 
-    def best_placed_fleet(self, budget: Budget, effort: Effort, min_effort: Effort = Effort.BOUND) -> Fleet | None:
-        """The best fleet whose placements are all computed with this effort."""
-        return self.until_placed(lambda: self.best_fleet(budget, min_effort, final=effort == Effort.FINAL), effort)
+    def propose_placed(self, goal: Goal) -> Fleet | None:
+        """The best proposal whose experts have real placements, though quick ones."""
+        return self.until_placed(lambda: self.propose(goal), Effort.QUICK)
 
-    def until_placed(
-        self, choose: Callable[[], C | None], effort: Effort, place: Callable[[C], None] | None = None
-    ) -> C | None:
-        """The one search loop: choose, compute the placements that the choice assumed, and choose again.
-
-        It ends when they leave the choice as it was, or when `choose` gives None. `place` may do the computing.
-        """
+    def until_placed(self, choose: Callable[[], C | None], effort: Effort, trials: Trials | None = None) -> C | None:
+        """Choose, compute the placements that the choice assumed, and choose again, until they change nothing."""
         while choice := choose():
-            if place and not self.are_placed(choice.options, effort):
-                place(choice)
-            else:
+            if not all(self.sweeps[option.phase].is_placed(option.row, effort) for option in choice.options):
                 self.place(choice.options, effort)
-            if self.are_placed(choice.options, effort) and all(o == self.rescored(o) for o in choice.options):
+                if trials and isinstance(choice, Fleet):
+                    imbalances = {_key(option.phase, option.placing): self.packing(option) for option in choice.options}
+                    trials.record(choice, choice.rate(), imbalances=imbalances)
+            if all(option.packing == self.packing(option) for option in choice.options):
                 break
         return choice
 
-    def are_placed(self, options: Iterable[Option], effort: Effort) -> bool:
-        return all(self.sweeps[option.phase].is_placed(option.row, effort) for option in options)
+    def place(self, options: Iterable[Option], effort: Effort) -> None:
+        for option in options:
+            self.sweeps[option.phase].place([option.row], effort)
 
-    def place(self, options: Sequence[Option], effort: Effort) -> None:
-        for phase in dict.fromkeys(option.phase for option in options):
-            self.sweeps[phase].place([option.row for option in options if option.phase == phase], effort)
+    def packing(self, option: Option) -> float:
+        """What is known now of its placement's imbalance."""
+        return float(self.sweeps[option.phase].packing_of(option.row))
 
-    def rescored(self, option: Option) -> Option:
-        """The same layout, with what is known now of its placement."""
-        return self.sweeps[option.phase].option(option.row)
+    def at_bounds(self) -> Self:
+        """As it was before any placement."""
+        sweeps = {phase: sweep.at_bounds() for phase, sweep in self.sweeps.items()}
+        ways = [
+            way._replace(parts=tuple(part._replace(sweep=sweeps[part.space.phase]) for part in way.parts))
+            for way in self.arrangements
+        ]
+        return replace(self, sweeps=sweeps, arrangements=ways)
+
+    def at_full_load(self) -> Self:
+        """With the options' capacities as their rates, whatever the promise. The two share every placement."""
+        return replace(self, judge=Judge(), trials=None)
+
+    def only(self, allows: Callable[[Arrangement], bool]) -> Self:
+        return replace(self, arrangements=list(filter(allows, self.arrangements)))
+
+    def arrangement_of(self, fleet: Fleet) -> Arrangement:
+        decoder = fleet.options[-1]
+        ways = (way for way in self.arrangements if way.decoding.space is decoder.space)
+        return next(way for way in ways if decoder.row in way.decoding.rows)
+
+    def _read_trials(self) -> None:
+        """Takes in what any worker has found."""
+        news = list(self.trials.news()) if self.trials else []
+        for findings in news:
+            if findings.get("promise") == repr(self.task.promise):
+                self.judge.learn(findings["replays"])
+        if found := {key: value for findings in news for key, value in findings.get("imbalances", {}).items()}:
+            for phase, sweep in self.sweeps.items():
+                keys = (_key(phase, placing) for placing in sweep.space.placings)
+                sweep.update({index: found[key] for index, key in enumerate(keys) if key in found}, Effort.QUICK)
 
 
-def _arrangements(sweeps: Mapping[Phase, Sweep]) -> Iterator[Arrangement]:
-    """Stored studies name these by their position."""
-    aggregated, prefill, decode = (sweeps.get(role.phase) for role in (AGGREGATED, PREFILL, DECODE))
-    if aggregated:
-        yield Arrangement("aggregated", (Part(aggregated, aggregated.rows),))
-    if prefill and decode:
-        # Engines need MTP on both sides of a KV transfer or on neither, so drafting and plain decoders never mix.
-        # Nor does one engine run both ordinary decoders and those with expert GPUs.
-        layouts = decode.space.layouts
-        kinds = (layouts.column("draft_tokens") > 0) + 2 * (layouts.column("expert_gpus") > 0)
-        for rows in (decode.rows[kinds == kind] for kind in np.unique(kinds)):
-            yield Arrangement("disaggregated", (Part(prefill, prefill.rows), Part(decode, rows)))
+def _gap(goal: Goal, bound: Fleet, fleet: Fleet) -> float:
+    if goal.demand is None:
+        return goal.preference.score(bound) / goal.preference.score(fleet) - 1
+    return fleet.budget.total / bound.budget.total - 1
 
 
-def mode_of(fleet: Fleet) -> Mode:
-    return next(mode for mode, roles in MODES.items() if fleet.options[0].space.system.role in roles)
+def _key(phase: Phase, placing: Placing) -> str:
+    """Of a placement, in a stored study."""
+    t, by = placing.topology, f" {placing.balancing}" * (placing.balancing != "placement")
+    return f"{phase} {t.gpus}+{t.redundant} nodes={t.nodes} groups={t.groups} {t.dispatch}{by}"

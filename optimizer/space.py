@@ -1,13 +1,14 @@
 """The search space of one phase: every layout that the pins allow and the engine can run."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from constraints import TOLERANCE, Check, excesses, layout_checks, pairing_checks, passing, reasons
-from costmodel.arrays import Condition, Flags
-from costmodel.calibration.evidence import Trust, trust, with_caution
+from costmodel.arrays import Condition, Ints
+from costmodel.calibration.evidence import with_caution
 from costmodel.candidates import Candidates
 from costmodel.errors import Infeasible
 from costmodel.groups import balancing, uses_all_to_all
@@ -24,6 +25,7 @@ MAX_GATHERING_GPUS = 32  # without an all-to-all, every GPU receives every token
 LONG_REQUEST = 32_768  # tokens, from which pipelines and context parallelism are tried without a pin
 STAGES = range(1, 9)
 EXPERT_GPUS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)
+FAMILY = ("gpus", "attention_tp", "pp", "cp", "draft_tokens", "microbatches", "expert_gpus")
 SMALL_CHUNK = 2048  # aggregated instances also try it, for the memory that it saves
 
 
@@ -33,26 +35,25 @@ class Space:
     def __init__(self, task: Task, phase: Phase) -> None:
         self.task, self.phase, self.system = task, phase, task.systems[phase]
         self.placer, self.pins = task.placers[phase], task.pins.get(phase, {})
-        self.batcher = Batcher(self.system, self.system.role.batch_field in self.pins, task.retention)
+        self.batcher = Batcher(self.system, self.system.role.batch_field in self.pins)
+        self.hit_curve = task.traffic.hit_curve if self.system.role.prefills else None
+        self.batcher_with_hits = replace(self.batcher, hit_curve=self.hit_curve)
         self.layouts = _runnable(self.system, _enumerate(self.system, self.pins, task), task)
         self.gpus = self.layouts.column("gpus")
+        self.size = self.gpus.astype(int)
         self.placings, self.placing_of = placings(self.system, self.layouts)
 
     @cached_property
-    def trust(self) -> list[Trust]:
-        return trust(self.system, self.layouts)
+    def family(self) -> Ints:
+        """[layout]: a number that it shares with those that differ from it in nothing but speed.
 
-    @cached_property
-    def measured(self) -> Flags:
-        """Whether the nearest measurement has a layout's fabric and path to the experts, within twice its size."""
-        terms = (own.terms for own in self.trust)
-        return np.array([not own.keys() & {"fabric", "path"} and own.get("ep_doubling", 0) <= 1 for own in terms])
-
-    @property
-    def output_per_token(self) -> float:
-        """The output that each of its tokens supports; a prefill instance's, through the prompts that it takes."""
-        workload = self.task.workload
-        return 1.0 if self.system.role.decodes else workload.output_len / workload.new_len
+        The family decides the slowest requests' times and, with the redundant experts, the room for prefixes.
+        """
+        c = self.layouts
+        columns = [c.column(name) for name in FAMILY] + [c.ep == c.routed_gpus]
+        if self.hit_curve:
+            columns.append(c.redundant_experts < c.ep)
+        return np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
 
 
 def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
@@ -64,8 +65,8 @@ def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
         broken = (excesses(checks, len(c)) > TOLERANCE).sum(axis=0)
         why = reasons(checks, len(c), int(broken.argmin())) if len(c) else "the sizes do not fit together"
         raise Infeasible(f"no {system.phase} layout can run ({why}).")
-    c = with_caution(system, c[valid].serving(task.workload))
-    return c.replace(accept_length=system.accept_length(c.draft_tokens, task.acceptance))
+    c = with_caution(system, c[valid].serving(task.traffic.workload))
+    return c.replace(accept_length=system.accept_length(c.draft_tokens))
 
 
 def _pairing_checks(system: System, c: Candidates, task: Task) -> list[Check]:
@@ -99,7 +100,7 @@ def _enumerate(system: System, pins: Pins, task: Task) -> Candidates:
     engine, model, role = system.engine, system.model, system.role
     rows: list[tuple[float, ...]] = [
         (gpus * pp, ep, tp, redundant, pp, cp, 0.0)
-        for pp, cp, gpus in _stages(system, pins, task.workload.longest >= LONG_REQUEST)
+        for pp, cp, gpus in _stages(system, pins, task.traffic.workload.longest >= LONG_REQUEST)
         if gpus * pp <= (task.max_instance_gpus or np.inf)
         for ep in pins.get("ep", [gpus, *(ep for ep in TP_SIZES if ep < gpus <= TP_SIZES[-1])])
         for tp in _attention_tps(gpus / cp if role.sends_cache else gpus, pins)

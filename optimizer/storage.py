@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,10 +23,8 @@ def without_password(url: str) -> str:
 
 
 @contextmanager
-def open_study(
-    storage: str | None, name: str, fingerprint: str, seed: int, sampler: optuna.samplers.BaseSampler | None = None
-) -> Iterator[optuna.Study]:
-    """The study of this name, made if it is new. It must belong to the problem with this fingerprint."""
+def open_study(storage: str | None, name: str, fingerprints: Sequence[str]) -> Iterator[optuna.Study]:
+    """The study of this name, made if it is new. It must belong to a problem with one of these fingerprints."""
     import optuna
 
     verbosity = optuna.logging.get_verbosity()
@@ -37,13 +35,13 @@ def open_study(
                 storage=_backend(storage) if storage else None,
                 study_name=name,
                 direction="maximize",
-                sampler=sampler or optuna.samplers.RandomSampler(seed),  # for a worker whose queued trial was taken
+                sampler=optuna.samplers.RandomSampler(),  # never asked; the default one is slow to import
                 load_if_exists=True,
             )
             if "problem" not in study.user_attrs and not study.get_trials(deepcopy=False):
                 study.set_user_attr("format_version", 1)
-                study.set_user_attr("problem", fingerprint)
-            if study.user_attrs.get("problem") != fingerprint:
+                study.set_user_attr("problem", fingerprints[0])
+            if study.user_attrs.get("problem") not in fingerprints:
                 raise InputError(
                     f"the study {name!r} belongs to another problem. Give the options that it was started with, "
                     "or another --study name."

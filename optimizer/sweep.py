@@ -1,10 +1,15 @@
-"""Every layout of one phase at its largest batch, kept up to date as real placements replace their lower bounds."""
+"""Every layout of one phase at its largest batch, kept up to date as real placements replace their lower bounds.
 
+Layouts are scored with the hits of a cache that never evicts, so each figure is a bound.
+"""
+
+import copy
 from collections.abc import Iterable
+from typing import Self
 
 import numpy as np
 
-from costmodel.arrays import Flags, Ints
+from costmodel.arrays import Flags, Floats, Ints
 from costmodel.candidates import Candidates
 from optimizer.option import Option
 from optimizer.placer import Effort
@@ -17,15 +22,22 @@ class Sweep:
         self.effort = np.full(len(space.placings), Effort.BOUND)  # [placing]
         self.packing = np.array([space.placer.imbalance(placing, Effort.BOUND) for placing in space.placings])
         self.rows = np.arange(len(space.layouts))
-        self.batch, self.tok_s_per_gpu = space.batcher.max_batch(self.candidates(self.rows), space.task.slo)
-        self.fewest = np.ones(len(self.rows), np.int64)  # [row]: instances that hold the task's prefixes
-        if space.task.prefix_tokens and space.system.role.prefills:
-            held = space.gpus * space.batcher.prefix_tokens(self.candidates(self.rows), self.batch)
-            self.fewest = np.ceil(space.task.prefix_tokens / np.maximum(held, 1) - 1e-9).astype(np.int64)
+        self.batch, self.rate = space.batcher.max_batch(self.candidates(self.rows), space.task.slo)  # rate per GPU
+        self.variants: dict[tuple[int, float, float], list[Option]] = {}  # by row, packing and `Slo.receive_s`
+        self._at_bounds = [state.copy() for state in (self.effort, self.packing, self.batch, self.rate)]
+
+    def at_bounds(self) -> Self:
+        """A copy as it was before any placement."""
+        fresh = copy.copy(self)
+        fresh.effort, fresh.packing, fresh.batch, fresh.rate = (state.copy() for state in self._at_bounds)
+        return fresh
+
+    def packing_of(self, rows: Ints | int) -> Floats:
+        return self.packing[self.space.placing_of[rows]]
 
     def candidates(self, rows: Ints) -> Candidates:
         """Layouts with the packing that is known for them so far."""
-        return self.space.layouts[rows].replace(packing=self.packing[self.space.placing_of[rows]])
+        return self.space.layouts[rows].replace(packing=self.packing_of(rows))
 
     def is_placed(self, rows: Ints | int, effort: Effort) -> Flags:
         return self.effort[self.space.placing_of[rows]] >= effort
@@ -41,14 +53,26 @@ class Sweep:
         space, new = self.space, {t: imbalance for t, imbalance in imbalances.items() if self.effort[t] < effort}
         rows = np.flatnonzero(np.isin(space.placing_of, [t for t in new if new[t] != self.packing[t]]))
         self.effort[list(new)], self.packing[list(new)] = effort, list(new.values())
-        self.batch[rows], self.tok_s_per_gpu[rows] = space.batcher.max_batch(
+        self.batch[rows], self.rate[rows] = space.batcher.max_batch(
             self.candidates(rows), space.task.slo, self.batch[rows]
         )
 
-    def option(self, row: int) -> Option:
-        return self.option_with(row, self.batch[row], self.tok_s_per_gpu[row])
+    def options(self, rows: Ints) -> list[Option]:
+        return self.options_with(rows, self.batch[rows], self.rate[rows])
 
-    def option_with(self, row: int, batch: float, tok_s_per_gpu: float) -> Option:
-        """A layout with a batch that was chosen for other limits than the task's."""
-        packing = float(self.packing[self.space.placing_of[row]])
-        return Option(self.space, int(row), packing, int(batch), float(tok_s_per_gpu), int(self.fewest[row]))
+    def options_with(self, rows: Ints, batch: Floats, rate: Floats) -> list[Option]:
+        """Layouts with other batches than their largest."""
+        space, gpus = self.space, self.space.gpus[rows]
+        columns = rows, gpus.astype(int), self.packing_of(rows), batch.astype(int), rate * gpus
+        return [
+            Option(space, row, size, packing, space.task.slo, units, capacity)
+            for row, size, packing, units, capacity in zip(*(column.tolist() for column in columns), strict=True)
+        ]
+
+
+def fastest(groups: Ints, rate: Floats) -> Ints:
+    """Where in each group the highest rate is, if it is above 0. Of equal ones, the first."""
+    highest = np.zeros(groups.max(initial=0) + 1)
+    np.maximum.at(highest, groups, rate)
+    tied = np.flatnonzero((rate == highest[groups]) & (rate > 0))
+    return tied[np.unique(groups[tied], return_index=True)[1]]

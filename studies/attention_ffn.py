@@ -6,15 +6,13 @@ from typing import Self
 from costmodel.arrays import one
 from costmodel.serving import estimate
 from costmodel.specs import Spec
-from optimizer.fleet import Fleet
-from optimizer.placer import Effort
-from optimizer.search import Arrangement, Search
-from studies.pools import Pool, describe
-from studies.prefix_cache import HitSearch
+from optimizer.search import Search
+from studies.pools import PoolSummary, describe
+from studies.rivals import Rival, Rivals
 
 
 class Factors(Spec):
-    """Of the two fleets' largest decoding pools. The first three multiply to the ratio of their output per GPU."""
+    """Of the two fleets' decoding pools. The first three multiply to the ratio of their output per GPU."""
 
     batch: float  # requests on an attention GPU, over those on an ordinary one
     speed: float  # of one request
@@ -31,55 +29,41 @@ class AttentionFfn(Spec):
     gain: float | None
     ordinary_ahead_tok_s: float | None = None  # if its CPU ran ahead too, as is assumed with expert GPUs
     fused_kernel: bool
-    pools: list[Pool]
+    pools: list[PoolSummary]
     factors: Factors | None
 
     @classmethod
-    def of(cls, search: Search, chosen: Fleet, by_hits: HitSearch | None = None) -> Self:
-        def best(apart: bool) -> Fleet | None:
-            if _is_apart(search.arrangement_of(chosen)) == apart:
-                return chosen
-            if by_hits:
-                return by_hits.beside(chosen, lambda own: _is_apart(own) == apart)
-            own = replace(search, arrangements=[own for own in search.arrangements if _is_apart(own) == apart])
-            return own.best_placed_fleet(chosen.budget, Effort.QUICK)
-
-        apart, ordinary = best(True), best(False)
-        pools = [describe([fleet], [search.task.slo])[0] if fleet else [] for fleet in (apart, ordinary)]
-        ahead = _running_ahead(search, chosen, by_hits) if apart and ordinary else None
+    def of(cls, rivals: Rivals) -> Self:
+        apart = rivals.best(lambda way: way.has_expert_gpus)
+        ordinary = rivals.best(lambda way: not way.has_expert_gpus)
+        ahead = _running_ahead(rivals) if apart and ordinary else None
         return cls(
             tok_s=apart.surviving_tok_s if apart else None,
             ordinary_tok_s=ordinary.surviving_tok_s if ordinary else None,
             gain=apart.surviving_tok_s / ordinary.surviving_tok_s - 1 if apart and ordinary else None,
             ordinary_ahead_tok_s=ahead.surviving_tok_s if ahead else None,
-            fused_kernel=search.task.systems["decode"].fuses_m_to_n,
-            pools=pools[0],
-            factors=_factors(search, *map(_largest_decoding, pools)) if apart and ordinary else None,
+            fused_kernel=rivals.search.task.systems["decode"].fuses_m_to_n,
+            pools=_pools(apart) if apart else [],
+            factors=_factors(apart, _pools(ordinary)[-1]) if apart and ordinary else None,
         )
 
 
-def _running_ahead(search: Search, chosen: Fleet, by_hits: HitSearch | None) -> Fleet | None:
+def _running_ahead(rivals: Rivals) -> Rival | None:
     """The best ordinary fleet without the CPU overhead that only it is charged."""
-    task = by_hits.task if by_hits else search.task
+    task = rivals.search.task
     systems = {phase: system.replace(runs_ahead=True) for phase, system in task.systems.items()}
     pins = {phase: {k: v for k, v in own.items() if k != "expert_gpus"} for phase, own in task.pins.items()}
-    task = replace(task, systems=systems, pins=pins, attention_ffn=False)
-    if by_hits:
-        return HitSearch(task, by_hits.curve, chosen.budget, search.objective, None).best_fleet()
-    return Search.start(task, search.objective).best_placed_fleet(chosen.budget, Effort.QUICK)
+    search = Search.start(replace(task, systems=systems, pins=pins, attention_ffn=False)).at_full_load()
+    return replace(rivals, search=search, chosen=None).best(lambda way: True)
 
 
-def _is_apart(arrangement: Arrangement) -> bool:
-    part = arrangement.decoding
-    return bool(part.space.layouts.column("expert_gpus")[part.rows].any())
+def _pools(rival: Rival) -> list[PoolSummary]:
+    return describe([rival.fleet], [rival.delivery])[0]
 
 
-def _largest_decoding(pools: list[Pool]) -> Pool:
-    return max((pool for pool in pools if pool.role.decodes), key=lambda pool: pool.instances * pool.gpus)
-
-
-def _factors(search: Search, apart: Pool, ordinary: Pool) -> Factors:
-    step = estimate(search.task.systems[apart.phase], apart.candidate(search.task.workload)).step
+def _factors(rival: Rival, ordinary: PoolSummary) -> Factors:
+    apart = _pools(rival)[-1]
+    step = estimate(rival.fleet.options[-1].space.system, apart.candidate(rival.delivery.workload)).step
     share, sides_s = 1 - apart.expert_gpus / apart.gpus, {side: one(own) for side, own in step.sides_s.items()}
     batch = (apart.batch_per_gpu or 0) / share / (ordinary.batch_per_gpu or 1)
     return Factors(

@@ -2,16 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, create_model, model_validator
 
-from costmodel.arrays import Floats, Ints, Values
-from costmodel.calibration.evidence import with_caution
+from costmodel.arrays import Floats, Values
 from costmodel.calibration.profile import Profile
 from costmodel.candidates import Candidates
+from costmodel.deployment import Group
 from costmodel.groups import uses_all_to_all
 from costmodel.layout import FIELDS, SWITCHES, Layout, LayoutField
 from costmodel.limits import MAX_INSTANCE_GPUS, MAX_TOKENS
@@ -84,7 +83,7 @@ class Point(_PointLayout):
     host_cache_gib: float = Field(0.0, ge=0, le=1e6)  # with any, cached prefixes are loaded from the host
     packing: float | None = Field(None, ge=1, le=MAX_INSTANCE_GPUS)  # of a placement that is known, as in a plan's pool
     balanced: bool = False
-    arrivals: Literal["staggered", "waves"] = "staggered"
+    arrivals: Literal["staggered", "waves", "poisson"] = "staggered"
 
     tok_s_per_gpu: Measured | None = None
     tpot_ms: Measured | None = None
@@ -158,13 +157,17 @@ class Point(_PointLayout):
         sizes = self.gpus, self.ep_size, self.tp_size, *([self.pp or 1, self.cp or 1] * self.splits_requests)
         return self.model.name, self.gpu.name, self.engine.name, self.phase, *sizes
 
-    def candidate_fields(self) -> dict[str, float]:
-        """The fields of Candidates; NaN where `_with_usual_values` has to fill them in."""
+    @property
+    def workload(self) -> Workload:
         input_len = self.input_len or DEFAULT_WORKLOAD.input_len
         cached = (self.context or 0.0) if self.role.sends_cache else 0.0
         cached = cached or (self.cache_hit or 0.0) * input_len
-        w = Workload.fixed(input_len, self.output_len or DEFAULT_WORKLOAD.output_len, cached / input_len)
-        context = self.context if self.context and self.role.decodes else w.decode_context
+        workload = Workload.fixed(input_len, self.output_len or DEFAULT_WORKLOAD.output_len, cached / input_len)
+        return workload.replace(decode_context=self.context) if self.context and self.role.decodes else workload
+
+    def candidate_fields(self) -> dict[str, float]:
+        """The fields of Candidates; NaN where `_with_usual_values` has to fill them in."""
+        w = self.workload
         given = {name: getattr(self, name) for name in _AS_GIVEN}
         return {name: np.nan if value is None else value for name, value in given.items()} | {
             "ep": self.ep_size,
@@ -174,34 +177,18 @@ class Point(_PointLayout):
             "cp": self.cp or 1,
             "expert_gpus": self.expert_gpus or 0,
             "waves": self.arrivals == "waves",
-            "input_len": input_len,
+            "bunched": self.arrivals == "staggered",
+            "input_len": w.input_len,
             "new_len": w.new_len,
             "output_len": w.output_len,
-            "decode_context": context,
+            "decode_context": w.decode_context,
             "prefill_context": w.prefill_context,
-            "longest": context if self.role.decodes else input_len,
+            "longest": w.decode_context if self.role.decodes else w.input_len,
         }
 
 
-@dataclass(frozen=True)
-class PointSet:
-    """Points that share a system."""
-
-    system: System
-    given: Candidates  # accept_length is NaN where the model's own applies
-    rows: Ints  # their places among all the points
-
-    def under(self, profile: Profile) -> "PointSet":
-        system = self.system.replace(profile=profile)
-        return PointSet(system, with_caution(system, self.given), self.rows)
-
-    def candidates(self, system: System) -> Candidates:
-        """Under `system`, which may carry a fit's trial parameters."""
-        c = self.given
-        return c.replace(accept_length=_or(c.accept_length, system.accept_length(c.draft_tokens)))
-
-
-def batches(points: Sequence[Point], profile: Profile) -> list[PointSet]:
+def batches(points: Sequence[Point], profile: Profile) -> list[Group]:
+    """The points by system. Their accept_length is NaN where the model's own applies."""
     rows = defaultdict(list)
     for row, p in enumerate(points):
         formats = p.expert_dtype or p.model.precision.experts, usual_kv_dtype(p), p.kv_dtype, p.combine_dtype
@@ -220,8 +207,7 @@ def batches(points: Sequence[Point], profile: Profile) -> list[PointSet]:
             placers[p.model] = Placer.synthetic(p.model)
         distinct, index = placings(system, c)
         packing = np.array([placers[p.model].imbalance(t, Effort.QUICK) for t in distinct])[index]
-        c = with_caution(system, c.replace(packing=_or(c.packing, packing)))
-        result.append(PointSet(system, c, np.array(members)))
+        result.append(Group(system, c.replace(packing=_or(c.packing, packing)), np.array(members)))
     return result
 
 
@@ -251,7 +237,7 @@ def _with_usual_values(system: System, c: Candidates) -> Candidates:
         "tokens_per_gpu": _usual_chunk(system, c) / c.rank_gpus * prefills,
     }
     c = c.replace(**{name: _or(c.column(name), value) for name, value in usual.items()})
-    return c.replace(**{name: c.column(name) > 0 for name in (*SWITCHES, "balanced", "waves")})
+    return c.replace(**{name: c.column(name) > 0 for name in (*SWITCHES, "balanced", "waves", "bunched")})
 
 
 def _usual_chunk(system: System, c: Candidates) -> Values:

@@ -1,33 +1,26 @@
-"""A fleet as people read it: one Pool for each of its options."""
+"""A fleet as a plan stores it and people read it: one summary for each of its pools."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, create_model
 
-from constraints import Slo
 from costmodel.candidates import Candidates
+from costmodel.delivery import Delivery
+from costmodel.deployment import Pool
 from costmodel.groups import balancing
 from costmodel.layout import BATCH_FIELDS, FIELDS, Layout, LayoutField
 from costmodel.prefix_cache import prefix_room
 from costmodel.roles import ROLES, Phase, Role
 from costmodel.serving import estimate
 from costmodel.specs import GIB, Balancing, LibraryName, Spec, Workload
+from costmodel.system import System
 from optimizer.fleet import Fleet
-from optimizer.option import Option, candidates_of
+from optimizer.option import Option, candidates_of, instances_of, slos_of
 
 Cause = Literal["compute", "memory_bandwidth", "communication", "overhead"]
-
-
-# Every stored plan has these, and front.csv starts with them in this order. Later fields need a default.
-FORMAT_1_FIELDS = (
-    *("phase", "instances", "gpus", "ep", "dp", "attention_tp", "redundant_experts", "node_limited", "all_to_all"),
-    *("microbatches", "comm_sms", "draft_tokens", "accept_length", "batch_per_gpu", "tokens_per_gpu", "tok_s_per_gpu"),
-    *("tpot_ms", "ttft_ms", "utilization", "packing", "imbalance", "memory_gib", "memory_limit_gib", "bottleneck"),
-    "batch_limited_by",
-)
 
 
 class _Instances(Spec):
@@ -35,9 +28,10 @@ class _Instances(Spec):
     instances: PositiveInt
 
 
-def _stored(name: str, declared: LayoutField) -> Any:
+def _stored(declared: LayoutField) -> Any:
     kinds = {int: Annotated[int, Field(ge=declared.least)], bool: bool, float: PositiveFloat | None}
-    return kinds[declared.type], ... if name in FORMAT_1_FIELDS else declared.default
+    required = declared.default is None or declared.type is float
+    return kinds[declared.type], ... if required else declared.default
 
 
 if TYPE_CHECKING:
@@ -45,10 +39,10 @@ if TYPE_CHECKING:
     class _PoolLayout(_Instances, Layout[int, bool, float | None]): ...
 
 else:
-    _PoolLayout = create_model("_PoolLayout", __base__=_Instances, **{n: _stored(n, f) for n, f in FIELDS.items()})
+    _PoolLayout = create_model("_PoolLayout", __base__=_Instances, **{n: _stored(f) for n, f in FIELDS.items()})
 
 
-class Pool(_PoolLayout):
+class PoolSummary(_PoolLayout):
     """Instances of one layout. All but `instances` describes one of them, and is None where it does not apply."""
 
     dp: PositiveInt
@@ -64,7 +58,7 @@ class Pool(_PoolLayout):
     memory_limit_gib: float
     bottleneck: Cause
     batch_limited_by: str
-    a2a_library: LibraryName | None = None  # None only in plans from before it was recorded; likewise the next
+    a2a_library: LibraryName | None = None
     balancing: Balancing | None = None
     caution: float = 1.0  # how much it was slowed, as a kind of layout with less evidence than others
     host_gib_per_gpu: float = 0.0  # of host memory that holds prefixes; 0 where the plan counts on none
@@ -73,11 +67,14 @@ class Pool(_PoolLayout):
     def role(self) -> Role:
         return ROLES[self.phase]
 
+    @property
+    def instance(self) -> Candidates:
+        given = self.model_dump(include=set(Candidates.__dataclass_fields__), exclude_none=True)
+        return Candidates(**given, splits_prompts=self.role.sends_cache)
+
     def candidate(self, workload: Workload) -> Candidates:
         """This instance for the cost model, as an array of one."""
-        given = self.model_dump(include=set(Candidates.__dataclass_fields__), exclude_none=True)
-        given["splits_prompts"] = self.role.sends_cache
-        return Candidates(**{name: np.array([value]) for name, value in given.items()}).serving(workload)
+        return Candidates.stacked([self.instance.serving(workload)])
 
     @property
     def stage_gpus(self) -> int:
@@ -89,12 +86,16 @@ class Pool(_PoolLayout):
         return round((self.tokens_per_gpu or 0) * self.stage_gpus / self.dp)
 
 
-class PlannedPool(Pool):
+class PlannedPool(PoolSummary):
     """A pool of the chosen plan."""
 
     placement: str  # a file beside plan.json
     nodes: list[list[int]]  # [instance, node]; prefill's own GPUs come last
     first_gpu: list[int]  # [instance]: its first GPU on a node that it shares, else 0
+
+    def pool(self, system: System) -> Pool:
+        instances_by_node = Counter(nodes[0] for nodes in self.nodes if nodes)
+        return Pool(system, self.instance, self.instances, Counter(instances_by_node.values()))
 
 
 class FrontPoint(Spec):
@@ -103,7 +104,7 @@ class FrontPoint(Spec):
     tok_s_per_gpu: float
     tok_s_low: float
     tok_s_high: float
-    pools: list[Pool]
+    pools: list[PoolSummary]
 
 
 def pool_names(phases: Sequence[Phase]) -> list[str]:
@@ -112,28 +113,32 @@ def pool_names(phases: Sequence[Phase]) -> list[str]:
     return [phase if number == 1 else f"{phase}-{number}" for phase, number in zip(phases, numbers, strict=True)]
 
 
-def describe(fleets: Sequence[Fleet], slos: Sequence[Slo]) -> list[list[Pool]]:
+def describe(fleets: Sequence[Fleet], deliveries: Sequence[Delivery]) -> list[list[PoolSummary]]:
     """[fleet][pool]. The options of each phase are scored in one pass."""
-    entries = [(option, slo) for fleet, slo in zip(fleets, slos, strict=True) for option in fleet.options]
-    scored: dict[tuple[Option, Slo], dict[str, Any]] = {}
-    for space in {option.space for option, _ in entries}:
-        own = [(option, slo) for option, slo in entries if option.space is space]
-        limits = replace(space.task.slo, tpot_s=np.array([slo.tpot_s for _, slo in own]))
-        scored |= zip(own, _fields([option for option, _ in own], limits), strict=True)
+    served = defaultdict(list)
+    for fleet, delivery in zip(fleets, deliveries, strict=True):
+        for option in fleet.options:
+            served[option.phase].append((option, delivery.workload))
+    fields = {phase: iter(_fields(*zip(*pairs, strict=True))) for phase, pairs in served.items()}
 
-    def pool(fleet: Fleet, option: Option, slo: Slo) -> Pool:
-        """An option's own speed is the lower where its prefix cache caps it."""
-        own = scored[option, slo]
-        used = fleet.tok_s / fleet.phase_tok_s[option.phase] * min(1.0, option.tok_s_per_gpu / own["tok_s_per_gpu"])
-        return Pool(instances=fleet.counts[option], utilization=used, **own)
+    def summary(option: Option, count: int, delivery: Delivery) -> PoolSummary:
+        own = next(fields[option.phase])
+        tokens = delivery.workload.output_len if option.space.system.role.decodes else delivery.workload.new_len
+        used = delivery.requests_per_s * tokens / (count * option.gpus * own["tok_s_per_gpu"])
+        return PoolSummary(instances=count, utilization=min(used, 1.0), **own)
 
-    return [[pool(fleet, option, slo) for option in fleet.options] for fleet, slo in zip(fleets, slos, strict=True)]
+    return [
+        [summary(option, count, delivery) for option, count in zip(fleet.options, fleet.counts, strict=True)]
+        for fleet, delivery in zip(fleets, deliveries, strict=True)
+    ]
 
 
-def _fields(options: list[Option], slo: Slo) -> list[dict[str, Any]]:
-    batcher, system = options[0].space.batcher, options[0].space.system
-    layouts, batch = candidates_of(options), np.array([option.batch for option in options], float)
-    e = estimate(system, c := batcher.with_batch(layouts, batch))
+def _fields(options: Sequence[Option], workloads: Sequence[Workload]) -> list[dict[str, Any]]:
+    space, system, instances = options[0].space, options[0].space.system, instances_of(options)
+    c = Candidates.stacked([instances.single(i).serving(workload) for i, workload in enumerate(workloads)])
+    e = estimate(system, c)
+    batch = np.array([option.batch for option in options], float)
+    limits = space.batcher_with_hits.limited_by(candidates_of(options), batch, slos_of(options))
     columns: dict[str, Any] = {name: getattr(c, name) for name in (*FIELDS, "dp", "packing", "caution")}
     columns |= {name: None for name in BATCH_FIELDS if system.role not in FIELDS[name].roles}
     columns |= {
@@ -150,7 +155,7 @@ def _fields(options: list[Option], slo: Slo) -> list[dict[str, Any]]:
         "memory_limit_gib": system.memory_limit_gib,
         "host_gib_per_gpu": prefix_room(system, c, e.memory).host_gib_per_gpu * system.role.prefills,
         "bottleneck": e.bottleneck(),
-        "batch_limited_by": batcher.limited_by(layouts, batch, slo),
+        "batch_limited_by": ["attain" if option.cuts else limit for option, limit in zip(options, limits, strict=True)],
     }
     lists = [np.broadcast_to(column, len(options)).tolist() for column in columns.values()]
     return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]

@@ -7,10 +7,12 @@ import numpy as np
 from constraints import Slo, all_reasons, batch_checks, layout_checks
 from costmodel.calibration.evidence import interval_factor, trust
 from costmodel.calibration.profile import Profile
+from costmodel.delivery import predict_all
+from costmodel.deployment import Group, as_run
 from costmodel.serving import Estimates, estimate
 from costmodel.specs import GIB, Spec
-from studies.fleets import FleetPoint, closed_loop, probe_all
-from studies.points import Point, PointSet, batches
+from studies.fleets import FleetPoint, cases
+from studies.points import Point, batches
 
 
 class Score(Spec):
@@ -33,9 +35,9 @@ def score(points: Sequence[Point], profile: Profile) -> list[Score]:
     return [by_row[row] for row in range(len(points))]
 
 
-def score_batch(batch: PointSet) -> tuple[list[Score], Estimates]:
+def score_batch(batch: Group) -> tuple[list[Score], Estimates]:
     system, size = batch.system, len(batch.rows)
-    c = batch.candidates(system)
+    c = as_run(system, batch.instances)
     e = estimate(system, c)
     checks = [*layout_checks(system, c), *batch_checks(system, c, e, Slo())]
     figures = (e.tok_s_per_gpu, e.tpot_s, e.ttft_s, e.memory.total, e.step.work.imbalance, e.bottleneck())
@@ -72,23 +74,17 @@ class FleetScore(Spec):
 
 
 def score_fleets(fleets: Sequence[FleetPoint], profile: Profile) -> list[FleetScore]:
-    """A fleet's interval is that of its less certain pool."""
-    if not fleets:
-        return []
-    probes = [point for fleet in fleets for point in fleet.probes]
-    first, probed = (
-        np.arange(0, len(probes), len(probes) // len(fleets)),
-        probe_all(batches(probes, profile), len(probes)),
-    )
     lightest = [point for f in fleets for point in (f.prefill, f.decode.replace(batch_per_gpu=1 / f.decode.gpus))]
-    scores, result = score(lightest, profile), []
-    for i, (tok_s, tpot_s, ttft_s) in enumerate(zip(*closed_loop(fleets, first, probed, probed), strict=True)):
-        pools = scores[2 * i : 2 * i + 2]
-        factor = max(pool.high / pool.tok_s_per_gpu for pool in pools)
-        words = {
-            name: "; ".join(filter(None, (getattr(p, name) for p in pools))) or None
-            for name in ("reason", "extrapolation")
-        }
-        times = {"tpot_ms": tpot_s * 1e3, "ttft_ms": ttft_s * 1e3}
-        result.append(FleetScore(output_tok_s=tok_s, low=tok_s / factor, high=tok_s * factor, **times, **words))
-    return result
+    reasons = [instance.reason for instance in score(lightest, profile)]
+    return [
+        FleetScore(
+            output_tok_s=delivery.tok_s,
+            low=delivery.tok_s / delivery.interval_factor,
+            high=delivery.tok_s * delivery.interval_factor,
+            tpot_ms=delivery.tpot_s * 1e3,
+            ttft_ms=delivery.ttft_s * 1e3,
+            reason="; ".join(filter(None, reasons[2 * row : 2 * row + 2])) or None,
+            extrapolation="; ".join(delivery.extrapolations) or None,
+        )
+        for row, delivery in enumerate(predict_all(cases(fleets, profile)))
+    ]

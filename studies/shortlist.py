@@ -1,22 +1,18 @@
-"""A few fleets that answer one question under different objectives, so that a user sees what each gives up."""
+"""A few fleets that answer one question under different preferences, so that a user sees what each gives up."""
 
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
+from costmodel.delivery import Delivery
 from costmodel.specs import Spec
-from optimizer.dependable import Dependable
-from optimizer.fleet import Fleet
-from optimizer.objective import Objective
-from optimizer.placer import Effort
+from optimizer.fleet import Preference
+from optimizer.fleet.preference import dependable_discount
+from optimizer.goal import Goal
+from optimizer.judges import Verdict, deliver
 from optimizer.search import Search
-from optimizer.task import Budget
 from optimizer.ties import plainest
-from studies.planning import Outcome
-from studies.pools import Pool, describe
-from studies.prefix_cache import HitSearch
-from studies.sizing import budgets_for
+from studies.pools import PoolSummary, describe
 
-Preference = Literal["peak", "dependable"]
 Label = Literal["peak", "survive", "dependable", "goodput"]
 
 
@@ -26,10 +22,13 @@ class NodeLoss(Spec):
     tok_s: float
     share: float
 
-    @classmethod
-    def of(cls, fleet: Fleet) -> Self:
-        lost = fleet.tok_s - fleet.tok_s_without(1)
-        return cls(tok_s=lost, share=lost / fleet.tok_s)
+
+class Goodput(Spec):
+    """Under --attain. Long replays with fresh seeds kept this share within the SLOs, at a little above this rate."""
+
+    requests_per_s: float
+    tok_s: float
+    attainment: float
 
 
 class Shortlisted(Spec):
@@ -38,67 +37,74 @@ class Shortlisted(Spec):
     tok_s: float
     surviving_tok_s: float | None
     node_loss: NodeLoss
-    pools: list[Pool]
+    goodput: Goodput | None = None
+    pools: list[PoolSummary]
 
 
-def objectives(survive: int) -> dict[Label, Objective]:
-    surviving: dict[Label, Objective] = {"survive": Objective(survive)} if survive else {}
-    return {"peak": Objective(), **surviving, "dependable": Dependable(survive)}
+class Outcome(NamedTuple):
+    """A fleet that was chosen, and what its deployment delivers."""
+
+    verdict: Verdict
+    delivery: Delivery
+    node_loss: NodeLoss
+    surviving_tok_s: float | None
+    goodput: Goodput | None
+
+    @classmethod
+    def of(cls, search: Search, verdict: Verdict, survive: int, seed: int) -> Self:
+        promise, deployment = search.task.promise, verdict.fleet.deployment
+        traffic = search.task.traffic.at(verdict.rate) if promise.share else search.task.traffic
+        remains = {nodes: deployment.without(nodes) for nodes in (0, 1, survive)}
+        serving = {nodes: left for nodes, left in remains.items() if all(pool.count for pool in left.pools)}
+        deliveries = dict(zip(serving, deliver(list(serving.values()), traffic, seed), strict=True))
+        tok_s = {nodes: deliveries[nodes].tok_s if nodes in serving else 0.0 for nodes in remains}
+        lost_tok_s = max(tok_s[0] - tok_s[1], 0.0)
+        goodput = None
+        if verdict.attainment is not None and not promise.of_idle:
+            good_tok_s = verdict.rate * traffic.workload.output_len
+            goodput = Goodput(requests_per_s=verdict.rate, tok_s=good_tok_s, attainment=verdict.attainment)
+        node_loss = NodeLoss(tok_s=lost_tok_s, share=lost_tok_s / tok_s[0])
+        return cls(verdict, deliveries[0], node_loss, tok_s[survive] if survive else None, goodput)
+
+    def shortlisted(self, label: Label) -> Shortlisted:
+        return Shortlisted(
+            label=label,
+            gpus=self.verdict.fleet.gpus,
+            tok_s=self.delivery.tok_s,
+            surviving_tok_s=self.surviving_tok_s,
+            node_loss=self.node_loss,
+            goodput=self.goodput,
+            pools=describe([self.verdict.fleet], [self.delivery])[0],
+        )
 
 
-def label_of(prefer: Preference, survive: int) -> Label:
-    return "survive" if survive and prefer == "peak" else prefer
+def label_of(preference: Preference) -> Label:
+    return "dependable" if preference.dependable else "survive" if preference.lost_nodes else "peak"
 
 
-def with_ties_broken(outcome: Outcome) -> Outcome:
-    fleet = plainest(outcome.search, outcome.fleet, Effort.FINAL)
-    return replace(outcome, fleet=fleet, bound_tok_s=max(outcome.bound_tok_s, fleet.tok_s))
+def shortlist(search: Search, goal: Goal, seed: int) -> dict[Label, Outcome]:
+    """The best fleet under each preference that has one. All keep the same promise, in one budget or for one demand."""
+    survive = goal.preference.lost_nodes
+    strongest, dependable = Preference(False, survive), Preference(True, survive)
+    found = {}
+    for preference in dict.fromkeys([Preference(), strongest, dependable]):
+        if not (verdict := search.best(replace(goal, preference=preference))):
+            break
+        if not search.judge.replays:
+            verdict = verdict._replace(fleet=plainest(search, verdict.fleet, preference))
+        found[label_of(preference)] = Outcome.of(search, verdict, survive, seed)
+    if best := found.get(label_of(strongest)):
+        found[label_of(strongest)], found["dependable"] = _ranked(best, found.get("dependable", best), goal)
+    return found
 
 
-def shortlist(outcome: Outcome, own: Label, survive: int, demand_tok_s: float | None = None) -> list[Shortlisted]:
-    """The outcome under its `own` label, and the others' fleets for the same budget, or sized for the same demand.
+def _ranked(strongest: Outcome, dependable: Outcome, goal: Goal) -> tuple[Outcome, Outcome]:
+    """Each was chosen by beliefs. By their real figures, one may beat the other at its own aim, and then takes both."""
 
-    Beside a peak plan they get quick placements, as the front does. Beside any other, the peak must not be understated.
-    """
-    search, budget = outcome.search, outcome.fleet.budget
-    effort = Effort.QUICK if own == "peak" else Effort.FINAL
-    found = {
-        label: outcome.fleet if label == own else _best(search.under(objective), budget, demand_tok_s, effort)
-        for label, objective in objectives(survive).items()
-    }
-    return [shortlisted(label, fleet, survive) for label, fleet in found.items() if fleet]
+    def strength(outcome: Outcome) -> float:
+        return outcome.verdict.rate if goal.demand is None else 1 / outcome.verdict.fleet.budget.total
 
-
-def shortlist_by_hits(fleet: Fleet, own: Label, survive: int, search: HitSearch) -> list[Shortlisted]:
-    """The same where hits follow from capacity, so that each objective has a hit rate of its own."""
-    found = {
-        label: fleet if label == own else replace(search, objective=objective).best_fleet()
-        for label, objective in objectives(survive).items()
-    }
-    return [shortlisted(label, fleet, survive) for label, fleet in found.items() if fleet]
-
-
-def shortlisted(label: Label, fleet: Fleet, survive: int) -> Shortlisted:
-    return Shortlisted(
-        label=label,
-        gpus=fleet.gpus,
-        tok_s=fleet.tok_s,
-        surviving_tok_s=fleet.tok_s_without(survive) if survive else None,
-        node_loss=NodeLoss.of(fleet),
-        pools=describe([fleet], [fleet.options[0].space.task.slo])[0],
-    )
-
-
-def _best(search: Search, budget: Budget, demand_tok_s: float | None, effort: Effort) -> Fleet | None:
-    """It goes on from the placements of the plan's own search."""
-
-    def best_in(budget: Budget) -> Fleet | None:
-        quick = search.best_placed_fleet(budget, Effort.QUICK)
-        return quick if effort == Effort.QUICK else search.best_placed_fleet(budget, effort, min_effort=Effort.QUICK)
-
-    if demand_tok_s is None:
-        fleet = best_in(budget)
-    else:
-        fleets = map(best_in, budgets_for(search, budget, demand_tok_s))
-        fleet = next((own for own in fleets if own and search.objective.serves(own, demand_tok_s)), None)
-    return fleet and plainest(search, fleet, Effort.QUICK)
+    if strength(dependable) > strength(strongest):
+        strongest = dependable
+    gains = [strength(own) * dependable_discount(own.node_loss.share) for own in (dependable, strongest)]
+    return strongest, dependable if gains[0] > gains[1] else strongest

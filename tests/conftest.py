@@ -8,6 +8,14 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="module")
+def without_fronts():
+    """A plan's front takes most of its time, above all where each point is replayed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("moeplan.api.assemble.front", lambda *_: [])
+        yield
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
     """Runs `moeplan ARGS...` in an empty folder, and checks its exit status."""

@@ -6,6 +6,7 @@ from costmodel.serving.aggregated import estimate_aggregated, prompt_wave
 from costmodel.serving.decode import estimate_decode
 from costmodel.serving.estimates import CHUNK, Estimates
 from costmodel.serving.prefill import estimate_prefill, lone_ttft_s
+from costmodel.serving.requests import requests_per_gpu_s
 from costmodel.system import System
 
 _BY_ROLE = {PREFILL: estimate_prefill, DECODE: estimate_decode, AGGREGATED: estimate_aggregated}

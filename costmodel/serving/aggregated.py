@@ -13,8 +13,11 @@ from costmodel.prefix_cache import has_host_cache
 from costmodel.schedule import Pass, stall
 from costmodel.serving.estimates import Estimates
 from costmodel.serving.prefill import prompt_s
+from costmodel.serving.requests import steps_per_request
 from costmodel.system import System
 from costmodel.work import Work
+
+UNEVEN_WAVES = 2 / np.pi  # exact for a normal count of prompts whose mean is the count of ranks
 
 
 class Wave(NamedTuple):
@@ -43,14 +46,21 @@ def estimate_aggregated(system: System, c: Candidates) -> Estimates:
 def prompt_wave(system: System, c: Candidates) -> Wave:
     """The prompts that an aggregated instance prefills together, and the passes that they take.
 
-    All attention ranks wait for a rank that has a prompt, so engines hold prompts back to fill several ranks at once.
-    Those that arrive during one step join them. Requests of one length all arrive together.
-    Where prompts differ, the wave lasts as long as its fullest rank.
+    All attention ranks wait for a rank that has a prompt. By default, engines admit prompts at the next step, so a wave
+    replaces the requests that ended in one step. Benchmarks bunch them further, and requests of one length all come
+    together. Where prompts differ, the wave lasts as long as its fullest rank.
     """
-    running = c.batch_per_gpu * c.gpus
-    prompts = c.dp ** np.minimum(system.parameters.prompt_bunching, 1.0) + running * c.accept_length / c.output_len
-    prompts = np.where(c.waves, np.maximum(running, 1.0), np.minimum(prompts, np.maximum(running, 1.0)))
-    each, ranks = np.maximum(1.0, prompts / c.dp), np.clip(prompts, 1.0, c.dp)
+    running = np.maximum(c.batch_per_gpu * c.gpus, 1.0)
+    ends = 1 / np.maximum(steps_per_request(c), 1.0)  # the chance that a request ends in a given step
+    any_ends = 1 - (1 - ends) ** running
+    prompts = running * ends / any_ends
+    variance = np.maximum(prompts * (1 - ends + running * ends - prompts), 0.0)
+    prompts = prompts + c.bunched * (c.dp ** np.minimum(system.parameters.prompt_bunching, 1.0) - 1)
+    prompts = np.where(c.waves, running, np.minimum(prompts, running))
+    # Some waves have more prompts than there are ranks, even if the mean one has not.
+    spread = UNEVEN_WAVES * variance * (c.dp > 1) * np.logical_not(c.waves)
+    each = (prompts + c.dp + np.sqrt((prompts - c.dp) ** 2 + spread)) / (2 * c.dp)
+    ranks = np.clip(prompts, 1.0, c.dp)
     fullest = np.minimum(1 + c.length_spread * routing.expected_max(ranks) / np.sqrt(each), ranks)
     rank_tokens = each * fullest * c.new_len
     passes = np.maximum(1.0, rank_tokens / c.chunk)

@@ -13,7 +13,8 @@ from costmodel.work import Work
 
 def estimate_decode(system: System, c: Candidates) -> Estimates:
     step = Pass(Work.of_decode(system, c))
-    receiving_s = c.rank_requests * c.pp * prompt_transfer_s(system, c) / c.output_len  # per token of the batch
+    transfer_s = prompt_transfer_s(system, c)
+    receiving_s = c.rank_requests * c.pp * transfer_s / c.output_len  # per token of the batch
     tpot_s = np.maximum(step.time_s / c.accept_length, receiving_s)
     used = memory(system, c, step.work.groups)
-    return Estimates(c.batch_per_gpu / tpot_s, tpot_s, 0.0, used, step, tpot_s == receiving_s)
+    return Estimates(c.batch_per_gpu / tpot_s, tpot_s, 0.0, used, step, tpot_s == receiving_s, transfer_s)

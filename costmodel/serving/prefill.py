@@ -25,7 +25,7 @@ def estimate_prefill(system: System, c: Candidates) -> Estimates:
     ttft_s = np.maximum(prompt_s(step, np.maximum(1.0, c.new_len / chunk)), load_s) + transfer_s
     pass_s = step.slowest_stage_s * stall(system, c.pp)
     period_s = np.maximum(pass_s, chunk / c.new_len * np.maximum(transfer_s, load_s))
-    return Estimates(c.tokens_per_gpu / c.pp / period_s, 0.0, ttft_s, used, step, period_s > pass_s)
+    return Estimates(c.tokens_per_gpu / c.pp / period_s, 0.0, ttft_s, used, step, period_s > pass_s, transfer_s)
 
 
 def _out_of_step_context(c: Candidates) -> Values:

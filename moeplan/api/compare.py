@@ -107,7 +107,9 @@ def compare(
     def rank(plan: Plan) -> tuple[float, int, float]:
         tok_s, cost = plan.surviving_tok_s or plan.tok_s, plan.cost_per_million_tokens or 0.0
         tok_s = plan.goodput.tok_s if plan.goodput else tok_s
-        if first.survive or first.attain:  # spare capacity is paid for, but its output is not counted on
+        if (
+            first.demand or first.survive or first.attain
+        ):  # spare capacity is paid for, but its output is not counted on
             cost = (plan.cost_per_hour or 0.0) / (1 if first.demand else tok_s)
         return cost, plan.gpus.used if first.demand else 0, -tok_s
 
@@ -189,6 +191,6 @@ def _per_gpu(option: str, given: Any, gpus: list[str]) -> dict[str, str]:
         return dict(zip(gpus, itertools.cycle(parts), strict=False))
     named = {name.strip().lower(): value.strip() for name, _, value in (part.rpartition("=") for part in parts)}
     keys = {gpu: gpu.lower() if gpu.lower() in named else Path(gpu).stem.lower() for gpu in gpus}
-    for name in named.keys() - set(keys.values()):
-        raise InputError(f"{flag}: {unknown('GPU', name, gpus)}")
+    if strangers := named.keys() - set(keys.values()):
+        raise InputError(f"{flag}: {unknown('GPU', min(strangers), gpus)}")
     return {gpu: named[key] for gpu, key in keys.items() if key in named}

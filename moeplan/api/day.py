@@ -13,7 +13,7 @@ from costmodel.errors import InputError, InputWarning, unknown
 from costmodel.specs import Spec
 from moeplan.documents import tasks
 from moeplan.documents.problem import TRACE_OPTIONS, Problem
-from moeplan.documents.schedule_options import CHANGE_COST, START_MINUTES, TAKEN, refusal
+from moeplan.documents.schedule_options import CHANGE_COST, REFUSED, START_MINUTES, refusal
 from moeplan.files.rates import LENGTH_COLUMNS, Rates
 from studies.day import Day
 
@@ -39,17 +39,17 @@ def checked_problem(options: Mapping[str, Any]) -> Problem:
     """Its demand is a placeholder, until the table has been read."""
     for name, value in options.items():
         if name not in Problem.model_fields:
-            raise unknown("option", name, sorted(TAKEN | Settings.model_fields.keys()))
-        if name not in TAKEN and value not in (None, Problem.model_fields[name].default):
+            raise unknown("option", name, sorted(Problem.model_fields.keys() - REFUSED | Settings.model_fields.keys()))
+        if name in REFUSED and value is not None:
             raise InputError(refusal(name))
     problem = Problem(**{**options, "demand": 1})
-    for pin in (pin for pin in problem.pin if ".instances=" in pin):
-        raise InputError(f"schedule chooses the instances of each window. Drop --pin {pin}.")
+    if counts := [pin for pin in problem.pin if ".instances=" in pin]:
+        raise InputError(f"schedule chooses the instances of each window. Drop --pin {counts[0]}.")
     return problem
 
 
 def day_of(path: Path, rates: Rates, problem: Problem, settings: Settings) -> tuple[Day, Problem]:
-    """The day, with --headroom on its rates; and the resolved problem of its busiest window."""
+    """The day, at the rates that must be served; and the resolved problem of its busiest window."""
     trace = tasks.trace(problem)
     for option in (option for option in rates.lengths if getattr(problem, option)):
         message = f"{path} gives {LENGTH_COLUMNS[option]}, so --{option.replace('_', '-')} is not used."
@@ -61,14 +61,16 @@ def day_of(path: Path, rates: Rates, problem: Problem, settings: Settings) -> tu
         mean = means.get(option) or (getattr(trace, option).mean() if trace else getattr(problem, option))
         return np.nan_to_num(rates.lengths.get(option, np.full(len(rates.start_s), np.nan)), nan=mean)
 
-    rate = demand(rates, settings) * (1 + problem.headroom)
+    rate = demand(rates, settings) * tasks.rate_factor(problem)
     traffic = lengths("input_len"), lengths("output_len"), problem.cache_hit or 0.0, trace
-    day = Day(rates.window_s, rate, *traffic, problem.max_context or 0)
+    day = Day(
+        rates.window_s, rate, *traffic, problem.max_context or 0, problem.conversations, problem.scale_trace or "rate"
+    )
     if min(workload.new_len for workload in day.workloads) < 1:
         raise InputError("the cache hits leave less than one token of a prompt to compute. Lower --cache-hit.")
     if rates.lengths:
         busiest = {option: float(getattr(day, option)[day.busiest]) for option in LENGTH_COLUMNS}
-        no_trace = dict.fromkeys(("trace", *TRACE_OPTIONS))
+        no_trace = dict.fromkeys(("trace", "scale_trace", *TRACE_OPTIONS))
         problem = problem.replace(**busiest, cache_hit=day.workload(day.busiest).cache_hit, **no_trace)
     return day, problem.replace(demand=float(demand(rates, settings)[day.busiest]))
 

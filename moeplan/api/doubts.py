@@ -15,12 +15,11 @@ def doubts(plan: PlanDocument, given: Problem) -> Iterator[str]:
             f"no pool of the plan uses {problem.a2a_library}: it does not run here, or layouts without an all-to-all "
             "are faster. --pin a layout with full EP to see which, or drop --a2a-library."
         )
-    if cache and cache.is_short and (given.cache_hit or given.trace):
-        remedy = "plan with `moeplan optimize`" if problem.trace else "give --conversations"
+    if cache and cache.is_short and cache.source == "given" and given.cache_hit:
         yield (
             f"{cache.hit:.1%} cache hits take at least {cache.needed_gib:,.0f} GiB, but the fleet holds "
             f"{cache.capacity_gib:,.0f} GiB, so it will be slower than planned unless the prompts share one prefix. "
-            f"Raise --host-cache-gib, or {remedy} to let the hits follow from capacity."
+            "Raise --host-cache-gib, or give --conversations to let the hits follow from capacity."
         )
     gpu = problem.gpu_spec(plan.pools[0].phase)
     if (problem.host_cache_gib or 0) > gpu.host_memory_gib:

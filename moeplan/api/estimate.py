@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from costmodel.arrays import one
-from costmodel.calibration.evidence import with_caution
 from costmodel.calibration.profile import Profile
+from costmodel.deployment import Group, as_run
 from costmodel.errors import InputError, InputWarning
 from costmodel.layout import BATCH_FIELDS, FIELDS
 from costmodel.specs import Spec, Workload
@@ -24,8 +24,8 @@ from moeplan.documents import tasks
 from moeplan.documents.profile import resolve_profile
 from moeplan.files.points import POINTS
 from studies.explain.breakdown import breakdown
-from studies.points import Point, PointSet, batches, usual_kv_dtype
-from studies.pools import Pool, pool_names
+from studies.points import Point, batches, usual_kv_dtype
+from studies.pools import PoolSummary, pool_names
 from studies.scoring import Score, score, score_batch, score_fleets
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ def detailed_pools(plan: Plan, options: Mapping[str, Any], calibration: ProfileS
     ]
 
 
-def _batch_of(pool: Pool, system: System, workload: Workload, sizes: Mapping[str, Any]) -> PointSet:
+def _batch_of(pool: PoolSummary, system: System, workload: Workload, sizes: Mapping[str, Any]) -> Group:
     """People edit a plan to ask what if, so its pool is checked as a point is."""
     where = f"the {pool.phase} pool"
     layout = {name: sizes.get(name, getattr(pool, name)) for name, own in FIELDS.items() if pool.role in own.roles}
@@ -127,12 +127,12 @@ def _batch_of(pool: Pool, system: System, workload: Workload, sizes: Mapping[str
         raise InputError(f"{where} has no {name}. Give {_flag(name)}.")
     hardware = {"model": system.model, "gpu": system.gpu, "engine": system.engine}
     Point.parse(hardware | layout | pool.model_dump(include={"phase", "packing", "accept_length"}), where)
-    return PointSet(system, with_caution(system, pool.replace(**layout).candidate(workload)), np.zeros(1, int))
+    return Group(system, pool.replace(**layout).candidate(workload), np.zeros(1, int))
 
 
-def _in_detail(batch: PointSet, packed: str | None) -> dict[str, Any]:
+def _in_detail(batch: Group, packed: str | None) -> dict[str, Any]:
     """Of one instance. `packed` says where its packing is from, if not from synthetic loads."""
-    system, c = batch.system, batch.candidates(batch.system)
+    system, c = batch.system, as_run(batch.system, batch.instances)
     [own], e = score_batch(batch)
     parts = breakdown(e)
     role, support = system.role, e.step.work.groups.supports.one()

@@ -14,7 +14,7 @@ from moeplan.api.plan import Plan, as_plan
 from moeplan.api.results import frame
 from moeplan.documents.versions import Document
 from moeplan.files.output import write_files
-from moeplan.launch.deployment import Deployment
+from moeplan.launch.deployment import ExportedDeployment
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.engines.sglang import Sglang
 from moeplan.launch.engines.trtllm import Trtllm
@@ -125,11 +125,11 @@ def launch_files(
         )
     version = TARGETS[target].dialect(engine.launcher, engine_version)
     try:
-        deployment = Deployment.of(plan, model_path, version)
+        deployment = ExportedDeployment.of(plan, model_path, version)
     except InputError as error:
         if version == engine_version:
             raise
-        Deployment.of(plan, model_path)  # raises what is wrong under the plan's own version too
+        ExportedDeployment.of(plan, model_path)  # raises what is wrong under the plan's own version too
         raise InputError(f"{error} --target {target} needs a plan that runs with --engine-version {version}.") from None
     launcher = LAUNCHERS[engine.launcher](deployment)
     chosen = TARGETS[target](launcher, site)

@@ -73,6 +73,7 @@ def _planned(plan: PlanDocument, run: BenchResult) -> Row:
             _warn(f"the plan has {len(pools)} {role} pools; the one of {pool.gpus} GPUs stands for all of them.")
         fields = {name: getattr(system, name) for name in Point.model_fields if hasattr(system, name)}
         fields |= pool.model_dump(include={*FIELDS, "accept_length"}) | traffic | {"id": run.source}
+        fields["arrivals"] = "poisson" if run.paced else "staggered"
         fields |= {"accept_length": run.accept_length} if run.accept_length and pool.draft_tokens else {}
         points[role], instances[role] = (
             Point.parse(fields, run.source),

@@ -1,29 +1,29 @@
-"""What a plan says in words: why GPUs idle, what was assumed, and where it extrapolates."""
+"""What a plan says in words: why GPUs idle, and what was assumed."""
 
 from collections.abc import Sequence
 
-from costmodel.arrays import one
-from costmodel.operators.kv_transfer import prompt_transfer_s
-from costmodel.roles import DECODE, PREFILL
+from costmodel.specs import Workload
 from costmodel.support import supports
+from moeplan.files.traces import describe_trace
 from optimizer.fleet import Fleet
 from optimizer.task import Task
-from studies.pools import Pool
+from studies.pools import PoolSummary
 
-NOTABLE = 0.05  # of the TTFT
 APART_NOTE = (
     "Expert GPUs need a research engine. They are timed with a CPU that runs ahead and, unless --a2a-library names "
     "another, a fused kernel like FastAFD's; over NICs, with transfers like StepMesh's."
 )
 
 
-def idle_reason(task: Task, fleet: Fleet, aim: str) -> str | None:
+def idle_reason(task: Task, fleet: Fleet) -> str | None:
+    aim = "goodput" if task.promise.share else "throughput"
+    used = {option.phase: option.gpus * count for option, count in zip(fleet.options, fleet.counts, strict=True)}
     reasons = []
     for supply in fleet.budget.supplies:
-        budget, node = supply.gpus, supply.gpu.gpus_per_node
-        idle = budget - sum(option.gpus * count for option, count in fleet.on(supply).items())
+        budget, node = supply.gpus, supply.node_gpus
+        idle = budget - sum(used.get(phase, 0) for phase in supply.phases)
         spare = min(idle, budget % node) if budget > node else 0
-        name = f" {supply.gpu.name}" if len(fleet.budget.supplies) > 1 else ""
+        name = f" {supply.name}" if len(fleet.budget.supplies) > 1 else ""
         if spare:
             reasons.append(
                 f"{budget:,}{name} is {_plural(budget // node, 'node')} and {_plural(budget % node, 'spare GPU')}"
@@ -38,26 +38,11 @@ def _plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def slow_receiver(task: Task, pools: Sequence[Pool]) -> list[str]:
-    """The pools are chosen apart, so TTFT counts the sender's time for a cache. Fewer GPUs may have to receive it."""
-
-    def transfer_ms(pool: Pool) -> float:
-        return 1e3 * one(prompt_transfer_s(task.systems[pool.phase], pool.candidate(task.workload)))
-
-    sent, received = ([transfer_ms(pool) for pool in pools if pool.role is role] for role in (PREFILL, DECODE))
-    ttft_ms = max(pool.ttft_ms or 0.0 for pool in pools)
-    if not sent or (more_ms := max(received) - max(sent)) < NOTABLE * ttft_ms:
-        return []
-    return [
-        f"Decode takes {more_ms:,.0f} ms longer to receive a cache than prefill to send it, so expect a TTFT of "
-        f"{ttft_ms + more_ms:,.0f} ms. Pin a larger decode.attention_tp or decode.cp, or plan with --attain."
-    ]
-
-
-def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
-    w, system = task.workload, task.systems[pools[0].phase]
+def assumptions(task: Task, pools: Sequence[PoolSummary], w: Workload) -> list[str]:
+    """The first is of the requests, and the last of all the figures."""
+    system, trace = task.systems[pools[0].phase], task.traffic.trace
     notes = [
-        f"{'Trace means' if traced else 'Requests'}: {w.input_len:,.0f} tokens in ({w.cache_hit:.1%} cached), "
+        f"{'Trace means' if trace else 'Requests'}: {w.input_len:,.0f} tokens in ({w.cache_hit:.1%} cached), "
         f"{w.output_len:,.0f} out. {system.precision.experts.upper()} experts, {system.kv_dtype.upper()} KV cache."
     ]
     if crossing := [pool for pool in pools if pool.gpus > task.systems[pool.phase].gpu.domain_gpus]:
@@ -65,9 +50,10 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
         notes[0] += (
             f" Nodes talk over {task.systems[crossing[0].phase].gpu.network}{f', with {libraries}' * bool(libraries)}."
         )
+    notes += describe_trace(trace)
     notes += _balancing_notes(task, pools) + _engine_notes(task, pools)
     if drafting := next((pool for pool in pools if pool.draft_tokens and pool.accept_length), None):
-        source = "as given" if task.acceptance else "assumed; set --acceptance"
+        source = "as given" if system.acceptance else "assumed; set --acceptance"
         notes.append(
             f"With {_plural(drafting.draft_tokens, 'draft')}, a step yields {drafting.accept_length:.2f} tokens "
             f"({source})."
@@ -77,8 +63,6 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
         notes.append(f"The search stops at {system.engine.max_drafts} drafts; to try more, pin draft_tokens.")
     if system.model.draft_model and drafting:
         notes.append("The draft model is assumed to be one dense layer, and is timed as one of the model's own.")
-    if task.prefix_tokens:
-        notes.append("The front and the report's alternatives keep this plan's hit rate, which a fleet must hold.")
     if any(pool.expert_gpus for pool in pools):
         notes.append(APART_NOTE)
     if system.model.caveat:
@@ -89,11 +73,11 @@ def assumptions(task: Task, pools: Sequence[Pool], traced: bool) -> list[str]:
         notes.append(
             f"A pool is scored {1 - 1 / caution:.0%} slower, as its kind of layout has less evidence than others."
         )
-    notes.append("Predicted, not measured, and a saturated peak without queueing: `moeplan replay` gives percentiles.")
+    notes.append("Predicted, not measured. `moeplan replay` gives the percentiles at any rate.")
     return notes
 
 
-def _balancing_notes(task: Task, pools: Sequence[Pool]) -> list[str]:
+def _balancing_notes(task: Task, pools: Sequence[PoolSummary]) -> list[str]:
     phases = dict.fromkeys(pool.phase for pool in pools)
     if not (synthetic := [phase for phase in phases if not task.placers[phase].recorded]):
         return []
@@ -103,11 +87,11 @@ def _balancing_notes(task: Task, pools: Sequence[Pool]) -> list[str]:
     return [f"{subject} are synthetic; give your own with --loads."]
 
 
-def _engine_notes(task: Task, pools: Sequence[Pool]) -> list[str]:
+def _engine_notes(task: Task, pools: Sequence[PoolSummary]) -> list[str]:
     """Where the engine's table changed how a pool is scored, or does not vouch for it."""
     notes, systems = [], [task.systems[pool.phase] for pool in pools]
     for pool, system in zip(pools, systems, strict=True):
-        support, engine = supports(system, pool.candidate(task.workload)).one(), system.engine.name
+        support, engine = supports(system, pool.candidate(task.traffic.workload)).one(), system.engine.name
         if pool.ep > 1 and pool.balancing == "none":
             notes.append(f"{engine} {support.no_balancer}, so experts are scored in their checkpoint order.")
         if pool.ep > 1 and pool.balancing == "balancer":
@@ -119,16 +103,3 @@ def _engine_notes(task: Task, pools: Sequence[Pool]) -> list[str]:
     if len({system.vendor for system in systems}) > 1:
         notes.append("Unconfirmed: a KV transfer between NVIDIA and AMD GPUs.")
     return list(dict.fromkeys(notes))
-
-
-def routing(fleet: Fleet) -> list[str]:
-    if fleet.tok_s_in_equal_shares > 0.99 * fleet.tok_s:
-        return []
-    return [
-        "The figures need a router that loads each instance by its capacity. The exported one gives equal shares, so "
-        f"the smallest is full at {fleet.tok_s_in_equal_shares:,.0f} tok/s; --prefer dependable avoids that."
-    ]
-
-
-def extrapolations(fleet: Fleet) -> list[str]:
-    return list(dict.fromkeys(reason for option in fleet.options for reason in option.trust.reasons))

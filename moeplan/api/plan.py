@@ -14,7 +14,13 @@ from moeplan.documents.wording import fleet_text, headline, pool_text, speed_tex
 from moeplan.files.output import write_files
 from moeplan.files.tables import csv_text
 from moeplan.report import plan_report
-from studies.pools import FORMAT_1_FIELDS
+
+FIRST_COLUMNS = (  # of a pool in front.csv; its other fields follow, so that a new one moves none of these
+    *("phase", "instances", "gpus", "ep", "dp", "attention_tp", "redundant_experts", "node_limited", "all_to_all"),
+    *("microbatches", "comm_sms", "draft_tokens", "accept_length", "batch_per_gpu", "tokens_per_gpu", "tok_s_per_gpu"),
+    *("tpot_ms", "ttft_ms", "utilization", "packing", "imbalance", "memory_gib", "memory_limit_gib", "bottleneck"),
+    "batch_limited_by",
+)
 
 
 class Plan(PlanDocument, Document):
@@ -49,7 +55,7 @@ class Plan(PlanDocument, Document):
         return [
             {"point": number}
             | point.model_dump(include={"tok_s", "tok_s_per_user", "tok_s_per_gpu"})
-            | {f"pool_{name}": value for name, value in (dict.fromkeys(FORMAT_1_FIELDS) | pool.model_dump()).items()}
+            | {f"pool_{name}": value for name, value in (dict.fromkeys(FIRST_COLUMNS) | pool.model_dump()).items()}
             for number, point in enumerate(self.points)
             for pool in point.pools
         ]

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
@@ -11,32 +10,28 @@ import numpy as np
 
 from constraints import Slo
 from costmodel.arrays import Floats, one
-from costmodel.calibration.evidence import with_caution
 from costmodel.errors import InputError, InputWarning, unknown
 from costmodel.limits import MAX_GPUS, MAX_REQUESTS
-from costmodel.roles import MODES, Phase
-from costmodel.specs import Spec, Trace
-from costmodel.system import System
-from moeplan.api import hits
+from costmodel.roles import MODES
+from costmodel.specs import Spec
+from costmodel.traffic import Scale
 from moeplan.api.arguments import checked_seed, whole
 from moeplan.api.plan import Plan, as_plan
+from moeplan.api.replay_traffic import arrivals_of, promised_rate, trace_of, traffic_of
 from moeplan.documents import tasks
-from moeplan.documents.problem import TRACE_OPTIONS
 from moeplan.documents.profile import resolve_profile
-from moeplan.documents.units import milliseconds
+from moeplan.documents.units import milliseconds, tpot_ms
 from moeplan.documents.versions import Document
 from moeplan.files.output import write_files
 from moeplan.files.traces import describe_trace
-from studies.pools import Pool
-from studies.replay import Scale, Steady, Traffic
-from studies.replay.parts import FILLING_TURNOVERS, Arrivals, Replayed
-from studies.replay.steady import LONG
+from optimizer.promise import Promise
+from optimizer.replay import Attainment, Simulation
+from optimizer.replay.parts import FILLING_TURNOVERS, Replayed
+from optimizer.replay.run import Run
+from optimizer.replay.simulation import LONG
 
-DEFAULT_REQUESTS = 100_000
-DEFAULT_LOAD = 0.8  # of the plan's capacity
 ATTAIN = 0.99  # the share of requests that the highest rate keeps within the SLOs
 LEAST_RATE, MOST_RATE = 1e-4, 1e12  # per second; any slower, and the clock grows too large to resolve a step
-COMPRESSION = 1.5  # of a trace's clock, past which its bursts are noticeably shorter
 QUEUED_TTFT = 2  # times the TTFT at full load: one pass to wait for, and the request's own
 
 
@@ -63,7 +58,7 @@ class Replay(Document):
     ttft_ms: Percentiles
     tpot_ms: Percentiles
     slo_ttft_ms: float | None
-    slo_tpot_ms: float
+    slo_tpot_ms: float | None
     cache_hit: float = 0.0
     stable: bool | None
     saturated_rate: float
@@ -102,87 +97,99 @@ def replay(
     _check_options(requests, rate)
     _check_pools(plan)
     limits = Slo(
-        plan.problem.tpot_s if slo is None else milliseconds(slo, "slo") / 1e3,
+        plan.problem.tpot_s if slo is None else tpot_ms(slo) / 1e3,
         plan.problem.ttft_s if ttft is None else milliseconds(ttft, "ttft") / 1e3,
     )
-    sample = _trace(plan, trace, (trace_block_size, trace_clock, trace_columns))
-    traffic = Traffic.of(sample, plan.workload, seed, scale_trace or plan.problem.scale_trace or "clock")
-    pools, systems = _pools_and_systems(plan, calibration)
-    steady = Steady.of(pools, systems, plan.problem.acceptance, traffic)
-    if reuse := plan.prefix_cache and hits.reuse(plan.problem, sample, plan.workload, seed):
-        promised = plan.goodput.requests_per_s if plan.goodput else plan.requests_per_s
-        busiest = 0.0 if trace and not rate else max(rate or 0.0, promised)
-        cached = replace(traffic, sample=reuse.through(steady.cluster.stages[0], busiest, seed))
-        steady = Steady.of(pools, systems, plan.problem.acceptance, cached)
-    arrivals, count, rate, origin = _arrivals(plan, steady.traffic, requests, rate, recorded=trace is not None)
+    sample = trace_of(plan, trace, (trace_block_size, trace_clock, trace_columns))
+    problem = plan.problem.replace(calibration=resolve_profile(calibration)) if calibration else plan.problem
+    traffic = traffic_of(plan, sample, scale_trace or problem.scale_trace or "rate")
+    as_recorded = trace is not None and rate is None
+    traffic = traffic.at(LEAST_RATE if as_recorded else max(rate or 0.0, promised_rate(plan) or math.inf))
+    simulation = Simulation(plan.deployment(tasks.systems(problem)), traffic, seed)
+    saturated_rate = simulation.delivery.requests_per_s
+    arrivals, count, rate, origin = arrivals_of(plan, simulation.requests, requests, rate, recorded=trace is not None)
 
-    whole = Replayed.of(steady, arrivals, count, rate)
+    whole = Replayed.of(simulation, arrivals, count, rate)
     completed = int(whole.run.completed.sum())
     if completed < count:
         too_long, fix = "fit the KV cache of no instance", "Plan for this traffic with `moeplan optimize --trace`."
         if plan.problem.max_context:
             too_long, fix = "are longer than the plan's --max-context", "Plan with a larger one."
         _warn(f"{count - completed:,} of {count:,} requests {too_long}, and count as not completed. {fix}")
-    stable = steady.is_stable(rate) if completed and math.isfinite(rate) else None
+    stable = simulation.is_stable(rate) if completed and math.isfinite(rate) else None
     if stable is False:
         _warn(
-            f"the fleet saturates at {steady.saturated_rate:,.2f} requests/s, so at {rate:,.2f} its queue does not "
+            f"the fleet saturates at {saturated_rate:,.2f} requests/s, so at {rate:,.2f} its queue does not "
             "settle, and the percentiles depend on the length of the run. Lower --rate."
         )
     unbounded = stable is False and math.isinf(limits.ttft_s)
-    judged = replace(limits, ttft_s=QUEUED_TTFT * steady.cluster.ttft_s) if unbounded else limits
+    judged = replace(limits, ttft_s=QUEUED_TTFT * simulation.predicted.ttft_s) if unbounded else limits
 
-    whole_run_tok_s = whole.tokens / whole.duration_s if completed else 0.0
-    if whole.steady_tok_s is not None:
-        tok_s, measured = whole.steady_tok_s, "leaves out the start and the drain."
-    elif math.isfinite(rate):
-        tok_s = steady.tok_s(rate)
-        measured = "is of the same traffic kept up for longer, since this run is too short to measure a filled fleet."
-    else:
-        tok_s, measured = whole_run_tok_s, "is of the whole run."
-
+    lap = simulation.requests.lap(rate) if simulation.requests.follows_curve and not as_recorded else 1
+    tok_s, measured = _steady_output(simulation, whole, rate, sees_a_lap=count >= lap)
     again = f", in each of {whole.parts} equal parts of the run" * (whole.parts > 1)
-    seen, notes = whole.run, [origin, f"The fleet starts empty{again}. The steady output {measured}"]
-    if completed and math.isfinite(rate) and (turnover := steady.turnover(rate)) > max(1, count / FILLING_TURNOVERS):
-        short = f"{count:,} requests barely fill a fleet that holds {turnover:,} at once"
-        if sample and not requests:
-            seen = steady.measured(rate)
-            notes.append(f"{short}, so the percentiles and the share within the SLOs are of that longer run too.")
-        elif turnover > count / LONG.fill_turnovers:
-            _warn(f"{short}, so the percentiles are better than a long run's. Raise --requests.")
+    notes = [origin, f"The fleet starts empty{again}. The steady output {measured}"]
+    seen = whole.run
+    if completed and math.isfinite(rate):
+        seen, why = _representative(simulation, whole.run, rate, lap, is_whole_trace=bool(sample and not requests))
+        notes += why
 
     return Replay(
         requests=count,
         completed=completed,
         rate=rate if math.isfinite(rate) else None,
         tok_s=tok_s,
-        whole_run_tok_s=whole_run_tok_s,
+        whole_run_tok_s=whole.tok_s,
         duration_s=whole.duration_s,
         slo_attainment=float(seen.within(judged).mean()),
         ttft_ms=_percentiles(seen.ttft_s),
         tpot_ms=_percentiles(seen.tpot_s),
         slo_ttft_ms=limits.ttft_s * 1e3 if math.isfinite(limits.ttft_s) else None,
-        slo_tpot_ms=one(limits.tpot_s) * 1e3,
+        slo_tpot_ms=one(limits.tpot_s) * 1e3 if math.isfinite(limits.tpot_s) else None,
         cache_hit=whole.cache_hit,
         stable=stable,
-        saturated_rate=steady.saturated_rate,
-        max_rate=steady.highest_rate(limits, ATTAIN) if search else None,
+        saturated_rate=saturated_rate,
+        max_rate=Attainment(simulation, Promise(limits, ATTAIN), confirms=True).highest_rate() if search else None,
         seed=seed,
         assumptions=[
             *notes,
             *describe_trace(sample),
-            *_cache_notes(bool(reuse), whole.cache_hit),
+            *_cache_notes(bool(traffic.hit_curve), whole.cache_hit),
             *_caveats(plan, limits, judged),
         ],
     )
 
 
-def _pools_and_systems(plan: Plan, calibration: str | Path | None) -> tuple[Sequence[Pool], dict[Phase, System]]:
-    if calibration is None:
-        return plan.pools, tasks.systems(plan.problem)
-    systems = tasks.systems(plan.problem.replace(calibration=resolve_profile(calibration)))
-    cautions = (with_caution(systems[pool.phase], pool.candidate(plan.workload)).caution for pool in plan.pools)
-    return [pool.replace(caution=one(caution)) for pool, caution in zip(plan.pools, cautions, strict=True)], systems
+def _steady_output(simulation: Simulation, whole: Replayed, rate: float, sees_a_lap: bool) -> tuple[float, str]:
+    """Tokens per second, and how they were measured."""
+    if 0 < simulation.delivery.requests_per_s < rate < math.inf:
+        return simulation.delivery.tok_s, "is the most that the fleet sustains."
+    if whole.steady_tok_s is not None and sees_a_lap:
+        return whole.steady_tok_s, "leaves out the start and the drain."
+    if math.isinf(rate):
+        return whole.tok_s, "is of the whole run."
+    longer = "is of the same traffic kept up for longer, since this run is too short to measure a filled fleet."
+    return simulation.tok_s(rate), longer
+
+
+def _representative(
+    simulation: Simulation, run: Run, rate: float, lap: int, is_whole_trace: bool
+) -> tuple[Run, list[str]]:
+    """The requests to take the percentiles from, and a note if they are not the run's own.
+
+    `lap` is how many arrive while a trace's rate curve plays once. A part of one would be luckier or unluckier.
+    """
+    count, turnover = len(run.output_len), simulation.turnover(rate)
+    longer = "so the percentiles and the share within the SLOs are of a longer run."
+    if count < lap:
+        return simulation.measured(rate), [f"{count:,} requests see only a part of the trace's rate curve, {longer}"]
+    if turnover > max(1, count / FILLING_TURNOVERS):
+        short = f"{count:,} requests barely fill a fleet that holds {turnover:,} at once"
+        if is_whole_trace:
+            return simulation.measured(rate), [f"{short}, {longer}"]
+        if turnover > count / LONG.fill_turnovers:
+            _warn(f"{short}, so the percentiles are better than a long run's. Raise --requests.")
+    return run.of(slice(count // lap * lap)), []
 
 
 def _check_pools(plan: Plan) -> None:
@@ -204,54 +211,6 @@ def _check_options(requests: int | None, rate: float | None) -> None:
         raise InputError(f"--requests is {requests:,}. Give a count from 1 to {MAX_REQUESTS:,}.")
     if rate is not None and not LEAST_RATE <= rate <= MOST_RATE:
         raise InputError(f"--rate is {rate:g}. Give requests per second, from {LEAST_RATE:g} to {MOST_RATE:g}.")
-
-
-def _trace(plan: Plan, path: str | Path | None, options: Sequence[int | str | None]) -> Trace | None:
-    """The plan's own trace, even if it has moved, is read as the plan read it, unless `options` say otherwise."""
-    problem, own = plan.problem, plan.problem.trace
-    given = {name: value for name, value in zip(TRACE_OPTIONS, options, strict=True) if value is not None}
-    if path is not None:
-        path = Path(path)
-        is_own = own and (own.resolve() == path.resolve() if own.exists() else own.name == path.name)
-        problem = problem.replace(trace=path, **({} if is_own else dict.fromkeys(TRACE_OPTIONS)))
-    elif own and not own.exists():
-        raise InputError(f"the plan was made for the trace {own}, which is gone. Say where it is with --trace.")
-    elif given and not own:
-        raise InputError(f"--{next(iter(given)).replace('_', '-')} says how to read a trace; give --trace.")
-    return tasks.trace(problem.replace(**given))
-
-
-def _arrivals(
-    plan: Plan, traffic: Traffic, count: int | None, rate: float | None, recorded: bool
-) -> tuple[Arrivals, int, float, str]:
-    """The requests, their count and rate, and a sentence on where both came from."""
-    if recorded and rate is None:
-        count = count or len(traffic.sample)
-        return Traffic.recorded, count, traffic.recorded_rate(count), "The trace is played at its recorded times."
-    rate, source = (rate, "as given") if rate else _usual_rate(plan)
-    traced, usual_count = recorded or plan.problem.trace, len(traffic.sample)
-    if traffic.follows_curve(rate):
-        how, lap = "The trace keeps its clock, and arrivals are drawn from its rate curve scaled to", traffic.lap(rate)
-        usual_count = DEFAULT_REQUESTS // lap * lap or DEFAULT_REQUESTS
-    elif math.isfinite(traffic.own_rate):
-        how = "The trace keeps its order and bursts, rescaled to"
-        if (speedup := rate / traffic.own_rate) > COMPRESSION:
-            _warn(
-                f"the trace's clock runs {speedup:.3g} times as fast, so its bursts are that much shorter and easier "
-                "to absorb. --scale-trace rate keeps their length."
-            )
-    else:
-        how = f"Poisson arrivals with {'the trace' if traced else 'the plan'}'s {'fixed ' * (not traced)}lengths, at"
-    count = count or (usual_count if traced else DEFAULT_REQUESTS)
-    return lambda own, part: own.at(rate, part), count, rate, f"{how} {rate:,.5g} requests/s ({source})."
-
-
-def _usual_rate(plan: Plan) -> tuple[float, str]:
-    if plan.problem.demand:
-        return plan.problem.demand, "the plan's demand"
-    if plan.goodput:
-        return plan.goodput.requests_per_s, "the plan's goodput"
-    return DEFAULT_LOAD * plan.requests_per_s, f"{DEFAULT_LOAD:.0%} of the plan's peak"
 
 
 def _percentiles(times_s: Floats) -> Percentiles:

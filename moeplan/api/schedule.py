@@ -9,31 +9,35 @@ import numpy as np
 import polars as pl
 from pydantic import PrivateAttr
 
-from costmodel.errors import InputError
-from costmodel.layout import FIELDS
+from costmodel.delivery import predict
+from costmodel.errors import Infeasible, InputError
 from costmodel.limits import MAX_GPUS
-from costmodel.roles import PREFILL, Phase
+from costmodel.roles import Phase
 from moeplan.api.day import Settings, checked_problem, day_of, demand
-from moeplan.api.optimize import plan_for
+from moeplan.api.optimize import plan_for, with_trials
 from moeplan.api.plan import Plan
 from moeplan.api.schedule_notes import assumptions
 from moeplan.documents import tasks
 from moeplan.documents.problem import Problem
 from moeplan.documents.problem_file import config_files, merged_options
 from moeplan.documents.schedule import ScheduleDocument, ScheduledPool, Window, WindowPool
-from moeplan.documents.schedule_options import ATTAIN
-from moeplan.documents.units import parse_pins, pin_texts
+from moeplan.documents.units import pins_of
 from moeplan.documents.wording import pool_text
 from moeplan.files.output import write_files
 from moeplan.files.rates import Rates, read_rates
 from moeplan.files.tables import csv_text
 from moeplan.report import schedule_report
 from moeplan.version import __version__
-from optimizer.option import UNITS_PER_TOK_S
+from optimizer.diagnosis import diagnose, start
+from optimizer.fleet import Fleet
+from optimizer.goal import Goal
 from optimizer.progress import Progress
-from studies.day import Changes, Timetable, best_timetables
+from optimizer.remedies import Question
+from optimizer.search import Search
+from studies.day import Changes, Day, DayGoal, Timetable, best_timetables
+from studies.pools import PoolSummary, describe
 
-MAX_HEADROOM = 100  # that a Problem takes
+TOO_LARGE = f"the peak needs more GPUs than the limit of {MAX_GPUS:,}. Give a lower --peak."
 
 
 class Schedule(ScheduleDocument):
@@ -66,28 +70,23 @@ def schedule(
 ) -> Schedule:
     """Follow a rate curve with the fewest GPU-hours. The arguments are the options of `moeplan schedule`.
 
-    `progress` is called with the layouts that were replayed, and those that are known to need it.
+    `progress` is called with the search's trials and their limit, and then with the kinds of window that were checked.
     """
     settings = Settings.of(peak=peak, start_minutes=start_minutes, change_cost=change_cost)
     merged = merged_options(config, options | {"demand": 1})  # the curve displaces a file's budget
     given = checked_problem(merged | {"demand": options.get("demand")})
     path, content = (Path("the table"), day.write_csv()) if isinstance(day, pl.DataFrame) else (Path(day), None)
     rates = read_rates(path, content)
-    traffic, problem = day_of(path, rates, given, settings)
+    curve, problem = day_of(path, rates, given, settings)
 
-    task = replace(tasks.task(problem, traffic.trace), workload=traffic.workload(traffic.busiest))
-    changes, attain = Changes(60 * settings.start_minutes, settings.change_cost), problem.attain or ATTAIN
-    timetables = best_timetables(task, tasks.budget(problem), traffic, changes, attain, problem.seed, progress)
-    if sum(own.peak_gpus for own in timetables) > MAX_GPUS:
-        raise InputError(f"the peak needs more GPUs than the limit of {MAX_GPUS:,}. Give a lower --peak.")
-
-    plan = _peak_plan(problem, timetables)
+    timetables, peak_fleet = _timetables(problem, curve, settings, progress)
+    plan = _peak_plan(problem, curve, peak_fleet)
     windows = _windows(rates, settings, timetables)
     used = {own.option.phase: float(own.gpu_hours.sum()) for own in timetables}
-    static = {own.option.phase: own.peak_gpus * traffic.hours for own in timetables}
+    static = {own.option.phase: own.peak_gpus * curve.hours for own in timetables}
     result = Schedule(
         moeplan_version=__version__,
-        hours=traffic.hours,
+        hours=curve.hours,
         window_s=rates.window_s,
         peak_requests_per_s=max(window.requests_per_s for window in windows),
         gpu_hours=sum(used.values()),
@@ -96,30 +95,53 @@ def schedule(
         cost=_cost(problem, used),
         static_cost=_cost(problem, static),
         least_headroom=min(window.headroom for window in windows if window.headroom is not None),
-        attain=attain,
+        attain=tasks.promise(problem).share,
         start_minutes=settings.start_minutes,
         change_cost=settings.change_cost,
         assumptions=assumptions(given, settings, rates, timetables, plan),
         extrapolations=plan.extrapolations,
-        pools=[_pool(own) for own in timetables],
+        pools=list(map(_pool, timetables, plan.pools)),
         windows=windows,
     )
     result._plan, result._inputs = plan, (path, *config_files(config), *plan._inputs, *filter(None, [given.trace]))
     return result
 
 
-def _peak_plan(problem: Problem, timetables: Sequence[Timetable]) -> Plan:
+def _timetables(
+    problem: Problem, day: Day, settings: Settings, progress: Progress | None
+) -> tuple[list[Timetable], Fleet]:
+    """One for each pool, with its spare instances, and the fleet that has each pool at its largest."""
+    task = replace(tasks.task(problem, day.trace), traffic=day.traffic(day.busiest))
+    busiest = tasks.goal(problem)
+    changes = Changes(60 * settings.start_minutes, settings.change_cost)
+    goal = DayGoal(busiest.budget, busiest.preference, busiest.demand, day=day, changes=changes)
+    with with_trials(start(task, busiest, problem.seed), problem, progress) as search:
+        timetables = best_timetables(search, goal, progress)
+    if not timetables:
+        raise Infeasible(_why_none(search, goal))
+    if not (peak := goal.peak_fleet(timetables)) or peak.gpus > MAX_GPUS:
+        raise InputError(TOO_LARGE)
+    return goal.with_spares(timetables, peak), peak
+
+
+def _why_none(search: Search, goal: DayGoal) -> str:
+    task, day = search.task, goal.day
+    for window in day.extremes:
+        question = Question(replace(task, traffic=day.traffic(window)), goal.budget, goal.preference.lost_nodes, 0.0)
+        if not question.has_plan:
+            lengths = f"{day.input_len[window]:,.0f} tokens in and {day.output_len[window]:,.0f} out"
+            any_rate = Goal(goal.budget, goal.preference, 0.0)
+            return f"for requests of {lengths}, {diagnose(start(question.task, any_rate), any_rate)}"
+    if not Question(task, goal.budget, goal.preference.lost_nodes, goal.demand).has_plan:
+        raise InputError(TOO_LARGE)
+    return f"at the day's lengths, {diagnose(search, Goal(goal.budget, goal.preference, goal.demand))}"
+
+
+def _peak_plan(problem: Problem, day: Day, fleet: Fleet) -> Plan:
     """As `optimize` plans it with every field pinned, so it has all that a plan has: nodes, placements and reasons."""
-    day, pins = timetables[0].day, {}
-    for own in timetables:
-        fields = {name: getattr(own.pool, name) for name, field in FIELDS.items() if own.pool.role in field.roles}
-        pins[own.option.phase] = fields | {"instances": own.counts.max()}
-    tok_s = min(own.counts.max() * own.option.capacity for own in timetables) / UNITS_PER_TOK_S
-    spare = tok_s / day.output_len[day.busiest] / (problem.demand or 1) - 1
-    headroom = float(np.clip(np.floor(100 * spare - 1) / 100, 0, MAX_HEADROOM))  # just under what the fleet has
-    plan = plan_for(
-        problem.replace(pin=pin_texts(parse_pins(pins)), attain=None, headroom=headroom), hits_as_given=True
-    )
+    [pools] = describe([fleet], [predict(fleet.deployment, day.traffic(day.busiest))])
+    pinned = problem.replace(pin=pins_of(pools), attain=None, headroom=0.0, attention_ffn=False)
+    plan = plan_for(pinned, goal=Goal(fleet.budget, tasks.goal(problem).preference))
     return plan.replace(workload=plan.workload.replace(longest=day.workload(day.busiest).longest))
 
 
@@ -147,16 +169,16 @@ def _windows(rates: Rates, settings: Settings, timetables: Sequence[Timetable]) 
     return [window(i) for i in range(len(rate))]
 
 
-def _pool(timetable: Timetable) -> ScheduledPool:
+def _pool(timetable: Timetable, pool: PoolSummary) -> ScheduledPool:
     return ScheduledPool(
         phase=timetable.option.phase,
-        layout=pool_text(timetable.pool),
+        layout=pool_text(pool),
         gpus=timetable.option.gpus,
         min_replicas=timetable.counts.min(),
         max_replicas=timetable.counts.max(),
-        max_load=round(timetable.max_load, 4),
+        max_load=round(timetable.load.max(), 4),
         starts=timetable.starts,
-        drain_s=timetable.changes.drain_s,
+        drain_s=timetable.drain_s,
         gpu_hours=timetable.gpu_hours.sum(),
     )
 
@@ -164,5 +186,4 @@ def _pool(timetable: Timetable) -> ScheduledPool:
 def _cost(problem: Problem, gpu_hours: Mapping[Phase, float]) -> float | None:
     if problem.price is None:
         return None
-    prices = {PREFILL.phase: problem.prefill_price or problem.price}
-    return sum(hours * prices.get(phase, problem.price) for phase, hours in gpu_hours.items())
+    return sum(hours * problem.price_of(phase) for phase, hours in gpu_hours.items())

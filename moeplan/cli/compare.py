@@ -38,8 +38,7 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
     click.echo(f"{table(ranking_rows(result), left=2)}\n\n{table(shortlists, left=3)}")
     for unmet in result.infeasible_rows:
         click.echo(f"{unmet.label}: {unmet.reason}")
-    tail = any(plan.goodput for plan in plans)
-    figures = "goodput in the first table, and saturated peaks in the second" if tail else "saturated peaks"
+    figures = "goodput" if any(plan.goodput for plan in plans) else "throughput"
     click.echo(f"\nPredicted {figures}, with 80% intervals; a rank within them is no verdict.")
     if any(plan.extrapolations for plan in plans):
         click.echo("* has a wider interval: it is far from the measurements, or the model is known to be off there.")

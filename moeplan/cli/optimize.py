@@ -26,12 +26,12 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
     \b
     Examples:
       moeplan optimize --slo 20tps --gpus 226
-      moeplan optimize --slo 20tps --demand 500 --survive 1 --prefer dependable
+      moeplan optimize --slo 20tps --demand 500 --survive 1
       moeplan optimize --slo 25ms --ttft 2s --nodes 18 --gpu gb200 --loads recorded.pt
-      moeplan optimize --slo 20tps --demand 500 --headroom 0.2 --price 2
+      moeplan optimize --slo none --gpus 64 --prefer peak --price 2
     """
     from moeplan.api.optimize import optimize
-    from moeplan.cli.summary import summary
+    from moeplan.cli.summary import show
     from moeplan.documents.problem import Problem
     from moeplan.documents.problem_file import config_files, merged_options
 
@@ -40,5 +40,4 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
         plan = optimize(problem, progress=progress)
     plan._inputs += config_files(config)
     plan.save(out)
-    wrote = f"Wrote the plan, placements and report.html to {out}"
-    click.echo(plan.to_json().rstrip() if as_json else f"{summary(plan)}\n\n{wrote}")
+    show(plan, out, as_json)

@@ -69,7 +69,9 @@ instance_options = together(
     host_cache_option,
     click.option("--packing", type=float, help="The placement's imbalance.  [default: ours, on synthetic loads]"),
     click.option(
-        "--arrivals", metavar="HOW", help="Aggregated: staggered, or waves of one length.  [default: staggered]"
+        "--arrivals",
+        metavar="HOW",
+        help="Aggregated: staggered or in waves, as in benchmarks; or poisson, as in a plan.  [default: staggered]",
     ),
     click.option("--balanced", is_flag=False, flag_value=True, type=bool, metavar="[0|1]", help="Routing is uniform."),
 )
@@ -84,23 +86,26 @@ trace_options = together(
 
 problem_options = together(
     click.option("--config", metavar="FILE", help="A TOML file of these options, or an earlier plan.json; flags win."),
-    click.option("--slo", help="Least speed per user (20tps) or most time per token (50ms).  [required]"),
+    click.option("--slo", help="Least speed per user (20tps), most time per token (50ms), or none.  [required]"),
     click.option("--ttft", help="Most time to first token, such as 2s."),
     click.option("--gpus", type=int, help="The budget in GPUs."),
     click.option("--nodes", type=int, help="The budget in nodes."),
     click.option("--demand", type=float, help="Requests per second; finds the fewest GPUs that serve them."),
-    click.option("--headroom", type=float, help="Spare share of --demand, such as 0.2."),
-    click.option("--attain", type=float, help="Search by replay, for this share within the SLOs, such as 0.99."),
+    click.option(
+        "--headroom",
+        type=float,
+        help="Capacity to spare over --demand, such as 0.2; 0 for a full fleet.  [default: what serving it takes]",
+    ),
+    click.option("--attain", type=float, help="The share of all requests to keep within the SLOs, such as 0.99."),
     click.option(
         "--scale-trace",
         metavar="HOW",
-        help="For --attain: rate keeps the trace's clock and scales its arrivals; clock compresses time.  "
-        "[default: rate]",
+        help="rate keeps the trace's clock and scales its arrivals; clock compresses time.  [default: rate]",
     ),
     click.option(
         "--prefer",
         metavar="WHAT",
-        help="peak throughput, or dependable: a few percent less for a plainer fleet that loses less.  [default: peak]",
+        help="dependable gives up some throughput to lose less with a node; peak gives up none.  [default: dependable]",
     ),
     click.option("--survive", type=int, metavar="N", help="Count only the output left when any N nodes are lost."),
     click.option("--max-instance-gpus", type=int, help="Caps what one failed node can take down."),

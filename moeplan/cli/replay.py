@@ -29,15 +29,15 @@ if TYPE_CHECKING:
     "--rate",
     type=float,
     help="Requests per second: Poisson arrivals, or the trace scaled to it.  "
-    "[default: the times in --trace, or else the plan's demand, or else 80% of its peak]",
+    "[default: the times in --trace, or else the plan's demand or goodput, or else 80% of its capacity]",
 )
 @click.option(
     "--scale-trace",
     type=click.Choice(["rate", "clock"], case_sensitive=False),
     help="rate keeps the trace's clock and scales its arrivals; clock compresses time.  "
-    "[default: clock, or as --attain had it]",
+    "[default: rate, or as the plan had it]",
 )
-@click.option("--slo", help="Judge by this speed per user or time per token: 20tps, 50ms.  [default: the plan's]")
+@click.option("--slo", help="Judge by this speed per user or time per token: 20tps, 50ms, none.  [default: the plan's]")
 @click.option("--ttft", help="Judge by this time to first token: 2s.  [default: the plan's]")
 @click.option("--search/--no-search", default=True, help="Find the highest rate that keeps 99% within the SLOs.")
 @click.option("--calibration", metavar="FILE", help="A profile from `moeplan calibrate`.  [default: the plan's]")
@@ -74,7 +74,8 @@ def _summary(plan: Plan, r: Replay) -> str:
         f"{fleet_text(plan.pools)}\n"
         f"{r.completed:,} of {r.requests:,} requests completed in {r.duration_s:,.0f} s, "
         f"{r.slo_attainment:.2%} within the SLOs\n"
-        f"{r.tok_s:,.0f} tok/s steady, {r.whole_run_tok_s:,.0f} over the whole run; the plan peaks at {plan.tok_s:,.0f}"
+        f"{r.tok_s:,.0f} tok/s steady, {r.whole_run_tok_s:,.0f} over the whole run; "
+        f"the plan's capacity is {plan.tok_s:,.0f}"
     )
     if r.cache_hit or plan.workload.cache_hit:
         figures += (

@@ -10,17 +10,15 @@ import click
 
 from moeplan.cli.common import json_option, out_option, progress_bar, table
 from moeplan.cli.options import problem_options
-from moeplan.documents.schedule_options import ATTAIN, CHANGE_COST, START_MINUTES, TAKEN, refusal
+from moeplan.documents.schedule_options import CHANGE_COST, REFUSED, START_MINUTES, refusal
 
 if TYPE_CHECKING:
     from moeplan.api.schedule import Schedule
 
 SHOWN_PERIODS = 8
-OWN = ("day", "config", "peak", "start_minutes", "change_cost", "out", "as_json")
 REWORDED = {
-    "headroom": "Spare share of every window's rate, for bursts or a wrong forecast, such as 0.2.",
-    "attain": f"Share of random arrivals to keep within the SLOs.  [default: {ATTAIN}]",
-    "trace": "Recorded requests, for the cache hits and the spread of the lengths.",
+    "headroom": "Capacity to spare over every window's rate, such as 0.2.  [default: what serving it takes]",
+    "trace": "Recorded requests, for the cache hits, the bursts and the spread of the lengths.",
     "input_len": "Mean prompt tokens, if the table has none.  [default: 4383]",
     "output_len": "Mean output tokens, if the table has none.  [default: 1210]",
 }
@@ -29,7 +27,7 @@ REWORDED = {
 def without_the_refused(command: click.Command) -> click.Command:
     """They stay as hidden options, so that their error can say what to do instead."""
     for option in (option for option in command.params if isinstance(option, click.Option)):
-        option.hidden = option.name not in (*TAKEN, *OWN)
+        option.hidden = option.name in REFUSED
         option.help = REWORDED.get(str(option.name), option.help)
     return command
 
@@ -68,11 +66,10 @@ def command(day: Path, config: str | None, out: Path, as_json: bool, **flags: An
     from costmodel.errors import InputError
     from moeplan.api.schedule import schedule
 
-    settings = {name: flags.pop(name) for name in OWN if name in flags}
-    for name in (name for name, value in flags.items() if name not in TAKEN and value not in (None, ())):
-        raise InputError(refusal(name))
+    if refused := [name for name in REFUSED if flags[name] is not None]:
+        raise InputError(refusal(refused[0]))
     with progress_bar("replays") as progress:
-        result = schedule(day, config=config, **settings, progress=progress, **flags)
+        result = schedule(day, config=config, progress=progress, **flags)
     result.save(out)
     wrote = f"Wrote schedule.json, schedule.csv, schedule.html and the peak fleet's plan to {out}"
     click.echo(result.to_json().rstrip() if as_json else f"{_summary(result)}\n\n{wrote}")

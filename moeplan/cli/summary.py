@@ -1,6 +1,9 @@
 """A plan on one screen."""
 
 import textwrap
+from pathlib import Path
+
+import click
 
 from moeplan.api.plan import Plan
 from moeplan.cli.common import table
@@ -20,13 +23,18 @@ WIDTH = 110
 SHOWN_POINTS = 5
 
 
+def show(plan: Plan, out: Path, as_json: bool) -> None:
+    """Of a plan that was just saved."""
+    wrote = f"Wrote the plan, placements and report.html to {out}"
+    click.echo(plan.to_json().rstrip() if as_json else f"{summary(plan)}\n\n{wrote}")
+
+
 def summary(plan: Plan) -> str:
-    for_peak = plan.problem.prefer == "peak" and not plan.problem.survive and not plan.goodput
     figures = (
         f"{plan.tok_s:,.0f} tok/s (80% interval {plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f}), "
         f"{figure_text(plan.tok_s_per_gpu)} per GPU, {figure_text(plan.requests_per_s)} requests/s\n"
         f"{speed_text(plan.tok_s_per_user)} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms; "
-        f"optimality gap {plan.optimality_gap:.1%}{'' if for_peak else ' to the peak'}"
+        f"optimality gap {plan.optimality_gap:.1%} to the peak"
     )
     if goodput := goodput_text(plan):
         figures = f"{_wrapped(goodput)}\n{figures}"
@@ -79,6 +87,7 @@ def _front(plan: Plan) -> str:
     picks = {round(i * (len(plan.points) - 1) / (SHOWN_POINTS - 1)) for i in range(SHOWN_POINTS)}
     rows = [
         [
+            str(i),
             fleet_text(p.pools) + "  <- plan" * is_plan(p),
             speed_text(p.tok_s_per_user),
             f"{p.tok_s:,.0f}",
@@ -87,4 +96,5 @@ def _front(plan: Plan) -> str:
         for i, p in enumerate(plan.points)
         if i in picks or is_plan(p)
     ]
-    return table([[f"Front ({len(rows)} of {len(plan.points)} points)", "tok/s/user", "tok/s", "tok/s/GPU"], *rows])
+    title = f"Front ({len(rows)} of {len(plan.points)} points; see `moeplan pick`)"
+    return table([["Point", title, "tok/s/user", "tok/s", "tok/s/GPU"], *rows], left=2)

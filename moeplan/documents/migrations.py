@@ -54,3 +54,8 @@ def current_plan(stored: Table) -> Table:
     if isinstance(profile := problem.get("calibration"), dict) and profile.get("format_version") == 1:
         problem["calibration"] = current_profile(profile, "the plan's calibration")
     return stored | {"problem": problem}
+
+
+def released_study_texts(peak_problem_json: str) -> list[str]:
+    """The problem as a stored study may have hashed it. `--prefer dependable` used to make it another problem."""
+    return [peak_problem_json.replace('"prefer":"peak"', '"prefer":"dependable"')]

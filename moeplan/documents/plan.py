@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field, PrivateAttr
 
-from costmodel.roles import Mode
+from costmodel.deployment import Deployment
+from costmodel.roles import Mode, Phase
 from costmodel.specs import Spec, Workload
+from costmodel.system import System
 from moeplan.documents.placement import Placement, read_placement
 from moeplan.documents.problem import Problem
 from moeplan.documents.versions import json_by_rows
@@ -16,7 +19,7 @@ from studies.attention_ffn import AttentionFfn
 from studies.explain.explanation import Explanation
 from studies.pools import FrontPoint, PlannedPool
 from studies.prefix_cache import PrefixCache
-from studies.shortlist import NodeLoss, Shortlisted
+from studies.shortlist import Goodput, NodeLoss, Shortlisted
 
 if TYPE_CHECKING:
     import polars as pl
@@ -30,15 +33,7 @@ class Gpus(Spec):
 
 class Sizing(Spec):
     binding_slos: list[str]  # "tpot", "ttft", both or neither
-    attainment: float | None  # in replay at the demand, where --attain asked for it
-
-
-class Goodput(Spec):
-    """Under --attain. A replay with another seed than the search's kept this share within the SLOs, at this rate."""
-
-    requests_per_s: float
-    tok_s: float
-    attainment: float
+    attainment: float | None  # in replay at the demand; None under --headroom 0
 
 
 class PlanDocument(Spec):
@@ -64,12 +59,12 @@ class PlanDocument(Spec):
     mode_tok_s: dict[Mode, float | None]
     node_loss: NodeLoss
     surviving_tok_s: float | None = None
-    shortlist: list[Shortlisted] = []  # empty only in plans from before it existed
+    shortlist: list[Shortlisted] = []
     sizing: Sizing | None
     goodput: Goodput | None = None
-    prefix_cache: PrefixCache | None = None  # None where no prompt repeats, and in plans from before it existed
+    prefix_cache: PrefixCache | None = None  # None where no prompt repeats
     attention_ffn: AttentionFfn | None = None
-    idle_slo_misses: float | None = None  # the share of a trace's requests that miss an SLO even on an idle fleet
+    idle_slo_misses: float | None = None  # the share of the requests that miss an SLO even on an idle fleet
     assumptions: list[str]
     extrapolations: list[str]
     pools: list[PlannedPool] = Field(min_length=1)
@@ -90,6 +85,11 @@ class PlanDocument(Spec):
         if pool.placement not in self._placements:
             self._placements[pool.placement] = read_placement((self._folder or Path()) / Path(pool.placement).name)
         return self._placements[pool.placement]
+
+    def deployment(self, systems: Mapping[Phase, System]) -> Deployment:
+        """On the systems of its problem, or of one that is changed to ask what if."""
+        prefill_first = sorted(self.pools, key=lambda pool: not pool.role.prefills)
+        return Deployment(tuple(pool.pool(systems[pool.phase]) for pool in prefill_first))
 
     def to_json(self) -> str:
         return json_by_rows(self.model_dump(mode="json", by_alias=True))

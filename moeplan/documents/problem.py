@@ -1,5 +1,6 @@
 """What a user asks of `optimize`. The fields are the options' names."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -25,7 +26,7 @@ from costmodel.specs import (
 )
 from moeplan.documents.hardware import resolve_gpu
 from moeplan.documents.profile import resolve_profile
-from moeplan.documents.units import milliseconds, parse_pins, pin_texts
+from moeplan.documents.units import NO_SLO, milliseconds, parse_pins, pin_texts, tpot_ms
 from moeplan.files.models import resolve_model
 
 Count = Annotated[int, Field(gt=0, le=MAX_GPUS)]
@@ -50,11 +51,11 @@ class Problem(Spec):
     gpus: Count | None = None
     nodes: Count | None = None
     demand: float | None = Field(None, gt=0, le=1e9)
-    headroom: float = Field(0.0, ge=0, le=100)
+    headroom: float | None = Field(None, ge=0, le=100)
     attain: float | None = Field(None, gt=0, le=1)
     scale_trace: Literal["rate", "clock"] | None = None
     max_instance_gpus: Count | None = None
-    prefer: Literal["peak", "dependable"] = "peak"
+    prefer: Literal["peak", "dependable"] = "dependable"
     survive: int = Field(0, ge=0, le=1000)
 
     model: str | Model = "deepseek-v3"
@@ -107,6 +108,8 @@ class Problem(Spec):
     @field_validator("slo", "ttft", mode="before")
     @classmethod
     def _in_milliseconds(cls, text: object, info: ValidationInfo) -> str:
+        if info.field_name == "slo" and math.isinf(tpot_ms(text)):
+            return NO_SLO
         return f"{milliseconds(text, str(info.field_name)):.12g}ms"
 
     @field_validator(*BUDGETS, "prefill_gpus", "trials", "survive", "conversations", "host_cache_gib", mode="before")
@@ -166,10 +169,8 @@ class Problem(Spec):
             yield f"give exactly one of --gpus, --nodes and --demand, not {' and '.join(budgets) or 'none'}."
         if self.headroom and not self.demand:
             yield "--headroom sizes a fleet; give --demand."
-        if self.scale_trace and not self.attain:
-            yield "--scale-trace is for the replays of --attain; give that too, or drop it."
-        if self.attain and self.prefer != "peak":
-            yield "--attain has its own objective, with one layout for each phase; drop --prefer, or use --survive 1."
+        if self.scale_trace and not (self.attain or self.demand):
+            yield "--scale-trace is for the replays of --attain or --demand; give one of those too, or drop it."
         if self.prefill_gpus and not self.prefill_gpu:
             yield "--prefill-gpus is the budget of --prefill-gpu; name that GPU."
         if self.prefill_gpus and self.demand:
@@ -201,16 +202,16 @@ class Problem(Spec):
 
     @property
     def tpot_s(self) -> float:
-        return milliseconds(self.slo, "slo") / 1e3
+        return tpot_ms(self.slo) / 1e3
 
     @property
     def ttft_s(self) -> float:
         return milliseconds(self.ttft, "ttft") / 1e3 if self.ttft else float("inf")
 
     @property
-    def rate(self) -> float | None:
-        """The demand with its headroom."""
-        return self.demand and self.demand * (1 + self.headroom)
+    def input_files(self) -> tuple[Path, ...]:
+        named = (self.model, self.gpu, self.prefill_gpu, self.calibration, self.trace)
+        return (*(Path(name) for name in named if isinstance(name, str | Path)), *self.loads, *self.prefill_loads)
 
     @property
     def phases(self) -> list[Phase]:
@@ -253,6 +254,10 @@ class Problem(Spec):
 
     def loads_of(self, phase: Phase) -> tuple[Path, ...]:
         return self.prefill_loads if ROLES[phase].sends_cache and self.prefill_loads else self.loads
+
+    def price_of(self, phase: Phase) -> float:
+        """Of one of its GPUs for an hour; 0 if no price is given."""
+        return (self.prefill_price if ROLES[phase].sends_cache and self.prefill_price else self.price) or 0.0
 
     def profile(self) -> Profile:
         return resolve_profile(self.calibration)

@@ -15,7 +15,7 @@ from moeplan.files.text import fold_keys, read_toml
 _PATHS = ("trace", "loads", "prefill_loads", "calibration", "model", "gpu", "prefill_gpu")
 # A flag also displaces the file's values that it could not stand beside.
 _DISPLACES = {
-    **dict.fromkeys(("gpus", "nodes"), (*BUDGETS, "headroom", "attain")),
+    **dict.fromkeys(("gpus", "nodes"), (*BUDGETS, "headroom")),
     "demand": (*BUDGETS, "prefill_gpus"),
     "trace": LENGTHS,
     **dict.fromkeys(LENGTHS, ("trace", *TRACE_OPTIONS)),
@@ -28,13 +28,13 @@ def merged_options(config: Problem | str | Path | None, flags: Mapping[str, Any]
     if isinstance(config, Problem):
         stored = {name: getattr(config, name) for name in config.model_fields_set}
     else:
-        stored = _read(Path(config)) if config else {}
+        stored = _read(Path(config), "demand" in given) if config else {}
     displaced = {other for name in given for other in _DISPLACES.get(name, ())}
     options = {name: value for name, value in stored.items() if name not in displaced} | given
     if stored.get("pin") and "pin" in given:
         options["pin"] = parse_pins(stored["pin"]) | parse_pins(given["pin"])
     if "slo" not in options:
-        raise InputError("--slo is missing. Give a speed per user (--slo 20tps) or a time per token (--slo 50ms).")
+        raise InputError("--slo is missing. Give a speed per user (--slo 20tps), a time per token (50ms), or none.")
     return options
 
 
@@ -45,9 +45,11 @@ def config_files(config: Problem | str | Path | None) -> tuple[Path, ...]:
     return (Path(config) / "plan.json" if Path(config).is_dir() else Path(config),)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, new_demand: bool) -> dict[str, Any]:
     if path.is_dir() or path.suffix.lower() == ".json":
         table = current_plan(read_document(path, "plan.json", "problem"))["problem"]
+        if isinstance(table, dict) and table.get("headroom") == 0 and new_demand:
+            del table["headroom"]  # no reason to fill another demand's fleet to the brim
     else:
         table = read_toml(path)
     options = fold_keys(table, path, Problem.model_fields)

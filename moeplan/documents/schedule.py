@@ -58,7 +58,7 @@ class ScheduleDocument(Document):
     cost: float | None
     static_cost: float | None
     least_headroom: float
-    attain: float
+    attain: float | None  # without --attain, of the requests that an idle fleet serves in time
     start_minutes: float
     change_cost: float
     assumptions: list[str]

@@ -1,22 +1,31 @@
 """Turns a resolved Problem into what the optimizer takes, reading its trace and loads."""
 
 import hashlib
+import math
 import warnings
 from pathlib import Path
 from typing import Any
 
 from constraints import Slo, pairing_fault
 from costmodel.errors import Infeasible, InputError, InputWarning
+from costmodel.limits import MAX_GPUS
 from costmodel.roles import DECODE, PREFILL, Phase
 from costmodel.specs import Model, Trace, Workload
 from costmodel.system import System
+from costmodel.traffic import Traffic
+from moeplan.documents.migrations import released_study_texts
 from moeplan.documents.problem import DTYPES, Problem
 from moeplan.documents.units import parse_pins
+from optimizer.budget import Budget, Supply
+from optimizer.fleet import Preference
+from optimizer.goal import Goal
 from optimizer.placement import condensed
 from optimizer.placer import Placer
-from optimizer.task import Budget, Supply, Task
+from optimizer.promise import SERVED_SHARE, Promise
+from optimizer.task import Task
 
 HOST_SHARE = 0.7  # of a node's memory, for prefixes; assumed. The rest is for the engine and for loading weights.
+USUAL_TPOT_S = 0.05  # without an SLO, a conversation's next turn waits for an answer at this pace
 
 
 def trace(problem: Problem) -> Trace | None:
@@ -24,14 +33,13 @@ def trace(problem: Problem) -> Trace | None:
         return None
     from moeplan.files.traces import read_trace
 
-    return read_trace(
-        problem.trace, problem.trace_block_size, problem.trace_clock, problem.trace_columns, problem.tpot_s
-    )
+    tpot_s = problem.tpot_s if math.isfinite(problem.tpot_s) else USUAL_TPOT_S
+    return read_trace(problem.trace, problem.trace_block_size, problem.trace_clock, problem.trace_columns, tpot_s)
 
 
 def systems(problem: Problem) -> dict[Phase, System]:
     model, engine, profile = problem.model_spec(), problem.engine_spec(), problem.profile()
-    settings = problem.model_dump(include={*DTYPES, "a2a_library", "allow_unconfirmed"})
+    settings = problem.model_dump(include={*DTYPES, "a2a_library", "allow_unconfirmed", "acceptance"})
 
     def system(phase: Phase) -> System:
         gpu, margin = problem.gpu_spec(phase).on(problem.network), problem.memory_margin
@@ -60,10 +68,31 @@ def budget(problem: Problem) -> Budget:
     """Under --demand, every supply has no GPUs yet."""
     gpu, own = problem.gpu_spec(), (PREFILL.phase,) if problem.prefill_gpu else ()
     shared = tuple(phase for phase in problem.phases if phase not in own)
-    supplies = [Supply(gpu, problem.gpus or (problem.nodes or 0) * gpu.gpus_per_node, shared)]
+    supplies = [Supply.of(gpu, problem.gpus or (problem.nodes or 0) * gpu.gpus_per_node, shared)]
     if own:
-        supplies.append(Supply(problem.gpu_spec(PREFILL.phase), problem.prefill_gpus or 0, own))
+        supplies.append(Supply.of(problem.gpu_spec(PREFILL.phase), problem.prefill_gpus or 0, own))
     return Budget(tuple(supplies))
+
+
+def goal(problem: Problem) -> Goal:
+    if (supplies := budget(problem)).total > MAX_GPUS:
+        raise InputError(f"{supplies.total:,} GPUs are past the limit of {MAX_GPUS:,}. Give a smaller budget.")
+    demand = None if problem.demand is None else problem.demand * rate_factor(problem)
+    return Goal(supplies, Preference(problem.prefer == "dependable", problem.survive), demand)
+
+
+def rate_factor(problem: Problem) -> float:
+    """Under --attain, headroom raises the rate that must be attained. Otherwise it is a floor on spare capacity."""
+    return 1 + (problem.headroom or 0.0) if problem.attain else 1.0
+
+
+def promise(problem: Problem) -> Promise:
+    slo = Slo(problem.tpot_s, problem.ttft_s)
+    if problem.attain:
+        return Promise(slo, problem.attain)
+    if problem.demand and problem.headroom != 0:
+        return Promise(slo, SERVED_SHARE, of_idle=True, headroom=problem.headroom or 0.0)
+    return Promise(slo)
 
 
 def task(problem: Problem, trace: Trace | None) -> Task:
@@ -87,10 +116,11 @@ def task(problem: Problem, trace: Trace | None) -> Task:
     return Task(
         systems=own,
         placers=placers,
-        workload=_workload(problem, trace, any_system),
-        slo=Slo(problem.tpot_s, problem.ttft_s),
+        traffic=Traffic.of(
+            _workload(problem, trace, any_system), trace, problem.conversations, problem.scale_trace or "rate"
+        ),
+        promise=promise(problem),
         pins={phase: {key.partition(".")[2]: v for key, v in pins.items() if key.startswith(phase)} for phase in own},
-        acceptance=problem.acceptance,
         max_instance_gpus=problem.max_instance_gpus,
         attention_ffn=problem.attention_ffn,
     )
@@ -131,16 +161,19 @@ def _check_max_context(most: int, workload: Workload, trace: Trace | None) -> No
         warnings.warn(f"{message} The longest has {workload.longest:,.0f} tokens.", InputWarning, stacklevel=3)
 
 
-def fingerprint(problem: Problem, task: Task) -> str:
-    """Of all that decides the search. Files count by their content, so that workers may keep them anywhere."""
+def fingerprints(problem: Problem, task: Task) -> list[str]:
+    """Of all that decides what a study's trials find: today's, and then any that a release gave the same problem.
+
+    Files count by their content, so that workers may keep them anywhere.
+    """
+    hardware = {"network", "host_memory_gib", "host_gb_s"}
     unimportant: dict[str, Any] = dict.fromkeys(("trials", "seed", "price", "prefill_price"), True)
     unimportant |= dict.fromkeys(("trace", "loads", "prefill_loads"), True)
-    # Stored studies were named without these. The latency and the coefficients tell the same problems apart.
-    unimportant |= {"gpu": {"network"}, "prefill_gpu": {"network"}, "calibration": {"format_version"}}
-    for gpu in ("gpu", "prefill_gpu"):  # nor with these, which change no placement
-        unimportant[gpu] |= {"host_memory_gib", "host_gb_s"}
-    digest = hashlib.sha256(problem.model_dump_json(exclude=unimportant, exclude_defaults=True).encode())
-    digest.update(task.workload.model_dump_json(exclude={"context_spread", "length_spread"}).encode())
+    unimportant |= {"gpu": hardware, "prefill_gpu": hardware}
+    plain = problem.replace(headroom=problem.headroom or None, prefer="peak")
+    texts = [plain.model_dump_json(exclude=unimportant | {"prefer": True}, exclude_defaults=True)]
+    texts += released_study_texts(plain.model_dump_json(exclude=unimportant, exclude_defaults=True))
+    contents = task.traffic.workload.model_dump_json(exclude={"context_spread", "length_spread"}).encode()
     for placer in task.placers.values():
-        digest.update(placer.loads.round(6).tobytes() if placer.recorded else b"synthetic")
-    return digest.hexdigest()
+        contents += placer.loads.round(6).tobytes() if placer.recorded else b"synthetic"
+    return [hashlib.sha256(text.encode() + contents).hexdigest() for text in texts]

@@ -9,6 +9,7 @@ from costmodel.errors import InputError, unknown
 from costmodel.layout import FIELDS, LayoutField
 from costmodel.limits import MAX_GPUS
 from costmodel.roles import ROLES
+from studies.pools import PoolSummary
 
 _QUANTITY = re.compile(r"\s*([+]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z/ ]*?)\s*")
 _MS = {"ms": 1.0, "msec": 1.0, "s": 1e3, "sec": 1e3}
@@ -16,6 +17,7 @@ _SPEEDS = ("tps", "tok/s", "toks/s", "token/s", "tokens/s", "t/s", "tok/sec", "t
 
 PINS = {"instances": LayoutField(int, 1, MAX_GPUS, "Instances of the phase."), "dp": FIELDS["gpus"], **FIELDS}
 MAX_PIN_VALUES = 64
+NO_SLO = "none"
 
 
 def milliseconds(text: object, option: str) -> float:
@@ -25,9 +27,25 @@ def milliseconds(text: object, option: str) -> float:
     speeds = _SPEEDS if option == "slo" else ()
     if 1e-9 < number < 1e12 and (unit in _MS or unit in speeds):
         return float(f"{1e3 / number if unit in speeds else number * _MS[unit]:.12g}")
-    forms = "a speed per user (20tps, '20 tok/s') or a time per token (50ms, 0.05s)" if speeds else "a time (2s, 500ms)"
+    forms = "a speed per user (20tps), a time per token (50ms, 0.05s), or none" if speeds else "a time (2s, 500ms)"
     fault = "has no unit, so it is ambiguous" if not unit else "is not a positive number with a unit"
     raise InputError(f"{option} {text!r} {fault}. Valid: {forms}.")
+
+
+def tpot_ms(slo: object) -> float:
+    """Infinite for `none`."""
+    return math.inf if str(slo).strip().lower() == NO_SLO else milliseconds(slo, "slo")
+
+
+def pins_of(pools: Iterable[PoolSummary]) -> tuple[str, ...]:
+    """Those that leave the search no other fleet."""
+    pins = {
+        f"{pool.phase}.{name}": (float(getattr(pool, name)),)
+        for pool in pools
+        for name, declared in PINS.items()
+        if pool.role in declared.roles and name != "dp"
+    }
+    return pin_texts(dict(sorted(pins.items())))
 
 
 def parse_pins(given: Iterable[str] | Mapping[str, Any]) -> dict[str, tuple[float, ...]]:

@@ -7,8 +7,9 @@ from costmodel.layout import FIELDS, LABELS
 from costmodel.roles import PREFILL
 from moeplan.documents import tasks
 from moeplan.documents.plan import PlanDocument
-from studies.pools import Pool
-from studies.shortlist import label_of
+from optimizer.fleet import Preference
+from studies.pools import PoolSummary
+from studies.shortlist import Shortlisted, label_of
 
 
 def figure_text(value: float) -> str:
@@ -25,11 +26,12 @@ def headline(plan: PlanDocument) -> str:
     own = p.prefill_gpus or sum(pool.instances * pool.gpus for pool in plan.pools if pool.role.sends_cache)
     prefill = f" and {own:,} x {p.gpu_spec(PREFILL.phase).name} for prefill" if p.prefill_gpu else ""
     gpus = f"{plan.gpus.budget - own * bool(prefill):,} x {p.gpu_spec().name}{prefill}"
-    limits = f"at least {1 / p.tpot_s:.4g} tok/s per user" + (f", TTFT at most {p.ttft_s:g} s" if p.ttft else "")
+    speed = f"at least {1 / p.tpot_s:.4g} tok/s per user" if math.isfinite(p.tpot_s) else "at any speed per user"
+    limits = speed + (f", TTFT at most {p.ttft_s:g} s" if p.ttft else "")
     return f"{p.model_spec().name} on {gpus} with {p.engine}, {limits}"
 
 
-def pool_text(pool: Pool) -> str:
+def pool_text(pool: PoolSummary) -> str:
     """Such as `EP72`, `TP8`, `EP16/TP2` or `EP8/CP8/PP2`; `28A+4E` with expert GPUs."""
     if pool.expert_gpus:
         return f"{pool.gpus - pool.expert_gpus}A+{pool.expert_gpus}E" + f"/TP{pool.attention_tp}" * (
@@ -40,14 +42,14 @@ def pool_text(pool: Pool) -> str:
     return "/".join(f"{name}{size}" for name, size in sizes.items() if size > 1) or "1 GPU"
 
 
-def layout_labels(pools: Sequence[Pool]) -> dict[str, str]:
+def layout_labels(pools: Sequence[PoolSummary]) -> dict[str, str]:
     """The headings of a table of pools, by field. Rare ones show only where they are used."""
     rare = {"cp": "CP", "pp": "PP", "expert_gpus": "Expert GPUs"}
     used = {name for name in rare for pool in pools if getattr(pool, name) != FIELDS[name].default}
     return {name: label for name, label in rare.items() if name in used} | LABELS
 
 
-def fleet_text(pools: Sequence[Pool]) -> str:
+def fleet_text(pools: Sequence[PoolSummary]) -> str:
     phases: dict[str, list[str]] = {}
     for pool in pools:
         phases.setdefault(pool.phase, []).append(f"{pool.instances:,} x {pool_text(pool)}")
@@ -58,10 +60,12 @@ def remarks(plan: PlanDocument) -> list[str]:
     idle = f", {plan.gpus.idle:,} idle: {plan.idle_reason}" if plan.gpus.idle else ""
     lines = [f"GPUs: {plan.gpus.used:,} used{idle}.", *_sizing(plan), *_tail(plan), *_modes(plan), *_cache(plan)]
     lines += _attention_ffn(plan)
-    lines.append(_failure(plan))
+    lines += [_failure(plan), *_given_up(plan)]
     if max(pool.utilization for pool in plan.pools if pool.role.prefills) < 0.95 < _cache_use(plan):
         lines.append("Prefill is not fully used, but its cache is: fewer GPUs would have fewer hits.")
-    elif not plan.goodput and any(pool.role.sends_cache and pool.utilization < 0.5 for pool in plan.pools):
+    elif not (plan.goodput or plan.sizing) and any(
+        pool.role.sends_cache and pool.utilization < 0.5 for pool in plan.pools
+    ):
         lines.append("TTFT is for full passes. Prefill is under half used, so it will be shorter; --ttft caps it.")
     if plan.cost_per_million_tokens is not None:
         cost = f"{plan.cost_per_hour:,.2f} per hour, " if plan.cost_per_hour else ""
@@ -72,26 +76,36 @@ def remarks(plan: PlanDocument) -> list[str]:
     return lines
 
 
+def plans_label(plan: PlanDocument) -> str:
+    return label_of(Preference(plan.problem.prefer == "dependable", plan.problem.survive))
+
+
 def shortlist_rows(plan: PlanDocument) -> list[list[str]]:
-    """A table with its heading: two columns of words, then figures. Fleets sized for a demand differ in GPUs."""
-    p, peak = plan.problem, next(entry for entry in plan.shortlist if entry.label == "peak")
+    """A table with its heading: two columns of words, then figures. Labels that chose one fleet share its row."""
+    p, peak = plan.problem, plan.shortlist[0]
 
     def against_peak(value: float, peaks: float, shown: bool) -> str:
         return f"{value:,.0f}" + f" ({value / peaks - 1:+.1%})" * (shown and abs(value / peaks - 1) >= 5e-4)
 
-    rows = [["Shortlist", "Fleet", "GPUs", "tok/s", "A node costs", f"tok/s with {p.survive:,} lost"]]
-    rows += [
-        [
-            entry.label + " (plan)" * (entry.label == ("goodput" if p.attain else label_of(p.prefer, p.survive))),
-            fleet_text(entry.pools),
-            against_peak(entry.gpus, peak.gpus, shown=bool(p.demand)),
-            against_peak(entry.tok_s, peak.tok_s, shown=not p.demand),
-            f"{entry.node_loss.share:.0%}",
-            f"{entry.surviving_tok_s or 0:,.0f}",
-        ]
-        for entry in plan.shortlist
-    ]
-    return rows if p.survive else [row[:-1] for row in rows]
+    def row(entry: Shortlisted) -> dict[str, str]:
+        labels = [other.label for other in plan.shortlist if other.pools == entry.pools]
+        is_plan = ("goodput" if plan.goodput else plans_label(plan)) in labels
+        cells = {
+            "Shortlist": ", ".join(label for label in labels if label != "goodput" or len(labels) == 1),
+            "Fleet": fleet_text(entry.pools),
+            "GPUs": against_peak(entry.gpus, peak.gpus, shown=bool(p.demand)),
+            "tok/s": against_peak(entry.tok_s, peak.tok_s, shown=not (p.demand or entry.goodput)),
+        }
+        cells["Shortlist"] += " (plan)" * is_plan
+        if entry.goodput and peak.goodput and not p.demand:
+            cells["Goodput tok/s"] = against_peak(entry.goodput.tok_s, peak.goodput.tok_s, shown=True)
+        cells["Lost if a node fails"] = f"{entry.node_loss.share:.0%}"
+        if p.survive:
+            cells[f"tok/s with {p.survive:,} lost"] = f"{entry.surviving_tok_s or 0:,.0f}"
+        return cells
+
+    rows = {cells["Shortlist"]: cells for cells in map(row, plan.shortlist)}.values()
+    return [list(row(peak)), *(list(cells.values()) for cells in rows)]
 
 
 def compared_shortlists(plans: Sequence[tuple[str, PlanDocument]]) -> list[list[str]]:
@@ -171,9 +185,29 @@ def _failure(plan: PlanDocument) -> str:
         return f"Failure: with any {nodes_lost} lost, at least {left} are left."
     loss = f"Failure: one lost node can cost {share:.0%} of the throughput."
     safer = [e for e in plan.shortlist if e.label == "dependable" and e.node_loss.share < share - 0.01]
-    if safer and not plan.goodput:
+    if safer:
         return f"{loss} With --prefer dependable it costs {safer[0].node_loss.share:.0%}."
     return loss + " --survive 1 plans for that loss." * (_nodes(plan) > 1 or bool(p.demand))
+
+
+def _given_up(plan: PlanDocument) -> list[str]:
+    """What a dependable plan pays, against the fleet that --prefer peak would choose."""
+    entries = {entry.label: entry for entry in plan.shortlist}
+    own, peak = entries.get("dependable"), entries.get("survive") or entries.get("peak")
+    if plan.problem.prefer != "dependable" or not (own and peak) or own.node_loss.share >= peak.node_loss.share:
+        return []
+
+    def promised_tok_s(entry: Shortlisted) -> float:
+        return entry.goodput.tok_s if entry.goodput else entry.surviving_tok_s or entry.tok_s
+
+    share = 1 - promised_tok_s(own) / promised_tok_s(peak)
+    price = f"takes {own.gpus - peak.gpus:,} more GPUs"
+    if not plan.problem.demand and share >= 5e-4:
+        price = f"gives up {share:.1%} of the {'goodput' if own.goodput else 'throughput'}"
+    elif own.gpus <= peak.gpus:
+        return []
+    losses = f"{own.node_loss.share:.0%} instead of {peak.node_loss.share:.0%}"
+    return [f"Dependable: the plan {price}, so that a lost node costs {losses}. See --prefer peak."]
 
 
 def _nodes(plan: PlanDocument) -> int:
@@ -181,21 +215,18 @@ def _nodes(plan: PlanDocument) -> int:
 
 
 def _sizing(plan: PlanDocument) -> list[str]:
-    if plan.sizing is None:
+    p = plan.problem
+    if not (plan.sizing and p.demand):
         return []
-    p, slos = plan.problem, " and ".join(slo.upper() for slo in plan.sizing.binding_slos)
+    slos = " and ".join(slo.upper() for slo in plan.sizing.binding_slos)
     limits = ", ".join(dict.fromkeys(pool.batch_limited_by for pool in plan.pools))
-    binds = f"the {slos} SLO binds" if slos else f"neither SLO binds; the batches are limited by {limits}"
-    demand = f"{p.demand:g} requests/s{f' plus {p.headroom:.0%}' * (p.headroom > 0)}"
-    if p.survive:
-        demand += f" with any {p.survive:,} of {_nodes(plan):,} nodes lost"
-    fewest = f"the fewest {'nodes' if p.survive else 'GPUs'}" if p.prefer == "peak" else "a dependable fleet"
-    lines = [f"Sizing: {fewest} for {demand}; {binds}."]
-    if plan.sizing.attainment is not None and not plan.goodput:  # a plan from before that field
-        lines.append(f"Replay at that rate keeps {plan.sizing.attainment:.1%} of the requests within the SLOs.")
-    elif not (p.headroom or p.survive or p.attain):
-        lines.append("At full load, queues grow: add --headroom 0.2, or size by replay with --attain 0.99.")
-    return lines
+    binds = f"The {slos} SLO binds" if slos else f"No SLO binds; the batches are limited by {limits}"
+    capacity = (plan.surviving_tok_s or plan.tok_s) / plan.workload.output_len
+    fleet = f"what is left with any {p.survive:,} of {_nodes(plan):,} nodes lost" if p.survive else "the capacity"
+    text = f"Sizing: {p.demand:g} requests/s is {p.demand / capacity:.0%} of {fleet}"
+    if plan.sizing.attainment is not None and not plan.goodput:
+        text += f", and replay keeps {plan.sizing.attainment:.1%} of them within the SLOs"
+    return [f"{text}. {binds}."]
 
 
 def goodput_text(plan: PlanDocument) -> str | None:
@@ -204,21 +235,21 @@ def goodput_text(plan: PlanDocument) -> str | None:
     lost = f", after the loss of {plan.problem.survive:,} of each phase's nodes" * bool(plan.problem.survive)
     return (
         f"Goodput: {goodput.requests_per_s:,.4g} requests/s ({goodput.tok_s:,.0f} tok/s) with {goodput.attainment:.2%} "
-        f"within the SLOs, in a replay with a fresh seed{lost}. The other figures are for full load."
+        f"within the SLOs in replay{lost}. At full load:"
     )
 
 
 def _tail(plan: PlanDocument) -> list[str]:
-    if plan.idle_slo_misses is None or plan.goodput:
+    if plan.goodput or not (plan.idle_slo_misses or (plan.problem.trace and not plan.sizing)):
         return []
     return [
-        f"Tail: the SLOs are met for the trace's mean request. {plan.idle_slo_misses:.1%} of its requests miss one "
+        f"Tail: the SLOs are met for the mean request. {plan.idle_slo_misses or 0:.1%} of the requests miss one "
         "even on an idle fleet, and more under load; --attain 0.99 plans for that."
     ]
 
 
 def _modes(plan: PlanDocument) -> list[str]:
-    if plan.goodput:  # the modes' figures are peaks
+    if plan.goodput or (plan.sizing and plan.sizing.attainment):  # the modes' figures are for full load
         return []
     others = {mode: tok_s for mode, tok_s in plan.mode_tok_s.items() if mode != plan.mode}
     return [

@@ -19,7 +19,7 @@ CONTEXT_SLACK = 1.05  # for chat templates and draft tokens
 
 
 @dataclass(frozen=True)
-class Deployment:
+class ExportedDeployment:
     plan: PlanDocument
     services: list[Service]
     checkpoint: str | None  # None: the user has to name one

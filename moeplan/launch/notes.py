@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from moeplan.launch.deployment import Deployment
+from moeplan.launch.deployment import ExportedDeployment
 from moeplan.launch.engines.benchmarks import Traffic
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.service import Service
@@ -24,7 +24,7 @@ def one_line(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def checkpoint_needed(deployment: Deployment) -> str:
+def checkpoint_needed(deployment: ExportedDeployment) -> str:
     model, planned = deployment.model, deployment.services[0].system.precision.experts
     cause = f"No checkpoint is known for {model.name}."
     if model.hf_ids:
@@ -50,7 +50,7 @@ def _pool_notes(service: Service) -> Iterator[str]:
         )
 
 
-def _fleet_notes(deployment: Deployment) -> Iterator[str]:
+def _fleet_notes(deployment: ExportedDeployment) -> Iterator[str]:
     plan, model = deployment.plan, deployment.model
     if deployment.checkpoint is None:
         yield checkpoint_needed(deployment)
@@ -81,4 +81,4 @@ def _fleet_notes(deployment: Deployment) -> Iterator[str]:
         yield f"The plan combines experts' results in {plan.problem.combine_dtype}; the scripts leave that at BF16."
     for role in dict.fromkeys(pool.role for pool in plan.pools):
         if len({pool.gpus for pool in plan.pools if pool.role is role}) > 1:
-            yield f"The {role} instances differ in size, and the router does not weigh them by their capacity."
+            yield f"The {role} instances differ in size, but the router gives each the same load. Plan again."

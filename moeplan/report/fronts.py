@@ -7,7 +7,7 @@ from moeplan.documents.plan import PlanDocument
 from moeplan.documents.wording import figure_text, pool_text, speed_text
 from moeplan.report.colours import BLUE, GREY, INK, colours, translucent
 from moeplan.report.figures import PLAN_MARKER, Figure, Trace, area, axis, figure, label, trace
-from studies.pools import FrontPoint, Pool
+from studies.pools import FrontPoint, PoolSummary
 
 
 def front_figure(plan: PlanDocument) -> Figure:
@@ -32,7 +32,7 @@ def fronts_figure(plans: Sequence[PlanDocument], names: Sequence[str]) -> Figure
     return _figure(traces, plans, "Output per GPU of the budget (tok/s)")
 
 
-def settings(pool: Pool) -> str:
+def settings(pool: PoolSummary) -> str:
     """What `pool_text` leaves out."""
     shown = [
         (pool.batch_per_gpu, f"batch {pool.batch_per_gpu or 0:g} per GPU"),
@@ -46,9 +46,15 @@ def settings(pool: Pool) -> str:
 
 
 def _figure(traces: list[Trace], plans: Sequence[PlanDocument], y_title: str) -> Figure:
-    slos = sorted({1 / plan.problem.tpot_s for plan in plans})
+    slos = sorted({1 / plan.problem.tpot_s for plan in plans} - {0})
     tall = {"yref": "paper", "y0": 0, "y1": 1}
-    too_slow = {"type": "rect", "x0": 0, "x1": slos[0], "fillcolor": translucent(GREY, 0.1), "line": {"width": 0}}
+    too_slow = {
+        "type": "rect",
+        "x0": 0,
+        "x1": min(slos, default=0),
+        "fillcolor": translucent(GREY, 0.1),
+        "line": {"width": 0},
+    }
     lines = [{"type": "line", "x0": slo, "x1": slo, "line": {"color": INK, "width": 1, "dash": "dash"}} for slo in slos]
     beside: dict[str, Any] = {"yref": "paper", "y": 1, "xanchor": "left", "xshift": 4, "showarrow": False}
     return figure(
@@ -80,10 +86,11 @@ def _points(points: Sequence[FrontPoint | PlanDocument], gpus: int, heading: Seq
     texts = [
         label(
             *heading,
+            *([f"Point {number}"] if isinstance(p, FrontPoint) else []),
             f"{p.tok_s:,.0f} tok/s ({p.tok_s_low:,.0f} to {p.tok_s_high:,.0f})",
             f"{speed_text(p.tok_s_per_user)} tok/s per user, {figure_text(p.tok_s_per_gpu)} per GPU",
             *(f"{pool.phase} {pool.instances:,} x {pool_text(pool)}: {settings(pool)}" for pool in p.pools),
         )
-        for p in points
+        for number, p in enumerate(points)
     ]
     return trace([p.tok_s_per_user for p in points], [p.tok_s / gpus for p in points], texts)

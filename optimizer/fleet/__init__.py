@@ -1,4 +1,6 @@
-"""How many instances of each option to run, and on which nodes."""
+"""How many instances of which options to run, and on which nodes."""
 
-from optimizer.fleet.counts import best_counts, breaks_no_rule, fluid_tok_s, in_racks
+from optimizer.fleet.filling import best_within
 from optimizer.fleet.fleet import Fleet
+from optimizer.fleet.preference import Preference
+from optimizer.fleet.sizing import cheapest_for

@@ -1,111 +1,104 @@
-"""A fleet: how many instances of each option run, what they sustain, and on which nodes."""
+"""A fleet: one option for each phase, how many instances of it run, and on which nodes."""
 
 import itertools
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from costmodel.roles import Phase
+from costmodel.deployment import Deployment, Pool
+from costmodel.roles import MODES, Mode
+from optimizer.budget import Budget, Supply
 from optimizer.fleet import racks, sharing
-from optimizer.fleet.sharing import Group
-from optimizer.option import UNITS_PER_TOK_S, Option
-from optimizer.task import Budget, Supply
+from optimizer.fleet.racks import Pools
+from optimizer.option import Option, instances_of
 
 
-@dataclass(frozen=True)
-class Fleet:
-    counts: Mapping[Option, int]
+class Location(NamedTuple):
+    nodes: list[int]
+    first_gpu: int = 0  # within the node, for an instance that shares one
+
+
+class Fleet(NamedTuple):
+    """What the search proposes. Its rates are the search's beliefs; a plan's figures come from its deployment."""
+
+    options: tuple[Option, ...]  # the one that prefills comes first
+    counts: tuple[int, ...]
     budget: Budget
-    bound_tok_s: float  # the objective's score that the solver could not rule out
-    flows: Sequence[Mapping[racks.Arc, int]] = ()  # [supply]: how its racks are packed, where that was solved
-    survive: int = 0  # the lost nodes that it was counted for
-    shared: Mapping[Group, int] | None = None  # the nodes that instances share, where that was solved
 
     @property
-    def options(self) -> list[Option]:
-        return list(self.counts)
+    def mode(self) -> Mode:
+        return next(mode for mode, roles in MODES.items() if self.options[0].space.system.role in roles)
 
     @property
     def gpus(self) -> int:
-        return sum(option.gpus * count for option, count in self.counts.items())
+        return sum(option.gpus * count for option, count in zip(self.options, self.counts, strict=True))
 
     @property
-    def phase_tok_s(self) -> dict[Phase, float]:
-        capacity = dict.fromkeys((option.phase for option in self.counts), 0)
-        for option, count in self.counts.items():
-            capacity[option.phase] += count * option.capacity
-        return {phase: total / UNITS_PER_TOK_S for phase, total in capacity.items()}
+    def deployment(self) -> Deployment:
+        shared = [own for supply, pools in self._by_supply() for own in sharing.sharings(supply, pools)]
+        pools = zip(self.options, self.counts, shared, strict=True)
+        return Deployment(tuple(Pool(o.space.system, instances_of([o]).single(0), n, own) for o, n, own in pools))
 
-    @property
-    def tok_s(self) -> float:
-        return min(self.phase_tok_s.values())
+    def with_count(self, pool: int, count: int) -> "Fleet":
+        return Fleet(self.options, (*self.counts[:pool], count, *self.counts[pool + 1 :]), self.budget)
 
-    @property
-    def tok_s_in_equal_shares(self) -> float:
-        """Under the exported router, which gives a phase's instances the same load whatever their size."""
-        phases = ([option for option in self.counts if option.phase == phase] for phase in self.phase_tok_s)
-        capacities = (min(o.capacity for o in own) * sum(self.counts[o] for o in own) for own in phases)
-        return min(capacities) / UNITS_PER_TOK_S
+    def fits(self) -> bool:
+        return all(racks.fit(supply, pools) for supply, pools in self._by_supply())
 
-    @property
-    def surviving_tok_s(self) -> float:
-        return self.tok_s_without(self.survive)
+    def survivors(self, lost_nodes: int) -> tuple[int, ...]:
+        """[pool]: its instances that are left after the loss of the nodes that hurt it most."""
+        if not lost_nodes:
+            return self.counts
+        return sum((sharing.survivors(supply, pools, lost_nodes) for supply, pools in self._by_supply()), ())
 
-    @property
-    def merit(self) -> tuple[float, int, int]:
-        """More output, then fewer GPUs, then fewer pools."""
-        return self.surviving_tok_s, -self.gpus, -len(self.counts)
+    def pool_rates(self, lost_nodes: int = 0) -> list[float]:
+        """The requests per second that each pool takes within the promise; none if it cannot hold its prefixes."""
+        left = zip(self.options, self.survivors(lost_nodes), strict=True)
+        return [option.rate * count if count >= option.fewest else 0.0 for option, count in left]
 
-    def on(self, supply: Supply) -> dict[Option, int]:
-        return {option: count for option, count in self.counts.items() if option.phase in supply.phases}
+    def rate(self, lost_nodes: int = 0) -> float:
+        return min(self.pool_rates(lost_nodes))
 
-    @cached_property
-    def groups(self) -> Counter[Group]:
-        """All the instances, by what fails together."""
-        groups = Counter[Group](self.shared)
-        for supply in self.budget.supplies:
-            own = self.on(supply)
-            groups.update({(o,): count for o, count in own.items() if o.gpus >= supply.gpu.gpus_per_node})
-            if self.shared is None:
-                groups.update(sharing.spread(supply, own))
-        return groups
+    def capacity(self, lost_nodes: int = 0) -> float:
+        return min(o.capacity * count for o, count in zip(self.options, self.survivors(lost_nodes), strict=True))
 
-    def tok_s_without(self, nodes: int) -> float:
-        """What is left when the nodes that hurt most fail, and with them every instance that uses one."""
+    def node_loss(self) -> float:
+        """The share of its capacity that the worst lost node takes."""
+        return 1 - self.capacity(1) / self.capacity()
 
-        def left(phase: Phase) -> int:
-            total, to_lose = 0, nodes
-            capacities = ((sharing.capacity_of(group, phase), count) for group, count in self.groups.items())
-            for capacity, count in sorted(capacities, reverse=True):
-                total += capacity * max(count - to_lose, 0)
-                to_lose = max(to_lose - count, 0)
-            return total
-
-        return min(map(left, self.phase_tok_s)) / UNITS_PER_TOK_S if nodes else self.tok_s
-
-    @cached_property
-    def locations(self) -> dict[Option, list[racks.Location]]:
-        """One for each instance. Each supply's nodes follow those in use of the one before."""
-        result: dict[Option, list[racks.Location]] = {option: [] for option in self.counts}
+    def locations(self) -> list[list[Location]]:
+        """[pool][instance]. Each supply's nodes follow those in use of the one before it in the budget."""
+        located = {supply: _locate(supply, pools) for supply, pools in self._by_supply()}
         first = 0
-        for supply, flow in zip(self.budget.supplies, self.flows, strict=True):
-            placed = self._nodes(supply, flow)
-            for group, nodes in placed:
-                first_gpu = 0
-                for option in sorted(group, key=lambda option: -option.gpus):
-                    result[option].append(racks.Location([first + node for node in nodes], first_gpu))
-                    first_gpu += option.gpus
-            first += 1 + max(max(nodes) for _, nodes in placed)
-        return {option: sorted(locations) for option, locations in result.items()}
+        for supply in self.budget.supplies:
+            own = [[Location([first + n for n in at.nodes], at.first_gpu) for at in pool] for pool in located[supply]]
+            located[supply] = own
+            first = 1 + max(node for pool in own for at in pool for node in at.nodes)
+        return [pool for pools in located.values() for pool in pools]
 
-    def _nodes(self, supply: Supply, flow: Mapping[racks.Arc, int]) -> list[tuple[Group, list[int]]]:
-        """Shared nodes take what the others leave; the emptiest last, where the budget may have a part of a node."""
-        groups = [group for group in self.groups.elements() if group[0].phase in supply.phases]
-        whole = [group for group in groups if group[0].gpus >= supply.gpu.gpus_per_node]
-        shared = [group for group in groups if group[0].gpus < supply.gpu.gpus_per_node]
-        spans = racks.locate(supply.gpu, supply.gpus, list(map(sharing.gpus_of, whole)), flow)
-        used = {node for span in spans for node in span}
-        free = ([node] for node in itertools.count() if node not in used)
-        shared.sort(key=sharing.gpus_of, reverse=True)
-        return [*zip(whole, spans, strict=True), *zip(shared, free, strict=False)]
+    def _by_supply(self) -> Iterator[tuple[Supply, Pools]]:
+        """In the order of the options."""
+        pools = tuple((option.gpus, count) for option, count in zip(self.options, self.counts, strict=True))
+        if len(self.budget.supplies) == 1:
+            yield self.budget.supplies[0], pools
+        else:
+            yield from ((self.budget.of(o.phase), (pool,)) for o, pool in zip(self.options, pools, strict=True))
+
+
+def _locate(supply: Supply, pools: Pools) -> list[list[Location]]:
+    """Shared nodes take what the others leave; the emptiest last, where the budget may have a part of a node."""
+    located = [[Location(nodes) for nodes in pool if nodes] for pool in racks.locate(supply, pools)]
+    used = {node for pool in located for at in pool for node in at.nodes}
+    free = (node for node in itertools.count() if node not in used)
+    sizes = [gpus for gpus, _ in pools]
+
+    def gpus_in(contents: sharing.Contents) -> int:
+        return sum(gpus * instances for gpus, instances in zip(sizes, contents, strict=True))
+
+    shared = sorted(sharing.spread(supply, pools).elements(), key=gpus_in, reverse=True)
+    for contents, node in zip(shared, free, strict=False):
+        first_gpu = 0
+        for pool in sorted(range(len(pools)), key=lambda pool: -sizes[pool]):
+            for _ in range(contents[pool]):
+                located[pool].append(Location([node], first_gpu))
+                first_gpu += sizes[pool]
+    return [sorted(pool) for pool in located]

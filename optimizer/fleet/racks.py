@@ -1,107 +1,91 @@
-"""Packing instances into NVLink domains, and naming the nodes that each takes.
+"""Packing the instances of one or two pools into NVLink domains, here called racks.
 
-The CP-SAT model is a flow: a domain is a path over its nodes, from 0 to its size, and an instance is an arc as long as
-it has nodes. So the model does not grow with the number of domains. An instance larger than a domain takes whole ones
-first, and its rest is an arc like any other.
+An instance larger than a rack takes whole ones first, and its rest is packed like a smaller instance. Instances smaller
+than a node take what is left. With two sizes, what fits in several racks is the convex hull of what fits in one, scaled
+by their number, so no solver is needed.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from functools import cache, lru_cache
 
-from costmodel.specs import Gpu
-from optimizer.integers import Integer, IntegerProgram
+from optimizer.budget import Supply
 
-Arc = tuple[int, int]  # its first node in the domain, and its length; length 0 leaves one node to others
+Pools = tuple[tuple[int, int], ...]  # the GPUs of one instance and the number of instances, for each pool of a supply
 
 
-class Location(NamedTuple):
-    nodes: list[int]
-    first_gpu: int = 0  # within the node, for an instance that shares one
+@lru_cache(2**16)
+def fit(supply: Supply, pools: Pools) -> bool:
+    if sum(gpus * count for gpus, count in pools) > supply.gpus:
+        return False
+    width = supply.domain_gpus // supply.node_gpus
+    if width == 1:
+        return True
+    racks, last_rack, rests = _rests(supply, pools)
+    return racks >= 0 and _rests_fit(width, racks, last_rack, rests)
 
 
-def surely_fit(gpu: Gpu, budget: int, counts: Sequence[tuple[int, int]]) -> bool:
-    """Whether best fit, largest first, finds room for instances that are within the budget, given as (GPUs, count)."""
-    width, nodes = gpu.domain_gpus // gpu.gpus_per_node, budget // gpu.gpus_per_node
-    sized = [(gpus // gpu.gpus_per_node, count) for gpus, count in counts]
-    whole = nodes // width - sum(size // width * count for size, count in sized)
-    free = Counter({width: whole}) + Counter({nodes % width: 1})  # domains, by the nodes that they have left
-    for length, count in sorted(((size % width, count) for size, count in sized if size % width), reverse=True):
-        for room in range(length, width + 1):
-            while count and free[room]:
-                each = min(room // length, count)
-                domains = min(free[room], count // each)
-                free.update({room: -domains, room - each * length: domains})
-                count -= each * domains
-        if count:
-            return False
-    return whole >= 0
+def locate(supply: Supply, pools: Pools) -> list[list[list[int]]]:
+    """[pool][instance]: its nodes, numbered rack by rack; none yet for an instance that is smaller than a node."""
+    width = supply.domain_gpus // supply.node_gpus
+    nodes: list[list[list[int]]] = []
+    start = 0
+    for gpus, count in pools:
+        whole = gpus // supply.node_gpus // width * width
+        nodes.append([list(range(start + whole * i, start + whole * (i + 1))) for i in range(count)])
+        start += whole * count
+
+    racks, last_rack, rests = _rests(supply, pools)
+    while any(count for _, count in rests):
+        room = width if racks else last_rack
+        racks, last_rack = (racks - 1, last_rack) if racks else (0, 0)
+        left = next(own for own in _after_filling(room, rests) if _rests_fit(width, racks, last_rack, own))
+        node = start
+        for instances, (length, before), (_, after) in zip(nodes, rests, left, strict=False):
+            for waiting in range(before, after, -1):
+                instances[-waiting] += range(node, node + length)
+                node += length
+        start += width
+        rests = left
+    return nodes
 
 
-def constrain(
-    model: IntegerProgram, gpu: Gpu, budget: int, counts: Sequence[tuple[int, Integer]]
-) -> dict[Arc, Integer]:
-    """Make the instances, given as (GPUs, count), fit the domains that the budget buys. Returns the flow."""
-    width, nodes = gpu.domain_gpus // gpu.gpus_per_node, budget // gpu.gpus_per_node
-    if width == 1 or not nodes:
-        return {}
-    domains = -(-nodes // width)
-    sized = [(gpus // gpu.gpus_per_node, count) for gpus, count in counts]
-    sized.append((domains * width - nodes, 1))  # the nodes that the last domain lacks
-    lengths = {size % width for size, _ in sized} - {0}
-    flow = {
-        (start, length): model.integer(domains)
-        for length in sorted({0, *lengths})
-        for start in range(width - max(length, 1) + 1)
-    }
-    for node in range(1, width):
-        arriving = [arcs for (start, length), arcs in flow.items() if start + max(length, 1) == node]
-        model.add(sum(arriving) == sum(arcs for (start, _), arcs in flow.items() if start == node))
-    for length in lengths:
-        wanted = sum(count for size, count in sized if size % width == length)
-        model.add(sum(arcs for (_, own), arcs in flow.items() if own == length) == wanted)
-    whole = sum(size // width * count for size, count in sized)
-    model.add(sum(arcs for (start, _), arcs in flow.items() if start == 0) + whole <= domains)
-    return flow
+def _rests(supply: Supply, pools: Pools) -> tuple[int, int, Pools]:
+    """The racks that no instance takes whole, the nodes of a last part of a rack, and what must go into them.
+
+    That is always two pairs of a length in nodes and a count.
+    """
+    width = supply.domain_gpus // supply.node_gpus
+    racks, last_rack = divmod(supply.gpus // supply.node_gpus, width)
+    rests = []
+    for gpus, count in pools:
+        whole, length = divmod(gpus // supply.node_gpus, width)
+        racks -= whole * count
+        rests.append((length, count) if length else (1, 0))
+    return racks, last_rack, (*rests, (1, 0))[:2]
 
 
-def locate(gpu: Gpu, budget: int, sizes: Sequence[int], flow: Mapping[Arc, int]) -> list[list[int]]:
-    """The nodes of instances that have whole ones, given their GPUs and the flow; numbered domain by domain."""
-    node, width = gpu.gpus_per_node, gpu.domain_gpus // gpu.gpus_per_node
-    spans, start = [], 0
-    for size in sizes:  # whole domains come first
-        spans.append(list(range(start, start := start + size // node // width * width)))
-    rests = _rests(flow, width, start, budget // node)
-    for span, size in zip(spans, sizes, strict=True):
-        if length := size // node % width:
-            span += rests[length].pop(0)
-    return spans
+def _after_filling(room: int, rests: Pools) -> list[Pools]:
+    """What is left after each way to fill one rack, with the most of the first pool first."""
+    (a, count_a), (b, count_b) = rests
+    ways = range(min(count_a, room // a), -1, -1)
+    return [((a, count_a - taken), (b, max(count_b - (room - taken * a) // b, 0))) for taken in ways]
 
 
-def _rests(flow: Mapping[Arc, int], width: int, first_node: int, nodes: int) -> dict[int, list[range]]:
-    """The runs of nodes in the domains that instances share, by their length."""
-    domains = list(_domains(flow, width))
-    starts = [first_node + width * i for i in range(len(domains))]
-    if domains and (lacking := -nodes % width):  # the short domain is the last of the budget
-        domains.sort(key=lambda lengths: lacking in lengths)
-        domains[-1].remove(lacking)
-        starts[-1] = nodes // width * width
-    runs = defaultdict(list)
-    for start, lengths in zip(starts, domains, strict=True):
-        for length in lengths:
-            runs[length].append(range(start, start := start + length))
-    return runs
+def _rests_fit(width: int, racks: int, last_rack: int, rests: Pools) -> bool:
+    return any(
+        all(weight_a * count_a + weight_b * count_b <= most * racks for weight_a, weight_b, most in _hull(width, a, b))
+        for (a, count_a), (b, count_b) in _after_filling(last_rack, rests)
+    )
 
 
-def _domains(flow: Mapping[Arc, int], width: int) -> Iterator[list[int]]:
-    """The flow's paths that hold anything, each as the lengths of its instances."""
-    left = Counter(flow)
-    for _ in range(sum(arcs for (start, _), arcs in flow.items() if start == 0)):
-        start, lengths = 0, []
-        while start < width:
-            length = next(length for (first, length), arcs in left.items() if first == start and arcs)
-            left[start, length] -= 1
-            lengths += [length] * (length > 0)
-            start += max(length, 1)
-        if lengths:
-            yield lengths
+@cache
+def _hull(width: int, a: int, b: int) -> list[tuple[int, int, int]]:
+    """The edges around what one rack holds of two lengths. Each is a weight for either count, and their highest sum."""
+    most_b = [(width - count_a * a) // b for count_a in range(width // a + 1)]
+    edges = [(1, 0, len(most_b) - 1), (0, 1, most_b[0])]
+    corner = 0
+    while corner < len(most_b) - 1:
+        _, after = max(((most_b[i] - most_b[corner]) / (i - corner), i) for i in range(corner + 1, len(most_b)))
+        weight_a, weight_b = most_b[corner] - most_b[after], after - corner
+        edges.append((weight_a, weight_b, weight_a * corner + weight_b * most_b[corner]))
+        corner = after
+    return edges

@@ -3,62 +3,63 @@
 Nodes with the same contents are counted, not listed, so nothing here grows with the fleet.
 """
 
-import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import permutations
 
-from costmodel.roles import Phase
-from optimizer.integers import Integer, IntegerProgram
-from optimizer.option import Option
-from optimizer.task import Supply
+from costmodel.deployment import Sharing, stopped
+from optimizer.budget import Supply
+from optimizer.fleet.racks import Pools
 
-Group = tuple[Option, ...]  # what one lost node stops: the instances that share it, or one that has whole nodes
-
-
-def gpus_of(group: Iterable[Option]) -> int:
-    return sum(option.gpus for option in group)
+Contents = tuple[int, ...]  # [pool]: its instances on one node
 
 
-def capacity_of(group: Iterable[Option], phase: Phase) -> int:
-    return sum(option.capacity for option in group if option.phase == phase)
+def spread(supply: Supply, pools: Pools) -> Counter[Contents]:
+    """Larger instances go first, so that all find room. Of equal ones, those go first that make the losses smaller."""
+
+    def losses(nodes: Counter[Contents]) -> float:
+        return sum(max(contents[pool] for contents in nodes) / pools[pool][1] for pool in small)
+
+    small = [pool for pool, (gpus, count) in enumerate(pools) if count and gpus < supply.node_gpus]
+    orders = {tuple(sorted(order, key=lambda pool: -pools[pool][0])) for order in permutations(small)}
+    return min((_spread_in(order, supply, pools) for order in sorted(orders)), key=losses)
 
 
-def spread(supply: Supply, counts: Mapping[Option, int]) -> Counter[Group]:
-    """Each instance smaller than a node goes where its phase has least; larger ones first, so that all find room."""
-    node = supply.gpu.gpus_per_node
-    small = {option: count for option, count in counts.items() if option.gpus < node}
-    free, spare = divmod(supply.gpus - sum(o.gpus * count for o, count in counts.items() if o not in small), node)
-    per_phase = (sum(count for option, count in small.items() if option.phase == phase) for phase in supply.phases)
-    wanted = max(-(-sum(option.gpus * count for option, count in small.items()) // node), *per_phase)
-    nodes: Counter[tuple[int, Group]] = Counter({(node, ()): min(wanted, free), (spare, ()): int(wanted > free)})
-    for option, left in sorted(small.items(), key=lambda pair: (-pair[0].gpus, pair[1])):
+def _spread_in(order: tuple[int, ...], supply: Supply, pools: Pools) -> Counter[Contents]:
+    """Each instance goes where its pool has fewest."""
+    node = supply.node_gpus
+    free, spare = divmod(supply.gpus - sum(gpus * count for gpus, count in pools if gpus >= node), node)
+    empty = (0,) * len(pools)
+    nodes = Counter({(node, empty): free, (spare, empty): 1})  # by their free GPUs and their contents
+    for index in order:
+        gpus, left = pools[index]
         while left:
-            room, group = min(
-                ((room, group) for room, group in +nodes if room >= option.gpus),
-                key=lambda own: (capacity_of(own[1], option.phase), -own[0]),
-                default=(node, ()),
+            roomy = [(room, contents) for room, contents in +nodes if room >= gpus]
+            room, contents = min(
+                roomy, key=lambda own: (own[1][index], not any(own[1]), -own[0]), default=(node, empty)
             )
-            taken = min(left, max(nodes[room, group], 1))
-            nodes.update({(room, group): -taken, (room - option.gpus, (*group, option)): taken})
+            taken = min(left, max(nodes[room, contents], 1))
+            fuller = (*contents[:index], contents[index] + 1, *contents[index + 1 :])
+            nodes.update({(room, contents): -taken, (room - gpus, fuller): taken})
             left -= taken
-    return sum((Counter({group: number}) for (_, group), number in nodes.items() if group), Counter[Group]())
+    in_use = Counter[Contents]()
+    for (_, contents), number in (+nodes).items():
+        in_use[contents] += number * any(contents)
+    return +in_use
 
 
-def constrain(model: IntegerProgram, supply: Supply, counts: Mapping[Option, Integer]) -> dict[Group, Integer]:
-    """Let the solver choose what shares each node of a supply. Returns how many nodes hold each group."""
-    node = supply.gpu.gpus_per_node
-    small, (nodes, spare) = [option for option in counts if option.gpus < node], divmod(supply.gpus, node)
-    by_phase = (_fillings([option for option in small if option.phase == phase], node) for phase in supply.phases)
-    groups = (tuple(itertools.chain(*parts)) for parts in itertools.product(*by_phase))
-    shared = {group: model.integer(nodes + 1) for group in groups if 0 < gpus_of(group) <= node}
-    for option in small:
-        model.add(counts[option] == sum(group.count(option) * number for group, number in shared.items()))
-    whole = sum(option.gpus // node * count for option, count in counts.items())
-    model.add(whole + sum(number for group, number in shared.items() if gpus_of(group) > spare) <= nodes)
-    model.add(whole + sum(shared.values()) <= nodes + (spare > 0))
-    return shared
+def sharings(supply: Supply, pools: Pools) -> list[Sharing]:
+    """[pool]"""
+    by_pool = [Counter({1: count * (gpus >= supply.node_gpus)}) for gpus, count in pools]
+    if any(gpus < supply.node_gpus for gpus, _ in pools):
+        for contents, nodes in spread(supply, pools).items():
+            for sharing, instances in zip(by_pool, contents, strict=True):
+                sharing[instances] += nodes
+    return list(by_pool)
 
 
-def _fillings(options: Sequence[Option], node: int) -> list[Group]:
-    """What one phase may put on a node: nothing, or some instances of its one layout."""
-    return [(), *((option,) * count for option in options for count in range(1, node // option.gpus + 1))]
+@lru_cache(2**16)
+def survivors(supply: Supply, pools: Pools, lost_nodes: int) -> tuple[int, ...]:
+    """[pool]: its instances that are left after the loss of the nodes that hurt it most."""
+    shared = sharings(supply, pools)
+    return tuple(count - stopped(sharing, lost_nodes) for (_, count), sharing in zip(pools, shared, strict=True))

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from costmodel.arrays import Floats
-from optimizer.integers import SECONDS_PER_UNIT, IntegerProgram, values
+from optimizer.placement.integers import SECONDS_PER_UNIT, IntegerProgram, values
 from optimizer.placement.layer import Layer, units
 from optimizer.placement.swaps import ANYWHERE, IN_NODE, PINNED, movable_range
 

@@ -1,19 +1,20 @@
 """Measured rows, and the model's predictions of them with their derivatives."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from costmodel.arrays import Floats, Ints
+from costmodel.arrays import Flags, Floats, Ints
 from costmodel.calibration.parameters import SPREAD, Parameters
 from costmodel.calibration.profile import Profile
 from costmodel.candidates import Candidates
+from costmodel.closed_loop import Adjust, ClosedLoops, speeds
 from costmodel.errors import InputError
+from costmodel.roles import DECODE, PREFILL, ROLES, Role
 from costmodel.system import System
-from studies.fleets import FleetPoint, Probed, closed_loop, probe_all
-from studies.points import Point, PointSet, batches
+from studies.fleets import FleetPoint, cases
+from studies.points import Point, batches
 
 STEP = 1e-4  # of a parameter's log, for derivatives
 T = TypeVar("T")
@@ -55,20 +56,18 @@ class Data:
     """Rows, batched once for many evaluations. Arrays are [observation]."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
-        self.rows, self.fleets = rows, [row for row in rows if isinstance(row, FleetPoint)]
+        self.rows = rows
         self.observations: list[Observation] = []
-        self.probes: list[Point] = []
-        fleet_probes = []
+        self.probes: list[Point] = []  # every row's instances
         for row in rows:
-            point, probes = (row.decode, row.probes) if isinstance(row, FleetPoint) else (row, [row])
+            self.probes += row.instances if isinstance(row, FleetPoint) else [row]
+            point = row.decode if isinstance(row, FleetPoint) else row
             if not (figures := _figures(row)):
-                fix = "output_tok_s, tpot_ms or ttft_ms" if len(probes) > 1 else "tpot_ms or tok_s_per_gpu"
+                fix = "tpot_ms or tok_s_per_gpu" if point is row else "output_tok_s, tpot_ms or ttft_ms"
                 raise InputError(f"row {point.id} has no measurement. Give it {fix}.")
-            fleet_probes += [len(self.probes)] * (len(probes) > 1)
-            self.probes += probes
-            self.observations += [
-                Observation(row, name, point, len(self.probes) - len(probes[1:] or probes)) for name in figures
-            ]
+            self.observations += [Observation(row, name, point, len(self.probes) - 1) for name in figures]
+        fleets = [row for row in rows if isinstance(row, FleetPoint)]
+        self._loops = ClosedLoops(cases(fleets, Profile())) if fleets else None
         self.points = [o.point for o in self.observations]
         self.batches = batches(self.probes, Profile())
         self.measured = np.array([getattr(o.row, o.figure) for o in self.observations])
@@ -80,7 +79,8 @@ class Data:
         self.of_fleet = np.array([o.of_fleet for o in self.observations])
         self.queued = self.of_fleet & (self.figures == "ttft_ms")
         self.probe_of = np.array([o.probe for o in self.observations])
-        self._fleet_probes = np.array(fleet_probes, int)
+        self._fleet_of = np.cumsum(self.of_fleet & self.first_of_row) - 1
+        self._output_len = np.array([point.workload.output_len for point in self.points])
         self._batch_of = np.zeros(len(self.probes), int)
         for number, batch in enumerate(self.batches):
             self._batch_of[batch.rows] = number
@@ -92,53 +92,65 @@ class Data:
     def systems(self) -> list[System]:
         return [self.batches[number].system for number in self._batch_of[self.probe_of]]
 
-    def batches_under(self, profile: Profile) -> list[PointSet]:
-        return [batch.under(profile) for batch in self.batches]
-
     def predict(self, profile: Profile) -> Floats:
         """In the units of `measured`."""
-        probed = probe_all(self.batches_under(profile), len(self.probes))
-        return self._observed(probed, probed)
+        fitted = _under(profile)
+        return self._observed(fitted, fitted)
 
     def linearize(self, profile: Profile) -> tuple[Floats, list[Slopes]]:
-        """The predictions' logs, and their derivatives, from one pass in which each parameter is nudged in turn."""
-        nudges = np.exp(STEP * np.eye(len(SPREAD) + 1))[1:, :, None]
+        """The predictions' logs, and their derivatives, from passes in which each parameter is nudged in turn.
 
-        def nudged(batch: PointSet) -> PointSet:
-            values = vars(batch.system.parameters).values()
-            trial = Parameters(*(value * nudge for value, nudge in zip(values, nudges, strict=True)))
-            return replace(batch, system=batch.system.replace(trial_parameters=trial))
+        A fleet's two pools may have parameters of their own, so they are nudged apart.
+        """
+        fitted = _under(profile)
 
-        probed = probe_all([nudged(batch) for batch in self.batches_under(profile)], len(self.probes))
-        plain, slopes = Probed(*(figure[:1] for figure in probed)), []
-        sides = [(probed, plain, self.of_fleet, self.probe_of - 1), (plain, probed, True, self.probe_of)]
-        for prefill, decode, applies, probes in sides:  # a fleet's two pools may have parameters of their own
-            logs = np.log(self._observed(prefill, decode))
-            for number, batch in enumerate(self.batches):
-                if len(own := np.flatnonzero(applies & (self._batch_of[probes] == number))):
-                    slopes.append(Slopes(batch.system.tags, own, (logs[1:, own] - logs[0, own]).T / STEP))
+        def nudging(*roles: Role) -> Adjust:
+            return lambda system: _nudged(fitted(system)) if system.role in roles else fitted(system)
+
+        logs = np.log(self._observed(nudging(*ROLES.values()), nudging(DECODE)))
+        slopes = self._slopes(logs, np.ones(len(self), bool), self.probe_of)
+        if self._loops:
+            prefill_logs = np.log(self._observed(fitted, nudging(PREFILL)))
+            slopes += self._slopes(prefill_logs, self.of_fleet, self.probe_of - 1)
         return logs[0], slopes
 
-    def _observed(self, prefill: Probed, others: Probed) -> Floats:
-        """[..., observation], with the fleets' prefill instances from `prefill`."""
-        shape = (*np.broadcast_shapes(prefill.tpot_s.shape, others.tpot_s.shape)[:-1], len(self))
-        ms = 1e3 * np.where(self.figures == "ttft_ms", *(s[..., self.probe_of] for s in (others.ttft_s, others.tpot_s)))
-        result = np.zeros(shape) + np.where(self.timed, ms, others.tok_s_per_gpu[..., self.probe_of])
-        if self.fleets:
-            loop = closed_loop(self.fleets, self._fleet_probes, prefill, others)
-            for name, values in {
-                "output_tok_s": loop.output_tok_s,
-                "tpot_ms": loop.tpot_s * 1e3,
-                "ttft_ms": loop.ttft_s * 1e3,
-            }.items():
-                own = self.of_fleet & (self.figures == name)
-                result[..., own] = values[..., np.searchsorted(self._fleet_probes, self.probe_of[own] - 1)]
-        return result
+    def _slopes(self, logs: Floats, observed: Flags, probes: Ints) -> list[Slopes]:
+        """`logs` is [nudge, observation], and `probes` are the instances that were nudged."""
+        return [
+            Slopes(batch.system.tags, rows, (logs[1:, rows] - logs[0, rows]).T / STEP)
+            for number, batch in enumerate(self.batches)
+            if len(rows := np.flatnonzero(observed & (self._batch_of[probes] == number)))
+        ]
+
+    def _observed(self, of_instances: Adjust, of_fleets: Adjust) -> Floats:
+        """[..., observation]"""
+        alone = speeds(self.batches, of_instances)
+        result = self._figure(self.probe_of, alone.tok_s_per_gpu, alone.tpot_s, alone.ttft_s)
+        if not self._loops:
+            return result
+        fleets = self._figure(self._fleet_of, *self._loops.solve(of_fleets))
+        return np.where(self.of_fleet, fleets * np.where(self.timed, 1.0, self._output_len), result)
+
+    def _figure(self, index: Ints, rate: Floats, tpot_s: Floats, ttft_s: Floats) -> Floats:
+        """Of the three, the one that each observation measured."""
+        time_ms = 1e3 * np.where(self.figures == "ttft_ms", ttft_s[..., index], tpot_s[..., index])
+        return np.where(self.timed, time_ms, rate[..., index])
 
     def by_probe(self, profile: Profile, ask: Callable[[System, Candidates], list[T]]) -> list[T]:
         answers = {
             row: answer
-            for b in self.batches_under(profile)
-            for row, answer in zip(b.rows, ask(b.system, b.given), strict=True)
+            for system, instances, rows in self.batches
+            for row, answer in zip(rows, ask(system.replace(profile=profile), instances), strict=True)
         }
         return [answers[row] for row in range(len(self.probes))]
+
+
+def _under(profile: Profile) -> Adjust:
+    return lambda system: system.replace(profile=profile)
+
+
+def _nudged(system: System) -> System:
+    """With an array [nudge, 1] for each parameter: first as it is, and then with each parameter nudged in turn."""
+    nudges = np.exp(STEP * np.eye(len(SPREAD) + 1))[1:, :, None]
+    values = vars(system.parameters).values()
+    return system.replace(trial_parameters=Parameters(*(v * nudge for v, nudge in zip(values, nudges, strict=True))))

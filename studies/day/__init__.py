@@ -2,5 +2,6 @@
 
 from studies.day.counts import Changes
 from studies.day.curve import Day
-from studies.day.layouts import best_timetables
+from studies.day.goal import DayGoal
 from studies.day.timetable import Timetable
+from studies.day.windows import best_timetables

@@ -9,11 +9,11 @@ from constraints import Slo, memory_check, passing, slo_checks
 from costmodel.arrays import Floats
 from costmodel.candidates import Candidates
 from costmodel.memory import memory
-from costmodel.serving import estimate
-from costmodel.specs import Workload
+from costmodel.serving import estimate, requests_per_gpu_s
 from costmodel.system import System
 from optimizer.max_batch import chunks
-from optimizer.option import Option, candidates_of
+from optimizer.option import Option, instances_of
+from studies.day.curve import Day
 
 HALVINGS = 9  # they find a batch to about 1%
 TRAFFIC = (
@@ -28,20 +28,25 @@ TRAFFIC = (
 )
 
 
-def requests_per_s(options: Sequence[Option], workloads: Sequence[Workload]) -> Floats:
-    """Of one instance at full load, for options of one space: [option, workload]. 0 where it cannot keep the SLOs."""
-    space = options[0].space
-    capped = space.batcher.with_batch(candidates_of(options), np.array([option.batch for option in options], float))
+def capacities(options: Sequence[Option], day: Day) -> Floats:
+    """Of one instance at full load, for options of one space: [option, window]. 0 where it cannot keep the SLOs."""
+    space, workloads = options[0].space, day.workloads
     option, workload = np.divmod(np.arange(len(options) * len(workloads)), len(workloads))
     traffic = {name: np.array([getattr(own, name) for own in workloads])[workload] for name in TRAFFIC}
-    c = capped[option].replace(**traffic)
-    tok_s_per_gpu = np.concatenate([_within_cap(space.system, c[rows], space.task.slo) for rows in chunks(len(c))])
-    tokens = c.output_len if space.system.role.decodes else c.new_len
-    return (tok_s_per_gpu * c.gpus / tokens).reshape(len(options), len(workloads))
+    c = instances_of(options)[option]
+    if space.hit_curve:  # each option keeps the hits that it counts on
+        longer = traffic["input_len"] / c.input_len
+        traffic |= {"new_len": c.new_len * longer, "prefill_context": c.prefill_context * longer}
+        traffic["context_spread"] = c.column("context_spread")
+    c = c.replace(**traffic)
+    rates = np.concatenate([_within_cap(space.system, c[rows], space.task.slo) for rows in chunks(len(c))])
+    rates = rates.reshape(len(options), len(workloads))[:, day.workload_of]
+    in_busiest = np.array([[option.capacity] for option in options])
+    return rates / np.maximum(rates[:, [day.busiest]], 1e-30) * in_busiest
 
 
 def _within_cap(system: System, c: Candidates, slo: Slo) -> Floats:
-    """Tokens per second and GPU, at the largest batch up to each candidate's own that keeps the SLOs and fits.
+    """Requests per second and GPU, at the largest batch up to each candidate's own that keeps the SLOs and fits.
 
     Buffers are sized at launch, for the cap, so a smaller batch frees only its cache.
     """
@@ -51,7 +56,8 @@ def _within_cap(system: System, c: Candidates, slo: Slo) -> Floats:
         own = c.replace(**{field: batch})
         e = estimate(system, own)
         held = replace(e, memory=at_cap._replace(kv_cache=e.memory.kv_cache))
-        return e.tok_s_per_gpu * passing([memory_check(system, held), *slo_checks(system, own, e, slo)], len(c))
+        checks = [memory_check(system, held), *slo_checks(system, own, e, slo)]
+        return requests_per_gpu_s(system, own, e) * passing(checks, len(c))
 
     one_per_rank = (c.microbatches if system.role.decodes else c.new_len) / c.rank_gpus
     high = c.column(field)

@@ -33,7 +33,9 @@ def cheapest_counts(needed: Ints, gpus: int, window_s: float, changes: Changes) 
 
 def trailing_max(values: PerWindow, windows: int) -> PerWindow:
     """The most of each window and those just before it, `windows` in all, around the clock."""
-    wrapped = pl.Series(np.pad(values, (windows - 1, 0), mode="wrap"))
+    if windows == 1:
+        return values
+    wrapped = pl.Series(np.concatenate([values[1 - windows :], values]))
     return wrapped.rolling_max(windows)[windows - 1 :].to_numpy()
 
 

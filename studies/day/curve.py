@@ -1,13 +1,13 @@
 """A day of traffic: equal windows, each with a rate and mean lengths. The last is followed by the first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from costmodel.arrays import Floats, Ints
 from costmodel.specs import Trace, Workload
-from studies.replay import Traffic
+from costmodel.traffic import Scale, Traffic
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,11 @@ class Day:
     input_len: Floats
     output_len: Floats
     cache_hit: float = 0.0
-    trace: Trace | None = None  # gives the cache hits instead, and the spread of the lengths about their means
+    trace: Trace | None = None  # gives the cache hits instead, the bursts, and the spread of the lengths
     max_context: int = 0  # the longest request that is promised, if any is
+    conversations: int | None = None  # that are live in every window
+    scale: Scale = "rate"
+    _traffic: dict[int, Traffic] = field(default_factory=dict)
 
     @property
     def hours(self) -> float:
@@ -33,10 +36,8 @@ class Day:
 
     @property
     def extremes(self) -> list[int]:
-        """The busiest window, and those at either end of the answers, the prompts and their ratio; no two alike."""
-        measures = self.output_len, self.input_len, self.input_len / self.output_len
-        ends = (int(end(measure)) for measure in measures for end in (np.argmin, np.argmax))
-        return list({self.workload_of[window]: window for window in (*ends, self.busiest)}.values())
+        """The windows with the longest prompts and answers, and with the shortest answers."""
+        return [int(self.input_len.argmax()), int(self.output_len.argmax()), int(self.output_len.argmin())]
 
     @cached_property
     def workloads(self) -> list[Workload]:
@@ -55,10 +56,12 @@ class Day:
         longest = self.max_context or max(w.longest for w in self.workloads)
         return self.workloads[self.workload_of[window]].replace(longest=longest)
 
-    def traffic(self, window: int, seed: int) -> Traffic:
-        """Its requests, without their times."""
-        sample = self.trace and _stretched(self.trace, self.input_len[window], self.output_len[window], seed)
-        return Traffic.of(sample, self.workload(window), seed)
+    def traffic(self, window: int) -> Traffic:
+        """At any rate."""
+        if (lengths := int(self.workload_of[window])) not in self._traffic:
+            trace = self.trace and _stretched(self.trace, self.input_len[window], self.output_len[window])
+            self._traffic[lengths] = Traffic.of(self.workload(window), trace, self.conversations, self.scale)
+        return self._traffic[lengths]
 
     @cached_property
     def longest_output(self) -> float:
@@ -71,10 +74,11 @@ class Day:
         return means, index.ravel()
 
 
-def _stretched(trace: Trace, input_len: float, output_len: float, seed: int = 0) -> Trace:
-    """The trace's requests with these mean lengths, in a random order and without their times."""
-    order, longer = np.random.default_rng(seed).permutation(len(trace)), input_len / trace.input_len.mean()
-    prompt = np.rint(trace.input_len[order] * longer).astype(np.int64).clip(1)
-    output = np.rint(trace.output_len[order] * output_len / trace.output_len.mean()).astype(np.int64).clip(1)
-    cached = np.minimum(np.rint(trace.cached_len[order] * longer).astype(np.int64), prompt - 1)
-    return Trace(np.zeros(len(trace)), prompt, output, cached)
+def _stretched(trace: Trace, input_len: float, output_len: float) -> Trace:
+    """The trace's requests with these mean lengths."""
+    longer = input_len / trace.input_len.mean()
+    prompt = np.rint(trace.input_len * longer).astype(np.int64).clip(1)
+    output = np.rint(trace.output_len * output_len / trace.output_len.mean()).astype(np.int64).clip(1)
+    cached = np.minimum(np.rint(trace.cached_len * longer).astype(np.int64), prompt - 1)
+    blocks = trace.blocks and replace(trace.blocks, tokens=max(1, round(trace.blocks.tokens * longer)))
+    return Trace(trace.arrival_s, prompt, output, cached, blocks)

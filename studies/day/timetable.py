@@ -1,19 +1,18 @@
 """One pool through the day: the instances that it needs, those that it runs, and what they cost."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
-from costmodel.arrays import Floats, Ints
+from costmodel.arrays import Floats, Ints, one
 from costmodel.limits import MAX_GPUS
-from optimizer.fleet import Fleet
-from optimizer.option import Option
-from optimizer.task import Budget
+from costmodel.serving import estimate
+from optimizer.option import Option, instances_of
 from studies.day.counts import Changes, cheapest_counts, started, stopped, trailing_max
 from studies.day.curve import Day
-from studies.pools import Pool, describe
 
 
 @dataclass(frozen=True)
@@ -23,35 +22,51 @@ class Timetable:
     option: Option
     day: Day
     capacity: Floats  # requests per second of one instance, at full load
-    max_load: float  # the share of that which it is given at most
+    most_load: Floats  # the share of that which it may be given
     changes: Changes
+    spare: int = 0  # instances that run beside those that are needed, in case nodes are lost
+
+    def with_load(self, load: float, windows: Ints) -> Self:
+        most_load = self.most_load.copy()
+        most_load[windows] = load
+        return replace(self, most_load=most_load)
 
     @cached_property
-    def pool(self) -> Pool:
-        """Of one instance, in the busiest window."""
-        return describe([Fleet({self.option: 1}, Budget(()), 0.0)], [self.option.space.task.slo])[0][0]
+    def tpot_s(self) -> float:
+        """The slowest that its answers run: the SLO, or without one, its pace at full load. 0 in prefill."""
+        system, limit_s = self.option.space.system, one(self.option.space.task.slo.tpot_s)
+        if not system.role.decodes:
+            return 0.0
+        return limit_s if math.isfinite(limit_s) else one(estimate(system, instances_of([self.option])).tpot_s)
+
+    @property
+    def drain_s(self) -> float:
+        """It is paid for this long after its last request came."""
+        return self.day.longest_output * self.tpot_s
 
     @cached_property
     def needed(self) -> Ints:
         """An instance's batch empties at the pace of the answers that it holds, which may be of an earlier window."""
-        day, decodes = self.day, self.option.space.system.role.decodes
-        stay_s = decodes * day.output_len.max() * self.option.space.task.slo.tpot_s
-        reach = min(1 + math.ceil(stay_s / day.window_s), len(self.capacity))
-        instances = day.requests_per_s * trailing_max(1 / self.capacity, reach) / self.max_load
+        day = self.day
+        reach = min(1 + math.ceil(day.output_len.max() * self.tpot_s / day.window_s), len(self.capacity))
+        for_the_rate = day.requests_per_s * trailing_max(1 / self.capacity, reach) / self.most_load
+        for_the_prefixes = (self.option.fewest > 1) * self.option.fewest * day.input_len / day.input_len[day.busiest]
+        instances = np.maximum(for_the_rate, for_the_prefixes) * (1 - 1e-9)
         return np.ceil(instances.clip(1, MAX_GPUS + 1)).astype(np.int64)
 
     @cached_property
     def counts(self) -> Ints:
-        return cheapest_counts(self.needed, self.option.gpus, self.day.window_s, self.changes)
+        changes = replace(self.changes, drain_s=self.drain_s)
+        return cheapest_counts(self.needed, self.option.gpus, self.day.window_s, changes) + self.spare
 
     @property
     def load(self) -> Floats:
-        return self.day.requests_per_s / (self.counts * self.capacity)
+        return self.day.requests_per_s / ((self.counts - self.spare) * self.capacity)
 
     @property
     def gpu_hours(self) -> Floats:
         """With the starts that a window needs, and the drains that begin with it."""
-        idle_s = started(self.counts) * self.changes.start_s + stopped(self.counts) * self.changes.drain_s
+        idle_s = started(self.counts) * self.changes.start_s + stopped(self.counts) * self.drain_s
         return self.option.gpus * (self.counts * self.day.window_s + idle_s) / 3600
 
     @property

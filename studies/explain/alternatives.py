@@ -1,24 +1,28 @@
 """The best fleet when one choice is forced, or one part of the hardware is doubled.
 
-The mode, the budget, the SLOs and the pins stay. No new placement is made: one that the search did not make counts at
-its lower bound, which flatters the alternative.
+The mode, the budget, the SLOs, the pins and the preference stay. No new placement is made: one that the search did not
+make counts at its lower bound, which flatters the alternative. Fleets are compared at full load in closed form, and
+each figure is the plan's own times that ratio.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.arrays import Flags, Floats, Ints
+from costmodel.arrays import Flags, Floats
 from costmodel.layout import FIELDS
 from costmodel.roles import Phase
 from costmodel.specs import Spec
+from optimizer.arrangements import Part
 from optimizer.fleet import Fleet
-from optimizer.option import Option
-from optimizer.search import Part, Search, mode_of
+from optimizer.goal import Goal
+from optimizer.option import Option, candidates_of, slos_of
+from optimizer.placer import Effort
+from optimizer.search import Search
 from optimizer.space import Space
-from optimizer.sweep import Sweep
 
 UPGRADES = {
     "Twice the network bandwidth": ("link_gb_s", "nic_gb_s"),
@@ -57,43 +61,57 @@ class Rule(NamedTuple):
     allowed: Flags  # [layout]
 
     def restrict(self, part: Part) -> Part:
-        return part._replace(rows=part.rows[self.allowed[part.rows]]) if part.space is self.space else part
+        return part.only(self.allowed) if part.space is self.space else part
 
 
-def other_choices(search: Search, fleet: Fleet) -> list[Alternative]:
-    """Those that the engine, the pins and the budget leave open."""
-    search, found = search.of_mode(mode_of(fleet)), []
-    for rule in _rules(fleet):
-        if np.any(rule.allowed & _affordable(rule.space, fleet)):
-            left = [replace(own, parts=tuple(map(rule.restrict, own.parts))) for own in search.arrangements]
-            found.append(_alternative(rule.name, replace(search, arrangements=left).best_fleet(fleet.budget)))
-    return found
+@dataclass(frozen=True)
+class Alternatives:
+    search: Search  # at full load, in the plan's mode
+    goal: Goal  # for the plan's budget
+    fleet: Fleet  # the plan's
+    tok_s: float  # what that delivers
 
+    def other_choices(self) -> list[Alternative]:
+        """Those that the engine, the pins and the budget leave open."""
+        found = []
+        for rule in _rules(self.fleet):
+            if np.any(rule.allowed & _affordable(rule.space, self.fleet)):
+                ways = [way._replace(parts=tuple(map(rule.restrict, way.parts))) for way in self.search.arrangements]
+                found.append(self._alternative(rule.name, replace(self.search, arrangements=ways).propose(self.goal)))
+        return found
 
-def upgrades(search: Search, fleet: Fleet) -> list[Alternative]:
-    """Only the layouts that lead today are scored again, so a full search on that hardware may gain more.
+    def upgrades(self) -> list[Alternative]:
+        """Only the layouts that lead today are scored again, so a full search on that hardware may gain more.
 
-    More memory is left out where it would change the hit rate.
-    """
-    search = search.of_mode(mode_of(fleet))
-    leaders = {sweep: _leaders(sweep, fleet) for phase, sweep in search.sweeps.items() if phase in fleet.phase_tok_s}
+        More memory is left out where it would change the hit rate.
+        """
+        menus = [
+            [[*part.leaders(Effort.BOUND, by_family=True), *self._chosen_in(part)] for part in way.parts]
+            for way in self.search.arrangements
+        ]
+        return [
+            self._alternative(name, self.goal.best_fleet([[_upgraded(own, doubled) for own in menu] for menu in menus]))
+            for name, doubled in UPGRADES.items()
+            if not (self.search.task.traffic.hit_curve and "memory_gib" in doubled)
+        ]
 
-    def best(doubled: Sequence[str]) -> Fleet | None:
-        batches = {sweep: _upgraded(sweep, rows, doubled) for sweep, rows in leaders.items()}
+    def _chosen_in(self, part: Part) -> list[Option]:
+        return [option for option in self.fleet.options if option.space is part.space and option.row in part.rows]
 
-        def options(part: Part) -> list[Option]:
-            rows, (batch, rates) = leaders[part.sweep], batches[part.sweep]
-            return search.objective.options(part.sweep, rows, batch, rates * np.isin(rows, part.rows))
+    @cached_property
+    def _plans_rate(self) -> float:
+        """Of the plan's fleet; where replays chose that, of the fleet that full load would have chosen."""
+        fleet = self.search.propose_placed(self.goal) if self.search.task.promise.share else None
+        return (fleet or self.fleet).capacity()
 
-        return search.objective.best_fleet((list(map(options, own.parts)) for own in search.arrangements), fleet.budget)
-
-    changes_hits = {"memory_gib"} if search.task.prefix_tokens else set()
-    return [_alternative(name, best(fields)) for name, fields in UPGRADES.items() if changes_hits.isdisjoint(fields)]
-
-
-def _chosen(fleet: Fleet) -> dict[Space, list[int]]:
-    """The rows of each space that the fleet runs."""
-    return {option.space: [o.row for o in fleet.options if o.space is option.space] for option in fleet.options}
+    def _alternative(self, name: str, fleet: Fleet | None) -> Alternative:
+        if not fleet:
+            return Alternative(name=name, tok_s=None, fleet=[])
+        pools = [
+            Instances(phase=option.phase, instances=count, gpus=option.gpus, ep=int(option.value("ep")))
+            for option, count in zip(fleet.options, fleet.counts, strict=True)
+        ]
+        return Alternative(name=name, tok_s=self.tok_s * fleet.rate() / self._plans_rate, fleet=pools)
 
 
 def _affordable(space: Space, fleet: Fleet) -> Flags:
@@ -101,7 +119,7 @@ def _affordable(space: Space, fleet: Fleet) -> Flags:
 
 
 def _rules(fleet: Fleet) -> Iterator[Rule]:
-    chosen = _chosen(fleet)
+    chosen = {option.space: [option.row] for option in fleet.options}
     for space, rows in chosen.items():
         eps, sms, phase = space.layouts.column("ep"), space.layouts.column("comm_sms"), space.phase.capitalize()
         for ep, side, words in _neighbours(eps[_affordable(space, fleet)], eps[rows]):
@@ -124,24 +142,12 @@ def _neighbours(values: Floats, own: Floats) -> Iterator[tuple[float, np.ufunc, 
         yield above.min(), np.greater_equal, " or more" if above.min() < above.max() else ""
 
 
-def _leaders(sweep: Sweep, fleet: Fleet) -> Ints:
-    """The fleet's rows, and the fastest of each size, overlap and number of drafts."""
-    c, rows = sweep.space.layouts, sweep.rows[_affordable(sweep.space, fleet)]
-    rows = rows[np.argsort(-sweep.tok_s_per_gpu[rows], kind="stable")]
-    families = np.stack([c.gpus, c.microbatches, c.draft_tokens], axis=1)[rows]
-    return np.union1d(rows[np.unique(families, axis=0, return_index=True)[1]], _chosen(fleet)[sweep.space])
-
-
-def _upgraded(sweep: Sweep, rows: Ints, doubled: Sequence[str]) -> tuple[Floats, Floats]:
-    space, gpu = sweep.space, sweep.space.system.gpu
+def _upgraded(options: Sequence[Option], doubled: Sequence[str]) -> list[Option]:
+    if not options:
+        return []
+    space, gpu = options[0].space, options[0].space.system.gpu
     gpu = gpu.replace(**{field: 2 * value for field in doubled if (value := getattr(gpu, field))})
-    batcher = replace(space.batcher, system=space.system.replace(gpu=gpu))
-    return batcher.max_batch(sweep.candidates(rows), space.task.slo, sweep.batch[rows])
-
-
-def _alternative(name: str, fleet: Fleet | None) -> Alternative:
-    pools = [
-        Instances(phase=option.phase, instances=count, gpus=option.gpus, ep=int(option.value("ep")))
-        for option, count in (fleet.counts.items() if fleet else ())
-    ]
-    return Alternative(name=name, tok_s=fleet.tok_s if fleet else None, fleet=pools)
+    batcher = replace(space.batcher_with_hits, system=space.system.replace(gpu=gpu))
+    near = np.array([option.batch for option in options], float)
+    _, rates = batcher.max_batch(candidates_of(options), slos_of(options), near)
+    return [option._replace(capacity=rate * option.gpus) for option, rate in zip(options, rates.tolist(), strict=True)]

@@ -6,18 +6,17 @@ from typing import Any
 import numpy as np
 
 from costmodel.serving import estimate, prompt_wave
-from costmodel.specs import Spec
+from costmodel.specs import Spec, Workload
 from optimizer.fleet import Fleet
 from optimizer.option import Option
 from optimizer.placement import Packing, gpu_loads
 from optimizer.placer import Effort
-from optimizer.search import Search
-from studies.explain.alternatives import Alternative, other_choices, upgrades
+from studies.explain.alternatives import Alternative, Alternatives
 from studies.explain.breakdown import Breakdown, breakdown
 from studies.explain.pipeline import Pipeline, pipeline
 from studies.explain.regimes import RegimeMap, regime_map
 from studies.explain.timeline import Timeline, timeline
-from studies.pools import Pool
+from studies.pools import PoolSummary
 
 DIGITS = 5  # significant
 
@@ -44,17 +43,20 @@ class Explanation(Spec):
     upgrades: list[Alternative]
 
 
-def explain(search: Search, fleet: Fleet, pools: Sequence[Pool], alternatives: bool = True) -> Explanation:
-    """Alternatives are scored at full load, so they say nothing of a fleet that was chosen by replay."""
-    each = [_rounded(_pool(option, pool).model_dump()) for option, pool in zip(fleet.options, pools, strict=True)]
-    if not alternatives:
-        return Explanation(pools=each, choices=[], upgrades=[])
-    return Explanation(pools=each, choices=other_choices(search, fleet), upgrades=upgrades(search, fleet))
+def explain(
+    fleet: Fleet, pools: Sequence[PoolSummary], workload: Workload, alternatives: Alternatives | None
+) -> Explanation:
+    each = [_pool(option, pool, workload) for option, pool in zip(fleet.options, pools, strict=True)]
+    return Explanation(
+        pools=[_rounded(pool.model_dump()) for pool in each],
+        choices=alternatives.other_choices() if alternatives else [],
+        upgrades=alternatives.upgrades() if alternatives else [],
+    )
 
 
-def _pool(option: Option, pool: Pool) -> PoolExplanation:
+def _pool(option: Option, pool: PoolSummary, workload: Workload) -> PoolExplanation:
     system = option.space.system
-    e = estimate(system, pool.candidate(option.space.task.workload))
+    e = estimate(system, pool.candidate(workload))
     passes = [e.step, prompt_wave(system, e.step.work.c).each] if pool.role.prefills and pool.role.decodes else [e.step]
     return PoolExplanation(
         breakdown=breakdown(e),

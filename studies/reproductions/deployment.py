@@ -1,7 +1,6 @@
 """DeepSeek's production deployment of V3: each phase's operators and overlap, and the fleet."""
 
 from collections import defaultdict
-from dataclasses import replace
 from typing import NamedTuple
 
 from constraints import Slo
@@ -12,12 +11,15 @@ from costmodel.roles import Phase
 from costmodel.schedule import DECODE_OVERLAP, Pass, slot_s
 from costmodel.serving import Estimates
 from costmodel.specs import DEFAULT_WORKLOAD, MathDtype
-from optimizer.fleet import best_counts, fluid_tok_s
-from optimizer.option import UNITS_PER_TOK_S, Option
+from costmodel.traffic import Traffic
+from optimizer.budget import Budget, Supply
+from optimizer.fleet import Preference, best_within
+from optimizer.option import Option
 from optimizer.placer import Effort, Placer
+from optimizer.promise import Promise
 from optimizer.space import Space
 from optimizer.sweep import Sweep
-from optimizer.task import Budget, Pins, Supply, Task
+from optimizer.task import Pins, Task
 from studies.reproductions.figures import Analysis, Basis, Figure, Section, by_planner, figure
 from studies.reproductions.instances import predict, v3
 
@@ -160,7 +162,10 @@ def _decode_step(e: Estimates) -> Section:
 def _fleets() -> list[Section]:
     ours = _options()
     day, peak = (
-        [replace(option, tok_s_per_gpu=rate) for option, rate in zip(ours, rates, strict=True)]
+        [
+            option._replace(capacity=rate * option.gpus / _tokens(option))
+            for option, rate in zip(ours, rates, strict=True)
+        ]
         for rates in (DAY_RATES, PEAK_RATES)
     )
     node = ours[0].space.system.gpu.gpus_per_node
@@ -183,7 +188,7 @@ def _fleets() -> list[Section]:
         title="The same fleet in whole instances, at our rates for 20 tok/s per user",
         figures=[
             *_whole(ours, gpus, (24, 7, None), "calibrated"),
-            figure("Decode, tok/s per GPU", 1850, ours[1].tok_s_per_gpu, "calibrated"),
+            figure("Decode, tok/s per GPU", 1850, ours[1].capacity * _tokens(ours[1]) / ours[1].gpus, "calibrated"),
         ],
         note="Ours are at full load, without drafts and on synthetic expert loads. DeepSeek's are means over a day, "
         "in which its prefill instances ran at about half their peak rate; so a saturated fleet needs fewer of them.",
@@ -200,31 +205,37 @@ def _options() -> list[Option]:
     """DeepSeek's prefill and decode instance, each at the best batch that we find for it."""
     systems = {phase: v3(phase) for phase in PINS}
     placers = dict.fromkeys(PINS, Placer.synthetic(systems["decode"].model))
-    task = Task(systems, placers, DEFAULT_WORKLOAD, Slo(tpot_s=1 / 20), PINS)
+    task = Task(systems, placers, Traffic(DEFAULT_WORKLOAD), Promise(Slo(tpot_s=1 / 20)), PINS)
     options = []
     for phase in PINS:
         sweep = Sweep(Space(task, phase))
         sweep.place(sweep.rows, Effort.QUICK)
-        options.append(sweep.option(int(sweep.tok_s_per_gpu.argmax())))
+        options += sweep.options(sweep.rows[[sweep.rate.argmax()]])
     return options
 
 
-def _budget(gpus: int) -> Budget:
-    return Budget((Supply(v3("decode").gpu, gpus, tuple(PINS)),))
+def _tokens(option: Option) -> float:
+    """Of a request, that its phase counts."""
+    return DEFAULT_WORKLOAD.output_len if option.space.system.role.decodes else DEFAULT_WORKLOAD.new_len
+
+
+def _rate(options: list[Option], gpus: int) -> float:
+    """The requests per second of a balanced fleet, were fractions of instances allowed."""
+    return gpus / sum(option.gpus / option.capacity for option in options)
 
 
 def _tok_s(options: list[Option], gpus: int) -> float:
-    return fluid_tok_s([[option] for option in options], _budget(gpus))
+    return _rate(options, gpus) * DEFAULT_WORKLOAD.output_len
 
 
 def _fractions(options: list[Option], gpus: int) -> list[float]:
-    """Instances of each option in a balanced fleet, were fractions allowed."""
-    return [_tok_s(options, gpus) * UNITS_PER_TOK_S / option.capacity for option in options]
+    return [_rate(options, gpus) / option.capacity for option in options]
 
 
 def _whole(options: list[Option], gpus: int, published: tuple[int | None, ...], basis: Basis) -> list[Figure]:
-    fleet = best_counts([[option] for option in options], _budget(gpus))
+    budget = Budget((Supply.of(v3("decode").gpu, gpus, tuple(PINS)),))
+    fleet = best_within([[[option] for option in options]], budget, Preference())
     assert fleet, "every budget here holds an instance of each phase"
     names = ("Prefill instances of EP32", "Decode instances of EP144", "Idle GPUs")
-    ours = (*fleet.counts.values(), gpus - fleet.gpus)
+    ours = (*fleet.counts, gpus - fleet.gpus)
     return [figure(*line, basis) for line in zip(names, published, ours, strict=True)]

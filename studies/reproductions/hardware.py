@@ -72,7 +72,7 @@ def _speed_bounds() -> Section:
 
 def _mtp() -> Section:
     system = v3("decode")
-    low, high = (system.accept_length(1, [chance]) for chance in ACCEPTANCE)
+    low, high = (system.replace(acceptance=(chance,)).accept_length(1) for chance in ACCEPTANCE)
     variants = [{}, {"draft_tokens": 1, "accept_length": (low + high) / 2}]
     figures = [
         figure("Tokens per step at 80% acceptance", 1.8, low),

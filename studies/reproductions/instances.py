@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from costmodel import catalog
+from costmodel.deployment import as_run
 from costmodel.roles import Phase
 from costmodel.serving import Estimates, estimate
 from costmodel.system import System
@@ -23,4 +24,4 @@ def predict(system: System, variants: Sequence[dict[str, Any]] = ({},), /, **col
     """What `moeplan estimate` gives for these columns: one candidate for each variant of them."""
     shared = {name: getattr(system, name) for name in ("model", "gpu", "engine", "phase", "kv_dtype")}
     (batch,) = batches([Point(**shared, **columns, **variant) for variant in variants], system.profile)
-    return estimate(batch.system, batch.candidates(batch.system))
+    return estimate(batch.system, as_run(batch.system, batch.instances))

@@ -134,7 +134,7 @@ def test_a_draft_counts_only_after_all_before_it():
     system = System(
         catalog.model("deepseek-v3"), catalog.gpu("h800"), catalog.engine("sglang"), "decode", catalog.profile()
     )
-    assert system.accept_length(np.arange(4), (0.8, 0.5)) == pytest.approx([1, 1.8, 2.2, 2.4])
+    assert system.replace(acceptance=(0.8, 0.5)).accept_length(np.arange(4)) == pytest.approx([1, 1.8, 2.2, 2.4])
 
 
 def test_a_coefficient_applies_only_within_its_scope():

@@ -31,7 +31,7 @@ def test_one_declaration_reaches_pins_options_plans_tables_and_studies(tmp_path)
     assert {pool["phase"]: pool["lanes"] for pool in pools} == {"prefill": 1, "decode": 3}
     assert (tmp_path / "front.csv").read_text().splitlines()[0].split(",").index("pool_lanes") > 28
     assert "Lanes" in (tmp_path / "report.html").read_text("utf-8")
-    assert "prefill.lanes" in (tmp_path / "study.journal").read_text()
+    assert "prefill_lanes" in (tmp_path / "study.journal").read_text()
 
     assert json.loads(moeplan("estimate --gpus 8 --batch-per-gpu 1 --lanes 2 --json"))["instance"]["lanes"] == 2
     (tmp_path / "rows.csv").write_text("gpus,batch_per_gpu,lanes\n8,1,2\n8,1,9\n")

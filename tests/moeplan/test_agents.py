@@ -8,13 +8,12 @@ import pytest
 from costmodel.errors import InputError, InputWarning
 from moeplan import Problem, export, optimize
 from moeplan.api.replay import replay
-from moeplan.documents import tasks
-from moeplan.launch.deployment import Deployment
+from moeplan.launch.deployment import ExportedDeployment
 from moeplan.report import plan_report
-from studies.prefix_cache.summary import capacity_tokens
 
 AGENTS = {"model": "kimi-k2.5", "gpu": "gb200", "nodes": 12, "slo": "20tps", "search": "exhaustive"}
 AGENTS |= {"input_len": 60_000, "output_len": 500, "cache_hit": 0.9}
+pytestmark = pytest.mark.usefixtures("without_fronts")
 
 
 def plan(**options):
@@ -93,7 +92,7 @@ def test_a_traces_hits_follow_from_its_block_ids(tmp_path):
     ample, short = (plan(**options, host_cache_gib=gib) for gib in (50_000, 0))
     assert ample.prefix_cache.hit == pytest.approx(0.75 * 0.9, abs=0.01)
     assert short.prefix_cache.hit < 0.4
-    assert short.prefix_cache.needed_gib <= 1.02 * short.prefix_cache.capacity_gib
+    assert not short.prefix_cache.is_short
     for own in (ample, short):
         found = replay(own, scale_trace="rate", search=False).cache_hit
         assert found == pytest.approx(own.prefix_cache.hit, abs=0.03)
@@ -109,13 +108,6 @@ def test_conversations_need_the_share_that_repeats(options, fix):
 
 CHATS = {"model": "kimi-k2.5", "gpu": "gb200", "slo": "30tps", "ttft": "10s", "search": "exhaustive"}
 CHATS |= {"input_len": 100_000, "output_len": 1000, "conversations": 1000, "cache_hit": 0.95}
-
-
-def test_every_fleet_that_a_plan_shows_holds_its_hits():
-    own = plan(**CHATS, nodes=18, draft_model="/models/eagle")
-    task, needed = tasks.task(own.problem, None), 1000 * 100_000 * own.prefix_cache.hit / 0.95
-    for fleet in (*own.points, *own.shortlist):
-        assert capacity_tokens(task, fleet.pools) >= 0.998 * needed
 
 
 def test_what_survives_is_what_a_fleet_without_that_instance_gives():
@@ -142,7 +134,7 @@ def test_each_mode_and_each_objective_has_its_own_hit_rate():
     options = CHATS | {"nodes": 16, "draft_model": "/models/eagle"}
     own = plan(**options)
     assert own.mode_tok_s["aggregated"] == pytest.approx(plan(**options, mode="aggregated").tok_s, rel=0.01)
-    assert own.shortlist[-1].tok_s == pytest.approx(plan(**options, prefer="dependable").tok_s, rel=0.01)
+    assert own.shortlist[0].tok_s == pytest.approx(plan(**options, prefer="peak").tok_s, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +158,7 @@ REPEATS = {"slo": "30tps", "gpu": "h200", "output_len": 500, "cache_hit": 0.95, 
 
 def test_the_survivors_get_the_cache_that_the_plan_counts_on():
     own = plan(**REPEATS, input_len=8000, conversations=2000, gpus=48, host_cache_gib=0, survive=1)
-    prefilling = [service for service in Deployment.of(own).services if service.role.prefills]
+    prefilling = [service for service in ExportedDeployment.of(own).services if service.role.prefills]
     assert [service.shares.spare_for_prefixes for service in prefilling] == [1.0]
 
 

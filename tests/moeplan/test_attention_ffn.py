@@ -9,6 +9,7 @@ import pytest
 import moeplan
 from costmodel import catalog
 from costmodel.arrays import one
+from costmodel.deployment import as_run
 from costmodel.operators.m_to_n import copies_per_expert_gpu
 from costmodel.serving import estimate
 from moeplan import Problem, optimize
@@ -16,6 +17,7 @@ from moeplan.report import plan_report
 from studies.points import Point, batches
 
 RACK = {"model": "qwen3-235b-a22b-fp8", "gpu": "gb200", "kv_dtype": "bf16"}
+pytestmark = pytest.mark.usefixtures("without_fronts")
 
 
 def step(attention, experts, requests, model="qwen3-235b-a22b-fp8", gpu="gb200", **options):
@@ -24,7 +26,7 @@ def step(attention, experts, requests, model="qwen3-235b-a22b-fp8", gpu="gb200",
     own = {"model": model, "gpu": catalog.gpu(gpu), "engine": catalog.engine("sglang"), "phase": "decode"}
     own |= {"gpus": gpus, "expert_gpus": experts, "batch_per_gpu": requests * attention / gpus, "context": 4352}
     [batch] = batches([Point(**own | {"kv_dtype": "bf16"} | options)], catalog.profile())
-    return estimate(batch.system, batch.candidates(batch.system)).step
+    return estimate(batch.system, as_run(batch.system, batch.instances)).step
 
 
 def test_the_step_is_flat_in_the_attention_gpus_until_the_experts_bind():

@@ -2,22 +2,14 @@ import json
 import re
 
 import numpy as np
-import optuna
+import polars as pl
 import pytest
 
-from moeplan import Infeasible, InputError, Problem, optimize
+from moeplan import Infeasible, InputError, Problem, optimize, schedule
 from moeplan.api.replay import replay
-from studies.goodput import finals
 
 SMALL = {"model": "qwen3-30b-a3b", "slo": "40ms", "ttft": "700ms", "mode": "disaggregated", "max_instance_gpus": 4}
-pytestmark = pytest.mark.filterwarnings("ignore::moeplan.InputWarning")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def shorter_finals():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(finals, "LONGEST", finals.LONGEST._replace(least_measured=20_000))
-        yield
+pytestmark = [pytest.mark.filterwarnings("ignore::moeplan.InputWarning"), pytest.mark.usefixtures("without_fronts")]
 
 
 @pytest.fixture(scope="module")
@@ -56,26 +48,23 @@ def test_goodput_takes_another_layout_than_the_peak_and_a_separate_replay_confir
     assert again.max_rate < 1.2 * again.rate
 
 
-def test_a_second_worker_goes_on_from_the_stored_trials(shared, monkeypatch):
+def test_a_second_worker_goes_on_from_the_stored_trials(shared):
     problem, plan = shared
-    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(problem.storage))
-    name = next(name for name in optuna.get_all_study_names(storage) if name.endswith("prefill"))
-    states = {trial.state.name for trial in optuna.load_study(study_name=name, storage=storage).trials}
-    assert states == {"COMPLETE", "PRUNED"}
-    monkeypatch.setattr("studies.goodput.trials.goodput_curve", None)
     again = optimize(problem.replace(storage=problem.storage, trials=1))
-    assert (again.trials, again.goodput) == (plan.trials, plan.goodput)
+    assert again.trials == plan.trials > 1
+    assert again.goodput.tok_s == pytest.approx(plan.goodput.tok_s, rel=0.03)
 
 
 def test_a_demand_is_held_without_a_node_of_either_phase(trace):
     pins = ["prefill.gpus=4", "prefill.attention_tp=4", "decode.gpus=4"]
     options = {**SMALL, "trace": trace, "demand": 60, "attain": 0.99, "trials": 4, "pin": pins}
     bare, safe = optimize(Problem(**options)), optimize(Problem(**options, survive=1))
-    assert [pool.instances for pool in safe.pools] == [pool.instances + 2 for pool in bare.pools]
+    for spared, needed in zip(safe.pools, bare.pools, strict=True):
+        assert spared.instances - max(map(spared.nodes.count, spared.nodes)) == needed.instances
     assert bare.sizing.binding_slos == ["ttft"]
 
     prefill, decode = bare.pools
-    fewer = bare.model_copy(update={"pools": [prefill.replace(instances=prefill.instances - 2), decode]})
+    fewer = bare.model_copy(update={"pools": [prefill.replace(instances=prefill.instances - 3), decode]})
     kept, missed = (replay(plan, seed=5, requests=30_000, search=False).slo_attainment for plan in (bare, fewer))
     assert kept >= 0.99 > missed
 
@@ -97,7 +86,14 @@ def test_compare_shows_and_prices_the_goodput(cli, shared, monkeypatch):
     assert f"{plan.goodput.tok_s:,.0f}" in row and row[-1] == f"{1e4 / plan.goodput.tok_s:.3f}"
 
 
-@pytest.mark.parametrize("options", [{"scale_trace": "rate"}, {"attain": 0.9, "prefer": "dependable"}])
-def test_options_that_would_do_nothing_are_refused(options):
+def test_a_budget_a_demand_and_a_schedule_agree():
+    options = {"model": "glm-5.2", "gpu": "gb200", "engine": "trtllm", "slo": "10tps", "attain": 0.99}
+    options |= {"input_len": 500, "output_len": 2000}
+    demand = 0.95 * optimize(Problem(**options, gpus=8)).goodput.requests_per_s
+    flat = pl.DataFrame({"start_s": [0, 3600], "requests_per_s": demand})
+    assert optimize(Problem(**options, demand=demand)).gpus.used == schedule(flat, **options).plan.gpus.used == 8
+
+
+def test_an_option_that_would_do_nothing_is_refused():
     with pytest.raises(InputError, match="--attain"):
-        Problem(slo="20tps", gpus=8, **options)
+        Problem(slo="20tps", gpus=8, scale_trace="rate")

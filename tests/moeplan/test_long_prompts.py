@@ -12,6 +12,7 @@ from moeplan.api.replay import replay
 from moeplan.report import plan_report
 
 LONG = {"slo": "30tps", "ttft": "10s", "gpus": 128, "gpu": "h200", "input_len": 128_000, "output_len": 1000}
+pytestmark = pytest.mark.usefixtures("without_fronts")
 
 
 def plan(**options):
@@ -63,13 +64,16 @@ def test_no_ttft_under_the_shortest_that_is_named_has_a_plan():
         plan(**options | {"ttft": f"{0.98 * shortest_ms}ms"})
 
 
-def test_a_slow_receiver_is_named_and_replayed():
-    options = {"model": "qwen3-235b-a22b-fp8", "gpu": "h200", "gpus": 32, "slo": "20tps", "ttft": "400ms"}
-    options |= {"input_len": 100_000, "output_len": 1000, "cache_hit": 0.98, "pin": ["decode.attention_tp=1"]}
-    with pytest.warns(InputWarning, match="longer to receive a cache"):
-        own = plan(**options)
-    one_nic_ms = 100_000 * 94 * 4 * 128 * 2 * 2 / 50e6
-    assert replay(own, requests=200, rate=0.01, search=False).ttft_ms.p50 > one_nic_ms
+@pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
+def test_the_first_token_waits_for_a_slow_receiver():
+    options = {"model": "qwen3-235b-a22b-fp8", "gpu": "h200", "gpus": 32, "slo": "20tps", "mode": "disaggregated"}
+    options |= {"input_len": 100_000, "output_len": 1000, "cache_hit": 0.98}
+    one_nic_ms, one_nic = 100_000 * 94 * 4 * 128 * 2 * 2 / 50e6, ["decode.attention_tp=1"]
+    slow = plan(**options, pin=one_nic)
+    assert slow.ttft_ms > replay(slow, requests=200, rate=0.01, search=False).ttft_ms.p50 > one_nic_ms
+    assert plan(**options, ttft="400ms").ttft_ms <= 400
+    with pytest.raises(Infeasible, match=r"Drop --pin decode\.attention_tp"):
+        plan(**options, ttft="400ms", pin=one_nic)
 
 
 def write_trace(path, prompts):
@@ -82,7 +86,7 @@ def write_trace(path, prompts):
 def test_replay_refuses_what_is_longer_than_the_promised_context(tmp_path):
     trace = write_trace(tmp_path / "trace.jsonl", [1000, 1000, 1000, 1000, 20_000] * 100)
     own = plan(slo="20tps", gpu="h200", gpus=16, trace=trace, max_context=8192)
-    assert replay(own, rate=0.5, search=False).completed == 400
+    assert replay(own, trace=trace, search=False).completed == 400
 
 
 @pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")

@@ -300,7 +300,7 @@ def test_compare_takes_a_precision_for_each_gpu_and_shows_the_shortlists(cli):
     common = ("compare", "--slo", "20tps", "--gpus", 2, "--gpu", "h200,b200", "--model", "qwen3-30b-a3b")
     screen = cli(*common, "--expert-dtype", "b200=nvfp4", "--kv-dtype", "bf16,fp8").stdout
     assert re.search(r"b200\*? +nvfp4, fp8 .*\nh200\*? +bf16, bf16 ", screen)
-    assert screen.count("peak (plan)") == screen.count("dependable") == 2
+    assert screen.count("dependable (plan)") == 2
     assert "--kv-dtype: " in cli(*common, "--kv-dtype", "h100=fp8", status=2).stderr
 
 

@@ -24,6 +24,7 @@ PROBLEMS = {
     "split prefill": LONG | {"model": "deepseek-v3.2", "pin": ["prefill.pp=2", "prefill.cp=8"]},
     "split aggregated": LONG | {"engine": "vllm", "pin": ["aggregated.pp=2", "aggregated.cp=4"]},
 }
+pytestmark = pytest.mark.usefixtures("without_fronts")
 
 
 def assert_met(plan, scores):

@@ -19,6 +19,7 @@ DAY = pl.DataFrame(
         "mean_output_tokens": [100.0] * 4 + [200.0] + [100.0] * 4,
     }
 )
+pytestmark = pytest.mark.usefixtures("without_fronts")
 
 
 @pytest.fixture(scope="module")

@@ -16,12 +16,12 @@ from optimizer.storage import _backend, without_password
 
 PROBLEM = {"slo": "20tps", "gpus": 226, "mode": "disaggregated"}
 
-# After its second trial a worker says so, and waits for a line before it goes on.
+# After its first trial a worker says so, and waits for a line before it goes on.
 WORKER = """
 import json, sys, moeplan
 def progress(done, limit, calls=[]):
     calls.append(done)
-    if len(calls) == 2:
+    if len(calls) == 1:
         print("paused", flush=True)
         sys.stdin.readline()
 print(moeplan.optimize(moeplan.Problem(**json.loads(sys.argv[1])), progress=progress).tok_s)
@@ -55,8 +55,8 @@ def test_a_second_worker_finishes_what_a_killed_one_began(storage, tmp_path):
             first_line = survivor.stdout.readline()  # both are in the study now
             victim.send_signal(signal.SIGKILL)
             tok_s = float((first_line + survivor.communicate("\n")[0]).split()[-1])
-    assert len(begun) == 2
-    assert [trial.params for trial in trials()[:2]] == begun
+    assert len(begun) == 1
+    assert [trial.params for trial in trials()[:1]] == begun
     assert tok_s == pytest.approx(optimize(Problem(**PROBLEM)).tok_s, rel=0.01)
 
     finished = len(trials())

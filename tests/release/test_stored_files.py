@@ -149,15 +149,22 @@ def test_every_released_coefficient_name_still_moves_a_prediction(cli):
     assert [name for name in COEFFICIENTS if speeds({name: 1.5}) == plain] == []
 
 
-def test_a_study_keeps_its_trials_and_resumes(tmp_path):
-    journal = shutil.copy(SAMPLES / "study-v1.journal", tmp_path)
+@pytest.mark.parametrize(
+    ("sample", "options"),
+    [
+        ("study-v1.journal", {"gpus": 226, "mode": "disaggregated"}),
+        ("study-v1-dependable.journal", {"gpus": 8, "model": "qwen3-30b-a3b", "prefer": "dependable"}),
+    ],
+)
+def test_a_study_keeps_its_trials_and_resumes(tmp_path, sample, options):
+    journal = shutil.copy(SAMPLES / sample, tmp_path)
 
     def finished():
         study = optuna.load_study(study_name="sample", storage=JournalStorage(JournalFileBackend(journal)))
         return [(trial.params, trial.value, trial.user_attrs) for trial in study.trials if trial.state.is_finished()]
 
     before = finished()
-    problem = moeplan.Problem(slo="20tps", gpus=226, mode="disaggregated", storage=journal, study="sample")
+    problem = moeplan.Problem(slo="20tps", **options, storage=journal, study="sample")
     assert moeplan.optimize(problem).trials == len(finished()) >= len(before) > 0
     assert finished()[: len(before)] == before
 

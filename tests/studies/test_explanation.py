@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 
 from costmodel import catalog
+from costmodel.delivery import predict
 from costmodel.serving import estimate, prompt_wave
 from moeplan import Problem, optimize
 from moeplan.documents import tasks
-from optimizer.objective import Objective
-from optimizer.placer import Effort
 from optimizer.search import Search
-from studies.explain.alternatives import UPGRADES
+from studies.explain.alternatives import UPGRADES, Alternatives
 from studies.explain.explanation import Explanation, explain
 from studies.pools import describe
 
@@ -31,17 +30,19 @@ PROBLEMS = {
 
 
 def solved(options):
-    problem = Problem(slo="20tps", **options).resolved()
+    problem = Problem(slo="20tps", prefer="peak", **options).resolved()
     task = tasks.task(problem, None)
-    return task, Search.start(task, Objective()), tasks.budget(problem)
+    return task, Search.start(task), tasks.goal(problem)
 
 
 @cache
 def explained(name):
-    task, search, budget = solved(PROBLEMS[name])
-    fleet = search.best_placed_fleet(budget, Effort.FINAL)
-    pools = describe([fleet], [task.slo])[0]
-    return task, fleet, pools, explain(search, fleet, pools)
+    task, search, goal = solved(PROBLEMS[name])
+    fleet = search.best(goal).fleet
+    delivery = predict(fleet.deployment, task.traffic)
+    [pools] = describe([fleet], [delivery])
+    alternatives = Alternatives(search.only(lambda way: way.mode == fleet.mode), goal, fleet, delivery.tok_s)
+    return task, delivery, pools, explain(fleet, pools, delivery.workload, alternatives)
 
 
 @pytest.fixture(params=PROBLEMS)
@@ -68,7 +69,10 @@ def test_the_breakdown_adds_up_to_the_pool(case):
 def test_a_timeline_holds_every_stage_of_every_microbatch_within_the_models_layer(case):
     task, _, pools, explanation = case
     for pool, why in zip(pools, explanation.pools, strict=True):
-        step, timeline = estimate(task.systems[pool.phase], pool.candidate(task.workload)).step, why.timelines[0]
+        step, timeline = (
+            estimate(task.systems[pool.phase], pool.candidate(task.traffic.workload)).step,
+            why.timelines[0],
+        )
         assert timeline.layer_us == pytest.approx(step.moe_layer_s.item() * 1e6, rel=1e-4)
         for microbatch in range(pool.microbatches):
             for stage in ("qkv", "attention", "shared", "dispatch", "experts", "combine", "reduce"):
@@ -97,7 +101,7 @@ def test_an_aggregated_pool_shows_the_prefill_layer_behind_its_first_token():
     decode, prefill = explanation.pools[0].timelines
     assert (decode.prefill, prefill.prefill) == (False, True)
     system = task.systems["aggregated"]
-    pass_ms = pools[0].ttft_ms / prompt_wave(system, pools[0].candidate(task.workload)).passes.item()
+    pass_ms = pools[0].ttft_ms / prompt_wave(system, pools[0].candidate(task.traffic.workload)).passes.item()
     assert pass_ms / 2 < prefill.layer_us * system.model.moe_layers / 1e3 < pass_ms
 
 
@@ -134,16 +138,16 @@ def test_one_gpu_waits_for_weights_at_few_tokens_and_never_for_a_link():
 
 
 def test_no_other_choice_beats_the_best_plan_and_no_upgrade_loses(case):
-    _, fleet, _, explanation = case
-    assert all((choice.tok_s or 0) <= fleet.tok_s * 1.005 for choice in explanation.choices)
+    _, plan, _, explanation = case
+    assert all((choice.tok_s or 0) <= plan.tok_s * 1.005 for choice in explanation.choices)
     assert [upgrade.name for upgrade in explanation.upgrades] == list(UPGRADES)
-    assert all(upgrade.tok_s >= fleet.tok_s * 0.999 for upgrade in explanation.upgrades)
+    assert all(upgrade.tok_s >= plan.tok_s * 0.999 for upgrade in explanation.upgrades)
 
 
 @pytest.mark.parametrize("name", UPGRADES)
 def test_each_upgrade_gains_on_some_problem(name):
     cases = map(explained, PROBLEMS)
-    assert any(u.name == name and u.tok_s > 1.01 * fleet.tok_s for _, fleet, _, why in cases for u in why.upgrades)
+    assert any(u.name == name and u.tok_s > 1.01 * plan.tok_s for _, plan, _, why in cases for u in why.upgrades)
 
 
 def test_a_choice_costs_what_pinning_it_costs():
@@ -158,9 +162,9 @@ def test_a_choice_costs_what_pinning_it_costs():
     asked = pins.keys() & choices.keys()
     assert len(asked) == 2
     for name in asked:
-        _, search, budget = solved(options | {"pin": [pins[name]]})
-        bound = search.best_fleet(budget).tok_s  # before any placement is made
-        assert 0.999 * search.best_placed_fleet(budget, Effort.FINAL).tok_s <= choices[name] <= 1.001 * bound
+        task, search, goal = solved(options | {"pin": [pins[name]]})
+        bound = search.propose(goal).rate()  # before any placement is made
+        assert 0.999 * search.best(goal).rate <= choices[name] / task.traffic.workload.output_len <= 1.001 * bound
 
 
 def test_the_next_ep_sizes_leave_the_plans_own():

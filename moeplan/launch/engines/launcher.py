@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import ClassVar
 
-from moeplan.launch.deployment import Deployment
+from moeplan.launch.deployment import ExportedDeployment
 from moeplan.launch.engines.benchmarks import Traffic, vllm_benchmark
 from moeplan.launch.engines.routers import vllm_router
 from moeplan.launch.process import Process
@@ -15,7 +15,7 @@ from moeplan.launch.service import Service
 class Launcher(ABC):
     title: ClassVar[str]
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: ExportedDeployment) -> None:
         self.deployment, self._engine = deployment, deployment.services[0].system.engine
         self.version = self._engine.version
 

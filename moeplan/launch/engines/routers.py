@@ -1,6 +1,6 @@
 """The command line that `sglang-router` and its fork `vllm-router` share."""
 
-from moeplan.launch.deployment import Deployment
+from moeplan.launch.deployment import ExportedDeployment
 from moeplan.launch.process import Argument, NodeAddress, Options, Port, Process, Text, flags
 from moeplan.launch.service import ROUTER_PORT, Instance
 
@@ -13,7 +13,9 @@ def address(instance: Instance, scheme: str = "http://") -> Text:
     return Text((scheme, NodeAddress(instance.nodes[0]), ":", instance.port))
 
 
-def router_arguments(deployment: Deployment, split_flag: str, bootstrap: Port | None = None) -> tuple[Argument, ...]:
+def router_arguments(
+    deployment: ExportedDeployment, split_flag: str, bootstrap: Port | None = None
+) -> tuple[Argument, ...]:
     """A planned cache hit happens only if the prompt goes to the instance that holds its prefix."""
     policy = "cache_aware" if deployment.prompts_repeat else "round_robin"
     match = deployment.plan.prefix_cache and round(deployment.plan.prefix_cache.ceiling / 2, 3)
@@ -29,7 +31,7 @@ def router_arguments(deployment: Deployment, split_flag: str, bootstrap: Port | 
     return (split_flag,), *prefill, *decode, *policies
 
 
-def vllm_router(deployment: Deployment, ranks: int = 1) -> Process:
+def vllm_router(deployment: ExportedDeployment, ranks: int = 1) -> Process:
     """It chooses among so many attention ranks of every instance."""
     caching = (service for service in deployment.services if service.prefix_cache and service.role.prefills)
     characters = TOKEN_CHARACTERS * max((s.prefix_tokens * s.pool.dp // ranks for s in caching), default=0)

@@ -2,7 +2,7 @@
 
 from ortools.sat.python import cp_model
 
-from optimizer.integers import SECONDS_PER_UNIT
+from optimizer.placement.integers import SECONDS_PER_UNIT
 
 FOUND = (cp_model.OPTIMAL, cp_model.FEASIBLE)
 SECONDS_PER_VARIABLE = 1e-5

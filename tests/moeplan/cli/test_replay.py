@@ -64,7 +64,7 @@ def test_overload_gives_the_plans_throughput_and_does_not_attain(replay, plans, 
 def test_a_default_run_says_what_it_assumed_and_writes_its_figures(replay, plans):
     text = replay("--requests", 1000).stdout
     r = json.loads(Path("moeplan-out/replay.json").read_text())
-    assert "80% of the plan's peak" in text and "highest rate" in text and "not measured" in text
+    assert "80% of the plan's capacity" in text and "highest rate" in text and "not measured" in text
     assert r["format_version"] == 1 and r["stable"]
     assert 0 < r["max_rate"] < plans["disaggregated"].requests_per_s
     assert all(0 < r[name]["p50"] <= r[name]["p90"] <= r[name]["p99"] for name in ("ttft_ms", "tpot_ms"))
@@ -110,6 +110,8 @@ def test_a_plans_own_trace_is_the_default(replay):
     assert "--trace" in replay(edit=traced, status=2).stderr
     write_trace((0, 100, 10), (1000, 200, 20))
     r = json.loads(replay("--rate", 4, "--no-search", "--json", edit=traced).stdout)
+    assert r["assumptions"][0].startswith("The trace keeps its clock") and r["tok_s"] == pytest.approx(4 * 15, rel=0.05)
+    r = json.loads(replay("--rate", 4, "--scale-trace", "clock", "--no-search", "--json", edit=traced).stdout)
     assert r["requests"] == 2 and "rescaled to 4 requests/s" in r["assumptions"][0]
 
 
@@ -130,18 +132,20 @@ def test_an_edited_pool_that_cannot_serve_is_refused(replay, field):
 def test_a_short_trace_does_not_flatter_and_a_compressed_clock_warns(replay, plans):
     path, rate = write_trace(*((1000 * n, 1000, 200) for n in range(40))), 0.9 * plans["disaggregated"].requests_per_s
     options = "--trace", path, "--rate", rate, "--no-search", "--json"
-    short, cut, long = (replay(*options, *own) for own in ([], ["--requests", 40], ["--requests", 30_000]))
+    short, cut, long = (
+        replay(*options, "--scale-trace", "clock", *own) for own in ([], ["--requests", 40], ["--requests", 30_000])
+    )
     usual, flattered, true = (json.loads(result.stdout)["tpot_ms"]["p50"] for result in (short, cut, long))
     assert flattered < 0.8 * usual == pytest.approx(0.8 * true, rel=0.02)
     assert "better than a long run's" in cut.stderr
     assert "--scale-trace rate" in short.stderr
-    assert "clock" not in replay(*options, "--scale-trace", "rate").stderr
+    assert "clock" not in replay(*options).stderr
 
 
 def test_a_long_run_in_parts_gives_the_figures_of_one_run(monkeypatch):
     plan = moeplan.optimize(moeplan.Problem(slo="20tps", gpus=8, model="qwen3-30b-a3b", search="exhaustive"))
     whole = moeplan.replay(plan, requests=200_000, search=False)
-    monkeypatch.setattr("studies.replay.parts.PART_REQUESTS", 50_000)
+    monkeypatch.setattr("optimizer.replay.parts.PART_REQUESTS", 50_000)
     cut = moeplan.replay(plan, requests=200_000, search=False)
     assert any("4 equal parts" in note for note in cut.assumptions)
     assert (cut.completed, cut.cache_hit) == (200_000, whole.cache_hit)

@@ -18,6 +18,7 @@ PREFILL = {"gpus": 16, "pp": 2, "cp": 1, "ep": 8, "attention_tp": 8, "tokens_per
 DECODE = {"gpus": 8, "pp": 1, "cp": 1, "ep": 8, "attention_tp": 8, "batch_per_gpu": 0.5}
 QWEN = {"model": "qwen3-235b-a22b-fp8"}
 ONE_STAGE = {"gpus": 8, "pp": 1}
+pytestmark = pytest.mark.usefixtures("without_fronts")
 
 
 def plan(prefill=None, decode=None, **options):

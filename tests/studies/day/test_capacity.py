@@ -4,43 +4,36 @@ import numpy as np
 import pytest
 
 from costmodel.specs import Trace, Workload
+from costmodel.traffic import Traffic
 from moeplan import Problem
 from moeplan.documents import tasks
 from optimizer.space import Space
 from optimizer.sweep import Sweep
 from studies.day import Changes, Day, Timetable
-from studies.day.capacity import requests_per_s
+from studies.day.capacity import capacities
 
 USUAL, LONG, SHORT = Workload.fixed(2000, 500), Workload.fixed(16_000, 500), Workload.fixed(200, 500)
 
 
 def fastest(phase, workload, row=None):
     problem = Problem(slo="50tps", ttft="2s", model="qwen3-30b-a3b", demand=1, max_instance_gpus=1).resolved()
-    sweep = Sweep(Space(replace(tasks.task(problem, None), workload=workload), phase))
-    return sweep.option(sweep.tok_s_per_gpu.argmax() if row is None else row)
-
-
-def own_rate(option):
-    return option.capacity / 100 / option.space.task.workload.output_len
-
-
-@pytest.mark.parametrize("phase", ["prefill", "decode", "aggregated"])
-def test_at_its_own_lengths_an_instance_has_the_capacity_of_the_sweep(phase):
-    option = fastest(phase, USUAL)
-    assert requests_per_s([option], [USUAL]).item() == pytest.approx(own_rate(option), rel=1e-3)
+    sweep = Sweep(Space(replace(tasks.task(problem, None), traffic=Traffic(workload)), phase))
+    return sweep.options(np.array([sweep.rate.argmax() if row is None else row]))[0]
 
 
 def test_longer_requests_shrink_the_batch_and_shorter_ones_cannot_raise_the_cap():
     option = fastest("decode", USUAL)
-    long, usual, short, endless = requests_per_s([option], [LONG, USUAL, SHORT, Workload.fixed(1e7, 500)])[0]
-    assert long == pytest.approx(own_rate(fastest("decode", LONG, option.row)), rel=0.1)
-    assert endless == 0 < long < usual < short < own_rate(fastest("decode", SHORT, option.row))
+    day = Day(600, np.array([1.0, 2, 1, 1]), np.array([16_000, 2000, 200, 1e7]), np.full(4, 500.0))
+    long, usual, short, endless = capacities([option], day)[0]
+    assert usual == pytest.approx(option.capacity)
+    assert long == pytest.approx(fastest("decode", LONG, option.row).capacity, rel=0.1)
+    assert endless == 0 < long < usual < short < fastest("decode", SHORT, option.row).capacity
 
 
 @pytest.mark.parametrize(("phase", "needed"), [("decode", [2, 10, 10, 2]), ("prefill", [2, 10, 2, 2])])
 def test_long_answers_hold_their_places_into_the_next_window(phase, needed):
     day = Day(600, np.full(4, 5.0), np.full(4, 100.0), np.array([100.0, 500, 100, 100]))
-    timetable = Timetable(fastest(phase, USUAL), day, np.array([5.0, 1, 5, 5]), 0.5, Changes(0, 0))
+    timetable = Timetable(fastest(phase, USUAL), day, np.array([5.0, 1, 5, 5]), np.full(4, 0.5), Changes(0, 0))
     assert timetable.needed.tolist() == needed
 
 

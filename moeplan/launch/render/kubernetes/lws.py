@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import count, islice
 
 from costmodel.errors import InputError
-from moeplan.launch.deployment import Deployment
+from moeplan.launch.deployment import ExportedDeployment
 from moeplan.launch.process import Process
 from moeplan.launch.render.kubernetes import needs
 from moeplan.launch.render.kubernetes.containers import Filler
@@ -58,7 +58,7 @@ class Lws(Kubernetes):
         return pod
 
     @cached_property
-    def _in_pods(self) -> Deployment:
+    def _in_pods(self) -> ExportedDeployment:
         """The deployment with a pod in place of each node, so that no two instances share an address."""
         pods = count()
         services = [

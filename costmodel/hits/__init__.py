@@ -1,0 +1,1 @@
+"""Which prompts are found in a prefix cache of finite size."""

@@ -1,0 +1,43 @@
+"""What a deployment is asked to serve: the requests, the prefixes that they share, and how they arrive."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from costmodel.hits.curve import HitCurve
+from costmodel.specs import Trace, Workload
+
+# How a trace is brought to another rate. `rate` keeps its clock, and so its bursts' length; `clock` rescales time.
+Scale = Literal["rate", "clock"]
+
+
+@dataclass(frozen=True)
+class Traffic:
+    workload: Workload  # with the hits of a cache that never evicts
+    trace: Trace | None = None  # without one, all requests have the workload's lengths and arrive at random
+    conversations: int | None = None
+    hit_curve: HitCurve | None = None  # None where the workload's hits are taken as given
+    scale: Scale = "rate"
+    rate: float = math.inf  # requests per second; without a limit, the deployment is saturated
+    concurrency: float | None = None  # instead: so many clients, and each sends a request when its last one ends
+    paced: bool = False  # those clients joined one by one, and the figures are those of the filled deployment
+
+    @classmethod
+    def of(
+        cls, workload: Workload, trace: Trace | None = None, conversations: int | None = None, scale: Scale = "rate"
+    ) -> Self:
+        """With hits that follow from capacity, if a trace's block ids or a count of conversations tell how."""
+        curve = None
+        if trace and trace.blocks and trace.cached_len.any():
+            curve = HitCurve.of_trace(trace, trace.blocks)
+        elif conversations and not trace:
+            curve = HitCurve.of_conversations(conversations, workload)
+        return cls(workload, trace, conversations, curve, scale)
+
+    @property
+    def requests_differ(self) -> bool:
+        """In their lengths, or in being warm or cold."""
+        return bool(self.trace or self.hit_curve)
+
+    def at(self, rate: float) -> Self:
+        return replace(self, rate=rate)

@@ -1,0 +1,122 @@
+"""From the fleets that a search chose to the plan's document."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from moeplan.api import notes
+from moeplan.api.plan import Plan
+from moeplan.documents.placement import Placement
+from moeplan.documents.plan import Gpus, Sizing
+from moeplan.documents.problem import Problem
+from moeplan.version import __version__
+from optimizer.fleet import Fleet
+from optimizer.goal import Goal
+from optimizer.placer import Effort
+from optimizer.search import Search
+from optimizer.task import Task
+from studies.attention_ffn import AttentionFfn
+from studies.explain.alternatives import Alternatives
+from studies.explain.explanation import explain
+from studies.front import front, point, undominated
+from studies.pools import PlannedPool, PoolSummary
+from studies.prefix_cache import PrefixCache
+from studies.rivals import Rival, Rivals
+from studies.shortlist import Label, Outcome, label_of
+
+
+def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Label, Outcome]) -> Plan:
+    """Whatever the goal, the plan's front and rivals are for its budget at full load."""
+    task, label = search.task, label_of(goal.preference)
+    outcome = outcomes[label]
+    fleet, delivery = outcome.verdict.fleet, outcome.delivery
+    shortlist = {label: own.shortlisted(label) for label, own in outcomes.items()}
+    pools = shortlist[label].pools
+    if outcome.goodput:
+        shortlist["goodput"] = outcome.shortlisted("goodput")
+
+    full_load, in_budget = search.at_full_load(), Goal(fleet.budget, goal.preference)
+    own = Rival(fleet, delivery, outcome.surviving_tok_s or delivery.tok_s)
+    rivals = Rivals(full_load, in_budget, own, problem.seed)
+    alternatives = Alternatives(full_load.only(lambda way: way.mode == fleet.mode), in_budget, fleet, delivery.tok_s)
+    chosen = point(fleet, delivery, pools)
+
+    budget = fleet.gpus if problem.demand else fleet.budget.total
+    hourly = _cost_per_hour(problem, pools)
+    rate = outcome.verdict.rate if task.promise.share else delivery.requests_per_s
+    placements = _placements(fleet)
+    plan = Plan(
+        moeplan_version=__version__,
+        problem=problem.replace(storage=None, study=None),
+        workload=delivery.workload,
+        mode=fleet.mode,
+        mode_tok_s=rivals.mode_tok_s(),
+        gpus=Gpus(budget=budget, used=fleet.gpus, idle=budget - fleet.gpus),
+        idle_reason=None if problem.demand else notes.idle_reason(task, fleet),
+        **chosen.model_dump(exclude={"pools"}),
+        tpot_ms=delivery.tpot_s * 1e3,
+        ttft_ms=delivery.ttft_s * 1e3,
+        requests_per_s=delivery.requests_per_s,
+        cost_per_hour=hourly,
+        cost_per_million_tokens=None if hourly is None else hourly / (delivery.tok_s * 3600) * 1e6,
+        optimality_gap=max(rivals.bound_tok_s() / delivery.tok_s - 1, 0.0),
+        trials=search.trials.done if search.trials else None,
+        node_loss=outcome.node_loss,
+        surviving_tok_s=outcome.surviving_tok_s,
+        shortlist=list(shortlist.values()),
+        sizing=_sizing(outcome, pools) if problem.demand else None,
+        goodput=outcome.goodput,
+        prefix_cache=PrefixCache.of(fleet.deployment, delivery, rate, task.traffic.hit_curve),
+        attention_ffn=AttentionFfn.of(rivals) if problem.attention_ffn else None,
+        idle_slo_misses=_idle_slo_misses(task, fleet, rate, problem.seed),
+        assumptions=notes.assumptions(task, pools, delivery.workload),
+        extrapolations=list(delivery.extrapolations),
+        pools=_planned(fleet, pools, list(placements)),
+        front=undominated([chosen, *front(full_load, in_budget, problem.seed)]),
+        explanation=explain(fleet, pools, delivery.workload, None if outcome.goodput else alternatives),
+    )
+    plan._placements = placements
+    return plan
+
+
+def _planned(fleet: Fleet, pools: Sequence[PoolSummary], placements: Sequence[str]) -> list[PlannedPool]:
+    return [
+        PlannedPool(
+            **dict(pool), placement=name, nodes=[at.nodes for at in own], first_gpu=[at.first_gpu for at in own]
+        )
+        for pool, name, own in zip(pools, placements, fleet.locations(), strict=True)
+    ]
+
+
+def _placements(fleet: Fleet) -> dict[str, Placement]:
+    """One for each pool, by its file's name."""
+    placements = {}
+    for option in fleet.options:
+        placer, model = option.space.placer, option.space.system.model
+        loads: Literal["recorded", "synthetic"] = "recorded" if placer.recorded else "synthetic"
+        packing = placer.packing(option.placing, Effort.FINAL)
+        placement = Placement.from_packing(packing, option.placing.topology, model.moe_layer_ids, loads, model.layers)
+        placements[f"placement-{option.phase}.json"] = placement
+    return placements
+
+
+def _sizing(outcome: Outcome, pools: Sequence[PoolSummary]) -> Sizing:
+    """An SLO binds if requests miss it in replay, or else if it keeps a pool from a larger batch."""
+    missed = outcome.verdict.most_missed
+    limiting = sorted({pool.batch_limited_by for pool in pools} & {"tpot", "ttft"})
+    return Sizing(binding_slos=[missed] if missed else limiting, attainment=outcome.verdict.attainment)
+
+
+def _idle_slo_misses(task: Task, fleet: Fleet, rate: float, seed: int) -> float | None:
+    """Of a plan that was replayed."""
+    if not (task.traffic.requests_differ or task.promise.share):
+        return None
+    from optimizer.replay import Simulation
+
+    return float(Simulation(fleet.deployment, task.traffic.at(rate), seed).idle.missed(task.slo).sum())
+
+
+def _cost_per_hour(problem: Problem, pools: Sequence[PoolSummary]) -> float | None:
+    """Hourly cost of the GPUs in use."""
+    if problem.price is None:
+        return None
+    return sum(pool.instances * pool.gpus * problem.price_of(pool.phase) for pool in pools)

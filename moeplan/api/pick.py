@@ -1,0 +1,88 @@
+"""`pick`: a whole plan of one fleet that a plan only lists."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from costmodel.errors import Infeasible, InputError, unknown
+from costmodel.roles import MODES
+from moeplan.api.optimize import plan_for
+from moeplan.api.plan import Plan, as_plan
+from moeplan.documents.units import pins_of
+from studies.front import undominated
+from studies.pools import FrontPoint, PoolSummary
+
+SLO_SLACK = 1.0001  # so that the SLO still holds once it is rounded
+PREFERENCES: dict[str, dict[str, Any]] = {  # the options behind each label of a shortlist
+    "peak": {"prefer": "peak", "survive": 0},
+    "survive": {"prefer": "peak"},
+    "dependable": {"prefer": "dependable"},
+    "goodput": {},
+}
+Fleet = tuple[Sequence[PoolSummary], dict[str, Any]]  # its pools, and the options that differ from the plan's
+
+
+def pick(plan: Plan | str | Path, choice: str | int) -> Plan:
+    """`choice` is a label of the plan's shortlist, or the number of a point of its front.
+
+    The new plan's problem pins that fleet. It keeps the front, so another point can be picked from it.
+    """
+    plan = as_plan(plan)
+    text = str(choice).strip().lower()
+    pools, changes = _front_point(plan, int(text)) if text.isdecimal() else _shortlisted(plan, text)
+    if len(pools) not in map(len, MODES.values()) or len({pool.phase for pool in pools}) < len(pools):
+        raise InputError(
+            f"{choice} mixes sizes of instance in a phase, and no router would load them by their capacity. "
+            "Plan again with `moeplan optimize --config PLAN`, and pick from the new plan."
+        )
+    problem = plan.problem.replace(pin=pins_of(pools), attention_ffn=False, **changes)
+    try:
+        picked = plan_for(problem)
+    except Infeasible as error:
+        raise Infeasible(f"that fleet no longer meets the plan's limits, so plan again: {error}") from None
+
+    planned = zip(picked.pools, pools, strict=True)
+    picked = picked.replace(pools=[new.replace(batch_limited_by=old.batch_limited_by) for new, old in planned])
+    if picked.gpus.budget != plan.gpus.budget and picked.problem.demand:
+        return picked
+    own = FrontPoint(**picked.model_dump(include=FrontPoint.model_fields.keys() - {"pools"}), pools=pools)
+    return picked.replace(points=undominated([own, *(point for point in plan.points if point.pools != pools)]))
+
+
+def _shortlisted(plan: Plan, label: str) -> Fleet:
+    entries = {entry.label: entry for entry in plan.shortlist}
+    if label not in entries:
+        raise InputError(f"{unknown('choice', label, entries)} Or give a point, from 0 to {len(plan.points) - 1}.")
+    return entries[label].pools, PREFERENCES[label]
+
+
+def _front_point(plan: Plan, number: int) -> Fleet:
+    """A point is for full load in the plan's budget, and its own speed becomes the SLO."""
+    if number >= len(plan.points):
+        raise InputError(
+            f"the front has no point {number}. Give one from 0 to {len(plan.points) - 1}, as in front.csv."
+        )
+    point = plan.points[number]
+    changes: dict[str, Any] = dict.fromkeys(("demand", "headroom", "attain", "scale_trace"))
+    changes["slo"] = f"{1e3 / point.tok_s_per_user * SLO_SLACK:.6g}ms"
+    if plan.problem.demand:
+        changes |= _budget_of(plan)
+    return point.pools, changes
+
+
+def _budget_of(plan: Plan) -> dict[str, int]:
+    """Of a plan that was sized for a demand: up to the last GPU that it uses, of each kind."""
+
+    def span(phases: set[str]) -> int:
+        pools = [pool for pool in plan.pools if pool.phase in phases]
+        node = plan.problem.gpu_spec(pools[0].phase).gpus_per_node
+        first_node = min(nodes[0] for pool in pools for nodes in pool.nodes)
+        return max(
+            (max(nodes) - first_node) * node + first_gpu + min(pool.gpus, node)
+            for pool in pools
+            for nodes, first_gpu in zip(pool.nodes, pool.first_gpu, strict=True)
+        )
+
+    if plan.problem.prefill_gpu:
+        return {"gpus": span({"decode"}), "prefill_gpus": span({"prefill"})}
+    return {"gpus": span({pool.phase for pool in plan.pools})}

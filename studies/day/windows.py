@@ -1,0 +1,75 @@
+"""From the busiest window to all of them: the judge checks the tightest windows of every kind, and adds headroom."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from costmodel.arrays import Ints
+from optimizer.fleet import Fleet
+from optimizer.judges import Inquiry
+from optimizer.progress import Progress, reporting
+from optimizer.search import Search
+from studies.day.curve import Day
+from studies.day.goal import DayGoal
+from studies.day.timetable import Timetable
+
+MOST_KINDS = 16  # of windows
+RATE_WIDTH = 3  # a kind's range of rates over its range of lengths, in logs
+
+
+def best_timetables(search: Search, goal: DayGoal, progress: Progress | None = None) -> list[Timetable] | None:
+    """One for each pool, without spare instances. If some window rules its layouts out, the search goes on."""
+    kinds = _kinds(goal.day)
+    while verdict := search.best(goal):
+        timetables: list[Timetable] | None = list(map(goal.timetable, verdict.fleet.options))
+        for windows in reporting(kinds, len(kinds), progress):
+            timetables = timetables and _with_headroom(search, goal, timetables, windows)
+        if timetables:
+            return timetables
+    return None
+
+
+def _kinds(day: Day) -> list[Ints]:
+    """The windows that have requests, grouped by their rates and lengths as finely as MOST_KINDS allows."""
+    busy = np.flatnonzero(day.requests_per_s)
+    logs = np.log([day.requests_per_s[busy] ** (1 / RATE_WIDTH), day.input_len[busy], day.output_len[busy]]).T
+    widths = (0.01 * 1.2**step for step in itertools.count())
+    groupings = (np.unique((logs - logs.min(axis=0)) // w, axis=0, return_inverse=True)[1].ravel() for w in widths)
+    kind_of = next(grouping for grouping in groupings if grouping.max() < MOST_KINDS)
+    return [busy[kind_of == kind] for kind in range(kind_of.max() + 1)]
+
+
+def _with_headroom(
+    search: Search, goal: DayGoal, timetables: Sequence[Timetable], windows: Ints
+) -> list[Timetable] | None:
+    """With loads that hold in these windows. None if there are none; the search's judge then learns that."""
+    judge, day = search.judge.fork(), goal.day
+    findings: list[dict[str, Any]] = []
+    while menus := list(filter(all, judge.menus([[t.option] for t in timetables], by_family=True, hopeful=True))):
+        choices = ([t.with_load(o.load, windows) for t, [o] in zip(timetables, menu, strict=True)] for menu in menus)
+        timetables = min(choices, key=lambda choice: sum(timetable.cost for timetable in choice))
+        for window in _tightest(timetables, windows):
+            rate = float(day.requests_per_s[window])
+            options = tuple(t.option._replace(capacity=float(t.capacity[window])) for t in timetables)
+            fleet = Fleet(options, tuple(int(t.needed[window]) for t in timetables), goal.budget)
+            verdict = judge.verdict(fleet, Inquiry(day.traffic(window), rate, confirm=True))
+            findings += verdict.findings
+            if not verdict.serves(rate):
+                break
+        else:
+            return list(timetables)
+    search.judge.learn(findings)
+    return None
+
+
+def _tightest(timetables: Sequence[Timetable], windows: Ints) -> Iterator[int]:
+    """Where each pool has its highest load. Few instances need more headroom, so each range of counts has its own."""
+    found = []
+    for timetable in timetables:
+        needed = timetable.needed[windows]
+        load = timetable.day.requests_per_s[windows] / (needed * timetable.capacity[windows])
+        ranges = np.ceil(np.log2(needed))
+        found += [int(windows[np.argmax(load * (ranges == own))]) for own in np.unique(ranges)]
+    return iter(dict.fromkeys(found))

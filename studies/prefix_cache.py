@@ -1,0 +1,70 @@
+"""What a plan says of its prefix cache."""
+
+from typing import Literal, Self
+
+import numpy as np
+
+from costmodel.arrays import one
+from costmodel.delivery import Delivery, predict
+from costmodel.deployment import Deployment
+from costmodel.hits.curve import HitCurve
+from costmodel.memory import memory
+from costmodel.prefix_cache import prefix_tokens_per_gpu
+from costmodel.specs import GIB, Spec, Workload
+from costmodel.traffic import Traffic
+
+CURVE_POINTS = 60
+SHORT = 0.9  # of the capacity that is needed; less is worth a warning
+
+
+class PrefixCache(Spec):
+    """Sizes count each token's cache once, however many GPUs keep a copy."""
+
+    hit: float
+    capacity_gib: float
+    needed_gib: float
+    source: Literal["given", "trace", "conversations"]
+    ceiling: float  # the hit rate if nothing were ever evicted
+    prompts: float  # of the mean length, that the capacity holds
+    cold_ttft_ms: float  # of the mean prompt with nothing cached, without queueing
+    curve: list[tuple[float, float]] = []  # GiB and the hit rate with them, at the plan's rate; none if it was given
+
+    @property
+    def is_short(self) -> bool:
+        return self.capacity_gib < SHORT * self.needed_gib
+
+    @classmethod
+    def of(cls, deployment: Deployment, delivery: Delivery, rate: float, curve: HitCurve | None) -> Self | None:
+        """Without a curve, the least that is needed: the reused part of every request that is being answered."""
+        w, system = delivery.workload, deployment.pools[0].system
+        if not (ceiling := curve.ceiling if curve else w.cache_hit):
+            return None
+        gib_per_token = one(system.model.kv_bytes(w.input_len, system.kv_dtype)) / w.input_len / GIB
+        tokens, points = capacity_tokens(deployment, w), []
+        if curve:
+            needed = one(curve.tokens_for(w.cache_hit, rate))
+            sizes = np.linspace(0, 1, CURVE_POINTS) ** 2 * one(curve.tokens_for(ceiling, rate))
+            points = list(zip((sizes * gib_per_token).round(1), curve.hit_with(sizes, rate).round(4), strict=True))
+        else:
+            running = rate * w.output_len * delivery.tpot_s
+            needed = running * w.input_len * w.cache_hit
+        all_cold = predict(deployment, Traffic(Workload.fixed(w.input_len, w.output_len)))
+        return cls(
+            hit=w.cache_hit,
+            capacity_gib=tokens * gib_per_token,
+            needed_gib=needed * gib_per_token,
+            source=curve.source if curve else "given",
+            ceiling=ceiling,
+            prompts=tokens / w.input_len,
+            cold_ttft_ms=1e3 * max(all_cold.ttft_s, delivery.ttft_s),  # a cold prompt also shares passes with warm ones
+            curve=points,
+        )
+
+
+def capacity_tokens(deployment: Deployment, workload: Workload) -> float:
+    """Of the instances that prefill."""
+    tokens = 0.0
+    for pool in (pool for pool in deployment.pools if pool.role.prefills):
+        c = pool.serving(workload)
+        tokens += pool.count * one(c.gpus * prefix_tokens_per_gpu(pool.system, c, memory(pool.system, c)))
+    return tokens

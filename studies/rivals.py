@@ -1,0 +1,51 @@
+"""What other ways to serve would deliver in a plan's budget, at full load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from costmodel.delivery import Delivery
+from costmodel.roles import Mode
+from optimizer.arrangements import Arrangement
+from optimizer.fleet import Fleet, Preference
+from optimizer.goal import Goal
+from optimizer.judges import deliver
+from optimizer.search import Search
+
+
+class Rival(NamedTuple):
+    fleet: Fleet
+    delivery: Delivery
+    surviving_tok_s: float
+
+
+@dataclass(frozen=True)
+class Rivals:
+    search: Search  # at full load
+    goal: Goal  # for the plan's budget
+    chosen: Rival | None  # the plan; it stands for its own way to serve
+    seed: int
+
+    def best(self, allows: Callable[[Arrangement], bool]) -> Rival | None:
+        """Of the ways that `allows` leaves."""
+        if self.chosen and allows(self.search.arrangement_of(self.chosen.fleet)):
+            return self.chosen
+        if not (fleet := self.search.only(allows).propose_placed(self.goal)):
+            return None
+        deployments = [fleet.deployment.without(nodes) for nodes in sorted({0, self.goal.lost_nodes})]
+        deliveries = deliver(deployments, self.search.task.traffic, self.seed)
+        return Rival(fleet, deliveries[0], deliveries[-1].tok_s)
+
+    def mode_tok_s(self) -> dict[Mode, float | None]:
+        """The best of each mode that was searched; None where it has no plan."""
+
+        def tok_s(mode: Mode) -> float | None:
+            rival = self.best(lambda way: way.mode == mode)
+            return rival.delivery.tok_s if rival else None
+
+        return {mode: tok_s(mode) for mode in self.search.task.modes}
+
+    def bound_tok_s(self) -> float:
+        """That no fleet in the budget exceeds, whatever its placements."""
+        peak = self.search.at_bounds().propose(Goal(self.goal.budget, Preference()))
+        return peak.rate() * self.search.task.traffic.workload.output_len if peak else 0.0
