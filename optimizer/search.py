@@ -119,11 +119,12 @@ class Search:
     def until_placed(self, choose: Callable[[], C | None], effort: Effort, trials: Trials | None = None) -> C | None:
         """Choose, compute the placements that the choice assumed, and choose again, until they change nothing."""
         while choice := choose():
-            if not all(self.sweeps[option.phase].is_placed(option.row, effort) for option in choice.options):
-                self.place(choice.options, effort)
-                if trials and isinstance(choice, Fleet):
-                    imbalances = {_key(option.phase, option.placing): self.packing(option) for option in choice.options}
-                    trials.record(choice, choice.rate(), imbalances=imbalances)
+            if all(self.sweeps[option.phase].is_placed(option.row, effort) for option in choice.options):
+                break
+            self.place(choice.options, effort)
+            if trials and isinstance(choice, Fleet):
+                imbalances = {_key(option.phase, option.placing): self.packing(option) for option in choice.options}
+                trials.record(choice, choice.rate(), imbalances=imbalances)
             if all(option.packing == self.packing(option) for option in choice.options):
                 break
         return choice

@@ -21,6 +21,7 @@ AS_FAST = 0.98  # free memory decides only between layouts this near the fastest
 
 def plainest(search: Search, fleet: Fleet, preference: Preference) -> Fleet:
     """With the fewest redundant experts, and then the most free memory, in instances of the same sizes."""
+    search.place(fleet.options, Effort.FINAL)
     for effort in (Effort.QUICK, Effort.FINAL):
         plain = search.until_placed(partial(_plainer, search, fleet, preference), effort)
     return plain or fleet

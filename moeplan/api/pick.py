@@ -9,10 +9,12 @@ from costmodel.roles import MODES
 from moeplan.api.optimize import plan_for
 from moeplan.api.plan import Plan, as_plan
 from moeplan.documents.units import pins_of
+from moeplan.documents.wording import plans_label
 from studies.front import undominated
 from studies.pools import FrontPoint, PoolSummary
 
 SLO_SLACK = 1.0001  # so that the SLO still holds once it is rounded
+PICKED = "This fleet was picked from another plan. Its problem pins it, and the optimality gap is within those pins."
 PREFERENCES: dict[str, dict[str, Any]] = {  # the options behind each label of a shortlist
     "peak": {"prefer": "peak", "survive": 0},
     "survive": {"prefer": "peak"},
@@ -40,10 +42,26 @@ def pick(plan: Plan | str | Path, choice: str | int) -> Plan:
         picked = plan_for(problem)
     except Infeasible as error:
         raise Infeasible(f"that fleet no longer meets the plan's limits, so plan again: {error}") from None
+    return _beside_the_others(_with_limits_of(pools, picked), plan, pools)
 
-    planned = zip(picked.pools, pools, strict=True)
-    picked = picked.replace(pools=[new.replace(batch_limited_by=old.batch_limited_by) for new, old in planned])
-    if picked.gpus.budget != plan.gpus.budget and picked.problem.demand:
+
+def _with_limits_of(pools: Sequence[PoolSummary], picked: Plan) -> Plan:
+    """Its batches are pinned now, but the pools know what limited them."""
+    limits = [pool.batch_limited_by for pool in pools]
+    planned = [pool.replace(batch_limited_by=limit) for pool, limit in zip(picked.pools, limits, strict=True)]
+    sizing = picked.sizing
+    if sizing and not sizing.binding_slos:
+        sizing = sizing.replace(binding_slos=sorted({"tpot", "ttft"} & set(limits)))
+    return picked.replace(pools=planned, sizing=sizing, assumptions=[PICKED, *picked.assumptions])
+
+
+def _beside_the_others(picked: Plan, plan: Plan, pools: Sequence[PoolSummary]) -> Plan:
+    """With the first plan's shortlist and front, as far as they answer the new plan's question."""
+    if (picked.problem.slo, picked.problem.survive) == (plan.problem.slo, plan.problem.survive):
+        picked = picked.replace(shortlist=plan.shortlist)
+    else:
+        picked = picked.replace(shortlist=[line for line in picked.shortlist if line.label == plans_label(picked)])
+    if picked.problem.demand and picked.gpus.budget != plan.gpus.budget:
         return picked
     own = FrontPoint(**picked.model_dump(include=FrontPoint.model_fields.keys() - {"pools"}), pools=pools)
     return picked.replace(points=undominated([own, *(point for point in plan.points if point.pools != pools)]))

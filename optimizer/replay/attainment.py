@@ -19,6 +19,7 @@ RATE_MARGIN = 1.02  # runs are made at this multiple of the rate,
 MISS_MARGIN = 1.25  # and the misses that the load causes count this many times
 STRICT_SHARE = 0.95  # above it, misses are rare enough to need more runs
 RUNS, STRICT_RUNS = 2, 4
+CLEARLY_HOLDS = 0.05  # of the allowed misses; after a long run with fewer, no other is made
 MOST_MISSED_WHEN_IDLE = 0.6  # a promise for the rest would be nearly empty
 RATE_STEP, ROUGH_RATE_STEP = 1.01, 1.03  # between the rates that are tried
 LIGHTEST_LOAD = 0.01  # of the highest stable rate
@@ -45,6 +46,8 @@ class Attainment:
             self.runs.setdefault(rate, []).append(run)
             if not self._holds_in(run, rate):
                 return False
+            if self.misses[rate].sum() < CLEARLY_HOLDS:
+                break
         return True
 
     def highest_rate(self, near: float = math.inf) -> float:

@@ -32,6 +32,7 @@ def test_a_picked_line_of_the_shortlist_can_be_exported_and_replayed(plan, cli):
     peak, picked = plan.shortlist[0], moeplan.load_plan("peak")
     assert fleet(picked.pools) == fleet(peak.pools) != fleet(plan.pools)
     assert (picked.tok_s, picked.node_loss.share) == pytest.approx((peak.tok_s, peak.node_loss.share))
+    assert picked.shortlist == plan.shortlist
     cli("export", "peak")
     cli("replay", "peak", "--requests=1000", "--no-search")
 
@@ -41,6 +42,13 @@ def test_a_sized_plans_points_are_for_its_gpus_and_its_shortlist_for_its_demand(
     point, line = moeplan.pick(sized, 3), moeplan.pick(sized, "peak")
     assert fleet(point.pools) == fleet(sized.points[3].pools) and point.problem.demand is None
     assert fleet(line.pools) == fleet(sized.shortlist[0].pools) and line.sizing.attainment >= 0.9
+
+
+def test_a_point_of_a_fleet_on_two_kinds_of_gpu_keeps_both_budgets():
+    sized = moeplan.optimize(moeplan.Problem(slo="20tps", demand=200, gpu="h20", prefill_gpu="h200", headroom=0))
+    picked = moeplan.pick(sized, 3)
+    assert fleet(picked.pools) == fleet(sized.points[3].pools)
+    assert picked.problem.gpus + picked.problem.prefill_gpus == sized.gpus.used
 
 
 def test_a_point_has_the_hits_that_its_own_caches_hold():
