@@ -58,9 +58,12 @@ def _with_limits_of(pools: Sequence[PoolSummary], picked: Plan) -> Plan:
 def _beside_the_others(picked: Plan, plan: Plan, pools: Sequence[PoolSummary]) -> Plan:
     """With the first plan's shortlist and front, as far as they answer the new plan's question."""
     if (picked.problem.slo, picked.problem.survive) == (plan.problem.slo, plan.problem.survive):
-        picked = picked.replace(shortlist=plan.shortlist)
+        lines = {line.label: line for line in plan.shortlist}
+        if picked.goodput:
+            lines["goodput"] = next(line for line in plan.shortlist if line.pools == pools).replace(label="goodput")
     else:
-        picked = picked.replace(shortlist=[line for line in picked.shortlist if line.label == plans_label(picked)])
+        lines = {line.label: line for line in picked.shortlist if line.label in (plans_label(picked), "goodput")}
+    picked = picked.replace(shortlist=list(lines.values()))
     if picked.problem.demand and picked.gpus.budget != plan.gpus.budget:
         return picked
     own = FrontPoint(**picked.model_dump(include=FrontPoint.model_fields.keys() - {"pools"}), pools=pools)
