@@ -1,7 +1,7 @@
 """Whether generated problems' plans deliver what they promise: python benchmarks/delivery.py
 
-Each plan is replayed with another seed than its own, and so is one point of its front, through `pick`.
-Exits with 1 if one falls short.
+Each plan is replayed with another seed than its own, and so is one point of its front, through `pick`. Both are
+exported, which must change nothing in them. Exits with 1 if one falls short.
 """
 
 import sys
@@ -29,11 +29,12 @@ class Checked(NamedTuple):
     saturation: float  # in replay, over the plan's figure
     point_saturation: float  # the same for a point of its front
     attainment: float | None  # in replay at the demand or the goodput, over the promised share; 0 if the queue grows
+    exported_as_planned: bool
 
     @property
     def passes(self) -> bool:
         saturates = abs(self.saturation - 1) <= TOLERANCE and abs(self.point_saturation - 1) <= TOLERANCE
-        return saturates and (self.attainment is None or self.attainment >= 1)
+        return saturates and self.exported_as_planned and (self.attainment is None or self.attainment >= 1)
 
 
 def check(plan: moeplan.Plan) -> Checked:
@@ -44,11 +45,13 @@ def check(plan: moeplan.Plan) -> Checked:
         promised = plan.problem.attain or SERVED_SHARE * (1 - (plan.idle_slo_misses or 0))
         attainment = replayed.slo_attainment / promised * bool(replayed.stable)
 
-    number = len(plan.points) // 2
-    picked = moeplan.replay(moeplan.pick(plan, number), requests=100, seed=SEED, search=False)
-    point_saturation = picked.saturated_rate * plan.workload.output_len / plan.points[number].tok_s
+    number = int(np.random.default_rng(round(plan.tok_s)).integers(len(plan.points)))
+    picked = moeplan.pick(plan, number)
+    point_rate = moeplan.replay(picked, requests=100, seed=SEED, search=False).saturated_rate
+    point_saturation = point_rate * plan.workload.output_len / plan.points[number].tok_s
+    changed = [note for own in (plan, picked) for note in moeplan.export(own).notes if "do not hold" in note]
     saturation = replayed.saturated_rate / plan.requests_per_s
-    return Checked(saturation, point_saturation, attainment)
+    return Checked(saturation, point_saturation, attainment, not changed)
 
 
 def attempt(seed: int, traces: list[Path]) -> tuple[Checked, float] | None:
@@ -62,7 +65,11 @@ def attempt(seed: int, traces: list[Path]) -> tuple[Checked, float] | None:
             click.echo(f"{seed} no plan | {problems.flags(options)} | {str(reason).splitlines()[0]}")
             return None
         seconds = time.process_time() - start_s
-        checked = check(plan)
+        try:
+            checked = check(plan)
+        except (moeplan.Infeasible, moeplan.InputError) as refusal:
+            click.echo(f"{seed} refused: {refusal}")
+            checked = Checked(0.0, 0.0, None, False)
     figures = " ".join("-" if figure is None else f"{figure:.3f}" for figure in checked)
     verdict = "ok" if checked.passes else "FAILS"
     click.echo(f"{seed} {verdict} {figures} {seconds:.0f}s | {problems.flags(options)} | {fleet_text(plan.pools)}")
@@ -85,6 +92,7 @@ def main(count: int, first: int, traces: Path | None) -> None:
         click.echo(f"{name}: {within} within {TOLERANCE:.0%}, from {errors.min():+.1%} to {errors.max():+.1%}")
     attained = [plan.attainment for plan in plans if plan.attainment is not None]
     click.echo(f"{sum(share >= 1 for share in attained)} of {len(attained)} serve their demand or goodput")
+    click.echo(f"{sum(plan.exported_as_planned for plan in plans)} are exported as they were planned")
     for name, of_kind in (("for a share", True), ("for the mean", False)):
         seconds = [seconds for plan, seconds in timed if (plan.attainment is not None) == of_kind]
         click.echo(f"CPU seconds {name}: median {np.median(seconds):.1f}, most {max(seconds):.0f}")

@@ -45,7 +45,9 @@ class Part(NamedTuple):
         """
         rows = self.rows[self.sweep.is_placed(self.rows, min_effort)]
         groups = self.space.family if by_family or self.has_variants else self.space.size
-        return self.options(rows[fastest(groups[rows], self.sweep.rate[rows])])
+        # A pinned chunk that does not fit with the most hits may fit with fewer, since it then holds fewer prompts.
+        least = np.finfo(float).tiny if self.space.hit_curve and self.space.batcher.pinned else 0.0
+        return self.options(rows[fastest(groups[rows], np.maximum(self.sweep.rate[rows], least))])
 
     def options(self, rows: Ints) -> list[Option]:
         options = self.sweep.options(rows)

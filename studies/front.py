@@ -79,7 +79,7 @@ def front(search: Search, goal: Goal, seed: int) -> list[FrontPoint]:
             search.place(fleet.options, Effort.QUICK)
         return fleet
 
-    if not (unlimited := best(np.inf)):
+    if np.isinf(fastest_s) or not (unlimited := best(np.inf)):
         return []
     placed = unlimited._replace(options=tuple(o._replace(packing=search.packing(o)) for o in unlimited.options))
     slowest_s = predict(placed.deployment, task.traffic).tpot_s

@@ -86,6 +86,8 @@ def _front_point(plan: Plan, number: int) -> Fleet:
     point = plan.points[number]
     changes: dict[str, Any] = dict.fromkeys(("demand", "headroom", "attain", "scale_trace"))
     changes["slo"] = f"{1e3 / point.tok_s_per_user * SLO_SLACK:.6g}ms"
+    if plan.prefix_cache and plan.prefix_cache.source != "given" and point.pools[-1].role.prefills:
+        changes["survive"] = 0  # a lost node takes its hits along, and the further prefill then slows every answer
     if plan.problem.demand:
         changes |= _budget_of(plan)
     return point.pools, changes
