@@ -1,6 +1,6 @@
 """What a proposed fleet really takes within the promise.
 
-The closed form says so exactly where all requests are alike and only the mean one is promised anything. Everything
+The closed form says so where it is exact for the traffic, and only the mean request is promised anything. Everything
 else is replayed.
 """
 
@@ -33,8 +33,8 @@ HIT_RATE_MARGIN = 1.1  # a fleet's hits are settled at this multiple of its beli
 
 
 def deliver(deployments: Sequence[Deployment], traffic: Traffic, seed: int = 0) -> list[Delivery]:
-    """At full load. Where requests differ, the closed form is only near, so they are replayed."""
-    if not traffic.requests_differ:
+    """At full load."""
+    if not traffic.needs_replay:
         return predict_all([(deployment, traffic) for deployment in deployments])
     from optimizer.replay import simulate
 

@@ -56,7 +56,7 @@ class Search:
                 faults.append(fault)
         if not (ways := list(arrangements(sweeps))):
             raise faults[0]
-        replays = task.promise.share or task.traffic.requests_differ
+        replays = task.promise.share or task.traffic.needs_replay
         return cls(task, sweeps, ways, ReplayJudge(task.promise, seed) if replays else Judge())
 
     def best(self, goal: Goal) -> Verdict | None:
@@ -90,7 +90,7 @@ class Search:
 
         while fleet := self.until_placed(propose, effort, trials):
             worth = WORTH_CONFIRMING if confirm else WORTH_A_TRIAL
-            if fleet in judged or goal.preference.score(fleet) <= worth * best_score:
+            if fleet in judged or (best and goal.preference.score(fleet) <= worth * best_score):
                 break
             verdict = self.judge.verdict(fleet, inquiry)
             judged.append(fleet)

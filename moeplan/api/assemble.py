@@ -108,7 +108,7 @@ def _sizing(outcome: Outcome, pools: Sequence[PoolSummary]) -> Sizing:
 
 def _idle_slo_misses(task: Task, fleet: Fleet, rate: float, seed: int) -> float | None:
     """Of a plan that was replayed."""
-    if not (task.traffic.requests_differ or task.promise.share):
+    if not (task.traffic.needs_replay or task.promise.share):
         return None
     from optimizer.replay import Simulation
 

@@ -54,7 +54,7 @@ class Export(Document):
     target: str
     engine: str
     engine_version: str | None
-    model_path: str
+    model_path: str | None  # None: the scripts ask for it
     nodes: int
     pool_rows: list[dict[str, Any]] = Field(alias="pools")
     files: list[str]

@@ -8,12 +8,12 @@ from costmodel.errors import Infeasible, InputError, unknown
 from costmodel.roles import MODES
 from moeplan.api.optimize import plan_for
 from moeplan.api.plan import Plan, as_plan
-from moeplan.documents.units import pins_of
-from moeplan.documents.wording import plans_label
+from moeplan.documents.units import NO_SLO, pins_of
+from moeplan.documents.wording import plans_label, speed_text
 from studies.front import undominated
 from studies.pools import FrontPoint, PoolSummary
 
-SLO_SLACK = 1.0001  # so that the SLO still holds once it is rounded
+PLAN_AGAIN = "Plan again with `moeplan optimize --config PLAN`, and pick from the new plan."
 PICKED = "This fleet was picked from another plan. Its problem pins it, and the optimality gap is within those pins."
 PREFERENCES: dict[str, dict[str, Any]] = {  # the options behind each label of a shortlist
     "peak": {"prefer": "peak", "survive": 0},
@@ -33,16 +33,15 @@ def pick(plan: Plan | str | Path, choice: str | int) -> Plan:
     text = str(choice).strip().lower()
     pools, changes = _front_point(plan, int(text)) if text.isdecimal() else _shortlisted(plan, text)
     if len(pools) not in map(len, MODES.values()) or len({pool.phase for pool in pools}) < len(pools):
-        raise InputError(
-            f"{choice} mixes sizes of instance in a phase, and no router would load them by their capacity. "
-            "Plan again with `moeplan optimize --config PLAN`, and pick from the new plan."
-        )
+        raise InputError(f"that fleet mixes sizes of instance, and no router would load them by size. {PLAN_AGAIN}")
     problem = plan.problem.replace(pin=pins_of(pools), attention_ffn=False, **changes)
     try:
         picked = plan_for(problem)
-    except Infeasible as error:
-        raise Infeasible(f"that fleet no longer meets the plan's limits, so plan again: {error}") from None
-    return _beside_the_others(_with_limits_of(pools, picked), plan, pools)
+    except Infeasible:
+        changed = "the plan was edited, or made by another release"
+        raise Infeasible(f"that fleet no longer fits or reaches its speed: {changed}. {PLAN_AGAIN}") from None
+    same_question = not text.isdecimal() and problem.survive == plan.problem.survive
+    return _beside_the_others(_with_limits_of(pools, picked), plan, pools, same_question)
 
 
 def _with_limits_of(pools: Sequence[PoolSummary], picked: Plan) -> Plan:
@@ -55,9 +54,9 @@ def _with_limits_of(pools: Sequence[PoolSummary], picked: Plan) -> Plan:
     return picked.replace(pools=planned, sizing=sizing, assumptions=[PICKED, *picked.assumptions])
 
 
-def _beside_the_others(picked: Plan, plan: Plan, pools: Sequence[PoolSummary]) -> Plan:
+def _beside_the_others(picked: Plan, plan: Plan, pools: Sequence[PoolSummary], same_question: bool) -> Plan:
     """With the first plan's shortlist and front, as far as they answer the new plan's question."""
-    if (picked.problem.slo, picked.problem.survive) == (plan.problem.slo, plan.problem.survive):
+    if same_question:
         lines = {line.label: line for line in plan.shortlist}
         if picked.goodput:
             lines["goodput"] = next(line for line in plan.shortlist if line.pools == pools).replace(label="goodput")
@@ -73,7 +72,8 @@ def _beside_the_others(picked: Plan, plan: Plan, pools: Sequence[PoolSummary]) -
 def _shortlisted(plan: Plan, label: str) -> Fleet:
     entries = {entry.label: entry for entry in plan.shortlist}
     if label not in entries:
-        raise InputError(f"{unknown('choice', label, entries)} Or give a point, from 0 to {len(plan.points) - 1}.")
+        cause = unknown("choice", label, entries) if entries else "the plan has no shortlist."
+        raise InputError(f"{cause} You can also give a point of the front, from 0 to {len(plan.points) - 1}.")
     return entries[label].pools, PREFERENCES[label]
 
 
@@ -85,7 +85,8 @@ def _front_point(plan: Plan, number: int) -> Fleet:
         )
     point = plan.points[number]
     changes: dict[str, Any] = dict.fromkeys(("demand", "headroom", "attain", "scale_trace"))
-    changes["slo"] = f"{1e3 / point.tok_s_per_user * SLO_SLACK:.6g}ms"
+    speed = speed_text(point.tok_s_per_user)
+    changes["slo"] = f"{speed}tps" if float(speed) else NO_SLO
     if plan.prefix_cache and plan.prefix_cache.source != "given" and point.pools[-1].role.prefills:
         changes["survive"] = 0  # a lost node takes its hits along, and the further prefill then slows every answer
     if plan.problem.demand:

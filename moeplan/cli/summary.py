@@ -33,11 +33,12 @@ def summary(plan: Plan) -> str:
     figures = (
         f"{plan.tok_s:,.0f} tok/s (80% interval {plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f}), "
         f"{figure_text(plan.tok_s_per_gpu)} per GPU, {figure_text(plan.requests_per_s)} requests/s\n"
-        f"{speed_text(plan.tok_s_per_user)} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms; "
-        f"optimality gap {plan.optimality_gap:.1%} to the peak"
+        f"{speed_text(plan.tok_s_per_user)} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms"
     )
     if goodput := goodput_text(plan):
         figures = f"{_wrapped(goodput)}\n{figures}"
+    else:
+        figures += f"; optimality gap {plan.optimality_gap:.1%} to the peak"
     assumed = "\n".join(_wrapped(note, "  ") for note in plan.assumptions)
     parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(_wrapped, remarks(plan)))]
     parts += [table(shortlist_rows(plan), left=2), _front(plan)]

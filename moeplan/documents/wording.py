@@ -183,6 +183,8 @@ def _failure(plan: PlanDocument) -> str:
         left = f"{plan.surviving_tok_s:,.0f} tok/s ({plan.surviving_tok_s / plan.workload.output_len:,.4g} requests/s)"
         nodes_lost = f"{p.survive:,} nodes" if p.survive > 1 else "node"
         return f"Failure: with any {nodes_lost} lost, at least {left} are left."
+    if share < 0.01:
+        return "Failure: one lost node costs under 1% of the throughput."
     loss = f"Failure: one lost node can cost {share:.0%} of the throughput."
     safer = [e for e in plan.shortlist if e.label == "dependable" and e.node_loss.share < share - 0.01]
     if safer:

@@ -20,6 +20,7 @@ MISS_MARGIN = 1.25  # and the misses that the load causes count this many times
 STRICT_SHARE = 0.95  # above it, misses are rare enough to need more runs
 RUNS, STRICT_RUNS = 2, 4
 CLEARLY_HOLDS = 0.05  # of the allowed misses; after a long run with fewer, no other is made
+RARE_SHARE, RARE_RATE_MARGIN = 0.999, 1.25  # above that share, no run is long enough to see the allowed misses
 MOST_MISSED_WHEN_IDLE = 0.6  # a promise for the rest would be nearly empty
 RATE_STEP, ROUGH_RATE_STEP = 1.01, 1.03  # between the rates that are tried
 LIGHTEST_LOAD = 0.01  # of the highest stable rate
@@ -39,14 +40,16 @@ class Attainment:
     def holds(self, rate: float) -> bool:
         if rate > self._top * (1 + 1e-9) or self.idle_misses.sum() > 1:
             return False
-        if not self._holds_in(self.simulation.measured(rate * RATE_MARGIN, SHORT), rate):
+        misses_are_rare = self._share > RARE_SHARE
+        tried = rate * (RARE_RATE_MARGIN if misses_are_rare else RATE_MARGIN)
+        if not self._holds_in(self.simulation.measured(tried, SHORT), rate):
             return False
         for simulation in self._reseeded if self.confirms else ():
-            run = simulation.measured(rate * RATE_MARGIN, LONG)
+            run = simulation.measured(tried, LONG)
             self.runs.setdefault(rate, []).append(run)
             if not self._holds_in(run, rate):
                 return False
-            if self.misses[rate].sum() < CLEARLY_HOLDS:
+            if self.misses[rate].sum() < CLEARLY_HOLDS and not misses_are_rare:
                 break
         return True
 

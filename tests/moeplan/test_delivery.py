@@ -34,6 +34,11 @@ def test_a_demand_is_served_unless_no_headroom_is_asked_for():
     assert roomy.requests_per_s >= 2 * demand
 
 
+def test_answers_of_one_token_are_delivered_too():
+    plan = optimize(Problem(slo="none", gpus=16, input_len=2000, output_len=1, mode="aggregated"))
+    assert replay(plan, seed=9, search=False).saturated_rate == pytest.approx(plan.requests_per_s, rel=0.01)
+
+
 def test_without_an_slo_only_memory_limits_the_batch(cli):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
     screen = cli("optimize", *flags, "--slo=none", "--gpus=8").stdout

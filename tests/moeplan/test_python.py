@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 
 import moeplan
+from costmodel import catalog
 
 SMALL = {"slo": "20tps", "model": "qwen3-30b-a3b", "gpu": "h200", "mode": "aggregated"}
 FLAGS = " ".join(f"--{name} {value}" for name, value in SMALL.items())
@@ -112,3 +113,9 @@ def test_a_running_placement_gives_its_topology():
 def test_bad_arguments_are_input_errors(plan, call, message):
     with pytest.raises(moeplan.InputError, match=message):
         call(plan)
+
+
+def test_a_model_without_a_known_checkpoint_exports_and_asks_for_one():
+    own = catalog.model("qwen3-30b-a3b").replace(name="mine", hf_ids=(), aliases=())
+    result = moeplan.export(moeplan.optimize(moeplan.Problem(slo="20tps", gpus=1, model=own)))
+    assert result.model_path is None and any("--model-path" in note for note in result.notes)

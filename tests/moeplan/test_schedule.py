@@ -71,6 +71,12 @@ def test_headroom_allows_for_arrivals_that_are_not_poisson(replay_windows, rate,
     assert s.gpu_hours == pytest.approx(s.static_gpu_hours)
 
 
+def test_a_pool_that_needs_one_instance_gets_a_spare_on_another_node():
+    flat = pl.DataFrame({"start_s": [0, 3600], "requests_per_s": 0.1})
+    plan = moeplan.schedule(flat, survive=1, mode="aggregated", **SMALL).plan
+    assert plan.pools[0].nodes == [[0], [1]]
+
+
 def test_the_peak_fleet_can_be_replayed_and_exported(day, cli):
     day.save("out")
     plan = moeplan.load_plan("out")
