@@ -17,7 +17,7 @@ def benchmark(monkeypatch):
     return importlib.import_module("delivery")
 
 
-@pytest.mark.parametrize("seed", [0, 5, 11, 16, 19, 27])
+@pytest.mark.parametrize("seed", [0, 5, 8, 11, 19, 29])
 def test_a_generated_problem_delivers(benchmark, seed):
     checked, _ = benchmark.attempt(seed, traces=[])
     assert checked.passes
