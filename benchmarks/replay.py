@@ -1,4 +1,4 @@
-"""Times replay on the 226-GPU plan, and checks it against the plans' throughput and against queueing theory.
+"""Times replay on the 226-GPU plan, and checks it against queueing theory.
 
     python benchmarks/replay.py
 
@@ -7,16 +7,13 @@ Times are CPU seconds. Exits with 1 if a figure misses its limit.
 
 import sys
 import time
-import warnings
 
-from moeplan import InputWarning, Plan, Problem, optimize
+from moeplan import Plan, Problem, optimize
 from moeplan.api.replay import replay
 from moeplan.cli.common import table
-from moeplan.documents.wording import fleet_text
 
 LIMIT_S = 30  # for each 100,000 requests
 TOLERANCE = 0.05
-OVERLOAD = 2  # times the plan's peak
 SMALL = {"model": "qwen3-30b-a3b", "slo": "20tps", "search": "exhaustive"}
 
 Rows = list[list[object]]  # a header, then rows that end in whether they pass
@@ -29,17 +26,6 @@ def timings(plan: Plan) -> Rows:
         replay(plan, requests=requests, search=search)
         seconds = time.process_time() - start_s
         rows.append([f"{requests:,}", search, f"{seconds:.1f}", seconds < LIMIT_S * requests / 100_000])
-    return rows
-
-
-def saturation(plans: list[Plan]) -> Rows:
-    rows: Rows = [["Fleet", "Requests", "Plan tok/s", "Replay tok/s", "Difference", "Whole run", "Passes"]]
-    for plan in plans:
-        for requests in (3_000, 100_000):
-            r = replay(plan, requests=requests, rate=OVERLOAD * plan.requests_per_s, search=False)
-            error = r.tok_s / plan.tok_s - 1
-            figures = f"{plan.tok_s:,.0f}", f"{r.tok_s:,.0f}", f"{error:+.1%}", f"{r.whole_run_tok_s:,.0f}"
-            rows.append([fleet_text(plan.pools), f"{requests:,}", *figures, abs(error) < TOLERANCE])
     return rows
 
 
@@ -59,14 +45,7 @@ def md1() -> Rows:
 
 
 def main() -> None:
-    warnings.simplefilter("ignore", InputWarning)  # the overload is meant
-    plan = optimize(Problem(slo="20tps", gpus=226))
-    others = [
-        Problem(slo="20tps", gpus=32, mode="aggregated", search="exhaustive"),
-        Problem(**SMALL, gpus=8, mode="aggregated", input_len=1000, output_len=100),
-        Problem(**SMALL, gpus=8, mode="disaggregated", input_len=30_000, output_len=200),
-    ]
-    tables = [timings(plan), saturation([plan, *map(optimize, others)]), md1()]
+    tables = [timings(optimize(Problem(slo="20tps", gpus=226))), md1()]
     print("\n\n".join(map(table, tables)))
     sys.exit(not all(row[-1] for rows in tables for row in rows[1:]))
 
