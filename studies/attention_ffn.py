@@ -6,6 +6,8 @@ from typing import Self
 from costmodel.arrays import one
 from costmodel.serving import estimate
 from costmodel.specs import Spec
+from optimizer.fleet import Preference
+from optimizer.goal import Goal
 from optimizer.search import Search
 from studies.pools import PoolSummary, describe
 from studies.rivals import Rival, Rivals
@@ -34,6 +36,9 @@ class AttentionFfn(Spec):
 
     @classmethod
     def of(cls, rivals: Rivals) -> Self:
+        """Both kinds are at their peak, so that what one gives up to be dependable is not the other's gain."""
+        peak = Goal(rivals.goal.budget, Preference(lost_nodes=rivals.goal.lost_nodes))
+        rivals = replace(rivals, goal=peak, chosen=None)
         apart = rivals.best(lambda way: way.has_expert_gpus)
         ordinary = rivals.best(lambda way: not way.has_expert_gpus)
         ahead = _running_ahead(rivals) if apart and ordinary else None
@@ -54,7 +59,7 @@ def _running_ahead(rivals: Rivals) -> Rival | None:
     systems = {phase: system.replace(runs_ahead=True) for phase, system in task.systems.items()}
     pins = {phase: {k: v for k, v in own.items() if k != "expert_gpus"} for phase, own in task.pins.items()}
     search = Search.start(replace(task, systems=systems, pins=pins, attention_ffn=False)).at_full_load()
-    return replace(rivals, search=search, chosen=None).best(lambda way: True)
+    return replace(rivals, search=search).best(lambda way: True)
 
 
 def _pools(rival: Rival) -> list[PoolSummary]:

@@ -23,7 +23,7 @@ NEAR_BALANCE = 2  # instances to either side of the count at which two pools are
 
 
 def best_within(menus: Iterable[Menu], budget: Budget, preference: Preference) -> Fleet | None:
-    """The best score; then the fewest GPUs, the smallest loss with a node, and the fewest redundant experts."""
+    """The best score; then the most hits, the fewest GPUs, the smallest node loss and the fewest redundant experts."""
     tables = [Choices([_affordable(options, budget) for options in menu]) for menu in menus]
     best_score, tied = 0.0, []
     for negated_bound, options in by_rising([(-_bound(table, budget, preference), table) for table in tables]):
@@ -44,7 +44,8 @@ def _affordable(options: Sequence[Option], budget: Budget) -> list[Option]:
 
 
 def _plainness(fleet: Fleet) -> tuple[float, ...]:
-    return fleet.gpus, fleet.node_loss(), sum(option.value("redundant_experts") for option in fleet.options)
+    redundant = sum(option.value("redundant_experts") for option in fleet.options)
+    return -(fleet.options[0].hit or 0.0), fleet.gpus, fleet.node_loss(), redundant
 
 
 def _bound(choices: Choices, budget: Budget, preference: Preference) -> Floats:

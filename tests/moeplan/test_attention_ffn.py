@@ -76,7 +76,7 @@ def test_the_plan_says_by_how_much_it_wins_and_why(plans):
     ordinary, plan = plans
     own, why = plan.attention_ffn, plan.attention_ffn.factors
     assert ordinary.attention_ffn is None
-    assert own.tok_s == plan.tok_s > own.ordinary_tok_s == pytest.approx(ordinary.tok_s, rel=0.01)
+    assert own.tok_s == plan.tok_s > own.ordinary_tok_s == pytest.approx(ordinary.shortlist[0].tok_s, rel=0.01)
     assert why.batch > 1 > why.attention_share
     assert why.batch * why.speed * why.attention_share == pytest.approx(1 + own.gain, abs=0.1)
     decode = plan.pools[-1]

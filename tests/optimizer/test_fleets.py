@@ -182,6 +182,12 @@ def test_a_demand_and_a_budget_agree(prefill, decode, demand, domain, survive, d
     assert all(plan.rate(survive) < demand for plan in smaller if plan)
 
 
+def test_a_spare_node_holds_prefixes_rather_than_idles():
+    [cold], decode = menu_of({8: 3000}, {16: 500})
+    warm = cold._replace(hit=0.9, fewest=2, capacity=2 * cold.capacity)
+    assert best_within([[[cold._replace(hit=0.8), warm], decode]], budget_of(32), PEAK).counts == (2, 1)
+
+
 def test_a_phases_instances_are_spread_over_the_nodes():
     fleet = best_within([menu_of({1: 3000}, {1: 1000})], budget_of(20), PEAK)
     prefill, decode = ([at.nodes[0] for at in own] for own in fleet.locations())
