@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.arrays import Floats
+from costmodel.arrays import Floats, one
 from costmodel.calibration.evidence import interval_factor, trust
 from costmodel.closed_loop import ClosedLoops
 from costmodel.deployment import Deployment, Pool, as_run, grouped
 from costmodel.hits.curve import HitCurve
 from costmodel.prefix_cache import prefix_tokens_per_gpu
 from costmodel.serving import estimate, requests_per_gpu_s
+from costmodel.serving.requests import steps_per_request
 from costmodel.specs import Workload
 from costmodel.traffic import Traffic
 
 Case = tuple[Deployment, Traffic]
+CROWDED_WAVES = 0.5  # requests that end in each step of an aggregated instance
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ class _Instance(NamedTuple):
     transfer_s: float
     interval_factor: float
     extrapolations: tuple[str, ...]
+
+
+def is_exact(deployment: Deployment, traffic: Traffic) -> bool:
+    """Whether `predict` meets a replay. It is only near where requests differ, or many prompts share a wave."""
+    aggregated = (pool for pool in deployment.pools if pool.role.prefills and pool.role.decodes)
+    instances = (pool.serving(traffic.workload) for pool in aggregated)
+    ends_per_step = (one(c.batch_per_gpu * c.gpus / steps_per_request(c)) for c in instances)
+    return not traffic.requests_differ and max(ends_per_step, default=0.0) < CROWDED_WAVES
 
 
 def predict(deployment: Deployment, traffic: Traffic, lost_nodes: int = 0) -> Delivery:

@@ -9,7 +9,6 @@ from costmodel.specs import Trace, Workload
 
 # How a trace is brought to another rate. `rate` keeps its clock, and so its bursts' length; `clock` rescales time.
 Scale = Literal["rate", "clock"]
-SHORT_ANSWER = 16  # tokens
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,9 @@ class Traffic:
         return cls(workload, trace, conversations, curve, scale)
 
     @property
-    def needs_replay(self) -> bool:
-        """The closed form is only near where requests differ, or where most of a batch ends at every step."""
-        return bool(self.trace or self.hit_curve) or self.workload.output_len < SHORT_ANSWER
+    def requests_differ(self) -> bool:
+        """In their lengths, or in being warm or cold."""
+        return bool(self.trace or self.hit_curve)
 
     def at(self, rate: float) -> Self:
         return replace(self, rate=rate)

@@ -1,6 +1,6 @@
 """What a proposed fleet really takes within the promise.
 
-The closed form says so where it is exact for the traffic, and only the mean request is promised anything. Everything
+The closed form says so where it is exact, and only the mean request is promised anything. Everything
 else is replayed.
 """
 
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from costmodel.delivery import Delivery, predict_all
+from costmodel.delivery import Delivery, is_exact, predict_all
 from costmodel.deployment import Deployment
 from costmodel.serving.prefill import lone_prefill_s
 from costmodel.traffic import Traffic
@@ -33,12 +33,15 @@ HIT_RATE_MARGIN = 1.1  # a fleet's hits are settled at this multiple of its beli
 
 
 def deliver(deployments: Sequence[Deployment], traffic: Traffic, seed: int = 0) -> list[Delivery]:
-    """At full load."""
-    if not traffic.needs_replay:
-        return predict_all([(deployment, traffic) for deployment in deployments])
+    """At full load: in closed form where that is exact, and else by replay."""
+    predicted = iter(predict_all([(own, traffic) for own in deployments if is_exact(own, traffic)]))
+    return [next(predicted) if is_exact(own, traffic) else _simulated(own, traffic, seed) for own in deployments]
+
+
+def _simulated(deployment: Deployment, traffic: Traffic, seed: int) -> Delivery:
     from optimizer.replay import simulate
 
-    return [simulate(deployment, traffic, seed=seed) for deployment in deployments]
+    return simulate(deployment, traffic, seed=seed)
 
 
 class Verdict(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self, TypeVar
 
+from costmodel.delivery import is_exact
 from costmodel.errors import Infeasible
 from costmodel.roles import Phase
 from optimizer.arrangements import Arrangement, arrangements
@@ -43,6 +44,7 @@ class Search:
     sweeps: Mapping[Phase, Sweep]
     arrangements: Sequence[Arrangement]
     judge: Judge
+    seed: int
     trials: Trials | None = None  # without them it is exhaustive: it makes no quick placements
 
     @classmethod
@@ -56,11 +58,17 @@ class Search:
                 faults.append(fault)
         if not (ways := list(arrangements(sweeps))):
             raise faults[0]
-        replays = task.promise.share or task.traffic.needs_replay
-        return cls(task, sweeps, ways, ReplayJudge(task.promise, seed) if replays else Judge())
+        replays = task.promise.share or task.traffic.requests_differ
+        return cls(task, sweeps, ways, ReplayJudge(task.promise, seed) if replays else Judge(), seed)
 
     def best(self, goal: Goal) -> Verdict | None:
-        """With final placements, and confirmed by the judge."""
+        """With final placements, and confirmed by the judge. If the closed form is not exact for it, replay judges."""
+        best = self._best(goal)
+        if not best or self.judge.replays or is_exact(best.fleet.deployment, self.task.traffic):
+            return best
+        return replace(self, judge=ReplayJudge(self.task.promise, self.seed))._best(goal)
+
+    def _best(self, goal: Goal) -> Verdict | None:
         if not self.trials:
             if self.judge.replays:
                 self._improve(goal, Effort.FINAL)

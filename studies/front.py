@@ -64,7 +64,7 @@ class Curves:
         return self.batch[low] + more, rate * (passed > 0)
 
 
-def front(search: Search, goal: Goal, seed: int) -> list[FrontPoint]:
+def front(search: Search, goal: Goal) -> list[FrontPoint]:
     """The goal's budget at full load, from the speed of the most throughput to the fastest that is reachable."""
     task, ways = search.task, search.arrangements
     fastest_s = quickest(search, goal.budget, "tpot_s", Slo(ttft_s=task.slo.ttft_s), goal.lost_nodes)
@@ -85,7 +85,7 @@ def front(search: Search, goal: Goal, seed: int) -> list[FrontPoint]:
     slowest_s = predict(placed.deployment, task.traffic).tpot_s
     limits = np.unique(np.geomspace(max(slowest_s, fastest_s), fastest_s, SPEEDS))
     fleets = _with_exact_batches(search, [fleet for limit in limits.tolist() if (fleet := best(limit))])
-    deliveries = deliver([fleet.deployment for fleet in fleets], task.traffic, seed)
+    deliveries = deliver([fleet.deployment for fleet in fleets], task.traffic, search.seed)
     return list(map(point, fleets, deliveries, describe(fleets, deliveries)))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from costmodel.delivery import Delivery
+from costmodel.delivery import Delivery, predict_all
 from costmodel.roles import Mode
 from optimizer.arrangements import Arrangement
 from optimizer.fleet import Fleet, Preference
@@ -24,7 +24,6 @@ class Rivals:
     search: Search  # at full load
     goal: Goal  # for the plan's budget
     chosen: Rival | None  # the plan; it stands for its own way to serve
-    seed: int
 
     def best(self, allows: Callable[[Arrangement], bool]) -> Rival | None:
         """Of the ways that `allows` leaves."""
@@ -33,7 +32,11 @@ class Rivals:
         if not (fleet := self.search.only(allows).propose_placed(self.goal)):
             return None
         deployments = [fleet.deployment.without(nodes) for nodes in sorted({0, self.goal.lost_nodes})]
-        deliveries = deliver(deployments, self.search.task.traffic, self.seed)
+        traffic = self.search.task.traffic
+        if traffic.requests_differ:
+            deliveries = deliver(deployments, traffic, self.search.seed)
+        else:  # near enough for a comparison, and it spares most plans the import of Numba
+            deliveries = predict_all([(deployment, traffic) for deployment in deployments])
         return Rival(fleet, deliveries[0], deliveries[-1].tok_s)
 
     def mode_tok_s(self) -> dict[Mode, float | None]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Literal, NamedTuple, Self
 
-from costmodel.delivery import Delivery
+from costmodel.delivery import Delivery, is_exact
 from costmodel.specs import Spec
 from optimizer.fleet import Preference
 from optimizer.fleet.preference import dependable_discount
@@ -51,12 +51,12 @@ class Outcome(NamedTuple):
     goodput: Goodput | None
 
     @classmethod
-    def of(cls, search: Search, verdict: Verdict, survive: int, seed: int) -> Self:
+    def of(cls, search: Search, verdict: Verdict, survive: int) -> Self:
         promise, deployment = search.task.promise, verdict.fleet.deployment
         traffic = search.task.traffic.at(verdict.rate) if promise.share else search.task.traffic
         remains = {nodes: deployment.without(nodes) for nodes in (0, 1, survive)}
         serving = {nodes: left for nodes, left in remains.items() if all(pool.count for pool in left.pools)}
-        deliveries = dict(zip(serving, deliver(list(serving.values()), traffic, seed), strict=True))
+        deliveries = dict(zip(serving, deliver(list(serving.values()), traffic, search.seed), strict=True))
         tok_s = {nodes: deliveries[nodes].tok_s if nodes in serving else 0.0 for nodes in remains}
         lost_tok_s = max(tok_s[0] - tok_s[1], 0.0)
         goodput = None
@@ -82,7 +82,7 @@ def label_of(preference: Preference) -> Label:
     return "dependable" if preference.dependable else "survive" if preference.lost_nodes else "peak"
 
 
-def shortlist(search: Search, goal: Goal, seed: int) -> dict[Label, Outcome]:
+def shortlist(search: Search, goal: Goal) -> dict[Label, Outcome]:
     """The best fleet under each preference that has one. All keep the same promise, in one budget or for one demand."""
     survive = goal.preference.lost_nodes
     strongest, dependable = Preference(False, survive), Preference(True, survive)
@@ -90,9 +90,9 @@ def shortlist(search: Search, goal: Goal, seed: int) -> dict[Label, Outcome]:
     for preference in dict.fromkeys([Preference(), strongest, dependable]):
         if not (verdict := search.best(replace(goal, preference=preference))):
             break
-        if not search.judge.replays:
+        if not search.judge.replays and is_exact(verdict.fleet.deployment, search.task.traffic):
             verdict = verdict._replace(fleet=plainest(search, verdict.fleet, preference))
-        found[label_of(preference)] = Outcome.of(search, verdict, survive, seed)
+        found[label_of(preference)] = Outcome.of(search, verdict, survive)
     if best := found.get(label_of(strongest)):
         found[label_of(strongest)], found["dependable"] = _ranked(best, found.get("dependable", best), goal)
     return found

@@ -36,7 +36,7 @@ def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Lab
 
     full_load, in_budget = search.at_full_load(), Goal(fleet.budget, goal.preference)
     own = Rival(fleet, delivery, outcome.surviving_tok_s or delivery.tok_s)
-    rivals = Rivals(full_load, in_budget, own, problem.seed)
+    rivals = Rivals(full_load, in_budget, own)
     alternatives = Alternatives(full_load.only(lambda way: way.mode == fleet.mode), in_budget, fleet, delivery.tok_s)
     chosen = point(fleet, delivery, pools)
 
@@ -71,7 +71,7 @@ def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Lab
         assumptions=notes.assumptions(task, pools, delivery.workload),
         extrapolations=list(delivery.extrapolations),
         pools=_planned(fleet, pools, list(placements)),
-        front=undominated([chosen, *front(full_load, in_budget, problem.seed)]),
+        front=undominated([chosen, *front(full_load, in_budget)]),
         explanation=explain(fleet, pools, delivery.workload, None if outcome.goodput else alternatives),
     )
     plan._placements = placements
@@ -108,7 +108,7 @@ def _sizing(outcome: Outcome, pools: Sequence[PoolSummary]) -> Sizing:
 
 def _idle_slo_misses(task: Task, fleet: Fleet, rate: float, seed: int) -> float | None:
     """Of a plan that was replayed."""
-    if not (task.traffic.needs_replay or task.promise.share):
+    if not (task.traffic.requests_differ or task.promise.share):
         return None
     from optimizer.replay import Simulation
 

@@ -37,7 +37,7 @@ def plan_for(given: Problem, progress: Progress | None = None, goal: Goal | None
 
     # 3. Propose, place and judge fleets, until each preference has its best.
     with with_trials(search, problem, progress) as search:
-        outcomes = shortlist(search, goal, problem.seed)
+        outcomes = shortlist(search, goal)
     if label_of(goal.preference) not in outcomes:
         raise Infeasible(diagnose(search, goal, problem.demand))
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from costmodel.arrays import Floats
 from costmodel.specs import Trace
 from optimizer.replay.cluster import Cluster, Stage
 from optimizer.replay.requests import Requests
@@ -13,6 +14,7 @@ from optimizer.replay.server import Server
 
 FILL_TURNOVERS = MEASURED_TURNOVERS = 2
 LEAST_MEASURED, MOST_OF_A_SAMPLE = 20_000, 100_000  # requests
+SHIFT_EVERY = 100  # prompts
 
 
 def instance_rate(server: Server, requests: Requests) -> float:
@@ -22,18 +24,25 @@ def instance_rate(server: Server, requests: Requests) -> float:
     stop = start + max(MEASURED_TURNOVERS * turnover, LEAST_MEASURED, min(len(requests.sample), MOST_OF_A_SAMPLE))
     queue = replace(requests.shuffled(stop + turnover), home=None)  # every rank has work, wherever the prefixes are
     if not server.role.decodes:
-        run = alone.run(_prompts_out_of_step(queue, server.ranks), requests.seed)
-        return float(run.completed.sum() / np.nanmax(run.ttft_s)) if run.completed.any() else 0.0
+        queue, left = _prompts_out_of_step(queue, server.ranks, requests.seed)
+        run = alone.run(queue, requests.seed)
+        return float(left[run.completed].sum() / np.nanmax(run.ttft_s)) if run.completed.any() else 0.0
     run = alone.run(_answers_out_of_step(queue, min(server.slots, turnover), requests.seed), requests.seed)
     answers = run.output_len[start:][run.completed[start:]]
     return run.tok_s(Window(start, stop, turnover)) / float(answers.mean()) if len(answers) else 0.0
 
 
-def _prompts_out_of_step(queue: Trace, ranks: int) -> Trace:
-    """With each rank's first prompt partly done. Ranks that all began at once would never wait for another."""
+def _prompts_out_of_step(queue: Trace, ranks: int, seed: int) -> tuple[Trace, Floats]:
+    """With a few prompts partly done, and the share of each that is left.
+
+    Ranks with prompts of one length would keep their distance for ever, and a pass waits for the one that is deepest.
+    """
     done = np.zeros(len(queue))
-    done[:ranks] = np.arange(ranks) / ranks
-    return replace(queue, cached_len=queue.cached_len + (done * (queue.input_len - queue.cached_len)).astype(np.int64))
+    if ranks > 1:
+        shifted = np.union1d(np.arange(ranks), np.arange(0, len(queue), SHIFT_EVERY))
+        done[shifted] = np.random.default_rng([seed, 6]).random(len(shifted))
+    skipped = (done * (queue.input_len - queue.cached_len)).astype(np.int64)
+    return replace(queue, cached_len=queue.cached_len + skipped), 1 - done
 
 
 def _answers_out_of_step(queue: Trace, batch: int, seed: int) -> Trace:

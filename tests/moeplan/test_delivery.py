@@ -39,6 +39,15 @@ def test_answers_of_one_token_are_delivered_too():
     assert replay(plan, seed=9, search=False).saturated_rate == pytest.approx(plan.requests_per_s, rel=0.01)
 
 
+def test_a_saturated_size_counts_what_crowded_waves_deliver():
+    """The closed form is 7% too high for these instances."""
+    crowded = SMALL | {"gpu": "gb300", "input_len": 200, "output_len": 30}
+    problem = Problem(**crowded, slo="none", pin=["aggregated.gpus=1"], gpus=1)
+    one = replay(optimize(problem), search=False).saturated_rate
+    sized = optimize(problem.replace(gpus=None, demand=10.2 * one, headroom=0, prefer="peak"))
+    assert sized.gpus.used == 11
+
+
 def test_without_an_slo_only_memory_limits_the_batch(cli):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
     screen = cli("optimize", *flags, "--slo=none", "--gpus=8").stdout

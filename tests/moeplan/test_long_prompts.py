@@ -105,6 +105,13 @@ def test_ranks_at_different_chunks_of_equal_prompts_wait_for_the_deepest():
     assert overloaded.saturated_rate == pytest.approx(own.requests_per_s, rel=0.05)
 
 
+@pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
+def test_two_ranks_are_at_any_distance_in_their_prompts_equally_often():
+    pins = ["prefill.attention_tp=4", "prefill.pp=1", "prefill.cp=1", "prefill.gpus=8", "prefill.instances=1"]
+    own = plan(model="qwen3-235b-a22b-fp8", slo="none", gpus=16, input_len=64_000, output_len=200, pin=pins)
+    assert replay(own, requests=100, search=False).saturated_rate == pytest.approx(own.requests_per_s, rel=0.015)
+
+
 def test_a_pipeline_may_have_any_number_of_stages():
     options = LONG | {"gpus": 64, "ttft": "6s", "search": "exhaustive"}
     assert plan(**options).tok_s >= plan(**options, pin=["prefill.pp=3"]).tok_s
