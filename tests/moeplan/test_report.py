@@ -117,7 +117,8 @@ def test_names_stay_text_in_a_plans_page(hostile_plan, show):
 def test_a_comparison_ranks_the_plans_and_draws_each_front(plan, hostile_plan, show):
     tab = show(comparison_report([plan, hostile_plan], ["h800", HOSTILE]), charts=1)
     assert tab.locator("tbody td:nth-child(2)").all_text_contents() == ["h800", HOSTILE]
-    assert tab.locator("tbody th:nth-child(2)").all_text_contents() == ["peak (plan)", "dependable"] * 2
+    shortlists = ["peak", "dependable (plan)", "peak, dependable (plan)"]
+    assert tab.locator("tbody th:nth-child(2)").all_text_contents() == shortlists
     assert tab.locator("tbody td:nth-child(9)").all_text_contents() == [f"{plan.cost_per_million_tokens:.3f}", "–"]
     assert tab.locator(".legendtext").all_text_contents() == ["h800", HOSTILE]
     assert HOSTILE in hovered(tab, tab.locator(".scatterlayer .point").last)
