@@ -11,11 +11,10 @@ from costmodel.system import System
 from moeplan.documents import tasks
 from moeplan.documents.placement import Placement
 from moeplan.documents.plan import PlanDocument
+from moeplan.launch.context import context_limit
 from moeplan.launch.runnable import as_it_runs, check_fleet
-from moeplan.launch.service import Instance, Service, round_up
+from moeplan.launch.service import Instance, Service
 from studies.pools import PlannedPool, pool_names
-
-CONTEXT_SLACK = 1.05  # for chat templates and draft tokens
 
 
 @dataclass(frozen=True)
@@ -64,11 +63,7 @@ class ExportedDeployment:
     @property
     def context(self) -> int:
         """The context length in tokens, which must be the same in all pools."""
-        if self.plan.problem.max_context:
-            return self.plan.problem.max_context
-        longest, most = self.plan.workload.longest, self.model.max_context
-        wanted = round_up(longest * CONTEXT_SLACK, 256)
-        return min(wanted, most) if most and longest <= most else wanted
+        return context_limit(self.plan, self.services)
 
     @property
     def instances(self) -> list[Instance]:

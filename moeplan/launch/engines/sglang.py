@@ -3,21 +3,19 @@
 import math
 from collections.abc import Iterator
 
-from costmodel.specs import GIB
 from moeplan.documents.engine_placements import engine_placement
-from moeplan.launch.engines import deepep
+from moeplan.launch.engines import deepep, sglang_memory
 from moeplan.launch.engines.benchmarks import Traffic, sglang_benchmark
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.engines.routers import LISTEN, address, router_arguments
 from moeplan.launch.process import File, Options, Port, Process, Text, Variable, flags
-from moeplan.launch.service import RENDEZVOUS_PORT, SERVER_PORT, Service, fraction, round_up
+from moeplan.launch.service import RENDEZVOUS_PORT, SERVER_PORT, Service, round_up
 from optimizer.max_batch import PAGE_TOKENS
 
 DEFAULT_PREFILL_TOKENS, USUAL_REBALANCE_STEPS, ROUTER_TIMEOUT_S = 16384, 1000, 600
 BOOTSTRAP_PORT = Port("bootstrap", 8998)
 EVENTS_PORT = Port("kv-events", 10000, stride=100)  # each attention rank takes two ports from here on
 PROFILED_CHUNK = 1.25  # times the first
-CONTEXT_GIB = 1  # the CUDA context; --mem-fraction-static is a share of the memory that is free after it
 
 
 class Sglang(Launcher):
@@ -36,15 +34,15 @@ class Sglang(Launcher):
         for part in (
             self._layout,
             self._limits,
+            sglang_memory.options,
             self._all_to_all,
             self._experts,
             _drafting,
             self._kv_cache,
-            _host_cache,
             self._front_end,
         ):
             options |= part(service)
-        return Process(("sglang", "serve"), flags(options), _environment(service))
+        return Process(("sglang", "serve"), flags(options), _environment(service) | sglang_memory.environment(service))
 
     def _layout(self, service: Service) -> Options:
         pool = service.pool
@@ -56,7 +54,7 @@ class Sglang(Launcher):
         return sizes | {"--dp-size": pool.dp, "--enable-dp-attention": True, "--enable-dp-lm-head": True}
 
     def _limits(self, service: Service) -> Options:
-        dp, shares, free = service.pool.dp, service.shares, 1 - CONTEXT_GIB / service.system.gpu.memory_gib
+        dp = service.pool.dp
         graph_flag = "--cuda-graph-max-bs-decode" if self.since("0.5.20") else "--cuda-graph-max-bs"
         wide = "auto" if service.system.precision.float16 else "bf16"  # the cache must match the activations
         kv_dtypes = {"bf16": wide, "fp8": "fp8_e4m3", "fp4": "nvfp4" if self.since("0.5.20") else "fp4_e2m1"}
@@ -68,8 +66,6 @@ class Sglang(Launcher):
             "--context-length": self.deployment.context,
             "--kv-cache-dtype": kv_dtypes[service.system.kv_dtype],
             "--page-size": service.support.page_tokens,
-            "--swa-full-tokens-ratio": _window_ratio(service),
-            "--mem-fraction-static": fraction((shares.weights + shares.cache_allocated) / free),
         }
 
     def _all_to_all(self, service: Service) -> Options:
@@ -181,30 +177,8 @@ def _long_context(service: Service) -> Options:
     }
 
 
-def _host_cache(service: Service) -> Options:
-    """Each GPU's process has its own, in whole GB."""
-    if not (size := service.pool.host_gib_per_gpu * GIB):
-        return {}
-    ratio = size / (service.shares.cache_allocated * service.system.gpu.memory_bytes)
-    by_ratio = service.support.host_cache_by_ratio
-    return {
-        "--enable-hierarchical-cache": True,
-        "--hicache-size": not by_ratio and max(1, int(size / 1e9)),
-        "--hicache-ratio": by_ratio and round(ratio, 2),
-        "--hicache-write-policy": "write_through",
-    }
-
-
 def _graph_size(service: Service) -> int:
     return round_up(service.batch, service.pool.attention_tp * service.pool.microbatches)
-
-
-def _window_ratio(service: Service) -> float | None:
-    """The tokens that window layers keep, over those of the other layers."""
-    if not (share := service.support.window_share):
-        return None
-    window = max(a.cache("bf16").window for a in service.system.model.attention)
-    return min(1.0, fraction(share + window / service.workload.decode_context))
 
 
 def _drafting(service: Service) -> Options:
