@@ -11,10 +11,12 @@ from itertools import count
 from pathlib import Path
 
 from costmodel.errors import InputError, InputWarning
+from moeplan.files.outdated import outdated
 
 MANIFEST = ".moeplan-files.json"  # which command wrote each file, and a digest of what it wrote
 LOCK = ".moeplan-lock"
 STAGING = ".moeplan-staging"  # holds `new/` and `old/`; and the files' `names`, while they are being swapped
+ASIDE = "previous"  # the folder for a plan that was replaced, with what was made from it
 
 
 def write_files(out: Path, command: str, files: Mapping[str, str | bytes], inputs: Iterable[Path] = ()) -> None:
@@ -23,6 +25,7 @@ def write_files(out: Path, command: str, files: Mapping[str, str | bytes], input
     Names may hold subfolders, and `*.sh` are executable. A file is there only when all before it in `files` are.
     One of `inputs` is never removed; before it is replaced it is kept beside the new file, as `plan.previous.json`.
     An output that was edited is kept as `decode.yaml.edited`, which `kubectl apply -f .` passes over.
+    A new plan sets the old one aside, with its launch files, replay and schedule.
     """
     contents = {name: data.encode(errors="replace") if isinstance(data, str) else data for name, data in files.items()}
     try:
@@ -63,6 +66,9 @@ def _alone_in(out: Path) -> Iterator[None]:
 def _write(out: Path, command: str, contents: dict[str, bytes], inputs: set[Path]) -> list[str]:
     """Returns the warnings."""
     manifest = _read_manifest(out)
+    folder = next(name for name in _numbered(ASIDE) if not os.path.lexists(out / name))
+    aside = {name: f"{folder}/{name}" for name in outdated(out, contents, manifest, inputs) if _is_inside(out, name)}
+    manifest = {name: entry for name, entry in manifest.items() if name not in aside}
     earlier = {name for name, entry in manifest.items() if entry.get("command") == command} - contents.keys()
     present = {name for name in {*earlier, *contents} if _is_inside(out, name) and (out / name).is_file()}
     edited = {name for name in present & manifest.keys() if _is_edited(out / name, manifest[name].get("sha256"))}
@@ -73,6 +79,8 @@ def _write(out: Path, command: str, contents: dict[str, bytes], inputs: set[Path
     messages = [
         f"{out / name} is from an earlier run, and stays since it was edited." for name in sorted(earlier & edited)
     ]
+    if aside:
+        messages.append(f"The earlier plan and what was made from it are now in {out / folder}.")
     for name in sorted((edited | protected) & contents.keys()):
         if (old := (out / name).read_bytes()) != contents[name]:
             copy = _free_name(out, name, is_input=name in protected)
@@ -83,8 +91,12 @@ def _write(out: Path, command: str, contents: dict[str, bytes], inputs: set[Path
     manifest = {name: entry for name, entry in manifest.items() if name not in earlier}
     manifest |= {name: {"command": command, "sha256": _digest(data)} for name, data in contents.items()}
     record = json.dumps({"format_version": 1, "files": manifest}, indent=1).encode()
-    _swap(out, kept | contents | {MANIFEST: record}, sorted(stale))
+    _swap(out, kept | contents | {MANIFEST: record}, sorted(stale), aside)
     return messages
+
+
+def _numbered(name: str) -> Iterator[str]:
+    return (name + f"-{number}" * (number > 1) for number in count(1))
 
 
 def _check_targets(out: Path, names: Iterable[str]) -> None:
@@ -118,12 +130,12 @@ def _read_manifest(out: Path) -> dict[str, dict[str, str]]:
 
 
 def _free_name(out: Path, name: str, is_input: bool) -> str:
-    path, numbers = Path(name), (f"-{n}" * (n > 1) for n in count(1))
-    names = (path.with_stem(f"{path.stem}.previous{n}") if is_input else f"{name}.edited{n}" for n in numbers)
-    return str(next(kept for kept in names if not (out / kept).exists()))
+    path = Path(name)
+    previous = (str(path.with_stem(stem)) for stem in _numbered(f"{path.stem}.previous"))
+    return next(kept for kept in (previous if is_input else _numbered(f"{name}.edited")) if not (out / kept).exists())
 
 
-def _swap(out: Path, contents: Mapping[str, bytes], stale: Sequence[str]) -> None:
+def _swap(out: Path, contents: Mapping[str, bytes], stale: Sequence[str], aside: Mapping[str, str]) -> None:
     """Every old file leaves, the last one first, before any new one comes."""
     staging, names = out / STAGING, [*stale, *contents]
     for name, data in contents.items():
@@ -131,31 +143,41 @@ def _swap(out: Path, contents: Mapping[str, bytes], stale: Sequence[str]) -> Non
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(0o777 if name.endswith(".sh") else 0o666)  # less the user's umask
         path.write_bytes(data)
-    (staging / "names.new").write_text(json.dumps([stale, list(contents)]))
+    (staging / "names.new").write_text(json.dumps([stale, list(contents), *aside.items()]))
     (staging / "names.new").replace(staging / "names")
+    for name, target in aside.items():
+        _rename(out / name, out / target)
     _move(reversed(names), out, staging / "old")
     _move(contents, staging / "new", out)
     (staging / "names").unlink()
-    _prune(out, stale)
+    _prune(out, [*stale, *aside])
 
 
 def _roll_back(out: Path) -> None:
     """`_swap` backwards, from wherever it stopped."""
     staging = out / STAGING
     if (staging / "names").exists():
-        stale, new = ([n for n in own if _is_inside(out, n)] for own in json.loads((staging / "names").read_text()))
+        lists = json.loads((staging / "names").read_text())
+        stale, new, *aside = ([name for name in names if _is_inside(out, name)] for names in lists)
         _move([name for name in reversed(new) if not (staging / "new" / name).exists()], out, staging / "new")
         _move([*stale, *new], staging / "old", out)
+        moves = [pair for pair in aside if len(pair) == 2]
+        for name, target in reversed(moves):
+            _rename(out / target, out / name)
         (staging / "names").unlink()
-        _prune(out, new)
+        _prune(out, [*new, *(target for _, target in moves)])
     shutil.rmtree(staging, ignore_errors=True)
 
 
 def _move(names: Iterable[str], source: Path, target: Path) -> None:
     for name in names:
-        if os.path.lexists(source / name):
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            (source / name).replace(target / name)
+        _rename(source / name, target / name)
+
+
+def _rename(source: Path, target: Path) -> None:
+    if os.path.lexists(source):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.replace(target)
 
 
 def _prune(out: Path, names: Iterable[str]) -> None:

@@ -135,3 +135,57 @@ def test_something_in_the_way(tmp_path):
         write_files(tmp_path / "sub/a", "place", {"b": "2"})
     with pytest.raises(InputError, match="is a folder"):
         write_files(tmp_path, "place", {"sub": "2"})
+
+
+def planned_and_exported(out):
+    write_files(out, "optimize", {"placement-decode.json": "old", "plan.json": "old"})
+    write_files(out, "export", {"launch/node.sh": "old", "launch/router.sh": "old"})
+    write_files(out, "replay", {"replay.json": "old"})
+    write_files(out, "calibrate", {"calibration.json": "mine"})
+    (out / "launch/router.sh").write_text("edited")
+    (out / "launch/hosts.txt").write_text("mine")
+    return contents(out)
+
+
+def test_a_new_plan_sets_the_old_one_aside_with_all_that_was_made_from_it(tmp_path):
+    for folder in ("previous", "previous-2"):
+        old = planned_and_exported(tmp_path)
+        with pytest.warns(InputWarning, match=f"now in .*{folder}"):
+            write_files(tmp_path, "optimize", {"plan.json": "new"})
+        moved = {name: text for name, text in old.items() if not name.startswith(("previous", "calibration"))}
+        assert contents(tmp_path / folder) == moved
+        assert not (tmp_path / "launch").exists()
+    left = {name: text for name, text in contents(tmp_path).items() if "/" not in name}
+    assert left == {"plan.json": "new", "calibration.json": "mine"}
+
+
+def test_the_same_plan_or_one_that_nothing_was_made_from_moves_nothing(tmp_path):
+    old = planned_and_exported(tmp_path / "same")
+    write_files(tmp_path / "same", "optimize", {"placement-decode.json": "old", "plan.json": "old"})
+    assert contents(tmp_path / "same") == old
+    (tmp_path / "launch").mkdir()
+    (tmp_path / "launch/robot.xml").write_text("another program's")
+    write_files(tmp_path, "optimize", {"plan.json": "new"})
+    assert not (tmp_path / "previous").exists()
+
+
+def test_a_plan_replaces_a_schedule_but_its_inputs_stay(tmp_path):
+    write_files(tmp_path, "schedule", {"plan.json": "old", "schedule.json": "old"})
+    write_files(tmp_path, "export", {"launch/node.sh": "old"})
+    (tmp_path / "launch/loads.pt").write_text("recorded")
+    with pytest.warns(InputWarning, match="previous"):
+        write_files(tmp_path, "optimize", {"plan.json": "new"}, [tmp_path / "launch/loads.pt", tmp_path / "plan.json"])
+    assert contents(tmp_path) == {
+        **{"plan.json": "new", "plan.previous.json": "old", "launch/loads.pt": "recorded"},
+        **{"previous/plan.json": "old", "previous/schedule.json": "old", "previous/launch/node.sh": "old"},
+    }
+
+
+@pytest.mark.parametrize("renames", range(10))
+def test_a_kill_while_a_plan_is_set_aside_is_undone(tmp_path, renames):
+    old = planned_and_exported(tmp_path)
+    program = KILLED.replace('"plan"', '"plan.json"')
+    assert subprocess.run([sys.executable, "-c", program, tmp_path, str(renames)]).returncode == 9
+    settle(tmp_path)
+    assert contents(tmp_path) == old
+    assert not (tmp_path / "previous").exists()
