@@ -1,8 +1,9 @@
 """Whether a candidate may run, and by how much it misses."""
 
 from constraints.check import TOLERANCE, Check, all_reasons, excesses, passing, reasons
-from constraints.engine import deepep_batch_checks, deepep_checks, engine_checks, pairing_checks, pairing_fault
+from constraints.engine import deepep_batch_checks, deepep_checks, engine_checks
 from constraints.memory import expert_side_checks, loading_checks, memory_check
+from constraints.pairing import attention_tp_checks, pairing_checks, pairing_fault
 from constraints.sharding import sharding_checks
 from constraints.slo import Slo, slo_checks, ttft_s
 from constraints.topology import topology_checks

@@ -3,7 +3,7 @@
 import numpy as np
 
 from constraints.check import Check, at_most, forbid, multiple
-from costmodel.arrays import Condition, Flags
+from costmodel.arrays import Flags
 from costmodel.candidates import Candidates
 from costmodel.memory import low_latency_tokens
 from costmodel.serving import Estimates
@@ -79,36 +79,6 @@ def _table_rules(system: System, c: Candidates, support: Support) -> dict[str, F
     if not library.crosses_nics:
         rules[f"runs {name} only within an NVLink domain"] = np.asarray(c.ep > system.gpu.domain_gpus)
     return rules
-
-
-def pairing_fault(prefill: System, decode: System) -> str | None:
-    """Why the caches of one kind of GPU would not reach the other."""
-    engine, route = decode.engine, f"from {prefill.gpu.name} to {decode.gpu.name}"
-    if not engine.pairs_generations and prefill.kernels.tags != decode.kernels.tags:
-        return (
-            f"{engine.name} sends no KV cache {route}, since their attention backends differ. "
-            "Give a --prefill-gpu of the same generation, or plan with another engine."
-        )
-    if prefill.vendor != decode.vendor and not decode.allow_unconfirmed:
-        return f"nothing confirms that {engine.name} sends a KV cache {route}; --allow-unconfirmed plans it anyway."
-    return None
-
-
-def pairing_checks(prefill: System, p: Candidates, decode: System, d: Candidates) -> list[Check]:
-    """Whether a prefill layout's cache reaches a decode layout. One side may be many candidates."""
-    sender, receiver = supports(prefill, p), supports(decode, d)
-    rules: list[tuple[Supports, str, Condition]] = [
-        (sender, "no_drafts", d.draft_tokens > 0),
-        (receiver, "no_prefill_pipeline", p.pp > 1),
-        (receiver, "no_prefill_cp", p.cp > 1),
-        (receiver, "no_other_stages", p.pp != d.pp),
-    ]
-    return [
-        forbid("pairing", broken & (own.of == number), f"{decode.engine.name} {text}")
-        for own, rule, broken in rules
-        for number, support in enumerate(own.distinct)
-        if (text := getattr(support, rule))
-    ]
 
 
 def _uses_deepep(own: Supports) -> Flags:

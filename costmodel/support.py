@@ -65,6 +65,7 @@ def by_case(system: "System", plain: bool = True) -> Supports:
         "parallel_drafts": [model.drafts_in_parallel],
         "draft_model": [model.draft_model is not None],
         "experts": [system.precision.experts],
+        "expert_count": [model.experts],
         "quantization": system.precision.tags,
         "cache": [system.kv_dtype],
         "phase": [system.phase],

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from constraints import attention_tp_checks, passing, reasons
 from costmodel.arrays import Flags, Ints
+from costmodel.errors import Infeasible
 from costmodel.operators.kv_transfer import prompt_transfer_s
 from costmodel.roles import AGGREGATED, DECODE, PREFILL, Mode, Phase
 from optimizer.option import Option
@@ -99,5 +101,21 @@ def arrangements(sweeps: Mapping[Phase, Sweep]) -> Iterator[Arrangement]:
     if math.isfinite(ttft_s := decode.space.task.slo.ttft_s):
         receive_s += prompt_transfer_s(decode.space.system, layouts)
         kinds = kinds + 4 * np.round(np.log2(np.maximum(receive_s / (NEGLIGIBLE * ttft_s), 1)))
-    for rows in (decode.rows[kinds == kind] for kind in np.unique(kinds)):
-        yield Arrangement("disaggregated", (Part(prefill, prefill.rows, receive_s[rows].max()), Part(decode, rows)))
+    for senders, receives in _by_attention_tp(prefill.space, decode.space):
+        for rows in (decode.rows[receives & (kinds == kind)] for kind in np.unique(kinds[receives])):
+            yield Arrangement("disaggregated", (Part(prefill, senders, receive_s[rows].max()), Part(decode, rows)))
+
+
+def _by_attention_tp(prefill: Space, decode: Space) -> Iterator[tuple[Ints, Flags]]:
+    """Prefill layouts, with the decode layouts that they can all send to."""
+    tps, tp_of = np.unique(decode.layouts.column("attention_tp"), return_inverse=True)
+    checks = (attention_tp_checks(prefill.system, prefill.layouts, tp) for tp in tps)
+    sends = np.array([passing(own, len(prefill.layouts)) for own in checks])  # [decode's TP, prefill layout]
+    for senders in {own.tobytes(): own for own in sends if own.any()}.values():
+        yield np.flatnonzero(senders), (sends == senders).all(axis=1)[tp_of]
+
+
+def unpaired(prefill: Space, decode: Space) -> Infeasible:
+    """Why there is no disaggregated arrangement."""
+    checks = attention_tp_checks(prefill.system, prefill.layouts, decode.layouts.column("attention_tp")[0])
+    return Infeasible(f"no prefill layout can send to a decode layout ({reasons(checks, len(prefill.layouts), 0)}).")

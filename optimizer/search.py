@@ -10,8 +10,8 @@ from typing import Protocol, Self, TypeVar
 
 from costmodel.delivery import is_exact
 from costmodel.errors import Infeasible
-from costmodel.roles import Phase
-from optimizer.arrangements import Arrangement, arrangements
+from costmodel.roles import DECODE, PREFILL, Phase
+from optimizer.arrangements import Arrangement, arrangements, unpaired
 from optimizer.fleet import Fleet
 from optimizer.goal import Goal
 from optimizer.judges import Inquiry, Judge, ReplayJudge, Verdict
@@ -57,7 +57,7 @@ class Search:
             except Infeasible as fault:
                 faults.append(fault)
         if not (ways := list(arrangements(sweeps))):
-            raise faults[0]
+            raise faults[0] if faults else unpaired(sweeps[PREFILL.phase].space, sweeps[DECODE.phase].space)
         replays = task.promise.share or task.traffic.requests_differ
         return cls(task, sweeps, ways, ReplayJudge(task.promise, seed) if replays else Judge(), seed)
 

@@ -27,6 +27,7 @@ class When(Spec):
     parallel_drafts: tuple[bool, ...] = ()
     draft_model: tuple[bool, ...] = ()
     experts: tuple[WeightDtype, ...] = ()
+    expert_count: tuple[int, ...] = ()
     quantization: tuple[str, ...] = ()  # a quant_method, `weight_only` or `act_order`
     cache: tuple[KvDtype, ...] = ()
     phase: tuple[Phase, ...] = ()
@@ -64,6 +65,9 @@ class Row(Spec):
     no_prefill_pipeline: str | None = None  # of a decode layout, like the next two: what cannot send it a cache
     no_prefill_cp: str | None = None
     no_other_stages: str | None = None
+    no_other_tp: str | None = None  # of a prefill layout, like the next two: decode's attention TP must be the same
+    slow_other_tp: str | None = None  # another runs, but not as modelled, so it is not chosen by default
+    no_smaller_tp_from_copies: str | None = None  # where its GPUs outnumber the KV heads
     host_cache_by_ratio: bool = False  # its size is given as a multiple of the GPU's cache
     shares_host_cache: bool = False  # a rank's GPUs in one node keep a single copy there
     draft_has_redundancy: bool = True  # a draft layer gets the redundant slots too
@@ -97,6 +101,9 @@ class Support(NamedTuple):
     no_prefill_pipeline: str | None = None
     no_prefill_cp: str | None = None
     no_other_stages: str | None = None
+    no_other_tp: str | None = None
+    slow_other_tp: str | None = None
+    no_smaller_tp_from_copies: str | None = None
     host_cache_by_ratio: bool = False
     shares_host_cache: bool = False
     draft_has_redundancy: bool = True
