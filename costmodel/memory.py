@@ -5,6 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.arrays import Condition, Values
+from costmodel.cache import (
+    CACHE_SLACK,
+    draft_layers,
+    kv_cache_bytes,
+    largest_pass,
+    request_limit,
+    request_room_bytes,
+    working_cache_bytes,
+)
 from costmodel.candidates import Candidates
 from costmodel.groups import Groups, gpu_groups, stage_share
 from costmodel.operators.attention import projections
@@ -12,7 +21,8 @@ from costmodel.specs import GIB, Attention, Compressed, DeepEp, Model
 from costmodel.system import System
 
 EAGLE_SQUARES = 16  # assumed: a draft model's one dense layer has so many hidden × hidden weights, besides its LM head
-CACHE_SLACK = 1.05  # part-filled pages, and the batch's swings about its mean context
+# vLLM's workspace for a token of context, in BF16: a sparse model's latent, and an entry of DeepSeek-V4's.
+SPARSE_GATHER_BYTES, COMPRESSED_GATHER_BYTES = 1152, 1024
 
 
 class Memory(NamedTuple):
@@ -30,20 +40,21 @@ class Memory(NamedTuple):
 
 def memory(system: System, c: Candidates, groups: Groups | None = None) -> Memory:
     groups = groups or gpu_groups(system, c)
-    model, tp, draft_layers = system.model, c.attention_tp, _draft_layers(system, c)
+    model, tp, drafting = system.model, c.attention_tp, draft_layers(system, c)
     decode_tokens = c.rank_requests * (1 + c.draft_tokens) if system.role.decodes else 0.0
     prefill_tokens = largest_pass(system, c) * tp if system.role.prefills else 0.0
-    if system.role.sends_cache:  # the prompts of this pass, and those of the last, which are still being sent
-        cache = 2 * np.maximum(1.0, c.pp * c.chunk / c.new_len) * request_room_bytes(system, c, c.input_len)
-    else:
-        cache = c.rank_requests * c.pp * request_room_bytes(system, c, c.decode_context)
     logits, together = 4 * model.vocab * decode_tokens, np.logical_not(c.apart)
+    experts, others = (
+        _expert_weights(system, c, groups, drafting) * together,
+        _other_weights(system, c, groups, drafting),
+    )
     return Memory(
-        expert_weights=_expert_weights(system, c, groups, draft_layers) * together,
-        other_weights=_other_weights(system, c, groups, draft_layers),
-        kv_cache=np.maximum(cache * CACHE_SLACK, request_room_bytes(system, c, c.longest)),
+        expert_weights=experts,
+        other_weights=others,
+        kv_cache=kv_cache_bytes(system, c),
         activations=(decode_tokens + prefill_tokens) * _token_activations(model, groups, together) + logits,
-        buffers=_buffers(system, c, groups, decode_tokens, prefill_tokens),
+        buffers=_buffers(system, c, groups, decode_tokens, prefill_tokens)
+        + _context_tables(system, c, experts + others),
         reserve=system.engine.reserve_gib * GIB,
     )
 
@@ -51,35 +62,27 @@ def memory(system: System, c: Candidates, groups: Groups | None = None) -> Memor
 def expert_side_memory(system: System, c: Candidates) -> Memory:
     """Of a GPU with only experts; `memory` is then an attention GPU's. Its buffers hold every sender's tokens."""
     groups, tokens = gpu_groups(system, c), c.batch_per_gpu * c.gpus * (1 + c.draft_tokens)
-    weights = _expert_weights(system, c, groups, _draft_layers(system, c))
+    weights = _expert_weights(system, c, groups, draft_layers(system, c))
     activations = tokens * system.model.top_k / c.ep * _row_bytes(system.model, groups)
     return Memory(weights, 0.0, 0.0, activations, 4 * system.model.hidden * tokens, system.engine.reserve_gib * GIB)
 
 
-def largest_pass(system: System, c: Candidates) -> Values:
-    """Prompt tokens per GPU. In a pipeline, a prompt's first chunk may be larger than the mean."""
-    return c.tokens_per_gpu * (1 + (system.engine.first_chunk - 1) * (c.pp > 1))
+def _context_tables(system: System, c: Candidates, weights: Values) -> Values:
+    """What grows with the engine's context limit, which is at most what the memory beside the weights holds."""
+    if not (most := system.max_context):
+        return 0.0
+    fitting = np.clip((system.gpu.memory_bytes - weights) / request_room_bytes(system, c, most), 0, 1)
+    limit = np.maximum(most * fitting, system.min_context)
+    rules, kinds = system.engine.cache, system.model.attention_kinds
+    tables = rules.table_bytes * request_limit(system, c) * limit
+    if not rules.gathers_sparse_contexts or {"sparse", "compressed"}.isdisjoint(kinds):
+        return tables
+    if "compressed" in kinds:
+        return tables + COMPRESSED_GATHER_BYTES * limit
+    return tables + SPARSE_GATHER_BYTES * np.maximum(5 * np.minimum(limit, 2**18), 2 * limit)
 
 
-def request_cache_bytes(system: System, c: Candidates, context: Values) -> Values:
-    """A draft layer keeps a cache like that of the mean layer."""
-    model, share = system.model, stage_share(system, c) + _draft_layers(system, c) / system.model.layers
-    return model.kv_bytes(context, system.kv_dtype, c.attention_tp, c.cache_cp) * share
-
-
-def request_room_bytes(system: System, c: Candidates, context: Values) -> Values:
-    """Its cache, and what the engine keeps beside it."""
-    reserved = system.engine.reserved_tokens * system.role.receives_cache * np.logical_not(c.apart)
-    room = request_cache_bytes(system, c, context + reserved)
-    if not (window_share := system.plainest.window_share):
-        return room
-    per_token = sum(
-        a.layers * a.cache(system.kv_dtype, c.attention_tp).per_window_token for a in system.model.attention
-    )
-    return room + per_token * window_share * context * stage_share(system, c)
-
-
-def _expert_weights(system: System, c: Candidates, groups: Groups, draft_layers: Values) -> Values:
+def _expert_weights(system: System, c: Candidates, groups: Groups, drafting: Values) -> Values:
     """Kernels may pad each shard. NVFP4 checkpoints keep their draft layers in BF16."""
     model, weights, experts = system.model, system.formats.experts, groups.experts
 
@@ -88,7 +91,7 @@ def _expert_weights(system: System, c: Candidates, groups: Groups, draft_layers:
         return np.ceil(size / unit) * unit
 
     params = 3 * padded(model.hidden, 0) * padded(model.expert_width / experts.tp, 1)
-    draft_bytes = 0 if model.draft_model else draft_layers * (2 if weights.dtype == "nvfp4" else weights.bytes)
+    draft_bytes = 0 if model.draft_model else drafting * (2 if weights.dtype == "nvfp4" else weights.bytes)
     layer_bytes = _stage_layers(system, c)[1] * weights.bytes + draft_bytes
     return np.ceil((model.experts + c.redundant_experts) / experts.ranks) * params * layer_bytes
 
@@ -99,14 +102,7 @@ def _stage_layers(system: System, c: Candidates) -> tuple[Values, Values]:
     return len(model.dense_layer_ids) * (c.pp == 1), np.minimum(np.ceil(model.layers / c.pp), model.moe_layers)
 
 
-def _draft_layers(system: System, c: Candidates) -> Values:
-    """A prefill instance keeps room for them, since it must load them if the decode instances draft."""
-    if system.role.sends_cache:
-        return system.model.mtp_layers
-    return float(max(system.model.mtp_layers, 1)) * np.minimum(c.draft_tokens, 1)
-
-
-def _other_weights(system: System, c: Candidates, groups: Groups, draft_layers: Values) -> Values:
+def _other_weights(system: System, c: Candidates, groups: Groups, drafting: Values) -> Values:
     model, per_width = system.model, 3 * system.model.hidden * system.formats.shared.bytes
     attention = sum(a.layers * _attention_weights(system, a, c.attention_tp) for a in model.attention)
     router = model.hidden * model.experts * groups.supports.each(lambda support: support.router_bytes)
@@ -117,7 +113,7 @@ def _other_weights(system: System, c: Candidates, groups: Groups, draft_layers: 
     dense_layers, moe_layers = _stage_layers(system, c)
     layers = attention * stage_share(system, c) + moe_layers * moe
     layers = layers + dense_layers * per_width * model.dense_width / groups.dense_tp
-    return layers + draft_layers * draft + _outer_weights(system, c, groups, draft_layers)
+    return layers + drafting * draft + _outer_weights(system, c, groups, drafting)
 
 
 def _attention_weights(system: System, a: Attention, tp: Values) -> Values:
@@ -129,7 +125,7 @@ def _attention_weights(system: System, a: Attention, tp: Values) -> Values:
     return size + hidden * a.compressor_width() * widening + 4 * a.mixer_params(hidden)
 
 
-def _outer_weights(system: System, c: Candidates, groups: Groups, draft_layers: Values) -> Values:
+def _outer_weights(system: System, c: Candidates, groups: Groups, drafting: Values) -> Values:
     """The vision tower, the embedding and the LM head. Two stages share those out, unless a draft layer needs both."""
     model, own, tp = system.model, groups.supports, c.attention_tp
     vision = 2 * model.vision_params / np.where(own.copies("vision"), 1, tp)
@@ -137,7 +133,7 @@ def _outer_weights(system: System, c: Candidates, groups: Groups, draft_layers: 
     embedding = 2 * (not model.tied_embeddings) / np.where(own.copies("embedding"), 1, embedding_tp)
     head_tp = np.where(own.each(lambda support: support.head_over_instance), c.stage_gpus, tp)
     head = system.formats.head.bytes / head_tp
-    apart = (c.pp > 1) & (draft_layers == 0)
+    apart = (c.pp > 1) & (drafting == 0)
     return vision + model.vocab * model.hidden * np.where(apart, np.maximum(embedding, head), embedding + head)
 
 
@@ -190,8 +186,16 @@ def _normal_buffers(system: System, c: Candidates, deepep: DeepEp) -> Values:
     return queues + 4 * model.hidden * model.top_k * largest_pass(system, c)
 
 
+def beside_tokens(system: System, c: Candidates, used: Memory) -> Values:
+    """All that is used but the requests' own room. The rest of a GPU may hold tokens."""
+    return used.total - used.kv_cache + working_cache_bytes(system, c)
+
+
 def cache_capacity(system: System, c: Candidates, used: Memory) -> Values:
-    """Requests per GPU that the cache holds; the rest wait. No cap where not even one fits: that row is just scored."""
+    """Requests per GPU that the cache holds; the rest wait. No cap where not even one fits: that row is just scored.
+
+    It leaves out the working cache, since a measured run's flags may have made that smaller.
+    """
     room = system.gpu.memory_bytes - (used.total - used.kv_cache)
     requests = room / (request_room_bytes(system, c, c.decode_context) * CACHE_SLACK)
     return np.where(requests >= 1, requests * c.dp / c.gpus, np.inf)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.arrays import Condition, Values
+from costmodel.cache import request_room_bytes
 from costmodel.candidates import Candidates
-from costmodel.memory import Memory, request_room_bytes
+from costmodel.memory import Memory, beside_tokens
 from costmodel.specs import GIB
 from costmodel.support import supports
 from costmodel.system import System
@@ -19,7 +20,7 @@ class PrefixRoom(NamedTuple):
 
 def prefix_room(system: System, c: Candidates, used: Memory) -> PrefixRoom:
     """A host tier that is written through holds the GPU's blocks too, so it helps only where it is the larger."""
-    on_gpu = np.maximum(system.memory_limit_gib - (used.total - used.kv_cache) / GIB, 0.0)
+    on_gpu = np.maximum(system.memory_limit_gib - beside_tokens(system, c, used) / GIB, 0.0)
     own, node = supports(system, c), system.gpu.gpus_per_node
     runs = own.each(lambda support: not support.no_host_cache) & (c.new_len < c.input_len)
     per_gpu = system.host_cache_gib / node * runs

@@ -43,7 +43,8 @@ class System:
     recorded_loads: bool = False
     memory_margin: float = LEAST_MARGIN
     host_cache_gib: float = 0.0  # of each node's host memory, for prefixes
-    max_context: int | None = None  # the engine refuses a longer request
+    max_context: int | None = None  # the engine refuses a longer request, and sizes its tables for this one
+    min_context: int = 0  # every attention rank keeps room for one request of so many tokens
     acceptance: tuple[float, ...] = ()  # of each draft in turn, where the user gives it
     runs_ahead: bool = False  # a what-if: the CPU plans a decode step while the last one runs
     expert_gpu: Gpu | None = None  # where the experts have GPUs of their own, and those are of another kind

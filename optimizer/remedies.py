@@ -22,7 +22,7 @@ from optimizer.task import Task
 
 # A limit is one of these, or the name of a pin.
 BUDGET, DEMAND, TPOT, TTFT, SURVIVE = "budget", "demand", "tpot", "ttft", "survive"
-INSTANCE_GPUS, MARGIN = "instance GPUs", "memory margin"
+INSTANCE_GPUS, MARGIN, CONTEXT = "instance GPUs", "memory margin", "room for a long request"
 DEMAND_MARGIN = 0.95  # on a replayed rate that is offered as a demand, since sizing for it takes other replays
 
 
@@ -58,17 +58,26 @@ class Question:
         return self.budget if self.demand is None else self.budget.resized(*(MAX_GPUS for _ in self.budget.supplies))
 
     @property
+    def kept_context(self) -> int:
+        return max(system.min_context for system in self.task.systems.values())
+
+    @property
+    def longest(self) -> int:
+        return math.ceil(self.task.traffic.workload.longest)
+
+    @property
     def limits(self) -> list[str]:
         """All that was given and could change. A user would rather keep the earlier ones."""
         task = self.task
         given = {BUDGET: self.demand is None, DEMAND: self.given_demand, TPOT: task.slo.tpot_s < math.inf}
         given |= {TTFT: task.slo.ttft_s < math.inf, SURVIVE: self.survive, INSTANCE_GPUS: task.max_instance_gpus}
         given |= {MARGIN: any(system.memory_margin > _usual_margin(system) for system in task.systems.values())}
+        given |= {CONTEXT: self.kept_context > self.longest}
         pins = [f"{phase}.{field}" for phase, own in task.pins.items() for field in own]
         return [limit for limit, applies in given.items() if applies] + pins
 
     def without(self, limits: Collection[str]) -> Self:
-        task = self.task
+        task = self.with_context(self.longest).task if CONTEXT in limits else self.task
         slo = Slo(math.inf if TPOT in limits else task.slo.tpot_s, math.inf if TTFT in limits else task.slo.ttft_s)
         pins = {p: {f: v for f, v in own.items() if f"{p}.{f}" not in limits} for p, own in task.pins.items()}
         largest = None if INSTANCE_GPUS in limits else task.max_instance_gpus
@@ -85,6 +94,10 @@ class Question:
 
     def with_task(self, **changes: Any) -> Self:
         return replace(self, task=replace(self.task, **changes))
+
+    def with_context(self, tokens: int) -> Self:
+        systems = self.task.systems.items()
+        return self.with_task(systems={p: s.replace(min_context=tokens, max_context=tokens) for p, s in systems})
 
     def with_slo(self, **changes: float) -> Self:
         return self.with_task(promise=replace(self.task.promise, slo=replace(self.task.slo, **changes)))
@@ -178,6 +191,13 @@ def _larger_instances(asked: Question, free: Question, search: Search) -> Change
     return free.with_task(max_instance_gpus=least), f"Raise --max-instance-gpus to {least}."
 
 
+def _shorter_context(asked: Question, free: Question, search: Search) -> Change:
+    halves = (asked.kept_context >> times for times in range(1, (asked.kept_context // asked.longest).bit_length()))
+    most = next((tokens for tokens in halves if free.with_context(tokens).has_plan), asked.longest)
+    words = f"Give --max-context {most}, in place of the room for a request of {asked.kept_context:,} tokens."
+    return free.with_context(most), words
+
+
 NEAREST: dict[str, Callable[[Question, Question, Search], Change]] = {
     BUDGET: _more_gpus,
     DEMAND: _less_demand,
@@ -185,6 +205,7 @@ NEAREST: dict[str, Callable[[Question, Question, Search], Change]] = {
     TTFT: _later_first_token,
     SURVIVE: _fewer_lost_nodes,
     INSTANCE_GPUS: _larger_instances,
+    CONTEXT: _shorter_context,
     MARGIN: lambda asked, free, search: (free, "Drop --memory-margin."),
 }
 

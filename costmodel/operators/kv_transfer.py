@@ -3,8 +3,8 @@
 import numpy as np
 
 from costmodel.arrays import Condition, Values
+from costmodel.cache import request_cache_bytes
 from costmodel.candidates import Candidates
-from costmodel.memory import request_cache_bytes
 from costmodel.operators.collectives import NIC_SHARE
 from costmodel.system import System
 

@@ -39,6 +39,13 @@ class DeepEp(Spec):
         return sms / 2 * np.minimum(ep, 8) * depth * (2 * hidden + 2056), sms * ep * 16 * (2 * hidden + 2072) * (ep > 8)
 
 
+class CacheRules(Spec):
+    """What an engine keeps beside the bytes that the model's layers store."""
+
+    table_bytes: NonNegativeInt = 0  # for each request and each token of the context limit
+    gathers_sparse_contexts: bool = False  # into a workspace that grows with the context limit
+
+
 class Engine(Spec):
     name: str
     about: str
@@ -91,6 +98,9 @@ class Engine(Spec):
     margin: float = LEAST_MARGIN  # share of the memory that a plan leaves free
     margin_gib: float = 0.0  # and at least this much
     reserved_tokens: NonNegativeInt = 0  # of cache, that a decode instance keeps free for each running request
+    cache: CacheRules = CacheRules()
+    context_margin: NonNegativeInt = 0  # tokens of its context limit that no request may use
+    drafts_in_context: bool = False  # nor those of a step's drafts
 
     @property
     def version(self) -> str | None:
@@ -109,6 +119,10 @@ class Engine(Spec):
             raise InputError(f"moeplan does not know {self.name} {asked!r}. {fix}.")
         chosen = [series[0], *(known for known in series if _version_numbers(known) <= wanted)][-1]
         return self.replace(versions=self.versions[: self.versions.index(chosen) + 1])
+
+    def unusable_context(self, drafts: int) -> int:
+        """By how many tokens its context limit must exceed the longest request."""
+        return self.context_margin + (drafts + 1) * (self.drafts_in_context and drafts > 0)
 
     def largest_chunk(self, cp: Values) -> Values:
         """Context parallelism splits a chunk, so it is given larger ones."""

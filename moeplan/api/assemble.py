@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from costmodel.context import max_context
 from moeplan.api import notes
 from moeplan.api.plan import Plan
 from moeplan.documents.placement import Placement
@@ -56,6 +57,7 @@ def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Lab
         tpot_ms=delivery.tpot_s * 1e3,
         ttft_ms=delivery.ttft_s * 1e3,
         requests_per_s=delivery.requests_per_s,
+        max_context=max_context(fleet.deployment, delivery.workload),
         cost_per_hour=hourly,
         cost_per_million_tokens=None if hourly is None else hourly / (delivery.tok_s * 3600) * 1e6,
         optimality_gap=max(rivals.bound_tok_s() / delivery.tok_s - 1, 0.0),

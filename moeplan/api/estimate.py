@@ -107,7 +107,7 @@ def detailed_pools(plan: Plan, options: Mapping[str, Any], calibration: ProfileS
     for name in options.keys() - {"phase", *BATCH_FIELDS}:
         raise InputError(f"--plan gives the system, the layout and the traffic, so drop {_flag(name)}.")
     problem = plan.problem.replace(calibration=resolve_profile(calibration)) if calibration else plan.problem
-    systems, phases = tasks.systems(problem), [pool.phase for pool in plan.pools]
+    systems, phases = tasks.systems(problem, plan.workload), [pool.phase for pool in plan.pools]
     if options.get("phase", phases[0]) not in phases:
         raise InputError(f"the plan has no {options['phase']} pool. Give --phase {' or '.join(dict.fromkeys(phases))}.")
     if not systems.keys() >= set(phases):

@@ -113,8 +113,8 @@ def replay(
     completed = int(whole.run.completed.sum())
     if completed < count:
         too_long, fix = "fit the KV cache of no instance", "Plan for this traffic with `moeplan optimize --trace`."
-        if plan.problem.max_context:
-            too_long, fix = "are longer than the plan's --max-context", "Plan with a larger one."
+        if limit := plan.max_context or problem.max_context:
+            too_long, fix = f"are longer than the plan's {limit:,} tokens", "Plan with a larger --max-context."
         _warn(f"{count - completed:,} of {count:,} requests {too_long}, and count as not completed. {fix}")
     stable = simulation.is_stable(rate) if completed and math.isfinite(rate) else None
     if stable is False:

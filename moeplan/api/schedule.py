@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 from pydantic import PrivateAttr
 
+from costmodel.context import max_context
 from costmodel.delivery import predict
 from costmodel.errors import Infeasible, InputError
 from costmodel.limits import MAX_GPUS
@@ -111,7 +112,8 @@ def _timetables(
     problem: Problem, day: Day, settings: Settings, progress: Progress | None
 ) -> tuple[list[Timetable], Fleet]:
     """One for each pool, with its spare instances, and the fleet that has each pool at its largest."""
-    task = replace(tasks.task(problem, day.trace), traffic=day.traffic(day.busiest))
+    systems = tasks.systems(problem, day.workload(day.busiest))
+    task = replace(tasks.task(problem, day.trace), systems=systems, traffic=day.traffic(day.busiest))
     busiest = tasks.goal(problem)
     changes = Changes(60 * settings.start_minutes, settings.change_cost)
     goal = DayGoal(busiest.budget, busiest.preference, busiest.demand, day=day, changes=changes)
@@ -142,7 +144,8 @@ def _peak_plan(problem: Problem, day: Day, fleet: Fleet) -> Plan:
     [pools] = describe([fleet], [predict(fleet.deployment, day.traffic(day.busiest))])
     pinned = problem.replace(pin=pins_of(pools), attain=None, headroom=0.0, attention_ffn=False)
     plan = plan_for(pinned, goal=Goal(fleet.budget, tasks.goal(problem).preference))
-    return plan.replace(workload=plan.workload.replace(longest=day.workload(day.busiest).longest))
+    workload = plan.workload.replace(longest=day.workload(day.busiest).longest)
+    return plan.replace(workload=workload, max_context=max_context(fleet.deployment, workload))
 
 
 def _windows(rates: Rates, settings: Settings, timetables: Sequence[Timetable]) -> list[Window]:

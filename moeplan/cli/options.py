@@ -131,7 +131,9 @@ problem_options = together(
         help="How many are live at once. --cache-hit is then what each has sent before, and hits follow from capacity.",
     ),
     host_cache_option,
-    click.option("--max-context", type=int, help="The longest request that must fit.  [default: the traffic's]"),
+    click.option(
+        "--max-context", type=int, help="The longest request to take.  [default: the model's limit, if it fits]"
+    ),
     click.option(
         "--trace", metavar="FILE", help="Recorded requests, as a table or JSON lines, instead of those three."
     ),

@@ -32,7 +32,8 @@ def show(plan: Plan, out: Path, as_json: bool) -> None:
 def summary(plan: Plan) -> str:
     figures = (
         f"{plan.tok_s:,.0f} tok/s (80% interval {plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f}), "
-        f"{figure_text(plan.tok_s_per_gpu)} per GPU, {figure_text(plan.requests_per_s)} requests/s\n"
+        f"{figure_text(plan.tok_s_per_gpu)} per GPU, {figure_text(plan.requests_per_s)} requests/s"
+        f"{f' of up to {plan.max_context:,} tokens' if plan.max_context else ''}\n"
         f"{speed_text(plan.tok_s_per_user)} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms"
     )
     if goodput := goodput_text(plan):

@@ -52,6 +52,7 @@ class PlanDocument(Spec):
     tpot_ms: float
     ttft_ms: float
     requests_per_s: float
+    max_context: int | None = None  # the longest request that it takes; None in a plan that was stored without it
     cost_per_million_tokens: float | None
     cost_per_hour: float | None = None
     optimality_gap: float
@@ -89,7 +90,10 @@ class PlanDocument(Spec):
     def deployment(self, systems: Mapping[Phase, System]) -> Deployment:
         """On the systems of its problem, or of one that is changed to ask what if."""
         prefill_first = sorted(self.pools, key=lambda pool: not pool.role.prefills)
-        return Deployment(tuple(pool.pool(systems[pool.phase]) for pool in prefill_first))
+        limited = {
+            phase: own.replace(max_context=self.max_context or own.max_context) for phase, own in systems.items()
+        }
+        return Deployment(tuple(pool.pool(limited[pool.phase]) for pool in prefill_first))
 
     def to_json(self) -> str:
         return json_by_rows(self.model_dump(mode="json", by_alias=True))

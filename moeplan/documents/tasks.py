@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from constraints import Slo, pairing_fault
+from costmodel.context import kept_context
 from costmodel.errors import Infeasible, InputError, InputWarning
 from costmodel.limits import MAX_GPUS
 from costmodel.roles import DECODE, PREFILL, Phase
@@ -37,8 +38,11 @@ def trace(problem: Problem) -> Trace | None:
     return read_trace(problem.trace, problem.trace_block_size, problem.trace_clock, problem.trace_columns, tpot_s)
 
 
-def systems(problem: Problem) -> dict[Phase, System]:
+def systems(problem: Problem, workload: Workload | None = None) -> dict[Phase, System]:
+    """Given the workload, with the room for long requests that a search keeps."""
     model, engine, profile = problem.model_spec(), problem.engine_spec(), problem.profile()
+    kept = problem.max_context or (kept_context(model, workload) if workload else 0)
+    contexts = {"min_context": kept, "max_context": problem.max_context or max(model.max_context or 0, kept) or None}
     settings = problem.model_dump(include={*DTYPES, "a2a_library", "allow_unconfirmed", "acceptance"})
 
     def system(phase: Phase) -> System:
@@ -46,7 +50,7 @@ def systems(problem: Problem) -> dict[Phase, System]:
         margin, recorded = engine.margin_on(gpu) if margin is None else margin, bool(problem.loads_of(phase))
         host_gib = HOST_SHARE * gpu.host_memory_gib if problem.host_cache_gib is None else problem.host_cache_gib
         own = System(model, gpu, engine, phase, profile, memory_margin=margin, recorded_loads=recorded, **settings)
-        return own.replace(host_cache_gib=host_gib, max_context=problem.max_context).with_a_cache_that_runs()
+        return own.replace(host_cache_gib=host_gib, **contexts).with_a_cache_that_runs()
 
     return {phase: system(phase) for phase in problem.phases}
 
@@ -96,8 +100,9 @@ def promise(problem: Problem) -> Promise:
 
 
 def task(problem: Problem, trace: Trace | None) -> Task:
-    own = systems(problem)
-    any_system = next(iter(own.values()))
+    model = problem.model_spec()
+    workload = _workload(problem, trace, model)
+    own = systems(problem, workload)
     for system in own.values():
         if system.engine.vendor not in (None, system.vendor):
             message = f"{system.engine.name} does not run on {system.gpu.name}, so this plan cannot be launched."
@@ -110,15 +115,13 @@ def task(problem: Problem, trace: Trace | None) -> Task:
     for phase in own:
         paths = problem.loads_of(phase)
         if paths not in made:
-            made[paths] = _placer(paths, any_system.model, problem.seed)
+            made[paths] = _placer(paths, model, problem.seed)
         placers[phase] = made[paths]
     pins = parse_pins(problem.pin)
     return Task(
         systems=own,
         placers=placers,
-        traffic=Traffic.of(
-            _workload(problem, trace, any_system), trace, problem.conversations, problem.scale_trace or "rate"
-        ),
+        traffic=Traffic.of(workload, trace, problem.conversations, problem.scale_trace or "rate"),
         promise=promise(problem),
         pins={phase: {key.partition(".")[2]: v for key, v in pins.items() if key.startswith(phase)} for phase in own},
         max_instance_gpus=problem.max_instance_gpus,
@@ -134,7 +137,7 @@ def _placer(paths: tuple[Path, ...], model: Model, seed: int) -> Placer:
     return Placer(condensed(read_loads(paths, model).counts), True, seed)
 
 
-def _workload(problem: Problem, trace: Trace | None, system: System) -> Workload:
+def _workload(problem: Problem, trace: Trace | None, model: Model) -> Workload:
     if trace:
         workload = Workload.of_trace(trace)
     else:
@@ -144,7 +147,6 @@ def _workload(problem: Problem, trace: Trace | None, system: System) -> Workload
     if problem.max_context:
         _check_max_context(problem.max_context, workload, trace)
         workload = workload.replace(longest=problem.max_context)
-    model = system.model
     if model.max_context and workload.longest > model.max_context:
         message = (
             f"a request has {workload.longest:,.0f} tokens, past the {model.max_context:,} in {model.name}'s config."

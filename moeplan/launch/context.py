@@ -1,14 +1,16 @@
 """The context limit that the engines are given."""
 
+from costmodel.context import max_context
 from moeplan.documents.plan import PlanDocument
-from moeplan.launch.service import Service, round_up
+from moeplan.launch.service import Service
 
-CONTEXT_SLACK = 1.05  # for chat templates and draft tokens
+
+def longest_request(plan: PlanDocument, services: list[Service]) -> int:
+    """A plan that was stored without one takes what its pools hold."""
+    systems = {service.pool.phase: service.system for service in services}
+    as_launched = plan.replace(pools=[service.pool for service in services])
+    return plan.max_context or max_context(as_launched.deployment(systems), plan.workload)
 
 
 def context_limit(plan: PlanDocument, services: list[Service]) -> int:
-    if plan.problem.max_context:
-        return plan.problem.max_context
-    longest, most = plan.workload.longest, services[0].system.model.max_context
-    wanted = round_up(longest * CONTEXT_SLACK, 256)
-    return min(wanted, most) if most and longest <= most else wanted
+    return longest_request(plan, services) + services[0].system.engine.unusable_context(services[0].drafts)

@@ -1,0 +1,39 @@
+"""The longest request that a deployment takes."""
+
+import math
+from bisect import bisect_left
+
+from costmodel.arrays import one
+from costmodel.cache import request_room_bytes, working_cache_bytes
+from costmodel.deployment import Deployment, Pool
+from costmodel.memory import memory
+from costmodel.specs import GIB, Model, Workload
+
+USUAL_CONTEXT, MEAN_REQUESTS = 32_768, 4  # a search keeps room for the longer of so many tokens, and so many means
+SPARE_FOR_CACHE = 0.5  # at least this share of the spare memory goes to the cache
+SURE_SHARE = 0.9  # of a rank's cache. vLLM does not start if the cache turns out smaller than one longest request.
+ROUND_TOKENS = 1024
+
+
+def kept_context(model: Model, workload: Workload) -> int:
+    """The request that every layout keeps room for, where the user names none."""
+    usual = max(USUAL_CONTEXT, MEAN_REQUESTS * (workload.input_len + workload.output_len))
+    return math.ceil(max(min(usual, model.max_context or usual), workload.longest))
+
+
+def max_context(deployment: Deployment, workload: Workload) -> int:
+    """The model's limit, or as much of it as one attention rank of every pool holds."""
+    system, held = deployment.pools[0].system, min(_held_by(pool, workload) for pool in deployment.pools)
+    drafts = max(round(one(pool.serving(workload).draft_tokens)) for pool in deployment.pools)
+    within_model = (system.model.max_context or math.inf) - system.engine.unusable_context(drafts)
+    return math.ceil(max(min(held, within_model), workload.longest))
+
+
+def _held_by(pool: Pool, workload: Workload) -> int:
+    system, c = pool.system, pool.serving(workload)
+    least, used = math.ceil(max(system.min_context, workload.longest)), memory(system, c)
+    spare = max(system.memory_limit_gib * GIB - one(used.total), 0.0)
+    room = SURE_SHARE * (one(used.kv_cache - working_cache_bytes(system, c)) + SPARE_FOR_CACHE * spare)
+    limit = system.max_context or least
+    held = bisect_left(range(1, limit + 1), True, key=lambda tokens: one(request_room_bytes(system, c, tokens)) > room)
+    return limit if held == limit else min(limit, max(least, held // ROUND_TOKENS * ROUND_TOKENS))
