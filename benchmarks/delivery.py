@@ -1,9 +1,10 @@
 """Whether generated problems' plans deliver what they promise: python benchmarks/delivery.py
 
 Each plan is replayed with another seed than its own, and so is one point of its front, through `pick`. Both are
-exported, which must change nothing in them. Exits with 1 if one falls short.
+exported, the plan for every target, which must change nothing in them. Exits with 1 if one falls short.
 """
 
+import re
 import sys
 import tempfile
 import time
@@ -18,6 +19,7 @@ import numpy as np
 import problems
 
 import moeplan
+from moeplan.api.export import TARGETS
 from moeplan.documents.wording import fleet_text
 from optimizer.promise import SERVED_SHARE
 
@@ -49,9 +51,22 @@ def check(plan: moeplan.Plan) -> Checked:
     picked = moeplan.pick(plan, number)
     point_rate = moeplan.replay(picked, requests=100, seed=SEED, search=False).saturated_rate
     point_saturation = point_rate * plan.workload.output_len / plan.points[number].tok_s
-    changed = [note for own in (plan, picked) for note in moeplan.export(own).notes if "do not hold" in note]
+    notes = [*_export_notes(plan), *moeplan.export(picked).notes]
+    changed = [note for note in notes if "do not hold" in note]
     saturation = replayed.saturated_rate / plan.requests_per_s
     return Checked(saturation, point_saturation, attainment, not changed)
+
+
+def _export_notes(plan: moeplan.Plan) -> list[str]:
+    """Of every target. All but the scripts may refuse a plan, if they say what to do instead."""
+    notes = moeplan.export(plan).notes
+    for target in TARGETS:
+        try:
+            notes += moeplan.export(plan, target=target).notes
+        except moeplan.InputError as refusal:
+            if not re.search("--target|--max-instance-gpus", str(refusal)):
+                raise
+    return notes
 
 
 def attempt(seed: int, traces: list[Path]) -> tuple[Checked, float] | None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from costmodel import catalog
+from engine_check.checkpoints import checkpoint
 
 ENGINES = {"mi355x": ["sglang", "vllm"]}
 GPUS = ["h100", "h200", "h20", "b200", "gb200", "gb300", "mi355x"]
@@ -46,7 +47,14 @@ def problem(seed: int, folder: Path, traces: Sequence[Path] = ()) -> dict[str, A
         options["conversations"] = any_of([300, 3000, 30_000])
     else:
         options |= lengths | {"cache_hit": any_of([0.5, 0.9]) if traffic == "cached" else None}
+    options |= any_of([{}] * 6 + [{"expert_dtype": "fp8"}, {"model": _config(options["model"], folder)}])
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _config(name: str, folder: Path) -> str:
+    """A preset as a user's own config.json, which names no checkpoint."""
+    model = catalog.model(name)
+    return str(checkpoint(model, model.precision.experts, folder).folder / "config.json")
 
 
 def _trace(rng: np.random.Generator, path: Path) -> Path:

@@ -65,8 +65,16 @@ def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
         broken = (excesses(checks, len(c)) > TOLERANCE).sum(axis=0)
         why = reasons(checks, len(c), int(broken.argmin())) if len(c) else "the sizes do not fit together"
         raise Infeasible(f"no {system.phase} layout can run ({why}).")
-    c = with_caution(system, c[valid].serving(task.traffic.workload))
+    c = with_caution(system, _keeping_hits(system, c[valid], task).serving(task.traffic.workload))
     return c.replace(accept_length=system.accept_length(c.draft_tokens))
+
+
+def _keeping_hits(system: System, c: Candidates, task: Task) -> Candidates:
+    """Hits that follow from the caches' capacity need a router that reaches each cache. Pins may leave no choice."""
+    if not (task.traffic.hit_curve and system.role.prefills) or system.plainest.routes_to_ranks:
+        return c
+    one_cache = c.column("dp") == 1
+    return c[one_cache] if one_cache.any() else c
 
 
 def _pairing_checks(system: System, c: Candidates, task: Task) -> list[Check]:

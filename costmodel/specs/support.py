@@ -68,6 +68,7 @@ class Row(Spec):
     no_other_tp: str | None = None  # of a prefill layout, like the next two: decode's attention TP must be the same
     slow_other_tp: str | None = None  # another runs, but not as modelled, so it is not chosen by default
     no_smaller_tp_from_copies: str | None = None  # where its GPUs outnumber the KV heads
+    routes_to_ranks: bool = True  # its router sends a prompt to the attention rank that has its prefix
     host_cache_by_ratio: bool = False  # its size is given as a multiple of the GPU's cache
     shares_host_cache: bool = False  # a rank's GPUs in one node keep a single copy there
     draft_has_redundancy: bool = True  # a draft layer gets the redundant slots too
@@ -104,6 +105,7 @@ class Support(NamedTuple):
     no_other_tp: str | None = None
     slow_other_tp: str | None = None
     no_smaller_tp_from_copies: str | None = None
+    routes_to_ranks: bool = True
     host_cache_by_ratio: bool = False
     shares_host_cache: bool = False
     draft_has_redundancy: bool = True

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.arrays import Floats, Ints
-from costmodel.memory import CACHE_SLACK
+from costmodel.cache import CACHE_SLACK
 from costmodel.specs import Trace
 from optimizer.replay import loops
 from optimizer.replay.routing import home_among
