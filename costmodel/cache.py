@@ -1,23 +1,24 @@
-"""Bytes of KV cache on one GPU: what the requests store, and what the engine keeps beside that."""
+"""Bytes of KV cache on one GPU that requests store, whatever the engine makes of them."""
+
+from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 
 from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.groups import stage_share
-from costmodel.specs import Linear
+from costmodel.specs import Attention, Linear, Mla
 from costmodel.system import System
 
 CACHE_SLACK = 1.05  # part-filled pages, and the batch's swings about its mean context
 PROMPT_SPREAD, MIN_PROMPTS = 4, 16  # a prefill pass may hold shorter prompts than the mean, and others are being sent
 
 
-def kv_cache_bytes(system: System, c: Candidates) -> Values:
+def stored_bytes(system: System, c: Candidates) -> Values:
     """For the batch, or else for the longest request that must fit."""
-    context = c.input_len if system.role.sends_cache else c.decode_context
-    batch = held_requests(system, c) * request_room_bytes(system, c, context)
-    longest = request_room_bytes(system, c, np.maximum(c.longest, system.min_context))
-    return np.maximum(batch, longest) * CACHE_SLACK + working_cache_bytes(system, c)
+    batch = held_requests(system, c) * request_room_bytes(system, c, held_context(system, c))
+    return np.maximum(batch, request_room_bytes(system, c, longest_request(system, c))) * CACHE_SLACK
 
 
 def held_requests(system: System, c: Candidates) -> Values:
@@ -25,6 +26,14 @@ def held_requests(system: System, c: Candidates) -> Values:
     if system.role.sends_cache:
         return 2 * np.maximum(1.0, c.pp * c.chunk / c.new_len)
     return c.rank_requests * c.pp
+
+
+def held_context(system: System, c: Candidates) -> Values:
+    return c.input_len if system.role.sends_cache else c.decode_context
+
+
+def longest_request(system: System, c: Candidates) -> Values:
+    return np.maximum(c.longest, system.min_context)
 
 
 def request_limit(system: System, c: Candidates) -> Values:
@@ -47,35 +56,67 @@ def draft_layers(system: System, c: Candidates) -> Values:
     return float(max(system.model.mtp_layers, 1)) * np.minimum(c.draft_tokens, 1)
 
 
+def draft_tokens(system: System, c: Candidates) -> Values:
+    """Likewise, it keeps room for the most that they may draft."""
+    return system.engine.max_drafts * min(system.model.mtp_layers, 1) if system.role.sends_cache else c.draft_tokens
+
+
 def request_cache_bytes(system: System, c: Candidates, context: Values) -> Values:
-    """A draft layer keeps a cache like that of the mean layer which has one."""
-    model, stored = system.model, system.model.kv_bytes(context, system.kv_dtype, c.attention_tp, c.cache_cp)
-    caching_layers = sum(a.layers for a in model.attention if not isinstance(a, Linear)) or model.layers
-    draft = (stored - state_bytes(system, c) / c.cache_cp) / caching_layers
-    return stored * stage_share(system, c) + draft * draft_layers(system, c)
+    """A draft layer keeps a cache like that of the mean layer."""
+    model, share = system.model, stage_share(system, c) + draft_layers(system, c) / system.model.layers
+    return model.kv_bytes(context, system.kv_dtype, c.attention_tp, c.cache_cp) * share
 
 
 def request_room_bytes(system: System, c: Candidates, context: Values) -> Values:
     """Its cache, and the room that the engine keeps for its tokens beside that."""
-    reserved = system.engine.reserved_tokens * system.role.receives_cache * np.logical_not(c.apart)
-    room = request_cache_bytes(system, c, context + reserved)
-    if not (window_share := system.plainest.window_share):
-        return room
-    return room + window_token_bytes(system, c) * window_share * context
+    room = request_cache_bytes(system, c, context + reserved_tokens(system, c))
+    if (more := system.plainest.token_factor - 1) > 0:
+        room = room + more * token_bytes(system, c) / (1 + more) * context
+    if window_share := system.plainest.window_share:
+        room = room + window_token_bytes(system, c) * window_share * context
+    return room
 
 
-def state_bytes(system: System, c: Candidates) -> Values:
-    """Of one request in all layers of linear attention."""
-    linear = (a for a in system.model.attention if isinstance(a, Linear))
-    return sum(a.layers * a.cache(system.kv_dtype, c.attention_tp).state for a in linear)
+def reserved_tokens(system: System, c: Candidates) -> Values:
+    return system.engine.reserved_tokens * system.role.receives_cache * np.logical_not(c.apart)
+
+
+def in_stage(system: System, c: Candidates, of_layer: Callable[[Attention], Values]) -> Values:
+    """A sum over the layers of a pipeline stage that has the most of each kind."""
+    share = stage_share(system, c)
+    return sum(np.ceil(a.layers * share - 1e-9) * of_layer(a) for a in system.model.attention)
+
+
+def token_bytes(system: System, c: Candidates) -> Values:
+    """What a stage keeps for each token of a context, with the draft layers."""
+
+    def of_layer(a: Attention) -> Values:
+        copied = a.key_bytes(system.kv_dtype) if isinstance(a, Mla) else 0.0  # context parallelism splits the rest
+        return (a.cache(system.kv_dtype, c.attention_tp).per_token - copied) / c.cache_cp + copied
+
+    own = in_stage(system, c, of_layer) * system.plainest.token_factor
+    return own + draft_token_bytes(system, c) / c.cache_cp
+
+
+def draft_token_bytes(system: System, c: Candidates) -> Values:
+    """The draft layers attend like the model's fullest layer. Those of DeepSeek-V4 count like its mean one."""
+    layers = [a for a in system.model.attention if not isinstance(a, Linear)]
+    sizes = [a.cache(system.kv_dtype, c.attention_tp).per_token for a in layers]
+    if "compressed" in system.model.attention_kinds:
+        sizes = [sum(a.layers * size for a, size in zip(layers, sizes, strict=True)) / system.model.layers]
+    return draft_layers(system, c) * reduce(np.maximum, sizes, 0.0)
 
 
 def window_token_bytes(system: System, c: Candidates) -> Values:
-    """Of one token in a stage's window layers."""
-    caches = ((a.layers, a.cache(system.kv_dtype, c.attention_tp)) for a in system.model.attention)
-    return sum(layers * cache.per_window_token for layers, cache in caches) * stage_share(system, c)
+    """What a stage's window layers keep for each token of their window."""
+    return in_stage(system, c, lambda a: a.cache(system.kv_dtype, c.attention_tp).per_window_token)
 
 
-def working_cache_bytes(system: System, c: Candidates) -> Values:
-    """The part of the cache that running requests need besides their tokens, and that holds no earlier prompt."""
-    return 0.0
+def state_bytes(system: System, c: Candidates) -> Values:
+    """Of one request, in a stage's layers of linear attention."""
+    return in_stage(system, c, lambda a: a.cache(system.kv_dtype, c.attention_tp).state)
+
+
+def window(system: System) -> int:
+    """In tokens; 0 without window layers."""
+    return max(a.cache(system.kv_dtype).window for a in system.model.attention)

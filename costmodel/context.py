@@ -1,11 +1,10 @@
 """The longest request that a deployment takes."""
 
 import math
-from bisect import bisect_left
 
 from costmodel.arrays import one
-from costmodel.cache import request_room_bytes, working_cache_bytes
 from costmodel.deployment import Deployment, Pool
+from costmodel.engine_cache import pools
 from costmodel.memory import memory
 from costmodel.specs import GIB, Model, Workload
 
@@ -33,7 +32,7 @@ def _held_by(pool: Pool, workload: Workload) -> int:
     system, c = pool.system, pool.serving(workload)
     least, used = math.ceil(max(system.min_context, workload.longest)), memory(system, c)
     spare = max(system.memory_limit_gib * GIB - one(used.total), 0.0)
-    room = SURE_SHARE * (one(used.kv_cache - working_cache_bytes(system, c)) + SPARE_FOR_CACHE * spare)
-    limit = system.max_context or least
-    held = bisect_left(range(1, limit + 1), True, key=lambda tokens: one(request_room_bytes(system, c, tokens)) > room)
-    return limit if held == limit else min(limit, max(least, held // ROUND_TOKENS * ROUND_TOKENS))
+    own = pools(system, c)  # where all is in one pool, one request could take the states' and windows' room too
+    token_bytes = one(own.token_bytes + system.plainest.window_share * own.window_token_bytes)
+    held = SURE_SHARE * (one(own.tokens) + SPARE_FOR_CACHE * spare / max(token_bytes, 1))
+    return min(system.max_context or least, max(least, int(held) // ROUND_TOKENS * ROUND_TOKENS))

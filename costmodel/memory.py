@@ -8,19 +8,20 @@ from costmodel.arrays import Condition, Values
 from costmodel.cache import (
     CACHE_SLACK,
     draft_layers,
-    kv_cache_bytes,
     largest_pass,
     request_limit,
     request_room_bytes,
-    working_cache_bytes,
+    stored_bytes,
 )
 from costmodel.candidates import Candidates
+from costmodel.engine_cache import kv_cache_bytes
 from costmodel.groups import Groups, gpu_groups, stage_share
 from costmodel.operators.attention import projections
 from costmodel.specs import GIB, Attention, Compressed, DeepEp, Model
 from costmodel.system import System
 
 EAGLE_SQUARES = 16  # assumed: a draft model's one dense layer has so many hidden × hidden weights, besides its LM head
+TABLE_BYTES = 4  # SGLang's, for each request and each token of the context limit
 # vLLM's workspace for a token of context, in BF16: a sparse model's latent, and an entry of DeepSeek-V4's.
 SPARSE_GATHER_BYTES, COMPRESSED_GATHER_BYTES = 1152, 1024
 
@@ -73,13 +74,14 @@ def _context_tables(system: System, c: Candidates, weights: Values) -> Values:
         return 0.0
     fitting = np.clip((system.gpu.memory_bytes - weights) / request_room_bytes(system, c, most), 0, 1)
     limit = np.maximum(most * fitting, system.min_context)
-    rules, kinds = system.engine.cache, system.model.attention_kinds
-    tables = rules.table_bytes * request_limit(system, c) * limit
-    if not rules.gathers_sparse_contexts or {"sparse", "compressed"}.isdisjoint(kinds):
-        return tables
+    kinds = system.model.attention_kinds
+    if system.engine.cache == "pools":
+        return TABLE_BYTES * request_limit(system, c) * limit
+    if system.engine.cache != "blocks" or {"sparse", "compressed"}.isdisjoint(kinds):
+        return 0.0
     if "compressed" in kinds:
-        return tables + COMPRESSED_GATHER_BYTES * limit
-    return tables + SPARSE_GATHER_BYTES * np.maximum(5 * np.minimum(limit, 2**18), 2 * limit)
+        return COMPRESSED_GATHER_BYTES * limit
+    return SPARSE_GATHER_BYTES * np.maximum(5 * np.minimum(limit, 2**18), 2 * limit)
 
 
 def _expert_weights(system: System, c: Candidates, groups: Groups, drafting: Values) -> Values:
@@ -188,13 +190,13 @@ def _normal_buffers(system: System, c: Candidates, deepep: DeepEp) -> Values:
 
 def beside_tokens(system: System, c: Candidates, used: Memory) -> Values:
     """All that is used but the requests' own room. The rest of a GPU may hold tokens."""
-    return used.total - used.kv_cache + working_cache_bytes(system, c)
+    return used.total - stored_bytes(system, c)
 
 
 def cache_capacity(system: System, c: Candidates, used: Memory) -> Values:
     """Requests per GPU that the cache holds; the rest wait. No cap where not even one fits: that row is just scored.
 
-    It leaves out the working cache, since a measured run's flags may have made that smaller.
+    It counts what they store and no more, since a measured run's flags may have made the engine need less than usual.
     """
     room = system.gpu.memory_bytes - (used.total - used.kv_cache)
     requests = room / (request_room_bytes(system, c, c.decode_context) * CACHE_SLACK)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.arrays import Condition, Values
-from costmodel.cache import request_room_bytes
 from costmodel.candidates import Candidates
+from costmodel.engine_cache import prefix_bytes
 from costmodel.memory import Memory, beside_tokens
 from costmodel.specs import GIB
 from costmodel.support import supports
@@ -27,7 +27,7 @@ def prefix_room(system: System, c: Candidates, used: Memory) -> PrefixRoom:
     shared = own.each(lambda support: support.shares_host_cache)
     on_host = per_gpu * np.where(shared, np.minimum(c.attention_tp, node), 1)
     gib = np.maximum(on_gpu, on_host) if system.engine.writes_through_to_host else on_gpu + on_host
-    request_bytes = request_room_bytes(system, c, c.input_len + c.output_len * system.role.decodes)
+    request_bytes = prefix_bytes(system, c, c.input_len + c.output_len * system.role.decodes)
     return PrefixRoom(gib * GIB / request_bytes * c.input_len, per_gpu * (gib > on_gpu))
 
 

@@ -39,13 +39,6 @@ class DeepEp(Spec):
         return sms / 2 * np.minimum(ep, 8) * depth * (2 * hidden + 2056), sms * ep * 16 * (2 * hidden + 2072) * (ep > 8)
 
 
-class CacheRules(Spec):
-    """What an engine keeps beside the bytes that the model's layers store."""
-
-    table_bytes: NonNegativeInt = 0  # for each request and each token of the context limit
-    gathers_sparse_contexts: bool = False  # into a workspace that grows with the context limit
-
-
 class Engine(Spec):
     name: str
     about: str
@@ -98,7 +91,7 @@ class Engine(Spec):
     margin: float = LEAST_MARGIN  # share of the memory that a plan leaves free
     margin_gib: float = 0.0  # and at least this much
     reserved_tokens: NonNegativeInt = 0  # of cache, that a decode instance keeps free for each running request
-    cache: CacheRules = CacheRules()
+    cache: Literal["pools", "blocks"] | None = None  # how it lays out its KV cache, where its source was read
     context_margin: NonNegativeInt = 0  # tokens of its context limit that no request may use
     drafts_in_context: bool = False  # nor those of a step's drafts
 

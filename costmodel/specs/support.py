@@ -83,6 +83,9 @@ class Row(Spec):
     head_over_instance: bool = False  # the LM head is split over all GPUs, not over those of an attention rank
     embedding_over_instance: bool = False  # likewise
     window_share: float = 0.0  # window layers keep this share of the other layers' tokens, besides their windows
+    token_factor: float = 1.0  # what it stores for a token of context, over the model's own format
+    window_factor: float = 1.0  # likewise for a token of a window
+    verifying_state: float = 1.0  # the share of a linear-attention state that it keeps for each token that it verifies
     page_tokens: PositiveInt | None = None  # where the export has to name the cache's page size
 
 
@@ -120,6 +123,9 @@ class Support(NamedTuple):
     head_over_instance: bool = False
     embedding_over_instance: bool = False
     window_share: float = 0.0
+    token_factor: float = 1.0
+    window_factor: float = 1.0
+    verifying_state: float = 1.0
     page_tokens: int | None = None
     passed_over: str | None = None  # why it has no all-to-all, where it could use one
 

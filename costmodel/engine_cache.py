@@ -1,0 +1,168 @@
+"""The KV cache that an engine needs on one GPU to run a batch: whole pages, copies of states, and tokens in flight.
+
+SGLang divides its memory into a pool for each kind of cache when it starts. vLLM has one pool of equal blocks.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from costmodel import cache
+from costmodel.arrays import Values
+from costmodel.cache import CACHE_SLACK
+from costmodel.candidates import Candidates
+from costmodel.specs import Attention, Compressed, Linear
+from costmodel.system import System
+
+USUAL_PAGE = 64  # tokens
+
+# SGLang: mem_cache/kv_cache_configurator.py and model_executor/pool_configurator.py
+STATES_BESIDE_PREFIXES = 5  # for each running request: three for the prefix cache, and two for the overlapped scheduler
+MOST_SLOTS_IF_TRIPLED = 96  # a decode rank of up to 32 requests has two more slots for each, for those that arrive
+EVICTION_TOKENS = 128  # that leave a window before they are freed
+OVERLAPPED_RING, PLAIN_RING = 8 / 256, 128  # rows of compressor state: for each window token, and for each request
+
+# vLLM: v1/core/kv_cache_planning.py. DeepSeek-V4's windows and compressor states take whole blocks of its cache.
+V4_BLOCK_TOKENS, V4_BLOCK_PADDING = 256, 1.02
+V4_BLOCKS_PER_REQUEST, V4_BLOCKS_PER_TOKEN_IN_FLIGHT = 27, 1 / 4 + 1 / 8 + 2 / 64
+
+
+def kv_cache_bytes(system: System, c: Candidates) -> Values:
+    stored = cache.stored_bytes(system, c)
+    if system.engine.cache == "pools":
+        needed = pools(system, c).bytes
+    elif system.engine.cache == "blocks":
+        needed = _in_blocks(system, c)
+    else:  # any engine keeps a state for each draft that it may have to take back
+        needed = stored + cache.held_requests(system, c) * c.draft_tokens * cache.state_bytes(system, c)
+    return np.where(c.apart, stored, np.maximum(stored, needed))
+
+
+def held_tokens(system: System, c: Candidates, page: Values) -> Values:
+    """Of the batch, or else of the longest request, in whole pages."""
+    context = cache.held_context(system, c) + cache.reserved_tokens(system, c)
+    batch = cache.held_requests(system, c) * np.maximum(context * CACHE_SLACK, context + page)
+    return np.maximum(batch, cache.longest_request(system, c) * CACHE_SLACK + 2 * page)
+
+
+def page_tokens(system: System, c: Candidates) -> Values:
+    return (system.plainest.page_tokens or USUAL_PAGE) * c.cache_cp
+
+
+class Pools(NamedTuple):
+    """Of one attention rank, each with the bytes of one entry."""
+
+    tokens: Values
+    token_bytes: Values
+    window_tokens: Values = 0.0
+    window_token_bytes: Values = 0.0
+    states: Values = 0.0
+    state_bytes: Values = 0.0
+    other_bytes: Values = 0.0
+
+    @property
+    def bytes(self) -> Values:
+        windows, states = self.window_tokens * self.window_token_bytes, self.states * self.state_bytes
+        return self.tokens * self.token_bytes + windows + states + self.other_bytes
+
+
+def pools(system: System, c: Candidates) -> Pools:
+    """It budgets for a draft layer's tokens as if context parallelism did not split them."""
+    unsplit = cache.draft_token_bytes(system, c) * (1 - 1 / c.cache_cp)
+    own = Pools(held_tokens(system, c, page_tokens(system, c)), cache.token_bytes(system, c) + unsplit)
+    if "linear" in system.model.attention_kinds:
+        own = _with_states(system, c, own)
+    return _with_windows(system, c, own) if cache.window(system) else own
+
+
+def _request_slots(system: System, c: Candidates) -> Values:
+    limit = cache.request_limit(system, c)
+    return np.maximum(limit, np.minimum(3 * limit, MOST_SLOTS_IF_TRIPLED)) if system.role.receives_cache else limit
+
+
+def _with_states(system: System, c: Candidates, own: Pools) -> Pools:
+    size, requests = cache.state_bytes(system, c), np.ceil(cache.held_requests(system, c))
+    states = STATES_BESIDE_PREFIXES * requests if system.role.prefills else _request_slots(system, c)
+    verified = (c.draft_tokens + 1) * (c.draft_tokens > 0) * system.role.decodes
+    scratch = (requests + 1) * verified * system.plainest.verifying_state
+    return own._replace(states=states, state_bytes=size, other_bytes=(scratch + 1) * size)
+
+
+def _with_windows(system: System, c: Candidates, own: Pools) -> Pools:
+    """With drafts, DeepSeek-V4's rings of compressor states are twice as long."""
+    page, window, step = page_tokens(system, c), cache.window(system), cache.draft_tokens(system, c) + 1
+    requests, slots, rings = cache.request_limit(system, c), _request_slots(system, c), np.minimum(step, 2)
+    unfreed = EVICTION_TOKENS * (step if system.role.prefills else 1)
+    tokens = requests * (window + unfreed + 2 * page + 2 * step) + (slots - requests) * (window + page)
+    if system.role.prefills:
+        tokens = tokens + 2 * cache.largest_pass(system, c) * c.rank_gpus + 2 * page
+    if share := system.plainest.window_share:  # the window pool is then sized by a ratio, which is at most 1
+        own = own._replace(tokens=np.maximum(own.tokens, tokens / (1 - share)))
+
+    overlapped = cache.in_stage(system, c, lambda a: _compressor_bytes(a, ratio=4))
+    plain = cache.in_stage(system, c, lambda a: _compressor_bytes(a, ratio=128))
+    token_bytes = cache.window_token_bytes(system, c) + overlapped * OVERLAPPED_RING * rings
+    return own._replace(
+        window_tokens=tokens + share * own.tokens,
+        window_token_bytes=token_bytes * (1 + cache.draft_layers(system, c) * c.pp / system.model.layers),
+        other_bytes=own.other_bytes + (slots + 2) * plain * PLAIN_RING * rings,
+    )
+
+
+def _compressor_bytes(a: Attention, ratio: int) -> int:
+    """What a layer of this ratio keeps in FP32 for a token that is not yet compressed."""
+    return 4 * a.compressor_width() if isinstance(a, Compressed) and a.ratio == ratio else 0
+
+
+def _in_blocks(system: System, c: Candidates) -> Values:
+    """Windows and compressors free the tokens of a step only when it has settled, and one step more is under way."""
+    page, token_bytes = _block_tokens(system, c), cache.token_bytes(system, c)
+    size = (held_tokens(system, c, page) + page) * token_bytes
+    requests, drafts = cache.held_requests(system, c), cache.draft_tokens(system, c)
+    prompt_tokens = c.chunk * (c.pp + 1) * system.role.prefills
+    in_flight = prompt_tokens + c.rank_requests * (1 + drafts) * (c.pp + 1) * system.role.decodes
+
+    if "linear" in system.model.attention_kinds:
+        prompts = np.minimum(requests, np.ceil(prompt_tokens / c.new_len))  # each has a copy for the prefix cache
+        size = size + (requests * (1 + drafts) + prompts + 1) * _state_blocks(system) * page * token_bytes
+    if _has_compressor_states(system):
+        blocks = requests * V4_BLOCKS_PER_REQUEST + in_flight * V4_BLOCKS_PER_TOKEN_IN_FLIGHT
+        return V4_BLOCK_PADDING * (size + blocks * V4_BLOCK_TOKENS * token_bytes)
+    if window := cache.window(system):
+        tokens = requests * (np.minimum(window, cache.held_context(system, c)) + page + drafts) + in_flight
+        size = size + tokens * cache.window_token_bytes(system, c) * system.plainest.window_factor
+    return size
+
+
+def _has_compressor_states(system: System) -> bool:
+    return any(_compressor_bytes(a, ratio) for a in system.model.attention for ratio in (4, 128))
+
+
+def _state_blocks(system: System) -> int:
+    """Layers of linear attention come in groups as large as that of the others, and each group takes a block."""
+    linear = sum(a.layers for a in system.model.attention if isinstance(a, Linear))
+    return -(-linear // max(system.model.layers - linear, 1))
+
+
+def _block_tokens(system: System, c: Candidates) -> Values:
+    """Beside linear attention, so many that a layer's page also holds one layer's state. Drafts widen that a little."""
+    linear = [a for a in system.model.attention if isinstance(a, Linear)]
+    if not linear:
+        return page_tokens(system, c)
+    caches = [a.cache(system.kv_dtype, c.attention_tp) for a in system.model.attention]
+    state = (
+        sum(own.state for own in caches) + 2 * linear[0].conv_channels * cache.draft_tokens(system, c) / c.attention_tp
+    )
+    return np.ceil(state / sum(own.per_token for own in caches) / USUAL_PAGE) * USUAL_PAGE
+
+
+def prefix_bytes(system: System, c: Candidates, context: Values) -> Values:
+    """Of an earlier prompt that stays cached: its tokens, and the state or the window at its end."""
+    room = cache.request_room_bytes(system, c, context)
+    if system.engine.cache == "pools" and cache.window(system):
+        own = pools(system, c)
+        tail = cache.window(system) + page_tokens(system, c) + system.plainest.window_share * context
+        return np.maximum(room, context * own.token_bytes + tail * own.window_token_bytes)
+    if system.engine.cache == "blocks" and _has_compressor_states(system):
+        return room + V4_BLOCKS_PER_REQUEST * V4_BLOCK_TOKENS * cache.token_bytes(system, c)
+    return room
