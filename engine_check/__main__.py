@@ -20,6 +20,7 @@ from engine_check.checking import Node, Result, ask
 from engine_check.checkpoints import NoCheckpoint, checkpoint
 from engine_check.engines import WORK, Engines, NoEngine
 from engine_check.exports import Checker, Variant
+from engine_check.generated import generated_results
 from engine_check.manifests import Started
 from moeplan.api.export import FOLDER, TARGETS
 from moeplan.cli.options import problem_options
@@ -90,7 +91,7 @@ def main() -> None:
 @click.option("--engine-version", metavar="VERSION", help="Plan and export for this release; give --engine too.")
 @click.option("--loads/--no-loads", default=None, help="Only the cases with, or without, recorded loads.")
 @click.option("--sample", is_flag=True, help="Only the few cases that CI runs.")
-@click.option("--details", is_flag=True, help="Show each pool's command, the engine's choices and the weights by kind.")
+@click.option("--details", is_flag=True, help="Show each pool's command, the engine's choices, weights and caches.")
 @shared_options
 def matrix(names: tuple[str, ...], loads: bool | None, sample: bool, details: bool, **options: Any) -> None:
     """Check every preset model on each GPU and engine, in both modes, and some special problems.
@@ -111,6 +112,18 @@ def matrix(names: tuple[str, ...], loads: bool | None, sample: bool, details: bo
         raise click.UsageError("no case matches.")
     with checker(options) as check:
         report(map(check.case, chosen), details)
+
+
+@main.command()
+@click.option("--plans", type=click.IntRange(1), default=100, show_default=True, help="Refused problems do not count.")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--first", type=click.IntRange(0), default=0, show_default=True, help="The first problem's number.")
+@click.option("--details", is_flag=True, help="Show each pool's command, weights and caches.")
+@shared_options
+def generated(plans: int, seed: int, first: int, details: bool, **options: Any) -> None:
+    """Check the plans for random problems, which take the preset models and the engines in turn."""
+    with checker(options) as check:
+        report(generated_results(check, plans, seed, first), details)
 
 
 @main.command()

@@ -82,6 +82,12 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "v4-pro-h100": {"gpus": 16, "gpu": "h100", "model": "deepseek-v4-pro", "slo": "80tps"},
     "many-slots": {"gpus": 32, "gpu": "h200", "model": "deepseek-v4-flash", "kv_dtype": "fp8"}
     | {"pin": ["prefill.gpus=2", "prefill.ep=2", "prefill.redundant_experts=2"]},
+    "state-slots-qwen35": {"gpus": 1, "gpu": "h200", "model": "qwen3.5-35b-a3b", "mode": "aggregated"}
+    | {"input_len": 1000, "output_len": 1000, "pin": ["aggregated.draft_tokens=0"]},
+    "state-slots-122b": {"gpus": 4, "gpu": "h100", "model": "qwen3.5-122b-a10b", "mode": "aggregated"}
+    | {"input_len": 500, "output_len": 2000, "slo": "40tps"},
+    "v4-inflight-flash-h20": {"gpus": 8, "gpu": "h20", "model": "deepseek-v4-flash", "mode": "disaggregated"}
+    | {"input_len": 30_000, "output_len": 1000, "max_context": 131_072, "slo": "30tps"},
     **{f"long-{name}": options for name, options in LONG_CONTEXT.items()},
 }
 # All on Hopper, so that each engine is imported once.

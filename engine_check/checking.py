@@ -1,8 +1,8 @@
 """Asks the engines about an export, and judges their answers against the plan."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Literal
 
@@ -10,24 +10,27 @@ from costmodel.arrays import one
 from costmodel.groups import stage_layers
 from costmodel.memory import memory
 from costmodel.specs import GIB, Gpu
+from engine_check.batch import Batch, demand
 from engine_check.checkpoints import Checkpoint
 from engine_check.engines import ENGINES, Engines, NoEngine, device
 from engine_check.manifests import Started
-from engine_check.messages import Answer, Question
+from engine_check.messages import Answer, Demand, Question
 from moeplan.launch.service import Service
 
 TOLERANCE = 0.02
 
 Verdict = Literal["passed", "refused", "unchecked", "failed"]
+Asking = Callable[[Demand | None], Future[Answer]]
 
 
-@dataclass(frozen=True)
 class Node:
-    """One node's server, with the engine's answer to come."""
+    """One node's server, with the engine's answer to come. `max_context` is the longest request that the plan takes."""
 
-    started: Started
-    service: Service | None  # None without a plan
-    future: Future[Answer]
+    def __init__(self, started: Started, service: Service | None, asking: Asking, max_context: int | None = None):
+        self.started = started
+        self.service = service  # None without a plan
+        self.max_context = max_context
+        self.future = asking(demand(service) if service and started.rank == 0 else None)
 
     @property
     def answer(self) -> Answer:
@@ -49,6 +52,11 @@ class Node:
         return sum(self.planned_bytes) / sum(built.values()) - 1
 
     @property
+    def batch(self) -> Batch | None:
+        """None unless the engine sized its caches."""
+        return Batch(self.service, self.answer, self.max_context) if self.service and self.answer.rooms else None
+
+    @property
     def _lighter_last_stage(self) -> float:
         """The last stage is built, and the plan is for the fullest."""
         return max(self.answer.layers) / self.answer.layers[-1] - 1
@@ -64,6 +72,8 @@ class Node:
         if self.gap is not None and not -TOLERANCE <= self.gap <= TOLERANCE + self._lighter_last_stage:
             planned, built = sum(self.planned_bytes) / GIB, sum(answer.weights.values()) / GIB
             yield f"weights: planned {planned:.2f} GiB, built {built:.2f} ({self.gap:+.1%})"
+        if self.batch:
+            yield from self.batch.failures()
 
 
 @dataclass(frozen=True)
@@ -104,8 +114,8 @@ class Result:
 
 def ask(
     engines: Engines, started: Started, gpu: Gpu, checkpoint: Checkpoint, version: str | None = None, gpu_rank: int = 0
-) -> Future[Answer]:
-    """The model is built on an instance's first node. The others get as far as the validators."""
+) -> Asking:
+    """Asks once it is given the demand. The model is built on an instance's first node; the others only validate."""
     engine, *words = started.engine_argv
     if engine not in ENGINES or words[:1] != ["serve"]:
         raise NoEngine(f"the check runs `sglang serve` and `vllm serve`, not {engine}")
@@ -115,4 +125,4 @@ def ask(
     for name, folder in checkpoint.drafts.items():
         arguments = [word.replace(name, str(folder)) for word in arguments]
     question = Question(arguments, started.env, device(gpu), started.rank == 0, checkpoint.down_proj, gpu_rank)
-    return engines.ask(engine, version, question)
+    return lambda demand: engines.ask(engine, version, replace(question, demand=demand))

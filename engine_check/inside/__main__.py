@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from engine_check.inside import helpers, machine, stand_ins
 from engine_check.inside.stages import Stopped, stage
-from engine_check.messages import Answer, Device, Question
+from engine_check.messages import Answer, Demand, Device, Question
 
 PATIENCE_S = 240  # for an import or a start; a loop over a stand-in's attributes may never end
 
@@ -26,7 +26,8 @@ PATIENCE_S = 240  # for an import or a start; a loop over a stand-in's attribute
 def read_question(line: str) -> Question:
     fields = json.loads(line)
     device = fields["device"] | {"capability": tuple(fields["device"]["capability"])}
-    return Question(**fields | {"device": Device(**device)})
+    demand = Demand(**fields["demand"]) if fields["demand"] else None
+    return Question(**fields | {"device": Device(**device), "demand": demand})
 
 
 def import_engine(name: str, device: Device) -> ModuleType:

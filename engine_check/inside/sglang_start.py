@@ -26,9 +26,8 @@ from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
 from sglang.srt.model_executor import model_runner
 from sglang.srt.model_loader import loader
 from sglang.srt.models.registry import ModelRegistry  # noqa: F401
-from sglang.srt.speculative.spec_utils import draft_pp_context
 
-from engine_check.inside import forward, machine, sglang_slots
+from engine_check.inside import forward, machine, sglang_batch, sglang_slots
 from engine_check.inside.stages import require, stage
 from engine_check.inside.weights import check_fit, draft_model_weights, draft_weights, stage_layers, weights
 from engine_check.messages import Answer, Question
@@ -57,16 +56,28 @@ def start(question: Question, answer: Answer) -> None:
             _check_balancer(runner)
         with stage(answer, "forward", needed=False):
             _check_forward(model, settings, answer, "experts")
-    if settings["speculative_algorithm"] == "EAGLE3":
-        in_rank = parallel_state.patch_tensor_parallel_group(context.get_parallel().attn_tp_group, owns_attention=True)
-        with stage(answer, "draft"), in_rank, _built(_runner(arguments, draft=True)) as draft:
-            model.set_eagle3_layers_to_capture()
-            answer.weights |= draft_model_weights(draft)
-    elif settings["speculative_algorithm"]:
-        with stage(answer, "draft"), draft_pp_context(), _built(_runner(arguments, draft=True)) as draft:
-            answer.weights |= draft_weights(draft)
-            with stage(answer, "draft forward", needed=False):
-                _check_forward(draft, settings, answer, "draft experts")
+    drafter = None
+    if settings["speculative_algorithm"]:
+        with stage(answer, "draft"):
+            drafter = _check_draft(arguments, settings, model, answer)
+    if question.demand:
+        with stage(answer, "batch"):
+            sglang_batch.size_caches(arguments, runner, drafter, question.demand, answer)
+
+
+def _check_draft(arguments: Any, settings: dict[str, Any], model: Any, answer: Answer) -> Any:
+    """The draft's runner."""
+    with sglang_batch.draft_scope():
+        runner = _runner(arguments, draft=True)
+        with _built(runner) as draft:
+            if settings["speculative_algorithm"] == "EAGLE3":
+                model.set_eagle3_layers_to_capture()
+                answer.weights |= draft_model_weights(draft)
+            else:
+                answer.weights |= draft_weights(draft)
+                with stage(answer, "draft forward", needed=False):
+                    _check_forward(draft, settings, answer, "draft experts")
+    return runner
 
 
 def _join(arguments: Any, gpus: int, rank: int) -> None:
@@ -83,7 +94,7 @@ def _join(arguments: Any, gpus: int, rank: int) -> None:
 
 
 def _runner(arguments: Any, draft: bool) -> Any:
-    """A ModelRunner whose constructor has not run, since that would go on to allocate the cache."""
+    """A ModelRunner whose constructor has not run, since that would load real weights."""
     runner = object.__new__(model_runner.ModelRunner)
     path = context.get_spec().speculative_draft_model_path if draft else None
     runner.model_config = ModelConfig.from_server_args(arguments, model_path=path, is_draft_model=draft)

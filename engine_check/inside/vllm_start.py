@@ -29,7 +29,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import verify_supports_au
 from vllm.v1.worker.ubatch_utils import create_sm_control_context
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from engine_check.inside import forward, machine
+from engine_check.inside import forward, machine, vllm_batch
 from engine_check.inside.stages import require, stage
 from engine_check.inside.weights import (
     check_fit,
@@ -72,8 +72,12 @@ def start(question: Question, answer: Answer) -> None:
                 _check_balancer(config, model)
             with stage(answer, "forward", needed=False):
                 _check_forward(config, model, answer, "experts")
+        target_layers = set(config.compilation_config.static_forward_context)
         if config.speculative_config:
             _check_draft(config, model, answer)
+        if question.demand:
+            with stage(answer, "batch"):
+                vllm_batch.size_caches(config, target_layers, question.demand, answer)
 
 
 def _check_draft(config: Any, model: Any, answer: Answer) -> None:

@@ -26,7 +26,7 @@ def test_each_slot_holds_the_expert_that_the_router_sends_to_it(checker, tmp_pat
     asked = [
         ask(checker.engines, node.started, system.gpu, checker.checkpoint(system), None, rank) for rank in range(GPUS)
     ]
-    answers = [future.result() for future in asked]
+    answers = [asking(None).result() for asking in asked]
     assert [answer.failures for answer in answers] == [[]] * GPUS
     for layer in (0, 47):
         assert [expert for answer in answers for expert in answer.slots[str(layer)]] == planned[layer].tolist()
