@@ -67,7 +67,7 @@ class Batch:
     @property
     def other_bytes(self) -> float:
         """Allocated with the pools, such as the table of each request's pages and the states of draft tokens."""
-        return self.answer.cache_bytes - sum(room.size for room in self.answer.rooms.values())
+        return max(0, self.answer.cache_bytes - sum(room.size for room in self.answer.rooms.values()))
 
     @property
     def needed_bytes(self) -> float:

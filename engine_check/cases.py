@@ -65,6 +65,7 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "nvfp4": {"gpus": 72, "gpu": "gb200", "expert_dtype": "nvfp4", "kv_dtype": "fp8"},
     "mixed-gpus": {"gpus": 32, "gpu": "h200", "prefill_gpu": "b200", "prefill_gpus": 16},
     "fp4-cache": {"gpus": 32, "gpu": "b200", "kv_dtype": "fp4"},
+    "fp4-cache-gqa": {"gpus": 2, "gpu": "b200", "model": "qwen3-30b-a3b", "kv_dtype": "fp4"},
     "attention-tp-mtp": {"gpus": 64, "gpu": "h200", "pin": ["decode.attention_tp=4", "decode.draft_tokens=2"]},
     "two-trays": {"gpus": 64, "gpu": "gb200", "pin": ["decode.ep=32", "prefill.ep=8"]},
     "wide-kimi": {"gpus": 128, "gpu": "h200", "model": "kimi-k2"},
@@ -82,13 +83,15 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "v4-pro-h100": {"gpus": 16, "gpu": "h100", "model": "deepseek-v4-pro", "slo": "80tps"},
     "many-slots": {"gpus": 32, "gpu": "h200", "model": "deepseek-v4-flash", "kv_dtype": "fp8"}
     | {"pin": ["prefill.gpus=2", "prefill.ep=2", "prefill.redundant_experts=2"]},
-    "state-slots-qwen35": {"gpus": 1, "gpu": "h200", "model": "qwen3.5-35b-a3b", "mode": "aggregated"}
-    | {"input_len": 1000, "output_len": 1000, "pin": ["aggregated.draft_tokens=0"]},
-    "state-slots-122b": {"gpus": 4, "gpu": "h100", "model": "qwen3.5-122b-a10b", "mode": "aggregated"}
-    | {"input_len": 500, "output_len": 2000, "slo": "40tps"},
-    "v4-inflight-flash-h20": {"gpus": 8, "gpu": "h20", "model": "deepseek-v4-flash", "mode": "disaggregated"}
-    | {"input_len": 30_000, "output_len": 1000, "max_context": 131_072, "slo": "30tps"},
     **{f"long-{name}": options for name, options in LONG_CONTEXT.items()},
+}
+STATES: dict[str, dict[str, Any]] = {  # where an engine keeps much more for a request than its tokens
+    "state-slots-sglang-qwen35": {"engine": "sglang", "model": "qwen3.5-35b-a3b", "gpus": 1, "gpu": "h200"}
+    | {"mode": "aggregated", "input_len": 1000, "output_len": 1000, "pin": ["aggregated.draft_tokens=0"]},
+    "state-slots-vllm-122b": {"engine": "vllm", "model": "qwen3.5-122b-a10b", "gpus": 4, "gpu": "h100"}
+    | {"mode": "aggregated", "input_len": 500, "output_len": 2000, "slo": "40tps"},
+    "v4-inflight-flash-h20": {"engine": "vllm", "model": "deepseek-v4-flash", "gpus": 8, "gpu": "h20"}
+    | {"mode": "disaggregated", "input_len": 30_000, "output_len": 1000, "max_context": 131_072, "slo": "30tps"},
 }
 # All on Hopper, so that each engine is imported once.
 SAMPLE = (
@@ -132,6 +135,7 @@ def cases() -> list[Case]:
         for model, gpu, engine, mode in product(catalog.names("models"), GPUS, ENGINES, MODES)
     }
     problems |= {f"{name}/{engine}": EXTRAS[name] | {"engine": engine} for name, engine in product(EXTRAS, ENGINES)}
+    problems |= STATES
     return [
         Case(name + "/loads" * recorded, DEFAULTS | options, recorded)
         for name, options in problems.items()

@@ -63,7 +63,7 @@ class Answer:
     slots: dict[str, list[int]] = field(default_factory=dict)  # by layer, the expert that each local slot received
     unreached: list[str] = field(default_factory=list)
     rooms: dict[str, Room] = field(default_factory=dict)  # by what each holds
-    cache_bytes: int = 0  # of the rooms, and of all else that is allocated with them
+    cache_bytes: int = 0  # all that the engine allocates as it makes the pools
     max_requests: int = 0  # of an attention rank, by the engine's flag and its caps
     context_limit: int = 0  # prompt and output, by the flag, less the tokens that the engine reserves
     longest: int = 0  # the same, or less where the cache is too small

@@ -10,6 +10,7 @@ import torch
 from sglang.srt import runtime_context as context
 from sglang.srt.configs.model_execution import ModelRole, resolve_model_execution_configs
 from sglang.srt.distributed import parallel_state
+from sglang.srt.layers.quantization.fp4_kv_cache_quant_method import NVFP4KVCacheMethod
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.managers.utils import compute_num_reserved_tokens
 from sglang.srt.mem_cache import allocation_sizing, kv_cache_configurator
@@ -24,7 +25,8 @@ from engine_check.messages import Answer, Demand, Room
 
 GIB = 2**30
 
-# These only warm kernels up.
+# These read values, which the meta device lacks, and allocate no pool.
+NVFP4KVCacheMethod.load_scales_from_model = machine.always(None)
 MHATokenToKVPool._init_kv_copy_and_warmup = machine.always(None)
 SWATokenToKVPoolAllocator._warmup_swa_page_free_kernel = machine.always(None)
 
@@ -47,7 +49,7 @@ def size_caches(arguments: Any, runner: Any, drafter: Any, demand: Demand, answe
         with draft_scope():
             _allocate(arguments, drafter, free, target=runner)
     answer.cache_bytes = sum(storage.nbytes() for key, storage in _meta_storages().items() if key not in before)
-    with runner.model_context():
+    with runner.model_context(), machine.CudaAs("meta"):
         answer.rooms = _token_rooms(runner, demand) | _state_rooms(runner)
     worker = SimpleNamespace(model_runner=runner, model_config=runner.model_config, dllm_algorithm=None)
     vars(worker).update(random_seed=0, device=runner.device)

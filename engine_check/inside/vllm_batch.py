@@ -1,6 +1,6 @@
 """vLLM's engine core plans its cache, and its cache manager takes one request from its prompt to its end."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import replace
 from statistics import mean
 from types import SimpleNamespace
@@ -41,10 +41,14 @@ def size_caches(config: Any, target_layers: set[str], demand: Demand, answer: An
     answer.cache_bytes = cache.num_blocks * block_bytes
     answer.max_requests = config.scheduler_config.max_num_active_seqs or config.scheduler_config.max_num_seqs
     answer.longest = answer.context_limit = config.model_config.max_model_len
-    groups = (
-        f"{len(group.layer_names)} x {group.block_size} {group.manager_cls.__name__}" for group in cache.kv_cache_groups
+    answer.chosen |= {"block_bytes": block_bytes, "groups": _described(cache.kv_cache_groups)}
+
+
+def _described(groups: list[Any]) -> str:
+    alike = Counter((group.manager_cls.__name__, len(group.layer_names), group.block_size) for group in groups)
+    return ", ".join(
+        f"{count} {manager} ({layers} layers, blocks of {tokens})" for (manager, layers, tokens), count in alike.items()
     )
-    answer.chosen |= {"block_bytes": block_bytes, "groups (layers x block tokens)": ", ".join(groups)}
 
 
 def _available_bytes(config: Any, demand: Demand, weight_bytes: int) -> int:

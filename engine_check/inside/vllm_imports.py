@@ -24,5 +24,6 @@ def _inspect_models_here() -> None:
 
 
 os.environ["VLLM_LOGGING_LEVEL"] = "WARNING"
+os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"  # or it looks for them on the network, and does without their kernels
 _choose_cuda()
 _inspect_models_here()

@@ -150,12 +150,13 @@ def _check_forward(config: Any, model: Any, answer: Answer, kind: str) -> None:
     """Of the last MoE layer, with the SMs of an overlapped step where there are such steps."""
     layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
     layer, method, parallel = layers[-1], layers[-1].quant_method, config.parallel_config
-    step, tokens = forward.Pass(answer), torch.full((parallel.data_parallel_size,), TOKENS, device="cpu")
+    count = min(TOKENS, config.scheduler_config.max_num_batched_tokens)
+    step, tokens = forward.Pass(answer), torch.full((parallel.data_parallel_size,), count, device="cpu")
     step.prepare(layers, kind)
     with create_sm_control_context(parallel) if parallel.enable_dbo else nullcontext():
         _check_normal_mode(layer)
-        with set_forward_context(None, config, TOKENS, tokens), _sizes_of_ranks(layer):
-            kernel = step.follow(lambda: _run_experts(layer))
+        with set_forward_context(None, config, count, tokens), _sizes_of_ranks(layer):
+            kernel = step.follow(lambda: _run_experts(layer, count))
     experts = getattr(method, "experts_cls", None) or type(method)
     answer.chosen[kind] = f"{experts.__name__}, {kernel}"
 
@@ -173,11 +174,11 @@ def _check_normal_mode(layer: Any) -> None:
         buffer.check_normal(buffer.num_sms, layer.global_num_experts)
 
 
-def _run_experts(layer: Any) -> None:
+def _run_experts(layer: Any, tokens: int) -> None:
     moe = layer.moe_config
-    hidden, shape = torch.empty(TOKENS, moe.hidden_dim, dtype=moe.in_dtype), (TOKENS, moe.experts_per_token)
+    hidden, shape = torch.empty(tokens, moe.hidden_dim, dtype=moe.in_dtype), (tokens, moe.experts_per_token)
     if layer.quant_method.is_monolithic:
-        layer.forward_monolithic(hidden, torch.empty(TOKENS, moe.num_experts, dtype=moe.router_logits_dtype))
+        layer.forward_monolithic(hidden, torch.empty(tokens, moe.num_experts, dtype=moe.router_logits_dtype))
     else:
         ids = torch.empty(shape, dtype=layer.quant_method.topk_indices_dtype or torch.int32)
         layer.forward_modular(hidden, torch.empty(shape), ids)
