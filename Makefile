@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 export ENGINES_VENV ?= .venv-engines
+export ROUTERS_VENV ?= .venv-routers
 
-.PHONY: demo test lint engines older-engines check-engines
+.PHONY: demo test lint routers engines older-engines check-engines
 
 demo: $(VENV)/.installed
 	$(BIN)/moeplan optimize --slo 20tps --gpus 226
@@ -16,6 +17,13 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The real routers, which the tests start before mock workers.
+routers: $(ROUTERS_VENV)/bin/vllm-router
+
+$(ROUTERS_VENV)/bin/vllm-router:
+	$(PYTHON) -m venv $(ROUTERS_VENV)
+	$(ROUTERS_VENV)/bin/pip install --quiet sglang-router==0.3.2 vllm-router==0.1.17
 
 engines: $(ENGINES_VENV)/.installed
 

@@ -9,6 +9,7 @@ WHEELs: sglang, vllm, sglang-router and vllm-router. What neither covers is list
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -102,16 +103,18 @@ def calls(export: LaunchFiles, work: Path) -> Iterator[list[str]]:
     export.save(work)
     launcher, folder = export.launcher, work / "launch"
     (folder / "hosts.txt").write_text("".join(f"node{n}\n" for n in range(launcher.deployment.nodes)))
-    runs = [["router.sh"], ["benchmark.sh"]]
+    runs = [["router.sh"], ["benchmark-fleet.sh"]]
     for service in launcher.deployment.services:
         last = 0 if launcher.leaders[service.name].mpi_wrapper else service.nodes - 1
         runs += [[f"{service.name}.sh", "0", str(rank)] for rank in {0, last}]
-    env = {"PATH": f"{work / 'bin'}:{os.environ['PATH']}", "TMPDIR": str(work)}
+    env = {"PATH": f"{work / 'bin'}:{os.environ['PATH']}", "TMPDIR": str(work), "API_KEY": "key"}
     for run in runs:
         yield subprocess.check_output(["bash", *run], cwd=folder, env=env, text=True).splitlines()
 
 
 def program_of(words: list[str]) -> str:
+    if words[:2] == ["python3", "-c"]:
+        return "vllm-router"
     if words[0] == "python3":
         return f"sglang {words[2].rpartition('.')[2]}"
     return " ".join(words[:2]) if words[0] in ("sglang", "vllm") else words[0]
@@ -145,12 +148,16 @@ def main(folder: Path, wheels: tuple[Path, ...]) -> None:
         for program in PROGRAMS:
             (work / "bin" / program).touch(0o755)
             (work / "bin" / program).write_text(STAND_IN)
+        for program in ("curl", "getent"):  # so that nothing asks the network
+            (work / "bin" / program).symlink_to(shutil.which("false") or "/bin/false")
         for plan in plans(work):
             exported.append(exports(plan))
             for export in exported[-1]:
                 version = export.launcher.version
                 for words in calls(export, work):
-                    used[f"{program_of(words)} {version}"] |= {word for word in words if word.startswith("--")}
+                    used[f"{program_of(words)} {version}"] |= {
+                        word.partition("=")[0] for word in words if word.startswith("--")
+                    }
                     used[f"{plan.problem.engine} variables {version}"] |= {w for w in words if re.match("[A-Z]+_", w)}
 
     rows, checked, unknown = [], 0, 0

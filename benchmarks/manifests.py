@@ -48,7 +48,7 @@ def validator(path: Path) -> jsonschema.Draft7Validator:
 def is_valid(manifest: dict[str, Any], schemas: Path) -> bool:
     group, _, version = manifest["apiVersion"].rpartition("/")
     try:
-        if "." in group:
+        if "." in group and group != "networking.k8s.io":
             validator(schemas / f"{manifest['kind'].lower()}_{version}.json").validate(manifest)
         else:
             kubernetes_validate.validate(manifest, KUBERNETES, strict=True)

@@ -29,10 +29,12 @@ ENGINE = """#!/bin/sh
 env -0 >"$CHECK_CALLS/$$.env"
 printf '%s\\0' "${0##*/}" "$@" >"$CHECK_CALLS/$$.args"
 : >"$CHECK_CALLS/$$.up"
-case ${SLURM_JOB_ID:+job}$CHECK_SCRIPT in job*benchmark.sh) ;; job*) exec sleep 60 >/dev/null 2>&1 ;; esac
+case ${SLURM_JOB_ID:+job}$CHECK_SCRIPT in job*/benchmark*.sh) ;; job*) exec sleep 60 >/dev/null 2>&1 ;; esac
 """
 STAND_INS = dict.fromkeys(PROGRAMS, ENGINE) | {
     "bash": f'#!/bin/sh\nexport CHECK_SCRIPT="$*"\nexec {BASH} "$@"\n',
+    "curl": "#!/bin/sh\nexit 7\n",
+    "getent": "#!/bin/sh\nexit 2\n",
     "trtllm-llmapi-launch": '#!/bin/sh\nexec "$@"\n',
     "scontrol": '#!/bin/sh\necho "$3" | tr , "\\n"\n',
     "srun": """#!/bin/sh
@@ -49,6 +51,7 @@ done
 # Every server counts as healthy once all that the job started have come up or failed.
 CURL = """curl() {
   local pid
+  [[ $* == */health ]] || return 7
   for pid in $(jobs -p); do
     until [[ -e $CHECK_CALLS/$pid.up ]]; do kill -0 "$pid" || exit 3; sleep 0.01; done
   done
@@ -56,18 +59,21 @@ CURL = """curl() {
 """
 # What may differ from the shell scripts: where a process listens and finds its peers, and what a platform asks for.
 ADDRESSES = {"--dist-init-addr", "--data-parallel-address", "--master-addr", "VLLM_NIXL_SIDE_CHANNEL_HOST"}
+ADDRESSES |= {"--host", "--kv-events-config", "SGLANG_HOST_IP", "VLLM_HOST_IP"}
 IN_PODS = ADDRESSES | {
-    *("--port", "--disaggregation-bootstrap-port", "--kv-events-config", "--data-parallel-rpc-port", "--master-port"),
+    *("--port", "--disaggregation-bootstrap-port", "--data-parallel-rpc-port", "--master-port"),
     *("VLLM_NIXL_SIDE_CHANNEL_PORT", "TRTLLM_EPLB_SHM_NAME", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+    *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
 }
 MAY_DIFFER = {
     "slurm": ADDRESSES,
     "lws": IN_PODS,
     "dynamo": IN_PODS
-    | {"--host", "--headless", "--api-server-count", "--disaggregation-transfer-backend", "--trust_remote_code"}
+    | {"--headless", "--api-server-count", "--disaggregation-transfer-backend", "--trust_remote_code"}
+    | {"--tool-call-parser", "--enable-auto-tool-choice", "--enable-scale-out", "--tool_parser", "--reasoning_parser"}
     | {"trust_remote_code", "--data-parallel-hybrid-lb", "--distributed-executor-backend"},
     "llm-d": IN_PODS
-    | {"--host", "--headless", "--api-server-count", "--load-balance-method", "--load-publish-endpoint"}
+    | {"--headless", "--api-server-count", "--load-balance-method"}
     | {"--data-parallel-multi-port-external-lb", "--data-parallel-supervisor-port"},
 }
 
@@ -86,7 +92,7 @@ class Started:
     @property
     def engine_argv(self) -> list[str]:
         """The same for the engine's own server, where Dynamo's module stands in its place."""
-        module, args = self.argv[2:3], self.argv[3:]
+        module, args = self.argv[2:3], _without(self.argv[3:], "--dyn-tool-call-parser", "--dyn-reasoning-parser")
         if module == ["dynamo.sglang"]:
             return ["sglang", "serve", *args]
         if module == ["dynamo.vllm"]:
@@ -180,8 +186,12 @@ class _Machine:
 def _scripts(folder: Path, machine: _Machine) -> Iterator[Started]:
     nodes = int(re.findall(r"^node_count=(\d+)$", (folder / "common.sh").read_text(), re.MULTILINE)[0])
     (hosts := machine.work / "hosts.txt").write_text("".join(f"node{node}\n" for node in range(nodes)))
-    for script, *args in [*(("node.sh", str(node)) for node in range(nodes)), ("router.sh",), ("benchmark.sh",)]:
-        for call in machine.calls(str(folder / script), *args, env={"HOSTS": str(hosts)} | _model(folder)):
+    for script, *args in [*(("node.sh", str(node)) for node in range(nodes)), ("router.sh",), ("benchmark-fleet.sh",)]:
+        if not (folder / script).exists():  # a trial has no fleet
+            continue
+        for call in machine.calls(
+            str(folder / script), *args, env={"HOSTS": str(hosts)} | _model(folder), cwd=machine.work
+        ):
             yield _from_script(*call)
 
 
@@ -206,6 +216,7 @@ def _from_script(argv: list[str], env: dict[str, str]) -> Started:
     script, srun = env.pop("CHECK_SCRIPT"), env.pop("CHECK_SRUN", "")
     ((pool, instance, rank),) = re.findall(r"([^/]+)\.sh(?: (\d+) (\d+))?$", script)
     hosts = tuple(host for hosts in re.findall(r"--nodelist=(\S+)", srun) for host in hosts.split(","))
+    pool = pool.removesuffix("-fleet")
     return Started(pool, int(rank or 0), argv, env, int(instance or 0), hosts=hosts, srun=srun.strip())
 
 
@@ -262,11 +273,13 @@ def _container(group: _Set, leader: str, rank: int, machine: _Machine) -> Starte
     given, env = given if group.controller == "lws" else {}, dict[str, str]()
     for variable in container.get("env", []):
         (source,) = variable.get("valueFrom", ["value"])
+        if source == "secretKeyRef":  # the cluster has no Secret
+            continue
         text = expand(variable.get("value", ""), given | env)
         env[variable["name"]] = {"value": text, "fieldRef": host, "configMapKeyRef": MODEL}[source]
     argv = [expand(word, given | env) for word in container["command"] + container["args"]]
     if argv[0] == "bash":
-        ((argv, _),) = machine.calls(*argv[1:], env=given | env)
+        (argv, _), *_ = machine.calls(*argv[1:], env=given | env, cwd=machine.work)  # a benchmark has many clients
     maps = {v["name"]: v["configMap"]["name"] for v in pod["spec"].get("volumes", []) if "configMap" in v}
     for mount in container.get("volumeMounts", []):
         if mount["name"] in maps:

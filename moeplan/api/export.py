@@ -82,11 +82,13 @@ def export(
     target: str = "shell",
     engine_version: str | None = None,
     model_path: str | Path | None = None,
+    served_name: str | None = None,
+    trust_remote_code: bool = False,
     **options: Any,
 ) -> Export:
     """The files that launch a plan. The arguments are the options of `moeplan export`."""
     version, path = (None if own is None else str(own) for own in (engine_version, model_path))
-    launch = launch_files(as_plan(plan), version, path, target, **options)
+    launch = launch_files(as_plan(plan), version, path, target, served_name, trust_remote_code, **options)
     chosen, deployment = launch.target, launch.target.deployment
     pools = [
         {
@@ -114,7 +116,13 @@ def export(
 
 
 def launch_files(
-    plan: Plan, engine_version: str | None = None, model_path: str | None = None, target: str = "shell", **options: Any
+    plan: Plan,
+    engine_version: str | None = None,
+    model_path: str | None = None,
+    target: str = "shell",
+    served_name: str | None = None,
+    trust_remote_code: bool = False,
+    **options: Any,
 ) -> LaunchFiles:
     """`model_path` is the checkpoint as the nodes will find it; it need not exist here. `options` are a `Site`'s."""
     engine, site = catalog.engine(plan.problem.engine), _site(target, options)
@@ -123,6 +131,10 @@ def launch_files(
             f"the engine {engine.name} has no public launcher that moeplan knows, so there is nothing to export. "
             f"Plan again with --engine {' or '.join(LAUNCHERS)}."
         )
+    if not isinstance(served_name, str | None):
+        raise InputError(f"--served-name is {served_name!r:.60}. Give it as text.")
+    if not isinstance(trust_remote_code, bool):
+        raise InputError(f"trust_remote_code is {trust_remote_code!r:.60}. Give True or False.")
     version = TARGETS[target].dialect(engine.launcher, engine_version)
     try:
         deployment = ExportedDeployment.of(plan, model_path, version)
@@ -131,9 +143,9 @@ def launch_files(
             raise
         ExportedDeployment.of(plan, model_path)  # raises what is wrong under the plan's own version too
         raise InputError(f"{error} --target {target} needs a plan that runs with --engine-version {version}.") from None
-    launcher = LAUNCHERS[engine.launcher](deployment)
+    launcher = LAUNCHERS[engine.launcher](deployment.serving(served_name, trust_remote_code))
     chosen = TARGETS[target](launcher, site)
-    files = chosen.files()
+    files = chosen.all_files()
     warnings = [*notes(launcher), *map(one_line, chosen.notes())]
     files = {"README.md": chosen.readme(warnings)} | files
     return LaunchFiles(chosen, {f"{FOLDER}/{name}": text for name, text in files.items()}, warnings)

@@ -24,6 +24,8 @@ from studies.points import Point
 if TYPE_CHECKING:
     import polars as pl
 
+FEWER_HITS = 0.1  # of the prompts' tokens, that are worth a warning
+
 
 def read_measurements(
     sources: Sequence[Path | pl.DataFrame], layout: Mapping[str, Any], plan: PlanDocument | None = None
@@ -38,7 +40,7 @@ def _read(source: Path | pl.DataFrame, layout: Mapping[str, Any], plan: PlanDocu
     parsed: Sequence[tuple[str, Row | str]]
     if holds_results(content):
         if plan:
-            return [_planned(plan, run.while_filled()) for run in read_bench_results(path)]
+            return [_planned(plan, run) for run in read_bench_results(path)]
         parsed = as_points(_benchmark_rows(path, layout), measured=True)
     elif holds_fleets(content):
         parsed = as_fleets(table_rows(source, layout, True, FLEETS), measured=True)
@@ -60,30 +62,43 @@ def _warn(message: str) -> None:
 
 
 def _planned(plan: PlanDocument, run: BenchResult) -> Row:
-    """A run of the exported benchmark against the whole fleet. A phase's largest pool stands for all of its GPUs."""
+    """A run against the whole fleet, or as its tag says. A phase's largest pool stands for all of its GPUs."""
     _check_engine(run, plan.problem.engine, "Give --plan the plan that was exported.")
     systems, points, instances = tasks.systems(plan.problem), {}, {}
-    traffic = {"input_len": run.input_len, "output_len": run.output_len, "cache_hit": plan.workload.cache_hit}
+    one_of_each = run.tag is not None and run.tag.scope == "instance"
+    run = run.as_requests_met_it() if run.tag else run.while_filled()
+    traffic = {"input_len": run.input_len, "output_len": run.output_len, "cache_hit": _cache_hit(plan, run)}
     for role in MODES[plan.mode]:
         pools, system = [pool for pool in plan.pools if pool.role is role], systems[role.phase]
         if not pools:
             raise InputError(f"the plan has no {role} pool. Give --plan the plan that was exported.")
         pool = max(pools, key=lambda pool: pool.instances * pool.gpus)
-        if len(pools) > 1:
+        if len(pools) > 1 and not one_of_each:
             _warn(f"the plan has {len(pools)} {role} pools; the one of {pool.gpus} GPUs stands for all of them.")
         fields = {name: getattr(system, name) for name in Point.model_fields if hasattr(system, name)}
         fields |= pool.model_dump(include={*FIELDS, "accept_length"}) | traffic | {"id": run.source}
         fields["arrivals"] = "poisson" if run.paced else "staggered"
         fields |= {"accept_length": run.accept_length} if run.accept_length and pool.draft_tokens else {}
-        points[role], instances[role] = (
-            Point.parse(fields, run.source),
-            sum(p.instances * p.gpus for p in pools) / pool.gpus,
-        )
+        points[role] = Point.parse(fields, run.source)
+        instances[role] = 1 if one_of_each else sum(p.instances * p.gpus for p in pools) / pool.gpus
     if aggregated := points.get(AGGREGATED):
         return aggregated.replace(**_decoding(run, instances[AGGREGATED] * aggregated.gpus))
     fields = {role.phase: point for role, point in points.items()} | {f"{r}_instances": n for r, n in instances.items()}
     measured = {name: getattr(run, name) for name in FLEETS.measured} | {"concurrency": max(run.concurrency, 1.0)}
     return FleetPoint.parse(fields | measured | {"paced": run.paced}, run.source)
+
+
+def _cache_hit(plan: PlanDocument, run: BenchResult) -> float:
+    if run.tag is None:
+        return plan.workload.cache_hit
+    if run.cache_hit is None:
+        return run.tag.hit
+    if run.cache_hit < run.tag.hit - FEWER_HITS:
+        _warn(
+            f"{run.source}: {run.cache_hit:.0%} of the prompts' tokens were cached, and {run.tag.hit:.0%} should have "
+            "been. The fit allows for that, but plans do not: check the router's policy, or plan with a lower hit rate."
+        )
+    return run.cache_hit
 
 
 def _decoding(run: BenchResult, gpus: float) -> dict[str, float | None]:

@@ -23,6 +23,11 @@ from moeplan.cli.common import json_option, out_option, table, warn
 @click.option(
     "--model-path", metavar="PATH", help="The checkpoint on the nodes.  [default: the model's Hugging Face id]"
 )
+@click.option("--served-name", metavar="NAME", help="The model's name for clients.  [default: --model-path]")
+@click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own code. Kimi gets this by itself.")
+@click.option(
+    "--listen", metavar="ADDRESS", help="Shell and Slurm: where clients reach the router.  [default: 127.0.0.1]"
+)
 @click.option("--name", metavar="NAME", help="Of the job or the Kubernetes objects.  [default: moeplan]")
 @click.option("--image", metavar="IMAGE", help="The engine's container.  [default: its own; on Slurm, none]")
 @click.option("--prefill-image", metavar="IMAGE", help="The same for prefill.  [default: --image]")
@@ -48,6 +53,7 @@ def command(plan: Path, out: Path, as_json: bool, **options: Any) -> None:
     """Write the scripts or manifests that launch a plan on SGLang, vLLM or TensorRT-LLM.
 
     PLAN is a plan.json or its folder. The files go under launch/, whose README says how to start them.
+    Set API_KEY when you start them, and clients need that key.
 
     \b
     Examples:

@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,6 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from costmodel.errors import InputError, InputWarning
 from moeplan.files import aiperf
+from moeplan.files.bench_tags import Tag
 from moeplan.files.records import Record
 from moeplan.files.text import fold_keys, read_json_lines, read_text, split_lines
 
@@ -38,11 +40,35 @@ class BenchResult:
     accept_length: float | None  # tokens per step; None without MTP
     completed: int
     paced: bool  # requests were sent at a rate, so the clients did not start together
+    tag: Tag | None = None  # of an exported benchmark
+    cache_hit: float | None = None  # as measured
 
     def while_filled(self) -> Self:
         """Without a paced run's drain, which takes one request's time, and in which nothing is sent."""
         sending = max(1 - self.concurrency / self.completed, 0.5) if self.paced else 1
         return replace(self, concurrency=self.concurrency / sending, output_tok_s=self.output_tok_s / sending)
+
+    def as_requests_met_it(self) -> Self:
+        """A paced run at the load that its mean request ran under, which is the one that its TPOT belongs to.
+
+        The load rises for one request's time, and falls for another. Over n such times of sending, requests meet
+        1 - 1 / 3n of the full load.
+        """
+        filled = self.while_filled()
+        share = 1 - min(1.0, filled.concurrency / self.completed) / 3 if self.paced else 1
+        return replace(filled, concurrency=filled.concurrency * share, output_tok_s=filled.output_tok_s * share)
+
+
+class _Hits(Record):
+    """SGLang's `cache_report`, or a line that the exported benchmark adds from the engine's metrics."""
+
+    total_prompt_tokens: NonNegativeFloat
+    total_cached_tokens: NonNegativeFloat
+
+    @property
+    def share(self) -> float | None:
+        """A prompt's last token is always computed."""
+        return min(self.total_cached_tokens / self.total_prompt_tokens, 0.9999) if self.total_prompt_tokens else None
 
 
 class _Run(Record):
@@ -69,34 +95,76 @@ class _Run(Record):
 
 def read_bench_results(path: Path) -> list[BenchResult]:
     """Every run in the file that completed a request."""
-    results = []
+    results, by_tag, counted = [], defaultdict(list), {}
     for place, raw in _objects(path):
-        run, client = _run_and_client(fold_keys(raw, place, [*_Run.model_fields, *aiperf.Summary.model_fields]), place)
-        if not (run.completed and run.total_input_tokens and run.total_output_tokens):
-            _warn(f"{place}: dropped a run that completed no request.")
+        text = str(raw.get("tag") or raw.get("label"))
+        tag = Tag.parse(text)
+        if tag and tag.scope == "warm-up":
             continue
-        if run.failed:
-            _warn(f"{place}: {run.failed:,} requests failed and are not counted.")
-        stated, backend = _engine_in(run.engine) or run.engine.strip(), _engine_in(run.backend)
-        results.append(
-            BenchResult(
-                source=place,
-                engine=stated or backend or client,
-                engine_from="metadata" if stated else "backend" if backend else "client",
-                input_len=run.total_input_tokens / run.completed,
-                output_len=run.total_output_tokens / run.completed,
-                concurrency=run.concurrency or run.completed / run.duration * _latency_s(run, place),  # Little's law
-                output_tok_s=run.total_output_tokens / run.duration,
-                tpot_ms=run.mean_tpot_ms or None,
-                ttft_ms=run.mean_ttft_ms or None,
-                accept_length=run.accept_length or run.spec_decode_acceptance_length,
-                completed=run.completed,
-                paced=_is_rate(run.request_rate),
-            )
-        )
+        if tag and "total_cached_tokens" in raw:
+            counted[text] = _Hits.parse(raw, place).share
+        elif result := _result(raw, place):
+            if tag:
+                by_tag[text].append(replace(result, tag=tag, cache_hit=_reported_hit(raw, place)))
+            else:
+                results.append(result)
+    for text, parts in by_tag.items():
+        if parts[0].tag and len(parts) == parts[0].tag.clients:
+            whole = _together(parts)
+            results.append(replace(whole, cache_hit=counted.get(text, whole.cache_hit)))
+        else:
+            _warn(f"{parts[0].source}: dropped a run that lacks some of its clients' results, or has some twice.")
     if not results:
         raise InputError(f"{path} has no run that completed a request. Run the benchmark again.")
     return results
+
+
+def _result(raw: dict[str, Any], place: str) -> BenchResult | None:
+    run, client = _run_and_client(fold_keys(raw, place, [*_Run.model_fields, *aiperf.Summary.model_fields]), place)
+    if not (run.completed and run.total_input_tokens and run.total_output_tokens):
+        _warn(f"{place}: dropped a run that completed no request.")
+        return None
+    if run.failed:
+        _warn(f"{place}: {run.failed:,} requests failed and are not counted.")
+    stated, backend = _engine_in(run.engine) or run.engine.strip(), _engine_in(run.backend)
+    return BenchResult(
+        source=place,
+        engine=stated or backend or client,
+        engine_from="metadata" if stated else "backend" if backend else "client",
+        input_len=run.total_input_tokens / run.completed,
+        output_len=run.total_output_tokens / run.completed,
+        concurrency=run.concurrency or run.completed / run.duration * _latency_s(run, place),  # Little's law
+        output_tok_s=run.total_output_tokens / run.duration,
+        tpot_ms=run.mean_tpot_ms or None,
+        ttft_ms=run.mean_ttft_ms or None,
+        accept_length=run.accept_length or run.spec_decode_acceptance_length,
+        completed=run.completed,
+        paced=_is_rate(run.request_rate),
+    )
+
+
+def _reported_hit(raw: dict[str, Any], place: str) -> float | None:
+    """None also for no hits at all, which is what the client reports of a router that does not pass them on."""
+    report = raw.get("cache_report")
+    return (_Hits.parse(report, place).share or None) if isinstance(report, dict) else None
+
+
+def _together(parts: Sequence[BenchResult]) -> BenchResult:
+    """The run that several clients made side by side."""
+    completed = sum(part.completed for part in parts)
+
+    def mean(name: str) -> Any:
+        if any(getattr(part, name) is None for part in parts):
+            return None
+        return sum(getattr(part, name) * part.completed for part in parts) / completed
+
+    return replace(
+        parts[0],
+        completed=completed,
+        concurrency=sum(part.concurrency for part in parts),
+        output_tok_s=sum(part.output_tok_s for part in parts),
+        **{n: mean(n) for n in ("input_len", "output_len", "tpot_ms", "ttft_ms", "accept_length", "cache_hit")},
+    )
 
 
 def holds_results(content: str) -> bool:

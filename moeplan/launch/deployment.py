@@ -1,7 +1,7 @@
 """A plan as it is to be launched: its services, its checkpoint and its nodes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from costmodel.errors import InputError
@@ -11,7 +11,9 @@ from costmodel.system import System
 from moeplan.documents import tasks
 from moeplan.documents.placement import Placement
 from moeplan.documents.plan import PlanDocument
+from moeplan.launch.chat_formats import ChatFormat, chat_format
 from moeplan.launch.context import context_limit
+from moeplan.launch.process import Variable
 from moeplan.launch.runnable import as_it_runs, check_fleet
 from moeplan.launch.service import Instance, Service
 from studies.pools import PlannedPool, pool_names
@@ -22,6 +24,9 @@ class ExportedDeployment:
     plan: PlanDocument
     services: list[Service]
     checkpoint: str | None  # None: the user has to name one
+    given_name: str | None = None  # for clients
+    trust_given: bool = False  # in the checkpoint's code
+    is_trial: bool = False  # one instance of each pool, started only to be measured
 
     @classmethod
     def of(cls, plan: PlanDocument, model_path: str | None = None, engine_version: str | None = None) -> Self:
@@ -35,6 +40,49 @@ class ExportedDeployment:
                 "Give a Hugging Face id, or the checkpoint's folder on the nodes."
             )
         return cls(plan, services, model_path)
+
+    def serving(self, name: str | None, trust_remote_code: bool) -> Self:
+        """SGLang reads a colon in a model's name as the start of an adapter's."""
+        if name is not None and not (name.strip() and name.isprintable() and name[0] != "-" and ":" not in name):
+            raise InputError(
+                f"--served-name {name!r} is not valid. Give a name on one line, without a colon or a leading hyphen."
+            )
+        return replace(self, given_name=name, trust_given=trust_remote_code)
+
+    def first_instances(self) -> Self:
+        """One instance of each phase's largest pool, where the plan puts it."""
+        largest = [
+            max((s for s in self.services if s.role is role), key=lambda s: s.pool.instances * s.pool.gpus)
+            for role in dict.fromkeys(service.role for service in self.services)
+        ]
+        return replace(self, services=[replace(service, instances=service.instances[:1]) for service in largest])
+
+    def trial(self) -> Self:
+        """The same instances on nodes of their own, numbered from 0."""
+        first = self.first_instances()
+        used = sorted({node for instance in first.instances for node in instance.nodes})
+        services = [
+            replace(service, instances=[instance._replace(nodes=[used.index(node) for node in instance.nodes])])
+            for service, instance in zip(first.services, first.instances, strict=True)
+        ]
+        return replace(self, services=services, is_trial=True)
+
+    @property
+    def served_name(self) -> str | Variable:
+        return self.given_name or Variable.MODEL
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        """A folder's name may say nothing of the format; the name that was planned with then does."""
+        planned = self.plan.problem.model
+        names = [self.checkpoint or self.model.name]
+        if self.checkpoint not in self.model.hf_ids:
+            names += [planned if isinstance(planned, str) else self.model.name, *self.model.hf_ids[:1]]
+        return chat_format(self.model, names)
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        return self.trust_given or self.chat_format.has_own_tokenizer
 
     @property
     def model(self) -> Model:

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
+from moeplan.launch.chat_formats import UNKNOWN
 from moeplan.launch.deployment import ExportedDeployment
-from moeplan.launch.engines.benchmarks import Traffic
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.service import Service
-
-CLIENT_STREAMS, CLIENT_TOKENS = 1024, 1e9  # beyond which a benchmark client is suspect
 
 
 def notes(launcher: Launcher) -> list[str]:
@@ -66,16 +64,10 @@ def _fleet_notes(deployment: ExportedDeployment) -> Iterator[str]:
         )
     if (kv_dtype := deployment.services[0].system.kv_dtype) != plan.problem.kv_dtype:
         yield f"The engine has no {plan.problem.kv_dtype} cache for this model, so it gets {kv_dtype}."
-    traffic = Traffic.of(plan)
-    if (tokens := traffic.prompts * (traffic.cached_len + traffic.new_len)) > CLIENT_TOKENS:
+    if deployment.chat_format is UNKNOWN:
         yield (
-            f"The benchmark makes {tokens / 1e9:,.1f} billion prompt tokens before it starts, so give its client time "
-            f"and memory. It then runs for {traffic.prompts / traffic.requests_per_s / 60:,.0f} minutes."
-        )
-    if (clients := traffic.concurrency) > CLIENT_STREAMS:
-        yield (
-            f"The benchmark holds {clients:,} streams in one Python process, which may be slower than the fleet. "
-            "Run several on other machines, each with its share of --request-rate and --max-concurrency."
+            f"No tool-call or reasoning parser is known for {model.name}, so both reach clients as plain text. If the "
+            "engine asks to run the checkpoint's code, and you trust it, export with --trust-remote-code."
         )
     if plan.problem.combine_dtype != "bf16":
         yield f"The plan combines experts' results in {plan.problem.combine_dtype}; the scripts leave that at BF16."

@@ -11,9 +11,18 @@ class Variable(Enum):
     MODEL = auto()  # the checkpoint's path or Hugging Face id
     NODE_RANK = auto()  # of this node within its instance
     HEAD_ADDRESS = auto()  # of the instance's first node
-    OWN_ADDRESS = auto()
+    OWN_ADDRESS = auto()  # the IP address at which its peers reach this node
+    SERVER_ADDRESS = auto()  # that a server listens on
+    ROUTER_ADDRESS = auto()  # that the router listens on
     ROUTER_URL = auto()
-    RANDOM_SEED = auto()
+    API_KEY = auto()  # without one, the flag or the environment variable that has it as its value is left out
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """The checkpoint's Hugging Face id, or this file in its folder."""
+
+    file: str
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ class File:
     content: str | dict[str, Any]  # a dict is YAML, and may hold placeholders
 
 
-Placeholder = Variable | NodeAddress | Port | StartRank | File
+Placeholder = Variable | Tokenizer | NodeAddress | Port | StartRank | File
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,7 @@ class Process:
     arguments: tuple[Argument, ...]
     env: Mapping[str, Value] = field(default_factory=dict)
     mpi_wrapper: str | None = None  # set for one MPI task per GPU; across nodes, each task starts through this program
-    result: str | None = None  # the file that it leaves in its working folder
+    program_with_key: tuple[str, ...] = ()  # starts in the program's place when there is an API key
 
     def value(self, flag: str) -> Value:
         return next(argument[1] for argument in self.arguments if argument[0] == flag)
@@ -127,7 +136,7 @@ def _json(value: Any) -> Iterator[str | Placeholder]:
             yield "," * (index > 0) + (f"{json.dumps(str(item))}:" if is_object else "")
             yield from _json(value[item] if is_object else item)
         yield "}" if is_object else "]"
-    elif isinstance(value, Port | StartRank) or value in (Variable.NODE_RANK, Variable.RANDOM_SEED):
+    elif isinstance(value, Port | StartRank) or value is Variable.NODE_RANK:
         yield value
     elif isinstance(value, Text | Placeholder):
         yield from ('"', *(json.dumps(p)[1:-1] if isinstance(p, str) else p for p in pieces(value)), '"')

@@ -19,9 +19,10 @@ from studies.pools import PlannedPool
 from studies.prefix_cache import PrefixCache
 
 SERVER_PORT, ROUTER_PORT = Port("http", 30000), Port("http", 8000, stride=0)
+BENCHMARK_ROUTER_PORT = Port("http", 8001, stride=0)
 RENDEZVOUS_PORT = Port("rendezvous", 20000, stride=100)  # the engines take several ports from here on
 PROMPT_SPREAD, MIN_PROMPTS = 4, 16  # a prefill pass may hold shorter prompts than the mean, and others are being sent
-REBALANCE_S, MIN_REBALANCE_STEPS = 120, 20  # experts stay in checkpoint order until the first rebalance
+REBALANCE_S, MIN_REBALANCE_STEPS = 90, 20  # in a trial, so that the first comes within the benchmark's warm-up
 
 USUAL_SPARE_FOR_PREFIXES = 0.5
 

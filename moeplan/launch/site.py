@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from costmodel.errors import InputError
 
-DEFAULT_NAME, DEFAULT_MOUNT = "moeplan", "/models"
+DEFAULT_NAME, DEFAULT_MOUNT, LOOPBACK = "moeplan", "/models", "127.0.0.1"
+MAX_NAME = 33
 LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"  # of a DNS name
 DOMAIN = rf"{LABEL}(?:\.{LABEL})*"
 WORD = r"[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?"  # a Kubernetes label's name or value
+OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 FOLDER = r"(?:/(?!\.\.(?:[/:]|$))[^/:,\x00-\x1f]+)+/?"
 
 IMAGE = r"[\w./][!-~]*", "an image's name, without spaces"
@@ -19,6 +21,10 @@ SELECTOR = rf"(?:{DOMAIN}/)?{WORD}=(?:{WORD})?", "a node label as KEY=VALUE, suc
 SLURM_NAME = r"\w[-\w.,+@]*", "letters, digits and - _ . , + @, which are safe in an #SBATCH line"
 # By field: the pattern of its values, and the same in words.
 FORMS = {
+    "listen": (
+        rf"{OCTET}(?:\.{OCTET}){{3}}|(?=.*[A-Za-z])(?i:{DOMAIN})",
+        "an IPv4 address or a host name, without a port, such as 10.0.0.5; 0.0.0.0 is every interface",
+    ),
     # 33 is a DisaggregatedSet's limit, and leaves room for the pool's name and number in each pod's name.
     "name": (
         r"[a-z](?:[-a-z0-9]{0,31}[a-z0-9])?",
@@ -61,6 +67,7 @@ class Volume(NamedTuple):
 
 @dataclass(frozen=True)
 class Site:
+    listen: str | None = None
     name: str | None = None
     namespace: str | None = None
     image: str | None = None

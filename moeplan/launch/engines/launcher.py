@@ -6,10 +6,9 @@ from functools import cached_property
 from typing import ClassVar
 
 from moeplan.launch.deployment import ExportedDeployment
-from moeplan.launch.engines.benchmarks import Traffic, vllm_benchmark
-from moeplan.launch.engines.routers import vllm_router
-from moeplan.launch.process import Process
-from moeplan.launch.service import Service
+from moeplan.launch.engines.clients import Client
+from moeplan.launch.process import Port, Process
+from moeplan.launch.service import ROUTER_PORT, Service
 
 
 class Launcher(ABC):
@@ -38,17 +37,33 @@ class Launcher(ABC):
         """What runs on each of its other nodes."""
         return self.leaders[service.name]
 
-    def router(self) -> Process:
-        """By default vLLM's router and benchmark client, which work with any OpenAI-compatible server."""
-        return vllm_router(self.deployment)
+    @abstractmethod
+    def router(self, port: Port = ROUTER_PORT) -> Process: ...
+
+    @property
+    def prefixes_unrouted(self) -> str | None:
+        """Why its router does not even send a prompt to the instance that has its prefix."""
+        return None
 
     @property
     def ranks_unrouted(self) -> str | None:
         """Why its router sends a prompt to the instance that has its prefix, but not to the attention rank."""
         return None
 
-    def benchmark(self) -> Process:
-        return vllm_benchmark(Traffic.of(self.deployment.plan))
+    @abstractmethod
+    def client(self) -> Client:
+        """The program that sends a benchmark's requests."""
+
+    def early_rebalance(self, service: Service, usual: int) -> int | None:
+        """Steps between rebalances. A service keeps the engine's own number, since each rebalance pauses it."""
+        return service.steps_between_rebalances(usual) if self.deployment.is_trial else None
+
+    @abstractmethod
+    def left_open_by_servers(self) -> Iterator[str]:
+        """What API_KEY guards of them and what it does not, in sentences."""
+
+    @abstractmethod
+    def left_open_by_router(self) -> Iterator[str]: ...
 
     @abstractmethod
     def notes(self, service: Service) -> Iterator[str]:

@@ -1,42 +1,109 @@
-"""The command line that `sglang-router` and its fork `vllm-router` share."""
+"""`sglang-router` and its fork `vllm-router`, and what all routers share."""
+
+import math
+from dataclasses import replace
 
 from moeplan.launch.deployment import ExportedDeployment
-from moeplan.launch.process import Argument, NodeAddress, Options, Port, Process, Text, flags
+from moeplan.launch.process import Argument, NodeAddress, Options, Port, Process, Text, Value, Variable, flags
 from moeplan.launch.service import ROUTER_PORT, Instance
 
-LISTEN: Options = {"--host": "0.0.0.0", "--port": ROUTER_PORT}
 USUAL_MATCH = 0.3  # the share of a prompt that must be known, or else the router takes it for new
 USUAL_TREE_CHARACTERS, TOKEN_CHARACTERS = 2**25, 8  # what vLLM's router remembers of each worker; a token's, at most
+USUAL_TIMEOUT_S, USUAL_OPEN_REQUESTS = 1800, 32768
+LONG_ANSWER_TOKENS = 32768
+METRICS_OFFSET = 21000  # from the router's port to that of its metrics: 8000 and 29000
+
+# vllm-router asks these URLs whether a client's key is valid, but its launcher has no flag for them.
+GUARDED_VLLM_ROUTER = """import os, sys
+from vllm_router.launch_router import launch_router, parse_router_args
+args = parse_router_args(sys.argv[1:])
+args.api_key = os.environ["OPENAI_API_KEY"]
+args.api_key_validation_urls = [url + "/v1/models" for url in args.worker_urls or args.decode_urls]
+launch_router(args)"""
 
 
-def address(instance: Instance, scheme: str = "http://") -> Text:
-    return Text((scheme, NodeAddress(instance.nodes[0]), ":", instance.port))
+def address(instance: Instance, scheme: str = "http://", path: str = "") -> Text:
+    return Text((scheme, NodeAddress(instance.nodes[0]), ":", instance.port, path))
 
 
-def router_arguments(
-    deployment: ExportedDeployment, split_flag: str, bootstrap: Port | None = None
-) -> tuple[Argument, ...]:
-    """A planned cache hit happens only if the prompt goes to the instance that holds its prefix."""
-    policy = "cache_aware" if deployment.prompts_repeat else "round_robin"
-    match = deployment.plan.prefix_cache and round(deployment.plan.prefix_cache.ceiling / 2, 3)
-    options: Options = {"--cache-threshold": match if match and match < USUAL_MATCH else None, **LISTEN}
+def timeout_s(deployment: ExportedDeployment) -> int:
+    """Twice what a long answer takes. One that fills the whole context would keep a lost request open for hours."""
+    plan = deployment.plan
+    tokens = min(deployment.context, max(LONG_ANSWER_TOKENS, 4 * plan.workload.output_len))
+    return math.ceil(2 * (plan.ttft_ms + plan.tpot_ms * tokens) / 1e3)
+
+
+def sglang_router(deployment: ExportedDeployment, port: Port, bootstrap: Port) -> Process:
+    """Its `power_of_two` reads loads that are stale or missing, and then picks at random.
+
+    `cache_aware` takes the worker with the fewest requests in flight whenever the loads count as uneven, so with no
+    tolerance it is least-loaded. Between prefill and decode that is all that it can be: 0.3.2 keeps no prefixes there.
+    """
+    policies: Options = {"--policy": "cache_aware"}
+    if deployment.prompts_repeat and not deployment.disaggregated:
+        has_ranks = any(service.pool.dp > 1 for service in deployment.services)  # each has a prefix cache of its own
+        policies |= {"--cache-threshold": _match_threshold(deployment), "--dp-aware": has_ranks}
+    else:
+        policies |= {"--cache-threshold": 1.0, "--balance-abs-threshold": 0, "--balance-rel-threshold": 1.0}
+    options = policies | _serving(deployment, port) | {"--api-key": Variable.API_KEY}
+    workers = _workers(deployment, "--pd-disaggregation", bootstrap)
+    return Process(("python3", "-m", "sglang_router.launch_router"), workers + flags(options))
+
+
+def vllm_router(deployment: ExportedDeployment, port: Port = ROUTER_PORT, ranks: int = 1) -> Process:
+    """It chooses among so many attention ranks of every instance."""
+    caching = (service for service in deployment.services if service.prefix_cache and service.role.prefills)
+    characters = TOKEN_CHARACTERS * max((s.prefix_tokens * s.pool.dp // ranks for s in caching), default=0)
+    open_requests = 2 * sum(service.streams * len(service.instances) for service in deployment.services)
+    options: Options = {
+        "--intra-node-data-parallel-size": ranks > 1 and ranks,
+        "--max-tree-size": characters > USUAL_TREE_CHARACTERS and characters,
+        "--max-concurrent-requests": open_requests > USUAL_OPEN_REQUESTS and open_requests,
+    }
+    options = _vllm_policies(deployment) | _serving(deployment, port) | options
+    return Process(("vllm-router",), _workers(deployment, "--vllm-pd-disaggregation") + flags(options))
+
+
+def _vllm_policies(deployment: ExportedDeployment) -> Options:
+    """`cache_aware` has every worker tokenize every prompt, so it is only for prompts that repeat.
+
+    Between prefill and decode, `power_of_two` takes vLLM's loads for 0 and picks at random, which is worse than turns.
+    """
+    threshold: Options = {"--cache-threshold": _match_threshold(deployment)}
     if not deployment.disaggregated:
-        return flags({"--worker-urls": tuple(map(address, deployment.instances)), "--policy": policy, **options})
+        return {"--policy": "cache_aware" if deployment.prompts_repeat else "power_of_two"} | threshold
+    prefill = "cache_aware" if deployment.prompts_repeat else "round_robin"
+    return {"--prefill-policy": prefill, "--decode-policy": "round_robin"} | threshold
+
+
+def guarded(router: Process) -> Process:
+    """A vllm-router that takes only the key that its workers take. By itself it would lend that key to anyone."""
+    env: dict[str, Value] = {"OPENAI_API_KEY": Variable.API_KEY}
+    return replace(router, env=env, program_with_key=("python3", "-c", GUARDED_VLLM_ROUTER))
+
+
+def _workers(deployment: ExportedDeployment, split_flag: str, bootstrap: Port | None = None) -> tuple[Argument, ...]:
+    if not deployment.disaggregated:
+        return flags({"--worker-urls": tuple(map(address, deployment.instances))})
     prefill: list[Argument] = [
         ("--prefill", address(instance), *([bootstrap.number(instance.first_gpu)] if bootstrap else []))
         for instance in deployment.prefill_instances
     ]
     decode = [("--decode", address(instance)) for instance in deployment.decode_instances]
-    policies = flags({"--prefill-policy": policy, "--decode-policy": "round_robin"} | options)
-    return (split_flag,), *prefill, *decode, *policies
+    return (split_flag,), *prefill, *decode
 
 
-def vllm_router(deployment: ExportedDeployment, ranks: int = 1) -> Process:
-    """It chooses among so many attention ranks of every instance."""
-    caching = (service for service in deployment.services if service.prefix_cache and service.role.prefills)
-    characters = TOKEN_CHARACTERS * max((s.prefix_tokens * s.pool.dp // ranks for s in caching), default=0)
-    options: Options = {
-        "--intra-node-data-parallel-size": ranks > 1 and ranks,
-        "--max-tree-size": characters > USUAL_TREE_CHARACTERS and characters,
+def _serving(deployment: ExportedDeployment, port: Port) -> Options:
+    timeout = timeout_s(deployment)
+    return {
+        "--request-timeout-secs": timeout > USUAL_TIMEOUT_S and timeout,
+        "--host": Variable.ROUTER_ADDRESS,
+        "--port": port,
+        "--prometheus-host": Variable.ROUTER_ADDRESS,
+        "--prometheus-port": port.base + METRICS_OFFSET,
     }
-    return Process(("vllm-router",), router_arguments(deployment, "--vllm-pd-disaggregation") + flags(options))
+
+
+def _match_threshold(deployment: ExportedDeployment) -> float | None:
+    cache = deployment.plan.prefix_cache
+    return round(cache.ceiling / 2, 3) if cache and cache.ceiling / 2 < USUAL_MATCH else None

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 
 from moeplan.documents.engine_placements import engine_placement
 from moeplan.launch.engines import deepep, sglang_memory
-from moeplan.launch.engines.benchmarks import Traffic, sglang_benchmark
+from moeplan.launch.engines.clients import Client, Counters, sglang_client
 from moeplan.launch.engines.launcher import Launcher
-from moeplan.launch.engines.routers import LISTEN, address, router_arguments
-from moeplan.launch.process import File, Options, Port, Process, Text, Variable, flags
-from moeplan.launch.service import RENDEZVOUS_PORT, SERVER_PORT, Service, round_up
+from moeplan.launch.engines.routers import address, sglang_router, timeout_s
+from moeplan.launch.process import File, Options, Port, Process, Text, Tokenizer, Value, Variable, flags
+from moeplan.launch.service import RENDEZVOUS_PORT, ROUTER_PORT, SERVER_PORT, Service, round_up
 from optimizer.max_batch import PAGE_TOKENS
 
 DEFAULT_PREFILL_TOKENS, USUAL_REBALANCE_STEPS, ROUTER_TIMEOUT_S = 16384, 1000, 600
 BOOTSTRAP_PORT = Port("bootstrap", 8998)
-EVENTS_PORT = Port("kv-events", 10000, stride=100)  # each attention rank takes two ports from here on
+EVENTS_PORT = Port("kv-events", 10000, stride=100)  # each attention rank takes a port from here on
+USUAL_MATCHED_TOKENS = 1024  # sgl-router ignores a shorter prefix
+COUNTERS = Counters("/metrics", "sglang:prompt_tokens_total", "sglang:cached_tokens_total")
 PROFILED_CHUNK = 1.25  # times the first
 
 
@@ -24,8 +26,8 @@ class Sglang(Launcher):
     def leader(self, service: Service) -> Process:
         options: Options = {
             "--model-path": Variable.MODEL,
-            "--trust-remote-code": True,
-            "--host": "0.0.0.0",
+            "--trust-remote-code": self.deployment.trusts_remote_code,
+            "--host": Variable.SERVER_ADDRESS,
             "--port": SERVER_PORT,
             "--dist-init-addr": Text((Variable.HEAD_ADDRESS, ":", RENDEZVOUS_PORT)),
             "--nnodes": service.nodes,
@@ -40,9 +42,26 @@ class Sglang(Launcher):
             _drafting,
             self._kv_cache,
             self._front_end,
+            self._api,
         ):
             options |= part(service)
-        return Process(("sglang", "serve"), flags(options), _environment(service) | sglang_memory.environment(service))
+        env: dict[str, Value] = {"SGLANG_HOST_IP": Variable.OWN_ADDRESS}  # of its other sockets
+        env |= _environment(service) | sglang_memory.environment(service)
+        return Process(("sglang", "serve"), flags(options), env)
+
+    def _api(self, service: Service) -> Options:
+        parsers = self.deployment.chat_format.parsers("sglang")
+        return {
+            "--served-model-name": self.deployment.served_name,
+            "--tool-call-parser": parsers.tools,
+            "--reasoning-parser": parsers.reasoning,
+            "--enable-metrics": True,
+            "--api-key": self._takes_key(service) and Variable.API_KEY,
+        }
+
+    def _takes_key(self, service: Service) -> bool:
+        """Before 1.0, it asserts that a server with several tokenizer workers has none."""
+        return self.since("1.0.1") or service.front_end_workers == 1
 
     def _layout(self, service: Service) -> Options:
         pool = service.pool
@@ -111,48 +130,89 @@ class Sglang(Launcher):
             return redundancy | {
                 "--enable-eplb": True,
                 "--eplb-algorithm": "deepseek_hierarchical" if service.pool.node_limited else "deepseek",
-                "--eplb-rebalance-num-iterations": service.steps_between_rebalances(USUAL_REBALANCE_STEPS),
+                "--eplb-rebalance-num-iterations": self.early_rebalance(service, USUAL_REBALANCE_STEPS),
                 "--expert-distribution-recorder-mode": "stat",
             }
         return {}
 
     def _kv_cache(self, service: Service) -> Options:
-        """Its transfer to decode, and the events that tell the router of 1.0 which prefixes each rank has cached."""
+        """Its transfer to decode, and the events that tell the router of 1.0 which prefixes each rank has cached.
+
+        Reports of its load are left off: their socket binds all interfaces or none.
+        """
         events = self.since("1.0.1") and service.prompts_repeat
-        publisher = {"publisher": "zmq", "topic": "kv-events", "endpoint": Text(("tcp://*:", EVENTS_PORT))}
+        endpoint = Text(("tcp://", Variable.SERVER_ADDRESS, ":", EVENTS_PORT))
+        publisher = {"publisher": "zmq", "topic": "kv-events", "endpoint": endpoint, "bind": True}
         return {
             "--disaggregation-mode": service.role.disaggregated and service.pool.phase,
             "--disaggregation-bootstrap-port": service.role.sends_cache and BOOTSTRAP_PORT,
             "--kv-events-config": events and publisher,
-            "--load-publish-endpoint": events and "auto",
-            "--enable-cache-report": service.prefix_cache is not None,
+            "--enable-cache-report": True,
         }
 
-    def router(self) -> Process:
+    def router(self, port: Port = ROUTER_PORT) -> Process:
         deployment, cached = self.deployment, self.deployment.prompts_repeat
+        if not self.since("1.0.1"):
+            return sglang_router(deployment, port, BOOTSTRAP_PORT)
         # Each attention rank has a prefix cache of its own.
         dp_aware = cached and any(service.role.prefills and service.pool.dp > 1 for service in deployment.services)
-        plan = deployment.plan
-        longest_s = math.ceil(2 * (plan.ttft_ms + plan.tpot_ms * deployment.context) / 1e3)
-        if not self.since("1.0.1"):
-            arguments = router_arguments(deployment, "--pd-disaggregation", BOOTSTRAP_PORT)
-            own = flags({"--dp-aware": dp_aware, "--request-timeout-secs": longest_s > ROUTER_TIMEOUT_S and longest_s})
-            return Process(("python3", "-m", "sglang_router.launch_router"), arguments + own)
+        workload, timeout = deployment.plan.workload, timeout_s(deployment)
+        matched = math.ceil(workload.cache_hit * workload.input_len / 2)
+        tokenizer = "tiktoken.model" if deployment.chat_format.has_own_tokenizer else "tokenizer.json"
         options: Options = {
-            "--model-id": Variable.MODEL,
+            "--model-id": deployment.served_name,
             "--worker-urls": tuple(map(address, deployment.instances)),  # the router asks each for its role
-            "--policy": cached and "cache_aware",
-            "--tokenizer-path": cached and Variable.MODEL,
+            "--policy": "cache_aware" if cached else "load_based",
+            "--cache-affinity-min-matched-tokens": 0 < matched < USUAL_MATCHED_TOKENS and matched,
+            "--tokenizer-path": cached and Tokenizer(tokenizer),
             "--no-tokenizer": not cached,
             "--dp-aware": dp_aware,
-            "--stale-request-timeout-secs": longest_s > ROUTER_TIMEOUT_S and longest_s,
+            "--request-timeout-secs": timeout > ROUTER_TIMEOUT_S and timeout,
+            "--stale-request-timeout-secs": timeout > ROUTER_TIMEOUT_S and timeout,
+            "--host": Variable.ROUTER_ADDRESS,
+            "--port": port,
+            "--worker-api-key": Variable.API_KEY,
         }
-        return Process(("sgl-router",), flags(options | LISTEN))
+        return Process(("sgl-router",), flags(options))
 
-    def benchmark(self) -> Process:
+    @property
+    def prefixes_unrouted(self) -> str | None:
+        if self.since("1.0.1") or not self.deployment.disaggregated:
+            return None
+        return "sglang-router 0.3.2 follows no prefix between prefill and decode. Use SGLang 1.0, or --target dynamo"
+
+    def client(self) -> Client:
         module = "sglang.benchmark.server_traffic" if self.since("1.0.1") else "sglang.bench_serving"
-        reports_hits = self.deployment.plan.prefix_cache is not None and self.since("0.5.20")
-        return sglang_benchmark(Traffic.of(self.deployment.plan), module).changed({"--cache-report": reports_hits})
+        return sglang_client(self.deployment, module, None if self.since("0.5.20") else COUNTERS)
+
+    def left_open_by_servers(self) -> Iterator[str]:
+        keyless = [service.name for service in self.deployment.services if not self._takes_key(service)]
+        if keyless:
+            yield (
+                f"The {' and '.join(keyless)} servers take no key: SGLang {self.version} refuses one with several "
+                "tokenizer workers. SGLang 1.0 takes it."
+            )
+        if len(keyless) < len(self.deployment.services):
+            yield (
+                f"The {'other ' * bool(keyless)}servers ask for the key, except on /health and /metrics. SGLang takes "
+                "it only as an argument, so other users of a node can see it"
+                + ("." if self.since("1.0.1") else ", and this version prints it in its log.")
+            )
+        if self.since("1.0.1") and self.deployment.prompts_repeat:
+            yield f"Cache events, from port {EVENTS_PORT.base} on, take no key, and hold the prompts' tokens."
+        yield "SGLang's benchmark client always trusts the checkpoint's code."
+
+    def left_open_by_router(self) -> Iterator[str]:
+        if self.since("1.0.1"):
+            yield (
+                "sgl-router checks no key itself. It gets the key for its own calls, and nothing confirms that it "
+                "leaves a client's key for the servers to check. Put a gateway before it if others can reach it."
+            )
+        else:
+            yield (
+                "The router asks for the key, except for its health, its list of models and its metrics, which are "
+                "also on port 29000. Without a key, whoever reaches it can add a worker and receive prompts."
+            )
 
     def notes(self, service: Service) -> Iterator[str]:
         if service.chunk % PAGE_TOKENS:

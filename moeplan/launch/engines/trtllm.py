@@ -1,31 +1,36 @@
 """TensorRT-LLM. Its settings go in a YAML file, with limits per attention rank; it runs one MPI task per GPU."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import yaml
 
 from costmodel.specs import GIB
 from moeplan.documents.engine_placements import engine_placement
+from moeplan.launch.engines.clients import Client, Counters, vllm_client
 from moeplan.launch.engines.launcher import Launcher
-from moeplan.launch.engines.routers import address
-from moeplan.launch.process import File, Options, Process, Text, Value, Variable, flags
-from moeplan.launch.service import ROUTER_PORT, SERVER_PORT, Instance, Service, fraction
+from moeplan.launch.engines.routers import address, vllm_router
+from moeplan.launch.process import File, Options, Port, Process, Text, Value, Variable, flags
+from moeplan.launch.service import ROUTER_PORT, SERVER_PORT, Instance, Service, fraction, round_up
 
 MAX_CACHE_FRACTION = 0.95  # of the memory that is left; CUDA graphs are captured after the cache is made
 CACHE_EVENTS = 16384  # that wait for the router to fetch them
 KV_DTYPES = {"bf16": "auto", "fp8": "fp8", "fp4": "nvfp4"}
+COUNTERS = Counters("/prometheus/metrics", "trtllm_prompt_tokens_total", "trtllm_prompt_cached_tokens_total")
 
 
 class Trtllm(Launcher):
     title = "TensorRT-LLM"
 
     def leader(self, service: Service) -> Process:
+        parsers = self.deployment.chat_format.parsers("trtllm")
         options: Options = {
-            "--host": "0.0.0.0",
+            "--host": Variable.SERVER_ADDRESS,
             "--port": SERVER_PORT,
-            "--trust_remote_code": True,
+            "--trust_remote_code": self.deployment.trusts_remote_code,
+            "--served_model_name": self.deployment.given_name,
+            "--tool_parser": parsers.tools,
+            "--reasoning_parser": parsers.reasoning,
             "--config": File(f"{service.name}.yaml", self._config(service)),
         }
         return Process(
@@ -37,6 +42,7 @@ class Trtllm(Launcher):
 
     def _config(self, service: Service) -> dict[str, Any]:
         config = _layout(service) | self._limits(service) | self._scheduling(service)
+        config |= {"return_perf_metrics": True, "enable_iter_perf_stats": True}  # for /prometheus/metrics
         if service.stream_interval > 1:
             config |= {"stream_interval": service.stream_interval, "num_postprocess_workers": service.front_end_workers}
         if service.drafts:
@@ -67,19 +73,21 @@ class Trtllm(Launcher):
         if service.role.decodes:
             config = {"cuda_graph_config": {"enable_padding": True, "batch_sizes": _graph_sizes(service.batch)}}
         if service.role.disaggregated:
-            config["cache_transceiver_config"] = {"backend": "NIXL", "max_tokens_in_buffer": self.deployment.context}
+            # The buffer is allocated whole, so it is sized for the plan's requests and not for the context limit.
+            tokens = min(self.deployment.context, round_up(service.workload.longest, 256))
+            config["cache_transceiver_config"] = {"backend": "NIXL", "max_tokens_in_buffer": tokens}
         return config
 
-    def router(self) -> Process:
+    def router(self, port: Port = ROUTER_PORT) -> Process:
         if not self.deployment.disaggregated:  # its own router serves only prefill and decode
-            return super().router()
-        policy = {"router": {"type": "kv_cache_aware"}} if self.deployment.plan.prefix_cache else {}
+            return vllm_router(self.deployment, port)
+        prefill_policy = "kv_cache_aware" if self.deployment.plan.prefix_cache else "load_balancing"
         config = {
-            "hostname": "0.0.0.0",
-            "port": ROUTER_PORT,
+            "hostname": Variable.ROUTER_ADDRESS,
+            "port": port,
             "backend": "pytorch",
-            "context_servers": _servers(self.deployment.prefill_instances) | policy,
-            "generation_servers": _servers(self.deployment.decode_instances),
+            "context_servers": _servers(self.deployment.prefill_instances, prefill_policy),
+            "generation_servers": _servers(self.deployment.decode_instances, "load_balancing"),
         }
         return Process(("trtllm-serve", "disaggregated"), flags({"-c": File("router.yaml", config)}))
 
@@ -87,10 +95,16 @@ class Trtllm(Launcher):
     def ranks_unrouted(self) -> str:
         return "the engine chooses the rank by its load"
 
-    def benchmark(self) -> Process:
-        """The client records its backend as `openai`, so the result has to name the engine itself."""
-        client = super().benchmark()
-        return replace(client, arguments=client.arguments + flags({"--metadata": "engine=trtllm"}))
+    def client(self) -> Client:
+        """It records its backend as `openai`, so the result has to name the engine itself."""
+        return vllm_client(self.deployment, COUNTERS, {"--metadata": "engine=trtllm"})
+
+    def left_open_by_servers(self) -> Iterator[str]:
+        yield "The servers ask for no key: moeplan knows of none for TensorRT-LLM."
+
+    def left_open_by_router(self) -> Iterator[str]:
+        risk = "" if self.deployment.disaggregated else " Whoever reaches it can add a worker and receive prompts."
+        yield f"The router asks for no key.{risk} Put a gateway before it if others can reach it."
 
     def notes(self, service: Service) -> Iterator[str]:
         system, model = service.system, service.system.model
@@ -135,8 +149,9 @@ def _environment(service: Service) -> dict[str, Value]:
     return env
 
 
-def _servers(instances: list[Instance]) -> dict[str, Any]:
-    return {"num_instances": len(instances), "urls": [address(instance, scheme="") for instance in instances]}
+def _servers(instances: list[Instance], policy: str) -> dict[str, Any]:
+    urls = [address(instance, scheme="") for instance in instances]
+    return {"num_instances": len(instances), "urls": urls, "router": {"type": policy}}
 
 
 def _layout(service: Service) -> dict[str, Any]:

@@ -5,16 +5,19 @@ from typing import Any
 
 from costmodel.specs import GIB
 from moeplan.launch.engines import deepep
+from moeplan.launch.engines.clients import Client, Counters, vllm_client
 from moeplan.launch.engines.launcher import Launcher
-from moeplan.launch.engines.routers import vllm_router
+from moeplan.launch.engines.routers import guarded, vllm_router
 from moeplan.launch.process import Options, Port, Process, StartRank, Value, Variable, flags
-from moeplan.launch.service import RENDEZVOUS_PORT, SERVER_PORT, Service, fraction, round_up
+from moeplan.launch.service import RENDEZVOUS_PORT, ROUTER_PORT, SERVER_PORT, Service, fraction, round_up
 
 MAX_UTILIZATION = 0.98  # vLLM needs this share to be free, and its CUDA context has already taken some
 DBO_THRESHOLDS = {"decode": 32, "prefill": 512}  # by default, steps with fewer tokens are not overlapped
 USUAL_REBALANCE_STEPS, USUAL_WINDOW_STEPS = 3000, 1000
 MASTER_PORT = Port("master", RENDEZVOUS_PORT.base + 1, RENDEZVOUS_PORT.stride)
 SIDE_CHANNEL_PORT = Port("side-channel", 5600)  # vLLM adds each rank's number
+# In an instance that prefills, the external hits are those of the host cache.
+COUNTERS = Counters("/metrics", "vllm:prompt_tokens_total", "vllm:(external_)?prefix_cache_hits_total")
 
 
 class Vllm(Launcher):
@@ -22,7 +25,7 @@ class Vllm(Launcher):
 
     def leader(self, service: Service) -> Process:
         workers = service.front_end_workers  # by default one for each attention rank, all on this node
-        listening: Options = {"--host": "0.0.0.0", "--port": SERVER_PORT}
+        listening: Options = {"--host": Variable.SERVER_ADDRESS, "--port": SERVER_PORT}
         return self._process(service, listening | {"--api-server-count": workers != service.pool.dp and workers})
 
     def worker(self, service: Service) -> Process:
@@ -32,13 +35,24 @@ class Vllm(Launcher):
         )
 
     def _process(self, service: Service, node_options: Options) -> Process:
-        options = node_options | {"--trust-remote-code": True}
-        options |= _layout(service) | self._limits(service) | _experts(service) | _overlap(service)
+        options = node_options | self._api() | _layout(service) | self._limits(service)
+        options |= _experts(service, self.early_rebalance(service, USUAL_REBALANCE_STEPS)) | _overlap(service)
+        options["--enable-scale-out"] = service.prompts_repeat and service.role.prefills  # renders chats for the router
         options["--stream-interval"] = service.stream_interval > 1 and service.stream_interval
         if service.drafts:
             options["--speculative-config"] = _drafter(service) | {"num_speculative_tokens": service.drafts}
         options["--kv-transfer-config"] = _connector(service)
         return Process(("vllm", "serve"), ((Variable.MODEL,), *flags(options)), _environment(service))
+
+    def _api(self) -> Options:
+        parsers = self.deployment.chat_format.parsers("vllm")
+        return {
+            "--trust-remote-code": self.deployment.trusts_remote_code,
+            "--served-model-name": self.deployment.served_name,
+            "--enable-auto-tool-choice": parsers.tools is not None,
+            "--tool-call-parser": parsers.tools,
+            "--reasoning-parser": parsers.reasoning,
+        }
 
     def _limits(self, service: Service) -> Options:
         shares, system = service.shares, service.system
@@ -54,15 +68,30 @@ class Vllm(Launcher):
             ),
         }
 
-    def router(self) -> Process:
+    def router(self, port: Port = ROUTER_PORT) -> Process:
         routed = self.deployment.plan.prefix_cache and not self.ranks_unrouted
-        return vllm_router(self.deployment, self.deployment.services[0].pool.dp if routed else 1)
+        return guarded(vllm_router(self.deployment, port, self.deployment.services[0].pool.dp if routed else 1))
 
     @property
     def ranks_unrouted(self) -> str | None:
         if len({service.pool.dp for service in self.deployment.services}) == 1:
             return None
         return "vllm-router chooses ranks only where all pools have as many"
+
+    def client(self) -> Client:
+        return vllm_client(self.deployment, COUNTERS, {})
+
+    def left_open_by_servers(self) -> Iterator[str]:
+        yield (
+            "The servers ask for the key only under /v1, /v2, /inference and /cohere. Their other routes stay open, "
+            "such as /metrics, /tokenize and /invocations, which runs requests."
+        )
+
+    def left_open_by_router(self) -> Iterator[str]:
+        yield (
+            "The router asks for the key on every route, but not for its metrics on port 29000. Without a key, whoever "
+            "reaches it can add a worker and receive prompts."
+        )
 
     def notes(self, service: Service) -> Iterator[str]:
         yield from deepep.rack_notes(service)
@@ -132,12 +161,12 @@ def _token_budget(service: Service) -> int:
     return round_up(tokens, 4) if _low_latency(service) and tokens * service.pool.ep % 4 else tokens
 
 
-def _experts(service: Service) -> Options:
+def _experts(service: Service, steps: int | None) -> Options:
     pool = service.pool
     backends = {"none": "allgather_reducescatter", "nvlink": "flashinfer_nvlink_one_sided", "deepep-v2": "deepep_v2"}
     with_mode = f"{service.library}_{'low_latency' if _low_latency(service) else 'high_throughput'}"
     balancer = {"num_redundant_experts": pool.redundant_experts}
-    if steps := service.steps_between_rebalances(USUAL_REBALANCE_STEPS):
+    if steps:  # between rebalances
         balancer |= {"step_interval": steps, "window_size": min(steps, USUAL_WINDOW_STEPS)}
     return {
         "--enable-expert-parallel": pool.ep > 1,
@@ -158,7 +187,9 @@ def _overlap(service: Service) -> Options:
 
 
 def _environment(service: Service) -> dict[str, Value]:
-    env: dict[str, Value] = {"VLLM_ROCM_USE_AITER": 1} if service.on_amd else {}
+    env: dict[str, Value] = {"VLLM_HOST_IP": Variable.OWN_ADDRESS, "VLLM_API_KEY": Variable.API_KEY}
+    if service.on_amd:
+        env["VLLM_ROCM_USE_AITER"] = 1
     if service.role.disaggregated:
         env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = Variable.OWN_ADDRESS
         env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = SIDE_CHANNEL_PORT

@@ -11,6 +11,8 @@ from moeplan.launch.service import ROUTER_PORT, Service
 
 VERSION = "1.6.1"
 EVENTS = {"publisher": "zmq", "topic": "kv-events", "endpoint": "tcp://*:20080"}  # the ranks' ports start here
+# Its frontend parses the answers, and takes no key. The engine keeps its reasoning parser, for structured output.
+HTTP_API = "--tool-call-parser", "--enable-auto-tool-choice", "--enable-scale-out", "--api-key", "VLLM_API_KEY"
 SGLANG_JOINING = "--dist-init-addr", "--nnodes", "--node-rank"
 VLLM_JOINING = (
     *("--data-parallel-size-local", "--data-parallel-address", "--data-parallel-rpc-port"),
@@ -44,9 +46,11 @@ def _trtllm(process: Process, service: Service) -> Process:
     """The module takes none of `trtllm-serve`'s flags."""
     config = process.value("--config")
     assert isinstance(config, File) and isinstance(config.content, dict)
+    trust = {"trust_remote_code": True} if ("--trust_remote_code",) in process.arguments else {}
     options: Options = {
         "--model-path": Variable.MODEL,
-        "--extra-engine-args": File(config.name, config.content | {"trust_remote_code": True}),
+        "--extra-engine-args": File(config.name, config.content | trust),
+        "--publish-metrics": True,
         "--disaggregation-mode": service.role.disaggregated and service.pool.phase,
         "--publish-kv-events": _publishes_prefixes(service),
     }
@@ -74,10 +78,20 @@ BACKENDS = {
 def server(engine: str, launcher: Launcher, service: Service) -> Process:
     """The one process that all nodes of an instance start from."""
     process = BACKENDS[engine].adapt(launcher.leaders[service.name], service)
-    return replace(process, program=("python3", "-m", f"dynamo.{engine}"))
+    parsers = launcher.deployment.chat_format.parsers("dynamo")
+    options: Options = {
+        "--served-model-name": launcher.deployment.served_name,
+        "--dyn-tool-call-parser": parsers.tools,
+        "--dyn-reasoning-parser": parsers.reasoning,
+    }
+    return replace(process.without(*HTTP_API).changed(options), program=("python3", "-m", f"dynamo.{engine}"))
 
 
 def frontend(launcher: Launcher) -> Process:
-    """The router, which finds the instances by itself."""
-    mode = "kv" if launcher.deployment.prompts_repeat else "round-robin"
+    """The router, which finds the instances by itself.
+
+    `kv` weighs their load too. Unlike `least-loaded`, it lets decode get ready while a prompt is being prefilled.
+    """
+    deployment = launcher.deployment
+    mode = "kv" if deployment.prompts_repeat or deployment.disaggregated else "least-loaded"
     return Process(("python3", "-m", "dynamo.frontend"), flags({"--http-port": ROUTER_PORT, "--router-mode": mode}))

@@ -55,7 +55,7 @@ def _sglang(launcher: Launcher, service: Service, port: int) -> Servers:
         "--disaggregation-bootstrap-port": service.role.sends_cache and port,  # this server has both on one port
         "--load-balance-method": service.role.sends_cache and "round_robin",
     }
-    process = launcher.leaders[service.name].without("--kv-events-config", "--load-publish-endpoint")  # sgl-router's
+    process = launcher.leaders[service.name].without("--kv-events-config")  # sgl-router's
     process = process.changed(options, SGLANG_RUST_SERVER=1)
     return Servers(process, process, port)
 

@@ -5,11 +5,13 @@ import shlex
 from itertools import groupby
 
 from moeplan.launch.process import (
+    Argument,
     File,
     NodeAddress,
     Placeholder,
     Port,
     StartRank,
+    Tokenizer,
     Value,
     Variable,
     pieces,
@@ -20,9 +22,11 @@ VARIABLES = {
     Variable.MODEL: '"$MODEL"',
     Variable.NODE_RANK: '"$rank"',
     Variable.HEAD_ADDRESS: '"$head"',
-    Variable.OWN_ADDRESS: '"${hosts[nodes[rank]]}"',
+    Variable.OWN_ADDRESS: '"$address"',
+    Variable.SERVER_ADDRESS: '"$address"',
+    Variable.ROUTER_ADDRESS: '"$listen"',
     Variable.ROUTER_URL: '"$URL"',
-    Variable.RANDOM_SEED: '"$RANDOM"',
+    Variable.API_KEY: '"$API_KEY"',
 }
 
 
@@ -32,6 +36,11 @@ def quote(value: Value) -> str:
         text = "".join(piece if isinstance(piece, str) else _expansion(piece) for piece in run)
         word += shlex.quote(text) if is_text else text
     return word
+
+
+def key_argument(argument: Argument) -> str | None:
+    """A flag that takes the API key, as a word that vanishes when there is none. None for any other argument."""
+    return f'${{API_KEY:+"{argument[0]}=$API_KEY"}}' if Variable.API_KEY in argument else None
 
 
 def path_variable(file: File) -> str | None:
@@ -44,7 +53,9 @@ def _expansion(placeholder: Placeholder) -> str:
         case Variable():
             return VARIABLES[placeholder]
         case NodeAddress(node):
-            return f'"${{hosts[{node}]}}"'
+            return f'"${{addresses[{node}]}}"'
+        case Tokenizer(file):
+            return f'"$MODEL$([[ $MODEL != [/.~]* && ! -d $MODEL ]] || echo /{file})"'
         case Port(_, base, stride):
             return f"$(({base} + {f'{stride} * ' * (stride > 1)}first_gpu))" if stride else str(base)
         case StartRank(ranks_per_node):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from moeplan.documents.wording import headline, pool_text
-from moeplan.launch.engines.benchmarks import Traffic
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.notes import one_line
 from moeplan.launch.render.templating import environment
@@ -31,7 +30,7 @@ def readme(launcher: Launcher, notes: Sequence[str], template: str, **values: An
         srun=any(s.nodes > 1 and launcher.leaders[s.name].mpi_wrapper for s in deployment.services),
         gpus={service.system.gpu.name: service.system.gpu for service in deployment.services},
         used_nodes={node for instance in deployment.instances for node in instance.nodes},
-        traffic=Traffic.of(deployment.plan),
+        client=launcher.client(),
         router_port=ROUTER_PORT.base,
         server_port=SERVER_PORT.base,
     )

@@ -1,25 +1,37 @@
 """The shell scripts, and the files that they read."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from moeplan.documents.wording import fleet_text, headline
+from moeplan.launch.benchmark.runs import Run
+from moeplan.launch.engines.clients import Client
 from moeplan.launch.engines.launcher import Launcher
+from moeplan.launch.engines.routers import address
 from moeplan.launch.notes import checkpoint_needed
-from moeplan.launch.process import File
-from moeplan.launch.render.bash import path_variable, quote
-from moeplan.launch.render.templating import comment, environment
-from moeplan.launch.service import ROUTER_PORT
+from moeplan.launch.process import File, Value, Variable
+from moeplan.launch.render.bash import key_argument, path_variable, quote
+from moeplan.launch.render.templating import Escaped, comment, environment
+from moeplan.launch.service import BENCHMARK_ROUTER_PORT, ROUTER_PORT
+from moeplan.launch.site import LOOPBACK
+
+if TYPE_CHECKING:
+    from moeplan.launch.render.target import Target
 
 TEMPLATES = environment(quote)
 TEMPLATES.globals.update(checkpoint_needed=checkpoint_needed, fleet_text=fleet_text, path_variable=path_variable)
+TEMPLATES.globals.update(key_argument=key_argument, API_KEY=Variable.API_KEY)
+TEMPLATES.filters["code"] = Escaped
 
 
-def scripts(launcher: Launcher, srun_options: Mapping[str, str] | None = None) -> dict[str, str]:
+def scripts(target: Target, srun_options: Mapping[str, str] | None = None) -> dict[str, str]:
     """By file name. `srun_options` has, by pool, more options in bash for the `srun` that starts its MPI tasks."""
-    deployment, router, benchmark = launcher.deployment, launcher.router(), launcher.benchmark()
+    launcher, deployment, client = target.launcher, target.deployment, target.launcher.client()
+    first = type(launcher)(deployment.first_instances())
     workers = {service.name: launcher.worker(service) for service in deployment.services if service.nodes > 1}
 
     def script(name: str, **values: Any) -> str:
@@ -27,18 +39,40 @@ def scripts(launcher: Launcher, srun_options: Mapping[str, str] | None = None) -
         values["srun_options"] = srun_options or {}
         return TEMPLATES.get_template(f"{name}.sh.j2").render(values)
 
+    def benchmark(name: str, runs: Sequence[Run], measured: Launcher, **values: Any) -> str:
+        return script(name, process=client.process, runs=runs_script(client, runs, metrics_urls(measured)), **values)
+
     texts = {f"{s.name}.sh": script("pool", service=s, worker=workers.get(s.name)) for s in deployment.services}
+    port, own_port = ROUTER_PORT.base, BENCHMARK_ROUTER_PORT.base
     texts |= {
         "node.sh": script("node", runs=_runs(launcher)),
-        "router.sh": script("router", process=router, port=ROUTER_PORT.base),
-        "benchmark.sh": script("benchmark", process=benchmark, port=ROUTER_PORT.base),
+        "router.sh": script("router", process=launcher.router(), port=port, listen=target.listen, of_benchmark=False),
+        "benchmark.sh": benchmark("benchmark", target.sweep, first, port=own_port),
+        "benchmark-router.sh": script(
+            "router", process=first.router(BENCHMARK_ROUTER_PORT), port=own_port, listen=LOOPBACK, of_benchmark=True
+        ),
         "common.sh": script("common"),
     }
-    processes = *launcher.leaders.values(), *workers.values(), router, benchmark
+    if not deployment.is_trial:
+        texts["benchmark-fleet.sh"] = benchmark("benchmark-fleet", target.runs, launcher, url=target.router_url)
+    processes = *launcher.leaders.values(), *workers.values()
     files = {file.name: file for process in processes for file in process.files}
     return texts | {
         name: file_text(file, launcher.disclaimer) for name, file in files.items() if not path_variable(file)
     }
+
+
+def runs_script(client: Client, runs: Sequence[Run], metrics: Sequence[Value]) -> Escaped:
+    """Bash that makes the runs, with the client's command line as its arguments. It reads hits from `metrics`."""
+    return Escaped(TEMPLATES.get_template("runs.sh.j2").render(client=client, runs=runs, metrics=metrics))
+
+
+def metrics_urls(launcher: Launcher) -> list[Value]:
+    """Of the instances that prefill, where the client does not record the cache hits itself."""
+    counters, deployment = launcher.client().counters, launcher.deployment
+    if counters is None or not deployment.prompts_repeat:
+        return []
+    return [address(instance, path=counters.path) for instance in deployment.prefill_instances or deployment.instances]
 
 
 def _runs(launcher: Launcher) -> dict[int, list[tuple[str, int, int]]]:

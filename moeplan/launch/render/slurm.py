@@ -28,7 +28,7 @@ class Kind(NamedTuple):
 
 class Slurm(Target):
     options = frozenset(
-        {"name", "account", "partition", "prefill_partition", "time", "weights_volume"}
+        {"listen", "name", "account", "partition", "prefill_partition", "time", "weights_volume"}
         | {"image", "prefill_image", "router_image", "benchmark_image"}
     )
     readme_template = "README-slurm.md.j2"
@@ -49,7 +49,7 @@ class Slurm(Target):
             router_port=ROUTER_PORT.base,
         )
         mpi = {s.name: self.step_options(s.instances[0].nodes[0], self.given_image(s)) for s in services}
-        return {JOB: job} | scripts(self.launcher, mpi)
+        return {JOB: job} | scripts(self, mpi)
 
     def _check(self) -> None:
         site = self.site
@@ -126,6 +126,8 @@ class Slurm(Target):
         site = self.site
         if missing := [field for field in ("account", "partition", "time") if not getattr(site, field)]:
             yield f"Assumed Slurm's defaults for {', '.join(map(option, missing))}."
+        if not site.listen:
+            yield "Assumed that clients run on the router's node. For others, give --listen 0.0.0.0 and set API_KEY."
         if not site.image:
             yield "Assumed that the engine, router and benchmark are on the nodes' PATH. Otherwise give --image."
         elif not (site.router_image and site.benchmark_image):

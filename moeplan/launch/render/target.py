@@ -2,14 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from functools import cached_property
+from typing import ClassVar, Self
 
 from costmodel.errors import InputError
+from moeplan.launch.benchmark.fleet import fleet_run
+from moeplan.launch.benchmark.runs import Run
+from moeplan.launch.benchmark.sweep import sweep
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.render.readme import readme
 from moeplan.launch.render.scripts import scripts
-from moeplan.launch.service import Instance, Service
-from moeplan.launch.site import DEFAULT_NAME, Site, option
+from moeplan.launch.service import ROUTER_PORT, Instance, Service
+from moeplan.launch.site import DEFAULT_NAME, LOOPBACK, MAX_NAME, Site, option
+
+TRIAL = "trial"  # its folder, and the end of its name
 
 
 class Target(ABC):
@@ -18,7 +24,10 @@ class Target(ABC):
 
     def __init__(self, launcher: Launcher, site: Site) -> None:
         self.launcher, deployment = launcher, launcher.deployment
-        self.deployment, self.site, self.name = deployment, site, site.name or DEFAULT_NAME
+        self.deployment, self.site = deployment, site
+        self.name = self.fleet_name = site.name or DEFAULT_NAME
+        if deployment.is_trial:  # it may run beside the fleet
+            self.name = f"{self.name[: MAX_NAME - len(TRIAL) - 1].rstrip('-')}-{TRIAL}"
         self.engine = str(deployment.services[0].system.engine.launcher)
         for field, _ in site.given():
             if field.startswith("prefill_") and not deployment.disaggregated:
@@ -53,6 +62,35 @@ class Target(ABC):
         weights, by_id = self.site.weights, self.deployment.checkpoints != self.deployment.checkpoint_folders
         return {"HF_HOME": weights.mount} if weights and by_id else {}
 
+    @property
+    def listen(self) -> str:
+        return self.site.listen or LOOPBACK
+
+    @property
+    def router_url(self) -> str:
+        """Where a benchmark beside the router finds it."""
+        return f"http://{LOOPBACK if self.listen == '0.0.0.0' else self.listen}:{ROUTER_PORT.base}"
+
+    @cached_property
+    def trial(self) -> Self:
+        """The same target for one instance of each pool."""
+        return type(self)(type(self.launcher)(self.deployment.trial()), self.site)
+
+    @cached_property
+    def sweep(self) -> list[Run]:
+        prefilling = (service for service in self.deployment.services if service.role.prefills)
+        return sweep(self.deployment.plan, not (self.prefixes_unrouted or any(map(self.ranks_unrouted, prefilling))))
+
+    @property
+    def runs(self) -> list[Run]:
+        """The benchmark of all that this target starts."""
+        return self.sweep if self.deployment.is_trial else [fleet_run(self.deployment.plan)]
+
+    def left_open(self) -> Iterator[str]:
+        """What API_KEY guards and what it does not, in sentences."""
+        yield from self.launcher.left_open_by_router()
+        yield from self.launcher.left_open_by_servers()
+
     def given_image(self, service: Service) -> str | None:
         return (service.role.sends_cache and self.site.prefill_image) or self.site.image
 
@@ -63,6 +101,11 @@ class Target(ABC):
         """Where the router calls an instance."""
         return instance.port
 
+    @property
+    def prefixes_unrouted(self) -> str | None:
+        """Why the router does not even send a prompt to the instance that has its prefix."""
+        return self.launcher.prefixes_unrouted
+
     def ranks_unrouted(self, service: Service) -> str | None:
         """Why the router sends a prompt to the instance that has its prefix, but not to the attention rank."""
         fault = self.launcher.ranks_unrouted
@@ -72,7 +115,11 @@ class Target(ABC):
         """What was assumed in place of an option, what the cluster must provide, and what the router cannot do."""
         for service in self.deployment.services:
             ranks, fault = service.pool.dp, self.ranks_unrouted(service)
-            if service.prefix_cache and service.role.prefills and ranks > 1 and fault:
+            if not (service.prefix_cache and service.role.prefills):
+                continue
+            if self.prefixes_unrouted and ranks * len(service.instances) > 1:
+                yield f"{service.name}: The hit rate will be far lower than planned: {self.prefixes_unrouted}."
+            elif ranks > 1 and fault:
                 yield (
                     f"{service.name}: The hit rate will be lower than planned. Each of an instance's {ranks} attention "
                     f"ranks has its own prefix cache, and the router picks only the instance: {fault}."
@@ -81,13 +128,17 @@ class Target(ABC):
     def readme(self, notes: Sequence[str]) -> str:
         return readme(self.launcher, notes, self.readme_template, target=self)
 
+    def all_files(self) -> dict[str, str]:
+        return self.files() | {f"{TRIAL}/{name}": text for name, text in self.trial.files().items()}
+
     @abstractmethod
     def files(self) -> dict[str, str]:
-        """By name, all but the README."""
+        """By name, all but the README and the trial's."""
 
 
 class Shell(Target):
+    options = frozenset({"listen"})
     readme_template = "README.md.j2"
 
     def files(self) -> dict[str, str]:
-        return scripts(self.launcher)
+        return scripts(self)

@@ -12,10 +12,12 @@ from moeplan.api.export import launch_files
 
 PROGRAMS = ("sglang", "vllm", "trtllm-serve", "srun", "sgl-router", "vllm-router", "python3")
 STAND_IN = """#!/bin/sh
-printf '%s\\0' "${0##*/}" "$@" >"$CALLS/$$.args"
 env -0 >"$CALLS/$$.env"
+printf '%s\\0' "${0##*/}" "$@" >"$CALLS/$$.args"
 exit "${STATUS:-0}"
 """
+# No test asks the network. GETENT is what a host's name resolves to.
+OFFLINE = {"curl": "#!/bin/sh\nexit 7\n", "getent": '#!/bin/sh\nprintf "${GETENT:-}"\n'}
 SMALL = {"model": "qwen3-30b-a3b", "gpu": "h200"}
 
 
@@ -96,6 +98,10 @@ class Fleet:
         (call,) = self.run(script, *args, **env)
         return call
 
+    def clients(self, script="benchmark.sh", **env):
+        """In the order in which they were started."""
+        return sorted((call for call in self.run(script, **env) if "--seed" in call.argv), key=lambda c: c["--seed"])
+
 
 @pytest.fixture(scope="session")
 def planned(tmp_path_factory):
@@ -118,14 +124,15 @@ def exported(tmp_path):
     """Node n is called `node{n}`."""
     for folder in ("bin", "calls"):
         (tmp_path / folder).mkdir()
-    for program in PROGRAMS:
-        (tmp_path / "bin" / program).write_text(STAND_IN)
+    for program, text in (dict.fromkeys(PROGRAMS, STAND_IN) | OFFLINE).items():
+        (tmp_path / "bin" / program).write_text(text)
         (tmp_path / "bin" / program).chmod(0o755)
 
     def export(plan, **options):
         result, out = launch_files(plan, **options), tmp_path / "out put"
         result.save(out)
-        (out / "launch/hosts.txt").write_text("".join(f"node{n}\n" for n in range(result.launcher.deployment.nodes)))
+        for hosts in ("launch/hosts.txt", "launch/trial/hosts.txt"):
+            (out / hosts).write_text("".join(f"node{n}\n" for n in range(result.launcher.deployment.nodes)))
         return Fleet(plan, result.notes, out / "launch", tmp_path)
 
     return export

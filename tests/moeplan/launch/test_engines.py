@@ -74,7 +74,7 @@ def test_sglang_flags_follow_its_version(planned, exported, version, dp_flag, gr
     assert (decode[dp_flag], decode[graph_flag]) == (32, 24)
     assert ("--enable-dp-attention" in decode.argv) == ("--dp-size" in decode.argv) == (dp_flag == "--dp-size")
     assert fleet.call("router.sh").argv[0] == router
-    assert ("sglang.bench_serving" in fleet.call("benchmark.sh").argv) == (version != "1.0")
+    assert ("sglang.bench_serving" in fleet.clients()[0].argv) == (version != "1.0")
 
 
 def test_sglang_loads_a_recorded_placement_and_leaves_its_balancer_off(planned, exported):
@@ -152,7 +152,11 @@ def test_trtllm_starts_one_task_per_gpu_from_the_first_node(planned, exported):
         assert prefill[key] == decode[key]
 
     router = yaml.safe_load(Path(fleet.call("router.sh", TMPDIR=str(fleet.root))["-c"]).read_text())
-    assert router["generation_servers"] == {"num_instances": 1, "urls": [f"node{nodes[0]}:30000"]}
+    assert router["generation_servers"] == {
+        "num_instances": 1,
+        "urls": [f"node{nodes[0]}:30000"],
+        "router": {"type": "load_balancing"},
+    }
 
 
 def test_trtllm_holds_a_recorded_placement_fixed(planned, exported):

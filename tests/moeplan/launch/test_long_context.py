@@ -1,7 +1,6 @@
 """Pipelines, context parallelism, draft models and prefix caches, from the engines' rules to the launch files."""
 
 import json
-import re
 from functools import cache
 
 import numpy as np
@@ -10,7 +9,6 @@ import pytest
 import moeplan
 from engine_check.manifests import manifests, processes, started
 from moeplan.api.export import launch_files
-from moeplan.launch.engines.benchmarks import Traffic
 
 GIB = 2**30
 LONG = {"slo": "1tps", "search": "exhaustive", "gpus": 24, "gpu": "h200", "input_len": 40_000, "output_len": 500}
@@ -215,30 +213,3 @@ def test_routers_follow_prefixes_to_the_rank_or_say_that_they_cannot(launch):
     assert [t for t in ("shell", "slurm", "lws", "dynamo", "llm-d") if warned(unlike, t)] == ["shell", "slurm", "lws"]
     assert "kv_cache_aware" in (launch(cached("trtllm", ranks)) / "router.sh").read_text()
     assert warned(cached("trtllm", ranks), "shell")
-
-
-def test_the_benchmark_has_a_prefix_for_each_conversation(launch):
-    folder = launch(cached())
-    flags = "--gsp-num-groups", "--gsp-system-prompt-len", "--gsp-prompts-per-group", "--num-prompts"
-    assert values(first(folder, "benchmark"), *flags) == [400, 32_000, 27, 400 * 27]
-    assert re.search(r"these prompts should get \d+%", (folder / "README.md").read_text())
-    assert values(first(launch(cached("vllm")), "benchmark"), "--prefix-repetition-num-prefixes") == [400]
-
-
-def test_a_given_hit_rate_takes_a_prefix_for_each_running_request():
-    own = plan()
-    assert Traffic.of(own).prefixes == pytest.approx(own.requests_per_s * 500 * own.tpot_ms / 1e3, abs=1)
-    assert Traffic.of(own.model_copy(update={"prefix_cache": None})).prefixes == 1
-
-
-@pytest.mark.parametrize("capacity", [300, 1000, 2000, 10_000])
-def test_the_benchmarks_hit_rate_matches_a_simulated_cache(capacity):
-    traffic = Traffic(9, 1, 1, 1.0, 1, prefixes=100, capacity=capacity)
-    order = np.random.default_rng(0).permutation(np.arange(traffic.prompts) % traffic.prefixes)
-    sizes, hits = {}, 0
-    for number, prefix in enumerate(order):
-        hits += sizes.pop(prefix, 0)
-        sizes |= {("new", number): traffic.new_len, prefix: traffic.cached_len}
-        while sum(sizes.values()) > capacity:
-            del sizes[next(iter(sizes))]
-    assert traffic.hit == pytest.approx(hits / 10 / traffic.prompts, abs=0.03)

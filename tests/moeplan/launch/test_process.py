@@ -23,7 +23,7 @@ def test_processes_list_their_ports_and_files_and_hold_no_bash(planned, name, en
     leader, router = launcher.leaders["prefill"], launcher.router()
     assert ([port.name for port in leader.ports], [file.name for file in leader.files]) == (ports, files)
     assert [port.number(first_gpu=4) for port in router.ports] == [8000]
-    for process in (leader, launcher.worker(launcher.deployment.services[0]), router, launcher.benchmark()):
+    for process in (leader, launcher.worker(launcher.deployment.services[0]), router, launcher.client().process):
         values = [*process.program, *sum(process.arguments, ()), *process.env.values()]
         text = " ".join(piece for value in values for piece in pieces(value) if isinstance(piece, str))
         assert "$" not in text
@@ -47,6 +47,6 @@ def test_placeholders_inside_json_are_filled_in_and_the_rest_stays_text():
         "head": Variable.HEAD_ADDRESS,
     }
     assert len(placeholders(value)) == 6
-    script = f"first_gpu=2 rank=3 head=a hosts=(a b); printf %s {quote(value)}"
+    script = f"first_gpu=2 rank=3 head=a addresses=(a b); printf %s {quote(value)}"
     printed = json.loads(subprocess.check_output(["bash", "-uc", script]))
     assert printed == {text: [120, 24, 3, None, {}], "url": f"{text}b:102", "head": "a"}

@@ -45,18 +45,7 @@ def test_the_router_is_told_each_prefill_instances_bootstrap_port(planned, expor
     for call in calls:
         phase = call["--disaggregation-mode"]
         bootstrap = f" {call['--disaggregation-bootstrap-port']}" if phase == "prefill" else ""
-        assert f"--{phase} http://node0:{call['--port']}{bootstrap} --" in words
-
-
-def test_the_benchmark_sends_the_workload_with_its_cache_hits(planned, exported):
-    call = exported(planned("wide")).call("benchmark.sh")
-    assert [call[f"--gsp-{part}-len"] for part in ("system-prompt", "question", "output")] == [2468, 1915, 1210]
-    call = exported(planned("wide", "vllm")).call("benchmark.sh", URL="http://node1:8000")
-    assert [call[f"--prefix-repetition-{part}-len"] for part in ("prefix", "suffix", "output")] == [2468, 1915, 1210]
-    assert call["--base-url"] == "http://node1:8000"
-    call = exported(planned("tp over nodes")).call("benchmark.sh")
-    assert (call["--random-input-len"], call["--random-range-ratio"]) == (1000, 1)
-    assert call["--max-concurrency"] == pytest.approx(2 * 32, rel=0.1)  # the batches of both instances
+        assert f"--{phase} http://127.0.0.1:{call['--port']}{bootstrap} --" in words
 
 
 @pytest.mark.parametrize(("name", "engine"), [("wide", "sglang"), ("wide", "vllm"), ("plain", "trtllm")])
@@ -65,7 +54,7 @@ def test_a_hostile_path_and_name_stay_text(planned, exported, name, engine):
     problem = plan.problem.replace(model=plan.problem.model_spec().replace(name=HOSTILE))
     fleet = exported(plan.model_copy(update={"problem": problem}), model_path=HOSTILE)
     assert HOSTILE in fleet.call("decode.sh", 0, 0).argv
-    assert fleet.call("benchmark.sh")["--model"] == HOSTILE
+    assert fleet.clients()[0]["--model"] == HOSTILE
     assert HOSTILE * 2 in fleet.call("node.sh", 0, MODEL=HOSTILE * 2).argv
     assert not list(fleet.root.rglob("pwned"))
 
@@ -124,14 +113,15 @@ def test_the_command_lists_its_files_and_removes_stale_ones(cli, planned, tmp_pa
     planned("shared node", recorded=True).save("plan")
     document = json.loads(cli("export", "plan", "--json").stdout)
     launch = tmp_path / "moeplan-out/launch"
-    assert {f"launch/{path.name}" for path in launch.iterdir()} == set(document["files"])
+    files = [path for path in launch.rglob("*") if path.is_file()]
+    assert {f"launch/{path.relative_to(launch)}" for path in files} == set(document["files"])
     assert document["model_path"] == "Qwen/Qwen3-30B-A3B"
-    assert all("not launched" in path.read_text() for path in launch.iterdir() if path.suffix != ".json")
+    assert all("not launched" in path.read_text() for path in files if path.suffix != ".json")
 
     (launch / "hosts.txt").write_text("mine\n")
     (tmp_path / "plan.json").write_text(planned("tp over nodes").to_json())
     assert "aggregated.sh" in cli("export", "plan.json").stdout
-    assert {path.name for path in launch.iterdir() if "prefill" in path.name or "hosts" in path.name} == {"hosts.txt"}
+    assert {path.name for path in launch.rglob("*") if "prefill" in path.name or "hosts" in path.name} == {"hosts.txt"}
 
 
 @pytest.mark.parametrize(

@@ -118,12 +118,14 @@ def test_the_margin_stays_free():
     assert usual.memory_gib <= usual.memory_limit_gib < tight.memory_gib
 
 
-def test_a_wide_instance_gets_a_front_end_and_an_early_first_rebalance(exported):
+def test_a_wide_instance_gets_a_front_end_and_only_its_trial_an_early_first_rebalance(exported):
     own = plan(gpus=32, slo="20tps", pins={"prefill.tokens_per_gpu": 16384})
     fleet = exported(own)
     prefill, decode = (fleet.call(f"{phase}.sh", 0, 0) for phase in ("prefill", "decode"))
     step_s = 16384 / own.pools[0].tok_s_per_gpu
-    assert prefill["--eplb-rebalance-num-iterations"] * step_s == pytest.approx(120, rel=0.05)
+    in_trial = fleet.call("trial/prefill.sh", 0, 0)
+    assert in_trial["--eplb-rebalance-num-iterations"] * step_s == pytest.approx(90, rel=0.05)
+    assert "--eplb-rebalance-num-iterations" not in prefill.argv + decode.argv
     assert decode["--max-running-requests"] / decode["--detokenizer-worker-num"] <= 512
     assert 1 < decode["--stream-interval"] <= 20
     assert prefill["--page-size"] == decode["--page-size"]

@@ -80,6 +80,8 @@ def test_a_target_starts_the_scripts_servers_on_the_plans_gpus(planned, written,
     if target != "slurm":
         assert sum(server.gpus for server in servers) == plan.gpus.used
     leaders = {(server.pool, server.instance): server.hosts[0] for server in servers if server.rank == 0}
+    if (name, target) == ("shared node", "slurm"):
+        leaders = dict.fromkeys(leaders, "127.0.0.1")
     for server in servers:
         for flag in {"--dist-init-addr", "--data-parallel-address", "--master-addr"} & server.settings.keys():
             assert server.settings[flag][0].split(":")[0] == leaders[server.pool, server.instance]
@@ -89,8 +91,10 @@ def test_a_target_starts_the_scripts_servers_on_the_plans_gpus(planned, written,
 @pytest.mark.parametrize("target", ["lws", "dynamo", "llm-d"])
 def test_pods_and_built_in_kinds_pass_kubernetes_schemas(written, target):
     documents = manifests(written("rack", "sglang", target, True, weights_volume="weights", rdma="rdma/ib"))
-    built_in = [document for document in documents if "." not in document["apiVersion"]]
-    assert {"ConfigMap", "Job"} <= {document["kind"] for document in built_in}
+    built_in = [
+        document for document in documents if "." not in document["apiVersion"].replace("networking.k8s.io", "")
+    ]
+    assert {"ConfigMap", "Job", "NetworkPolicy"} <= {document["kind"] for document in built_in}
     for pod in templates([document for document in documents if document not in built_in])[-1:]:
         built_in.append({"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "pod"}, "template": pod})
     for document in built_in:
@@ -138,7 +142,8 @@ def test_the_benchmark_calls_the_routers_service_and_prints_only_its_result(writ
     assert [pod["spec"] for pod in selected] == pods(folder, "router")
     assert job["spec"]["suspend"] and benchmark["--seed"][0].isdigit()
     ((runner,), (printer,)) = (job["spec"]["template"]["spec"][key] for key in ("initContainers", "containers"))
-    assert printer["command"] == ["cat", f"{runner['workingDir']}/{benchmark['--output-file'][0]}"]
+    assert printer["command"] == ["cat", f"{runner['workingDir']}/benchmark.jsonl"]
+    assert "result=benchmark.jsonl " in runner["command"][2]
     assert printer["volumeMounts"] == [m for m in runner["volumeMounts"] if m["mountPath"] == runner["workingDir"]]
 
 
@@ -151,7 +156,10 @@ def test_dynamo_gets_its_own_modules_and_flags(written):
         assert server.argv[server.argv.index("--disaggregation-mode") + 1] == server.pool
         assert not {"--host", "--port", "--api-server-count", "--headless"} & set(server.argv)
     assert client(written("wide", "vllm", "dynamo"), "router").settings["--router-mode"] == ["kv"]
-    assert all(server.settings["trust_remote_code"] for server in started(written("plain", "trtllm", "dynamo")))
+    for trusted in (False, True):
+        servers = started(written("plain", "trtllm", "dynamo", trust_remote_code=trusted))
+        assert {"trust_remote_code" in server.settings for server in servers} == {trusted}
+    assert "--dyn-tool-call-parser" in prefill.argv and "--tool-call-parser" not in prefill.argv
     parts = one(written("tp over nodes", "vllm", "dynamo"), "DynamoGraphDeployment")["spec"]["components"]
     assert [part["type"] for part in parts] == ["frontend", "worker"]
 
@@ -173,6 +181,7 @@ def test_llm_d_has_a_port_for_each_rank_and_a_sidecar_before_decode(written):
     assert leader["metadata"]["labels"].keys() - worker["metadata"]["labels"].keys() == {
         "llm-d.ai/guide",
         "llm-d.ai/role",
+        "llm-d.ai/engine-type",
     }
 
 
@@ -208,7 +217,9 @@ def test_two_kinds_of_gpu_get_their_own_nodes(written):
     )
     assert prefill["containers"][0]["resources"]["limits"] == {"amd.com/gpu": "2"}
     assert prefill["containers"][0]["image"] == "rocm:1" != decode["containers"][0]["image"]
-    folder = written("two gpu kinds", "sglang", "lws", node_selector=("a=b",), prefill_node_selector="c.d/e=f")
+    folder = written(
+        "two gpu kinds", "sglang", "lws", prefill_image="a", node_selector=("a=b",), prefill_node_selector="c.d/e=f"
+    )
     assert [pods(folder, pool)[0]["nodeSelector"] for pool in ("decode", "prefill")] == [{"a": "b"}, {"c.d/e": "f"}]
     assert {"--gpus-per-node=mi300x:2", "hetjob", "--gpus-per-node=h200:2"} <= set(
         header(written("two gpu kinds", "sglang", "slurm"))
@@ -235,7 +246,7 @@ def test_slurm_asks_for_segments_and_gives_each_node_one_server(written):
     everything = processes(folder)
     assert all("--container-image=a#b:1" in p.srun and ",/w $x:/w $x" in p.srun for p in everything)
     benchmark, router = everything[0], everything[-1]
-    assert benchmark.settings["--base-url"] == [f"http://{router.hosts[0]}:8000"]
+    assert (benchmark.hosts, benchmark.settings["--base-url"]) == (router.hosts, ["http://127.0.0.1:8000"])
 
 
 def test_slurm_starts_an_mpi_task_for_each_gpu(written):
@@ -310,7 +321,8 @@ def test_switching_targets_leaves_no_stale_file_and_says_what_was_assumed(cli, p
         result = cli("export", "plan", "--target", target, "--json")
         document, launch = json.loads(result.stdout), tmp_path / "moeplan-out/launch"
         assert document["target"] == target
-        assert {f"launch/{path.name}" for path in launch.iterdir()} == set(document["files"])
+        files = [path for path in launch.rglob("*") if path.is_file()]
+        assert {f"launch/{path.relative_to(launch)}" for path in files} == set(document["files"])
         assert {pool["script"] for pool in document["pools"]} <= set(document["files"])
         readme = (launch / "README.md").read_text()
         assert "not launched" in readme
@@ -328,7 +340,9 @@ def test_switching_targets_leaves_no_stale_file_and_says_what_was_assumed(cli, p
         ("wide", "sglang", "dynamo --model-path /a;b", "through a shell"),
         ("aggregated rack", "sglang", "dynamo", "runs with --engine-version 0.5.20"),
         ("two gpu kinds", "sglang", "dynamo", "not mi300x"),
-        ("two gpu kinds", "sglang", "lws --node-selector a=b", "Give both"),
+        ("two gpu kinds", "sglang", "lws --prefill-image a --node-selector a=b", "Give both"),
+        ("two gpu kinds", "sglang", "lws", "Give --prefill-image, such as"),
+        ("wide", "sglang", "lws --listen 0.0.0.0", "use --target shell or slurm"),
         ("wide", "sglang", "shell --image a", "--image does not apply to --target shell"),
         ("wide", "sglang", "slurm --namespace a", "use --target lws or dynamo or llm-d"),
         ("wide", "sglang", "lws --time 10", "use --target slurm"),

@@ -76,8 +76,15 @@ class Dynamo(Kubernetes):
     def router(self) -> list[Manifest]:
         return [self.router_service()]
 
+    @property
+    def prefixes_unrouted(self) -> None:
+        """It has a router of its own."""
+
     def ranks_unrouted(self, service: Service) -> None:
         """Each rank publishes its own prefixes."""
+
+    def left_open(self) -> Iterator[str]:
+        yield "Dynamo's frontend and workers ask for no key. Put a gateway before the frontend if others can reach it."
 
     def notes(self) -> Iterator[str]:
         yield from super().notes()

@@ -6,11 +6,13 @@ from costmodel.errors import InputError
 from moeplan.launch.platforms import llm_d
 from moeplan.launch.render.kubernetes.documents import Manifest
 from moeplan.launch.render.kubernetes.lws import Lws, probes
-from moeplan.launch.render.kubernetes.target import main
+from moeplan.launch.render.kubernetes.target import ROUTER_LABEL, main
 from moeplan.launch.service import Instance, Service
 
 MAX_ROLES = 10
-SIDECAR_IMAGE = "ghcr.io/llm-d/llm-d-routing-sidecar:latest"
+SIDECAR_IMAGE = "ghcr.io/llm-d/llm-d-router-disagg-sidecar:v0.11.0"
+CHART_PORT = 8081  # of the standalone router
+ACTIVE_PORTS = "llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports"  # the second for older routers
 
 
 class LlmD(Lws):
@@ -22,7 +24,21 @@ class LlmD(Lws):
 
     @property
     def router_url(self) -> str:
-        return self.site.router_url or f"http://{self.name}-epp:80"
+        """A trial has a router of its own."""
+        given = None if self.deployment.is_trial else self.site.router_url
+        return given or f"http://{self.name}-epp:{CHART_PORT}"
+
+    @property
+    def peers(self) -> list[Manifest]:
+        return [*super().peers, {"podSelector": {"matchLabels": {ROUTER_LABEL: self.name}}}]
+
+    @property
+    def metrics_urls(self) -> list[str]:
+        return []
+
+    def left_open(self) -> Iterator[str]:
+        yield "llm-d's router asks for no key. It passes a client's on, for the servers to check."
+        yield from self.launcher.left_open_by_servers()
 
     @property
     def router_image(self) -> str:
@@ -66,7 +82,8 @@ class LlmD(Lws):
     def _offer_to_router(self, pod: Manifest, service: Service) -> None:
         role, ports = "prefill" if service.role.sends_cache else "decode", ",".join(map(str, llm_d.ports(service)))
         pod["metadata"]["labels"] |= {"llm-d.ai/guide": self.name, "llm-d.ai/role": role}
-        pod["metadata"]["annotations"] = {"inference.networking.k8s.io/active-ports": ports}
+        pod["metadata"]["labels"]["llm-d.ai/engine-type"] = self.engine  # or the router looks for vLLM's metrics
+        pod["metadata"]["annotations"] = dict.fromkeys(ACTIVE_PORTS, ports)
         if service.role.receives_cache:
             sidecar = self.filler.container("routing-proxy", self.router_image, llm_d.sidecar(self.engine, service))
             pod["spec"]["initContainers"] = [sidecar | {"restartPolicy": "Always"}]
@@ -81,6 +98,7 @@ class LlmD(Lws):
             yield f"Assumed the image {SIDECAR_IMAGE} for decode's sidecar. Otherwise give --router-image."
         if not self.site.router_url:
             yield f"Assumed that you install llm-d's router at {self.router_url}. Otherwise give --router-url."
+        yield f"The router reaches the servers only once its pods have the label {ROUTER_LABEL}={self.name}."
         if len(set(map(llm_d.ports, self.deployment.services))) > 1:
             yield "Pods differ in their number of ports, so the router must honor their active-ports annotation."
         if self.engine == "sglang":

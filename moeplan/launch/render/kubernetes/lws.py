@@ -12,6 +12,7 @@ from moeplan.launch.render.kubernetes import needs
 from moeplan.launch.render.kubernetes.containers import Filler
 from moeplan.launch.render.kubernetes.documents import Manifest, present
 from moeplan.launch.render.kubernetes.target import Kubernetes, main, mount
+from moeplan.launch.render.scripts import metrics_urls
 from moeplan.launch.service import ROUTER_PORT, SERVER_PORT, Instance, Service
 
 START_S, PROBE_PERIOD_S = 7200, 10  # loading the weights and capturing graphs may take long
@@ -76,6 +77,10 @@ class Lws(Kubernetes):
             for number, instance in enumerate(service.instances)
         }
         return replace(super().filler, addresses=addresses)
+
+    @property
+    def metrics_urls(self) -> list[str]:
+        return [self.filler.text(url) for url in metrics_urls(type(self.launcher)(self._in_pods))]
 
     @cached_property
     def _router(self) -> Process:

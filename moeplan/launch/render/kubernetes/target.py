@@ -13,7 +13,7 @@ from moeplan.launch.process import File, Process, placeholders
 from moeplan.launch.render.kubernetes import needs
 from moeplan.launch.render.kubernetes.containers import FILES_FOLDER, Filler
 from moeplan.launch.render.kubernetes.documents import Manifest, dump, present
-from moeplan.launch.render.scripts import file_text
+from moeplan.launch.render.scripts import file_text, runs_script
 from moeplan.launch.render.target import Target
 from moeplan.launch.render.templating import comment
 from moeplan.launch.service import ROUTER_PORT, Service
@@ -21,14 +21,15 @@ from moeplan.launch.site import Site
 
 MAX_CONFIG_MAP_BYTES = 2**20
 PHASE_LABEL = "moeplan/phase"  # on nodes, where the plan has two kinds of GPU and the user names no labels
+SCRAPER_LABEL, ROUTER_LABEL = "moeplan/metrics-scraper", "moeplan/router-of"  # what else may reach the servers
 # By engine, and whether it runs on AMD GPUs.
 IMAGES = {
     ("sglang", False): "lmsysorg/sglang:v{}",
-    ("sglang", True): "lmsysorg/sglang-rocm:v{}",
     ("vllm", False): "vllm/vllm-openai:v{}",
     ("vllm", True): "vllm/vllm-openai-rocm:v{}",
     ("trtllm", False): "nvcr.io/nvidia/tensorrt-llm/release:{}.0",
 }
+SGLANG_AMD_EXAMPLE = "lmsysorg/sglang-rocm:v0.5.23-rocm10-mi35x-20261117"
 VLLM_CLIENT_IMAGE = "vllm/vllm-openai:latest"  # TensorRT-LLM's image has no benchmark client that calibrate reads
 
 
@@ -59,6 +60,7 @@ class Kubernetes(Target):
         """kubectl applies them in the order of their names, so that pods find what they refer to."""
         running = {"servers": self.servers(), "router": self.router(), "benchmark": [self._benchmark()]}
         files = running | {"config-maps": list(self._config_maps.values()), "compute-domain": self.compute_domain}
+        files["network-policy"] = [self._network_policy()]
         header = comment([headline(self.deployment.plan), self.disclaimer])
         return {f"{name}.yaml": f"{header}\n{dump(manifests)}" for name, manifests in files.items() if manifests}
 
@@ -73,6 +75,12 @@ class Kubernetes(Target):
     # Images
 
     def default_image(self, service: Service) -> str:
+        if (self.engine, service.on_amd) not in IMAGES:
+            flag = "--prefill-image" if self.two_gpu_kinds and service.role.sends_cache else "--image"
+            raise InputError(
+                f"SGLang's images for AMD GPUs are tagged by ROCm release, GPU and date, so there is no default for "
+                f"{service.system.gpu.name}. Give {flag}, such as {SGLANG_AMD_EXAMPLE}."
+            )
         return IMAGES[self.engine, service.on_amd].format(self.launcher.version)
 
     def image(self, service: Service) -> str:
@@ -95,7 +103,9 @@ class Kubernetes(Target):
 
     @cached_property
     def filler(self) -> Filler:
-        return Filler(self.deployment.checkpoint, f"{self.name}-model", self.router_url)
+        return Filler(
+            self.deployment.checkpoint, f"{self.fleet_name}-model", f"{self.fleet_name}-api-key", self.router_url
+        )
 
     def pod(self, component: str, image: str, process: Process) -> Manifest:
         """A pod template whose one container runs the process, with its files and the weights."""
@@ -177,13 +187,34 @@ class Kubernetes(Target):
         spec = {"selector": self.labels("router"), "ports": [{"name": "http", "port": ROUTER_PORT.base}]}
         return self.manifest("v1", "Service", "router", spec=spec)
 
+    @property
+    def peers(self) -> list[Manifest]:
+        """Who may reach the servers. Kubernetes always lets in their own node, and so the probes."""
+        scraper = {"matchLabels": {SCRAPER_LABEL: "true"}}
+        own = {"matchLabels": self.labels()}
+        return [{"podSelector": own}, {"podSelector": scraper}, {"namespaceSelector": scraper}]
+
+    def _network_policy(self) -> Manifest:
+        """It leaves the router open to clients, and the servers' own calls free, as those to Dynamo's discovery."""
+        pools = [service.name for service in self.deployment.services]
+        in_pools = {"key": "app.kubernetes.io/component", "operator": "In", "values": pools}
+        servers = {"matchLabels": self.labels(), "matchExpressions": [in_pools]}
+        spec = {"podSelector": servers, "policyTypes": ["Ingress"], "ingress": [{"from": self.peers}]}
+        return self.manifest("networking.k8s.io/v1", "NetworkPolicy", "servers", spec=spec)
+
+    @property
+    def metrics_urls(self) -> list[str]:
+        """Where the benchmark reads the cache hits, if its client does not and the servers' names are known."""
+        return []
+
     def _benchmark(self) -> Manifest:
-        """The client runs first. The log of the container after it is the result file and nothing else."""
-        process = self.launcher.benchmark()
-        pod = self.pod("benchmark", self.benchmark_image, process)
+        """The clients run first. The log of the container after them is the result file and nothing else."""
+        program = self.launcher.client()
+        pod = self.pod("benchmark", self.benchmark_image, program.process)
         mount(pod, "result", "/result", {"emptyDir": {}})
-        client = main(pod) | {"name": "client", "workingDir": "/result"}
-        printer = {"name": "result", "image": self.benchmark_image, "command": ["cat", f"/result/{process.result}"]}
+        command = self.filler.through_bash(runs_script(program, self.runs, self.metrics_urls), main(pod)["command"])
+        client = main(pod) | {"name": "client", "command": command, "workingDir": "/result"}
+        printer = {"name": "result", "image": self.benchmark_image, "command": ["cat", f"/result/{program.result}"]}
         printer["volumeMounts"] = client["volumeMounts"][-1:]
         pod["spec"] |= {"restartPolicy": "Never", "initContainers": [client], "containers": [printer]}
         return self.manifest("batch/v1", "Job", "benchmark", spec={"suspend": True, "backoffLimit": 0, "template": pod})

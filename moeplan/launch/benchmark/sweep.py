@@ -1,0 +1,85 @@
+"""The short benchmark: one instance of each pool, at rising shares of its planned load.
+
+Prefill and decode run as a pair behind a router, as they do in service. The engines' ways to run one alone invent the
+cache, and so the drafts' acceptance and the experts' loads; SGLang's also sends every prompt to one attention rank.
+"""
+
+import math
+
+from moeplan.documents.plan import PlanDocument
+from moeplan.files.bench_tags import Scope
+from moeplan.launch.benchmark.runs import CLIENT_STREAMS, COLD_POINTS, MAX_CLIENTS, Load, Run, planned_load
+
+SHARES = 0.5, 0.75, 1.0  # of the planned load. More would only queue, since the engine's batch limit is the plan's.
+WARM_UP_S, WARM_UP_LIFETIME_S, WARM_UP_TOKENS = 120, 15, 40e6
+MEASURED_S, MEASURED_TOKENS = 480, 160e6
+FEWEST_ROUNDS = 1.5  # of a full set of streams in each run; slow requests get fewer runs instead
+UNEVEN = 1.25  # a pool whose instance would get this much less than its planned rate has a run of its own
+FEWEST_USES = 4  # of a prefix, where there must be one for each attention rank
+
+
+def sweep(plan: PlanDocument, ranks_routed: bool) -> list[Run]:
+    """`ranks_routed` says whether the router sends a prompt to the attention rank that has its prefix."""
+    loads = [_within_reach(load) for load in _loads(plan)]
+    warm_up = _with_output(plan, loads[0], min(1.0, WARM_UP_LIFETIME_S / loads[0].lifetime_s))
+    while len(loads) > 1 and _rounds(loads) < FEWEST_ROUNDS:
+        loads.pop(0)
+    rounds = max(1.0, _rounds(loads))
+    ranks = max(pool.dp for pool in plan.pools if pool.role.prefills)
+
+    def run(load: Load, prompts: float, scope: Scope) -> Run:
+        return _run(load, max(1, round(prompts)), scope, ranks, ranks_routed)
+
+    sending_s = max(WARM_UP_S - warm_up.lifetime_s, 0)
+    first = run(warm_up, min(sending_s * warm_up.requests_per_s, WARM_UP_TOKENS / warm_up.input_len), "warm-up")
+    return [first, *(run(load, rounds * load.lifetime_s * load.requests_per_s, "instance") for load in loads)]
+
+
+def _loads(plan: PlanDocument) -> list[Load]:
+    """The least telling first. A pair takes only what its slower instance does, so the other may need a further run."""
+    fleet = planned_load(plan, plan.workload.cache_hit)
+    prefilling = sum(pool.instances for pool in plan.pools if pool.role.prefills)
+    decoding = sum(pool.instances for pool in plan.pools if pool.role.decodes)
+    pair = fleet.times(1 / max(prefilling, decoding))
+    *lighter, full = (pair.times(share) for share in SHARES)
+    if prefilling > UNEVEN * decoding:
+        lighter.append(_with_prompt(pair, decoding / prefilling).times(prefilling / decoding))
+    if decoding > UNEVEN * prefilling:
+        lighter.append(_with_output(plan, pair, prefilling / decoding).times(decoding / prefilling))
+    return [*lighter, full]
+
+
+def _with_prompt(load: Load, share: float) -> Load:
+    return load._replace(cached_len=round(share * load.cached_len), new_len=max(1, round(share * load.new_len)))
+
+
+def _with_output(plan: PlanDocument, load: Load, share: float) -> Load:
+    output_len = max(2, round(share * load.output_len))  # a single token has no TPOT
+    return load._replace(output_len=output_len, lifetime_s=(plan.ttft_ms + plan.tpot_ms * output_len) / 1e3)
+
+
+def _within_reach(load: Load) -> Load:
+    """Of the clients on one machine."""
+    return load.times(min(1.0, (MAX_CLIENTS * CLIENT_STREAMS - 1) / load.streams))
+
+
+def _rounds(loads: list[Load]) -> float:
+    """That the time and the tokens allow each run. Its last requests take one more lifetime to end."""
+    round_s = sum(load.lifetime_s for load in loads)
+    round_tokens = sum(load.streams * load.input_len for load in loads)
+    return min(MEASURED_S / round_s - 1, MEASURED_TOKENS / round_tokens)
+
+
+def _run(load: Load, prompts: int, scope: Scope, ranks: int, ranks_routed: bool) -> Run:
+    """A prefix misses once in each cache that it is sent to, so it comes often enough to make up for that."""
+    clients = min(load.clients(prompts), prompts)
+    client_prompts, caches = math.ceil(prompts / clients), 1 if ranks_routed else ranks
+    prefixes = 1
+    if load.cached_len:
+        for_hits = client_prompts // math.ceil(caches * load.shared / COLD_POINTS)
+        for_ranks = min(math.ceil(ranks / clients), client_prompts // FEWEST_USES) if ranks_routed else 1
+        prefixes = max(1, for_hits, for_ranks)
+    uses = round(client_prompts / prefixes)
+    misses = caches * (1 - (1 - 1 / caches) ** uses)
+    hit = load.shared * max(0.0, 1 - misses / uses)
+    return Run(load, scope, clients, math.ceil(load.streams / clients), prefixes, uses, hit)
