@@ -40,7 +40,7 @@ def request_limit(system: System, c: Candidates) -> Values:
     """The engine's, for an attention rank. Prefill is limited by tokens, so its limit is too high to matter."""
     if system.role.decodes:
         return c.rank_requests * c.pp
-    chunk = largest_pass(system, c) * c.rank_gpus
+    chunk = np.round(largest_pass(system, c) * c.rank_gpus)
     return np.minimum(chunk, np.maximum(MIN_PROMPTS, PROMPT_SPREAD * np.ceil(chunk / c.new_len))) * c.pp
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
+from costmodel.context import max_context
 from costmodel.errors import InputError
 from costmodel.groups import balancing
 from costmodel.specs import Model
@@ -12,7 +14,6 @@ from moeplan.documents import tasks
 from moeplan.documents.placement import Placement
 from moeplan.documents.plan import PlanDocument
 from moeplan.launch.chat_formats import ChatFormat, chat_format
-from moeplan.launch.context import context_limit
 from moeplan.launch.process import Variable
 from moeplan.launch.runnable import as_it_runs, check_fleet
 from moeplan.launch.service import Instance, Service
@@ -108,10 +109,20 @@ class ExportedDeployment:
     def disaggregated(self) -> bool:
         return self.services[0].role.disaggregated
 
+    @cached_property
+    def longest_request(self) -> int:
+        """In tokens. A plan that was stored without one takes what its pools hold."""
+        if self.plan.max_context:
+            return self.plan.max_context
+        as_launched = self.plan.replace(pools=[service.pool for service in self.services])
+        systems = {service.pool.phase: service.system for service in self.services}
+        return max_context(as_launched.deployment(systems), self.plan.workload)
+
     @property
     def context(self) -> int:
-        """The context length in tokens, which must be the same in all pools."""
-        return context_limit(self.plan, self.services)
+        """The engines' context limit, which must be the same in all pools."""
+        first = self.services[0]
+        return self.longest_request + first.system.engine.unusable_context(first.drafts)
 
     @property
     def instances(self) -> list[Instance]:
@@ -132,7 +143,9 @@ class ExportedDeployment:
 
 
 def _services(plan: PlanDocument, engine_version: str | None) -> Iterator[Service]:
-    systems = tasks.systems(plan.problem.replace(engine_version=engine_version))
+    systems = tasks.systems(plan.problem.replace(engine_version=engine_version), plan.workload)
+    if not plan.max_context:  # it was made without room for a long request
+        systems = {phase: system.replace(min_context=0) for phase, system in systems.items()}
     check_fleet(plan, systems)
     for stored, name in zip(plan.pools, pool_names([pool.phase for pool in plan.pools]), strict=True):
         pool, faults = as_it_runs(plan, stored, systems[stored.phase])

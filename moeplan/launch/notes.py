@@ -57,7 +57,7 @@ def _fleet_notes(deployment: ExportedDeployment) -> Iterator[str]:
     for option, checkpoint in deployment.checkpoints.items():
         if checkpoint.startswith("~"):
             yield f"The ~ in {option} reaches the engine as it is. Give the checkpoint's full path on the nodes."
-    if model.max_context and deployment.context > model.max_context:
+    if model.max_context and deployment.longest_request > model.max_context:
         yield (
             f"The longest request is past the {model.max_context:,} tokens in the model's config, so the engine will "
             "refuse the context length. Extend it there, as the model's publisher describes."

@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from costmodel.arrays import one
+from costmodel.cache import request_limit
+from costmodel.context import SPARE_FOR_CACHE
 from costmodel.groups import gpu_groups
 from costmodel.memory import memory
 from costmodel.prefix_cache import prefix_room
@@ -21,10 +23,7 @@ from studies.prefix_cache import PrefixCache
 SERVER_PORT, ROUTER_PORT = Port("http", 30000), Port("http", 8000, stride=0)
 BENCHMARK_ROUTER_PORT = Port("http", 8001, stride=0)
 RENDEZVOUS_PORT = Port("rendezvous", 20000, stride=100)  # the engines take several ports from here on
-PROMPT_SPREAD, MIN_PROMPTS = 4, 16  # a prefill pass may hold shorter prompts than the mean, and others are being sent
 REBALANCE_S, MIN_REBALANCE_STEPS = 90, 20  # in a trial, so that the first comes within the benchmark's warm-up
-
-USUAL_SPARE_FOR_PREFIXES = 0.5
 
 # What one front-end process keeps up with. Assumed; SGLang issue 23393 has one fall behind at 1,024 streams.
 WORKER_STREAMS, WORKER_UPDATES_S, WORKER_PROMPT_TOK_S, MAX_WORKERS = 512, 2500, 250_000, 32
@@ -171,10 +170,10 @@ class Service:
 
     @property
     def batch(self) -> int:
-        """Requests per attention rank and step. Prefill is limited by tokens, so its limit is too high to matter."""
+        """Requests per attention rank and step."""
         if self.role.decodes:
             return self._per_rank(self.pool.batch_per_gpu)
-        return min(self.chunk, max(MIN_PROMPTS, PROMPT_SPREAD * math.ceil(self.chunk / self.workload.new_len)))
+        return round(one(request_limit(self.system, self.pool.candidate(self.workload))) / self.pool.pp)
 
     @property
     def decode_tokens(self) -> int:
@@ -217,9 +216,9 @@ class Service:
         """More than usual where the plan's hit rate takes it."""
         cache, on_host = self.prefix_cache, self.pool.host_gib_per_gpu and self.system.engine.writes_through_to_host
         if cache is None or on_host or not self.role.prefills:
-            return USUAL_SPARE_FOR_PREFIXES
+            return SPARE_FOR_CACHE
         needed = 1.0 if self.must_survive else cache.needed_gib / cache.capacity_gib
-        return min(1.0, max(USUAL_SPARE_FOR_PREFIXES, needed))
+        return min(1.0, max(SPARE_FOR_CACHE, needed))
 
 
 def round_up(value: float, unit: int) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from moeplan.documents.engine_placements import engine_placement
 from moeplan.launch.engines import deepep, sglang_memory
@@ -36,7 +37,7 @@ class Sglang(Launcher):
         for part in (
             self._layout,
             self._limits,
-            sglang_memory.options,
+            partial(sglang_memory.options, context=self.deployment.context),
             self._all_to_all,
             self._experts,
             _drafting,
@@ -46,7 +47,7 @@ class Sglang(Launcher):
         ):
             options |= part(service)
         env: dict[str, Value] = {"SGLANG_HOST_IP": Variable.OWN_ADDRESS}  # of its other sockets
-        env |= _environment(service) | sglang_memory.environment(service)
+        env |= _environment(service) | sglang_memory.environment(service, self.deployment.context)
         return Process(("sglang", "serve"), flags(options), env)
 
     def _api(self, service: Service) -> Options:
@@ -259,8 +260,6 @@ def _environment(service: Service) -> dict[str, int]:
     env = {"SGLANG_USE_AITER": 1, "SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION": 1} if service.on_amd else {}
     if service.copies_shared_expert:
         env["SGLANG_SHARED_EXPERT_TP1"] = 1
-    if service.draft_model and service.workload.longest <= (service.system.model.max_context or math.inf):
-        env["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = 1  # a draft's config often names a short context
     rank_tokens = _graph_size(service) * (1 + service.drafts) * service.role.decodes
     gpu_tokens = round_up(rank_tokens / service.pool.attention_tp, 4)  # each GPU of a rank sends its part
     chunk = service.chunk

@@ -56,7 +56,8 @@ class Vllm(Launcher):
 
     def _limits(self, service: Service) -> Options:
         shares, system = service.shares, service.system
-        bf16 = "bfloat16" if system.model.kv_dtype else "auto"  # auto follows the checkpoint
+        auto_is_fp8 = system.model.kv_dtype or "sparse" in system.model.attention_kinds  # as for GLM-5 on Blackwell
+        bf16 = "bfloat16" if auto_is_fp8 else "auto"
         return {
             "--max-num-seqs": service.requests,
             "--max-num-batched-tokens": _token_budget(service),
