@@ -39,9 +39,13 @@ class BenchResult:
     ttft_ms: float | None
     accept_length: float | None  # tokens per step; None without MTP
     completed: int
-    paced: bool  # requests were sent at a rate, so the clients did not start together
+    offered_rate: float | None  # requests per second; None if the clients started together
     tag: Tag | None = None  # of an exported benchmark
     cache_hit: float | None = None  # as measured
+
+    @property
+    def paced(self) -> bool:
+        return self.offered_rate is not None
 
     def while_filled(self) -> Self:
         """Without a paced run's drain, which takes one request's time, and in which nothing is sent."""
@@ -52,10 +56,13 @@ class BenchResult:
         """A paced run at the load that its mean request ran under, which is the one that its TPOT belongs to.
 
         The load rises for one request's time, and falls for another. Over n such times of sending, requests meet
-        1 - 1 / 3n of the full load.
+        1 - 1 / 3n of the full load. That load is at most the offered one, however quickly the run drained.
         """
+        if not self.offered_rate:
+            return self
         filled = self.while_filled()
-        share = 1 - min(1.0, filled.concurrency / self.completed) / 3 if self.paced else 1
+        share = min(1.0, self.offered_rate * self.output_len / filled.output_tok_s)
+        share *= 1 - min(1.0, share * filled.concurrency / self.completed) / 3
         return replace(filled, concurrency=filled.concurrency * share, output_tok_s=filled.output_tok_s * share)
 
 
@@ -139,7 +146,7 @@ def _result(raw: dict[str, Any], place: str) -> BenchResult | None:
         ttft_ms=run.mean_ttft_ms or None,
         accept_length=run.accept_length or run.spec_decode_acceptance_length,
         completed=run.completed,
-        paced=_is_rate(run.request_rate),
+        offered_rate=_rate(run.request_rate),
     )
 
 
@@ -161,6 +168,7 @@ def _together(parts: Sequence[BenchResult]) -> BenchResult:
     return replace(
         parts[0],
         completed=completed,
+        offered_rate=sum(part.offered_rate or 0 for part in parts) or None,
         concurrency=sum(part.concurrency for part in parts),
         output_tok_s=sum(part.output_tok_s for part in parts),
         **{n: mean(n) for n in ("input_len", "output_len", "tpot_ms", "ttft_ms", "accept_length", "cache_hit")},
@@ -197,8 +205,9 @@ def _engine_in(name: str) -> str | None:
     return next((engine for part, engine in _ENGINES.items() if part in name.lower()), None)
 
 
-def _is_rate(value: object) -> bool:
-    return bool(re.fullmatch(r"[\d.]+(e[+-]?\d+)?", str(value).strip()))
+def _rate(value: object) -> float | None:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", str(value).strip())
+    return float(match[0]) if match else None
 
 
 def _latency_s(run: _Run, place: str) -> float:
