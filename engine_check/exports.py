@@ -35,6 +35,10 @@ class Variant:
         return replace(started, argv=[*argv, *self.arguments], env=started.env | self.env)
 
 
+# vLLM loads the tokenizer for a reasoning parser, and the check's checkpoints have none.
+WITHOUT_TOKENIZER = Variant(dropped=("--reasoning-parser",))
+
+
 @dataclass(frozen=True)
 class Checker:
     engines: Engines
@@ -68,7 +72,8 @@ class Checker:
                     return Result(name, ended=("failed", f"export: nothing starts the pool {service.name}"))
                 gpu, model = service.system.gpu, self.checkpoint(service.system)
                 for started in map(self.variant.of, own[:1] + own[1:][-1:]):  # its first and its last node
-                    answer = ask(self.engines, started, gpu, model, export.target.engine_version)
+                    asked = WITHOUT_TOKENIZER.of(started) if export.target.engine == "vllm" else started
+                    answer = ask(self.engines, asked, gpu, model, export.target.engine_version)
                     nodes.append(Node(started, service, answer))
         except (NoCheckpoint, NoEngine) as error:
             return Result(name, ended=("unchecked", str(error)))

@@ -71,6 +71,7 @@ MAY_DIFFER = {
     "dynamo": IN_PODS
     | {"--headless", "--api-server-count", "--disaggregation-transfer-backend", "--trust_remote_code"}
     | {"--tool-call-parser", "--enable-auto-tool-choice", "--enable-scale-out", "--tool_parser", "--reasoning_parser"}
+    | {"--served-model-name", "--served_model_name"}
     | {"trust_remote_code", "--data-parallel-hybrid-lb", "--distributed-executor-backend"},
     "llm-d": IN_PODS
     | {"--headless", "--api-server-count", "--load-balance-method"}

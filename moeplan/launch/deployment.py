@@ -1,5 +1,6 @@
 """A plan as it is to be launched: its services, its checkpoint and its nodes."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -42,10 +43,10 @@ class ExportedDeployment:
         return cls(plan, services, model_path)
 
     def serving(self, name: str | None, trust_remote_code: bool) -> Self:
-        """SGLang reads a colon in a model's name as the start of an adapter's."""
-        if name is not None and not (name.strip() and name.isprintable() and name[0] != "-" and ":" not in name):
+        """SGLang reads a colon in a model's name as the start of an adapter's, and Dynamo splits it into several."""
+        if name is not None and not (name.isprintable() and re.fullmatch(r"(?!-)[^\s:,]+", name)):
             raise InputError(
-                f"--served-name {name!r} is not valid. Give a name on one line, without a colon or a leading hyphen."
+                f"--served-name {name!r} is not valid. Give one without spaces, colons, commas or a hyphen first."
             )
         return replace(self, given_name=name, trust_given=trust_remote_code)
 

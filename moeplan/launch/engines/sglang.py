@@ -198,8 +198,6 @@ class Sglang(Launcher):
                 "it only as an argument, so other users of a node can see it"
                 + ("." if self.since("1.0.1") else ", and this version prints it in its log.")
             )
-        if self.since("1.0.1") and self.deployment.prompts_repeat:
-            yield f"Cache events, from port {EVENTS_PORT.base} on, take no key, and hold the prompts' tokens."
         yield "SGLang's benchmark client always trusts the checkpoint's code."
 
     def left_open_by_router(self) -> Iterator[str]:
@@ -208,6 +206,11 @@ class Sglang(Launcher):
                 "sgl-router checks no key itself. It gets the key for its own calls, and nothing confirms that it "
                 "leaves a client's key for the servers to check. Put a gateway before it if others can reach it."
             )
+            if self.deployment.prompts_repeat:
+                yield (
+                    f"The servers send it cache events from port {EVENTS_PORT.base} on. Those take no key, and hold "
+                    "the prompts' tokens."
+                )
         else:
             yield (
                 "The router asks for the key, except for its health, its list of models and its metrics, which are "

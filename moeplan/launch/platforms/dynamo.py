@@ -80,7 +80,7 @@ def server(engine: str, launcher: Launcher, service: Service) -> Process:
     process = BACKENDS[engine].adapt(launcher.leaders[service.name], service)
     parsers = launcher.deployment.chat_format.parsers("dynamo")
     options: Options = {
-        "--served-model-name": launcher.deployment.served_name,
+        "--served-model-name": launcher.deployment.given_name,
         "--dyn-tool-call-parser": parsers.tools,
         "--dyn-reasoning-parser": parsers.reasoning,
     }

@@ -19,7 +19,7 @@ def readme(launcher: Launcher, notes: Sequence[str], template: str, **values: An
     rows = [(i, service, number) for service in deployment.services for number, i in enumerate(service.instances)]
     templates = environment(_escape)
     templates.filters.update(experts_text=experts_text, pool_text=pool_text, span=_span, number="{:,.0f}".format)
-    templates.filters["percent"] = "{:.0%}".format
+    templates.filters.update(percent="{:.0%}".format, rate=_rate)
     return templates.get_template(template).render(
         values,
         launcher=launcher,
@@ -47,6 +47,10 @@ def experts_text(service: Service) -> str:
 def _escape(value: object) -> str:
     text = MARKUP.sub(r"\\\g<0>", one_line(str(value)).strip())
     return re.sub(r"^(\d+)([.)] )", r"\1\\\2", text)  # or it would start a numbered list
+
+
+def _rate(requests_per_s: float) -> str:
+    return f"{requests_per_s:.3g}" if requests_per_s < 100 else f"{requests_per_s:,.0f}"
 
 
 def _span(numbers: Sequence[int]) -> str:

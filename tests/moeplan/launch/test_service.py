@@ -67,7 +67,7 @@ def test_listen_moves_only_the_services_router(planned, exported, engine, versio
     "options",
     [
         *({"listen": text} for text in ("", "10.0.0.1:80", "10.0.0.256", "0", "a;b", "$(id)", "-x", "::")),
-        *({"served_name": text} for text in ("", "-x", "a:b", "a\nb", 3)),
+        *({"served_name": text} for text in ("", "-x", "a:b", "a b", "a\nb", 3)),
         {"trust_remote_code": "no"},
     ],
 )
@@ -174,7 +174,7 @@ def test_every_preset_has_parsers_and_another_model_gets_a_note(planned):
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
 def test_servers_router_and_benchmark_share_the_served_name(planned, exported, engine):
-    name = "my $(model) 'x'"
+    name = "my/$(model)'x'"
     fleet = exported(planned("wide", engine), served_name=name, model_path="/models/DeepSeek-R1")
     server, router = fleet.call("decode.sh", 0, 0), fleet.call("router.sh")
     assert server["--served-model-name"] == fleet.clients()[0]["--served-model-name"] == name
