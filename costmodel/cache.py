@@ -1,14 +1,13 @@
 """Bytes of KV cache on one GPU that requests store, whatever the engine makes of them."""
 
 from collections.abc import Callable
-from functools import reduce
 
 import numpy as np
 
 from costmodel.arrays import Values
 from costmodel.candidates import Candidates
 from costmodel.groups import stage_share
-from costmodel.specs import Attention, Linear, Mla
+from costmodel.specs import Attention, Compressed, Mla
 from costmodel.system import System
 
 CACHE_SLACK = 1.05  # part-filled pages, and the batch's swings about its mean context
@@ -70,11 +69,9 @@ def request_cache_bytes(system: System, c: Candidates, context: Values) -> Value
 def request_room_bytes(system: System, c: Candidates, context: Values) -> Values:
     """Its cache, and the room that the engine keeps for its tokens beside that."""
     room = request_cache_bytes(system, c, context + reserved_tokens(system, c))
-    if (more := system.plainest.token_factor - 1) > 0:
-        room = room + more * token_bytes(system, c) / (1 + more) * context
-    if window_share := system.plainest.window_share:
-        room = room + window_token_bytes(system, c) * window_share * context
-    return room
+    if (factor := system.plainest.token_factor) == 1:
+        return room
+    return room + (1 - 1 / factor) * token_bytes(system, c) * context
 
 
 def reserved_tokens(system: System, c: Candidates) -> Values:
@@ -94,17 +91,14 @@ def token_bytes(system: System, c: Candidates) -> Values:
         copied = a.key_bytes(system.kv_dtype) if isinstance(a, Mla) else 0.0  # context parallelism splits the rest
         return (a.cache(system.kv_dtype, c.attention_tp).per_token - copied) / c.cache_cp + copied
 
-    own = in_stage(system, c, of_layer) * system.plainest.token_factor
-    return own + draft_token_bytes(system, c) / c.cache_cp
+    return (in_stage(system, c, of_layer) + draft_token_bytes(system, c) / c.cache_cp) * system.plainest.token_factor
 
 
 def draft_token_bytes(system: System, c: Candidates) -> Values:
-    """The draft layers attend like the model's fullest layer. Those of DeepSeek-V4 count like its mean one."""
-    layers = [a for a in system.model.attention if not isinstance(a, Linear)]
-    sizes = [a.cache(system.kv_dtype, c.attention_tp).per_token for a in layers]
-    if "compressed" in system.model.attention_kinds:
-        sizes = [sum(a.layers * size for a, size in zip(layers, sizes, strict=True)) / system.model.layers]
-    return draft_layers(system, c) * reduce(np.maximum, sizes, 0.0)
+    """A draft layer counts like the mean of the layers that keep every token, or like DeepSeek-V4's mean layer."""
+    caches = [(a, a.cache(system.kv_dtype, c.attention_tp).per_token) for a in system.model.attention]
+    layers = sum(a.layers for a, size in caches if np.any(size) or isinstance(a, Compressed))
+    return draft_layers(system, c) * sum(a.layers * size for a, size in caches) / max(layers, 1)
 
 
 def window_token_bytes(system: System, c: Candidates) -> Values:

@@ -33,6 +33,5 @@ def _held_by(pool: Pool, workload: Workload) -> int:
     least, used = math.ceil(max(system.min_context, workload.longest)), memory(system, c)
     spare = max(system.memory_limit_gib * GIB - one(used.total), 0.0)
     own = pools(system, c)  # where all is in one pool, one request could take the states' and windows' room too
-    token_bytes = one(own.token_bytes + system.plainest.window_share * own.window_token_bytes)
-    held = SURE_SHARE * (one(own.tokens) + SPARE_FOR_CACHE * spare / max(token_bytes, 1))
+    held = SURE_SHARE * (one(own.tokens) + SPARE_FOR_CACHE * spare / max(one(own.token_bytes), 1))
     return min(system.max_context or least, max(least, int(held) // ROUND_TOKENS * ROUND_TOKENS))

@@ -19,6 +19,7 @@ USUAL_PAGE = 64  # tokens
 # SGLang: mem_cache/kv_cache_configurator.py and model_executor/pool_configurator.py
 STATES_BESIDE_PREFIXES = 5  # for each running request: three for the prefix cache, and two for the overlapped scheduler
 MOST_SLOTS_IF_TRIPLED = 96  # a decode rank of up to 32 requests has two more slots for each, for those that arrive
+IMAGE_CACHE_BYTES = 100 * 2**20
 EVICTION_TOKENS = 128  # that leave a window before they are freed
 OVERLAPPED_RING, PLAIN_RING = 8 / 256, 128  # rows of compressor state: for each window token, and for each request
 
@@ -70,6 +71,7 @@ def pools(system: System, c: Candidates) -> Pools:
     """It budgets for a draft layer's tokens as if context parallelism did not split them."""
     unsplit = cache.draft_token_bytes(system, c) * (1 - 1 / c.cache_cp)
     own = Pools(held_tokens(system, c, page_tokens(system, c)), cache.token_bytes(system, c) + unsplit)
+    own = own._replace(other_bytes=IMAGE_CACHE_BYTES * system.model.multimodal)
     if "linear" in system.model.attention_kinds:
         own = _with_states(system, c, own)
     return _with_windows(system, c, own) if cache.window(system) else own
@@ -85,7 +87,7 @@ def _with_states(system: System, c: Candidates, own: Pools) -> Pools:
     states = STATES_BESIDE_PREFIXES * requests if system.role.prefills else _request_slots(system, c)
     verified = (c.draft_tokens + 1) * (c.draft_tokens > 0) * system.role.decodes
     scratch = (requests + 1) * verified * system.plainest.verifying_state
-    return own._replace(states=states, state_bytes=size, other_bytes=(scratch + 1) * size)
+    return own._replace(states=states, state_bytes=size, other_bytes=own.other_bytes + (scratch + 1) * size)
 
 
 def _with_windows(system: System, c: Candidates, own: Pools) -> Pools:
@@ -96,14 +98,15 @@ def _with_windows(system: System, c: Candidates, own: Pools) -> Pools:
     tokens = requests * (window + unfreed + 2 * page + 2 * step) + (slots - requests) * (window + page)
     if system.role.prefills:
         tokens = tokens + 2 * cache.largest_pass(system, c) * c.rank_gpus + 2 * page
-    if share := system.plainest.window_share:  # the window pool is then sized by a ratio, which is at most 1
-        own = own._replace(tokens=np.maximum(own.tokens, tokens / (1 - share)))
+    elif system.model.drafts_in_parallel:
+        tokens = tokens + requests * 2 * page * (step > 1)
 
     overlapped = cache.in_stage(system, c, lambda a: _compressor_bytes(a, ratio=4))
     plain = cache.in_stage(system, c, lambda a: _compressor_bytes(a, ratio=128))
     token_bytes = cache.window_token_bytes(system, c) + overlapped * OVERLAPPED_RING * rings
     return own._replace(
-        window_tokens=tokens + share * own.tokens,
+        tokens=np.maximum(own.tokens, tokens),  # the window pool is sized by a ratio, which is at most 1
+        window_tokens=tokens,
         window_token_bytes=token_bytes * (1 + cache.draft_layers(system, c) * c.pp / system.model.layers),
         other_bytes=own.other_bytes + (slots + 2) * plain * PLAIN_RING * rings,
     )
@@ -161,7 +164,7 @@ def prefix_bytes(system: System, c: Candidates, context: Values) -> Values:
     room = cache.request_room_bytes(system, c, context)
     if system.engine.cache == "pools" and cache.window(system):
         own = pools(system, c)
-        tail = cache.window(system) + page_tokens(system, c) + system.plainest.window_share * context
+        tail = cache.window(system) + page_tokens(system, c)
         return np.maximum(room, context * own.token_bytes + tail * own.window_token_bytes)
     if system.engine.cache == "blocks" and _has_compressor_states(system):
         return room + V4_BLOCKS_PER_REQUEST * V4_BLOCK_TOKENS * cache.token_bytes(system, c)

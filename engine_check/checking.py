@@ -40,7 +40,10 @@ class Node:
     def planned_bytes(self) -> tuple[float, float]:
         """Of the experts, and of the other weights."""
         assert self.service
-        used = memory(self.service.system, self.service.pool.candidate(self.service.workload))
+        system = self.service.system
+        if self.service.role.sends_cache and not self.service.drafts:  # its room for a draft layer then stays empty
+            system = system.replace(model=system.model.replace(mtp_layers=0, draft_model=None))
+        used = memory(system, self.service.pool.candidate(self.service.workload))
         return one(used.expert_weights), one(used.other_weights)
 
     @property

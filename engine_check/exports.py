@@ -74,7 +74,7 @@ class Checker:
                 for started in map(self.variant.of, own[:1] + own[1:][-1:]):  # its first and its last node
                     asked = WITHOUT_TOKENIZER.of(started) if export.target.engine == "vllm" else started
                     answer = ask(self.engines, asked, gpu, model, export.target.engine_version)
-                    nodes.append(Node(started, service, answer))
+                    nodes.append(Node(started, service, answer, plan.max_context))
         except (NoCheckpoint, NoEngine) as error:
             return Result(name, ended=("unchecked", str(error)))
         return Result(name, nodes)

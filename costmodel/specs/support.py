@@ -82,7 +82,6 @@ class Row(Spec):
     scatters: bool = True  # a rank's GPUs may divide its tokens after attention, each with a whole shared expert
     head_over_instance: bool = False  # the LM head is split over all GPUs, not over those of an attention rank
     embedding_over_instance: bool = False  # likewise
-    window_share: float = 0.0  # window layers keep this share of the other layers' tokens, besides their windows
     token_factor: float = 1.0  # what it stores for a token of context, over the model's own format
     window_factor: float = 1.0  # likewise for a token of a window
     verifying_state: float = 1.0  # the share of a linear-attention state that it keeps for each token that it verifies
@@ -122,7 +121,6 @@ class Support(NamedTuple):
     scatters: bool = True
     head_over_instance: bool = False
     embedding_over_instance: bool = False
-    window_share: float = 0.0
     token_factor: float = 1.0
     window_factor: float = 1.0
     verifying_state: float = 1.0

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from costmodel import cache
 from costmodel.arrays import one
 from costmodel.engine_cache import Pools, page_tokens, pools, prefix_bytes
@@ -13,46 +15,41 @@ CONTEXT_GIB = 1  # the CUDA context; --mem-fraction-static is a share of the mem
 
 
 def options(service: Service, context: int) -> Options:
-    system, c = service.system, service.pool.candidate(service.workload)
-    own, prefixes = _divided(service, context)
-    has_states, has_compressors = (kind in system.model.attention_kinds for kind in ("linear", "compressed"))
-    by_ratio, gpu_bytes = system.plainest.window_share > 0, system.gpu.memory_bytes
+    system, c, own = service.system, service.pool.candidate(service.workload), _divided(service, context)
+    has_states, gpu_bytes = "linear" in system.model.attention_kinds, system.gpu.memory_bytes
+    states = int(own.states) if service.role.prefills else service.requests  # decode adds its further slots itself
+    window_ratio = min(1.0, math.ceil(one(own.window_tokens / own.tokens) * 1e5) / 1e5)
 
     # Beside linear attention, it allocates the MTP layer's tokens without budgeting for them.
-    unbudgeted = own.tokens * one(cache.draft_token_bytes(system, c)) * (has_states and service.mtp_layers > 0)
+    unbudgeted = one(own.tokens * cache.draft_token_bytes(system, c)) * (has_states and service.mtp_layers > 0)
     static = service.shares.weights + service.shares.cache_allocated - unbudgeted / gpu_bytes
-    states = math.floor(own.states) if service.role.prefills else service.requests  # decode adds its further slots
     return {
         "--mem-fraction-static": fraction(static / (1 - CONTEXT_GIB * GIB / gpu_bytes)),
         "--max-mamba-cache-size": has_states and states * service.pool.dp,
-        "--swa-full-tokens-ratio": by_ratio and min(1.0, math.ceil(own.window_tokens / own.tokens * 1e5) / 1e5),
-        "--swa-prefix-tails": has_compressors and service.role.prefills and not by_ratio and prefixes,
+        "--swa-full-tokens-ratio": window_ratio or None,
         **_host_cache(service),
     }
 
 
-def _divided(service: Service, context: int) -> tuple[Pools, int]:
-    """The pools with the spare memory shared out, and how many earlier prompts that keeps.
+def _divided(service: Service, context: int) -> Pools:
+    """With the spare memory shared out: first for one request of the context limit, and then for earlier prompts.
 
-    One request of the context limit comes first. Each prompt then needs its tokens, and a state or a window.
+    Besides its tokens, each of those keeps the state or the window at its end.
     """
-    system, c = service.system, service.pool.candidate(service.workload)
-    own, share = Pools(*map(one, pools(system, c))), system.plainest.window_share
-    allocated = service.shares.cache_allocated * system.gpu.memory_bytes
+    system, c, workload = service.system, service.pool.candidate(service.workload), service.workload
+    own, page = pools(system, c), page_tokens(system, c)
+    spare = service.shares.cache_allocated * system.gpu.memory_bytes - own.bytes
+    for_longest = np.maximum(context * cache.CACHE_SLACK + 2 * page - own.tokens, 0) * own.token_bytes
 
-    def with_tokens(own: Pools, more: float) -> Pools:
-        return own._replace(tokens=own.tokens + more, window_tokens=own.window_tokens + share * more)
-
-    page = one(page_tokens(system, c))
-    longest = with_tokens(own, max(context * cache.CACHE_SLACK + 2 * page - own.tokens, 0))
-    prompt = service.workload.input_len + service.workload.output_len * service.role.decodes
-    prompt_bytes, tail = one(prefix_bytes(system, c, prompt)), cache.window(system) + page
-    ends_bytes = own.state_bytes + tail * own.window_token_bytes
-    most = min((allocated - own.bytes) / prompt_bytes, (allocated - longest.bytes) / max(ends_bytes, 1))
-    prefixes = math.floor(max(most, 0)) * service.role.prefills
-    own = own._replace(states=own.states + prefixes, window_tokens=own.window_tokens + prefixes * tail)
-    token_bytes = own.token_bytes + share * own.window_token_bytes
-    return with_tokens(own, max(allocated - own.bytes, 0) / max(token_bytes, 1)), prefixes
+    prompt, tail = workload.input_len + workload.output_len * service.role.decodes, cache.window(system) + page
+    end_bytes = own.state_bytes + tail * own.window_token_bytes
+    prompts = min(one(spare / prefix_bytes(system, c, prompt)), one(spare - for_longest) / max(one(end_bytes), 1))
+    kept = max(math.floor(prompts), 0) * service.role.prefills
+    return own._replace(
+        tokens=own.tokens + np.maximum(spare - kept * end_bytes, 0) / np.maximum(own.token_bytes, 1),
+        window_tokens=own.window_tokens + kept * tail * (cache.window(system) > 0),
+        states=own.states + kept,
+    )
 
 
 def environment(service: Service, context: int) -> dict[str, int]:
