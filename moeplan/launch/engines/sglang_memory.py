@@ -17,7 +17,7 @@ CONTEXT_GIB = 1  # the CUDA context; --mem-fraction-static is a share of the mem
 def options(service: Service, context: int) -> Options:
     system, c, own = service.system, service.pool.candidate(service.workload), _divided(service, context)
     has_states, gpu_bytes = "linear" in system.model.attention_kinds, system.gpu.memory_bytes
-    states = int(own.states) if service.role.prefills else service.requests  # decode adds its further slots itself
+    states = int(one(own.states)) if service.role.prefills else service.requests  # decode adds its further slots itself
     window_ratio = min(1.0, math.ceil(one(own.window_tokens / own.tokens) * 1e5) / 1e5)
 
     # Beside linear attention, it allocates the MTP layer's tokens without budgeting for them.
