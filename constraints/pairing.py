@@ -41,7 +41,7 @@ def attention_tp_checks(prefill: System, p: Candidates, decode_tp: Values) -> li
     kv_heads = min((a.kv_heads for a in prefill.model.attention if isinstance(a, Gqa)), default=math.inf)
     rules: list[tuple[Supports, str, Condition]] = [
         (sender, "no_other_tp", differs),
-        (sender, "slow_other_tp", differs & (not prefill.allow_unconfirmed)),
+        (sender, "stages_other_tp", differs & (not prefill.unequal_tp)),
         (sender, "no_smaller_tp_from_copies", (p.attention_tp > kv_heads) & (p.attention_tp > decode_tp)),
     ]
     return _broken(prefill, rules)

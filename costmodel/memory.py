@@ -12,6 +12,7 @@ from costmodel.cache import (
     request_limit,
     request_room_bytes,
     stored_bytes,
+    token_bytes,
 )
 from costmodel.candidates import Candidates
 from costmodel.engine_cache import kv_cache_bytes
@@ -21,6 +22,7 @@ from costmodel.specs import GIB, Attention, Compressed, DeepEp, Model
 from costmodel.system import System
 
 EAGLE_SQUARES = 16  # assumed: a draft model's one dense layer has so many hidden × hidden weights, besides its LM head
+STAGING_POOL_GIB, STAGED_CHUNKS = 4, 4  # SGLang's defaults, for decode and for prefill
 TABLE_BYTES = 4  # SGLang's, for each request and each token of the context limit
 # vLLM's workspace for a token of context, in BF16: a sparse model's latent, and an entry of DeepSeek-V4's.
 SPARSE_GATHER_BYTES, COMPRESSED_GATHER_BYTES = 1152, 1024
@@ -49,13 +51,13 @@ def memory(system: System, c: Candidates, groups: Groups | None = None) -> Memor
         _expert_weights(system, c, groups, drafting) * together,
         _other_weights(system, c, groups, drafting),
     )
+    buffers = _buffers(system, c, groups, decode_tokens, prefill_tokens) + _staging_buffers(system, c)
     return Memory(
         expert_weights=experts,
         other_weights=others,
         kv_cache=kv_cache_bytes(system, c),
         activations=(decode_tokens + prefill_tokens) * _token_activations(model, groups, together) + logits,
-        buffers=_buffers(system, c, groups, decode_tokens, prefill_tokens)
-        + _context_tables(system, c, experts + others),
+        buffers=buffers + _context_tables(system, c, experts + others),
         reserve=system.engine.reserve_gib * GIB,
     )
 
@@ -66,6 +68,14 @@ def expert_side_memory(system: System, c: Candidates) -> Memory:
     weights = _expert_weights(system, c, groups, draft_layers(system, c))
     activations = tokens * system.model.top_k / c.ep * _row_bytes(system.model, groups)
     return Memory(weights, 0.0, 0.0, activations, 4 * system.model.hidden * tokens, system.engine.reserve_gib * GIB)
+
+
+def _staging_buffers(system: System, c: Candidates) -> Values:
+    if not system.stages_transfers:
+        return 0.0
+    if system.role.receives_cache:
+        return STAGING_POOL_GIB * GIB
+    return STAGED_CHUNKS * largest_pass(system, c) * c.rank_gpus * token_bytes(system, c)
 
 
 def _context_tables(system: System, c: Candidates, weights: Values) -> Values:

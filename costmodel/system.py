@@ -45,6 +45,7 @@ class System:
     host_cache_gib: float = 0.0  # of each node's host memory, for prefixes
     max_context: int | None = None  # the engine refuses a longer request, and sizes its tables for this one
     min_context: int = 0  # every attention rank keeps room for one request of so many tokens
+    unequal_tp: bool = False  # prefill and decode differ in attention TP, whatever else is searched
     acceptance: tuple[float, ...] = ()  # of each draft in turn, where the user gives it
     runs_ahead: bool = False  # a what-if: the CPU plans a decode step while the last one runs
     expert_gpu: Gpu | None = None  # where the experts have GPUs of their own, and those are of another kind
@@ -86,6 +87,11 @@ class System:
     def plainest(self) -> Support:
         """On one GPU. What it refuses there, it refuses in every layout."""
         return self.support_by_case.distinct[0]
+
+    @property
+    def stages_transfers(self) -> bool:
+        """Whether caches pass through buffers that gather each GPU's heads, so that they are not sent token by token."""
+        return self.unequal_tp and self.role.disaggregated and bool(self.plainest.stages_other_tp)
 
     @property
     def memory_limit_gib(self) -> float:

@@ -66,7 +66,7 @@ class Row(Spec):
     no_prefill_cp: str | None = None
     no_other_stages: str | None = None
     no_other_tp: str | None = None  # of a prefill layout, like the next two: decode's attention TP must be the same
-    slow_other_tp: str | None = None  # another runs, but not as modelled, so it is not chosen by default
+    stages_other_tp: str | None = None  # another needs staging buffers, so it is chosen only where pins ask for it
     no_smaller_tp_from_copies: str | None = None  # where its GPUs outnumber the KV heads
     routes_to_ranks: bool = True  # its router sends a prompt to the attention rank that has its prefix
     host_cache_by_ratio: bool = False  # its size is given as a multiple of the GPU's cache
@@ -105,7 +105,7 @@ class Support(NamedTuple):
     no_prefill_cp: str | None = None
     no_other_stages: str | None = None
     no_other_tp: str | None = None
-    slow_other_tp: str | None = None
+    stages_other_tp: str | None = None
     no_smaller_tp_from_copies: str | None = None
     routes_to_ranks: bool = True
     host_cache_by_ratio: bool = False

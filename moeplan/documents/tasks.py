@@ -44,6 +44,7 @@ def systems(problem: Problem, workload: Workload | None = None) -> dict[Phase, S
     kept = problem.max_context or (kept_context(model, workload) if workload else 0)
     contexts = {"min_context": kept, "max_context": problem.max_context or max(model.max_context or 0, kept) or None}
     settings = problem.model_dump(include={*DTYPES, "a2a_library", "allow_unconfirmed", "acceptance"})
+    settings["unequal_tp"] = _pins_unequal_tp(problem)
 
     def system(phase: Phase) -> System:
         gpu, margin = problem.gpu_spec(phase).on(problem.network), problem.memory_margin
@@ -53,6 +54,12 @@ def systems(problem: Problem, workload: Workload | None = None) -> dict[Phase, S
         return own.replace(host_cache_gib=host_gib, **contexts).with_a_cache_that_runs()
 
     return {phase: system(phase) for phase in problem.phases}
+
+
+def _pins_unequal_tp(problem: Problem) -> bool:
+    pins = parse_pins(problem.pin)
+    prefill, decode = (set(pins.get(f"{role.phase}.attention_tp", ())) for role in (PREFILL, DECODE))
+    return bool(prefill and decode) and prefill.isdisjoint(decode)
 
 
 def with_a_cache_that_runs(problem: Problem) -> Problem:

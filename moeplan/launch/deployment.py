@@ -9,6 +9,7 @@ from typing import Self
 from costmodel.context import max_context
 from costmodel.errors import InputError
 from costmodel.groups import balancing
+from costmodel.roles import Phase
 from costmodel.specs import Model
 from costmodel.system import System
 from moeplan.documents import tasks
@@ -143,10 +144,18 @@ class ExportedDeployment:
         return 1 + max(node for instance in self.instances for node in instance.nodes)
 
 
-def _services(plan: PlanDocument, engine_version: str | None) -> Iterator[Service]:
+def _systems(plan: PlanDocument, engine_version: str | None) -> dict[Phase, System]:
+    """A stored plan may have unequal attention TPs without a pin, and no room for a long request."""
     systems = tasks.systems(plan.problem.replace(engine_version=engine_version), plan.workload)
-    if not plan.max_context:  # it was made without room for a long request
-        systems = {phase: system.replace(min_context=0) for phase, system in systems.items()}
+    unequal_tp = len({pool.attention_tp for pool in plan.pools}) > 1
+    return {
+        phase: system.replace(unequal_tp=unequal_tp, min_context=system.min_context if plan.max_context else 0)
+        for phase, system in systems.items()
+    }
+
+
+def _services(plan: PlanDocument, engine_version: str | None) -> Iterator[Service]:
+    systems = _systems(plan, engine_version)
     check_fleet(plan, systems)
     for stored, name in zip(plan.pools, pool_names([pool.phase for pool in plan.pools]), strict=True):
         pool, faults = as_it_runs(plan, stored, systems[stored.phase])

@@ -41,8 +41,8 @@ def check_fleet(plan: PlanDocument, systems: Mapping[Phase, System]) -> None:
     for sender, receiver in itertools.product(plan.pools, repeat=2):
         if sender.role.sends_cache and receiver.role.receives_cache:
             p, d = sender.candidate(plan.workload), receiver.candidate(plan.workload)
-            prefill = systems[sender.phase].replace(allow_unconfirmed=True)  # what is only slow gets a note
-            checks = pairing_checks(systems[sender.phase], p, systems[receiver.phase], d)
+            prefill = systems[sender.phase]
+            checks = pairing_checks(prefill, p, systems[receiver.phase], d)
             if broken := reasons([*checks, *attention_tp_checks(prefill, p, d.attention_tp)], 1, 0):
                 raise InputError(f"the plan would not start ({broken}). {PLAN_AGAIN}")
 
@@ -96,9 +96,6 @@ def as_it_runs(plan: PlanDocument, pool: PlannedPool, system: System) -> tuple[P
         notes.append(f"The engine would refuse the pool as planned, so it gets {', '.join(changes)}.")
     if own.ep > 1 and balancing(system, c) == "none" and pool.balancing != "none":
         notes.append("The pool was planned with balanced experts, and the engine cannot balance them.")
-    if pool.role.sends_cache:
-        tps = {other.attention_tp for other in plan.pools if other.role.receives_cache}
-        notes += {f"{slow}." for tp in tps if (slow := reasons(attention_tp_checks(system, c, tp), 1, 0))}
 
     lenient = system.replace(memory_margin=min(system.memory_margin, LEAST_MARGIN))
     e, field = estimate(system, c), own.role.batch_field

@@ -56,11 +56,11 @@ def environment(service: Service, context: int) -> dict[str, int]:
     """A draft's config often names a short context, and the margin may take the limit just past the model's."""
     most = service.system.model.max_context or math.inf
     within_model = context - service.system.engine.unusable_context(service.drafts) <= most
-    return (
-        {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": 1}
-        if within_model and (service.draft_model or context > most)
-        else {}
-    )
+    switches = {
+        "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": within_model and (service.draft_model or context > most),
+        "SGLANG_DISAGG_STAGING_BUFFER": service.system.stages_transfers,
+    }
+    return {name: 1 for name, is_on in switches.items() if is_on}
 
 
 def _host_cache(service: Service) -> Options:

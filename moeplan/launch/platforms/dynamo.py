@@ -21,6 +21,11 @@ VLLM_JOINING = (
 
 
 def _sglang(process: Process, service: Service) -> Process:
+    if service.system.stages_transfers and service.role.sends_cache and service.pool.pp > 1:
+        raise InputError(
+            "Dynamo sends caches with NIXL, which has no staging buffers for a pipeline whose attention TP differs "
+            "from decode's. Plan with equal ones, or export with --target lws."
+        )
     options: Options = {
         "--disaggregation-transfer-backend": service.role.disaggregated and "nixl",
         "--kv-events-config": _publishes_prefixes(service) and EVENTS,

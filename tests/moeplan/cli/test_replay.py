@@ -95,7 +95,7 @@ def test_a_trace_keeps_its_times_and_what_cannot_fit_is_not_completed(replay):
     result = replay("--trace", path, "--no-search", "--json")
     r = json.loads(result.stdout)
     assert (r["requests"], r["completed"], r["slo_attainment"], r["rate"]) == (4, 3, 0.75, 0.1)
-    assert 30 < r["duration_s"] < 32 and "1 of 4 requests fit the KV cache of no instance" in result.stderr
+    assert 30 < r["duration_s"] < 32 and "1 of 4 requests are longer than the plan's 40,955 tokens" in result.stderr
 
 
 def test_when_nothing_fits_there_are_no_percentiles(replay):
