@@ -64,7 +64,7 @@ def _export_notes(plan: moeplan.Plan) -> list[str]:
         try:
             notes += moeplan.export(plan, target=target).notes
         except moeplan.InputError as refusal:
-            if not re.search("--target|--max-instance-gpus", str(refusal)):
+            if not re.search("--target|--max-instance-gpus|--image", str(refusal)):
                 raise
     return notes
 

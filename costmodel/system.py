@@ -90,7 +90,7 @@ class System:
 
     @property
     def stages_transfers(self) -> bool:
-        """Whether caches pass through buffers that gather each GPU's heads, so that they are not sent token by token."""
+        """Whether caches pass through buffers that gather each GPU's heads. Else each token goes apart."""
         return self.unequal_tp and self.role.disaggregated and bool(self.plainest.stages_other_tp)
 
     @property

@@ -71,8 +71,14 @@ def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
 
 def _keeping_hits(system: System, c: Candidates, task: Task) -> Candidates:
     """Hits that follow from the caches' capacity need a router that reaches each cache. Pins may leave no choice."""
-    if not (task.traffic.hit_curve and system.role.prefills) or system.plainest.routes_to_ranks:
+    home = system.plainest.follows_prefix_to
+    if not (task.traffic.hit_curve and system.role.prefills) or home == "rank" or system.allow_unconfirmed:
         return c
+    if home == "pool":
+        raise Infeasible(
+            f"the router of {system.engine.name} {system.engine.version} sends no prompt to the prefill instance that "
+            "has its prefix. Give --mode aggregated or a later --engine-version; for Dynamo, --allow-unconfirmed."
+        )
     one_cache = c.column("dp") == 1
     return c[one_cache] if one_cache.any() else c
 

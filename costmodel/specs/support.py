@@ -12,6 +12,7 @@ from costmodel.specs.network import LIBRARIES, Library, LibraryName
 
 Reach = Literal["node", "rack", "network"]  # the widest link that a pipeline stage crosses
 Balancing = Literal["placement", "balancer", "none"]  # our placement; the engine's greedy one; checkpoint order
+Home = Literal["rank", "instance", "pool"]
 Part = Literal["embedding", "dense", "vision"]
 Facts = Mapping[str, Set[object]]  # by the fields of When
 
@@ -68,7 +69,7 @@ class Row(Spec):
     no_other_tp: str | None = None  # of a prefill layout, like the next two: decode's attention TP must be the same
     stages_other_tp: str | None = None  # another needs staging buffers, so it is chosen only where pins ask for it
     no_smaller_tp_from_copies: str | None = None  # where its GPUs outnumber the KV heads
-    routes_to_ranks: bool = True  # its router sends a prompt to the attention rank that has its prefix
+    follows_prefix_to: Home = "rank"  # how near to its prefix the engine's own router sends a prompt
     host_cache_by_ratio: bool = False  # its size is given as a multiple of the GPU's cache
     shares_host_cache: bool = False  # a rank's GPUs in one node keep a single copy there
     draft_has_redundancy: bool = True  # a draft layer gets the redundant slots too
@@ -107,7 +108,7 @@ class Support(NamedTuple):
     no_other_tp: str | None = None
     stages_other_tp: str | None = None
     no_smaller_tp_from_copies: str | None = None
-    routes_to_ranks: bool = True
+    follows_prefix_to: Home = "rank"
     host_cache_by_ratio: bool = False
     shares_host_cache: bool = False
     draft_has_redundancy: bool = True

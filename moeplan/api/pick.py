@@ -34,14 +34,22 @@ def pick(plan: Plan | str | Path, choice: str | int) -> Plan:
     pools, changes = _front_point(plan, int(text)) if text.isdecimal() else _shortlisted(plan, text)
     if len(pools) not in map(len, MODES.values()) or len({pool.phase for pool in pools}) < len(pools):
         raise InputError(f"that fleet mixes sizes of instance, and no router would load them by size. {PLAN_AGAIN}")
-    problem = plan.problem.replace(pin=pins_of(pools), attention_ffn=False, **changes)
+    problem = plan.problem.replace(pin=_pins(plan, pools), attention_ffn=False, **changes)
     try:
         picked = plan_for(problem)
     except Infeasible:
         changed = "the plan was edited, or made by another release"
         raise Infeasible(f"that fleet no longer fits or reaches its speed: {changed}. {PLAN_AGAIN}") from None
+    if not plan.max_context:  # its other fleets' figures no longer hold
+        return picked.replace(assumptions=[PICKED, *picked.assumptions])
     same_question = not text.isdecimal() and problem.survive == plan.problem.survive
     return _beside_the_others(_with_limits_of(pools, picked), plan, pools, same_question)
+
+
+def _pins(plan: Plan, pools: Sequence[PoolSummary]) -> tuple[str, ...]:
+    """A plan without `max_context` counted less of the engine's memory, so its batches are chosen again."""
+    free = () if plan.max_context else tuple(f"{pool.phase}.{pool.role.batch_field}=" for pool in pools)
+    return tuple(pin for pin in pins_of(pools) if not pin.startswith(free))
 
 
 def _with_limits_of(pools: Sequence[PoolSummary], picked: Plan) -> Plan:

@@ -199,7 +199,7 @@ def test_an_export_names_no_format_but_the_checkpoints(cli, tmp_path, keys, quan
     problem = ["--model", "config.json", "--gpu", "gb200", "--gpus", 4, "--slo", "20tps", "--mode", "aggregated"]
     cli("optimize", *problem, *layout, "--allow-unconfirmed", "--out", "out")
     cli("export", "out", "--model-path", "/models/ours", "--out", "launch")
-    scripts = "".join(path.read_text() for path in (tmp_path / "launch").rglob("*.sh"))
+    scripts = "".join(path.read_text() for path in (tmp_path / "launch/launch").glob("*.sh"))
     assert re.findall(r"--quantization (\w+)", scripts) == quantization
     assert re.findall(r"--kv-cache-dtype (\w+)", scripts) == [cache]
 

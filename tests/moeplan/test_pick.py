@@ -72,4 +72,6 @@ def test_a_choice_that_the_plan_lacks_is_refused(plan, cli, choice, message):
 def test_of_a_stored_plan_only_a_fleet_of_equal_instances_can_be_picked(cli):
     assert "mixes sizes" in cli("pick", MIXED, "peak", status=2).stderr
     cli("pick", MIXED, "dependable")
-    assert fleet(moeplan.load_plan("moeplan-out").pools) == fleet(moeplan.load_plan(MIXED).shortlist[-1].pools)
+    picked, stored = moeplan.load_plan("moeplan-out"), moeplan.load_plan(MIXED).shortlist[-1]
+    assert [pool[:5] for pool in fleet(picked.pools)] == [pool[:5] for pool in fleet(stored.pools)]
+    assert picked.shortlist[-1].tok_s == picked.tok_s < stored.tok_s  # its unequal TPs need staging buffers

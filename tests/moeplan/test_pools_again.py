@@ -10,7 +10,7 @@ import pytest
 import moeplan
 from costmodel.layout import FIELDS
 
-FIGURES = ("tok_s_per_gpu", "tpot_ms", "ttft_ms", "memory_gib", "imbalance")
+FIGURES = ("tok_s_per_gpu", "tpot_ms", "ttft_ms", "imbalance")
 SMALL = {"slo": "10tps", "model": "qwen3-30b-a3b", "gpu": "h200", "gpus": 16}
 LONG = {"slo": "10tps", "gpu": "h200", "gpus": 32, "input_len": 100_000, "output_len": 1000, "cache_hit": 0.5}
 CACHED = SMALL | {"pin": "aggregated.gpus=1", "input_len": 30_000, "output_len": 10, "cache_hit": 0.999}
@@ -27,10 +27,12 @@ PROBLEMS = {
 pytestmark = pytest.mark.usefixtures("without_fronts")
 
 
-def assert_met(plan, scores):
+def assert_met(plan, scores, knows_context=True):
+    """Without the plan, `estimate` knows of no context limit, and counts no memory for one."""
     for pool, score in zip(plan.pools, scores, strict=True):
         assert [score[name] or 0 for name in FIGURES] == pytest.approx([getattr(pool, name) or 0 for name in FIGURES])
         assert score["fits"]
+        assert -1e-6 <= pool.memory_gib - score["memory_gib"] <= (1e-6 if knows_context else 0.1)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
@@ -41,8 +43,8 @@ def test_from_the_plan_and_from_its_fields_as_options_or_columns(cli, name):
     rows = [shared | pool.model_dump(include={"phase", "accept_length", "packing", *FIELDS}) for pool in plan.pools]
     flags = [[f"--{key.replace('_', '-')}={value}" for key, value in row.items() if value is not None] for row in rows]
     assert_met(plan, moeplan.estimate(plan).to_dicts())
-    assert_met(plan, moeplan.estimate(pl.DataFrame(rows)).to_dicts())
-    assert_met(plan, [json.loads(cli("estimate", *own, "--json").stdout) for own in flags])
+    assert_met(plan, moeplan.estimate(pl.DataFrame(rows)).to_dicts(), knows_context=False)
+    assert_met(plan, [json.loads(cli("estimate", *own, "--json").stdout) for own in flags], knows_context=False)
 
 
 def test_with_hits_that_follow_from_capacity():

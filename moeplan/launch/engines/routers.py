@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from moeplan.documents import tasks
 from moeplan.launch.deployment import ExportedDeployment
 from moeplan.launch.process import Argument, NodeAddress, Options, Port, Process, Text, Value, Variable, flags
 from moeplan.launch.service import ROUTER_PORT, Instance
@@ -68,10 +69,13 @@ def _vllm_policies(deployment: ExportedDeployment) -> Options:
     """`cache_aware` has every worker tokenize every prompt, so it is only for prompts that repeat.
 
     Between prefill and decode, `power_of_two` takes vLLM's loads for 0 and picks at random, which is worse than turns.
+    Elsewhere it lets prompts bunch up at an instance, so a fleet that was replayed for a TTFT limit takes turns too.
     """
+    promise = tasks.promise(deployment.plan.problem)
+    by_load = "round_robin" if promise.share and math.isfinite(promise.slo.ttft_s) else "power_of_two"
     threshold: Options = {"--cache-threshold": _match_threshold(deployment)}
     if not deployment.disaggregated:
-        return {"--policy": "cache_aware" if deployment.prompts_repeat else "power_of_two"} | threshold
+        return {"--policy": "cache_aware" if deployment.prompts_repeat else by_load} | threshold
     prefill = "cache_aware" if deployment.prompts_repeat else "round_robin"
     return {"--prefill-policy": prefill, "--decode-policy": "round_robin"} | threshold
 

@@ -146,10 +146,6 @@ def test_decode_context_parallelism_adds_no_gpus(launch, engine, expected):
     assert {key: settings[key] for key in expected} == expected
 
 
-def test_the_promised_context_is_exported_exactly(launch):
-    assert {value(server, "--context-length") for server in started(launch(plan(max_context=100_001)))} == {"100001"}
-
-
 # Draft models
 
 

@@ -58,8 +58,8 @@ def test_an_aggregated_pool_with_deepep_is_balanced_only_by_recorded_loads(cli, 
         ({"gpu": "b200", "expert_dtype": "nvfp4"}, ["nvlink", "nvlink"]),
         ({"gpu": "gb200", "gpus": 12}, ["nvlink", "nvlink"]),
         ({"gpu": "gb200", "pins": {"prefill.microbatches": 1, "decode.microbatches": 2}}, ["nvlink", "deepep"]),
-        ({"gpu": "a100", "model": "qwen3-235b-a22b-fp8"}, ["none", "none"]),
-        ({"gpu": "a100", "model": "qwen3-235b-a22b-fp8", "allow_unconfirmed": True}, ["deepep", "deepep"]),
+        ({"gpu": "a100", "model": "qwen3-30b-a3b"}, ["none", "none"]),
+        ({"gpu": "a100", "model": "qwen3-30b-a3b", "allow_unconfirmed": True}, ["deepep", "deepep"]),
     ],
 )
 def test_the_library_is_the_first_that_runs_there(exported, options, libraries):
