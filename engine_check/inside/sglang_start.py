@@ -29,7 +29,14 @@ from sglang.srt.models.registry import ModelRegistry  # noqa: F401
 
 from engine_check.inside import forward, machine, sglang_batch, sglang_slots
 from engine_check.inside.stages import require, stage
-from engine_check.inside.weights import check_fit, draft_model_weights, draft_weights, stage_layers, weights
+from engine_check.inside.weights import (
+    check_fit,
+    draft_model_weights,
+    draft_weights,
+    input_embedding_bytes,
+    stage_layers,
+    weights,
+)
 from engine_check.messages import Answer, Question
 
 
@@ -70,6 +77,8 @@ def _check_draft(arguments: Any, settings: dict[str, Any], model: Any, answer: A
     with sglang_batch.draft_scope():
         runner = _runner(arguments, draft=True)
         with _built(runner) as draft:
+            if settings["pp_size"] > 1:  # the main model's is on the first stage
+                answer.weights["draft embedding"] = input_embedding_bytes(draft)
             if settings["speculative_algorithm"] == "EAGLE3":
                 model.set_eagle3_layers_to_capture()
                 answer.weights |= draft_model_weights(draft)
