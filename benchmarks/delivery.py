@@ -58,11 +58,13 @@ def check(plan: moeplan.Plan) -> Checked:
 
 
 def _export_notes(plan: moeplan.Plan) -> list[str]:
-    """Of every target. All but the scripts may refuse a plan, if they say what to do instead."""
-    notes = moeplan.export(plan).notes
+    """Of every target that runs the planned release. All but the scripts may refuse a plan, with advice."""
+    scripts = moeplan.export(plan)
+    notes = list(scripts.notes)
     for target in TARGETS:
         try:
-            notes += moeplan.export(plan, target=target).notes
+            exported = moeplan.export(plan, target=target)
+            notes += exported.notes if exported.engine_version == scripts.engine_version else []
         except moeplan.InputError as refusal:
             if not re.search("--target|--max-instance-gpus|--image", str(refusal)):
                 raise

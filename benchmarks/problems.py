@@ -52,8 +52,10 @@ def problem(seed: int, folder: Path, traces: Sequence[Path] = ()) -> dict[str, A
 
 
 def _config(name: str, folder: Path) -> str:
-    """A preset as a user's own config.json, which names no checkpoint."""
+    """A preset as a user's own config.json, which names no checkpoint. DeepSeek-V4.1 is known only as a preset."""
     model = catalog.model(name)
+    if model.drafts_in_parallel:
+        return name
     return str(checkpoint(model, model.precision.experts, folder).folder / "config.json")
 
 

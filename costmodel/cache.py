@@ -11,13 +11,14 @@ from costmodel.specs import Attention, Compressed, Mla
 from costmodel.system import System
 
 CACHE_SLACK = 1.05  # part-filled pages, and the batch's swings about its mean context
+SURE_SHARE = 0.9  # of a rank's cache, that one request may need. vLLM does not start if the cache turns out smaller.
 PROMPT_SPREAD, MIN_PROMPTS = 4, 16  # a prefill pass may hold shorter prompts than the mean, and others are being sent
 
 
 def stored_bytes(system: System, c: Candidates) -> Values:
     """For the batch, or else for the longest request that must fit."""
     batch = held_requests(system, c) * request_room_bytes(system, c, held_context(system, c))
-    return np.maximum(batch, request_room_bytes(system, c, longest_request(system, c))) * CACHE_SLACK
+    return np.maximum(batch * CACHE_SLACK, request_room_bytes(system, c, longest_request(system, c)) / SURE_SHARE)
 
 
 def held_requests(system: System, c: Candidates) -> Values:

@@ -3,6 +3,7 @@
 import math
 
 from costmodel.arrays import one
+from costmodel.cache import SURE_SHARE
 from costmodel.deployment import Deployment, Pool
 from costmodel.engine_cache import pools
 from costmodel.memory import memory
@@ -10,7 +11,6 @@ from costmodel.specs import GIB, Model, Workload
 
 USUAL_CONTEXT, MEAN_REQUESTS = 32_768, 4  # a search keeps room for the longer of so many tokens, and so many means
 SPARE_FOR_CACHE = 0.5  # at least this share of the spare memory goes to the cache
-SURE_SHARE = 0.9  # of a rank's cache. vLLM does not start if the cache turns out smaller than one longest request.
 ROUND_TOKENS = 1024
 
 

@@ -43,7 +43,7 @@ def held_tokens(system: System, c: Candidates, page: Values) -> Values:
     """Of the batch, or else of the longest request, in whole pages."""
     context = cache.held_context(system, c) + cache.reserved_tokens(system, c)
     batch = cache.held_requests(system, c) * np.maximum(context * CACHE_SLACK, context + page)
-    return np.maximum(batch, cache.longest_request(system, c) * CACHE_SLACK + 2 * page)
+    return np.maximum(batch, cache.longest_request(system, c) / cache.SURE_SHARE + 2 * page)
 
 
 def page_tokens(system: System, c: Candidates) -> Values:

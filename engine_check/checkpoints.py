@@ -132,7 +132,11 @@ def _attention(model: Model) -> Keys:
         match a:
             case Gqa():
                 keys |= {"num_attention_heads": a.heads, "num_key_value_heads": a.kv_heads, "head_dim": a.head_dim}
-                keys |= {"sliding_window": a.window} if a.window else {}
+                if a.window:  # as in gpt-oss, every other layer has it
+                    keys |= {
+                        "sliding_window": a.window,
+                        "layer_types": ["sliding_attention", "full_attention"] * a.layers,
+                    }
                 keys |= {"attn_output_gate": True} if a.gated else {}
             case Mla():
                 keys |= {"num_attention_heads": a.heads, "num_key_value_heads": a.heads, "v_head_dim": a.v_dim}

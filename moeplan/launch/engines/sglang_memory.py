@@ -39,7 +39,7 @@ def _divided(service: Service, context: int) -> Pools:
     system, c, workload = service.system, service.pool.candidate(service.workload), service.workload
     own, page = pools(system, c), page_tokens(system, c)
     spare = service.shares.cache_allocated * system.gpu.memory_bytes - own.bytes
-    for_longest = np.maximum(context * cache.CACHE_SLACK + 2 * page - own.tokens, 0) * own.token_bytes
+    for_longest = np.maximum(context / cache.SURE_SHARE + 2 * page - own.tokens, 0) * own.token_bytes
 
     prompt, tail = workload.input_len + workload.output_len * service.role.decodes, cache.window(system) + page
     end_bytes = own.state_bytes + tail * own.window_token_bytes
