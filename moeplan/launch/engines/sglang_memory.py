@@ -27,6 +27,7 @@ def options(service: Service, context: int) -> Options:
         "--mem-fraction-static": fraction(static / (1 - CONTEXT_GIB * GIB / gpu_bytes)),
         "--max-mamba-cache-size": has_states and states * service.pool.dp,
         "--swa-full-tokens-ratio": window_ratio or None,
+        **_state_strategy(service),
         **_host_cache(service),
     }
 
@@ -58,9 +59,18 @@ def environment(service: Service, context: int) -> dict[str, int]:
     within_model = context - service.system.engine.unusable_context(service.drafts) <= most
     switches = {
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": within_model and (service.draft_model or context > most),
+        "SGLANG_ENABLE_SPEC_V2": service.drafts and "--mamba-scheduler-strategy" in _state_strategy(service),
         "SGLANG_DISAGG_STAGING_BUFFER": service.system.stages_transfers,
     }
     return {name: 1 for name, is_on in switches.items() if is_on}
+
+
+def _state_strategy(service: Service) -> Options:
+    """Left to itself, it takes pages of one token on Blackwell, which decode does not. 0.5.10 does so everywhere."""
+    if "linear" not in service.system.model.attention_kinds or not service.role.prefills or service.on_amd:
+        return {}
+    is_renamed = "0.5.20" in service.system.engine.versions
+    return {"--mamba-radix-cache-strategy" if is_renamed else "--mamba-scheduler-strategy": "extra_buffer"}
 
 
 def _host_cache(service: Service) -> Options:

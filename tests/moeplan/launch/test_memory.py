@@ -85,6 +85,7 @@ def test_sglang_keeps_five_states_for_each_request(first):
     call, state = first(own), 30 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)
     requests, slots = call["--max-running-requests"], call["--max-mamba-cache-size"]
     assert requests == own.pools[0].batch_per_gpu == slots // 5
+    assert call["--mamba-radix-cache-strategy"] == "extra_buffer"
     weights = parts(own)["expert_weights"] + parts(own)["other_weights"]
     for_tokens = float(call["--mem-fraction-static"]) * (catalog.gpu("h200").memory_gib - 1) * GIB - weights
     assert 1 <= (for_tokens - slots * state) / (requests * 1500 * 10 * 2 * 256 * 2 * 2) < 1.2
