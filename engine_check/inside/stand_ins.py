@@ -13,7 +13,7 @@ KERNELS = """cuda cutlass deep_gemm flash_attn flash_mla flashinfer humming nixl
 MEDIA = "av cv2 decord scipy soundfile timm torchaudio torchcodec torchvision"
 TEXT = """deepseek_recipe interegular lark llguidance mistral_common openai_harmony oss_harmony outlines outlines_core
     partial_json_parser sentencepiece sgl_deepseek_recipe tiktoken tml_renderers xgrammar"""
-OTHERS = """IPython anthropic blake3 cbor2 datasets dateutil depyf dill distro easydict gguf grpc ijson mcp
+OTHERS = """IPython anthropic blake3 cbor2 datasets dateutil depyf distro easydict gguf grpc ijson mcp
     model_hosting_container_standards numba prometheus_fastapi_instrumentator python_multipart uvicorn uvloop watchfiles
     xxhash zstandard"""
 PACKAGES = frozenset(f"{KERNELS} {MEDIA} {TEXT} {OTHERS}".split())

@@ -67,10 +67,12 @@ def environment(service: Service, context: int) -> dict[str, int]:
 
 def _state_strategy(service: Service) -> Options:
     """Left to itself, it takes pages of one token on Blackwell, which decode does not. 0.5.10 does so everywhere."""
-    if "linear" not in service.system.model.attention_kinds or not service.role.prefills or service.on_amd:
+    if "linear" not in service.system.model.attention_kinds or service.on_amd:
         return {}
-    is_renamed = "0.5.20" in service.system.engine.versions
-    return {"--mamba-radix-cache-strategy" if is_renamed else "--mamba-scheduler-strategy": "extra_buffer"}
+    is_oldest = service.system.engine.version == "0.5.10"
+    if not service.role.prefills:  # 0.5.10 refuses drafts before it sees that decode caches no prefixes
+        return {"--disable-radix-cache": is_oldest}
+    return {"--mamba-scheduler-strategy" if is_oldest else "--mamba-radix-cache-strategy": "extra_buffer"}
 
 
 def _host_cache(service: Service) -> Options:
