@@ -18,12 +18,15 @@ from optimizer.fleet import Fleet, Preference
 from optimizer.goal import Goal
 from optimizer.reach import quickest
 from optimizer.search import Search
+from optimizer.space import router_bars_layouts
 from optimizer.task import Task
 
 # A limit is one of these, or the name of a pin.
 BUDGET, DEMAND, TPOT, TTFT, SURVIVE = "budget", "demand", "tpot", "ttft", "survive"
 INSTANCE_GPUS, MARGIN, CONTEXT = "instance GPUs", "memory margin", "room for a long request"
+ROUTER = "the reach of the router"
 DEMAND_MARGIN = 0.95  # on a replayed rate that is offered as a demand, since sizing for it takes other replays
+FOR_DYNAMO = "Give --allow-unconfirmed, and export for Dynamo: the engine's own router misses some caches."
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class Question:
         given |= {TTFT: task.slo.ttft_s < math.inf, SURVIVE: self.survive, INSTANCE_GPUS: task.max_instance_gpus}
         given |= {MARGIN: any(system.memory_margin > _usual_margin(system) for system in task.systems.values())}
         given |= {CONTEXT: self.kept_context > self.longest}
+        given |= {ROUTER: any(router_bars_layouts(task, system) for system in task.systems.values())}
         pins = [f"{phase}.{field}" for phase, own in task.pins.items() for field in own]
         return [limit for limit, applies in given.items() if applies] + pins
 
@@ -85,6 +89,8 @@ class Question:
             task = replace(
                 task, systems={p: s.replace(memory_margin=_usual_margin(s)) for p, s in task.systems.items()}
             )
+        if ROUTER in limits:
+            task = replace(task, systems={p: s.replace(allow_unconfirmed=True) for p, s in task.systems.items()})
         return replace(
             self,
             task=replace(task, promise=replace(task.promise, slo=slo), pins=pins, max_instance_gpus=largest),
@@ -205,6 +211,7 @@ NEAREST: dict[str, Callable[[Question, Question, Search], Change]] = {
     TTFT: _later_first_token,
     SURVIVE: _fewer_lost_nodes,
     INSTANCE_GPUS: _larger_instances,
+    ROUTER: lambda asked, free, search: (free, FOR_DYNAMO),
     CONTEXT: _shorter_context,
     MARGIN: lambda asked, free, search: (free, "Drop --memory-margin."),
 }

@@ -69,15 +69,20 @@ def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
     return c.replace(accept_length=system.accept_length(c.draft_tokens))
 
 
+def router_bars_layouts(task: Task, system: System) -> bool:
+    """Hits that follow from the caches' capacity need a router that reaches each cache."""
+    counts_on_router = bool(task.traffic.hit_curve) and system.role.prefills and not system.allow_unconfirmed
+    return counts_on_router and system.plainest.follows_prefix_to != "rank"
+
+
 def _keeping_hits(system: System, c: Candidates, task: Task) -> Candidates:
-    """Hits that follow from the caches' capacity need a router that reaches each cache. Pins may leave no choice."""
-    home = system.plainest.follows_prefix_to
-    if not (task.traffic.hit_curve and system.role.prefills) or home == "rank" or system.allow_unconfirmed:
+    """Those with one cache an instance, where the router reaches no more. Pins may leave no choice."""
+    if not router_bars_layouts(task, system):
         return c
-    if home == "pool":
+    if system.plainest.follows_prefix_to == "pool":
         raise Infeasible(
             f"the router of {system.engine.name} {system.engine.version} sends no prompt to the prefill instance that "
-            "has its prefix. Give --mode aggregated or a later --engine-version; for Dynamo, --allow-unconfirmed."
+            "has its prefix. Give --mode aggregated, or a later --engine-version."
         )
     one_cache = c.column("dp") == 1
     return c[one_cache] if one_cache.any() else c

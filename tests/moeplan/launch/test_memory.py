@@ -186,7 +186,7 @@ def test_hits_are_planned_only_where_the_router_reaches_the_cache():
     agents |= {"pin": ("prefill.gpus=8", "decode.gpus=8")}
     assert plan(**agents, engine="trtllm").pools[0].dp == 8
     assert plan(**agents, engine="trtllm", conversations=3000).pools[0].dp == 1
-    with pytest.raises(Infeasible, match="sends no prompt to the prefill instance that has its prefix"):
+    with pytest.raises(Infeasible, match=r"sends no prompt to the prefill instance that has its prefix.*for Dynamo"):
         plan(**agents, engine_version="0.5.20", conversations=3000)
 
 
