@@ -67,8 +67,8 @@ def _arrivals(
 
 
 def _round_robin(ready_s: Floats, counts: Ints, window_s: float) -> list[Ints]:
-    """Each instance's requests, in order. The last to have started is the first to stop."""
-    order = np.argsort(ready_s, kind="stable")
+    """Each instance's requests, in order. The last to have started is the first to stop. Refused ones go nowhere."""
+    order = np.argsort(ready_s, kind="stable")[: np.isfinite(ready_s).sum()]
     serving = counts[np.minimum(ready_s[order] // window_s, len(counts) - 1).astype(int)]
     owner = np.arange(len(order)) % serving
     return [order[owner == instance] for instance in np.unique(owner)]
