@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import re
 import traceback
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     import optuna
 
 CONNECT_TIMEOUT_S = 10
+_NO_ROOM = "Free some space, or give --storage another file. The trials that were written are kept."
+_FIXES: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _NO_ROOM),
+    errno.ENOENT: "Give a journal file in a folder that exists.",
+}
 
 
 def without_password(url: str) -> str:
@@ -79,10 +85,13 @@ def _reported(storage: str | None) -> Iterator[None]:
         raised_by = {Path(frame.filename).parts for frame in traceback.extract_tb(error.__traceback__)}
         if storage is None or not (isinstance(error, OSError) or any("storages" in parts for parts in raised_by)):
             raise
-        if isinstance(error, ImportError):
+        kind = type(error).__name__
+        if isinstance(error, OSError) and error.strerror:
+            kind, fix = error.strerror, _FIXES.get(error.errno, "Give --storage a file that you can read and write.")
+        elif isinstance(error, ImportError):
             fix = "Its driver is missing; for PostgreSQL, install moeplan with the extra [postgres]."
         elif "://" in storage:
             fix = "Check that the server runs, and the URL's host, port, user, password and database."
         else:
             fix = "Give a journal file that moeplan wrote, or a new file in a folder that exists."
-        raise InputError(f"the storage {without_password(storage)} failed ({type(error).__name__}). {fix}") from None
+        raise InputError(f"the storage {without_password(storage)} failed ({kind}). {fix}") from None

@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import PrivateAttr
+from pydantic import PrivateAttr, SkipValidation
 
 from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError
 from costmodel.roles import ROLES, Phase
-from moeplan.api.arguments import Measurements, checked_layout, checked_seed, sources
-from moeplan.api.measurements import read_measurements
+from moeplan.api.arguments import Seed, checked
+from moeplan.api.measurements import Measurements, read_measurements, sources
 from moeplan.api.plan import Plan, as_plan
+from moeplan.api.rows import checked_layout
 from moeplan.documents.profile import resolve_profile
 from moeplan.documents.versions import Document
 from moeplan.files.output import write_files
@@ -36,14 +37,15 @@ class Calibration(Profile, Document):
         return f"{self._rows:,} rows, median error {before:.1%} before and {after:.1%} after"
 
 
+@checked
 def calibrate(
-    measurements: Measurements,
+    measurements: SkipValidation[Measurements],
     *,
-    plan: Plan | str | Path | None = None,
+    plan: SkipValidation[Plan | str | Path | None] = None,
     calibration: str | Path | Profile | None = None,
     from_scratch: bool = False,
-    seed: int = 0,
-    progress: Progress | None = None,
+    seed: Seed = 0,
+    progress: SkipValidation[Progress | None] = None,
     **layout: Any,
 ) -> Calibration:
     """Fit the model to a file, a frame or a list of them. The rest are the options of `moeplan calibrate`.
@@ -52,7 +54,7 @@ def calibrate(
     """
     if from_scratch and calibration:
         raise InputError("--from-scratch starts from no profile. Drop it, or --calibration.")
-    given, layout, seed = sources(measurements), checked_layout(layout), checked_seed(seed)
+    given, layout = sources(measurements), checked_layout(layout)
     planned = None if plan is None else as_plan(plan)
     if planned and layout:
         raise InputError(f"--plan gives the layout, so drop --{next(iter(layout)).replace('_', '-')}.")

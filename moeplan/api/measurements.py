@@ -1,11 +1,11 @@
 """Gathers measurements for `validate` and `calibrate`, from tables of points or fleets and from benchmark results."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import polars as pl
 
 from costmodel import catalog
 from costmodel.errors import InputError, InputWarning
@@ -14,24 +14,28 @@ from costmodel.roles import AGGREGATED, MODES, ROLES
 from moeplan.api.rows import DEFAULTS, FRAME, as_fleets, as_points, table_rows
 from moeplan.documents import tasks
 from moeplan.documents.plan import PlanDocument
-from moeplan.files.bench_results import BenchResult, holds_results, read_bench_results
 from moeplan.files.points import FLEETS, POINTS, holds_fleets
+from moeplan.files.results.reader import BenchResult, holds_results, read_bench_results
 from moeplan.files.text import read_text
 from studies.calibration.data import Row
 from studies.fleets import FleetPoint
 from studies.points import Point
 
-if TYPE_CHECKING:
-    import polars as pl
-
+Measurements = str | Path | pl.DataFrame | Sequence[str | Path | pl.DataFrame]
 FEWER_HITS = 0.1  # of the prompts' tokens, that are worth a warning
+
+
+def sources(measurements: Measurements) -> list[Path | pl.DataFrame]:
+    given: Sequence[Any] = measurements if isinstance(measurements, list | tuple) else [measurements]
+    if not given or not all(isinstance(source, str | Path | pl.DataFrame) for source in given):
+        raise InputError(f"the measurements are {measurements!r:.60}. Give a path, a polars frame, or a list of them.")
+    return [source if isinstance(source, pl.DataFrame) else Path(source) for source in given]
 
 
 def read_measurements(
     sources: Sequence[Path | pl.DataFrame], layout: Mapping[str, Any], plan: PlanDocument | None = None
 ) -> list[Row]:
     """`plan`, or else `layout`, describes what a benchmark ran against. `layout` also fills the blanks of a table."""
-    layout = {name: value for name, value in layout.items() if value is not None}
     return [row for source in sources for row in _read(source, layout, plan)]
 
 

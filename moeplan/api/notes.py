@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from costmodel.specs import Workload
+from costmodel.specs import Trace, Workload
 from costmodel.support import supports
-from moeplan.files.traces import describe_trace
 from optimizer.fleet import Fleet
 from optimizer.task import Task
 from studies.pools import PoolSummary
@@ -103,3 +102,20 @@ def _engine_notes(task: Task, pools: Sequence[PoolSummary]) -> list[str]:
     if len({system.vendor for system in systems}) > 1:
         notes.append("Unconfirmed: a KV transfer between NVIDIA and AMD GPUs.")
     return list(dict.fromkeys(notes))
+
+
+def describe_trace(trace: Trace | None) -> list[str]:
+    """What was read, if anything, for people to check against what they know of their traffic."""
+    if trace is None:
+        return []
+    span_s, hits = float(trace.arrival_s[-1]), "no cache hits"
+    pace = f"over {span_s:,.1f} s, {_figure((len(trace) - 1) / span_s)} requests/s" if span_s else "all at once"
+    if trace.blocks:
+        share = trace.cached_len.sum() / trace.input_len.sum()
+        hits = f"{share:.1%} cached if nothing is evicted, in blocks of {trace.blocks.tokens:,} tokens"
+    mean = f"{trace.input_len.mean():,.0f} tokens in and {trace.output_len.mean():,.0f} out"
+    return [f"The trace as read: {len(trace):,} requests {pace}; {hits}. The mean is {mean}."]
+
+
+def _figure(rate: float) -> str:
+    return f"{rate:,.2f}" if rate >= 1 else f"{rate:.3g}"

@@ -2,14 +2,16 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import NonNegativeInt, PositiveInt, SkipValidation
 
 from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS
 from costmodel.specs import Model
-from moeplan.api.arguments import whole
+from moeplan.api.arguments import Seed, checked
 from moeplan.documents.placement import Move, Placement
-from moeplan.files.counts import Loads, as_counts, moe_loads
+from moeplan.files.loads.counts import Loads, as_counts, moe_loads
+from moeplan.files.loads.shapes import Known, ReadAs, by_expert
 from optimizer.placement import Dispatch, Topology, default_effort, imbalance, rebalance, solve
 from optimizer.placement.validity import first_fault
 from optimizer.progress import Progress
@@ -18,34 +20,37 @@ MAX_SLOTS = 2 * MAX_EXPERTS  # in one layer
 MAX_TIME_LIMIT = 1_000_000
 
 
+@checked
 def place(
-    loads: ArrayLike | Loads,
+    loads: SkipValidation[ArrayLike | Loads],
     *,
-    gpus: int | None = None,
-    redundant: int | None = None,
-    nodes: int | None = None,
-    groups: int | None = None,
+    gpus: PositiveInt | None = None,
+    redundant: NonNegativeInt | None = None,
+    nodes: PositiveInt | None = None,
+    groups: PositiveInt | None = None,
     dispatch: Dispatch = "even",
     time_limit: float | None = None,
-    start: Placement | ArrayLike | None = None,
-    max_moves: int | None = None,
+    start: SkipValidation[Placement | ArrayLike | None] = None,
+    max_moves: NonNegativeInt | None = None,
     model: Model | str | None = None,
-    seed: int = 0,
-    progress: Progress | None = None,
+    read_as: ReadAs | None = None,
+    seed: Seed = 0,
+    progress: SkipValidation[Progress | None] = None,
 ) -> Placement:
     """Balance `loads`, which are [layer, expert] or [window, layer, expert], over the GPUs.
 
     `redundant` defaults to the fewest that divide the slots evenly. `time_limit` is the solver's effort over all
     layers, in seconds of deterministic work; 0 skips it. From a running placement `start`, [MoE layer, slot], at most
     `max_moves` slots of each layer change. Without `gpus`, a Placement as `start` also gives its GPUs, nodes, groups
-    and dispatch. `model` checks the shape of the loads and sizes the moves.
+    and dispatch. `model` checks the shape of the loads and sizes the moves; it or `read_as` settles other shapes.
     """
     if isinstance(model, str):
         from moeplan.files.models import resolve_model
 
         model = resolve_model(model)
     if not isinstance(loads, Loads):
-        loads = moe_loads([("loads", as_counts(loads, "loads"))], model)
+        counts = by_expert(as_counts(loads, "loads"), Known(model, read_as, gpus), "loads")
+        loads = moe_loads([("loads", counts)], model)
     _, layers, experts = loads.counts.shape
     running = None if start is None else _running_slots(start, loads)
     if redundant is None and running is not None:
@@ -58,9 +63,8 @@ def place(
     topology = _topology(experts, gpus, redundant, nodes, groups, dispatch)
     if time_limit is None:
         time_limit = default_effort(layers)
-    if not isinstance(time_limit, int | float | np.number) or not 0 <= time_limit <= MAX_TIME_LIMIT:
+    if not 0 <= time_limit <= MAX_TIME_LIMIT:
         raise InputError(f"the time limit is {time_limit!r}. Give a number of seconds, from 0 to {MAX_TIME_LIMIT:,}.")
-    seed = whole("seed", seed)
 
     if running is None:
         if max_moves is not None:
@@ -69,7 +73,7 @@ def place(
         return Placement.from_packing(packing, topology, loads.layers, "recorded", loads.total_layers)
 
     _check_running(running, loads, topology)
-    budget = running.shape[1] if max_moves is None else whole("max_moves", max_moves)
+    budget = running.shape[1] if max_moves is None else max_moves
     packing = rebalance(loads.counts, running, topology, budget, time_limit=time_limit, seed=seed, progress=progress)
     placement = Placement.from_packing(packing, topology, loads.layers, "recorded", loads.total_layers)
     return _with_moves(placement, running, loads)
@@ -80,14 +84,7 @@ def _topology(
 ) -> Topology:
     if nodes is None and (groups is not None or dispatch == "nearest"):
         raise InputError("groups and nearest dispatch depend on how the GPUs are spread. Give the number of --nodes.")
-    gpus = whole("gpus", gpus, 1)
-    topology = Topology(
-        gpus,
-        -experts % gpus if redundant is None else whole("redundant", redundant),
-        1 if nodes is None else whole("nodes", nodes, 1),
-        None if groups is None else whole("groups", groups, 1),
-        dispatch,
-    )
+    topology = Topology(gpus, -experts % gpus if redundant is None else redundant, nodes or 1, groups, dispatch)
     topology.check(experts)
     if experts + topology.redundant > MAX_SLOTS:
         raise InputError(f"a layer would have more than {MAX_SLOTS:,} slots, the limit. Use fewer redundant experts.")

@@ -11,8 +11,8 @@ from moeplan.documents.migrations import current_plan
 from moeplan.documents.plan import PlanDocument
 from moeplan.documents.versions import Document, read_document
 from moeplan.documents.wording import fleet_text, headline, pool_text, speed_text
+from moeplan.files.csv_output import csv_text
 from moeplan.files.output import write_files
-from moeplan.files.tables import csv_text
 from moeplan.report import plan_report
 
 FIRST_COLUMNS = (  # of a pool in front.csv; its other fields follow, so that a new one moves none of these

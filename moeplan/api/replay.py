@@ -4,18 +4,20 @@ import math
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
+from pydantic import SkipValidation
 
 from constraints import Slo
 from costmodel.arrays import Floats, one
-from costmodel.errors import InputError, InputWarning, unknown
+from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_GPUS, MAX_REQUESTS
 from costmodel.roles import MODES
 from costmodel.specs import Spec
 from costmodel.traffic import Scale
-from moeplan.api.arguments import checked_seed, whole
+from moeplan.api.arguments import Seed, checked
+from moeplan.api.notes import describe_trace
 from moeplan.api.plan import Plan, as_plan
 from moeplan.api.replay_traffic import arrivals_of, promised_rate, trace_of, traffic_of
 from moeplan.documents import tasks
@@ -23,7 +25,6 @@ from moeplan.documents.profile import resolve_profile
 from moeplan.documents.units import milliseconds, tpot_ms
 from moeplan.documents.versions import Document
 from moeplan.files.output import write_files
-from moeplan.files.traces import describe_trace
 from optimizer.promise import Promise
 from optimizer.replay import Attainment, Simulation
 from optimizer.replay.parts import FILLING_TURNOVERS, Replayed
@@ -74,8 +75,9 @@ class Replay(Document):
         return f"{self.requests:,} requests, {self.tok_s:,.0f} tok/s, {self.slo_attainment:.2%} within the SLOs"
 
 
+@checked
 def replay(
-    plan: Plan | str | Path,
+    plan: SkipValidation[Plan | str | Path],
     *,
     trace: str | Path | None = None,
     trace_block_size: int | None = None,
@@ -88,12 +90,10 @@ def replay(
     ttft: str | None = None,
     search: bool = True,
     calibration: str | Path | None = None,
-    seed: int = 0,
+    seed: Seed = 0,
 ) -> Replay:
     """Simulate traffic against a plan. The arguments are the options of `moeplan replay`."""
-    plan, seed = as_plan(plan), checked_seed(seed)
-    if scale_trace not in (None, *get_args(Scale)):
-        raise unknown("scale_trace", str(scale_trace), get_args(Scale))
+    plan = as_plan(plan)
     _check_options(requests, rate)
     _check_pools(plan)
     limits = Slo(
@@ -207,7 +207,7 @@ def _check_pools(plan: Plan) -> None:
 
 
 def _check_options(requests: int | None, rate: float | None) -> None:
-    if requests is not None and not 1 <= whole("requests", requests) <= MAX_REQUESTS:
+    if requests is not None and not 1 <= requests <= MAX_REQUESTS:
         raise InputError(f"--requests is {requests:,}. Give a count from 1 to {MAX_REQUESTS:,}.")
     if rate is not None and not LEAST_RATE <= rate <= MOST_RATE:
         raise InputError(f"--rate is {rate:g}. Give requests per second, from {LEAST_RATE:g} to {MOST_RATE:g}.")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from costmodel import catalog
-from costmodel.errors import InputError, InputWarning
+from costmodel.errors import InputError, InputWarning, unknown
 from costmodel.layout import FIELDS
 from costmodel.roles import DECODE, PREFILL
 from moeplan.documents.hardware import resolve_gpu
@@ -114,3 +115,16 @@ def _fleet(cells: Mapping[str, Any]) -> FleetPoint:
 
 def _blank(value: object) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def checked_layout(layout: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given to describe an instance."""
+    known = [*Point.model_fields, "draft_model"]
+    for name, value in layout.items():
+        if name not in known:
+            raise unknown("option", name, known)
+        if value != value:  # in a row, NaN is a blank cell
+            raise InputError(f"{name} is {value}. Give a number, or leave it out.")
+    if (gpus := layout.get("gpus")) is not None and not (isinstance(gpus, Integral) and int(gpus) >= 1):
+        raise InputError(f"gpus is {gpus!r}. Give a whole number, 1 or more.")
+    return {name: value for name, value in layout.items() if value is not None}

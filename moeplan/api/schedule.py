@@ -24,9 +24,9 @@ from moeplan.documents.problem_file import config_files, merged_options
 from moeplan.documents.schedule import ScheduleDocument, ScheduledPool, Window, WindowPool
 from moeplan.documents.units import pins_of
 from moeplan.documents.wording import pool_text
+from moeplan.files.csv_output import csv_text
 from moeplan.files.output import write_files
 from moeplan.files.rates import Rates, read_rates
-from moeplan.files.tables import csv_text
 from moeplan.report import schedule_report
 from moeplan.version import __version__
 from optimizer.diagnosis import diagnose, start

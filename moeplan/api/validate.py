@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
 from costmodel.calibration.profile import Profile
-from costmodel.errors import InputError, unknown
+from costmodel.errors import InputError
 from costmodel.specs import Spec
-from moeplan.api.arguments import Measurements, checked_layout, checked_seed, sources
-from moeplan.api.measurements import read_measurements
+from moeplan.api.arguments import Seed, checked
+from moeplan.api.measurements import Measurements, read_measurements, sources
 from moeplan.api.results import frame
+from moeplan.api.rows import checked_layout
 from moeplan.documents.profile import resolve_profile
 from moeplan.documents.versions import Document
+from moeplan.files.csv_output import csv_text
 from moeplan.files.output import write_files
-from moeplan.files.tables import csv_text
 from moeplan.report import validation_report
 from optimizer.progress import Progress, reporting
 from studies.calibration import validation
@@ -66,24 +67,23 @@ class Validation(Document):
         return next(overall, f"{self.pairs.compared:,} pairs")
 
 
+@checked
 def validate(
-    measurements: Measurements,
+    measurements: SkipValidation[Measurements],
     *,
     leave_out: LeftOut | None = None,
     calibration: str | Path | Profile | None = None,
-    seed: int = 0,
-    progress: Progress | None = None,
+    seed: Seed = 0,
+    progress: SkipValidation[Progress | None] = None,
     **layout: Any,
 ) -> Validation:
     """Compare predictions with a file, a frame or a list of them. The rest are the options of `moeplan validate`.
 
     `progress` is called with the fits that are done under `leave_out`, and their number.
     """
-    if leave_out not in (None, *get_args(LeftOut)):
-        raise unknown("leave_out", str(leave_out), get_args(LeftOut))
     if leave_out and calibration:
         raise InputError("--leave-out refits from scratch, so it has no use for --calibration. Drop one of them.")
-    given, seed = sources(measurements), checked_seed(seed)
+    given = sources(measurements)
     data, profile = Data(read_measurements(given, checked_layout(layout))), resolve_profile(calibration)
     if leave_out:
         folds = validation.folds(data, leave_out, seed)

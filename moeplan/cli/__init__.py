@@ -62,9 +62,6 @@ def _exit_codes(ctx: click.Context) -> Iterator[None]:
     except (InputError, Infeasible) as error:
         tell(f"Error: {error}")
         ctx.exit(1 if isinstance(error, Infeasible) else 2)
-    except KeyboardInterrupt:
-        tell("Interrupted; earlier output is untouched.")
-        ctx.exit(130)
     except OSError as error:
         sys.stdout = io.StringIO()  # or Python would try to flush it again at the exit
         if isinstance(error, BrokenPipeError):  # the reader has seen enough, as `head` does

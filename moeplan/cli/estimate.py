@@ -39,9 +39,9 @@ def command(
       moeplan estimate --fleets fleets.csv
       moeplan estimate --plan moeplan-out --phase decode --batch-per-gpu 64
     """
-    from moeplan.api.arguments import checked_layout
     from moeplan.api.estimate import detailed, detailed_pools
     from moeplan.api.plan import load_plan
+    from moeplan.api.rows import checked_layout
 
     given = checked_layout(options)
     if sum(map(bool, (points, fleets, plan))) > 1:

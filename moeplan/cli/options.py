@@ -78,7 +78,7 @@ instance_options = together(
 
 trace_options = together(
     click.option("--trace-block-size", type=int, metavar="TOKENS", help="Per block id.  [default: from the file]"),
-    click.option("--trace-clock", metavar="UNIT", help="s, ms, us or ns.  [default: from the file]"),
+    click.option("--trace-clock", metavar="UNIT", help="s, ms, us, ns or days.  [default: from the file]"),
     click.option(
         "--trace-columns", metavar="ROLE=NAME,...", help="For any other table: time=ts,input=prompt,output=answer."
     ),

@@ -14,7 +14,8 @@ from moeplan.cli.common import json_option, out_option, progress_bar, seed_optio
 if TYPE_CHECKING:
     from moeplan.documents.engine_placements import Running
     from moeplan.documents.placement import Placement
-    from moeplan.files.counts import Loads
+    from moeplan.files.loads.counts import Loads
+    from moeplan.files.loads.shapes import ReadAs
 
 _FORMATS = ["sglang", "trtllm", "vllm-ascend", "vllm-ascend-legacy"]
 _BY_DECODER_LAYER = ["sglang", "trtllm"]
@@ -43,6 +44,11 @@ _MOVES_SHOWN = 5
 @click.option("--format", type=click.Choice(_FORMATS, case_sensitive=False), help="Also write this engine's file.")
 @click.option("--model", help="A preset, Hugging Face id or config.json; gives dense layers and an expert's size.")
 @click.option(
+    "--read-as",
+    type=click.Choice(["by-expert", "by-rank", "expert-ids", "numbered-rows"], case_sensitive=False),
+    help="What loads hold that can be read in two ways.  [default: as the file or --model shows]",
+)
+@click.option(
     "--draft-layers", type=click.IntRange(0, MAX_LAYERS), default=0, help="MTP layers that the engine will run."
 )
 @seed_option
@@ -53,6 +59,7 @@ def command(
     start: Path | None,
     format: str | None,
     model: str | None,
+    read_as: ReadAs | None,
     draft_layers: int,
     out: Path,
     as_json: bool,
@@ -60,8 +67,8 @@ def command(
 ) -> None:
     """Place experts on GPUs, from recorded loads.
 
-    LOADS are SGLang's recorder .pt or JSON, TensorRT-LLM's statistics folder, .npy or CSV, as [layer, expert] or
-    [window, layer, expert]. Each further file adds windows, and one placement stays balanced on all of them.
+    LOADS are SGLang's recorder .pt or JSON, TensorRT-LLM's statistics folder, vLLM's routed expert ids, .npy or CSV.
+    Each further file adds windows, and one placement stays balanced on all of them.
 
     \b
     Examples:
@@ -71,11 +78,12 @@ def command(
     """
     from moeplan.api.place import place
     from moeplan.documents.engine_placements import check_engine_takes, engine_placement, read_running
-    from moeplan.files.loads import read_loads
+    from moeplan.files.loads.reader import read_loads
+    from moeplan.files.loads.shapes import Known
     from moeplan.files.models import resolve_model
     from moeplan.files.output import write_files
 
-    loads = read_loads(files, None if model is None else resolve_model(model))
+    loads = read_loads(files, Known(None if model is None else resolve_model(model), read_as, options["gpus"]))
     options = {name: value for name, value in options.items() if value is not None}
     if start:
         options = _continuing(read_running(start, loads), start, options)

@@ -17,9 +17,10 @@ from costmodel.specs import Model
 from costmodel.system import System
 from moeplan.documents.placement import Placement, parse_placement
 from moeplan.documents.versions import json_by_rows
-from moeplan.files.counts import Loads
+from moeplan.files.keys import fold_keys
+from moeplan.files.loads.counts import Loads
 from moeplan.files.output import settle
-from moeplan.files.text import fold_keys, read_json, read_yaml
+from moeplan.files.syntax import read_json, read_yaml
 from moeplan.files.torch_file import read_torch
 
 _MAP = "physical_to_logical_map"

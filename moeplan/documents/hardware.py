@@ -8,7 +8,9 @@ from costmodel import catalog
 from costmodel.errors import InputError, InputWarning, unknown
 from costmodel.specs import NIC_LATENCY_US, Gpu
 from moeplan.documents.versions import check_version
-from moeplan.files.text import fold, fold_keys, named_path, read_toml
+from moeplan.files.keys import fold, fold_keys
+from moeplan.files.syntax import read_toml
+from moeplan.files.text import named_path
 
 _KEYS = (*Gpu.model_fields, "format_version", "base")
 

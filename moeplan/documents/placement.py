@@ -13,8 +13,9 @@ from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.specs import Spec
 from moeplan.documents.versions import Document, check_version
+from moeplan.files.keys import fold_keys
 from moeplan.files.output import write_files
-from moeplan.files.text import fold_keys, read_json
+from moeplan.files.syntax import read_json
 from optimizer.placement import Dispatch, Packing, Topology
 from optimizer.placement.validity import first_fault
 

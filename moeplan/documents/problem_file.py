@@ -10,7 +10,8 @@ from moeplan.documents.migrations import current_plan
 from moeplan.documents.problem import BUDGETS, LENGTHS, TRACE_OPTIONS, Problem
 from moeplan.documents.units import parse_pins
 from moeplan.documents.versions import read_document
-from moeplan.files.text import fold_keys, read_toml
+from moeplan.files.keys import fold_keys
+from moeplan.files.syntax import read_toml
 
 _PATHS = ("trace", "loads", "prefill_loads", "calibration", "model", "gpu", "prefill_gpu")
 # A flag also displaces the file's values that it could not stand beside.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
@@ -84,6 +85,8 @@ class ScheduleDocument(Document):
 
 
 def clock(seconds: float) -> str:
-    """Such as 06:10, or day 3 06:10."""
+    """Such as 06:10 or day 3 06:10; or for a Unix time, 2026-01-01 06:10 UTC."""
+    if 1e9 < seconds < 1e10:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"
     days, minutes = divmod(int(seconds // 60), 24 * 60)
     return f"day {days + 1} " * (days > 0) + f"{minutes // 60:02}:{minutes % 60:02}"

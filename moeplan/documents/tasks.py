@@ -32,7 +32,7 @@ USUAL_TPOT_S = 0.05  # without an SLO, a conversation's next turn waits for an a
 def trace(problem: Problem) -> Trace | None:
     if not problem.trace:
         return None
-    from moeplan.files.traces import read_trace
+    from moeplan.files.traces.reader import read_trace
 
     tpot_s = problem.tpot_s if math.isfinite(problem.tpot_s) else USUAL_TPOT_S
     return read_trace(problem.trace, problem.trace_block_size, problem.trace_clock, problem.trace_columns, tpot_s)
@@ -139,9 +139,10 @@ def task(problem: Problem, trace: Trace | None) -> Task:
 def _placer(paths: tuple[Path, ...], model: Model, seed: int) -> Placer:
     if not paths:
         return Placer.synthetic(model)
-    from moeplan.files.loads import read_loads
+    from moeplan.files.loads.reader import read_loads
+    from moeplan.files.loads.shapes import Known
 
-    return Placer(condensed(read_loads(paths, model).counts), True, seed)
+    return Placer(condensed(read_loads(paths, Known(model)).counts), True, seed)
 
 
 def _workload(problem: Problem, trace: Trace | None, model: Model) -> Workload:

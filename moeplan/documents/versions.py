@@ -8,8 +8,9 @@ from pydantic import PrivateAttr
 
 from costmodel.errors import InputError
 from costmodel.specs import Spec
+from moeplan.files.keys import fold_keys
 from moeplan.files.output import settle
-from moeplan.files.text import fold_keys, read_json
+from moeplan.files.syntax import read_json
 
 
 class Document(Spec):

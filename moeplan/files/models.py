@@ -10,14 +10,17 @@ from costmodel import catalog
 from costmodel.errors import InputError, unknown
 from costmodel.specs import Model
 from costmodel.specs.hf.config import model_from_config
-from moeplan.files.text import fold_keys, named_path, read_json
+from moeplan.files.keys import fold_keys
+from moeplan.files.syntax import read_json
+from moeplan.files.text import named_path
 
-CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"
+CONFIG, MISTRAL_CONFIG, QUANT_CONFIG = "config.json", "params.json", "hf_quant_config.json"
 _OLDER_QUANT_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _TIMEOUT_S = 5
 _HF_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SECTIONS = re.compile(
     r"(?!layer_|extra_).*_config|quantization|config_groups|weights?|input_(activations|tensors)|kv_cache_scheme"
+    r"|moe|vision_encoder"
 )
 
 
@@ -36,7 +39,7 @@ def resolve_model(text: str) -> Model:
 
 def read_model(path: Path) -> Model:
     """The model in a config.json or its folder, named after the folder."""
-    config = path / CONFIG if os.path.lexists(path / CONFIG) else path
+    config = next((path / name for name in (CONFIG, MISTRAL_CONFIG) if os.path.lexists(path / name)), path)
     document, quant = _read(config), config.with_name(QUANT_CONFIG)
     for filename, method in _OLDER_QUANT_CONFIGS.items():
         if (beside := config.with_name(filename)).exists() and not document.get("quantization_config"):
@@ -60,7 +63,7 @@ def _fold_sections(table: Any, path: Path, all_are_sections: bool = False) -> di
 
 
 def _download(hf_id: str) -> Model:
-    config = _fetch(hf_id, CONFIG)
+    config = _fetch(hf_id, CONFIG) or _fetch(hf_id, MISTRAL_CONFIG)
     if config is None:
         raise InputError(f"{hf_id} on Hugging Face has no {CONFIG}. Name the repository of the original checkpoint.")
     quant = _fetch(hf_id, QUANT_CONFIG)

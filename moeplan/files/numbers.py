@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import polars as pl
 
-from moeplan.files.text import BLANKS
+from moeplan.files.keys import BLANKS
 
 _FLAGS = {"1": 1.0, "true": 1.0, "yes": 1.0, "y": 1.0, "0": 0.0, "false": 0.0, "no": 0.0, "n": 0.0}
 # For each decimal mark, the pattern of a number, with the thousands separators that go with that mark.
@@ -48,9 +48,12 @@ def parse_flags(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
 
 def _both_readings(cells: pl.Series) -> pl.DataFrame:
     """Columns `text`, `point` and `comma`: each cell, and its value under either decimal mark."""
-    plain = cells.cast(pl.Int64, strict=False)
-    if plain.null_count() == cells.null_count():  # the usual case, and much quicker
-        return pl.DataFrame({"text": cells, "point": plain.cast(pl.Float64), "comma": plain.cast(pl.Float64)})
+    plain = cells.cast(pl.Float64, strict=False)
+    if plain.is_finite().sum() == cells.count():  # as programs write them, and much quicker
+        text, point = pl.col("text"), pl.col("point")
+        in_thousands = pl.when(text.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$")).then((point * 1000).round())
+        comma = pl.when(text.str.contains(".", literal=True)).then(in_thousands).otherwise(point)
+        return pl.DataFrame({"text": cells, "point": plain}).with_columns(comma=comma)
     tidy = pl.col("tidy")
 
     def reading(mark: str) -> pl.Expr:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from costmodel.errors import InputError, InputWarning
 from moeplan.files.outdated import outdated
+from moeplan.interrupts import writing_output
 
 MANIFEST = ".moeplan-files.json"  # which command wrote each file, and a digest of what it wrote
 LOCK = ".moeplan-lock"
@@ -31,7 +32,7 @@ def write_files(out: Path, command: str, files: Mapping[str, str | bytes], input
     try:
         _check_targets(out, contents)
         out.mkdir(parents=True, exist_ok=True)
-        with _alone_in(out):
+        with _alone_in(out), writing_output():
             messages = _write(out, command, contents, {path.resolve() for path in inputs})
     except OSError as error:
         raise InputError(
@@ -52,15 +53,12 @@ def settle(out: Path) -> None:
 
 @contextmanager
 def _alone_in(out: Path) -> Iterator[None]:
-    """One run at a time. A swap that did not finish is undone, be it this run's or a killed one's."""
+    """One run at a time. A swap that a killed run did not finish is undone."""
     from filelock import FileLock
 
     with FileLock(out / LOCK):
         _roll_back(out)
-        try:
-            yield
-        finally:
-            _roll_back(out)
+        yield
 
 
 def _write(out: Path, command: str, contents: dict[str, bytes], inputs: set[Path]) -> list[str]:
@@ -91,7 +89,10 @@ def _write(out: Path, command: str, contents: dict[str, bytes], inputs: set[Path
     manifest = {name: entry for name, entry in manifest.items() if name not in earlier}
     manifest |= {name: {"command": command, "sha256": _digest(data)} for name, data in contents.items()}
     record = json.dumps({"format_version": 1, "files": manifest}, indent=1).encode()
-    _swap(out, kept | contents | {MANIFEST: record}, sorted(stale), aside)
+    try:
+        _swap(out, kept | contents | {MANIFEST: record}, sorted(stale), aside)
+    finally:
+        _roll_back(out)
     return messages
 
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from costmodel.errors import InputWarning
 from costmodel.layout import BATCH_FIELDS, FIELDS, SWITCHES
 from costmodel.roles import DECODE, PREFILL
-from moeplan.files.tables import read_table
-from moeplan.files.text import BLANKS, fold
+from moeplan.files.keys import BLANKS, fold
+from moeplan.files.text import read_text
 
 if TYPE_CHECKING:
     import polars as pl
@@ -85,8 +85,12 @@ def read_points(path: Path, measured: bool = True, columns: Columns = POINTS) ->
     """
     import polars as pl
 
+    from moeplan.files.tables import read_table
+
     text, numbers = (*_FREE_TEXT, *columns.keywords), (*columns.means, *columns.measured * measured)
-    table = read_table(path, text, numbers, columns.counts, flags=columns.flags)
+    table = read_table(read_text(path), path, [*text, *numbers, *columns.counts, *columns.flags])
+    table = table.parsed(numbers, columns.counts, columns.flags)
+    errors = f"{path}, line " + table.lines.cast(pl.String) + ": " + table.faults
     numeric = (*columns.counts, *columns.means, *columns.flags, *columns.measured)
     schema = dict.fromkeys(text, pl.String()) | dict.fromkeys(numeric, pl.Float64())
     missing = [name for name in schema if name not in table.frame]
@@ -95,4 +99,4 @@ def read_points(path: Path, measured: bool = True, columns: Columns = POINTS) ->
     frame = table.frame.with_columns(pl.lit(None, schema[name]).alias(name) for name in missing)
     blanks = pl.col([name for name in columns.keywords if name != "a2a_library"]).replace(dict.fromkeys(BLANKS))
     no_library = pl.col("a2a_library").replace(dict.fromkeys(set(BLANKS) - {"none"}))  # `none` is one of its values
-    return frame.with_columns(words).with_columns(blanks, no_library).select(*schema, error=table.faults)
+    return frame.with_columns(words).with_columns(blanks, no_library).select(*schema, error=errors)

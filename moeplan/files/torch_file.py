@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from costmodel.errors import InputError
 from costmodel.limits import MAX_FILE_BYTES
-from moeplan.files.counts import check_size
+from moeplan.files.loads.counts import check_size
 from moeplan.files.text import read_bytes
 
 _STORAGES = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from costmodel.specs import Model
 
 ENGINES = "sglang", "vllm", "trtllm", "dynamo"  # Dynamo parses in its frontend, whatever the engine
-KIMI_VOCAB, GLM5_VOCAB, QWEN35_VOCAB = 163_840, 154_880, 248_320
+KIMI_VOCAB, GLM5_VOCAB, QWEN35_VOCAB, MISTRAL_VOCAB = 163_840, 154_880, 248_320, 131_072
 
 
 class Parsers(NamedTuple):
@@ -63,6 +63,7 @@ FORMATS = (
         "deepseek", _KIMI_TOOLS, _names("kimi_k2", "kimi_k2", "kimi_k2", "kimi_k2"), vocab=KIMI_VOCAB, name="thinking"
     ),
     ChatFormat("deepseek", _KIMI_TOOLS, vocab=KIMI_VOCAB),
+    ChatFormat("deepseek", _names("mistral", "mistral", None, "mistral"), vocab=MISTRAL_VOCAB),
     ChatFormat(
         "deepseek|deepseek-shared-index",
         _names("glm47", "glm47", "glm47", "glm47"),

@@ -47,7 +47,10 @@ def _lengths(s: ScheduleDocument) -> Figure | None:
 def _steps(s: ScheduleDocument, values: Sequence[float], name: str, colour: str, **line: Any) -> Trace:
     """Each value holds until the end of its window."""
     windows = s.window_rows
-    hours = [start_s / 3600 for start_s in (*(w.start_s for w in windows), windows[-1].start_s + s.window_s)]
+    midnight_s = windows[0].start_s // 86_400 * 86_400
+    hours = [
+        (start_s - midnight_s) / 3600 for start_s in (*(w.start_s for w in windows), windows[-1].start_s + s.window_s)
+    ]
     look = {"name": label(name), "mode": "lines", "line": {"shape": "hv", "color": colour, "width": 1.5} | line}
     return trace(hours, [*values, values[-1]], map(_hover, [*windows, windows[-1]]), **look)
 

@@ -101,7 +101,7 @@ def test_a_running_placement_gives_its_topology():
         (lambda plan: moeplan.replay(plan.problem), "what `optimize` returned"),
         (lambda plan: moeplan.replay(plan, requests=1.5), "whole number"),
         (lambda plan: moeplan.replay(plan, seed=-1), "seed"),
-        (lambda plan: moeplan.replay(plan, scale_trace="rates"), "unknown scale_trace"),
+        (lambda plan: moeplan.replay(plan, scale_trace="rates"), "scale_trace is 'rates'"),
         (lambda plan: moeplan.export(plan, target="k8s"), "unknown target"),
         (lambda plan: moeplan.export(plan, acount="ml"), "account"),
         (lambda plan: moeplan.compare(plan.problem, gpu=[]), "0 cases"),

@@ -1,5 +1,6 @@
 """Studies that outlive a worker, in a journal file and in PostgreSQL."""
 
+import errno
 import json
 import os
 import signal
@@ -103,3 +104,12 @@ def test_a_file_that_is_no_journal_is_left_alone(cli):
     Path("notes.txt").write_text("my notes\n")
     assert "journal" in cli("optimize", "--slo", "20tps", "--gpus", 64, "--storage", "notes.txt", status=2).stderr
     assert Path("notes.txt").read_text() == "my notes\n"
+
+
+def test_a_failed_write_of_a_journal_names_its_cause(cli, monkeypatch):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("optuna.storages.journal.JournalFileBackend.append_logs", full_disk)
+    said = cli("optimize", "--slo", "20tps", "--gpus", 64, "--storage", "study.journal", status=2).stderr
+    assert "study.journal failed (No space left on device). Free some space" in said

@@ -6,7 +6,7 @@ from typing import Any
 
 from costmodel.limits import MAX_LAYERS
 from costmodel.specs.attention import Attention, Compressed, Gqa, Linear, Mla
-from costmodel.specs.hf import aliases
+from costmodel.specs.hf import aliases, mistral
 from costmodel.specs.hf.architectures import OTHER, Architecture, examined, refuse_other_designs, vet_unread_keys
 from costmodel.specs.hf.attention import attention_by_layer
 from costmodel.specs.hf.experts import dense_layer_ids, feed_forward
@@ -21,6 +21,8 @@ def model_from_config(
     config: Mapping[str, Any], name: str, hf_quant_config: Mapping[str, Any] | None = None, where: str = "config.json"
 ) -> Model:
     """`hf_quant_config` is the file of that name beside the config, if there is one. `where` starts each error."""
+    if mistral.is_params(config):
+        config = mistral.as_config(ConfigKeys(config, where))
     given = language_model(ConfigKeys(config, where))
     architecture = examined(given) or Architecture(family=None)
     keys = ConfigKeys({**architecture.implied, **given.values}, where)

@@ -1,61 +1,92 @@
-"""Finds the unit of a trace's times, from what the file shows."""
+"""When a trace's requests arrive, in seconds. A unit that the file does not show is asked for."""
 
-import re
 import warnings
-from pathlib import Path
 
 import numpy as np
 
 from costmodel.arrays import Floats
 from costmodel.errors import InputError, InputWarning
-from moeplan.files.timestamps import unit_s
-from moeplan.files.traces.schemas import MOONCAKE, Schema
+from moeplan.files.times import DAY_S, may_be_spreadsheet_days, named_unit_s, shown_unit_s
+from moeplan.files.traces.conversations import Conversations
+from moeplan.files.traces.recording import Recording
+from moeplan.files.traces.schemas import AZURE, MOONCAKE
 
-_ASK = "Give --trace-clock s, ms, us or ns."
-_UNIX_TIMES_S = 1.4e9, 2.2e9  # 2014 to 2039
-# Mooncake's keys are often borrowed for times in seconds. Read as milliseconds, those show as a flood of requests.
-_FLOOD_PER_S = {"whole": 1000, "fractional": 100}
-_LEAST_REQUESTS, _BRIEF_S = 10, 10
+CLOCKS = ["s", "ms", "us", "ns", "days"]
+_ASK = "Give --trace-clock s, ms, us or ns, or days for a spreadsheet's dates."
+_FLOOD_PER_S, _LEAST_REQUESTS = 1000, 10
 
 
-def time_unit_s(times: Floats, column: str, schema: Schema, path: Path) -> float:
-    """By the column's name, or as Unix time, or else by the schema."""
+def arrivals_s(recording: Recording, given_s: float | None, tpot_s: float) -> Floats:
+    """`given_s` is the unit that the user gave. `tpot_s` times the answer that a turn with a delay waits for."""
+    path, names = recording.path, recording.names
+    if recording.time is None:
+        _warn(
+            f"{path} has no times, so its requests arrive at once. "
+            "Name their column with --trace-columns time=NAME, or replay at a --rate."
+        )
+        return np.zeros(len(recording.input_len))
+    unit_s = 1 if recording.is_dated else given_s or _time_unit_s(recording.time, recording)
+    times = _in_seconds(recording.time - np.nanmin(recording.time), unit_s)
+    if recording.session is not None:
+        turns, untimed = Conversations(recording.session), np.isnan(times).sum()
+        if recording.delay is not None and untimed:
+            delay_s = _in_seconds(recording.delay, _delay_unit_s(recording, given_s))
+            times = turns.arrivals_s(times, delay_s, recording.output_len * tpot_s)
+            _warn(
+                f"{path}: {untimed:,} later turns of {turns.count:,} conversations wait for the answer before them, "
+                f"which is taken to run at {tpot_s * 1e3:.4g} ms a token."
+            )
+        if turns.count > 1 and times.any() and not times[turns.first_turns].any():
+            _warn(f"{path} starts all its {turns.count:,} conversations at once, which is a burst of first turns.")
+    if np.isnan(times).any():
+        raise InputError(
+            f"{path}, request {np.argmax(np.isnan(times)) + 1:,}: {names['time']} has no value. "
+            "Fill it in, or give a later turn of a conversation its session_id and delay."
+        )
+    return times
+
+
+def _in_seconds(times: Floats, unit_s: float) -> Floats:
+    return times * unit_s if unit_s >= 1 else times / round(1 / unit_s)
+
+
+def _time_unit_s(times: Floats, recording: Recording) -> float:
+    path, schema, column = recording.path, recording.schema, recording.names["time"]
     first, last = np.nanmin(times), np.nanmax(times)
-    earliest, latest = _UNIX_TIMES_S
-    unix = (unit for unit in (1, 1e-3, 1e-6, 1e-9) if earliest < first * unit and last * unit < latest)
-    if unit := _named_unit_s(column) or next(unix, None):
-        return unit
+    if unit_s := shown_unit_s(times, column, path, _ASK):
+        return unit_s
     if first == last:
-        return 1.0
+        return 1
+    if schema == AZURE and may_be_spreadsheet_days(times):  # it is published with dates
+        return DAY_S
     if schema.clock_s is None:
         raise InputError(
             f"{path}: {column} runs from {first:.12g} to {last:.12g}, in a unit that it does not say. {_ASK}"
         )
     if schema.name == MOONCAKE.name:
-        _check_milliseconds(times, float(last - first) * schema.clock_s, path)
+        _check_milliseconds(times[~np.isnan(times)], recording)
     return schema.clock_s
 
 
-def delay_unit_s(column: str, given_s: float | None, schema: Schema, path: Path) -> float:
-    if unit := _named_unit_s(column) or given_s or schema.clock_s:
-        return unit
-    raise InputError(f"{path}: {column} is in a unit that it does not say. {_ASK}")
-
-
-def _named_unit_s(column: str) -> float | None:
-    """As in `arrival_ms`, `arrivalMs` or `Time (s)`."""
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
-    return next(filter(None, map(unit_s, reversed(words))), None)
-
-
-def _check_milliseconds(times: Floats, span_s: float, path: Path) -> None:
-    count = np.count_nonzero(~np.isnan(times))
-    rate = (count - 1) / span_s
-    if count < _LEAST_REQUESTS or rate <= _FLOOD_PER_S["fractional" if (times % 1 > 0).any() else "whole"]:
-        return
+def _check_milliseconds(times: Floats, recording: Recording) -> None:
+    """Mooncake writes whole milliseconds, and block ids. guidellm and others write seconds under the same keys."""
+    rate = (len(times) - 1) / np.ptp(times)
     doubt = (
-        f"{path} has {rate:,.0f} requests/s if its times are milliseconds, or {rate / 1e3:,.3g} if they are seconds."
+        f"{recording.path} has {rate * 1e3:,.1f} requests/s if its times are milliseconds, "
+        f"or {rate:,.3g} if they are seconds."
     )
-    if span_s < _BRIEF_S:
+    if (times % 1).any() or (len(times) >= _LEAST_REQUESTS and rate * 1e3 > _FLOOD_PER_S):
         raise InputError(f"{doubt} Give --trace-clock ms or --trace-clock s.")
-    warnings.warn(f"{doubt} Milliseconds are assumed; if not, give --trace-clock s.", InputWarning, stacklevel=2)
+    if recording.blocks is None:
+        _warn(f"{doubt} Whole numbers are read as Mooncake's milliseconds; for seconds, give --trace-clock s.")
+
+
+def _delay_unit_s(recording: Recording, given_s: float | None) -> float:
+    column = recording.names["delay"]
+    if unit_s := named_unit_s(column) or given_s or recording.schema.clock_s:
+        return unit_s
+    raise InputError(f"{recording.path}: {column} is in a unit that it does not say. {_ASK}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=4)

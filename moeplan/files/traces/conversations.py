@@ -1,5 +1,6 @@
 """What follows from knowing each request's conversation: when later turns arrive, and what their prompts share."""
 
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -7,11 +8,12 @@ from numpy.typing import NDArray
 
 from costmodel.arrays import Flags, Floats, Ints
 from costmodel.specs import Blocks
-from moeplan.files.traces.recording import NO_SESSION
 
+NO_SESSION = 0
 BLOCK_TOKENS = 64  # where no ids give a size
 MOST_BLOCKS = 25_000_000  # past which blocks are made larger
 GROWING = 0.75  # the share of later prompts that outgrow the one before, if they hold it; by chance, half would
+REPEATING = 0.1  # the share of later turns whose ids start as the turn before's did, below which none hold it
 
 T = TypeVar("T", bound=np.number)
 
@@ -29,6 +31,16 @@ class Conversations:
     def count(self) -> int:
         return int(np.count_nonzero(~self.is_later))
 
+    @property
+    def first_turns(self) -> Ints:
+        """The request that starts each conversation: [conversation]."""
+        return self.order[~self.is_later]
+
+    @property
+    def numbers(self) -> Ints:
+        """Of each request's conversation."""
+        return self._by_request(np.cumsum(~self.is_later) - 1)
+
     def arrivals_s(self, time_s: Floats, delay_s: Floats, answer_s: Floats) -> Floats:
         """A turn without a time comes `delay_s` after the answer before it. NaN where neither is known."""
         time_s, gap_s = time_s[self.order], delay_s[self.order] + np.roll(answer_s[self.order], 1)
@@ -43,8 +55,32 @@ class Conversations:
     def prompts_grow(self, input_len: Ints) -> bool:
         return bool(self._extends(input_len).sum() >= max(1, GROWING * self.is_later.sum()))
 
-    def shared(self, input_len: Ints, tokens: int) -> tuple[Blocks, Ints]:
-        """The whole blocks of each prompt, and its cached tokens, if it starts with the shorter one before it.
+    def ids_repeat(self, blocks: Blocks) -> bool | None:
+        """Whether later turns start with the block that the turn before did. None if no turn can show it."""
+        counts = (blocks.stop - blocks.start)[self.order]
+        first_id = blocks.ids.take(blocks.start[self.order], mode="clip")
+        telling = self.is_later & (counts > 0) & (np.roll(counts, 1) > 1)  # the id of a part of a block may change
+        return bool((first_id == np.roll(first_id, 1))[telling].mean() >= REPEATING) if telling.any() else None
+
+    def ids_collide(self, blocks: Blocks, input_len: Ints) -> bool:
+        """Whether most blocks that later turns add have an id that another conversation has too.
+
+        Such a block follows its own conversation's answer, so only a copy of that conversation could share it.
+        Copies have the same sum of prompts, and count as one.
+        """
+        counts = blocks.stop - blocks.start
+        before = self._by_request(np.roll(counts[self.order], 1))
+        adds = self._by_request(self.is_later) & (counts > before)
+        if not adds.any():
+            return False
+        owner = np.repeat(np.bincount(self.numbers, input_len)[self.numbers], counts)  # [id in the file]
+        least, most = np.full(len(blocks.ids), np.inf), np.zeros(len(blocks.ids))
+        np.minimum.at(least, blocks.ids, owner)
+        np.maximum.at(most, blocks.ids, owner)
+        return bool((least < most)[blocks.ids[(blocks.start + before)[adds]]].mean() >= 0.5)
+
+    def shared(self, input_len: Ints, tokens: int) -> Blocks:
+        """The whole blocks of each prompt, if it starts with the shorter one before it.
 
         The turns that extend each other use the same run of ids.
         """
@@ -54,8 +90,18 @@ class Conversations:
             tokens *= 2
         sizes = longest // tokens
         start = self._by_request((np.cumsum(sizes) - sizes)[np.cumsum(~extends) - 1])
-        cached = self._by_request(np.roll(length, 1) // tokens * tokens * extends)
-        return Blocks(np.arange(sizes.sum()), start, start + input_len // tokens, tokens), cached
+        return Blocks(np.arange(sizes.sum()), start, start + input_len // tokens, tokens)
+
+    def continued(self, input_len: Ints, new: Blocks) -> Blocks:
+        """As `shared`, where `new` has the ids of each turn's new tokens: those of first turns are kept."""
+        whole = self.shared(input_len, new.tokens)
+        if whole.tokens != new.tokens:
+            return whole
+        ids = whole.ids + len(new.ids)
+        for turn in self.first_turns:
+            first_ids = new.ids[new.start[turn] : new.stop[turn]][: whole.stop[turn] - whole.start[turn]]
+            ids[whole.start[turn] : whole.start[turn] + len(first_ids)] = first_ids
+        return replace(whole, ids=np.unique(ids, return_inverse=True)[1])
 
     def _extends(self, input_len: Ints) -> Flags:
         length = input_len[self.order]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from costmodel.errors import InputError, unknown
-from moeplan.files.text import fold
+from moeplan.files.keys import fold
 
 
 class Schema(NamedTuple):
@@ -16,14 +16,19 @@ class Schema(NamedTuple):
     output: str
     clock_s: float | None = None  # the unit of its times
     block_tokens: int | None = None
-    marks: tuple[str, ...] = ()  # columns that tell it from a later schema with the same three
+    marks: tuple[str, ...] = ()  # columns, of which any tells it from a later schema with the same three
 
 
-MOONCAKE = Schema("Mooncake", "timestamp", "input_length", "output_length", 1e-3, 512)  # Dynamo's and AIPerf's too
+SCOPE = "hash_id_scope"
+MOONCAKE = Schema("Mooncake", "timestamp", "input_length", "output_length", 1e-3, 512)  # Dynamo's and guidellm's too
+AIPERF = MOONCAKE._replace(name="AIPerf", marks=("delay", "delay_ms", "group_id"))
+AZURE = Schema("Azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens")
 SCHEMAS = (
     MOONCAKE._replace(name="Bailian", clock_s=1.0, block_tokens=16, marks=("parent_chat_id",)),
+    AIPERF,
     MOONCAKE,
-    Schema("Azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens"),
+    AZURE,
+    Schema("WEKA", "t", "in", "out", 1.0, 64, marks=(SCOPE,)),
     Schema("BurstGPT", "Timestamp", "Request tokens", "Response tokens", 1.0),
     Schema("Vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens", 1.0),
     Schema("LLMServingSim", "arrival_time_ns", "input_toks", "output_toks", 1e-9),
@@ -32,6 +37,7 @@ SCHEMAS = (
 OPTIONAL = {
     "blocks": ("hash_ids", "block_hash_ids"),
     "block_size": ("block_size",),
+    "scope": (SCOPE,),
     "tokens": ("input_tok_ids", "prompt_token_ids"),
     "session": ("session_id", "conversation_id"),
     "delay": ("delay", "delay_ms"),
@@ -74,8 +80,12 @@ def schema_of(names: Collection[str], given: Mapping[str, str], path: Path) -> S
     present = set(map(fold, names))
     for name in (name for name in given.values() if fold(name) not in present):
         raise InputError(f"{path} has no column {name!r}, only {', '.join(names):.300}. Check --trace-columns.")
-    fitting = (s for s in SCHEMAS if present & {fold(s.input), fold(s.output)} and present >= set(map(fold, s.marks)))
-    schema = next(fitting, Schema("", "", "", ""))
+
+    def fits(schema: Schema) -> bool:
+        is_marked = not schema.marks or bool(present & set(map(fold, schema.marks)))
+        return is_marked and bool(present & {fold(schema.input), fold(schema.output)})
+
+    schema = next(filter(fits, SCHEMAS), Schema("", "", "", ""))
     if "time" in given and fold(given["time"]) != fold(schema.time):
         schema = schema._replace(time=given["time"], clock_s=None)
     schema = schema._replace(
@@ -103,4 +113,5 @@ def roles_of(schema: Schema, given: Mapping[str, str]) -> dict[str, str]:
 def names_a_trace(text: str) -> bool:
     """Whether the start of a file has the columns of a published trace."""
     folded = fold(text)
-    return any(fold(schema.input) in folded and fold(schema.output) in folded for schema in SCHEMAS)
+    published = (schema for schema in SCHEMAS if not schema.marks)
+    return any(fold(schema.input) in folded and fold(schema.output) in folded for schema in published)

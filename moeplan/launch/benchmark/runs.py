@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from moeplan.documents.plan import PlanDocument
-from moeplan.files.bench_tags import Scope, Tag
+from moeplan.files.results.tags import Scope, Tag
 
 CLIENT_STREAMS, CLIENT_TOKENS = 1024, 20e6  # what one Python process keeps up with, and prepares in about a minute
 MAX_CLIENTS = 16

@@ -7,7 +7,7 @@ cache, and so the drafts' acceptance and the experts' loads; SGLang's also sends
 import math
 
 from moeplan.documents.plan import PlanDocument
-from moeplan.files.bench_tags import Scope
+from moeplan.files.results.tags import Scope
 from moeplan.launch.benchmark.runs import CLIENT_STREAMS, COLD_POINTS, MAX_CLIENTS, Load, Run, planned_load
 
 SHARES = 0.5, 0.75, 1.0  # of the planned load. More would only queue, since the engine's batch limit is the plan's.

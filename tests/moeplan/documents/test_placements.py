@@ -10,7 +10,7 @@ from costmodel.errors import InputError
 from moeplan.api.place import place
 from moeplan.documents.engine_placements import FORMATS, engine_placement, read_running
 from moeplan.documents.placement import Placement, read_placement
-from moeplan.files.counts import Loads
+from moeplan.files.loads.counts import Loads
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "placement-v1.json"
 ROW, IN_ORDER = [0, 1, 2, 0, 1, 3], [0, 1, 2, 3, 0, 1]

@@ -4,7 +4,7 @@ import pytest
 
 from costmodel.errors import InputError, InputWarning
 from moeplan.api.measurements import read_measurements
-from moeplan.files.bench_results import read_bench_results
+from moeplan.files.results.reader import read_bench_results
 
 # Ten users each send ten requests in turn; a request takes 0.5 s + 100 × 20 ms.
 RUN = {"duration": 25, "completed": 100, "total_input_tokens": 50_000, "total_output_tokens": 10_100}
@@ -106,3 +106,48 @@ def test_an_empty_run_is_dropped_with_a_warning(results):
 def test_faults_are_named(results, run, cause):
     with pytest.raises(InputError, match=cause):
         results(run)
+
+
+def guidellm_benchmark(tpot_ms, **more):
+    means = {
+        "request_concurrency": 32,
+        "prompt_token_count": 2000,
+        "output_token_count": 500,
+        "time_to_first_token_ms": 150,
+        "time_per_output_token_ms": tpot_ms + 0.26,
+        "inter_token_latency_ms": tpot_ms,
+        "output_tokens_per_second": 1750,
+    }
+    metrics = {name: {"successful": {"mean": mean}, "total": {"mean": 1}} for name, mean in means.items()}
+    return {"metrics": metrics | {"request_totals": {"successful": 1050, "errored": 0, "incomplete": 32}}, **more}
+
+
+def test_guidellm_has_a_run_for_each_step_of_its_profile(tmp_path):
+    paced = guidellm_benchmark(20, config={"strategy": {"type_": "poisson", "rate": 3.5}})
+    (tmp_path / "benchmarks.json").write_text(json.dumps({"benchmarks": [guidellm_benchmark(18), paced]}, indent=1))
+    first, second = read_bench_results(tmp_path / "benchmarks.json")
+    assert figures(first) == (2000, 500, 1750, 32, 18, 150)
+    assert (first.offered_rate, second.offered_rate, second.tpot_ms) == (None, 3.5, 20)
+
+
+@pytest.mark.parametrize("prompts", ["prompt_len", "prompt_tokens"])
+def test_inference_perf_counts_seconds(tmp_path, prompts):
+    seconds = {"request_latency": 7.605, "time_to_first_token": 0.12, "time_per_output_token": 0.015}
+    successes = {
+        "count": 600,
+        "latency": {name: {"mean": mean} for name, mean in seconds.items()},
+        "throughput": {"output_tokens_per_sec": 976.5},
+        prompts: {"mean": 2000},
+        "output_len": {"mean": 500},
+    }
+
+    def read(**load):
+        (tmp_path / "stage.json").write_text(
+            json.dumps({"load_summary": {"count": 600, **load}, "successes": successes})
+        )
+        return read_bench_results(tmp_path / "stage.json")[0]
+
+    assert figures(read(requested_rate=2)) == pytest.approx((2000, 500, 976.5, 1.953 * 7.605, 15, 120))
+    assert (read(requested_rate=2).offered_rate, read(requested_rate=600, concurrency=16).offered_rate) == (2, None)
+    with pytest.raises(InputError, match="sums up all stages"):
+        read()

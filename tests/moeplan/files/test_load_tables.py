@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,17 +6,17 @@ from hypothesis.extra.numpy import arrays
 
 from costmodel import catalog
 from costmodel.errors import InputError, InputWarning
-from moeplan.files.load_tables import read_load_table
-from moeplan.files.loads import read_loads
-from moeplan.files.text import split_lines
+from moeplan.files.loads.reader import read_loads
+from moeplan.files.loads.shapes import Known
+from moeplan.files.loads.table import read_load_table
 
 pytestmark = pytest.mark.filterwarnings("error::costmodel.errors.InputWarning")
 COUNTS = [[5, 1200, 7], [13, 0, 9]]
 V3 = catalog.model("deepseek-v3")
 
 
-def read(content, model=None):
-    return read_load_table(split_lines(content), "loads.csv", model).tolist()
+def read(content, model=None, **known):
+    return read_load_table(content, "loads.csv", Known(model, **known)).tolist()
 
 
 def table(rows):
@@ -55,7 +52,6 @@ def table(rows):
         "expert_0,5,13\nexpert_1,1200,0\nexpert_2,7,9",
         "layer,expert,count\n0,0,5\n0,1,1200\n0,2,7\n1,0,13\n1,2,9",
         "Tokens,Expert ID,Layer\n5,e0,L0\n1200,e1,L0\n7,e2,L0\n13,e0,L1\n9,e2,L1",
-        "l0_e0,l0_e1,l0_e2,l1_e0,l1_e1,l1_e2\n5,1200,7,13,0,9",
     ],
 )
 def test_forms_of_one_table(content):
@@ -102,17 +98,20 @@ def test_windows_survive_every_form_and_any_order_of_rows(counts, random):
         assert read(table([[header], *rows])) == np.pad(counts, [(0, 0), (3, 0), (0, 0)]).tolist()
 
 
-@pytest.mark.parametrize(("rows", "width", "experts"), [(4, 16, 16), (4, 15, 16), (8, 15, 15)])
-def test_a_first_column_that_may_be_layer_numbers_is_named(rows, width, experts):
-    with pytest.warns(InputWarning, match="may hold layer numbers or counts"):
-        assert len(read(table([layer, *[50] * width] for layer in range(3, 3 + rows)))[0][-1]) == experts
+@pytest.mark.parametrize(("rows", "width"), [(4, 16), (4, 15), (8, 15)])
+def test_a_first_column_that_may_be_layer_numbers_is_asked_about(rows, width):
+    content = table([layer, *[50] * width] for layer in range(3, 3 + rows))
+    with pytest.raises(InputError, match=f"of {width + 1} experts .--read-as by-expert.* of {width} experts"):
+        read(content)
+    assert np.shape(read(content, read_as="by-expert")) == (1, rows, width + 1)
+    assert np.shape(read(content, read_as="numbered-rows")) == (1, 3 + rows, width)
 
 
 @pytest.mark.parametrize("first", [0, 1, 3])
 @pytest.mark.parametrize("header", [[], [["layer", *range(256)]]])
 def test_the_model_settles_how_layers_are_numbered(tmp_path, first, header):
     (tmp_path / "a.csv").write_text(table([*header, *([first + n, *[n + 100] * 256] for n in range(58))]))
-    loads = read_loads([tmp_path / "a.csv"], V3)
+    loads = read_loads([tmp_path / "a.csv"], Known(V3))
     assert (loads.layers, loads.counts[0, :, 0].tolist()) == (list(range(3, 61)), list(range(100, 158)))
 
 
@@ -125,8 +124,8 @@ def test_experts_that_a_long_table_leaves_out_get_no_tokens():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("5,6,7\n5,6\n5,6,7", "line 2.*2 values where the table has 3"),
-        ("layer,e0,e1,e2\n3,5,6\n4,5,6", "line 2.*3 values where the table has 4"),
+        ("5,6,7\n5,6\n5,6,7", "line 2: column 3 is blank"),
+        ("layer,e0,e1,e2\n3,5,6\n4,5,6", "line 2: column 4 is blank"),
         ("5,6x,7\n5,6,7", "line 1: column 2 is '6x'"),
         ("5,6,7\n5,nan,7", "line 2: column 2"),
         ("5,,7\n5,6,7", "line 1: column 2"),
@@ -136,11 +135,11 @@ def test_experts_that_a_long_table_leaves_out_get_no_tokens():
         ("e0,e1,e1\n5,6,7", "'e1' appears twice"),
         ("layer,expert,count\n0,0,5\n0,0,6", "line 3: layer 0, expert 0 appears twice"),
         ("layer,expert,a1,b\n0,0,5,6", "could be the counts"),
-        ("layer,count\n0,5\n1,6", "names no experts"),
+        ("layer,count\n0,5\n1,6", "name no experts"),
         ("layer,slot,count\n0,0,5", "of slots"),
-        ("layer,e0,e1\n0,5,6\nlast,5,6", "line 3: the label 'last'"),
+        ("layer,e0,e1\n0,5,6\nlast,5,6", "line 3: column 1 is 'last'"),
         ("step,layer,e0,e1\n0,0,5,6\n0,1,5,6\n1,0,5,6", "window 2 of 2 has no counts for layer 1"),
-        ("0,0,5\n0,1,6\n1,0,7\n1,1,8", "first two columns look like labels"),
+        ("0,0,5\n0,1,6\n1,0,7\n1,1,8", "first columns look like labels"),
         ("start_s,requests\n0,50\n60,70", "name no experts"),
     ],
 )
@@ -160,7 +159,7 @@ def test_faults_are_named(content, cause):
 def test_a_trace_is_not_loads(tmp_path, content):
     (tmp_path / "a").write_text(content)
     with pytest.raises(InputError, match="is a trace"):
-        read_loads([tmp_path / "a"], None)
+        read_loads([tmp_path / "a"], Known())
 
 
 def test_a_table_past_a_limit_is_refused_unparsed():
@@ -169,8 +168,3 @@ def test_a_table_past_a_limit_is_refused_unparsed():
         read("70,5,6\n" * 2048 + "70,x,6")
     with pytest.raises(InputError, match="limit of 8,192 experts"):
         read("expert,l0,l1\n" + "7,5,6\n" * 8192 + "7,x,6")
-
-
-def test_plain_counts_are_read_without_polars():
-    code = "import sys; from moeplan.files.load_tables import read_load_table as read; read(['5,0.5'], '', None);"
-    subprocess.run([sys.executable, "-c", code + "assert 'polars' not in sys.modules"], check=True)

@@ -10,7 +10,8 @@ from safetensors.numpy import save_file
 
 from costmodel import catalog
 from costmodel.errors import InputError, InputWarning
-from moeplan.files.loads import read_loads
+from moeplan.files.loads.reader import read_loads
+from moeplan.files.loads.shapes import Known
 
 COUNTS = np.array([[0, 0, 0, 0], [90, 60, 30, 20], [5, 0, 1700, 8]])  # layer 0 is dense
 V3 = catalog.model("deepseek-v3")
@@ -68,26 +69,26 @@ WRITERS = {
 
 @pytest.mark.parametrize("form", WRITERS)
 def test_every_format_gives_the_same_loads(tmp_path, form):
-    loads = read_loads([WRITERS[form](tmp_path)], None)
+    loads = read_loads([WRITERS[form](tmp_path)], Known())
     assert (loads.counts.tolist(), loads.layers, loads.total_layers) == ([COUNTS[1:].tolist()], [1, 2], 3)
 
 
 def test_a_csv_may_hold_fractions(tmp_path):
-    assert read_loads([write_text(tmp_path / "a.csv", "0.25,0.75\n0.5,0.5\n")], None).counts[0, 0, 0] == 0.25
+    assert read_loads([write_text(tmp_path / "a.csv", "0.25,0.75\n0.5,0.5\n")], Known()).counts[0, 0, 0] == 0.25
 
 
 def test_further_files_add_windows_with_or_without_dense_rows(tmp_path):
-    loads = read_loads([write_npy(tmp_path / "a.npy", 2 * COUNTS[1:]), write_npy(tmp_path / "b.npy", COUNTS)], None)
+    loads = read_loads([write_npy(tmp_path / "a.npy", 2 * COUNTS[1:]), write_npy(tmp_path / "b.npy", COUNTS)], Known())
     assert (loads.counts[:, 0, 0].tolist(), loads.layers) == ([180, 90], [1, 2])
     with pytest.raises(InputError, match=r"c\.npy has 1 MoE layers.*of one model"):
-        read_loads([tmp_path / "b.npy", write_npy(tmp_path / "c.npy", COUNTS[:2])], None)
+        read_loads([tmp_path / "b.npy", write_npy(tmp_path / "c.npy", COUNTS[:2])], Known())
 
 
 @pytest.mark.parametrize(("dense", "rows"), [(0, 58), (3, 61), (3, 62)])
 def test_rows_line_up_with_the_models_moe_layers(tmp_path, dense, rows):
     counts = np.ones((rows, 256)) * np.maximum(np.arange(rows) - dense + 1, 0)[:, None]
     with pytest.warns(InputWarning, match="draft layers") if rows > V3.layers else nullcontext():
-        loads = read_loads([write_npy(tmp_path / "a.npy", counts)], V3)
+        loads = read_loads([write_npy(tmp_path / "a.npy", counts)], Known(V3))
     assert (loads.layers, loads.counts[0, :, 0].tolist()) == (list(range(3, 61)), list(range(1, 59)))
 
 
@@ -102,7 +103,7 @@ def test_rows_line_up_with_the_models_moe_layers(tmp_path, dense, rows):
 )
 def test_a_shape_that_is_not_the_models_is_refused(tmp_path, counts, message):
     with pytest.raises(InputError, match=message):
-        read_loads([write_npy(tmp_path / "a.npy", counts)], V3)
+        read_loads([write_npy(tmp_path / "a.npy", counts)], Known(V3))
 
 
 def npy_header(path, shape):
@@ -145,7 +146,7 @@ FAULTS = {
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_fault_is_refused_with_its_place(tmp_path, message):
     with pytest.raises(InputError, match=message):
-        read_loads([FAULTS[message](tmp_path)], None)
+        read_loads([FAULTS[message](tmp_path)], Known())
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
@@ -157,5 +158,5 @@ def test_nothing_in_a_pt_file_is_run(tmp_path, protocol):
     with zipfile.ZipFile(tmp_path / "a.pt", "w") as archive:
         archive.writestr("dump/data.pkl", pickle.dumps({"logical_count": Marker()}, protocol))
     with pytest.raises(InputError, match="Nothing in it was run"):
-        read_loads([tmp_path / "a.pt"], None)
+        read_loads([tmp_path / "a.pt"], Known())
     assert not (tmp_path / "ran").exists()

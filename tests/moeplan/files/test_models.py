@@ -119,6 +119,29 @@ def test_presets_and_output_need_no_slow_import(tmp_path):
         "import pathlib, sys; from moeplan.documents import hardware; from moeplan.files import models, output;"
         "models.resolve_model('glm-5'); hardware.resolve_gpu('h20');"
         "output.write_files(pathlib.Path(), 'x', {}); output.write_files(pathlib.Path(), 'x', {});"
-        "assert not {'polars', 'yaml', 'huggingface_hub', 'charset_normalizer', 'clevercsv'} & sys.modules.keys()"
+        "assert not {'polars', 'yaml', 'huggingface_hub', 'chardet'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+MISTRAL_LARGE_3 = {
+    **{"dim": 7168, "n_layers": 61, "hidden_dim": 16384, "vocab_size": 131072, "tied_embeddings": False},
+    **{"n_heads": 128, "n_kv_heads": 128, "head_dim": 192, "q_lora_rank": 1536, "kv_lora_rank": 512},
+    **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+    "moe": {"num_experts": 128, "num_experts_per_tok": 4, "num_shared_experts": 1, "expert_hidden_dim": 4096}
+    | {"first_k_dense_replace": 3, "route_every_n": 1, "num_expert_groups": 1, "num_expert_groups_per_tok": 1},
+}
+MIXTRAL_8X7B = {
+    **{"dim": 4096, "n_layers": 32, "hidden_dim": 14336, "vocab_size": 32000},
+    **{"n_heads": 32, "n_kv_heads": 8, "head_dim": 128, "moe": {"num_experts": 8, "num_experts_per_tok": 2}},
+}
+
+
+@pytest.mark.parametrize(
+    ("params", "billions", "kv_bytes"), [(MISTRAL_LARGE_3, (673, 40), 70_272), (MIXTRAL_8X7B, (47, 13), 131_072)]
+)
+def test_mistrals_params(tmp_path, params, billions, kv_bytes):
+    (tmp_path / "params.json").write_text(json.dumps(params | {"quantization": {"qformat_weight": "fp8_e4m3"}}))
+    model = resolve_model(str(tmp_path))
+    assert (round(model.total_params / 1e9), round(model.active_params / 1e9)) == billions
+    assert (model.kv_bytes_per_token("bf16"), model.precision.experts, model.caveat) == (kv_bytes, "fp8", None)

@@ -37,7 +37,7 @@ def test_counts_or_rates_in_any_order(read, text):
         ("start_s,requests|0,5|60,", "line 3: requests has no value"),
         ("start_s,requests|0,0|60,0", "0 in every window"),
         ("start_s,requests|0,5|60,5|60,5", "lines 3 and 4"),
-        ("start_s,requests|0,5|60,5|180,5|240,5", "line 4: start_s is 180, 120 s after"),
+        ("start_s,requests|0,5|60,5|180,5|240,5", "line 4: the window starts 120 s after"),
         ("start_s,requests,mean_input_tokens|0,5,9|60,5,", "line 3: mean_input_tokens has no value"),
         ("start_s,requests,mean_input_tokens|0,5,0|60,5,9", "line 2: mean_input_tokens is 0"),
     ],

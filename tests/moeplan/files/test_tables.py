@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from costmodel.errors import InputError, InputWarning
-from moeplan.files.tables import csv_text, read_table
+from moeplan.files.csv_output import csv_text
+from moeplan.files.tables import read_table
 
 
 def table(content):
-    return read_table(Path("t.csv"), ["name"], ["tpot_ms"], ["gpus"], content=content)
+    return read_table(content, Path("t.csv"), ["name", "tpot_ms", "gpus"]).parsed(["tpot_ms"], ["gpus"])
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def test_quotes_and_line_numbers_are_kept_in_untidy_text():
 
 
 def test_the_row_limit(monkeypatch):
-    monkeypatch.setattr("moeplan.files.tables.MAX_REQUESTS", 5000)
+    monkeypatch.setattr("moeplan.files.sheets.MAX_REQUESTS", 5000)
     assert len(table("gpus\n" + "8\n" * 5000).frame) == 5000
     with pytest.raises(InputError, match="limit of 5,000 rows"):
         table("gpus\n" + "8\n" * 5001)

@@ -2,7 +2,7 @@ import pytest
 
 from costmodel.errors import InputError
 from costmodel.limits import MAX_NESTING
-from moeplan.files import text
+from moeplan.files import keys, syntax, text
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def test_symbols_are_not_taken_for_another_encoding(file, content, encoding):
 
 
 def test_text_pasted_from_a_web_page(file):
-    assert text.read_toml(file("```toml\na =\N{NO-BREAK SPACE}1\n```\n")) == {"a": 1}
+    assert syntax.read_toml(file("```toml\na =\N{NO-BREAK SPACE}1\n```\n")) == {"a": 1}
 
 
 def test_missing_files_and_folders(tmp_path):
@@ -47,19 +47,18 @@ def test_the_size_limit(file, monkeypatch):
     ("read", "content", "cause"),
     [
         (text.read_text, " \n", "empty"),
-        (text.read_text, b"PK\x03\x04...", "Save the sheet as CSV"),
+        (text.read_text, b"PK\x03\x04...", "sheet as CSV"),
         (text.read_text, b"\x93NUMPY\x01\x00", "not text"),
         (text.read_text, b"id,model,notes\na1,deepseek-v3,first\0run\n", "damaged"),
-        (text.read_text, b"\xef\xbb\xbfid\ncaf\xe9", "damaged"),
-        (text.read_json, '{\n"a": 1,\n}', "not valid JSON.*line [23]"),
-        (text.read_json, '{"a": [1', "not valid JSON.*line 1 column 9"),
-        (text.read_json, '{"a": 1, "a": 2}', "'a' appears twice"),
-        (text.read_json, "{}\n{}", "line 2.*second"),
-        (text.read_json, "9" * 5000, "not valid JSON"),
-        (text.read_toml, "a = 1\na = 2\n", "not valid TOML.*line 2"),
-        (text.read_yaml, "a: 1\na: 2", "line 2.*'a' appears twice"),
-        (text.read_yaml, "a: 1\nb: c: d", "line 2"),
-        (text.read_yaml, "&a [*a]", "nested"),
+        (syntax.read_json, '{\n"a": 1,\n}', "not valid JSON.*line [23]"),
+        (syntax.read_json, '{"a": [1', "not valid JSON.*line 1 column 9"),
+        (syntax.read_json, '{"a": 1, "a": 2}', "'a' appears twice"),
+        (syntax.read_json, "{}\n{}", "line 2.*second"),
+        (syntax.read_json, "9" * 5000, "not valid JSON"),
+        (syntax.read_toml, "a = 1\na = 2\n", "not valid TOML.*line 2"),
+        (syntax.read_yaml, "a: 1\na: 2", "line 2.*'a' appears twice"),
+        (syntax.read_yaml, "a: 1\nb: c: d", "line 2"),
+        (syntax.read_yaml, "&a [*a]", "nested"),
     ],
 )
 def test_faults_are_named(file, read, content, cause):
@@ -68,7 +67,7 @@ def test_faults_are_named(file, read, content, cause):
 
 
 @pytest.mark.parametrize(
-    ("read", "form"), [(text.read_json, '{"a": %s}'), (text.read_toml, "a = %s"), (text.read_yaml, "a: %s")]
+    ("read", "form"), [(syntax.read_json, '{"a": %s}'), (syntax.read_toml, "a = %s"), (syntax.read_yaml, "a: %s")]
 )
 def test_the_nesting_limit(file, read, form):
     assert "a" in read(file(form % ("[" * (MAX_NESTING - 1) + "]" * (MAX_NESTING - 1))))
@@ -81,13 +80,22 @@ def test_the_nesting_limit(file, read, form):
     ("content", "second"), [('{"a": 1}\n\n{\n"a": 2\n}\n', "line 3"), ('[{"a": 1}, {"a": 2}]', "item 2")]
 )
 def test_json_lines_know_their_place(file, content, second):
-    places, objects = zip(*text.read_json_lines(file(content)), strict=True)
+    places, objects = zip(*syntax.json_objects(content, file(content)), strict=True)
     assert objects == ({"a": 1}, {"a": 2})
-    assert second in places[1]
+    assert second in str(places[1])
 
 
 def test_keys_fold_unless_two_become_one():
-    folded = text.fold_keys({"HiddenSize": 1, "TOP-K": 2, "nicgbs": 3}, "f", ["nic_gb_s"])
+    folded = keys.fold_keys({"HiddenSize": 1, "TOP-K": 2, "nicgbs": 3}, "f", ["nic_gb_s"])
     assert folded == {"hidden_size": 1, "top_k": 2, "nic_gb_s": 3}
     with pytest.raises(InputError, match="twice"):
-        text.fold_keys({"a": 1, "A": 2}, "f")
+        keys.fold_keys({"a": 1, "A": 2}, "f")
+
+
+@pytest.mark.parametrize("form", ["%s = 1", "[%s]", "x = {%s = 1}"])
+@pytest.mark.parametrize("part", ["a", '"a.b" ', "'a'"])
+def test_a_toml_key_of_many_parts_is_refused_unparsed(file, monkeypatch, form, part):
+    assert syntax.read_toml(file(form % ".".join([part] * 60)))
+    monkeypatch.delattr("tomllib.loads")
+    with pytest.raises(InputError, match="nested"):
+        syntax.read_toml(file(form % ".".join([part] * 100_000)))

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from costmodel.errors import InputError, InputWarning
-from moeplan.files.traces import describe_trace, read_trace
+from moeplan.api.notes import describe_trace
+from moeplan.files.traces.reader import read_trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no cache hits are assumed")
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -66,7 +67,7 @@ def test_bailian_counts_seconds_and_blocks_of_16(trace):
     read = trace(lines(turn | {"chat_id": n, "timestamp": n / 2, "hash_ids": [0, 10 + n, 20 + n]} for n in range(5)))
     assert describe_trace(read) == [
         "The trace as read: 5 requests over 2.0 s, 2.00 requests/s; 32.0% cached if nothing is evicted, "
-        "in blocks of 16 tokens."
+        "in blocks of 16 tokens. The mean is 40 tokens in and 5 out."
     ]
 
 
@@ -117,34 +118,15 @@ def test_a_later_turn_waits_for_the_answer_and_shares_its_conversations_blocks(t
     assert leading_ids(read) == [[0, 1], [6], [0, 1, 2, 3], [0, 1, 2, 3, 4, 5]]
 
 
-def test_prompts_that_do_not_grow_share_nothing_unless_they_are_new_tokens(trace):
-    content = lines(turn | {"input_length": 100} for turn in TURNS)
-    with pytest.warns(InputWarning) as said:
-        assert trace(content).blocks is None
-        read = trace(content, columns="new_input=input_length")
-    assert "new_input=input_length" in str(said[1].message)
-    assert (read.input_len.tolist(), read.cached_len.tolist()) == ([100, 100, 300, 450], [0, 0, 64, 256])
-
-
 def test_token_ids_become_blocks(trace):
     prompts = [*range(40)], [*range(20), *range(100, 120)]
     read = trace(lines({"input_toks": 40, "output_toks": 1, "arrival_time_ns": 0, "input_tok_ids": p} for p in prompts))
     assert read.cached_len.tolist() == [0, 16]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("pad", range(3))
-def test_a_large_file_is_read_like_a_small_one(trace, monkeypatch, encoding, pad):
-    row = {"input_length": 9, "output_length": 2, "prompt": "\u4e0d" * 200}
-    content = " " * pad + "\n".join(json.dumps(row | {"timestamp": n * 50}, ensure_ascii=False) for n in range(600))
-    small = trace(content, encoding)
-    monkeypatch.setattr("moeplan.files.text.LARGE_BYTES", 1000)
-    assert trace(content, encoding).arrival_s.tolist() == small.arrival_s.tolist()
-
-
 @pytest.mark.parametrize("content", [AZURE + "1,x,x\n" * 6, "{not parsed\n" * 6])
 def test_too_many_requests_are_refused_unparsed(trace, monkeypatch, content):
-    for module in "tables", "traces.pieces":
+    for module in "sheets", "traces.columns":
         monkeypatch.setattr(f"moeplan.files.{module}.MAX_REQUESTS", 5)
     with pytest.raises(InputError, match="past the limit of 5 "):
         trace(content)
@@ -177,7 +159,7 @@ def test_burstgpt_drops_failures_and_says_so(trace):
     ("content", "cause"),
     [
         (AZURE + "01/02/2024 10:00,1,1\n01/03/2024 10:00,1,1", "line 3.*day or its month"),
-        (AZURE + "2024-01-01 10:00,1,1\n15:46.7,1,1", "line 3.*not a date"),
+        (AZURE + "2024-01-01 10:00,1,1\n15:46.7,1,1", "line 3.*only minutes and seconds"),
         (AZURE + "2024-01-01 10:00,-1,1", "line 2: ContextTokens is -1"),
         (AZURE + "2024-01-01 10:00,1", "line 2: GeneratedTokens has no value"),
         ("Timestamp,Request tokens\n1,2", "'Response tokens' is missing"),

@@ -17,7 +17,7 @@ from costmodel.traffic import Traffic
 from engine_check.manifests import started
 from moeplan.api.measurements import read_measurements
 from moeplan.documents import tasks
-from moeplan.files.bench_results import read_bench_results
+from moeplan.files.results.reader import read_bench_results
 from moeplan.launch.benchmark.fleet import fleet_run, lru_hit
 from moeplan.launch.benchmark.runs import Load
 from moeplan.launch.benchmark.sweep import sweep

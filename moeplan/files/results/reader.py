@@ -1,9 +1,9 @@
-"""Reads the result files of serving benchmarks: vLLM's, SGLang's and AIPerf's."""
+"""Reads the result files of serving benchmarks: vLLM's, SGLang's, AIPerf's, guidellm's and inference-perf's."""
 
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,10 +11,12 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from costmodel.errors import InputError, InputWarning
-from moeplan.files import aiperf
-from moeplan.files.bench_tags import Tag
-from moeplan.files.records import Record
-from moeplan.files.text import fold_keys, read_json_lines, read_text, split_lines
+from moeplan.files.keys import fold_keys
+from moeplan.files.results import aiperf, guidellm, inference_perf
+from moeplan.files.results.records import Record
+from moeplan.files.results.tags import Tag
+from moeplan.files.syntax import json_objects
+from moeplan.files.text import read_text
 
 _ENGINES = {"sglang": "sglang", "vllm": "vllm", "trt": "trtllm", "tensorrt": "trtllm"}  # by a part of their names
 # Keys that only one benchmark writes, though not every release of it writes them all.
@@ -89,6 +91,7 @@ class _Run(Record):
     request_rate: Any = None  # "inf", in one spelling or another, if unpaced
     backend: str = ""
     engine: str = ""  # from --metadata, as the exported benchmark sets it
+    client: str | None = None  # the engine whose own benchmark wrote it
     mean_tpot_ms: NonNegativeFloat | None = None
     mean_ttft_ms: NonNegativeFloat | None = None
     # vLLM's
@@ -103,7 +106,7 @@ class _Run(Record):
 def read_bench_results(path: Path) -> list[BenchResult]:
     """Every run in the file that completed a request."""
     results, by_tag, counted = [], defaultdict(list), {}
-    for place, raw in _objects(path):
+    for place, raw in _runs(path):
         text = str(raw.get("tag") or raw.get("label"))
         tag = Tag.parse(text)
         if tag and tag.scope == "warm-up":
@@ -127,7 +130,7 @@ def read_bench_results(path: Path) -> list[BenchResult]:
 
 
 def _result(raw: dict[str, Any], place: str) -> BenchResult | None:
-    run, client = _run_and_client(fold_keys(raw, place, [*_Run.model_fields, *aiperf.Summary.model_fields]), place)
+    run = _Run.parse(raw, place)
     if not (run.completed and run.total_input_tokens and run.total_output_tokens):
         _warn(f"{place}: dropped a run that completed no request.")
         return None
@@ -136,7 +139,7 @@ def _result(raw: dict[str, Any], place: str) -> BenchResult | None:
     stated, backend = _engine_in(run.engine) or run.engine.strip(), _engine_in(run.backend)
     return BenchResult(
         source=place,
-        engine=stated or backend or client,
+        engine=stated or backend or run.client,
         engine_from="metadata" if stated else "backend" if backend else "client",
         input_len=run.total_input_tokens / run.completed,
         output_len=run.total_output_tokens / run.completed,
@@ -180,25 +183,32 @@ def holds_results(content: str) -> bool:
     return content.lstrip().startswith(("{", "[")) or aiperf.is_table(content)
 
 
-def _objects(path: Path) -> Iterable[tuple[str, dict[str, Any]]]:
+def _runs(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each run with its place. Those of other clients are put in vLLM's keys."""
     content = read_text(path)
-    if not aiperf.is_table(content):
-        return read_json_lines(path, split_lines(content))
-    _warn(f"{path} does not say whether requests were paced, so they are taken not to be. AIPerf's JSON says.")
-    return [(str(path), aiperf.read_metrics(split_lines(content), path))]
-
-
-def _run_and_client(fields: dict[str, Any], place: str) -> tuple[_Run, str | None]:
-    """The run, and the engine whose own benchmark wrote it."""
-    if aiperf.is_summary(fields):
-        return _Run.parse(aiperf.Summary.parse(fields, place).as_run(place), place), None
-    if not fields.keys() & {"duration", "completed", "total_output_tokens"}:
-        raise InputError(
-            f"{place} is not the summary of a benchmark. Give the file of vLLM's --save-result or SGLang's "
-            "--output-file, or AIPerf's profile_export_aiperf.json."
-        )
-    clients = [engine for engine, keys in _OWN_KEYS.items() if keys & fields.keys()]
-    return _Run.parse(fields, place), clients[0] if len(clients) == 1 else None
+    if aiperf.is_table(content):
+        _warn(f"{path} does not say whether requests were paced, so they are taken not to be. AIPerf's JSON says.")
+        yield str(path), aiperf.Summary.parse(aiperf.read_metrics(content, path), str(path)).as_run(str(path))
+        return
+    for where, raw in json_objects(content, path):
+        place = str(where)
+        fields = fold_keys(raw, place, [*_Run.model_fields, *aiperf.Summary.model_fields])
+        if "benchmarks" in fields:
+            for number, benchmark in enumerate(guidellm.Report.parse(fields, place).benchmarks, 1):
+                yield f"{path}, benchmark {number}", benchmark.as_run()
+        elif "load_summary" in fields:
+            yield place, inference_perf.Stage.parse(fields, place).as_run(place)
+        elif aiperf.is_summary(fields):
+            yield place, aiperf.Summary.parse(fields, place).as_run(place)
+        elif fields.keys() & {"duration", "completed", "total_output_tokens", "total_cached_tokens"}:
+            clients = [engine for engine, keys in _OWN_KEYS.items() if keys & fields.keys()]
+            yield place, fields | {"client": clients[0] if len(clients) == 1 else None}
+        else:
+            raise InputError(
+                f"{place} is not the summary of a benchmark. Give the file of vLLM's --save-result or SGLang's "
+                "--output-file, AIPerf's profile_export_aiperf.json, guidellm's benchmarks.json, or "
+                "inference-perf's stage_N_lifecycle_metrics.json."
+            )
 
 
 def _engine_in(name: str) -> str | None:

@@ -5,14 +5,15 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import polars as pl
 from pydantic import Field, NonNegativeFloat
 
 from costmodel.errors import InputError, InputWarning
-from moeplan.files.cells import as_numbers
-from moeplan.files.records import Record
-from moeplan.files.rows import read_rows
-from moeplan.files.text import fold
-from moeplan.files.timestamps import unit_s
+from moeplan.files.keys import fold
+from moeplan.files.numbers import parse_numbers
+from moeplan.files.results.records import Record
+from moeplan.files.sheets import find_sheet, split
+from moeplan.files.times import unit_s
 
 
 class _Metric(Record):
@@ -81,16 +82,19 @@ def is_table(content: str) -> bool:
     return bool(re.search(r"^\W*metric\W+avg\b", content, re.IGNORECASE | re.MULTILINE))
 
 
-def read_metrics(lines: list[str], path: Path) -> dict[str, Any]:
+def read_metrics(text: str, path: Path) -> dict[str, Any]:
     """From a table, as the JSON has them. Each section has a header, and names are like `Request Latency (ms)`."""
-    delimiter, rows = read_rows(lines, path, {"metric", "avg", "value"})
+    delimiter = find_sheet(text, path, lambda rows: (sum(fold(row.cells[0]) == "metric" for row in rows),)).delimiter
     known, column, found = {fold(name): name for name in Summary.model_fields}, 1, {}
-    for line, cells in rows:
+    for line, cells in split(text, delimiter):
         label, _, unit = cells[0].partition("(")
         if fold(label) == "metric":
             column = next((at for at, cell in enumerate(cells) if fold(cell) in ("avg", "value")), 1)
         elif (name := known.get(fold(label))) and column < len(cells):
             found[name] = line, cells[column], unit.rstrip(")")
-    means = {name: [cell] for name, (_, cell, _) in found.items()}
-    numbers = as_numbers(means, (), delimiter, lambda name, _: f"{path}, line {found[name][0]}: {name}")
-    return {name: {"avg": float(numbers[name][0]), "unit": unit} for name, (_, _, unit) in found.items()}
+    means = pl.Series([cell for _, cell, _ in found.values()], dtype=pl.String)
+    values, faults = parse_numbers({"avg": means}, (), delimiter)["avg"]
+    for (name, (line, cell, _)), fault in zip(found.items(), faults, strict=True):
+        if fault:
+            raise InputError(f"{path}, line {line}: {name} is {cell!r:.40}, {fault}")
+    return {name: {"avg": avg, "unit": unit} for (name, (_, _, unit)), avg in zip(found.items(), values, strict=True)}

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, NonNegativeFloat, model_validator
 
 from costmodel.specs import Spec
-from moeplan.files.text import fold_keys
+from moeplan.files.keys import fold_keys
 
 
 class Record(Spec):
@@ -18,3 +18,7 @@ class Record(Spec):
     def _without_blanks(cls, raw: object) -> dict[str, Any]:
         fields = fold_keys(raw, "a metric", cls.model_fields)
         return {key: value for key, value in fields.items() if value not in (None, "")}
+
+
+class Mean(Record):
+    mean: NonNegativeFloat

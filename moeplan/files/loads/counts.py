@@ -6,21 +6,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from costmodel.arrays import Floats
 from costmodel.errors import InputError, InputWarning
 from costmodel.limits import MAX_EXPERTS, MAX_FILE_BYTES, MAX_LAYERS
 from costmodel.specs import Model
 
 MAX_COUNTS = MAX_FILE_BYTES // 8
 _MAX_COUNT = 1e30  # sums of these stay finite
-_AXES = ("window", "layer", "expert")
-_SHAPES = "Loads are [layer, expert] or [window, layer, expert]."
+_AXES = ("item", "window", "layer", "expert")
+_SHAPES = "Loads are [layer, expert], [window, layer, expert], [layer, rank, local expert] or [token, layer, top k]."
 
 
 @dataclass(frozen=True)
 class Loads:
-    counts: NDArray[np.float64]  # [window, MoE layer, expert]
+    counts: Floats  # [window, MoE layer, expert]
     layers: list[int]  # each MoE layer's index in the model, or else in the input
     total_layers: int  # dense ones included
     model: Model | None = None  # the one that the shape was checked against
@@ -32,7 +32,7 @@ def check_size(counts: int, where: object) -> None:
 
 
 def check_shape(shape: Sequence[int], where: object) -> None:
-    if len(shape) not in (2, 3) or min(shape) < 1:
+    if len(shape) not in (2, 3, 4) or min(shape) < 1:
         raise InputError(f"{where}: the counts have shape {list(shape)}. {_SHAPES}")
     for size, limit, name in (shape[-2], MAX_LAYERS, "layers"), (shape[-1], MAX_EXPERTS, "experts"):
         if size > limit:
@@ -40,8 +40,8 @@ def check_shape(shape: Sequence[int], where: object) -> None:
     check_size(int(np.prod(shape, dtype=object)), where)
 
 
-def as_counts(value: Any, where: object) -> NDArray[np.float64]:
-    """An array or nested lists as checked counts: [window, layer, expert]."""
+def as_counts(value: Any, where: object) -> Floats:
+    """An array or nested lists as checked counts, in the same shape."""
     if isinstance(value, list | tuple):
         _check_lists(value, where)
     array = np.asarray(value)
@@ -50,7 +50,7 @@ def as_counts(value: Any, where: object) -> NDArray[np.float64]:
     check_shape(array.shape, where)
     for index in np.argwhere(~((array >= 0) & (array <= _MAX_COUNT)))[:1]:
         raise _bad_count(array[tuple(index)], index.tolist(), where)
-    return array.astype(np.float64, copy=False).reshape(-1, *array.shape[-2:])
+    return array.astype(np.float64, copy=False)
 
 
 def _check_lists(value: Any, where: object) -> None:
@@ -91,8 +91,9 @@ def _bad_count(value: object, index: Sequence[int], where: object) -> InputError
     )
 
 
-def moe_loads(sources: Sequence[tuple[object, NDArray[np.float64]]], model: Model | None) -> Loads:
+def moe_loads(sources: Sequence[tuple[object, Floats]], model: Model | None) -> Loads:
     """The windows of all (name, counts) together, without dense layers and empty windows."""
+    sources = [(where, counts.reshape(-1, *counts.shape[-2:])) for where, counts in sources]
     if model is not None:
         rows = [_model_rows(counts, model, where) for where, counts in sources]
         loads = Loads(np.concatenate(rows), model.moe_layer_ids, model.layers, model)
@@ -112,7 +113,7 @@ def moe_loads(sources: Sequence[tuple[object, NDArray[np.float64]]], model: Mode
     return replace(loads, counts=loads.counts[used.any(axis=1)])
 
 
-def _without_dense(counts: NDArray[np.float64]) -> Loads:
+def _without_dense(counts: Floats) -> Loads:
     layers = np.flatnonzero(counts.any(axis=(0, 2)))
     return Loads(counts[:, layers], layers.tolist(), counts.shape[1])
 
@@ -132,8 +133,12 @@ def _size(loads: Loads) -> str:
     return f"{len(loads.layers)} MoE layers among {loads.total_layers}, of {loads.counts.shape[2]} experts"
 
 
-def _model_rows(counts: NDArray[np.float64], model: Model, where: object) -> NDArray[np.float64]:
+def fits_layers(rows: int, model: Model) -> bool:
     """Rows are the model's MoE layers, or all its layers, perhaps followed by its draft layers."""
+    return rows == model.moe_layers or model.moe_layer_ids[-1] < rows <= model.layers + model.mtp_layers
+
+
+def _model_rows(counts: Floats, model: Model, where: object) -> Floats:
     _, rows, experts = counts.shape
     if experts != model.experts:
         raise InputError(
@@ -142,7 +147,7 @@ def _model_rows(counts: NDArray[np.float64], model: Model, where: object) -> NDA
         )
     if rows == model.moe_layers:
         return counts
-    if not model.moe_layer_ids[-1] < rows <= model.layers + model.mtp_layers:
+    if not fits_layers(rows, model):
         raise InputError(
             f"{where} has {rows} layers, but {model.name} has {model.moe_layers} MoE layers among {model.layers}. "
             "Give a row for each MoE layer or for each layer, or check --model."
