@@ -71,11 +71,15 @@ def _values_and_faults(readings: pl.DataFrame, mark: str | None, whole: bool) ->
     value = pl.coalesce(comma, point) if mark == "," else pl.coalesce(point, comma)
     fault = (
         pl.when(text.is_not_null() & ~value.is_finite().fill_null(False))
-        .then(pl.lit("which is not a number. Write digits only, without a unit."))
+        .then(_fault("which is not a number. Write digits only, without a unit."))
         .when((point != comma) & (mark is None))
-        .then(pl.lit("which may be a decimal or have a thousands separator. Drop the separator, or add a decimal."))
+        .then(_fault("which may be a decimal or have a thousands separator. Drop the separator, or add a decimal."))
         .when((value % 1 != 0) & whole)
-        .then(pl.lit("which is not a whole number. Round it, or drop its thousands separator."))
+        .then(_fault("which is not a whole number. Round it, or drop its thousands separator."))
     )
     result = readings.select(value=pl.when(fault.is_null()).then(value), fault=fault)
     return result["value"], result["fault"]
+
+
+def _fault(why: str) -> pl.Expr:
+    return pl.lit(why, pl.Categorical)  # a quarter of a string's memory, in each row

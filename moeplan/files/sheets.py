@@ -16,6 +16,7 @@ from costmodel.limits import MAX_FILE_BYTES, MAX_REQUESTS
 MAX_CELLS = 2**28
 _TOP = re.compile(r"(?:.*\n){0,100}.*")  # the lines among which the header is looked for
 _TOTAL = r"(?i)^\W*(grand\W*|sub\W*)?(totals?|sum)\W*$"
+_NO_DATA = re.compile(r"\n(?!\d)(?=#|\W*(?:total|sum)|[^\d\n]*$)", re.IGNORECASE | re.MULTILINE)
 _QUOTED = r'"[^"]*(?:""[^"]*)*"'
 
 
@@ -32,10 +33,8 @@ class Sheet(NamedTuple):
 
     def check_rows(self, first_line: int, most: int, fault: str) -> None:
         """Refuses a table that is too long before it is parsed. Only lines with a digit count."""
-        if self.text.count("\n") - first_line + 1 < most:
-            return
-        body = self.text.split("\n", first_line - 1)[-1]
-        if sum(1 for _ in re.finditer(r"(?im)^(?!#|\W*(?:total|sum))[^\d\n]*\d", body)) > most:
+        lines = self.text.count("\n") + 2 - first_line
+        if lines > most and lines - sum(1 for _ in _NO_DATA.finditer(self.text)) > most:
             raise InputError(f"{self.path} {fault}")
 
     def body(self, first_line: int, header: list[str], columns: Mapping[str, int]) -> pl.DataFrame:

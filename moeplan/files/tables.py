@@ -42,7 +42,7 @@ class Table:
         faults = self.faults
         for name, (_, why) in parsed.items():
             if why.count():
-                faults = faults.fill_null(f"{name} is '" + self.frame[name].str.head(40) + "', " + why)
+                faults = faults.fill_null(f"{name} is '" + self.frame[name].str.head(40) + "', " + why.cast(pl.String))
         frame = self.frame.with_columns(values.alias(name) for name, (values, _) in parsed.items())
         return replace(self, frame=frame, faults=faults)
 
@@ -86,7 +86,7 @@ def read_table(text: str, path: Path, names: Iterable[str]) -> Table:
     if not positions or (sheet.delimiter == " " and len(positions) < len(header)):
         raise NoHeader(f"{path} has no header row that names a known column. Known: {', '.join(known.values())}.")
 
-    body = sheet.body(line, header, positions)
+    body = sheet.body(line + 1 + "".join(header).count("\n"), header, positions)
     if body.is_empty():
         raise InputError(f"{path} has a header but no rows.")
     too_wide = f"the row has more cells than the header's {len(header)}. Quote cells that hold {sheet.delimiter!r}."

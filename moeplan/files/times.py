@@ -63,39 +63,41 @@ def is_dated(cells: pl.Series) -> bool:
 
 def read_moments(table: Table, column: str) -> Floats:
     """Dates or times of day, as seconds since the midnight that starts the first day. NaN for a blank."""
-    cells = table.frame[column].str.to_uppercase().str.normalize("NFKC")
+    cells = table.frame[column]
     table.refuse(
         column,
         cells.str.contains(r"^\d\d?:\d\d[.,]\d+$"),
         "That is only minutes and seconds, as a spreadsheet shows a time. Give the hours too: save it again with the "
         "column formatted as yyyy-mm-dd hh:mm:ss.000, or use the original file.",
     )
-    parts = cells.str.extract_groups(_MOMENT).struct.unnest()
-    time = pl.col("time").str.replace(",", ".", literal=True) + pl.col("half").fill_null("")
-    zone = pl.col("zone").fill_null("").str.replace(r"^(Z|UTC|GMT)", "").str.replace(":", "").str.pad_end(5, "0")
-    hhmm = zone.cast(pl.Int32, strict=False)
-    clock = parts.select(
-        time_s=pl.coalesce(time.str.to_time(form, strict=False) for form in _TIMES).cast(pl.Int64) / 1e9,
-        offset_s=hhmm.sign() * (hhmm.abs() // 100 * HOUR_S + hhmm.abs() % 100 * 60),
-    )
-    unread = (
-        parts["date"].is_null()
-        | clock["offset_s"].is_null()
-        | (parts["time"].is_not_null() & clock["time_s"].is_null())
-    )
+    clock = _parts(cells)
+    unread = clock.select(pl.any_horizontal(pl.all().is_null())).to_series()
     table.refuse(column, unread & cells.is_not_null(), f"That is no date or time of day. {_WRITE}")
-    offset_s = clock["offset_s"].to_numpy()
-    time_s = np.where(cells.is_null(), np.nan, clock["time_s"].fill_null(0).to_numpy() - (offset_s - offset_s[0]))
-    if (parts["date"] != "").any():
-        return _days(table, column, parts["date"]) * DAY_S + time_s
+    time_s = np.where(unread, np.nan, clock["time_s"] - clock["offset_s"] + clock["offset_s"][0])
+    if (clock["date"] != "").any():
+        return _days(table, column, clock["date"]) * DAY_S + time_s
     known = ~np.isnan(time_s)
     time_s[known] += _midnights_passed(time_s[known], table, column) * DAY_S
     return time_s
 
 
+def _parts(cells: pl.Series) -> pl.DataFrame:
+    """Each cell's `date` as text, its `time_s` since midnight and its `offset_s` from UTC; null where unreadable."""
+    parts = pl.first().str.normalize("NFKC").str.to_uppercase().str.extract_groups(_MOMENT).struct.unnest()
+    time = pl.col("time").fill_null("00:00").str.replace(",", ".", literal=True) + pl.col("half").fill_null("")
+    zone = pl.col("zone").fill_null("").str.replace(r"^(Z|UTC|GMT)", "").str.replace(":", "").str.pad_end(5, "0")
+    hhmm = zone.cast(pl.Int32, strict=False)
+    query = cells.to_frame().lazy().select(parts)
+    return query.select(
+        date=pl.col("date").cast(pl.Categorical),
+        time_s=pl.coalesce(time.str.to_time(form, strict=False) for form in _TIMES).cast(pl.Int64) / 1e9,
+        offset_s=hhmm.sign() * (hhmm.abs() // 100 * HOUR_S + hhmm.abs() % 100 * 60),
+    ).collect(engine="streaming")
+
+
 def _days(table: Table, column: str, dates: pl.Series) -> Floats:
     """Since the earliest. A date such as 01/02/2024 is refused only if its two readings give other gaps."""
-    distinct = dates.drop_nulls().unique(maintain_order=True)
+    distinct = dates.drop_nulls().unique(maintain_order=True).cast(pl.String)
     spaced = distinct.str.replace_all(r"[-/.,\s]+", " ").str.strip_chars()
     readings = [spaced.str.to_date(form, strict=False).cast(pl.Float64).to_numpy() for form in _DATES]
     readings = [np.where(days > 0, days, np.nan) for days in readings]  # a year of two digits is not of our era

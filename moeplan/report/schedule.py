@@ -11,6 +11,7 @@ from moeplan.report.figures import Figure, Trace, axis, figure, label, trace
 from moeplan.report.fronts import settings
 from moeplan.report.page import render
 
+MOST_NOTES = 5000  # windows, past which hovering shows only the figure, to keep the page small
 HOUR_TICKS = {6: 1, 36: 3, 96: 12, 24 * 21: 24}  # by the most hours that a chart with such a step shows
 
 
@@ -52,6 +53,8 @@ def _steps(s: ScheduleDocument, values: Sequence[float], name: str, colour: str,
         (start_s - midnight_s) / 3600 for start_s in (*(w.start_s for w in windows), windows[-1].start_s + s.window_s)
     ]
     look = {"name": label(name), "mode": "lines", "line": {"shape": "hv", "color": colour, "width": 1.5} | line}
+    if len(windows) > MOST_NOTES:
+        return trace(hours, [*values, values[-1]], **look) | {"hoverinfo": "x+y+name"}
     return trace(hours, [*values, values[-1]], map(_hover, [*windows, windows[-1]]), **look)
 
 

@@ -29,7 +29,7 @@ TRAFFIC = (
 
 
 def capacities(options: Sequence[Option], day: Day) -> Floats:
-    """Of one instance at full load, for options of one space: [option, window]. 0 where it cannot keep the SLOs."""
+    """Of one instance at full load, for options of one space: [option, workload]. 0 where it misses the SLOs."""
     space, workloads = options[0].space, day.workloads
     option, workload = np.divmod(np.arange(len(options) * len(workloads)), len(workloads))
     traffic = {name: np.array([getattr(own, name) for own in workloads])[workload] for name in TRAFFIC}
@@ -40,9 +40,9 @@ def capacities(options: Sequence[Option], day: Day) -> Floats:
         traffic["context_spread"] = c.column("context_spread")
     c = c.replace(**traffic)
     rates = np.concatenate([_within_cap(space.system, c[rows], space.task.slo) for rows in chunks(len(c))])
-    rates = rates.reshape(len(options), len(workloads))[:, day.workload_of]
+    rates = rates.reshape(len(options), len(workloads))
     in_busiest = np.array([[option.capacity] for option in options])
-    return rates / np.maximum(rates[:, [day.busiest]], 1e-30) * in_busiest
+    return rates / np.maximum(rates[:, [day.workload_of[day.busiest]]], 1e-30) * in_busiest
 
 
 def _within_cap(system: System, c: Candidates, slo: Slo) -> Floats:

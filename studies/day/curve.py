@@ -9,6 +9,8 @@ from costmodel.arrays import Floats, Ints
 from costmodel.specs import Trace, Workload
 from costmodel.traffic import Scale, Traffic
 
+MOST_LENGTHS = 600  # pairs of them, at each of which every layout is timed
+
 
 @dataclass(frozen=True)
 class Day:
@@ -29,7 +31,7 @@ class Day:
     def hours(self) -> float:
         return len(self.requests_per_s) * self.window_s / 3600
 
-    @property
+    @cached_property
     def busiest(self) -> int:
         """The window with the most output tokens."""
         return int(np.argmax(self.requests_per_s * self.output_len))
@@ -41,7 +43,7 @@ class Day:
 
     @cached_property
     def workloads(self) -> list[Workload]:
-        """One for each distinct pair of mean lengths."""
+        """One for each pair of mean lengths that is told apart."""
         if self.trace:
             return [Workload.of_trace(_stretched(self.trace, *means)) for means in self._distinct[0]]
         return [Workload.fixed(prompt, output, self.cache_hit) for prompt, output in self._distinct[0]]
@@ -59,7 +61,7 @@ class Day:
     def traffic(self, window: int) -> Traffic:
         """At any rate."""
         if (lengths := int(self.workload_of[window])) not in self._traffic:
-            trace = self.trace and _stretched(self.trace, self.input_len[window], self.output_len[window])
+            trace = self.trace and _stretched(self.trace, *self._distinct[0][lengths])
             self._traffic[lengths] = Traffic.of(self.workload(window), trace, self.conversations, self.scale)
         return self._traffic[lengths]
 
@@ -70,8 +72,26 @@ class Day:
 
     @cached_property
     def _distinct(self) -> tuple[Floats, Ints]:
-        means, index = np.unique(np.column_stack([self.input_len, self.output_len]), axis=0, return_inverse=True)
+        """Windows of nearly equal lengths count as one, with the longest of theirs. The busiest keeps its own."""
+        lengths = np.column_stack([self.input_len, self.output_len])
+        group = grouped(np.log(lengths), MOST_LENGTHS, finest=1e-6)
+        longest = np.zeros((group.max() + 1, 2))
+        np.maximum.at(longest, group, lengths)
+        rounded = longest[group]
+        rounded[self.busiest] = lengths[self.busiest]
+        means, index = np.unique(rounded, axis=0, return_inverse=True)
         return means, index.ravel()
+
+
+def grouped(points: Floats, most: int, finest: float) -> Ints:
+    """The cell of each point, in the finest grid where they fill at most `most` cells: [point, axis] -> [point]."""
+    width = finest
+    while True:
+        cells = ((points - points.min(axis=0)) // width).astype(np.int64)
+        group = np.unique(np.ravel_multi_index(tuple(cells.T), tuple(cells.max(axis=0) + 1)), return_inverse=True)[1]
+        if group.max() < most:
+            return group
+        width *= 1.2
 
 
 def _stretched(trace: Trace, input_len: float, output_len: float) -> Trace:

@@ -5,6 +5,7 @@ Batch caps are those of the busiest window, and the search judges its proposals 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,12 +20,19 @@ from studies.day.curve import Day
 from studies.day.timetable import Timetable
 
 
+class Totals(NamedTuple):
+    """What the search keeps of a timetable. Those of all layouts would take gigabytes for a month of minutes."""
+
+    cost: float
+    most_needed: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class DayGoal(Goal):
     day: Day
     changes: Changes
-    _capacities: dict[Option, Floats] = field(default_factory=dict)  # by option at load 1: [window]
-    _timetables: dict[Option, Timetable] = field(default_factory=dict)
+    _capacities: dict[Option, Floats] = field(default_factory=dict)  # by option at load 1: [workload]
+    _totals: dict[Option, Totals] = field(default_factory=dict)
 
     by_family = True  # another window's lengths may rule out the fastest
 
@@ -43,11 +51,8 @@ class DayGoal(Goal):
 
     def timetable(self, option: Option) -> Timetable:
         """At the option's load in every window, and without spare instances."""
-        if option not in self._timetables:
-            capacity = self._capacities[option._replace(load=1.0)]
-            loads = np.full(len(capacity), option.load)
-            self._timetables[option] = Timetable(option, self.day, capacity, loads, self.changes)
-        return self._timetables[option]
+        capacity = self._capacities[option._replace(load=1.0)][self.day.workload_of]
+        return Timetable(option, self.day, capacity, np.full(len(capacity), option.load), self.changes)
 
     def peak_fleet(self, timetables: Sequence[Timetable]) -> Fleet | None:
         """Each pool at its largest, with the spare instances that the nodes to be survived can take."""
@@ -65,11 +70,17 @@ class DayGoal(Goal):
             self._capacities.update(zip(new, capacities(new, self.day), strict=True))
         return [option for option, key in zip(options, plain, strict=True) if self._capacities[key].all()]
 
+    def _totals_of(self, option: Option) -> Totals:
+        if option not in self._totals:
+            timetable = self.timetable(option)
+            self._totals[option] = Totals(timetable.cost, int(timetable.needed.max()))
+        return self._totals[option]
+
     def _least_cost(self, option: Option) -> float:
-        return self.timetable(option).cost + self.preference.lost_nodes * option.gpus * self.day.hours
+        return self._totals_of(option).cost + self.preference.lost_nodes * option.gpus * self.day.hours
 
     def _offers(self, options: tuple[Option, ...]) -> Iterator[Offer]:
-        timetables = list(map(self.timetable, options))
-        if peak := self.peak_fleet(timetables):
-            spare_gpus = peak.gpus - sum(t.option.gpus * int(t.needed.max()) for t in timetables)
-            yield Offer(sum(timetable.cost for timetable in timetables) + spare_gpus * self.day.hours, peak)
+        costs, needs = zip(*map(self._totals_of, options), strict=True)
+        if peak := smallest_with(options, needs, self.budget, self.preference.lost_nodes):
+            spare_gpus = peak.gpus - sum(option.gpus * need for option, need in zip(options, needs, strict=True))
+            yield Offer(sum(costs) + spare_gpus * self.day.hours, peak)

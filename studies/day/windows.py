@@ -1,6 +1,5 @@
 """From the busiest window to all of them: the judge checks the tightest windows of every kind, and adds headroom."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from optimizer.fleet import Fleet
 from optimizer.judges import Inquiry
 from optimizer.progress import Progress, reporting
 from optimizer.search import Search
-from studies.day.curve import Day
+from studies.day.curve import Day, grouped
 from studies.day.goal import DayGoal
 from studies.day.timetable import Timetable
 
@@ -35,9 +34,7 @@ def _kinds(day: Day) -> list[Ints]:
     """The windows that have requests, grouped by their rates and lengths as finely as MOST_KINDS allows."""
     busy = np.flatnonzero(day.requests_per_s)
     logs = np.log([day.requests_per_s[busy] ** (1 / RATE_WIDTH), day.input_len[busy], day.output_len[busy]]).T
-    widths = (0.01 * 1.2**step for step in itertools.count())
-    groupings = (np.unique((logs - logs.min(axis=0)) // w, axis=0, return_inverse=True)[1].ravel() for w in widths)
-    kind_of = next(grouping for grouping in groupings if grouping.max() < MOST_KINDS)
+    kind_of = grouped(logs, MOST_KINDS, finest=0.01)
     return [busy[kind_of == kind] for kind in range(kind_of.max() + 1)]
 
 

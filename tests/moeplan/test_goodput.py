@@ -17,7 +17,7 @@ def trace(tmp_path_factory):
     """Synthetic: 3% of the prompts are too long for one GPU to prefill in time."""
     rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("goodput") / "trace.jsonl"
     prompts = np.where(np.arange(400) % 33 == 0, 24_000, rng.integers(500, 2500, 400))
-    rows = zip(rng.exponential(250, 400).cumsum().tolist(), prompts.tolist(), strict=True)
+    rows = zip(rng.exponential(250, 400).cumsum().round().tolist(), prompts.tolist(), strict=True)
     path.write_text("\n".join(json.dumps({"timestamp": t, "input_length": n, "output_length": 60}) for t, n in rows))
     return path
 

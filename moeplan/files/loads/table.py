@@ -96,8 +96,10 @@ def _labels(body: pl.DataFrame, header: Header, path: Path) -> Axes:
             axis or axis_named(found[0][0] if found[0] else "") or ("expert" if header.across == "layer" else "layer")
         )
         in_order = not any(found) or (axis == "window" and not all(map(str.isdecimal, names)))
+        word = next((number[0] for number in reversed(found) if number), None)
         for name, number in zip(names, found, strict=True):
-            if not name or name.startswith("#") or not (in_order or number):
+            is_like_the_rest = in_order or (number is not None and number[0] == word)
+            if not name or name.startswith("#") or not is_like_the_rest:
                 line = body["_line"].filter(cells == name)[0]
                 raise InputError(f"{path}, line {line}: column {position + 1} is {name!r:.40}. Write the row's number.")
         numbers = range(len(names)) if in_order else [number[1] for number in found if number]

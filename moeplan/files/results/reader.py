@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from costmodel.errors import InputError, InputWarning
 from moeplan.files.keys import fold_keys
-from moeplan.files.results import aiperf, guidellm, inference_perf
+from moeplan.files.results import aiperf_table, clients
 from moeplan.files.results.records import Record
 from moeplan.files.results.tags import Tag
 from moeplan.files.syntax import json_objects
@@ -180,29 +180,24 @@ def _together(parts: Sequence[BenchResult]) -> BenchResult:
 
 def holds_results(content: str) -> bool:
     """Whether a file's text is a benchmark's, rather than a table of points or fleets."""
-    return content.lstrip().startswith(("{", "[")) or aiperf.is_table(content)
+    return content.lstrip().startswith(("{", "[")) or aiperf_table.is_table(content)
 
 
 def _runs(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each run with its place. Those of other clients are put in vLLM's keys."""
     content = read_text(path)
-    if aiperf.is_table(content):
+    if aiperf_table.is_table(content):
         _warn(f"{path} does not say whether requests were paced, so they are taken not to be. AIPerf's JSON says.")
-        yield str(path), aiperf.Summary.parse(aiperf.read_metrics(content, path), str(path)).as_run(str(path))
+        yield from clients.runs_of(aiperf_table.read_metrics(content, path), str(path))
         return
     for where, raw in json_objects(content, path):
         place = str(where)
-        fields = fold_keys(raw, place, [*_Run.model_fields, *aiperf.Summary.model_fields])
-        if "benchmarks" in fields:
-            for number, benchmark in enumerate(guidellm.Report.parse(fields, place).benchmarks, 1):
-                yield f"{path}, benchmark {number}", benchmark.as_run()
-        elif "load_summary" in fields:
-            yield place, inference_perf.Stage.parse(fields, place).as_run(place)
-        elif aiperf.is_summary(fields):
-            yield place, aiperf.Summary.parse(fields, place).as_run(place)
+        fields = fold_keys(raw, place, _Run.model_fields)
+        if runs := list(clients.runs_of(raw, place)):
+            yield from runs
         elif fields.keys() & {"duration", "completed", "total_output_tokens", "total_cached_tokens"}:
-            clients = [engine for engine, keys in _OWN_KEYS.items() if keys & fields.keys()]
-            yield place, fields | {"client": clients[0] if len(clients) == 1 else None}
+            writers = [engine for engine, keys in _OWN_KEYS.items() if keys & fields.keys()]
+            yield place, fields | {"client": writers[0] if len(writers) == 1 else None}
         else:
             raise InputError(
                 f"{place} is not the summary of a benchmark. Give the file of vLLM's --save-result or SGLang's "

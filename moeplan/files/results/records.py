@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import ConfigDict, NonNegativeFloat, model_validator
+from pydantic import ConfigDict, model_validator
 
 from costmodel.specs import Spec
 from moeplan.files.keys import fold_keys
@@ -18,7 +18,3 @@ class Record(Spec):
     def _without_blanks(cls, raw: object) -> dict[str, Any]:
         fields = fold_keys(raw, "a metric", cls.model_fields)
         return {key: value for key, value in fields.items() if value not in (None, "")}
-
-
-class Mean(Record):
-    mean: NonNegativeFloat

@@ -77,7 +77,7 @@ def _check_milliseconds(times: Floats, recording: Recording) -> None:
     )
     if (times % 1).any() or (len(times) >= _LEAST_REQUESTS and rate * 1e3 > _FLOOD_PER_S):
         raise InputError(f"{doubt} Give --trace-clock ms or --trace-clock s.")
-    if recording.blocks is None:
+    if recording.blocks is None and rate > 1 / 60:  # as seconds, fewer would be no traffic to plan for
         _warn(f"{doubt} Whole numbers are read as Mooncake's milliseconds; for seconds, give --trace-clock s.")
 
 

@@ -149,5 +149,5 @@ def test_inference_perf_counts_seconds(tmp_path, prompts):
 
     assert figures(read(requested_rate=2)) == pytest.approx((2000, 500, 976.5, 1.953 * 7.605, 15, 120))
     assert (read(requested_rate=2).offered_rate, read(requested_rate=600, concurrency=16).offered_rate) == (2, None)
-    with pytest.raises(InputError, match="sums up all stages"):
+    with pytest.raises(InputError, match="not of one stage"):
         read()

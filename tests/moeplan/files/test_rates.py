@@ -50,3 +50,8 @@ def test_a_fault_is_named_with_its_line(read, text, message):
 def test_a_misspelled_column_is_not_dropped_silently(read):
     with pytest.warns(InputWarning, match="ignored input_tokens.*mean_input_tokens"):
         read("start_s,requests,input_tokens|0,5,9|60,5,9")
+
+
+def test_a_month_of_minutes(read):
+    rates = read("start_s,requests|" + "|".join(f"{60 * minute},120" for minute in range(31 * 24 * 60)))
+    assert (len(rates.start_s), rates.window_s, rates.requests_per_s.max()) == (44_640, 60, 2)

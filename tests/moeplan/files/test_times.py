@@ -107,4 +107,4 @@ def test_seconds_under_mooncakes_keys_are_asked_about_at_any_rate(trace):
         trace(times, header)
     assert trace(times, header, clock="s")[-1] == pytest.approx(15.25 * 149)
     with pytest.warns(InputWarning, match="Whole numbers are read as Mooncake's milliseconds"):
-        assert trace([0, 1500], header) == [0, 1.5]
+        assert trace([0, 15], header) == [0, 0.015]

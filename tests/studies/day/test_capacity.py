@@ -24,7 +24,7 @@ def fastest(phase, workload, row=None):
 def test_longer_requests_shrink_the_batch_and_shorter_ones_cannot_raise_the_cap():
     option = fastest("decode", USUAL)
     day = Day(600, np.array([1.0, 2, 1, 1]), np.array([16_000, 2000, 200, 1e7]), np.full(4, 500.0))
-    long, usual, short, endless = capacities([option], day)[0]
+    long, usual, short, endless = capacities([option], day)[0][day.workload_of]
     assert usual == pytest.approx(option.capacity)
     assert long == pytest.approx(fastest("decode", LONG, option.row).capacity, rel=0.1)
     assert endless == 0 < long < usual < short < fastest("decode", SHORT, option.row).capacity
@@ -42,3 +42,13 @@ def test_a_trace_lends_its_spread_and_its_hits_to_the_windows_means():
     day = Day(600, np.ones(2), np.array([200.0, 2000]), np.array([20.0, 40]), trace=trace)
     assert day.workload(0) == Workload.of_trace(trace).replace(longest=3060)
     assert (day.workload(1).input_len, day.workload(1).output_len, day.workload(1).cache_hit) == (2000, 40, 0.5)
+
+
+def test_a_month_of_minutes_is_timed_at_few_lengths_and_none_shorter_than_its_windows():
+    rate, prompts, answers = np.random.default_rng(0).lognormal([[3], [7], [6]], 0.1, (3, 31 * 24 * 60))
+    day = Day(60, rate, prompts, answers)
+    timed = np.array([(workload.input_len, workload.output_len) for workload in day.workloads])[day.workload_of]
+    excess = timed / np.column_stack([prompts, answers])
+    assert len(day.workloads) <= 601
+    assert excess.min() >= 1 and excess.max() < 1.04
+    assert excess[day.busiest].tolist() == [1, 1]
