@@ -8,11 +8,9 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from types import FrameType
 
 
-@dataclass
 class _State:
     is_writing: bool = False
     has_written: bool = False

@@ -46,6 +46,7 @@ def test_a_trace_lends_its_spread_and_its_hits_to_the_windows_means():
 
 def test_a_month_of_minutes_is_timed_at_few_lengths_and_none_shorter_than_its_windows():
     rate, prompts, answers = np.random.default_rng(0).lognormal([[3], [7], [6]], 0.1, (3, 31 * 24 * 60))
+    rate[0], prompts[0], answers[0] = 100, prompts.mean(), answers.mean()
     day = Day(60, rate, prompts, answers)
     timed = np.array([(workload.input_len, workload.output_len) for workload in day.workloads])[day.workload_of]
     excess = timed / np.column_stack([prompts, answers])
