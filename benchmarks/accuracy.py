@@ -1,6 +1,7 @@
 """Error on measurements that the fit did not see: python benchmarks/accuracy.py DATA"""
 
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -12,81 +13,97 @@ from public_rows import public_rows
 
 from costmodel import catalog
 from costmodel.arrays import Flags, Ints
-from costmodel.calibration.profile import Profile
 from moeplan.cli.common import table
 from moeplan.cli.validate import accuracy_table
-from studies.calibration import validation
+from moeplan.documents.versions import json_by_rows
+from studies.calibration import profiles, validation
 from studies.calibration.data import Data
-from studies.calibration.profiles import calibrate
+from studies.calibration.profiles import Fold
 from studies.calibration.training import Trainer, timed_parameters
-from studies.calibration.validation import FLEET_GROUPS, Accuracy, Predictions
+from studies.calibration.validation import SURE, Predictions
+from studies.points import Point
 
-Fitted = list[tuple[Flags, Profile]]
-DRAWS = 5  # of three rows, for each origin
+DRAWS = 12  # of the rows that are given to `calibrate`, for each origin
+MOST_CHECKED = 60  # of an origin's other rows, in each draw
 
 
-def refits(trainer: Trainer, fold_of: Ints) -> Fitted:
-    refit = partial(validation.refit, trainer, catalog.profile().widths)
+def refits(trainer: Trainer, fold_of: Ints) -> list[Fold]:
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        return list(pool.map(refit, [fold_of == fold for fold in np.unique(fold_of)]))
+        return list(pool.map(partial(profiles.refit, trainer), [fold_of == fold for fold in np.unique(fold_of)]))
 
 
-def origins(data: Data, fitted: Fitted) -> None:
-    result = validation.cross_validate(data, fitted)
-    each = result.by_origin(result.held_out_half_widths(catalog.profile().widths), ~data.of_fleet)
-    means = {
-        name: np.mean([getattr(a, name) for a in each]) for name in ("median_error", "mean_error", "bias", "coverage")
-    }
-    mean = Accuracy(group="mean over origins", rows=sum(a.rows for a in each), **means)
-    click.echo(accuracy_table("Instances, each origin left out", [*each, mean]))
-    pairs = [right for *_, right in result.ranked_pairs()]
-    click.echo(f"Pairs that differ by over 5%, ranked rightly: {sum(pairs)} of {len(pairs)}, {np.mean(pairs):.0%}")
-    click.echo(f"Fleets, each origin left out: {fleets(result)}\n")
-
-
-def fleets(result: Predictions) -> str:
-    data, errors = result.data, np.abs(result.predicted / result.data.measured - 1)
-    tok_s, tpot, ttft = (data.of_fleet & (data.figures == name) for name in FLEET_GROUPS)
-    twofold = np.mean(np.abs(result.too_fast[ttft]) <= np.log(2))
-    inside = result.summary("", tok_s, result.half_widths(catalog.profile().widths)).coverage
-    return (
-        f"throughput {np.median(errors[tok_s]):.1%} ({inside:.0%} in the interval), "
-        f"TPOT {np.median(errors[tpot]):.1%}, TTFT within twofold {twofold:.0%}"
+def by_origin(title: str, result: Predictions, rows: Flags) -> None:
+    """With each origin's figures, and then with origins weighed alike."""
+    each, widths = result.by_origin(rows), np.diff(result.interval, axis=0)[0] / 2
+    click.echo(accuracy_table(f"{title}, each origin left out", each))
+    biases = np.log1p([own.bias for own in each])
+    width = np.median([np.median(widths[rows & (result.data.origins == own.group)]) for own in each])
+    click.echo(
+        f"Over {len(each)} origins: mean of the median errors {np.mean([own.median_error for own in each]):.1%}; "
+        f"bias {np.expm1(biases.mean()):+.1%} in the mean and {np.expm1(np.median(biases)):+.1%} in the median; "
+        f"{np.mean([own.coverage for own in each]):.0%} in the interval, a factor of {np.exp(width):.2f} each way\n"
     )
 
 
-def three_rows(data: Data, fitted: Fitted) -> None:
-    """For each left-out origin of six instances or more: calibrate on three at random, and predict the others."""
-    rng, lines = np.random.default_rng(0), {}
+def pairs(title: str, result: Predictions) -> None:
+    chances, right = np.array(result.ranked_pairs()).T
+    origins, sure = result.data.origins[[first for first, _ in result.chances]], chances >= SURE
+    alike = np.mean([right[sure & (origins == origin)].mean() for origin in set(origins[sure])])
+    click.echo(
+        f"{title}: {right.sum():,.0f} of {len(right):,} ranked rightly; of the {sure.sum():,} called {SURE:.0%} certain, "
+        f"{right[sure].mean():.0%}, or {alike:.0%} with origins weighed alike"
+    )
+
+
+def same_load(point: Point) -> object:
+    """Other layouts of one model under the same traffic per GPU."""
+    return (
+        point.layout[:4],
+        point.expert_dtype,
+        point.input_len,
+        point.context,
+        point.batch_per_gpu,
+        point.tokens_per_gpu,
+    )
+
+
+def calibrated(data: Data, fitted: list[Fold], count: int, is_checked: Callable[[Point, Point], bool]) -> list[str]:
+    """Gives `calibrate` so many rows of one layout of a left-out origin, and predicts some of its other rows."""
+    rng, by_origin = np.random.default_rng(0), []
     for left_out, profile in fitted:
         points = [data.points[i] for i in np.flatnonzero(left_out & ~data.of_fleet & data.absolute)]
-        if len(points) < 6:
-            continue
-        own, draws = Data(points), []
-        for _ in range(DRAWS):
-            chosen = rng.permutation(len(points)) < 3
-            pulled = calibrate(Data([point for point, used in zip(points, chosen, strict=True) if used]), profile)
-            before, after = (validation.with_profile(own, p) for p in (profile, pulled))
-            was, now = (r.summary("", ~chosen, r.half_widths(profile.widths)) for r in (before, after))
-            draws.append((was.median_error, now.median_error, now.coverage or 0.0))
-        lines[points[0].origin] = np.median(draws, axis=0)
-    lines["mean over origins"] = np.mean(list(lines.values()), axis=0)
-    rows = [[origin, *(f"{figure:.1%}" for figure in figures)] for origin, figures in lines.items()]
-    click.echo(table([["Three rows given to calibrate", "Before", "After", "In 80% interval"], *rows]) + "\n")
+        draws = []
+        for first in rng.permutation(len(points)):
+            shuffled = [points[i] for i in rng.permutation(len(points)) if i != first]
+            given = [points[first], *[p for p in shuffled if _same_layout(p, points[first])][: count - 1]]
+            checked = [p for p in shuffled if is_checked(p, given[0]) and p not in given][:MOST_CHECKED]
+            if len(given) == count and checked:
+                both = profile, profiles.calibrate(Data(given), profile)
+                before, after = (validation.with_profile(Data(checked), own, lambda _: None) for own in both)
+                draws.append(
+                    (before.accuracy()[0].median_error, (now := after.accuracy()[0]).median_error, now.coverage)
+                )
+            if len(draws) == DRAWS:
+                break
+        if draws:
+            before, after, coverage = np.array(draws).T
+            by_origin.append((np.median(before), np.median(after), coverage.mean()))
+    return [str(len(by_origin)), *(f"{figure:.1%}" for figure in np.mean(by_origin, axis=0))]
 
 
-def layouts(trainer: Trainer, seed: int) -> None:
-    """A fleet is left out together with the instances of its decode layout."""
-    data = trainer.data
-    result = validation.cross_validate(data, refits(trainer, validation.folds(data, "layout", seed)))
-    click.echo(f"Layouts left out, seed {seed}: serving/ {serving(result):.1%}; fleets: {fleets(result)}")
+def _same_layout(one: Point, other: Point) -> bool:
+    def layout(point: Point) -> object:
+        return point.layout, point.expert_dtype, point.draft_tokens or 0, point.a2a_library, point.microbatches
+
+    return layout(one) == layout(other)
 
 
-def serving(result: Predictions) -> float:
-    """The median error on the rows of serving/, whose sources are InferenceX or a repository."""
-    data = result.data
-    own = ~data.of_fleet & ((data.origins == "inferencex") | (np.char.find(data.origins, "/") > 0))
-    return float(np.median(np.abs(result.predicted / data.measured - 1)[own]))
+def _other_layout(one: Point, other: Point) -> bool:
+    return one.layout[:4] == other.layout[:4] and not _same_layout(one, other)
+
+
+def _other_model(one: Point, other: Point) -> bool:
+    return one.layout[1:4] == other.layout[1:4] and one.model != other.model
 
 
 def timed_kernels(data: Data) -> None:
@@ -99,19 +116,37 @@ def timed_kernels(data: Data) -> None:
     click.echo(table([["Factor on a timed kernel", "Least", "Most"], *rows]) + "\n")
 
 
+def report(data: Data, fitted: list[Fold]) -> None:
+    result = validation.cross_validate(data, fitted)
+    by_origin("Instances", result, ~data.of_fleet)
+    by_origin("Fleets' throughput", result, data.figures == "output_tok_s")
+    by_origin("Fleets' TPOT", result, data.of_fleet & (data.figures == "tpot_ms"))
+    twofold = np.mean(np.abs(result.too_fast[data.queued]) <= np.log(2))
+    click.echo(f"Fleets' TTFT within twofold: {twofold:.0%}")
+    pairs("Pairs that differ in one choice", result)
+    pairs("Pairs of layouts under the same load", validation.cross_validate(data, fitted, same_load))
+    cases = {
+        "One row of that layout": (1, _same_layout),
+        "Three rows of that layout": (3, _same_layout),
+        "One row of another layout": (1, _other_layout),
+        "Three rows of another layout": (3, _other_layout),
+        "Three rows of another model": (3, _other_model),
+    }
+    lines = [[name, *calibrated(data, fitted, *case)] for name, case in cases.items()]
+    click.echo("\n" + table([["Given to calibrate", "Origins", "Error before", "After", "In 80% interval"], *lines]))
+
+
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--seeds", default="0,1,2", show_default=True, help="Random splits of the layouts, as a comma list.")
-def main(folder: Path, seeds: str) -> None:
+@click.option("--without-inferencex", type=click.Path(path_type=Path), help="Write that profile here, for promise.py.")
+def main(folder: Path, without_inferencex: Path | None) -> None:
     trainer = Trainer(data := public_rows(folder))
     timed_kernels(data)
-    fitted = refits(trainer, validation.folds(data, "origin"))
-    origins(data, fitted)
-    three_rows(data, fitted)
-    for seed in map(int, seeds.split(",")):
-        layouts(trainer, seed)
-    seen = validation.with_profile(data, catalog.profile())
-    click.echo(f"Not left out, so no validation: serving/ {serving(seen):.1%}; fleets: {fleets(seen)}")
+    fitted = list(profiles.with_errors_of_others(data, refits(trainer, validation.folds(data, "origin"))))
+    if without_inferencex:
+        profile = next(profile for rows, profile in fitted if data.origins[rows][0] == "inferencex")
+        without_inferencex.write_text(json_by_rows(profile.model_dump(mode="json")), "utf-8")
+    report(data, fitted)
 
 
 if __name__ == "__main__":

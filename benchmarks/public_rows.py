@@ -19,6 +19,8 @@ ARRIVALS = {
     "serving/published.csv": "waves",
     "field/instances.csv": "waves",
     "field/fleets.csv": None,
+    "field/more_instances.csv": "waves",
+    "field/more_fleets.csv": None,
 }
 
 

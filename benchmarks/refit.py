@@ -17,7 +17,7 @@ def main(folder: Path) -> None:
     with progress_bar("fits") as progress:
         profile = with_attention_ffn(folder, from_scratch(public_rows(folder), progress=progress))
     (PRESETS / "profile.json").write_text(json_by_rows(profile.model_dump(mode="json", exclude_none=True)), "utf-8")
-    click.echo(f"{len(profile.coefficients)} coefficients, {len(profile.evidence)} kinds of layout; {profile.widths}")
+    click.echo(f"{len(profile.coefficients)} coefficients, {len(profile.evidence)} kinds of layout; {profile.centre}")
 
 
 if __name__ == "__main__":

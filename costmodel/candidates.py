@@ -21,7 +21,11 @@ class Candidates(Layout[Values, Condition, Values]):
     packing: Values = 1.0  # the placement's imbalance on the loads that it was made for
     balanced: Condition = False  # routing is forced to be uniform
     accept_length: Values = 1.0
-    caution: Values = 1.0  # slows a kind of layout that is further from the measurements than others; see evidence.py
+
+    # Factors on the time of each pass; see calibration/
+    pace: Values = 1.0  # of an ordinary cluster
+    caution: Values = 1.0  # for a kind of layout that is further from the measurements than others
+    slowdown: Values = 1.0  # a what-if, such as one end of the interval
 
     # Traffic, as in Workload
     input_len: Values = 1.0

@@ -34,6 +34,10 @@ class Speeds(NamedTuple):
     startup: Floats
     ramp: Floats
 
+    def slowed(self, factor: Floats) -> "Speeds":
+        times = {name: getattr(self, name) * factor for name in ("tpot_s", "lone_ttft_s", "ttft_s")}
+        return self._replace(tok_s_per_gpu=self.tok_s_per_gpu / factor, **times)
+
 
 def speeds(groups: Sequence[Group], adjust: Adjust) -> Speeds:
     """In the order of the groups' rows. `adjust` may give a system another calibration, or trial parameters."""
@@ -89,8 +93,14 @@ class ClosedLoops:
         )
 
     def solve(self, adjust: Adjust = lambda system: system) -> Loop:
-        prefill = speeds(self.prefill, adjust)
+        return self.settle(*self.speeds(adjust))
+
+    def speeds(self, adjust: Adjust = lambda system: system) -> tuple[Speeds, Speeds]:
+        """Of prefill: [..., deployment]; and of decode: [..., deployment, batch]."""
         decode = Speeds(*(f.reshape(*f.shape[:-1], -1, len(BATCH_SHARES)) for f in speeds(self.decode, adjust)))
+        return speeds(self.prefill, adjust), decode
+
+    def settle(self, prefill: Speeds, decode: Speeds) -> Loop:
         clients = self.clients
         active = 1 - decode.ramp[..., 0] * self.start_together
         service_s = self.new_len / self.prefill_gpus / prefill.tok_s_per_gpu
@@ -111,7 +121,7 @@ class ClosedLoops:
             tpot_s = decode.tpot_s[..., 0] + (slopes * along).sum(axis=-1)
             return tpot_s, share * clients / (self.output_len * tpot_s)
 
-        low = np.zeros(np.broadcast_shapes(service_s.shape, room.shape, active.shape))
+        low = np.zeros(np.broadcast_shapes(service_s.shape, room.shape, active.shape, slopes.shape[:-1]))
         high = np.minimum(low + active, room)
         for _ in range(32):
             share = (low + high) / 2

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.arrays import Floats, one
-from costmodel.calibration.evidence import interval_factor, trust
+from costmodel.calibration.evidence import extrapolations
 from costmodel.closed_loop import ClosedLoops
 from costmodel.deployment import Deployment, Pool, as_run, grouped
 from costmodel.hits.curve import HitCurve
@@ -30,8 +30,7 @@ class Delivery:
     tpot_s: float  # of the mean request
     ttft_s: float  # the same; it includes a queue only at a concurrency
     instance_rates: tuple[float, ...]  # [pool]: the requests per second that fill one instance
-    interval_factor: float  # the truth lies within this factor of the rate four times in five
-    extrapolations: tuple[str, ...]  # what widened that interval
+    extrapolations: tuple[str, ...]  # what widens its interval
 
     @property
     def tok_s(self) -> float:
@@ -45,7 +44,6 @@ class _Instance(NamedTuple):
     tpot_s: float
     ttft_s: float
     transfer_s: float
-    interval_factor: float
     extrapolations: tuple[str, ...]
 
 
@@ -88,7 +86,6 @@ def _at_full_load(deployment: Deployment, workload: Workload, instances: Sequenc
         tpot_s=max(instance.tpot_s for instance in instances),
         ttft_s=max((instance.ttft_s + (transfer_s - instance.transfer_s) for instance in prefilling), default=0.0),
         instance_rates=rates,
-        interval_factor=max(instance.interval_factor for instance in instances),
         extrapolations=tuple(dict.fromkeys(reason for instance in instances for reason in instance.extrapolations)),
     )
 
@@ -99,10 +96,8 @@ def _scored(pools: Sequence[tuple[Pool, Workload]]) -> list[_Instance]:
         c = as_run(system, instances)
         e = estimate(system, c)
         figures = np.broadcast_arrays(requests_per_gpu_s(system, c, e) * c.gpus, e.tpot_s, e.ttft_s, e.transfer_s)
-        for row, (rate, tpot_s, ttft_s, transfer_s), trusted in zip(
-            rows, np.transpose(figures).tolist(), trust(system, c), strict=True
-        ):
-            by_row[row] = _Instance(rate, tpot_s, ttft_s, transfer_s, interval_factor(system, trusted), trusted.reasons)
+        for row, own, reasons in zip(rows, np.transpose(figures).tolist(), extrapolations(system, c), strict=True):
+            by_row[row] = _Instance._make([*own, reasons])
     return [by_row[row] for row in range(len(pools))]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from costmodel.arrays import Ints
-from costmodel.calibration.evidence import with_caution
+from costmodel.calibration.evidence import centred
 from costmodel.candidates import Candidates
 from costmodel.roles import Role
 from costmodel.specs import Workload
@@ -72,9 +72,9 @@ def stopped(sharing: Sharing, nodes: int) -> int:
 
 
 def as_run(system: System, c: Candidates) -> Candidates:
-    """With what follows from the system's calibration: the caution, and the drafts' yield where that is NaN."""
+    """With what follows from the system's calibration: its centre, and the drafts' yield where that is NaN."""
     accept_length = np.where(np.isnan(c.accept_length), system.accept_length(c.draft_tokens), c.accept_length)
-    return with_caution(system, c).replace(accept_length=accept_length)
+    return centred(system, c).replace(accept_length=accept_length)
 
 
 class Group(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from costmodel.arrays import Values
+from costmodel.calibration.error import layout_of, load_of
 from costmodel.groups import stage_share
 from costmodel.kernel_time import Op, Stage
 from costmodel.operators.layer import operators
@@ -172,10 +173,19 @@ class Pass:
             host_s = host_s + parameters.stage_scheduling * c.pp * (c.pp > 1)
         if w.prefill:
             host_s = host_s + parameters.prompt_overhead * w.tokens * c.microbatches / c.new_len
-            return (host_s + self._eager_s) * c.caution
+            return (host_s + self._eager_s) * self.calibrated
         if np.any(ahead := c.apart | w.system.runs_ahead):  # as in the engines that are built for expert GPUs
             host_s = np.where(ahead, np.maximum(host_s - self.gpu_s, 0.0), host_s)
-        return (host_s + self.gpu_s) * c.caution * self._queueing
+        return (host_s + self.gpu_s) * self.calibrated * self._queueing
+
+    @cached_property
+    def calibrated(self) -> Values:
+        """The factor on every operator's time for what the coefficients do not explain."""
+        system, c = self.work.system, self.work.c
+        factor = c.pace * c.caution * c.slowdown
+        if not system.profile.own:
+            return factor
+        return factor * np.exp(system.posterior.shift(system.model_key, layout_of(c), load_of(c, system.role.decodes)))
 
     @property
     def slowest_stage_s(self) -> Values:
@@ -214,12 +224,9 @@ class Pass:
                 compute_s, memory_s = compute_s + work_s * compute_bound, memory_s + work_s * (1 - compute_bound)
                 busy_s = busy_s + op.time_s * calls
         link_s = self.gpu_s - busy_s
-        return {
-            "compute": compute_s,
-            "memory_bandwidth": memory_s,
-            "communication": link_s,
-            "overhead": self.time_s - compute_s - memory_s - link_s,
-        }
+        causes = {"compute": compute_s, "memory_bandwidth": memory_s, "communication": link_s}
+        causes = {cause: seconds * self.calibrated for cause, seconds in causes.items()}
+        return causes | {"overhead": self.time_s - sum(causes.values())}
 
     def _on_the_path(self, op: Op) -> Values:
         """Of two groups of GPUs, only the busier one counts; the rest of its time is a wait for the other's tokens."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from costmodel import catalog, support
 from costmodel.arrays import Values
+from costmodel.calibration.error import Posterior, posterior
 from costmodel.calibration.parameters import Parameters
 from costmodel.calibration.profile import Profile
 from costmodel.roles import ROLES, Phase, Role
@@ -138,6 +139,26 @@ class System:
     @cached_property
     def parameters(self) -> Parameters:
         return self.trial_parameters or self.profile.parameters(self.tags)
+
+    @cached_property
+    def family(self) -> str:
+        return "/".join([self.model.family, *self.model.attention_kinds])
+
+    @cached_property
+    def model_key(self) -> str:
+        """What shares one model's error. It has no name in it, so a config.json counts as the preset of its shape."""
+        model = self.model
+        return f"{self.phase} {self.family} {model.layers}x{model.hidden}x{model.experts} {self.precision.experts}"
+
+    @property
+    def cluster(self) -> tuple[str, str, bool]:
+        """What one posterior is for. Systems that differ in it share no error."""
+        return self.gpu.name, self.engine.name, self.role.decodes
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        rows = tuple(row for row in self.profile.own if (row.gpu, row.engine, row.decodes) == self.cluster)
+        return posterior(self.profile.error_sizes, rows)
 
     def with_a_cache_that_runs(self) -> Self:
         """With FP8 where the engine refuses the usual BF16, or a cache that the model overrides anyway."""

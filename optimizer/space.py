@@ -8,7 +8,7 @@ import numpy as np
 
 from constraints import TOLERANCE, Check, excesses, layout_checks, pairing_checks, passing, reasons
 from costmodel.arrays import Condition, Ints
-from costmodel.calibration.evidence import with_caution
+from costmodel.calibration.evidence import centred
 from costmodel.candidates import Candidates
 from costmodel.errors import Infeasible
 from costmodel.groups import balancing, uses_all_to_all
@@ -65,7 +65,7 @@ def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
         broken = (excesses(checks, len(c)) > TOLERANCE).sum(axis=0)
         why = reasons(checks, len(c), int(broken.argmin())) if len(c) else "the sizes do not fit together"
         raise Infeasible(f"no {system.phase} layout can run ({why}).")
-    c = with_caution(system, _keeping_hits(system, c[valid], task).serving(task.traffic.workload))
+    c = centred(system, _keeping_hits(system, c[valid], task).serving(task.traffic.workload))
     return c.replace(accept_length=system.accept_length(c.draft_tokens))
 
 

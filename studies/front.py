@@ -22,6 +22,7 @@ from optimizer.reach import quickest
 from optimizer.search import Search
 from optimizer.sweep import fastest
 from optimizer.variants import at_hits, refitted
+from studies.outlook import Outlook, Promised, outlooks
 from studies.pools import FrontPoint, PoolSummary, describe
 
 SPEEDS = 24
@@ -86,7 +87,8 @@ def front(search: Search, goal: Goal) -> list[FrontPoint]:
     limits = np.unique(np.geomspace(max(slowest_s, fastest_s), fastest_s, SPEEDS))
     fleets = _with_exact_batches(search, [fleet for limit in limits.tolist() if (fleet := best(limit))])
     deliveries = deliver([fleet.deployment for fleet in fleets], task.traffic, search.seed)
-    return list(map(point, fleets, deliveries, describe(fleets, deliveries)))
+    promised = [Promised(f.deployment, d.workload, f.options[-1].slo) for f, d in zip(fleets, deliveries, strict=True)]
+    return list(map(point, fleets, deliveries, describe(fleets, deliveries), outlooks(promised)))
 
 
 def _with_exact_batches(search: Search, fleets: Sequence[Fleet]) -> list[Fleet]:
@@ -101,13 +103,14 @@ def _with_exact_batches(search: Search, fleets: Sequence[Fleet]) -> list[Fleet]:
     return [fleet for fleet in fleets if fleet.rate()]
 
 
-def point(fleet: Fleet, delivery: Delivery, pools: list[PoolSummary]) -> FrontPoint:
+def point(fleet: Fleet, delivery: Delivery, pools: list[PoolSummary], outlook: Outlook) -> FrontPoint:
+    low, high = outlook.interval()
     return FrontPoint(
         tok_s=delivery.tok_s,
         tok_s_per_user=1 / delivery.tpot_s,
         tok_s_per_gpu=delivery.tok_s / fleet.gpus,
-        tok_s_low=delivery.tok_s / delivery.interval_factor,
-        tok_s_high=delivery.tok_s * delivery.interval_factor,
+        tok_s_low=delivery.tok_s * low,
+        tok_s_high=delivery.tok_s * high,
         pools=pools,
     )
 

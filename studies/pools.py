@@ -60,6 +60,7 @@ class PoolSummary(_PoolLayout):
     batch_limited_by: str
     a2a_library: LibraryName | None = None
     balancing: Balancing | None = None
+    pace: float = 1.0  # how much it was slowed, to an ordinary cluster
     caution: float = 1.0  # how much it was slowed, as a kind of layout with less evidence than others
     host_gib_per_gpu: float = 0.0  # of host memory that holds prefixes; 0 where the plan counts on none
 
@@ -139,7 +140,7 @@ def _fields(options: Sequence[Option], workloads: Sequence[Workload]) -> list[di
     e = estimate(system, c)
     batch = np.array([option.batch for option in options], float)
     limits = space.batcher_with_hits.limited_by(candidates_of(options), batch, slos_of(options))
-    columns: dict[str, Any] = {name: getattr(c, name) for name in (*FIELDS, "dp", "packing", "caution")}
+    columns: dict[str, Any] = {name: getattr(c, name) for name in (*FIELDS, "dp", "packing", "pace", "caution")}
     columns |= {name: None for name in BATCH_FIELDS if system.role not in FIELDS[name].roles}
     columns |= {
         "phase": system.phase,

@@ -39,14 +39,13 @@ class Rivals:
             deliveries = predict_all([(deployment, traffic) for deployment in deployments])
         return Rival(fleet, deliveries[0], deliveries[-1].tok_s)
 
-    def mode_tok_s(self) -> dict[Mode, float | None]:
+    def by_mode(self) -> dict[Mode, Rival | None]:
         """The best of each mode that was searched; None where it has no plan."""
 
-        def tok_s(mode: Mode) -> float | None:
-            rival = self.best(lambda way: way.mode == mode)
-            return rival.delivery.tok_s if rival else None
+        def best(mode: Mode) -> Rival | None:
+            return self.best(lambda way: way.mode == mode)
 
-        return {mode: tok_s(mode) for mode in self.search.task.modes}
+        return {mode: best(mode) for mode in self.search.task.modes}
 
     def bound_tok_s(self) -> float:
         """That no fleet in the budget exceeds, whatever its placements."""

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from constraints import Slo, all_reasons, batch_checks, layout_checks
-from costmodel.calibration.evidence import interval_factor, trust
+from costmodel.calibration.evidence import extrapolations, sites
+from costmodel.calibration.intervals import ENDS, loop_errors
 from costmodel.calibration.profile import Profile
+from costmodel.closed_loop import ClosedLoops
 from costmodel.delivery import predict_all
 from costmodel.deployment import Group, as_run
 from costmodel.serving import Estimates, estimate
@@ -43,12 +45,12 @@ def score_batch(batch: Group) -> tuple[list[Score], Estimates]:
     figures = (e.tok_s_per_gpu, e.tpot_s, e.ttft_s, e.memory.total, e.step.work.imbalance, e.bottleneck())
     rate, tpot_s, ttft_s, memory, imbalance, bottleneck = (np.broadcast_to(own, size).tolist() for own in figures)
     scores = []
-    for i, (trusted, broken) in enumerate(zip(trust(system, c), all_reasons(checks, size), strict=True)):
-        factor = interval_factor(system, trusted)
+    fast, slow = np.exp(system.posterior.quantiles(sites(system, c), ENDS)).tolist()
+    for i, (reasons, broken) in enumerate(zip(extrapolations(system, c), all_reasons(checks, size), strict=True)):
         own = Score(
             tok_s_per_gpu=rate[i],
-            low=rate[i] / factor,
-            high=rate[i] * factor,
+            low=rate[i] / slow[i],
+            high=rate[i] / fast[i],
             tpot_ms=tpot_s[i] * 1e3 or None,
             ttft_ms=ttft_s[i] * 1e3 or None,
             memory_gib=memory[i] / GIB,
@@ -57,7 +59,7 @@ def score_batch(batch: Group) -> tuple[list[Score], Estimates]:
             bottleneck=bottleneck[i],
             fits=not broken,
             reason=broken or None,
-            extrapolation="; ".join(trusted.reasons) or None,
+            extrapolation="; ".join(reasons) or None,
         )
         scores.append(own)
     return scores, e
@@ -76,15 +78,17 @@ class FleetScore(Spec):
 def score_fleets(fleets: Sequence[FleetPoint], profile: Profile) -> list[FleetScore]:
     lightest = [point for f in fleets for point in (f.prefill, f.decode.replace(batch_per_gpu=1 / f.decode.gpus))]
     reasons = [instance.reason for instance in score(lightest, profile)]
+    served = cases(fleets, profile)
+    fast, slow = np.exp(loop_errors(ClosedLoops(served)).requests_per_s).tolist() if served else ([], [])
     return [
         FleetScore(
             output_tok_s=delivery.tok_s,
-            low=delivery.tok_s / delivery.interval_factor,
-            high=delivery.tok_s * delivery.interval_factor,
+            low=delivery.tok_s / slow[row],
+            high=delivery.tok_s / fast[row],
             tpot_ms=delivery.tpot_s * 1e3,
             ttft_ms=delivery.ttft_s * 1e3,
             reason="; ".join(filter(None, reasons[2 * row : 2 * row + 2])) or None,
             extrapolation="; ".join(delivery.extrapolations) or None,
         )
-        for row, delivery in enumerate(predict_all(cases(fleets, profile)))
+        for row, delivery in enumerate(predict_all(served))
     ]

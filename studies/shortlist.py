@@ -29,6 +29,8 @@ class Goodput(Spec):
     requests_per_s: float
     tok_s: float
     attainment: float
+    low: float | None = None  # of the 80% interval of the rate; only the plan's own has one
+    high: float | None = None
 
 
 class Shortlisted(Spec):
@@ -38,6 +40,7 @@ class Shortlisted(Spec):
     surviving_tok_s: float | None
     node_loss: NodeLoss
     goodput: Goodput | None = None
+    chance_peak_is_better: float | None = None  # None where it is the same fleet
     pools: list[PoolSummary]
 
 

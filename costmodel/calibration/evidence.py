@@ -1,23 +1,21 @@
-"""How far to trust a prediction, from the nearest kind of layout that was measured.
+"""What the measurements behind a profile say about an instance: how far it is from them, and how much to slow it.
 
-The 80% interval widens with each way in which that kind differs. A search would still pick whichever unmeasured kind
-the model happens to flatter, so `with_caution` also slows such a layout, by as much as it widens the interval. Layouts
-then compete on the low ends of their intervals.
+The error grows with each way in which the nearest measured kind of layout differs. Unmeasured kinds also turn out
+slower than predicted, and a search would pick whichever of them the model flatters. So the centre slows them too.
 """
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from costmodel.arrays import Floats, Ints
-from costmodel.calibration.profile import Evidence, Widths
+from costmodel.calibration.error import FURTHER, Sites, correlations, layout_of, load_of
+from costmodel.calibration.profile import Evidence
 from costmodel.candidates import Candidates
 from costmodel.groups import gpu_groups
 from costmodel.system import System
 
-NEW_CLUSTER, CALIBRATED = "new cluster", "calibrated"
 APART = "experts on GPUs of their own"  # only research engines run it, so their measurements speak for all
 PATHS = (
     "tensor parallelism",
@@ -28,29 +26,21 @@ PATHS = (
     APART,
 )
 SPLITS = ("", " and context parallelism", " in a pipeline", " and context parallelism in a pipeline")
-WORDS = {  # for each term of Widths, the field of Evidence that it compares
-    "phase": ("of", "phase"),
-    "engine": ("with", "engine"),
-    "gpu": ("on", "generation"),
-    "model": ("of the family", "family"),
-    "fabric": ("over", "fabric"),
-    "path": ("with", "path"),
-    "ep_doubling": ("at a GPU count of", "gpus"),
+WORDS = {  # for each field of Evidence that may differ
+    "phase": "of",
+    "engine": "with",
+    "generation": "on",
+    "family": "of the family",
+    "fabric": "over",
+    "path": "with",
+    "gpus": "at a GPU count of",
 }
 KNOWN_ERROR = 0.15  # a kind that the fit misses by more, in logs, is reported
 
 
 class Trust(NamedTuple):
-    terms: dict[str, float]  # for each of Widths' further terms, how many times it applies
-    calibrated: bool = False
-    known_error: float = 0.0
+    terms: dict[str, float]  # for the further sizes of the error, how many times each one's square applies
     reasons: tuple[str, ...] = ()  # what widened the interval
-
-    def half_width(self, widths: Widths) -> float:
-        """In natural logs."""
-        base = widths.layout.get(CALIBRATED if self.calibrated else NEW_CLUSTER, 0.0)
-        further = sum(times * getattr(widths, term) ** 2 for term, times in self.terms.items())
-        return math.sqrt(base**2 + further + self.known_error**2)
 
 
 def kinds(system: System, c: Candidates) -> list[Evidence]:
@@ -60,35 +50,51 @@ def kinds(system: System, c: Candidates) -> list[Evidence]:
 
 
 def trust(system: System, c: Candidates) -> list[Trust]:
-    """In each candidate."""
+    """In each candidate, by the profile's evidence. A user's own rows do not count here."""
     distinct, index = _distinct_kinds(system, c)
     near = _Nearest(system)
     trusts = [near.trust(kind) for kind in distinct]
     return [trusts[i] for i in index]
 
 
-def interval_factor(system: System, trusted: Trust) -> float:
-    """The truth lies within this factor of a prediction four times in five."""
-    return math.exp(trusted.half_width(system.profile.widths))
+def extrapolations(system: System, c: Candidates) -> list[tuple[str, ...]]:
+    """For each candidate, what widened its interval. Nothing did where the user has measured its layout."""
+    if not system.profile.own:
+        return [own.reasons for own in trust(system, c)]
+    at = sites(system, c)
+    *_, same_layout, _ = correlations(at.model, at.layout, at.load, system.posterior.rows)
+    return [() if is_own else own.reasons for own, is_own in zip(trust(system, c), map(any, same_layout), strict=True)]
 
 
-def with_caution(system: System, c: Candidates) -> Candidates:
-    """Slows a layout whose fabric, path to the experts or size was never measured in this phase of this engine.
+def sites(system: System, c: Candidates) -> Sites:
+    terms = np.array([[own.terms.get(name, 0.0) for name in FURTHER] for own in trust(system, c)])
+    layout, load = (np.broadcast_to(x, (len(c), x.shape[-1])) for x in (layout_of(c), load_of(c, system.role.decodes)))
+    return Sites(np.full(len(c), system.model_key), layout, load, terms)
 
-    Any model and GPU will do for that.
+
+def centre_terms(system: System, c: Candidates) -> dict[str, Floats]:
+    """How many times each field of the profile's centre applies to each candidate.
+
+    Caution is for a fabric, path to the experts or size that was never measured in this phase of this engine, with any
+    model and GPU.
     """
-    if not system.profile.cautious or not (near := _Nearest(system)).evidence:
-        return c.replace(caution=1.0)
+    is_ordinary = float(not system.engine.in_house)
+    across_nics = (c.column("gpus") > system.gpu.domain_gpus) & system.role.decodes
+    terms = {system.phase: np.full(len(c), is_ordinary), "across_nics": across_nics * is_ordinary}
+    if not (near := _Nearest(system)).evidence:
+        return terms | {"caution": np.zeros(len(c))}
     distinct, index = _distinct_kinds(system, c)
-    base = system.profile.widths.layout.get(NEW_CLUSTER, 0.0)
-    unlike = near.differences["engine"] + 2 * near.differences["phase"]
+    unlike = near.differs["engine"] + 2 * near.differs["phase"]
     alike, apart = unlike == unlike.min(), near.paths == APART
     variances = np.array([near.layout_variances(k)[alike | (apart & (k.path == APART))].min() for k in distinct])
-    return c.replace(caution=np.exp(np.sqrt(base**2 + variances) - base)[index])
+    usual = system.profile.error_sizes.model
+    return terms | {"caution": (np.sqrt(usual**2 + variances) - usual)[index]}
 
 
-def _family(system: System) -> str:
-    return "/".join([system.model.family, *system.model.attention_kinds])
+def centred(system: System, c: Candidates) -> Candidates:
+    """As an ordinary cluster runs them."""
+    logs = {name: getattr(system.profile.centre, name) * times for name, times in centre_terms(system, c).items()}
+    return c.replace(caution=np.exp(logs.pop("caution")), pace=np.exp(sum(logs.values())))
 
 
 def _distinct_kinds(system: System, c: Candidates) -> tuple[list[Evidence], Ints]:
@@ -99,7 +105,7 @@ def _distinct_kinds(system: System, c: Candidates) -> tuple[list[Evidence], Ints
     codes = (sizes * len(PATHS) + paths) * len(SPLITS) + 2 * (c.pp > 1) + (c.cp > 1)
     codes, first, index = np.unique(codes, return_index=True, return_inverse=True)
     libraries = np.broadcast_to(groups.supports.each(lambda support: support.library_name), len(c))[first]
-    shared = {"engine": system.engine.name, "generation": gpu.kernels, "family": _family(system), "phase": system.phase}
+    shared = {"engine": system.engine.name, "generation": gpu.kernels, "family": system.family, "phase": system.phase}
     distinct = []
     for code, library in zip(codes.tolist(), libraries, strict=True):
         (gpus, path), split = divmod(code // len(SPLITS), len(PATHS)), SPLITS[code % len(SPLITS)]
@@ -113,65 +119,51 @@ class _Nearest:
     """The evidence, as one system sees it. Arrays are [evidence]."""
 
     def __init__(self, system: System) -> None:
-        profile = system.profile
-        own = system.gpu.name, system.engine.name, system.phase
-        self.system, self.widths = system, profile.widths
-        self.evidence = [e for e in profile.evidence if e.own_gpu is None or (e.own_gpu, e.engine, e.phase) == own]
+        self.system = system
+        self.sizes = system.profile.error_sizes
+        self.evidence = system.profile.evidence
         self.fabrics = np.array([e.fabric for e in self.evidence])
         self.paths = np.array([e.path for e in self.evidence])
         self.doublings = np.log2([e.gpus for e in self.evidence])
-        family = _family(system)
-        self.differences: dict[str, Floats] = {
-            "engine": np.array([e.engine != system.engine.name for e in self.evidence], float),
-            "gpu": np.array([e.generation != system.gpu.kernels for e in self.evidence], float),
-            "model": np.array([e.family != family for e in self.evidence], float),
-            "phase": np.array([e.phase != system.phase for e in self.evidence], float),
+        own = {"engine": system.engine.name, "generation": system.gpu.kernels, "family": system.family}
+        self.differs = {
+            name: np.array([getattr(e, name) != value for e in self.evidence], float)
+            for name, value in (own | {"phase": system.phase}).items()
         }
 
-    def _variance(self, differences: Mapping[str, Floats]) -> Floats:
-        return np.sum([times * getattr(self.widths, term) ** 2 for term, times in differences.items()], axis=0)
-
-    def _layout_differences(self, kind: Evidence) -> dict[str, Floats]:
-        doublings = np.abs(self.doublings - math.log2(kind.gpus))
+    def _layout_terms(self, kind: Evidence) -> dict[str, Floats]:
         return {
-            "fabric": 1.0 * (self.fabrics != kind.fabric),
-            "path": 1.0 * (self.paths != kind.path),
-            "ep_doubling": doublings,
+            "other_fabric": 1.0 * (self.fabrics != kind.fabric),
+            "other_path": 1.0 * (self.paths != kind.path),
+            "size_doubling": np.abs(self.doublings - math.log2(kind.gpus)),
         }
 
     def layout_variances(self, kind: Evidence) -> Floats:
-        return self._variance(self._layout_differences(kind))
+        terms = self._layout_terms(kind)
+        return np.sum([times * getattr(self.sizes, name) ** 2 for name, times in terms.items()], axis=0)
 
     def trust(self, kind: Evidence) -> Trust:
-        system, base = self.system, self.widths.layout
+        system = self.system
         if not self.evidence:
             return Trust({}, reasons=("the profile records no measurement",))
-        own = np.array([e.own_gpu is not None for e in self.evidence])
-        untimed = float(system.kernels.like is not None)
-        bases = np.where(
-            own, base.get(CALIBRATED, 0) ** 2, base.get(NEW_CLUSTER, 0) ** 2 + untimed * self.widths.untimed**2
-        )
-        i = int(np.argmin(bases + self._variance(self.differences) + self.layout_variances(kind)))
-        nearest, differences = self.evidence[i], self.differences | self._layout_differences(kind)
-        terms = {term: float(times[i]) for term, times in differences.items() if times[i]}
-        alike = terms.keys() <= {"ep_doubling"} and terms.get("ep_doubling", 0) <= 1
-        reasons = [] if alike else [_difference(kind, nearest, terms)]
-        known = alike and abs(nearest.error) > KNOWN_ERROR
-        error = nearest.error * known
-        if error:
+        other_system = np.sum(list(self.differs.values()), axis=0)
+        i = int(np.argmin(other_system * self.sizes.other_system**2 + self.layout_variances(kind)))
+        nearest = self.evidence[i]
+        terms = {name: float(times[i]) for name, times in self._layout_terms(kind).items()}
+        terms["other_path"] += float(other_system[i] > other_system.min())  # measured, but only on a less like system
+        is_untimed = system.kernels.like is not None and self.differs["generation"].all()
+        terms |= {"other_system": float(other_system.min()), "untimed": float(is_untimed)}
+        different = [name for name in WORDS if getattr(nearest, name) != getattr(kind, name)]
+        reasons = []
+        if set(different) - {"gpus"} or terms["size_doubling"] > 1:
+            parts = (f"{WORDS[name]} {getattr(nearest, name)} (not {getattr(kind, name)})" for name in different)
+            reasons.append(f"the nearest measurement to this {kind.gpus}-GPU {kind.phase} layout is {', '.join(parts)}")
+        elif abs(error := nearest.error) > KNOWN_ERROR:
+            terms["known_error"] = error**2
             reasons.append(
                 f"the model is {abs(math.expm1(error)):.0%} too {'fast' if error > 0 else 'slow'} on the nearest "
                 f"measurements, of {nearest.engine}'s {nearest.phase} on {nearest.gpus} {nearest.generation} GPUs"
             )
         if system.engine.vendor not in (None, system.vendor):
             reasons.append(f"{system.engine.name} runs only on {system.engine.vendor} GPUs")
-        return Trust(terms | {"untimed": untimed * (not own[i])}, bool(own[i]), error, tuple(reasons))
-
-
-def _difference(kind: Evidence, nearest: Evidence, terms: Mapping[str, float]) -> str:
-    parts = (
-        f"{word} {getattr(nearest, name)} (not {getattr(kind, name)})"
-        for term, (word, name) in WORDS.items()
-        if term in terms
-    )
-    return f"the nearest measurement to this {kind.gpus}-GPU {kind.phase} layout is {', '.join(parts)}"
+        return Trust({name: times for name, times in terms.items() if times}, tuple(reasons))

@@ -1,4 +1,4 @@
-"""A calibration profile: end-to-end coefficients, what they were fitted on, and how far off they were elsewhere."""
+"""A calibration profile: end-to-end coefficients, what they were fitted on, their error, and a user's own rows."""
 
 from collections.abc import Set
 from typing import Literal, Self
@@ -32,38 +32,64 @@ class Evidence(Spec):
     path: str
     gpus: PositiveInt
     error: float = 0.0  # median log of the fitted speed over the measured one
-    own_gpu: str | None = None  # for a user's own rows, which count only on that GPU
 
 
-class Widths(Spec):
-    """Half-widths of the 80% interval, in natural logs. Those that apply add in quadrature."""
+class ErrorSizes(Spec):
+    """The usual standard deviation of each part of the error in log time. See error.py."""
 
-    layout: dict[str, NonNegativeFloat] = {}  # the base: for a `new cluster`, and for a `calibrated` one
+    # Shared by:
+    cluster: NonNegativeFloat = 0.0  # all that one engine runs on one kind of GPU; prefill has its own
+    model: NonNegativeFloat = 0.0  # one model, format and phase there
+    batch: NonNegativeFloat = 0.0  # its nearby batches and contexts
+    layout: NonNegativeFloat = 0.0  # its like layouts
+    layout_batch: NonNegativeFloat = 0.0  # their nearby batches and contexts
+    row: NonNegativeFloat = 0.0  # nothing
     # Further, for each way in which the nearest evidence differs:
-    model: NonNegativeFloat = 0.0
-    gpu: NonNegativeFloat = 0.0
-    engine: NonNegativeFloat = 0.0
-    phase: NonNegativeFloat = 0.0
-    fabric: NonNegativeFloat = 0.0
-    path: NonNegativeFloat = 0.0
-    ep_doubling: NonNegativeFloat = 0.0  # per doubling or halving of the instance
-    untimed: NonNegativeFloat = 0.0  # for a GPU that borrows another's kernel timings
+    other_system: NonNegativeFloat = 0.0  # in each of engine, GPU generation, model family and phase
+    other_fabric: NonNegativeFloat = 0.0
+    other_path: NonNegativeFloat = 0.0
+    size_doubling: NonNegativeFloat = 0.0
+    untimed: NonNegativeFloat = 0.0  # for a GPU that borrows another's kernel timings, and was never measured
+    known_error: NonNegativeFloat = 0.0  # a factor on what the fit misses that evidence by
 
-    def times(self, factor: float) -> Self:
-        further = {term: round(width * factor, 3) for term, width in self if term != "layout"}
-        return self.replace(layout={name: round(width * factor, 3) for name, width in self.layout.items()}, **further)
+
+class Centre(Spec):
+    """How much slower an ordinary cluster is than the coefficients say, in log time. Those that apply add up."""
+
+    prefill: float = 0.0
+    decode: float = 0.0
+    aggregated: float = 0.0
+    across_nics: float = 0.0  # of an instance that decodes
+    caution: float = 0.0  # times the deviation that an unmeasured kind of layout adds
+
+
+class OwnRow(Spec):
+    """What one of a user's measurements says of one instance."""
+
+    gpu: str
+    engine: str
+    decodes: bool
+    model: str  # as `System.model_key`, or its start
+    layout: tuple[float, ...] = ()  # as error.py has them
+    load: tuple[float, ...] = ()
+    terms: dict[str, float] = {}  # as `Trust.terms`
+    error: float  # the log of the measured time over the one predicted without any own row
+    doubt: NonNegativeFloat = 0.0  # its further deviation, where it was inferred from a whole fleet
+
+    def __hash__(self) -> int:
+        return hash((self.layout, self.load, self.error))
 
 
 class Profile(Spec):
-    format_version: Literal[2] = 2
+    format_version: Literal[3] = 3
     coefficients: dict[str, NonNegativeFloat] = {}  # 0 turns an effect off
     measured: tuple[Measured, ...] = ()
     evidence: tuple[Evidence, ...] = ()
-    widths: Widths = Widths()
+    centre: Centre = Centre()
+    error_sizes: ErrorSizes = ErrorSizes()
+    own: tuple[OwnRow, ...] = ()
     own_rows: int = 0  # the user's measurements that went into it
-    # How the model was run in the fit, and so must be run with these coefficients:
-    cautious: bool = True  # a layout that is far from the evidence is scored slower
-    always_grouped_kernels: bool = False  # behind any all-to-all, experts are timed as DeepGEMM's
+    always_grouped_kernels: bool = False  # as in its fit: behind any all-to-all, experts are timed as DeepGEMM's
 
     @model_validator(mode="after")
     def _known_parameters(self) -> Self:

@@ -44,6 +44,7 @@ class Engine(Spec):
     about: str
     vendor: str | None = None  # where it runs on one vendor's GPUs only
     launcher: str | None = None  # the dialect of launch files; None where no launcher is public
+    in_house: bool = False  # only its makers run it, so there is no ordinary cluster to slow it to
 
     versions: tuple[str, ...] = ()  # those whose source was read, oldest first; `at` drops the later ones
     support: tuple[Row, ...] = ()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from costmodel.context import max_context
-from moeplan.api import notes
+from moeplan.api import intervals, notes
 from moeplan.api.plan import Plan
 from moeplan.documents.placement import Placement
 from moeplan.documents.plan import Gpus, Sizing
@@ -19,6 +19,7 @@ from studies.attention_ffn import AttentionFfn
 from studies.explain.alternatives import Alternatives
 from studies.explain.explanation import explain
 from studies.front import front, point, undominated
+from studies.outlook import Outlook
 from studies.pools import PlannedPool, PoolSummary
 from studies.prefix_cache import PrefixCache
 from studies.rivals import Rival, Rivals
@@ -30,16 +31,20 @@ def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Lab
     task, label = search.task, label_of(goal.preference)
     outcome = outcomes[label]
     fleet, delivery = outcome.verdict.fleet, outcome.delivery
-    shortlist = {label: own.shortlisted(label) for label, own in outcomes.items()}
+    compared = intervals.outlooks_of(task, [(own.verdict.fleet, own.delivery) for own in outcomes.values()])
+    outlook = compared[list(outcomes).index(label)]
+    shortlist = {entry.label: entry for entry in intervals.shortlisted(outcomes, compared, bool(problem.demand))}
     pools = shortlist[label].pools
-    if outcome.goodput:
-        shortlist["goodput"] = outcome.shortlisted("goodput")
+    goodput = outcome.goodput and intervals.with_interval(outcome.goodput, outlook, search, goal.lost_nodes)
+    if goodput:
+        shortlist["goodput"] = shortlist[label].replace(label="goodput", goodput=goodput)
 
     full_load, in_budget = search.at_full_load(), Goal(fleet.budget, goal.preference)
     own = Rival(fleet, delivery, outcome.surviving_tok_s or delivery.tok_s)
     rivals = Rivals(full_load, in_budget, own)
     alternatives = Alternatives(full_load.only(lambda way: way.mode == fleet.mode), in_budget, fleet, delivery.tok_s)
-    chosen = point(fleet, delivery, pools)
+    chosen = point(fleet, delivery, pools, outlook)
+    by_mode = rivals.by_mode()
 
     budget = fleet.gpus if problem.demand else fleet.budget.total
     hourly = _cost_per_hour(problem, pools)
@@ -50,7 +55,8 @@ def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Lab
         problem=problem.replace(storage=None, study=None),
         workload=delivery.workload,
         mode=fleet.mode,
-        mode_tok_s=rivals.mode_tok_s(),
+        mode_tok_s={mode: rival.delivery.tok_s if rival else None for mode, rival in by_mode.items()},
+        mode_chance=intervals.mode_chance(task, by_mode, fleet.mode),
         gpus=Gpus(budget=budget, used=fleet.gpus, idle=budget - fleet.gpus),
         idle_reason=None if problem.demand else notes.idle_reason(task, fleet),
         **chosen.model_dump(exclude={"pools"}),
@@ -65,8 +71,8 @@ def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Lab
         node_loss=outcome.node_loss,
         surviving_tok_s=outcome.surviving_tok_s,
         shortlist=list(shortlist.values()),
-        sizing=_sizing(outcome, pools) if problem.demand else None,
-        goodput=outcome.goodput,
+        sizing=_sizing(outcome, pools, outlook, goal.demand or problem.demand) if problem.demand else None,
+        goodput=goodput,
         prefix_cache=PrefixCache.of(fleet.deployment, delivery, rate, task.traffic.hit_curve),
         attention_ffn=AttentionFfn.of(rivals) if problem.attention_ffn else None,
         idle_slo_misses=_idle_slo_misses(task, fleet, rate, problem.seed),
@@ -101,11 +107,13 @@ def _placements(fleet: Fleet) -> dict[str, Placement]:
     return placements
 
 
-def _sizing(outcome: Outcome, pools: Sequence[PoolSummary]) -> Sizing:
+def _sizing(outcome: Outcome, pools: Sequence[PoolSummary], outlook: Outlook, demand: float) -> Sizing:
     """An SLO binds if requests miss it in replay, or else if it keeps a pool from a larger batch."""
     missed = outcome.verdict.most_missed
     limiting = sorted({pool.batch_limited_by for pool in pools} & {"tpot", "ttft"})
-    return Sizing(binding_slos=[missed] if missed else limiting, attainment=outcome.verdict.attainment)
+    low, high = intervals.gpus_needed(outlook, outcome.verdict.fleet, demand)
+    slos = [missed] if missed else limiting
+    return Sizing(binding_slos=slos, attainment=outcome.verdict.attainment, gpus_low=low, gpus_high=high)
 
 
 def _idle_slo_misses(task: Task, fleet: Fleet, rate: float, seed: int) -> float | None:

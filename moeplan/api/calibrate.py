@@ -1,12 +1,13 @@
-"""`calibrate`: from measurements to a profile that meets them."""
+"""`calibrate`: from measurements to a profile that has learnt from them."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 from pydantic import PrivateAttr, SkipValidation
 
 from costmodel.calibration.profile import Profile
-from costmodel.errors import InputError
+from costmodel.errors import InputError, InputWarning
 from costmodel.roles import ROLES, Phase
 from moeplan.api.arguments import Seed, checked
 from moeplan.api.measurements import Measurements, read_measurements, sources
@@ -18,6 +19,7 @@ from moeplan.files.output import write_files
 from optimizer.progress import Progress
 from studies.calibration import profiles
 from studies.calibration.data import Data
+from studies.calibration.surprise import surprise
 from studies.calibration.validation import with_profile
 
 
@@ -26,6 +28,7 @@ class Calibration(Profile, Document):
 
     _rows: int = PrivateAttr()
     _errors: tuple[float, float] = PrivateAttr()  # median, on those rows: before and after
+    _surprise: str | None = PrivateAttr()
     _moved: dict[tuple[str, str], list[Phase]] = PrivateAttr()  # by GPU and engine
 
     def save(self, out: str | Path) -> None:
@@ -63,15 +66,15 @@ def calibrate(
     profile = profiles.from_scratch(data, seed, progress) if from_scratch else profiles.calibrate(data, base)
 
     result = Calibration(**dict(profile))
-    result._rows, result._errors = len(data.rows), (_median_error(data, base), _median_error(data, profile))
+    before, after = with_profile(data, base), with_profile(data, profile)
+    result._rows = len(data.rows)
+    result._errors = before.accuracy()[0].median_error, after.accuracy()[0].median_error
+    result._surprise = surprise(before)
+    if result._surprise:
+        warnings.warn(result._surprise, InputWarning, stacklevel=2)
     result._moved = _moved(data)
     result._inputs = tuple(Path(own) for own in (*given, calibration) if isinstance(own, str | Path))
     return result
-
-
-def _median_error(data: Data, profile: Profile) -> float:
-    predicted = with_profile(data, profile)
-    return predicted.accuracy(predicted.half_widths(profile.widths))[0].median_error
 
 
 def _moved(data: Data) -> dict[tuple[str, str], list[Phase]]:

@@ -14,13 +14,15 @@ from costmodel.specs import Spec
 from moeplan.api.optimize import optimize
 from moeplan.api.plan import Plan
 from moeplan.api.results import frame, html_table
+from moeplan.documents import tasks
 from moeplan.documents.problem import DTYPES, Problem
 from moeplan.documents.problem_file import config_files, merged_options
 from moeplan.documents.versions import Document, json_by_rows
-from moeplan.documents.wording import precision_text
+from moeplan.documents.wording import chance_text, precision_text
 from moeplan.files.output import write_files
 from moeplan.report import comparison_report
 from optimizer.progress import Progress
+from studies.outlook import Outlook, Promised, chances_of_first, outlooks
 
 if TYPE_CHECKING:
     import polars as pl
@@ -28,11 +30,13 @@ if TYPE_CHECKING:
 VARIED = ("model", "gpu", "engine")
 BY_GPU = (*DTYPES, "price")
 MAX_CASES = 200
+FIRST_WINS = "1st wins: the chance that the first plan is really better than that row's."
 RankedBy = Literal["cost", "GPUs", "goodput", "throughput"]
 
 
 class RankedPlan(Plan):
     label: str = Field(exclude=True)  # a plan.json has none
+    chance_first_is_better: float | None = Field(None, exclude=True)
 
     @classmethod
     def of(cls, label: str, plan: Plan) -> RankedPlan:
@@ -55,7 +59,7 @@ class Comparison(Document):
     @property
     def ranking(self) -> pl.DataFrame:
         """One row for each plan. Under --attain, the figures are those of its goodput."""
-        return frame({"label": plan.label} | _figures(plan) for plan in self.plans)
+        return frame(_ranked(plan) | _figures(plan) for plan in self.plans)
 
     @property
     def infeasible(self) -> pl.DataFrame:
@@ -66,12 +70,14 @@ class Comparison(Document):
 
     def to_json(self) -> str:
         document = self.model_dump(mode="json", by_alias=True)
-        plans = [{"label": plan.label} | own for plan, own in zip(self.plans, document["plans"], strict=True)]
+        plans = [_ranked(plan) | fields for plan, fields in zip(self.plans, document["plans"], strict=True)]
         return json_by_rows(document | {"plans": plans})
 
     def save(self, out: str | Path) -> None:
         """Write compare.json and compare.html into a folder, all or none."""
-        page = comparison_report(self.plans, [plan.label for plan in self.plans])
+        page = comparison_report(
+            self.plans, [plan.label for plan in self.plans], [plan.chance_first_is_better for plan in self.plans]
+        )
         write_files(Path(out), "compare", {"compare.html": page, "compare.json": self.to_json()}, self._inputs)
 
     def _brief(self) -> str:
@@ -79,7 +85,7 @@ class Comparison(Document):
         return f"by {self.ranked_by}, {best}" + f"; {len(self.infeasible_rows)} infeasible" * bool(self.infeasible_rows)
 
     def _repr_html_(self) -> str:
-        return html_table("Predictions; a rank within their intervals is no verdict.", ranking_rows(self))
+        return html_table(f"Predictions. {FIRST_WINS}", ranking_rows(self))
 
 
 def compare(
@@ -113,9 +119,22 @@ def compare(
             cost = (plan.cost_per_hour or 0.0) / (1 if first.demand else tok_s)
         return cost, plan.gpus.used if first.demand else 0, -tok_s
 
-    result = Comparison(ranked_by=by, plans=sorted(plans, key=rank), infeasible=infeasible)
+    def merit(plan: Plan) -> float:
+        cost, gpus, minus_tok_s = rank(plan)
+        return 1 / (cost or gpus) if cost or gpus else -minus_tok_s
+
+    best, *others = plans = sorted(plans, key=rank)
+    _, *chances = chances_of_first([_outlook(plan) for plan in plans], [merit(plan) for plan in plans])
+    others = [plan.replace(chance_first_is_better=chance) for plan, chance in zip(others, chances, strict=True)]
+    result = Comparison(ranked_by=by, plans=[best, *others], infeasible=infeasible)
     result._inputs = config_files(config)
     return result
+
+
+def _outlook(plan: Plan) -> Outlook:
+    problem = plan.problem
+    deployment = plan.deployment(tasks.systems(problem, plan.workload))
+    return outlooks([Promised(deployment, plan.workload, tasks.promise(problem).slo)])[0]
 
 
 def ranking_rows(comparison: Comparison) -> list[list[str | None]]:
@@ -125,22 +144,31 @@ def ranking_rows(comparison: Comparison) -> list[list[str | None]]:
         own = _figures(plan)
         return [
             *(plan.label + "*" * bool(plan.extrapolations), precision_text(plan), f"{own['gpus']:,}"),
-            *(f"{own['tok_s']:,.0f}", f"{plan.tok_s_high / plan.tok_s - 1:.0%}", f"{own['tok_s_per_gpu']:,.0f}"),
+            *(f"{own['tok_s']:,.0f}", f"{own['tok_s_low']:,.0f} to {own['tok_s_high']:,.0f}"),
+            f"{own['tok_s_per_gpu']:,.0f}",
             own["cost_per_hour"] and f"{own['cost_per_hour']:,.2f}",
             own["cost_per_million_tokens"] and f"{own['cost_per_million_tokens']:.3f}",
+            None if plan.chance_first_is_better is None else chance_text(plan.chance_first_is_better),
         ]
 
-    heading = ["Experts, cache", "GPUs", "tok/s", "+/-", "tok/s/GPU", "Cost/hour", "Cost/M tokens"]
+    heading = ["Experts, cache", "GPUs", "tok/s", "80% interval", "tok/s/GPU", "Cost/hour", "Cost/M tokens", "1st wins"]
     return [[f"By {comparison.ranked_by}", *heading], *map(row, comparison.plans)]
+
+
+def _ranked(plan: RankedPlan) -> dict[str, Any]:
+    return {"label": plan.label, "chance_first_is_better": plan.chance_first_is_better}
 
 
 def _figures(plan: Plan) -> dict[str, Any]:
     tok_s, hourly = plan.goodput.tok_s if plan.goodput else plan.tok_s, plan.cost_per_hour
+    low, high = plan.tok_s_low, plan.tok_s_high
+    if plan.goodput:
+        low, high = ((rate or 0.0) * plan.workload.output_len for rate in (plan.goodput.low, plan.goodput.high))
     return {
         "gpus": plan.gpus.used,
         "tok_s": tok_s,
-        "tok_s_low": tok_s / plan.tok_s * plan.tok_s_low,
-        "tok_s_high": tok_s / plan.tok_s * plan.tok_s_high,
+        "tok_s_low": low,
+        "tok_s_high": high,
         "tok_s_per_gpu": tok_s / plan.gpus.used,
         "cost_per_hour": hourly,
         "cost_per_million_tokens": hourly and hourly / (tok_s * 3600) * 1e6,

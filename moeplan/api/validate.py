@@ -20,7 +20,7 @@ from moeplan.files.csv_output import csv_text
 from moeplan.files.output import write_files
 from moeplan.report import validation_report
 from optimizer.progress import Progress, reporting
-from studies.calibration import validation
+from studies.calibration import profiles, validation
 from studies.calibration.data import Data
 from studies.calibration.training import Trainer
 from studies.calibration.validation import Accuracy, LeftOut
@@ -34,6 +34,8 @@ class Pairs(Spec):
 
     compared: int
     ranked_rightly: int
+    sure: int  # that the model calls at least 80% certain
+    sure_and_right: int
 
 
 class Validation(Document):
@@ -87,17 +89,26 @@ def validate(
     data, profile = Data(read_measurements(given, checked_layout(layout))), resolve_profile(calibration)
     if leave_out:
         folds = validation.folds(data, leave_out, seed)
-        fits = validation.refits(Trainer(data), folds, profile.widths)
-        predicted = validation.cross_validate(data, reporting(fits, folds.max() + 1, progress))
+        fits = list(reporting(profiles.refits(Trainer(data), folds), folds.max() + 1, progress))
+        if leave_out == "origin" and len(fits) > validation.FOLDS:
+            fits = list(profiles.with_errors_of_others(data, fits))
+        else:
+            fits = [(rows, fit.replace(error_sizes=profile.error_sizes)) for rows, fit in fits]
+        predicted = validation.cross_validate(data, fits)
     else:
         predicted = validation.with_profile(data, profile)
-    widths = (predicted.held_out_half_widths if leave_out == "origin" else predicted.half_widths)(profile.widths)
-    pairs = [right for *_, right in predicted.ranked_pairs()]
+    pairs = predicted.ranked_pairs()
+    sure = [right for chance, right in pairs if chance >= validation.SURE]
     result = Validation(
         left_out=leave_out,
-        groups=predicted.accuracy(widths),
-        origins=predicted.by_origin(widths, data.first_of_row),
-        pairs=Pairs(compared=len(pairs), ranked_rightly=sum(pairs)),
+        groups=predicted.accuracy(),
+        origins=predicted.by_origin(data.first_of_row),
+        pairs=Pairs(
+            compared=len(pairs),
+            ranked_rightly=sum(right for _, right in pairs),
+            sure=len(sure),
+            sure_and_right=sum(sure),
+        ),
         rows=predicted.rows(),
         remark=_remark(data, profile, leave_out),
     )

@@ -1,5 +1,6 @@
 """`moeplan calibrate`."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,8 @@ from moeplan.cli.options import instance_options
 def command(files: tuple[Path, ...], out: Path, as_json: bool, **options: Any) -> None:
     """Pull the model towards your own measurements.
 
-    FILES are CSV files of points or fleets, or the JSON results of vLLM's, SGLang's or AIPerf's benchmark: against one
-    instance, whose layout the options give, or against an exported --plan. Three rows already help. Writes
+    FILES are CSV files of points or fleets, or a benchmark client's results: against one instance, whose layout the
+    file or the options give, or against an exported --plan. One row already helps. Writes
     calibration.json, which --calibration takes.
 
     \b
@@ -33,15 +34,20 @@ def command(files: tuple[Path, ...], out: Path, as_json: bool, **options: Any) -
     """
     from moeplan.api.calibrate import calibrate
 
-    with progress_bar("fits") as progress:
+    with progress_bar("fits") as progress, warnings.catch_warnings():
+        if not as_json:  # it heads the output instead
+            warnings.filterwarnings("ignore", ".* measurements are far outside")
         result = calibrate(files, progress=progress, **options)
     result.save(out)
     if as_json:
         click.echo(result.to_json().rstrip())
         return
+    if result._surprise:
+        click.echo(f"{click.wrap_text(result._surprise, 110)}\n")
     errors = [[name, f"{error:.1%}"] for name, error in zip(("before", "after"), result._errors, strict=True)]
     click.echo(table([[f"{result._rows:,} rows", "Median error"], *errors]))
     click.echo("\nThe fit saw these rows, so other layouts will be further off; `moeplan validate` checks those.")
     for (gpu, engine), phases in result._moved.items():
-        click.echo(f"It moves {', '.join(phases)} instances of every model on {gpu} with {engine}, and no others.")
+        moved = f"It moves {', '.join(phases)} instances on {gpu} with {engine}, and no others"
+        click.echo(f"{moved}.\nThose of the measured model, layout and batch move the most.")
     click.echo(f"Wrote {out / 'calibration.json'}; give it to --calibration.")

@@ -25,7 +25,7 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
       moeplan compare --slo 20tps --gpus 144 --gpu h100,h200,gb200 --price h100=2,h200=2.5,gb200=5
       moeplan compare --slo 20tps --demand 500 --gpu h200,b200 --expert-dtype b200=nvfp4 --kv-dtype fp8
     """
-    from moeplan.api.compare import compare, ranking_rows
+    from moeplan.api.compare import FIRST_WINS, compare, ranking_rows
     from moeplan.documents.wording import compared_shortlists
 
     with progress_bar("plans") as progress:
@@ -39,7 +39,7 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
     for unmet in result.infeasible_rows:
         click.echo(f"{unmet.label}: {unmet.reason}")
     figures = "goodput" if any(plan.goodput for plan in plans) else "throughput"
-    click.echo(f"\nPredicted {figures}, with 80% intervals; a rank within them is no verdict.")
+    click.echo(f"\nPredicted {figures}. {FIRST_WINS}")
     if any(plan.extrapolations for plan in plans):
         click.echo("* has a wider interval: it is far from the measurements, or the model is known to be off there.")
     if any(not plan.problem.loads for plan in plans):

@@ -15,6 +15,7 @@ from moeplan.documents.wording import (
     layout_labels,
     remarks,
     shortlist_rows,
+    slow_end_warning,
     speed_text,
 )
 from studies.pools import FrontPoint, PlannedPool
@@ -43,6 +44,8 @@ def summary(plan: Plan) -> str:
     assumed = "\n".join(_wrapped(note, "  ") for note in plan.assumptions)
     parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(_wrapped, remarks(plan)))]
     parts += [table(shortlist_rows(plan), left=2), _front(plan)]
+    if warning := slow_end_warning(plan):
+        parts.insert(0, _wrapped(warning))
     return "\n\n".join([*parts, f"Assumptions\n{assumed}"])
 
 

@@ -51,6 +51,9 @@ def command(points: tuple[Path, ...], out: Path, as_json: bool, **options: Any) 
     if compared := result.pairs.compared:
         right = result.pairs.ranked_rightly
         click.echo(f"\nThe model names the faster row in {right:,} of {compared:,} pairs that differ by over 5%.")
+        click.echo(
+            f"It is at least 80% sure of {result.pairs.sure:,}, and right in {result.pairs.sure_and_right:,} of those."
+        )
     click.echo(f"\n{click.wrap_text(result.remark, 110)}\nWrote validation.html and validation.csv to {out}")
 
 

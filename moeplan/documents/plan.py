@@ -34,6 +34,8 @@ class Gpus(Spec):
 class Sizing(Spec):
     binding_slos: list[str]  # "tpot", "ttft", both or neither
     attainment: float | None  # in replay at the demand; None under --headroom 0
+    gpus_low: int | None = None  # that these layouts need at the fast end of the 80% interval
+    gpus_high: int | None = None  # at the slow end; None if they miss an SLO there at any size
 
 
 class PlanDocument(Spec):
@@ -58,6 +60,7 @@ class PlanDocument(Spec):
     optimality_gap: float
     trials: int | None
     mode_tok_s: dict[Mode, float | None]
+    mode_chance: float | None = None  # that the plan delivers more than the best fleet of the other mode
     node_loss: NodeLoss
     surviving_tok_s: float | None = None
     shortlist: list[Shortlisted] = []

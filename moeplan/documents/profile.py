@@ -12,5 +12,5 @@ def resolve_profile(given: str | Path | Profile | None) -> Profile:
     """The profile in a file; without one, the shipped profile."""
     if given is None or isinstance(given, Profile):
         return given or catalog.profile()
-    document = read_document(Path(given), "calibration.json", "coefficients", newest=2)
+    document = read_document(Path(given), "calibration.json", "coefficients", newest=3)
     return current_profile(document, str(given))

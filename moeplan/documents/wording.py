@@ -56,6 +56,21 @@ def fleet_text(pools: Sequence[PoolSummary]) -> str:
     return ", ".join(f"{phase} {' + '.join(kinds)}" for phase, kinds in phases.items())
 
 
+def slow_end_warning(plan: PlanDocument) -> str | None:
+    """What comes before any figure."""
+    if plan.tok_s_low == 0:
+        missed = "these layouts miss an SLO at any batch"
+    elif plan.goodput and plan.goodput.low == 0:
+        missed = f"these layouts do not keep {plan.goodput.attainment:.1%} of the requests within the SLOs at any rate"
+    else:
+        return None
+    return f"At the slow end of the 80% interval, {missed}. Measure them before you promise it, or loosen the SLOs."
+
+
+def chance_text(chance: float) -> str:
+    return "over 99%" if chance > 0.99 else "under 1%" if chance < 0.01 else f"{chance:.0%}"
+
+
 def remarks(plan: PlanDocument) -> list[str]:
     idle = f", {plan.gpus.idle:,} idle: {plan.idle_reason}" if plan.gpus.idle else ""
     lines = [f"GPUs: {plan.gpus.used:,} used{idle}.", *_sizing(plan), *_tail(plan), *_modes(plan), *_cache(plan)]
@@ -80,8 +95,11 @@ def plans_label(plan: PlanDocument) -> str:
     return label_of(Preference(plan.problem.prefer == "dependable", plan.problem.survive))
 
 
-def shortlist_rows(plan: PlanDocument) -> list[list[str]]:
-    """A table with its heading: two columns of words, then figures. Labels that chose one fleet share its row."""
+def shortlist_rows(plan: PlanDocument, chances: bool = False) -> list[list[str]]:
+    """A table with its heading: two columns of words, then figures. Labels that chose one fleet share its row.
+
+    With `chances`, it has their column even if there is only one fleet.
+    """
     p, peak = plan.problem, plan.shortlist[0]
 
     def against_peak(value: float, peaks: float, shown: bool) -> str:
@@ -100,6 +118,9 @@ def shortlist_rows(plan: PlanDocument) -> list[list[str]]:
         if entry.goodput and peak.goodput and not p.demand:
             cells["Goodput tok/s"] = against_peak(entry.goodput.tok_s, peak.goodput.tok_s, shown=True)
         cells["Lost if a node fails"] = f"{entry.node_loss.share:.0%}"
+        if any(other.chance_peak_is_better is not None for other in plan.shortlist) or chances:
+            chance = entry.chance_peak_is_better
+            cells["Chance that peak gives more"] = "-" if chance is None else chance_text(chance)
         if p.survive:
             cells[f"tok/s with {p.survive:,} lost"] = f"{entry.surviving_tok_s or 0:,.0f}"
         return cells
@@ -110,7 +131,7 @@ def shortlist_rows(plan: PlanDocument) -> list[list[str]]:
 
 def compared_shortlists(plans: Sequence[tuple[str, PlanDocument]]) -> list[list[str]]:
     """The shortlists of named plans for one question, in one table."""
-    tables = [(name, shortlist_rows(plan)) for name, plan in plans if plan.shortlist]
+    tables = [(name, shortlist_rows(plan, chances=True)) for name, plan in plans if plan.shortlist]
     headings = [["", *rows[0]] for _, rows in tables[:1]]
     return headings + [[name * (row is rows[1]), *row] for name, rows in tables for row in rows[1:]]
 
@@ -228,16 +249,21 @@ def _sizing(plan: PlanDocument) -> list[str]:
     text = f"Sizing: {p.demand:g} requests/s is {p.demand / capacity:.0%} of {fleet}"
     if plan.sizing.attainment is not None and not plan.goodput:
         text += f", and replay keeps {plan.sizing.attainment:.1%} of them within the SLOs"
-    return [f"{text}. {binds}."]
+    low, high = plan.sizing.gpus_low, plan.sizing.gpus_high
+    if low is None:
+        return [f"{text}. {binds}."]
+    needed = f"at least {low:,}" if high is None else f"{low:,} to {high:,}"
+    return [f"{text}. {binds}. These layouts need {needed} GPUs (80% interval)."]
 
 
 def goodput_text(plan: PlanDocument) -> str | None:
     if not (goodput := plan.goodput):
         return None
     lost = f", after the loss of {plan.problem.survive:,} of each phase's nodes" * bool(plan.problem.survive)
+    interval = "" if goodput.high is None else f"80% interval {goodput.low:,.4g} to {goodput.high:,.4g}; "
     return (
-        f"Goodput: {goodput.requests_per_s:,.4g} requests/s ({goodput.tok_s:,.0f} tok/s) with {goodput.attainment:.2%} "
-        f"within the SLOs in replay{lost}. At full load:"
+        f"Goodput: {goodput.requests_per_s:,.4g} requests/s ({interval}{goodput.tok_s:,.0f} tok/s) "
+        f"with {goodput.attainment:.2%} within the SLOs in replay{lost}. At full load:"
     )
 
 
@@ -253,10 +279,11 @@ def _tail(plan: PlanDocument) -> list[str]:
 def _modes(plan: PlanDocument) -> list[str]:
     if plan.goodput or (plan.sizing and plan.sizing.attainment):  # the modes' figures are for full load
         return []
+    chance = "" if plan.mode_chance is None else f" The chance that it gives more is {chance_text(plan.mode_chance)}."
     others = {mode: tok_s for mode, tok_s in plan.mode_tok_s.items() if mode != plan.mode}
     return [
         f"Mode: {plan.mode} gives {abs(plan.tok_s / tok_s - 1):.0%} {'more' if plan.tok_s >= tok_s else 'less'} "
-        f"than {mode} ({tok_s:,.0f} tok/s){', with no node lost' * bool(plan.problem.survive)}."
+        f"than {mode} ({tok_s:,.0f} tok/s){', with no node lost' * bool(plan.problem.survive)}.{chance}"
         if tok_s
         else f"Mode: {plan.mode}; no {mode} plan meets the limits."
         for mode, tok_s in others.items()

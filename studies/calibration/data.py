@@ -1,11 +1,13 @@
 """Measured rows, and the model's predictions of them with their derivatives."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from costmodel.arrays import Flags, Floats, Ints
+from costmodel.calibration.intervals import adjusted, loop_errors, time_errors
 from costmodel.calibration.parameters import SPREAD, Parameters
 from costmodel.calibration.profile import Profile
 from costmodel.candidates import Candidates
@@ -67,7 +69,7 @@ class Data:
                 raise InputError(f"row {point.id} has no measurement. Give it {fix}.")
             self.observations += [Observation(row, name, point, len(self.probes) - 1) for name in figures]
         fleets = [row for row in rows if isinstance(row, FleetPoint)]
-        self._loops = ClosedLoops(cases(fleets, Profile())) if fleets else None
+        self.loops = ClosedLoops(cases(fleets, Profile())) if fleets else None
         self.points = [o.point for o in self.observations]
         self.batches = batches(self.probes, Profile())
         self.measured = np.array([getattr(o.row, o.figure) for o in self.observations])
@@ -79,7 +81,7 @@ class Data:
         self.of_fleet = np.array([o.of_fleet for o in self.observations])
         self.queued = self.of_fleet & (self.figures == "ttft_ms")
         self.probe_of = np.array([o.probe for o in self.observations])
-        self._fleet_of = np.cumsum(self.of_fleet & self.first_of_row) - 1
+        self.fleet_of = np.cumsum(self.of_fleet & self.first_of_row) - 1
         self._output_len = np.array([point.workload.output_len for point in self.points])
         self._batch_of = np.zeros(len(self.probes), int)
         for number, batch in enumerate(self.batches):
@@ -88,28 +90,44 @@ class Data:
     def __len__(self) -> int:
         return len(self.observations)
 
+    def subset(self, observations: Flags) -> "Data":
+        """Of whole rows."""
+        return Data([o.row for o in itertools.compress(self.observations, observations & self.first_of_row)])
+
     @property
     def systems(self) -> list[System]:
         return [self.batches[number].system for number in self._batch_of[self.probe_of]]
 
     def predict(self, profile: Profile) -> Floats:
         """In the units of `measured`."""
-        fitted = _under(profile)
+        fitted = under(profile)
         return self._observed(fitted, fitted)
+
+    def too_fast(self, predicted: Floats) -> Floats:
+        """The log of the predicted speed over the measured one, which is the error in log time."""
+        return np.log(predicted / self.measured) * np.where(self.timed, -1, 1)
+
+    def intervals(self, profile: Profile) -> Floats:
+        """The 80% interval of `too_fast`: [end, observation]."""
+        ends = time_errors(adjusted(self.batches, under(profile)))[:, self.probe_of]
+        if not self.loops:
+            return ends
+        per_request, tpot, _ = (figure[:, self.fleet_of] for figure in loop_errors(self.loops, under(profile)))
+        return np.where(self.of_fleet, np.where(self.timed, tpot, per_request), ends)
 
     def linearize(self, profile: Profile) -> tuple[Floats, list[Slopes]]:
         """The predictions' logs, and their derivatives, from passes in which each parameter is nudged in turn.
 
         A fleet's two pools may have parameters of their own, so they are nudged apart.
         """
-        fitted = _under(profile)
+        fitted = under(profile)
 
         def nudging(*roles: Role) -> Adjust:
             return lambda system: _nudged(fitted(system)) if system.role in roles else fitted(system)
 
         logs = np.log(self._observed(nudging(*ROLES.values()), nudging(DECODE)))
         slopes = self._slopes(logs, np.ones(len(self), bool), self.probe_of)
-        if self._loops:
+        if self.loops:
             prefill_logs = np.log(self._observed(fitted, nudging(PREFILL)))
             slopes += self._slopes(prefill_logs, self.of_fleet, self.probe_of - 1)
         return logs[0], slopes
@@ -126,9 +144,9 @@ class Data:
         """[..., observation]"""
         alone = speeds(self.batches, of_instances)
         result = self._figure(self.probe_of, alone.tok_s_per_gpu, alone.tpot_s, alone.ttft_s)
-        if not self._loops:
+        if not self.loops:
             return result
-        fleets = self._figure(self._fleet_of, *self._loops.solve(of_fleets))
+        fleets = self._figure(self.fleet_of, *self.loops.solve(of_fleets))
         return np.where(self.of_fleet, fleets * np.where(self.timed, 1.0, self._output_len), result)
 
     def _figure(self, index: Ints, rate: Floats, tpot_s: Floats, ttft_s: Floats) -> Floats:
@@ -145,7 +163,7 @@ class Data:
         return [answers[row] for row in range(len(self.probes))]
 
 
-def _under(profile: Profile) -> Adjust:
+def under(profile: Profile) -> Adjust:
     return lambda system: system.replace(profile=profile)
 
 

@@ -1,66 +1,68 @@
-"""Profiles from measurements: the shipped one from scratch, and a user's own as a pull on it."""
+"""Profiles from measurements: the shipped one from scratch, and a user's own as a posterior on it."""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from costmodel.calibration.evidence import CALIBRATED, NEW_CLUSTER
-from costmodel.calibration.profile import Profile, Widths
+from costmodel import catalog
+from costmodel.arrays import Flags, Ints
+from costmodel.calibration.profile import Profile
 from optimizer.progress import Progress, reporting
 from studies.calibration.data import Data
-from studies.calibration.fit import Fit, weights
+from studies.calibration.error_fit import USUAL, fit_error
+from studies.calibration.residuals import Residual, residuals
 from studies.calibration.training import Trainer
-from studies.calibration.validation import FOLDS, cross_validate, folds, refits, with_evidence
+from studies.calibration.validation import FOLDS, folds, with_evidence, with_measured
 
-# How far one cluster may differ from the public measurements in logs. Most of it is taken as overall pace.
-CLUSTER_SPREAD = {
-    "all": 0.4,
-    "latency": 0.15,
-    "compute": 0.1,
-    "memory": 0.1,
-    "fused": 0.15,
-    "grouped": 0.15,
-    "attention": 0.15,
-    "host": 0.3,
-    "exchange_transfer": 0.15,
-    "interruption": 0.25,
-    "handoff": 0.5,
-    "burst": 0.7,
-}
-OWN_WEIGHT = 4  # of a user's row, against a public one
-PHASE_SPREAD = 0.1  # between decode and aggregated instances
-
-# The proportions are assumed, since there are too few origins to fit each term. One factor on all of them is fitted.
-WIDTH_PROPORTIONS = Widths(
-    layout={NEW_CLUSTER: 0.16, CALIBRATED: 0.1},
-    model=0.15,
-    gpu=0.1,
-    engine=0.15,
-    phase=0.15,
-    fabric=0.15,
-    path=0.2,
-    ep_doubling=0.07,
-    untimed=0.25,
-)
+Fold = tuple[Flags, Profile]  # the observations that were left out, and a profile that was fitted on all others
 
 
 def calibrate(data: Data, base: Profile) -> Profile:
-    """`base`, with offsets for each GPU and engine that was measured, prefill's separately. Others stay as they are."""
-    spreads: dict[str, float] = {}
-    for system in (points.system for points in data.batches):
-        scope = "+".join([*system.traits["gpu"], *system.traits["engine"]])
-        work = "+".join([scope, *(system.traits["work"] or [system.phase])])  # aggregated steps are mostly decode steps
-        spreads |= {f"{target}@{work}": spread for target, spread in CLUSTER_SPREAD.items()}
-        spreads.setdefault(f"all@{scope}+{system.phase}", PHASE_SPREAD)
-    every_row = np.ones(len(data), bool)
-    fit = Fit(data, OWN_WEIGHT * weights(data, every_row), spreads, with_evidence(data, every_row, base, own=True))
-    fit.run(2, robust=False)  # or rows that all lie far from the model would count as outliers
-    fit.run(6)
-    return with_evidence(data, every_row, fit.profile, own=True).replace(own_rows=base.own_rows + len(data.rows))
+    """`base`, with these rows among its own. A measurement that is given twice counts once."""
+    own = dict.fromkeys([*base.own, *(residual.row for residual in residuals(data, base))])
+    profile = with_measured(data, np.ones(len(data), bool), base)
+    return profile.replace(own=tuple(own), own_rows=base.own_rows + len(data.rows))
 
 
 def from_scratch(data: Data, seed: int = 0, progress: Progress | None = None) -> Profile:
-    """Coefficients from all rows, and intervals from refits without each origin; with few origins, without layouts."""
+    """Coefficients from all rows, and their error from refits without each origin.
+
+    A few origins cannot tell how others differ, so their profile has no centre, and the shipped sizes.
+    """
     trainer, every_row = Trainer(data), np.ones(len(data), bool)
-    fold_of = folds(data, "origin" if len(set(data.origins)) >= FOLDS else "layout", seed)
-    left_out = cross_validate(data, reporting(refits(trainer, fold_of, WIDTH_PROPORTIONS), fold_of.max() + 1, progress))
-    widths = left_out.scaled_widths(WIDTH_PROPORTIONS, every_row)
-    return with_evidence(data, every_row, trainer.train(every_row).replace(widths=widths))
+    profile = trainer.train(every_row).replace(error_sizes=catalog.profile().error_sizes)
+    if len(set(data.origins)) >= FOLDS:
+        fold_of = folds(data, "origin", seed)
+        left_out = left_out_residuals(data, reporting(refits(trainer, fold_of), fold_of.max() + 1, progress))
+        profile = with_error(data, profile, left_out)
+    return with_evidence(data, every_row, profile)
+
+
+def refit(trainer: Trainer, left_out: Flags) -> Fold:
+    """Its profile has no centre."""
+    return left_out, with_evidence(trainer.data, ~left_out, trainer.train(~left_out).replace(error_sizes=USUAL))
+
+
+def refits(trainer: Trainer, fold_of: Ints) -> Iterator[Fold]:
+    return (refit(trainer, fold_of == fold) for fold in np.unique(fold_of))
+
+
+def left_out_residuals(data: Data, fitted: Iterable[Fold]) -> list[Residual]:
+    return [
+        own._replace(observation=np.flatnonzero(rows)[own.observation])
+        for rows, profile in fitted
+        for own in residuals(data.subset(rows), profile)
+    ]
+
+
+def with_error(data: Data, profile: Profile, left_out: Sequence[Residual]) -> Profile:
+    centre, sizes = fit_error(left_out, [data.origins[own.observation] for own in left_out])
+    return profile.replace(centre=centre, error_sizes=sizes)
+
+
+def with_errors_of_others(data: Data, fitted: Sequence[Fold]) -> Iterator[Fold]:
+    """For folds of origins: each with the centre and the sizes that the other origins show."""
+    left_out = left_out_residuals(data, fitted)
+    for rows, profile in fitted:
+        others = [own for own in left_out if not rows[own.observation]]
+        yield rows, with_evidence(data, ~rows, with_error(data, profile, others))

@@ -40,7 +40,9 @@ def breakdown(e: Estimates) -> Breakdown:
     named = defaultdict(list)
     for op in e.step.ops:
         if one(op.time_s) > 0:
-            named[op.name].append((one(op.time_s * e.step.calls(op)), one(e.step.calls(op)), bound(op)))
+            named[op.name].append(
+                (one(op.time_s * e.step.calibrated * e.step.calls(op)), one(e.step.calls(op)), bound(op))
+            )
     operators = []
     for name, parts in named.items():
         total_s, calls = sum(part[0] for part in parts), sum(part[1] for part in parts)

@@ -35,7 +35,7 @@ def timeline(step: Pass) -> Timeline:
     """Of a pass of one candidate."""
     microbatches = int(one(step.work.c.microbatches))
     if np.any(step.work.c.apart):
-        layer_us = one(step.moe_layer_s) * 1e6
+        layer_us = one(step.moe_layer_s) * _to_us(step)
         return Timeline(prefill=False, microbatches=microbatches, layer_us=layer_us, spans=list(_ping_pong(step)))
     spans, slot_start_us = [], 0.0
     for slot in step.schedule(microbatches):
@@ -46,15 +46,15 @@ def timeline(step: Pass) -> Timeline:
                 for lane, length_us in _pieces(step, stage):
                     spans.append(Span(lane=lane, stage=stage, microbatch=owner, start_us=start_us, length_us=length_us))
                     start_us += length_us
-        slot_start_us += one(slot_s(slot, step.stage_s, step.leak)) * 1e6
+        slot_start_us += one(slot_s(slot, step.stage_s, step.leak)) * _to_us(step)
     return Timeline(prefill=step.work.prefill, microbatches=microbatches, layer_us=slot_start_us, spans=spans)
 
 
 def _ping_pong(step: Pass) -> Iterator[Span]:
     """Microbatches start at even intervals. What runs past the layer's end comes round, as the last layer's did."""
-    microbatches, layer_us = int(one(step.work.c.microbatches)), one(step.moe_layer_s) * 1e6
-    us = {stage: one(seconds) * 1e6 for stage, seconds in step.stage_s.items()}
-    us["experts"] = one(step.sides_s["experts"]) * 1e6
+    microbatches, layer_us = int(one(step.work.c.microbatches)), one(step.moe_layer_s) * _to_us(step)
+    us = {stage: one(seconds) * _to_us(step) for stage, seconds in step.stage_s.items()}
+    us["experts"] = one(step.sides_s["experts"]) * _to_us(step)
     lanes: dict[Stage, Lane] = dict.fromkeys(SIDES["attention"], "compute")
     lanes |= {"dispatch": "all-to-all", "experts": "expert GPUs", "combine": "all-to-all"}
     if not one(step.sides_s["transfers"]):
@@ -73,5 +73,10 @@ def _pieces(step: Pass, stage: Stage) -> Iterator[tuple[Lane, float]]:
     """A stage's microseconds, cut where it moves between the SMs and a link."""
     link: Lane = "all-to-all" if stage in ("dispatch", "combine") else "all-reduce"
     for on_link, ops in groupby((op for op in step.ops if op.stage == stage), key=lambda op: op.on_link):
-        if length_us := sum(one(op.time_s) * op.layer_share for op in ops) * 1e6:
+        if length_us := sum(one(op.time_s) * op.layer_share for op in ops) * _to_us(step):
             yield link if on_link else "compute", length_us
+
+
+def _to_us(step: Pass) -> float:
+    """From an operator's seconds."""
+    return 1e6 * one(step.calibrated)

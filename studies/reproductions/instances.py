@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from costmodel import catalog
+from costmodel.calibration.profile import Centre
 from costmodel.deployment import as_run
 from costmodel.roles import Phase
 from costmodel.serving import Estimates, estimate
@@ -12,7 +13,10 @@ from studies.points import Point, batches
 
 
 def preset(model: str, gpu: str, engine: str, phase: Phase, **dtypes: Any) -> System:
-    return System(catalog.model(model), catalog.gpu(gpu), catalog.engine(engine), phase, catalog.profile(), **dtypes)
+    """The analyses describe tuned clusters, so it is not slowed to an ordinary one."""
+    profile = catalog.profile()
+    tuned = profile.replace(centre=Centre(caution=profile.centre.caution))
+    return System(catalog.model(model), catalog.gpu(gpu), catalog.engine(engine), phase, tuned, **dtypes)
 
 
 def v3(phase: Phase, gpu: str = "h800", **dtypes: Any) -> System:

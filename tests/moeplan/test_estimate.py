@@ -144,7 +144,7 @@ def test_a_profile_from_scratch_fits_its_rows(cli):
     rows.with_columns(moeplan.estimate(rows, calibration="truth.json")["tpot_ms"]).write_csv("rows.csv")
     profile = json.loads(cli("calibrate", "rows.csv", "--from-scratch", "--json").stdout)
     assert len(profile["coefficients"]) <= 100
-    assert profile["widths"]["model"] > 0
+    assert profile["error_sizes"]["model"] > 0
     fitted, unfitted = (
         json.loads(cli("validate", "rows.csv", "--calibration", name, "--json").stdout)["groups"][0]["mean_error"]
         for name in ("moeplan-out", "unfitted.json")

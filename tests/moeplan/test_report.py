@@ -115,7 +115,8 @@ def test_names_stay_text_in_a_plans_page(hostile_plan, show):
 
 
 def test_a_comparison_ranks_the_plans_and_draws_each_front(plan, hostile_plan, show):
-    tab = show(comparison_report([plan, hostile_plan], ["h800", HOSTILE]), charts=1)
+    tab = show(comparison_report([plan, hostile_plan], ["h800", HOSTILE], [None, 0.7]), charts=1)
+    assert tab.locator("tbody td:nth-child(11)").all_text_contents() == ["–", "70%"]
     assert tab.locator("tbody td:nth-child(2)").all_text_contents() == ["h800", HOSTILE]
     shortlists = ["peak", "dependable (plan)", "peak, dependable (plan)"]
     assert tab.locator("tbody th:nth-child(2)").all_text_contents() == shortlists

@@ -73,11 +73,11 @@ def test_a_timeline_holds_every_stage_of_every_microbatch_within_the_models_laye
             estimate(task.systems[pool.phase], pool.candidate(task.traffic.workload)).step,
             why.timelines[0],
         )
-        assert timeline.layer_us == pytest.approx(step.moe_layer_s.item() * 1e6, rel=1e-4)
+        assert timeline.layer_us == pytest.approx((step.moe_layer_s * step.calibrated).item() * 1e6, rel=1e-4)
         for microbatch in range(pool.microbatches):
             for stage in ("qkv", "attention", "shared", "dispatch", "experts", "combine", "reduce"):
                 drawn = sum(s.length_us for s in timeline.spans if (s.stage, s.microbatch) == (stage, microbatch))
-                assert drawn == pytest.approx(np.sum(step.stage_s[stage]) * 1e6, rel=1e-3)
+                assert drawn == pytest.approx(np.sum(step.stage_s[stage] * step.calibrated) * 1e6, rel=1e-3)
 
 
 def test_a_lane_does_one_thing_at_a_time_and_overlap_is_between_microbatches(case):

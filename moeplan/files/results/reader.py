@@ -14,6 +14,7 @@ from costmodel.errors import InputError, InputWarning
 from moeplan.files.keys import fold_keys
 from moeplan.files.results import aiperf_table, clients
 from moeplan.files.results.records import Record
+from moeplan.files.results.settings import Recorded, recorded
 from moeplan.files.results.tags import Tag
 from moeplan.files.syntax import json_objects
 from moeplan.files.text import read_text
@@ -44,6 +45,7 @@ class BenchResult:
     offered_rate: float | None  # requests per second; None if the clients started together
     tag: Tag | None = None  # of an exported benchmark
     cache_hit: float | None = None  # as measured
+    recorded: Recorded = Recorded()  # noqa: RUF009
 
     @property
     def paced(self) -> bool:
@@ -115,7 +117,8 @@ def read_bench_results(path: Path) -> list[BenchResult]:
             counted[text] = _Hits.parse(raw, place).share
         elif result := _result(raw, place):
             if tag:
-                by_tag[text].append(replace(result, tag=tag, cache_hit=_reported_hit(raw, place)))
+                # No hits at all is what the client reports of a router that does not pass them on.
+                by_tag[text].append(replace(result, tag=tag, cache_hit=result.cache_hit or None))
             else:
                 results.append(result)
     for text, parts in by_tag.items():
@@ -150,13 +153,9 @@ def _result(raw: dict[str, Any], place: str) -> BenchResult | None:
         accept_length=run.accept_length or run.spec_decode_acceptance_length,
         completed=run.completed,
         offered_rate=_rate(run.request_rate),
+        cache_hit=_Hits.parse(report, place).share if isinstance(report := raw.get("cache_report"), dict) else None,
+        recorded=recorded(raw, place),
     )
-
-
-def _reported_hit(raw: dict[str, Any], place: str) -> float | None:
-    """None also for no hits at all, which is what the client reports of a router that does not pass them on."""
-    report = raw.get("cache_report")
-    return (_Hits.parse(report, place).share or None) if isinstance(report, dict) else None
 
 
 def _together(parts: Sequence[BenchResult]) -> BenchResult:

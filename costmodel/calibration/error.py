@@ -1,0 +1,161 @@
+"""The model's error in log time, and what a user's own measurements say about it.
+
+The error is a sum of parts, which measurements share the more, the nearer they are: a Gaussian process. Its tails are
+heavy because any one part may be several times its usual size. The posterior weighs each such case by how well it
+explains the measurements, so one slow layout is blamed on the cluster only as far as that is likely.
+
+One `Posterior` is for one GPU and engine, and for either prefill or the instances that decode.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from costmodel.arrays import Floats
+from costmodel.calibration.profile import ErrorSizes, OwnRow
+from costmodel.candidates import Candidates
+
+PARTS = ("cluster", "model", "batch", "layout", "layout_batch", "unmeasured_layout", "row")
+# The part that each further size adds to, once for each time that it applies. See `Trust.terms`.
+FURTHER = {
+    **dict.fromkeys(("other_system", "untimed"), "model"),
+    **dict.fromkeys(("other_fabric", "other_path", "size_doubling", "known_error"), "unmeasured_layout"),
+}
+TAILS = {3.0: 0.04, 7.0: 0.008}  # the chance that a given part is so many times its usual size
+# Correlations fall by a factor of e over so many doublings.
+BATCH_DOUBLINGS, CONTEXT_DOUBLINGS, LAYOUT_DOUBLINGS = 3.0, 4.0, 4.0
+COVERAGE = 0.8
+
+# [case, part]: the factor on each part's variance. In the first case, all have their usual size.
+CASES = np.vstack([np.ones(len(PARTS)), *(1 + (times**2 - 1) * np.eye(len(PARTS)) for times in TAILS)])
+_rare = np.repeat(list(TAILS.values()), len(PARTS))
+CASE_CHANCES = np.append(1 - _rare.sum(), _rare)
+
+
+def layout_of(c: Candidates) -> Floats:
+    """[..., axis]: one layout's distance from another is the sum of their differences, in doublings."""
+    sizes = [np.log2(size) for size in (c.gpus, c.attention_tp, c.ep, c.pp, c.cp)]
+    switches = [2.0 * (c.draft_tokens > 0), 1.0 * (c.microbatches > 1), 4.0 * c.apart]
+    return np.stack(np.broadcast_arrays(*sizes, *switches), axis=-1)
+
+
+def load_of(c: Candidates, decodes: bool) -> Floats:
+    """[..., 2]: the batch per GPU and the context."""
+    batch, context = (c.batch_per_gpu, c.decode_context) if decodes else (c.tokens_per_gpu, c.prefill_context)
+    return np.maximum(np.stack(np.broadcast_arrays(batch, context), axis=-1), 1e-3)
+
+
+class Sites(NamedTuple):
+    """Where errors are measured or asked for. Arrays are [site, ...]."""
+
+    model: NDArray[np.str_]  # as `System.model_key`
+    layout: Floats
+    load: Floats
+    terms: Floats  # [site, size of FURTHER]
+
+    @classmethod
+    def of(cls, rows: Sequence[OwnRow]) -> Self:
+        """A row without a layout and a load is far from all."""
+        return cls(
+            np.array([row.model for row in rows], str),
+            np.array([row.layout or [np.nan] * 8 for row in rows]).reshape(len(rows), 8),
+            np.array([row.load or [np.nan] * 2 for row in rows]).reshape(len(rows), 2),
+            np.array([[row.terms.get(name, 0.0) for name in FURTHER] for row in rows]).reshape(len(rows), len(FURTHER)),
+        )
+
+    def take(self, index: NDArray[np.intp] | slice) -> Self:
+        return self._make(column[index] for column in self)
+
+    def loadings(self) -> dict[str, Floats]:
+        """For each size, how many times its square is in each part's variance: [part, site]."""
+        times = {name: np.ones(len(self.model)) for name in PARTS if name in ErrorSizes.model_fields}
+        times |= dict(zip(FURTHER, self.terms.T, strict=True))
+        return {name: np.outer(np.equal(PARTS, FURTHER.get(name, name)), count) for name, count in times.items()}
+
+    def variances(self, sizes: ErrorSizes) -> Floats:
+        """[part, site]"""
+        return np.sum([getattr(sizes, name) ** 2 * times for name, times in self.loadings().items()], axis=0)
+
+
+def correlations(model: NDArray[np.str_], layout: Floats, load: Floats, rows: Sites) -> list[Floats]:
+    """For each part, between some sites and measured `rows`: [..., row]. A key's start stands for all that have it."""
+    is_same = np.char.startswith(model[..., None], rows.model) | np.char.startswith(rows.model, model[..., None])
+    distance = np.abs(layout[..., None, :] - rows.layout).sum(axis=-1)
+    doublings = (np.log2(load)[..., None, :] - np.log2(rows.load)) / (BATCH_DOUBLINGS, CONTEXT_DOUBLINGS)
+    near = is_same * np.nan_to_num(np.exp(-(doublings**2).sum(axis=-1)))
+    alike = is_same * np.nan_to_num(np.exp(-distance / LAYOUT_DOUBLINGS))
+    everywhere = np.ones(len(rows.model))
+    return [everywhere, 1.0 * is_same, near, alike, alike * near, 1.0 * is_same * (distance < 1e-3), 0 * everywhere]
+
+
+def covariances(sites: Sites, variances: Floats) -> Floats:
+    """Among some sites, whose parts have these variances in the usual case: [case, site, site]."""
+    parts = np.array(np.broadcast_arrays(*correlations(sites.model, sites.layout, sites.load, sites)))
+    parts[:, np.eye(len(sites.model), dtype=bool)] = 1
+    return np.tensordot(CASES, parts * np.sqrt(variances[:, :, None] * variances[:, None]), 1)
+
+
+class Posterior:
+    """Of the errors that are left once `shift` is applied."""
+
+    def __init__(self, sizes: ErrorSizes, rows: Sequence[OwnRow]) -> None:
+        self.sizes = sizes
+        self.rows = Sites.of(rows)
+        self.variances = self.rows.variances(sizes)
+        errors = np.array([row.error for row in rows])
+        covariance = covariances(self.rows, self.variances) + np.diag([row.doubt**2 + 1e-6 for row in rows])
+        self.precision = np.linalg.inv(covariance)  # [case, row, row]
+        self.pulls = self.precision @ errors  # [case, row]
+        fit = np.log(CASE_CHANCES) - (np.linalg.slogdet(covariance)[1] + self.pulls @ errors) / 2
+        self.chances = np.exp(fit - fit.max()) / np.exp(fit - fit.max()).sum()  # [case]
+        self._weights = self.variances * ((self.chances[:, None] * CASES).T @ self.pulls)  # [part, row]
+
+    def shift(self, model: str, layout: Floats, load: Floats) -> Floats:
+        """The mean error, which predictions take on."""
+        near = np.flatnonzero(np.char.startswith(model, self.rows.model))  # all others share only the cluster
+        _, *parts = correlations(np.array(model), layout, load, self.rows.take(near))
+        return self._weights[0].sum() + sum(
+            part @ own for part, own in zip(parts, self._weights[1:, near], strict=True)
+        )
+
+    def quantiles(self, sites: Sites, shares: Sequence[float]) -> Floats:
+        """[share, site]"""
+        pieces = (sites.take(slice(start, start + 1000)) for start in range(0, len(sites.model), 1000))
+        return np.concatenate([self._quantiles(piece, np.array(shares)[:, None]) for piece in pieces], axis=1)
+
+    def draws(self, sites: Sites, count: int, rng: np.random.Generator) -> Floats:
+        """Of all sites together: [draw, site]. Each case gets its share of the draws, in a random order."""
+        means, shared = self._against_rows(sites)
+        covariance = covariances(sites, sites.variances(self.sizes)) - shared @ self.precision @ shared.swapaxes(1, 2)
+        values, vectors = np.linalg.eigh(covariance)
+        roots = vectors * np.sqrt(values.clip(0))[:, None] @ vectors.swapaxes(1, 2)
+        cases = np.searchsorted(np.cumsum(self.chances), (np.arange(count // 2) + 0.5) / (count // 2))
+        spread = np.einsum("dij,dj->di", roots[cases], rng.standard_normal((count // 2, len(sites.model))))
+        return rng.permutation(np.concatenate([means[cases] + spread, means[cases] - spread]))
+
+    def _against_rows(self, sites: Sites) -> tuple[Floats, Floats]:
+        """In each case, the mean that is left: [case, site]; and the covariance with the rows: [case, site, row]."""
+        parts = np.array(np.broadcast_arrays(*correlations(sites.model, sites.layout, sites.load, self.rows)))
+        shared = np.tensordot(CASES, parts * self.variances[:, None], 1)
+        means = np.einsum("csr,cr->cs", shared, self.pulls)
+        return means - self.chances @ means, shared
+
+    def _quantiles(self, sites: Sites, shares: Floats) -> Floats:
+        means, shared = self._against_rows(sites)
+        variances = CASES @ sites.variances(self.sizes) - (shared @ self.precision * shared).sum(axis=-1)
+        deviations = np.sqrt(variances.clip(1e-12))
+        found, step = np.zeros((len(shares), len(sites.model))), 2.0
+        for _ in range(16):
+            z = (found[:, None] - means) / deviations
+            normal_cdf = (1 + np.tanh(0.7979 * z * (1 + 0.04472 * z * z))) / 2  # within 0.0002
+            found += np.where(self.chances @ normal_cdf < shares, step, -step)
+            step /= 2
+        return found
+
+
+@lru_cache(maxsize=64)
+def posterior(sizes: ErrorSizes, rows: tuple[OwnRow, ...]) -> Posterior:
+    return Posterior(sizes, rows)

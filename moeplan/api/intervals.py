@@ -1,0 +1,59 @@
+"""The intervals of a plan's sizing and goodput, and its chances against its rivals."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from costmodel.delivery import Delivery
+from costmodel.roles import Mode
+from optimizer.fleet import Fleet
+from optimizer.search import Search
+from optimizer.task import Task
+from studies.outlook import Outlook, Promised, chances_of_first, outlooks
+from studies.rivals import Rival
+from studies.shortlist import Goodput, Label, Outcome, Shortlisted
+
+
+def outlooks_of(task: Task, fleets: Sequence[tuple[Fleet, Delivery]]) -> list[Outlook]:
+    return outlooks([Promised(fleet.deployment, delivery.workload, task.slo) for fleet, delivery in fleets])
+
+
+def gpus_needed(outlook: Outlook, fleet: Fleet, demand: float) -> tuple[int, int | None]:
+    """Instances that the demand does not need, such as those for lost nodes, stay."""
+    loads = [min(demand / option.rate, count) for option, count in zip(fleet.options, fleet.counts, strict=True)]
+    spare = [count - math.ceil(load - 1e-9) for load, count in zip(loads, fleet.counts, strict=True)]
+    return outlook.gpus_needed(loads, spare)
+
+
+def with_interval(goodput: Goodput, outlook: Outlook, search: Search, lost_nodes: int) -> Goodput:
+    """By short replays of the deployment at each end."""
+    from optimizer.replay import Attainment, Simulation
+
+    def rate_at(slow: bool, near: float) -> float:
+        if not (deployment := outlook.at_end(slow)):
+            return 0.0
+        simulation = Simulation(deployment.without(lost_nodes), search.task.traffic.at(near), search.seed)
+        return Attainment(simulation, search.task.promise, confirms=False).highest_rate(near)
+
+    rate, (low, high) = goodput.requests_per_s, outlook.interval()
+    return goodput.replace(
+        low=min(rate_at(True, rate * max(low, 0.1)), rate), high=max(rate_at(False, rate * high), rate)
+    )
+
+
+def shortlisted(outcomes: Mapping[Label, Outcome], compared: Sequence[Outlook], per_gpu: bool) -> list[Shortlisted]:
+    """The first is the peak."""
+    entries = [outcome.shortlisted(label) for label, outcome in outcomes.items()]
+    merits = [(entry.goodput or entry).tok_s / (entry.gpus if per_gpu else 1) for entry in entries]
+    return [
+        entry if entry.pools == entries[0].pools else entry.replace(chance_peak_is_better=chance)
+        for entry, chance in zip(entries, chances_of_first(compared, merits), strict=True)
+    ]
+
+
+def mode_chance(task: Task, rivals: Mapping[Mode, Rival | None], mode: Mode) -> float | None:
+    """That the best fleet of this mode delivers more than the best of the other."""
+    both = [rival for _, rival in sorted(rivals.items(), key=lambda item: item[0] != mode) if rival]
+    if len(both) < 2:
+        return None
+    compared = outlooks_of(task, [(rival.fleet, rival.delivery) for rival in both])
+    return chances_of_first(compared, [rival.delivery.tok_s for rival in both])[1]

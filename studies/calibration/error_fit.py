@@ -1,0 +1,112 @@
+"""Fits the centre and the sizes of the error to the residuals of origins that a fit left out. Origins count alike."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from costmodel.arrays import Floats
+from costmodel.calibration.error import CASE_CHANCES, Posterior, Sites, covariances
+from costmodel.calibration.intervals import ENDS
+from costmodel.calibration.profile import Centre, ErrorSizes
+from studies.calibration.residuals import Residual
+
+# Where the fit starts, and what it is drawn to, since few origins tell each size. The first six were found on 770 rows,
+# most of which the coefficients had seen. The others are assumed.
+USUAL = ErrorSizes(
+    cluster=0.08,
+    model=0.19,
+    batch=0.09,
+    layout=0.06,
+    layout_batch=0.04,
+    row=0.11,
+    other_system=0.1,
+    other_fabric=0.12,
+    other_path=0.15,
+    size_doubling=0.06,
+    untimed=0.15,
+    known_error=0.78,
+)
+USUAL_WEIGHT = 2.0  # in independent measurements of each part
+USUAL_CENTRE = Centre(caution=1.0)
+CENTRE_SPREADS = Centre(prefill=0.1, decode=0.2, aggregated=0.1, across_nics=0.2, caution=0.5)
+MOST_ROWS = 80  # of one cluster
+LITTLE_DOUBT = 0.1
+HELD = 0.87  # of the origins that the sizes are fitted on; fewer of another origin are then held
+ROUNDS = 25
+
+
+class _Cluster(NamedTuple):
+    weight: float
+    errors: Floats  # [row]
+    doubts: Floats  # [row, row]: the covariance that no size explains
+    centre_terms: Floats  # [row, field of Centre]
+    by_size: Floats  # [size, case, row, row]: for each size of 1
+
+
+def fit_error(residuals: Sequence[Residual], origins: Sequence[str]) -> tuple[Centre, ErrorSizes]:
+    """The most likely ones. `origins` is by residual, and the residuals are against a profile without a centre.
+
+    Each round weighs the cases of heavy tails, solves for the centre, and scales each variance by how much of it the
+    residuals show over how much it predicts.
+    """
+    clusters = _clusters(residuals, origins)
+    usual, usual_centre, spreads = (
+        np.array(list(dict(spec).values())) for spec in (USUAL, USUAL_CENTRE, CENTRE_SPREADS)
+    )
+    variances, centre = usual**2, usual_centre
+    for _ in range(ROUNDS):
+        shown, predicted = USUAL_WEIGHT * usual**2 / variances**2, USUAL_WEIGHT / variances
+        matrix, vector = np.diag(spreads**-2), usual_centre * spreads**-2
+        for weight, errors, doubts, terms, by_size in clusters:
+            covariance = np.tensordot(variances, by_size, 1) + doubts
+            precision, left = np.linalg.inv(covariance), errors - terms @ centre
+            pulls = precision @ left
+            fit = np.log(CASE_CHANCES) - (np.linalg.slogdet(covariance)[1] + pulls @ left) / 2
+            chances = weight * np.exp(fit - fit.max()) / np.exp(fit - fit.max()).sum()
+            flat = by_size.reshape(len(variances), -1)
+            shown = shown + flat @ (chances[:, None, None] * pulls[:, :, None] * pulls[:, None]).ravel()
+            predicted = predicted + flat @ (chances[:, None, None] * precision).ravel()
+            weighted = terms.T @ np.tensordot(chances, precision, 1)
+            matrix, vector = matrix + weighted @ terms, vector + weighted @ errors
+        variances, centre = variances * np.sqrt(shown / predicted), np.linalg.solve(matrix, vector)
+    fitted = Centre(**dict(zip(Centre.model_fields, centre.round(3), strict=True)))
+    sizes = ErrorSizes(**dict(zip(ErrorSizes.model_fields, np.sqrt(variances), strict=True)))
+    scale = _scale_that_holds(residuals, origins, fitted, sizes)
+    scaled = ErrorSizes(**{name: round(scale * size, 3) for name, size in sizes})
+    return fitted.replace(caution=round(fitted.caution / scale, 3)), scaled
+
+
+def _scale_that_holds(
+    residuals: Sequence[Residual], origins: Sequence[str], centre: Centre, sizes: ErrorSizes
+) -> float:
+    """The factor on all sizes at which the intervals hold enough. A few wild origins make the likeliest ones too wide."""
+    is_direct = np.array([own.row.doubt < LITTLE_DOUBT for own in residuals])
+    direct = list(itertools.compress(residuals, is_direct))
+    errors = [own.row.error - sum(getattr(centre, name) * n for name, n in own.centre_terms.items()) for own in direct]
+    _, half_widths = Posterior(sizes, ()).quantiles(Sites.of([own.row for own in direct]), ENDS)
+    _, origin, counts = np.unique(np.array(origins)[is_direct], return_inverse=True, return_counts=True)
+    return float(np.quantile(np.abs(errors) / half_widths, HELD, weights=1 / counts[origin], method="inverted_cdf"))
+
+
+def _clusters(residuals: Sequence[Residual], origins: Sequence[str]) -> list[_Cluster]:
+    """An origin's clusters share its weight, apart for prefill and for decoding."""
+    by_origin: dict[tuple[str, bool], dict[tuple[str, str], list[Residual]]] = defaultdict(lambda: defaultdict(list))
+    for own, origin in zip(residuals, origins, strict=True):
+        by_origin[origin, own.row.decodes][own.row.gpu, own.row.engine].append(own)
+    return [_cluster(rows, 1 / len(clusters)) for clusters in by_origin.values() for rows in clusters.values()]
+
+
+def _cluster(residuals: list[Residual], weight: float) -> _Cluster:
+    residuals = residuals[:: -(-len(residuals) // MOST_ROWS)]
+    sites = Sites.of([own.row for own in residuals])
+    loadings = sites.loadings()
+    return _Cluster(
+        weight,
+        np.array([own.row.error for own in residuals]),
+        np.diag([own.row.doubt**2 for own in residuals]),
+        np.array([[own.centre_terms.get(name, 0.0) for name in Centre.model_fields] for own in residuals]),
+        np.array([covariances(sites, loadings[name]) for name in ErrorSizes.model_fields]),
+    )

@@ -1,0 +1,67 @@
+"""Laws of the error's posterior, and of its fit. All rows are synthetic."""
+
+import numpy as np
+import pytest
+
+from costmodel.calibration.error import CASE_CHANCES, Posterior, Sites, covariances
+from costmodel.calibration.intervals import ENDS
+from costmodel.calibration.profile import ErrorSizes, OwnRow
+from studies.calibration.error_fit import fit_error
+from studies.calibration.residuals import Residual
+
+SIZES = ErrorSizes(cluster=0.08, model=0.15, batch=0.1, layout=0.05, layout_batch=0.05, row=0.05)
+
+
+def row(error=0.0, model="decode v3 fp8", doublings=3, batch=32):
+    layout = (doublings, 0, doublings, 0, 0, 0, 0, 0)
+    return OwnRow(gpu="g", engine="e", decodes=True, model=model, layout=layout, load=(batch, 4000), error=error)
+
+
+FURTHER_AND_FURTHER = [row(), row(batch=256), row(batch=256, doublings=6), row(model="decode qwen bf16")]
+
+
+def shifts(posterior):
+    return [posterior.shift(at.model, np.array(at.layout), np.array(at.load)) for at in FURTHER_AND_FURTHER]
+
+
+def widths(posterior):
+    return np.diff(posterior.quantiles(Sites.of(FURTHER_AND_FURTHER), ENDS), axis=0)[0]
+
+
+def test_a_row_moves_and_narrows_what_is_near_it_the_most():
+    prior, posterior = Posterior(SIZES, ()), Posterior(SIZES, [row(0.2)])
+    assert 0.2 > shifts(posterior)[0] > 0.18
+    assert np.all(np.diff(shifts(posterior)) < 0) and 0 < shifts(posterior)[-1] < 0.05
+    assert np.all(np.diff(widths(posterior)) > 0)
+    assert widths(posterior)[0] < 0.4 * widths(prior)[0] < 0.45 * widths(posterior)[-1]
+
+
+def test_a_surprise_widens_the_interval_far_from_it():
+    assert widths(Posterior(SIZES, [row(1.1)]))[-1] > 1.5 * widths(Posterior(SIZES, ()))[-1]
+
+
+def test_one_wild_row_among_several_moves_little():
+    rows = [row(0.1, batch=batch) for batch in (16, 24, 32, 48, 64, 96)]
+    assert shifts(Posterior(SIZES, [*rows, row(1.5, batch=40)]))[0] < 0.35
+
+
+def test_the_draws_have_the_quantiles_and_near_sites_are_off_together():
+    posterior, sites = Posterior(SIZES, [row(0.5, doublings=5)]), Sites.of(FURTHER_AND_FURTHER)
+    draws = posterior.draws(sites, 20_000, np.random.default_rng(0))
+    assert np.quantile(draws, ENDS, axis=0) == pytest.approx(posterior.quantiles(sites, ENDS), abs=0.015)
+    prior = Posterior(SIZES, ()).draws(sites, 20_000, np.random.default_rng(0))
+    assert np.all(np.diff([np.median(np.abs(prior[:, 0] - other)) for other in prior.T]) > 0)
+
+
+def test_the_fit_finds_the_centre_and_sizes_that_made_the_errors():
+    rng, truth = np.random.default_rng(0), SIZES.replace(model=0.3, row=0.03)
+    rows = [row(model=m, doublings=d, batch=b) for m in "ab" for d in (2, 5) for b in (4, 8, 64)]
+    cases = covariances(Sites.of(rows), Sites.of(rows).variances(truth))
+    residuals, origins = [], []
+    for origin in range(60):
+        errors = 0.15 + rng.multivariate_normal(np.zeros(len(rows)), cases[rng.choice(len(cases), p=CASE_CHANCES)])
+        residuals += [Residual(own.replace(error=e), 0, {"decode": 1}) for own, e in zip(rows, errors, strict=True)]
+        origins += [str(origin)] * len(rows)
+    centre, sizes = fit_error(residuals, origins)
+    assert centre.decode == pytest.approx(0.15, abs=0.07)
+    assert (sizes.model, sizes.batch, sizes.row) == pytest.approx((0.3, 0.1, 0.03), rel=0.25, abs=0.015)
