@@ -50,8 +50,8 @@ def pairs(title: str, result: Predictions) -> None:
     origins, sure = result.data.origins[[first for first, _ in result.chances]], chances >= SURE
     alike = np.mean([right[sure & (origins == origin)].mean() for origin in set(origins[sure])])
     click.echo(
-        f"{title}: {right.sum():,.0f} of {len(right):,} ranked rightly; of the {sure.sum():,} called {SURE:.0%} certain, "
-        f"{right[sure].mean():.0%}, or {alike:.0%} with origins weighed alike"
+        f"{title}: {right.sum():,.0f} of {len(right):,} ranked rightly; "
+        f"of the {sure.sum():,} called {SURE:.0%} certain, {right[sure].mean():.0%}, or {alike:.0%} with origins weighed alike"
     )
 
 

@@ -45,6 +45,7 @@ def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Lab
     alternatives = Alternatives(full_load.only(lambda way: way.mode == fleet.mode), in_budget, fleet, delivery.tok_s)
     chosen = point(fleet, delivery, pools, outlook)
     by_mode = rivals.by_mode()
+    other_modes = [rival for mode, rival in by_mode.items() if mode != fleet.mode]
 
     budget = fleet.gpus if problem.demand else fleet.budget.total
     hourly = _cost_per_hour(problem, pools)
@@ -56,7 +57,7 @@ def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Lab
         workload=delivery.workload,
         mode=fleet.mode,
         mode_tok_s={mode: rival.delivery.tok_s if rival else None for mode, rival in by_mode.items()},
-        mode_chance=intervals.mode_chance(task, by_mode, fleet.mode),
+        mode_chance=intervals.mode_chance(task, outlook, delivery.tok_s, other_modes),
         gpus=Gpus(budget=budget, used=fleet.gpus, idle=budget - fleet.gpus),
         idle_reason=None if problem.demand else notes.idle_reason(task, fleet),
         **chosen.model_dump(exclude={"pools"}),

@@ -1,10 +1,9 @@
 """The intervals of a plan's sizing and goodput, and its chances against its rivals."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from costmodel.delivery import Delivery
-from costmodel.roles import Mode
 from optimizer.fleet import Fleet
 from optimizer.search import Search
 from optimizer.task import Task
@@ -50,10 +49,9 @@ def shortlisted(outcomes: Mapping[Label, Outcome], compared: Sequence[Outlook], 
     ]
 
 
-def mode_chance(task: Task, rivals: Mapping[Mode, Rival | None], mode: Mode) -> float | None:
-    """That the best fleet of this mode delivers more than the best of the other."""
-    both = [rival for _, rival in sorted(rivals.items(), key=lambda item: item[0] != mode) if rival]
-    if len(both) < 2:
+def mode_chance(task: Task, outlook: Outlook, tok_s: float, others: Iterable[Rival | None]) -> float | None:
+    """That the plan delivers more than the best fleet of the other mode, if that has one."""
+    if not (rival := next(filter(None, others), None)):
         return None
-    compared = outlooks_of(task, [(rival.fleet, rival.delivery) for rival in both])
-    return chances_of_first(compared, [rival.delivery.tok_s for rival in both])[1]
+    compared = [outlook, *outlooks_of(task, [(rival.fleet, rival.delivery)])]
+    return chances_of_first(compared, [tok_s, rival.delivery.tok_s])[1]

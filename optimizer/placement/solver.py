@@ -21,7 +21,7 @@ _DESCENT_STEPS = 40
 
 def refine(layers: Sequence[Layer], seconds: float, report: Callable[[float], None]) -> None:
     """Improve the layers and their bounds for `seconds` of work, reporting the share of it that is spent."""
-    jobs = [_Job(layer) for layer in layers if seconds > 0 and layer.gap > TOLERANCE]
+    jobs = [_Job(layer, proves=seconds >= _FIRST_TRY_S) for layer in layers if seconds > 0 and layer.gap > TOLERANCE]
     left = seconds
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # layers share nothing, so threads change no result
         while left > 0 and (jobs := [job for job in jobs if job.open]):
@@ -39,8 +39,8 @@ def refine(layers: Sequence[Layer], seconds: float, report: Callable[[float], No
 class _Job:
     """Stays with a method while it gains, then turns to the next. A try that ran out of time gets twice as much."""
 
-    def __init__(self, layer: Layer) -> None:
-        provers = _provers(layer)
+    def __init__(self, layer: Layer, proves: bool) -> None:
+        provers = _provers(layer) if proves else {}  # a shorter time would go into importing them
         self.layer = layer
         self.methods: deque[Method] = deque([*provers, _polish])
         self.conclusive = [method for method, conclusive in provers.items() if conclusive]

@@ -82,7 +82,7 @@ def fit_error(residuals: Sequence[Residual], origins: Sequence[str]) -> tuple[Ce
 def _scale_that_holds(
     residuals: Sequence[Residual], origins: Sequence[str], centre: Centre, sizes: ErrorSizes
 ) -> float:
-    """The factor on all sizes at which the intervals hold enough. A few wild origins make the likeliest ones too wide."""
+    """The factor on all sizes at which the intervals hold enough. A few wild origins would else decide them."""
     is_direct = np.array([own.row.doubt < LITTLE_DOUBT for own in residuals])
     direct = list(itertools.compress(residuals, is_direct))
     errors = [own.row.error - sum(getattr(centre, name) * n for name, n in own.centre_terms.items()) for own in direct]

@@ -13,7 +13,7 @@ from costmodel.arrays import Flags, Floats, Ints
 from costmodel.calibration.error import Sites
 from costmodel.calibration.evidence import kinds, sites
 from costmodel.calibration.intervals import joint_errors
-from costmodel.calibration.profile import Evidence, Measured, Profile
+from costmodel.calibration.profile import Centre, Evidence, Measured, Profile
 from costmodel.candidates import Candidates
 from costmodel.errors import InputError
 from costmodel.specs import Spec
@@ -133,8 +133,13 @@ def _single_sites(system: System, c: Candidates) -> list[tuple[System, Sites]]:
 
 
 def with_evidence(data: Data, rows: Flags, profile: Profile) -> Profile:
-    """`profile`, with these rows as what it has seen, and how far off it is on each kind of them."""
-    by_probe, too_fast = data.by_probe(profile, kinds), data.too_fast(data.predict(profile.replace(evidence=())))
+    """`profile`, with these rows as what it has seen, and how far off it is on each kind of them.
+
+    A row that lies between a tuned cluster and an ordinary one is not off.
+    """
+    tuned, ordinary = (profile.replace(evidence=(), centre=centre) for centre in (Centre(), profile.centre))
+    errors_of_both = [data.too_fast(data.predict(either)) for either in (tuned, ordinary)]
+    by_probe, too_fast = data.by_probe(profile, kinds), np.median([*errors_of_both, np.zeros(len(data))], axis=0)
     errors: dict[Evidence, list[float]] = {}
     for i in np.flatnonzero(rows & data.absolute):
         o = data.observations[i]

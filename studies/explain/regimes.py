@@ -53,7 +53,8 @@ def regime_map(work: Work) -> RegimeMap:
 
 def _times_s(work: Work) -> Floats:
     """[regime, candidate]."""
-    ops = Pass(work).ops
+    step = Pass(work)
+    ops = step.ops
     experts = next(op for op in ops if op.stage == "experts")
     link_s = sum(op.time_s for op in ops if op.stage in ("dispatch", "combine", "reduce"))
-    return np.array(np.broadcast_arrays(experts.compute_s, experts.memory_s, link_s))
+    return np.array(np.broadcast_arrays(experts.compute_s, experts.memory_s, link_s)) * step.calibrated

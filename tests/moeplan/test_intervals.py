@@ -77,4 +77,5 @@ def test_the_shortlist_and_the_mode_have_their_chances():
     plan = optimize(slo="30tps", gpu="h200", gpus=200, search="exhaustive")
     peak, dependable = plan.shortlist
     assert peak.chance_peak_is_better is None
-    assert 0.5 < dependable.chance_peak_is_better < plan.mode_chance <= 1
+    assert 0.5 < dependable.chance_peak_is_better < 1
+    assert (plan.mode_chance > 0.5) == (plan.tok_s > plan.mode_tok_s["aggregated"])

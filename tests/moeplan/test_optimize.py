@@ -63,10 +63,10 @@ def test_the_headline_plan(plan):
 
 def test_the_headline_shortlist_has_a_dependable_plan_near_the_peak(plan):
     peak, dependable = plan.shortlist
-    assert (peak.label, peak.tok_s, peak.node_loss) == ("peak", plan.tok_s, plan.node_loss)
+    assert (peak.label, dependable.tok_s, dependable.node_loss) == ("peak", plan.tok_s, plan.node_loss)
     assert (dependable.label, [pool.phase for pool in dependable.pools]) == ("dependable", ["prefill", "decode"])
     assert dependable.node_loss.share <= 0.55
-    assert dependable.tok_s >= 0.92 * plan.tok_s
+    assert dependable.tok_s >= 0.92 * peak.tok_s
 
 
 def test_each_pool_is_scored_with_its_own_placement(plan):

@@ -54,8 +54,8 @@ def test_a_point_of_a_fleet_on_two_kinds_of_gpu_keeps_both_budgets():
 def test_a_point_has_the_hits_that_its_own_caches_hold():
     chats = {"input_len": 30_000, "output_len": 300, "cache_hit": 0.9, "conversations": 2000, "host_cache_gib": 200}
     plan = moeplan.optimize(moeplan.Problem(**SMALL, **chats, gpus=16, mode="aggregated"))
-    point = moeplan.pick(plan, len(plan.points) - 2)
-    assert point.tok_s == pytest.approx(plan.points[-2].tok_s, rel=0.01)
+    point = moeplan.pick(plan, len(plan.points) - 1)
+    assert point.tok_s == pytest.approx(plan.points[-1].tok_s, rel=0.01)
     assert point.prefix_cache.hit == pytest.approx(0.9 * point.prefix_cache.prompts / 2000, abs=0.01)
     assert abs(point.prefix_cache.hit - plan.prefix_cache.hit) > 0.02
 

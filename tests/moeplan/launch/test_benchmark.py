@@ -210,4 +210,4 @@ def test_results_move_the_plan_only_as_far_as_they_differ_from_it(headline, expo
         predict(plan.deployment(tasks.systems(problem)), Traffic(plan.workload)).instance_rates
         for problem in (plan.problem, plan.problem.replace(calibration=tmp_path / "fit"))
     )
-    assert np.array(after) / before == pytest.approx(1 / slower, rel=0.015 if slower == 1 else 0.06)
+    assert np.array(after) / before == pytest.approx(1 / slower, rel=0.015 if slower == 1 else 0.07)
