@@ -51,7 +51,8 @@ def pairs(title: str, result: Predictions) -> None:
     alike = np.mean([right[sure & (origins == origin)].mean() for origin in set(origins[sure])])
     click.echo(
         f"{title}: {right.sum():,.0f} of {len(right):,} ranked rightly; "
-        f"of the {sure.sum():,} called {SURE:.0%} certain, {right[sure].mean():.0%}, or {alike:.0%} with origins weighed alike"
+        f"of the {sure.sum():,} called {SURE:.0%} certain, {right[sure].mean():.0%}, "
+        f"or {alike:.0%} with origins weighed alike"
     )
 
 

@@ -67,7 +67,7 @@ class Sites(NamedTuple):
         )
 
     def take(self, index: NDArray[np.intp] | slice) -> Self:
-        return self._make(column[index] for column in self)
+        return type(self)(self.model[index], self.layout[index], self.load[index], self.terms[index])
 
     def loadings(self) -> dict[str, Floats]:
         """For each size, how many times its square is in each part's variance: [part, site]."""
