@@ -26,7 +26,7 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
       moeplan compare --slo 20tps --demand 500 --gpu h200,b200 --expert-dtype b200=nvfp4 --kv-dtype fp8
     """
     from moeplan.api.compare import FIRST_WINS, compare, ranking_rows
-    from moeplan.documents.wording import compared_shortlists
+    from moeplan.documents.wording import compared_shortlists, slow_end_warning
 
     with progress_bar("plans") as progress:
         result = compare(config, progress=progress, **flags)
@@ -35,6 +35,9 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
         click.echo(result.to_json().rstrip())
         return
     plans, shortlists = result.plans, compared_shortlists([(plan.label, plan) for plan in result.plans])
+    for plan in plans:
+        if warning := slow_end_warning(plan):
+            click.echo(click.wrap_text(f"{plan.label}: {warning}", 110) + "\n")
     click.echo(f"{table(ranking_rows(result), left=2)}\n\n{table(shortlists, left=3)}")
     for unmet in result.infeasible_rows:
         click.echo(f"{unmet.label}: {unmet.reason}")
