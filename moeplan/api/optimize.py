@@ -36,7 +36,8 @@ def plan_for(given: Problem, progress: Progress | None = None, goal: Goal | None
     search = start(task, goal, problem.seed, problem.demand)
 
     # 3. Propose, place and judge fleets, until each preference has its best.
-    with with_trials(search, problem, progress) as search:
+    profile_file = given.calibration if isinstance(given.calibration, str) else None
+    with with_trials(search, problem, progress, profile_file) as search:
         outcomes = shortlist(search, goal)
     if label_of(goal.preference) not in outcomes:
         raise Infeasible(diagnose(search, goal, problem.demand))
@@ -52,11 +53,13 @@ def plan_for(given: Problem, progress: Progress | None = None, goal: Goal | None
 
 
 @contextmanager
-def with_trials(search: Search, problem: Problem, progress: Progress | None) -> Iterator[Search]:
+def with_trials(
+    search: Search, problem: Problem, progress: Progress | None, profile_file: str | None = None
+) -> Iterator[Search]:
     """With the problem's Optuna study open, unless its search is exhaustive."""
     if problem.search == "exhaustive":
         yield search
         return
-    fingerprints = tasks.fingerprints(problem, search.task)
+    fingerprints = tasks.fingerprints(problem, search.task, profile_file)
     with open_study(problem.storage, problem.study or f"moeplan-{fingerprints[0][:12]}", fingerprints) as study:
         yield replace(search, trials=Trials(study, problem.trials, progress))

@@ -1,11 +1,11 @@
 """Converts what earlier releases stored, once, as it is read. No other code knows an old format."""
 
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import ConfigDict, NonNegativeFloat
+from pydantic import NonNegativeFloat
 
 from costmodel import catalog
-from costmodel.calibration.profile import Centre, Evidence, OwnRow, Profile
+from costmodel.calibration.profile import Centre, Evidence, Measured, OwnRow, Profile
 from costmodel.roles import ROLES
 from costmodel.specs import NIC_LATENCY_US, Spec
 
@@ -30,66 +30,68 @@ FORMAT_1_FACTORS = {
 NORMAL_HALF_WIDTH = 1.2816  # of an 80% interval, in deviations
 
 
-def current_profile(stored: Table, where: str) -> Profile:
-    version = stored.get("format_version", 1)
-    if version == 1:
-        stored = _profile_2(stored, where)
-    return _profile_3(stored, where) if version in (1, 2) else Profile.parse(stored, where)
-
-
-def _profile_2(stored: Table, where: str) -> Table:
-    """Format 1 recorded no evidence and knew no caution, so it gets the shipped evidence."""
-    factors = Profile.parse({"coefficients": stored.get("coefficients", {})}, where).coefficients
-    return stored | {
-        "coefficients": factors | {name: was * factors.get(name, 1.0) for name, was in FORMAT_1_FACTORS.items()},
-        "evidence": [kind.model_dump() | {"error": 0.0} for kind in catalog.profile().evidence],
-        "cautious": False,
-        "always_grouped_kernels": True,
-    }
-
-
-class _OwnEvidence(Evidence):
+class _OldEvidence(Evidence):
     own_gpu: str | None = None
 
 
 class _Widths(Spec):
-    model_config = ConfigDict(extra="ignore")
     layout: dict[str, NonNegativeFloat] = {}
+    model: NonNegativeFloat = 0.0
+    gpu: NonNegativeFloat = 0.0
+    engine: NonNegativeFloat = 0.0
+    phase: NonNegativeFloat = 0.0
     fabric: NonNegativeFloat = 0.0
     path: NonNegativeFloat = 0.0
     ep_doubling: NonNegativeFloat = 0.0
+    untimed: NonNegativeFloat = 0.0
 
 
-class _Profile2(Spec):
-    model_config = ConfigDict(extra="ignore")
-    evidence: list[_OwnEvidence] = []
+class _OldProfile(Spec):
+    """Formats 1 and 2, with their fields in the order in which a stored study hashed them."""
+
+    format_version: Literal[1, 2] = 2
+    coefficients: dict[str, NonNegativeFloat] = {}
+    measured: tuple[Measured, ...] = ()
+    evidence: tuple[_OldEvidence, ...] = ()
     widths: _Widths = _Widths()
-    cautious: bool = True
+    own_rows: int = 0
 
 
-def _profile_3(stored: Table, where: str) -> Profile:
-    """It predicts what it did. Its intervals were too narrow, so it gets the shipped sizes, but for caution's.
+def current_profile(stored: Table, where: str) -> Profile:
+    """An old one predicts what it did. Its intervals were too narrow, so it gets the shipped sizes of the error."""
+    if (version := stored.get("format_version", 1)) not in (1, 2):
+        return Profile.parse(stored, where)
+    old, shipped = _OldProfile.parse(stored, where), catalog.profile()
+    kept = old.model_dump(include={"coefficients", "measured", "own_rows"})
+    profile = Profile.parse(kept, where).replace(error_sizes=shipped.error_sizes)
+    if version == 2:
+        return _with_evidence_of(old, profile)
+    restored = {name: factor * old.coefficients.get(name, 1.0) for name, factor in FORMAT_1_FACTORS.items()}
+    return profile.replace(
+        coefficients=old.coefficients | restored,
+        evidence=tuple(kind.replace(error=0.0) for kind in shipped.evidence),  # it recorded none
+        always_grouped_kernels=True,
+    )
 
-    A user's rows are in its coefficients already. They still narrow the interval for their phase and family.
-    """
-    old = _Profile2.parse(stored, where)
-    rest = {key: value for key, value in stored.items() if key not in _Profile2.model_fields}
+
+def _with_evidence_of(old: _OldProfile, profile: Profile) -> Profile:
+    """Its caution keeps its widths. A user's rows are in its coefficients already, and still narrow the interval."""
     widths = {
         "model": old.widths.layout.get("new cluster", 0.0),
         "other_fabric": old.widths.fabric,
         "other_path": old.widths.path,
         "size_doubling": old.widths.ep_doubling,
     }
-    for_caution = {name: width / NORMAL_HALF_WIDTH for name, width in widths.items() if old.cautious}
+    sizes = {name: width / NORMAL_HALF_WIDTH for name, width in widths.items()}
     own = [
         OwnRow(gpu=e.own_gpu, engine=e.engine, decodes=ROLES[e.phase].decodes, model=f"{e.phase} {e.family} ", error=0)
         for e in old.evidence
         if e.own_gpu
     ]
-    return Profile.parse(rest | {"format_version": 3}, where).replace(
+    return profile.replace(
         evidence=tuple(dict.fromkeys(Evidence(**e.model_dump(exclude={"own_gpu"})) for e in old.evidence)),
-        centre=Centre(caution=NORMAL_HALF_WIDTH * old.cautious),
-        error_sizes=catalog.profile().error_sizes.replace(**for_caution),
+        centre=Centre(caution=NORMAL_HALF_WIDTH),
+        error_sizes=profile.error_sizes.replace(**sizes),
         own=tuple(dict.fromkeys(own)),
     )
 
@@ -108,6 +110,11 @@ def current_plan(stored: Table) -> Table:
     return stored | {"problem": problem}
 
 
-def released_study_texts(peak_problem_json: str) -> list[str]:
-    """The problem as a stored study may have hashed it. `--prefer dependable` used to make it another problem."""
-    return [peak_problem_json.replace('"prefer":"peak"', '"prefer":"dependable"')]
+def released_study_texts(peak_problem_json: str, stored_profile: Table | None) -> list[str]:
+    """The problem as a stored study may have hashed it: with its preference, and its profile in the file's format."""
+    text = peak_problem_json
+    if stored_profile and stored_profile.get("format_version", 1) in (1, 2):
+        now, then = current_profile(stored_profile, ""), _OldProfile.parse(stored_profile, "")
+        hashed = then.model_dump_json(exclude={"format_version"}, exclude_defaults=True)
+        text = text.replace(now.model_dump_json(exclude_defaults=True), hashed)
+    return [text.replace(',"prefer":"peak"', preference) for preference in ("", ',"prefer":"dependable"')]

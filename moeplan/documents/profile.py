@@ -1,6 +1,7 @@
 """Reads calibration profiles."""
 
 from pathlib import Path
+from typing import Any
 
 from costmodel import catalog
 from costmodel.calibration.profile import Profile
@@ -12,5 +13,8 @@ def resolve_profile(given: str | Path | Profile | None) -> Profile:
     """The profile in a file; without one, the shipped profile."""
     if given is None or isinstance(given, Profile):
         return given or catalog.profile()
-    document = read_document(Path(given), "calibration.json", "coefficients", newest=3)
-    return current_profile(document, str(given))
+    return current_profile(stored_profile(given), str(given))
+
+
+def stored_profile(path: str | Path) -> dict[str, Any]:
+    return read_document(Path(path), "calibration.json", "coefficients", newest=3)

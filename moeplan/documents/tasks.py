@@ -16,6 +16,7 @@ from costmodel.system import System
 from costmodel.traffic import Traffic
 from moeplan.documents.migrations import released_study_texts
 from moeplan.documents.problem import DTYPES, Problem
+from moeplan.documents.profile import stored_profile
 from moeplan.documents.units import parse_pins
 from optimizer.budget import Budget, Supply
 from optimizer.fleet import Preference
@@ -171,7 +172,7 @@ def _check_max_context(most: int, workload: Workload, trace: Trace | None) -> No
         warnings.warn(f"{message} The longest has {workload.longest:,.0f} tokens.", InputWarning, stacklevel=3)
 
 
-def fingerprints(problem: Problem, task: Task) -> list[str]:
+def fingerprints(problem: Problem, task: Task, profile_file: str | None = None) -> list[str]:
     """Of all that decides what a study's trials find: today's, and then any that a release gave the same problem.
 
     Files count by their content, so that workers may keep them anywhere.
@@ -182,7 +183,8 @@ def fingerprints(problem: Problem, task: Task) -> list[str]:
     unimportant |= {"gpu": hardware, "prefill_gpu": hardware}
     plain = problem.replace(headroom=problem.headroom or None, prefer="peak")
     texts = [plain.model_dump_json(exclude=unimportant | {"prefer": True}, exclude_defaults=True)]
-    texts += released_study_texts(plain.model_dump_json(exclude=unimportant, exclude_defaults=True))
+    stored = stored_profile(profile_file) if profile_file and problem.storage else None
+    texts += released_study_texts(plain.model_dump_json(exclude=unimportant, exclude_defaults=True), stored)
     contents = task.traffic.workload.model_dump_json(exclude={"context_spread", "length_spread"}).encode()
     for placer in task.placers.values():
         contents += placer.loads.round(6).tobytes() if placer.recorded else b"synthetic"

@@ -31,6 +31,7 @@ DIGESTS = {
     "plan-v1-mixed/plan.json": "a17fdc7284b7",
     "schedule-v1.json": "86f01ca5768c",
     "study-v1-dependable.journal": "94a77914564e",
+    "study-v1-calibrated.journal": "9065ce8fe0cf",
 }
 COEFFICIENTS = """
     gemm_latency gemm_compute gemm_memory expert_traffic expert_tile expert_mixing narrow_width grouped_latency
@@ -156,6 +157,10 @@ def test_every_released_coefficient_name_still_moves_a_prediction(cli):
     [
         ("study-v1.journal", {"gpus": 226, "mode": "disaggregated"}),
         ("study-v1-dependable.journal", {"gpus": 8, "model": "qwen3-30b-a3b", "prefer": "dependable"}),
+        (
+            "study-v1-calibrated.journal",
+            {"gpus": 8, "model": "qwen3-30b-a3b", "calibration": SAMPLES / "calibration-v2.json"},
+        ),
     ],
 )
 def test_a_study_keeps_its_trials_and_resumes(tmp_path, sample, options):
