@@ -152,7 +152,7 @@ class System:
 
     @property
     def cluster(self) -> tuple[str, str, bool]:
-        """What one posterior is for. Systems that differ in it share no error."""
+        """What one posterior is for. A measurement moves nothing else."""
         return self.gpu.name, self.engine.name, self.role.decodes
 
     @cached_property

@@ -12,9 +12,9 @@ import numpy as np
 
 from constraints import Slo
 from costmodel.arrays import Floats
-from costmodel.calibration.error import Sites
+from costmodel.calibration.error import ENDS, Sites
 from costmodel.calibration.evidence import sites
-from costmodel.calibration.intervals import ENDS, joint_errors
+from costmodel.calibration.intervals import joint_errors
 from costmodel.deployment import Deployment, Pool, as_run, grouped
 from costmodel.serving import estimate, requests_per_gpu_s
 from costmodel.specs import Workload

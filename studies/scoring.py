@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from constraints import Slo, all_reasons, batch_checks, layout_checks
+from costmodel.calibration.error import ENDS
 from costmodel.calibration.evidence import extrapolations, sites
-from costmodel.calibration.intervals import ENDS, loop_errors
+from costmodel.calibration.intervals import loop_errors
 from costmodel.calibration.profile import Profile
 from costmodel.closed_loop import ClosedLoops
 from costmodel.delivery import predict_all

@@ -27,7 +27,7 @@ FURTHER = {
 TAILS = {3.0: 0.04, 7.0: 0.008}  # the chance that a given part is so many times its usual size
 # Correlations fall by a factor of e over so many doublings.
 BATCH_DOUBLINGS, CONTEXT_DOUBLINGS, LAYOUT_DOUBLINGS = 3.0, 4.0, 4.0
-COVERAGE = 0.8
+ENDS = 0.1, 0.9  # of the 80% interval
 
 # [case, part]: the factor on each part's variance. In the first case, all have their usual size.
 CASES = np.vstack([np.ones(len(PARTS)), *(1 + (times**2 - 1) * np.eye(len(PARTS)) for times in TAILS)])
@@ -126,34 +126,45 @@ class Posterior:
         pieces = (sites.take(slice(start, start + 1000)) for start in range(0, len(sites.model), 1000))
         return np.concatenate([self._quantiles(piece, np.array(shares)[:, None]) for piece in pieces], axis=1)
 
-    def draws(self, sites: Sites, count: int, rng: np.random.Generator) -> Floats:
-        """Of all sites together: [draw, site]. Each case gets its share of the draws, in a random order."""
+    def draws(self, sites: Sites, normals: Floats, rng: np.random.Generator) -> Floats:
+        """Of all sites together, from independent standard `normals`: [draw, site]. Each case gets its share."""
         means, shared = self._against_rows(sites)
         covariance = covariances(sites, sites.variances(self.sizes)) - shared @ self.precision @ shared.swapaxes(1, 2)
         values, vectors = np.linalg.eigh(covariance)
         roots = vectors * np.sqrt(values.clip(0))[:, None] @ vectors.swapaxes(1, 2)
-        cases = np.searchsorted(np.cumsum(self.chances), (np.arange(count // 2) + 0.5) / (count // 2))
-        spread = np.einsum("dij,dj->di", roots[cases], rng.standard_normal((count // 2, len(sites.model))))
-        return rng.permutation(np.concatenate([means[cases] + spread, means[cases] - spread]))
+        cases = rng.permutation(
+            np.searchsorted(np.cumsum(self.chances), (np.arange(len(normals)) + 0.5) / len(normals))
+        )
+        return self._left(sites, means[cases] + np.einsum("dij,dj->di", roots[cases], normals), means)
 
     def _against_rows(self, sites: Sites) -> tuple[Floats, Floats]:
-        """In each case, the mean that is left: [case, site]; and the covariance with the rows: [case, site, row]."""
+        """In each case, the mean: [case, site]; and the covariance with the rows: [case, site, row]."""
         parts = np.array(np.broadcast_arrays(*correlations(sites.model, sites.layout, sites.load, self.rows)))
         shared = np.tensordot(CASES, parts * self.variances[:, None], 1)
-        means = np.einsum("csr,cr->cs", shared, self.pulls)
-        return means - self.chances @ means, shared
+        return np.einsum("csr,cr->cs", shared, self.pulls), shared
+
+    def _left(self, sites: Sites, errors: Floats, means: Floats) -> Floats:
+        """Of `errors`, once predictions have taken on the mean.
+
+        A slow surprise says that a part may be large, but not that anything is faster. So it leaves the fast end.
+        """
+        shift = self.chances @ means
+        if not len(self.rows.model):
+            return errors
+        fastest = posterior(self.sizes, ()).quantiles(sites, ENDS[:1]) + np.minimum(2 * shift, 0)
+        return np.maximum(errors, fastest) - shift
 
     def _quantiles(self, sites: Sites, shares: Floats) -> Floats:
         means, shared = self._against_rows(sites)
         variances = CASES @ sites.variances(self.sizes) - (shared @ self.precision * shared).sum(axis=-1)
         deviations = np.sqrt(variances.clip(1e-12))
-        found, step = np.zeros((len(shares), len(sites.model))), 2.0
-        for _ in range(16):
+        found, step = np.zeros((len(shares), len(sites.model))), 4.0
+        for _ in range(17):
             z = (found[:, None] - means) / deviations
             normal_cdf = (1 + np.tanh(0.7979 * z * (1 + 0.04472 * z * z))) / 2  # within 0.0002
             found += np.where(self.chances @ normal_cdf < shares, step, -step)
             step /= 2
-        return found
+        return self._left(sites, found, means)
 
 
 @lru_cache(maxsize=64)

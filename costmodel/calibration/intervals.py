@@ -6,14 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from costmodel.arrays import Floats
-from costmodel.calibration.error import COVERAGE, Sites
+from costmodel.calibration.error import ENDS, Sites
 from costmodel.calibration.evidence import sites
 from costmodel.closed_loop import BATCH_SHARES, Adjust, ClosedLoops, Loop
 from costmodel.deployment import Group
 from costmodel.system import System
 
-ENDS = (1 - COVERAGE) / 2, (1 + COVERAGE) / 2
 DRAWS = 2000
+# The correlation between the errors of one cluster's phases. Assumed from ten origins that measured both prefill and
+# decode, where it is 0.8, or 0.5 without the slowest.
+PHASES_SHARE = 0.6
 
 
 def time_errors(groups: Sequence[Group]) -> Floats:
@@ -29,15 +31,25 @@ def joint_errors(instances: Sequence[tuple[System, Sites]]) -> Floats:
 
     Those on one cluster share much of their error. The draws are always the same.
     """
-    by_cluster = defaultdict(list)
+    by_phase = defaultdict(list)
     for column, (system, _) in enumerate(instances):
-        by_cluster[system.cluster].append(column)
-    result = np.empty((DRAWS, len(instances)))
-    for seed, columns in enumerate(by_cluster.values()):
+        by_phase[system.gpu.name, system.engine.name, system.phase].append(column)
+    rng, result = np.random.default_rng(0), np.empty((DRAWS, len(instances)))
+    of_cluster = {key[:2]: _normals(rng, 1) for key in by_phase}
+    for key, columns in by_phase.items():
+        normals = _normals(rng, len(columns))
+        level = normals.mean(axis=1, keepdims=True)  # what moves all of the phase's instances together
+        shared = np.sqrt(PHASES_SHARE / len(columns)) * of_cluster[key[:2]] + np.sqrt(1 - PHASES_SHARE) * level
         each = (instances[column][1] for column in columns)
         together = Sites._make(np.concatenate(field) for field in zip(*each, strict=True))
-        result[:, columns] = instances[columns[0]][0].posterior.draws(together, DRAWS, np.random.default_rng(seed))
+        result[:, columns] = instances[columns[0]][0].posterior.draws(together, normals - level + shared, rng)
     return result
+
+
+def _normals(rng: np.random.Generator, count: int) -> Floats:
+    """Each draw comes with its opposite, which halves the luck in a quantile: [draw, count]."""
+    half = rng.standard_normal((DRAWS // 2, count))
+    return np.concatenate([half, -half])
 
 
 def adjusted(groups: Sequence[Group], adjust: Adjust) -> list[Group]:
@@ -57,7 +69,7 @@ def decoding(loops: ClosedLoops, loop: Loop) -> list[Group]:
 def loop_errors(loops: ClosedLoops, adjust: Adjust = lambda system: system) -> Loop:
     """The same for the time per request and the TPOT of fleets: [end, deployment].
 
-    Each pool in turn is moved to an end of its interval. Their errors are independent, so the changes add in squares.
+    Each pool in turn is moved to an end of its interval. The changes add as two errors with that correlation do.
     """
     prefill, decode = loops.speeds(adjust)
     centre = loops.settle(prefill, decode)
@@ -68,4 +80,4 @@ def loop_errors(loops: ClosedLoops, adjust: Adjust = lambda system: system) -> L
         loops.settle(prefill, decode.slowed(decode_ends[..., None])),
     )
     changes = np.log(np.array(moved) / np.array(centre)[:, None])  # [pool, figure, end, deployment]
-    return Loop(*np.sqrt((changes**2).sum(axis=0)) * [[-1], [1]])
+    return Loop(*np.sqrt((changes**2).sum(axis=0) + 2 * PHASES_SHARE * changes.prod(axis=0)) * [[-1], [1]])

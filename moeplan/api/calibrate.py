@@ -19,7 +19,7 @@ from moeplan.files.output import write_files
 from optimizer.progress import Progress
 from studies.calibration import profiles
 from studies.calibration.data import Data
-from studies.calibration.surprise import surprise
+from studies.calibration.surprise import refuse_impossible, surprise
 from studies.calibration.validation import with_profile
 
 
@@ -63,10 +63,12 @@ def calibrate(
         raise InputError(f"--plan gives the layout, so drop --{next(iter(layout)).replace('_', '-')}.")
     data = Data(read_measurements(given, layout, planned))
     base = planned.problem.profile() if planned and not calibration else resolve_profile(calibration)
+    before = with_profile(data, base)
+    refuse_impossible(before)
     profile = profiles.from_scratch(data, seed, progress) if from_scratch else profiles.calibrate(data, base)
 
     result = Calibration(**dict(profile))
-    before, after = with_profile(data, base), with_profile(data, profile)
+    after = with_profile(data, profile)
     result._rows = len(data.rows)
     result._errors = before.accuracy()[0].median_error, after.accuracy()[0].median_error
     result._surprise = surprise(before)

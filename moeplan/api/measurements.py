@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from costmodel.errors import InputError, InputWarning
+from costmodel.roles import DECODE
 from moeplan.api.benchmark_rows import benchmark_rows, planned_row
 from moeplan.api.rows import FRAME, as_fleets, as_points, table_rows
 from moeplan.documents.plan import PlanDocument
@@ -15,6 +16,7 @@ from moeplan.files.points import FLEETS, POINTS, holds_fleets
 from moeplan.files.results.reader import holds_results, read_bench_results
 from moeplan.files.text import read_text
 from studies.calibration.data import Row
+from studies.points import Point
 
 Measurements = str | Path | pl.DataFrame | Sequence[str | Path | pl.DataFrame]
 
@@ -52,7 +54,15 @@ def _read(source: Path | pl.DataFrame, layout: Mapping[str, Any], plan: PlanDocu
             raise InputError(f"{path}, row {id_}: {row}")
     if not (rows := [row for _, row in parsed if not isinstance(row, str)]):
         raise InputError(f"{path} has no row that moeplan can model. Give other measurements.")
+    if odd := [row.id for row in rows if isinstance(row, Point) and _contradicts_itself(row)]:
+        _warn(f"{path}, row {odd[0]}: batch_per_gpu over tpot_ms is far from tok_s_per_gpu. Only tpot_ms is used.")
     return rows
+
+
+def _contradicts_itself(p: Point) -> bool:
+    if not (p.role is DECODE and p.batch_per_gpu and p.tpot_ms and p.tok_s_per_gpu):
+        return False
+    return not 0.5 < p.batch_per_gpu / p.tpot_ms * 1e3 / p.tok_s_per_gpu < 2
 
 
 def _warn(message: str) -> None:

@@ -1,10 +1,12 @@
 """Reads a rate curve: a table with one row for each window of a day, or of any longer time."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
 from costmodel.arrays import Flags, Floats, Ints
 from costmodel.errors import InputError, InputWarning
@@ -34,6 +36,8 @@ def read_rates(path: Path, content: str | None = None) -> Rates:
     """`content` is the table's text, where it comes from no file."""
     amounts = [COUNT, RATE, *LENGTH_COLUMNS.values()]
     table = read_table(content or read_text(path), path, [START, *OTHER_STARTS, *amounts, *UNUSED])
+    if {"date", "time"} <= set(table.frame.columns) and times.is_dated(table.frame["time"]):
+        table = replace(table, frame=table.frame.with_columns(time=pl.col("date") + " " + pl.col("time")).drop("date"))
     start, *unused = [name for name in (START, *OTHER_STARTS) if name in table.frame] or [START]
     if ignored := [*table.ignored, *unused]:
         known = ", ".join([START, *amounts])

@@ -50,6 +50,8 @@ class Sheet(NamedTuple):
         newlines = pl.sum_horizontal(cells.str.count_matches("\n", literal=True)) if b'"' in data else pl.lit(0)
         label = pl.coalesce(list(schema)[:8])
         is_comment = pl.col("cell 0").str.contains("^# ") | label.str.contains("^#[^!?]*$") & pl.col("cell 1").is_null()
+        if 0 not in columns.values():  # such as a prompt, which may start with a heading
+            is_comment &= ~pl.any_horizontal(pl.col(f"cell {at}").str.contains(r"^\d") for at in columns.values())
         is_header = pl.all_horizontal(pl.col(f"cell {at}").eq_missing(name or None) for at, name in enumerate(header))
         frame = (
             pl.scan_csv(

@@ -22,11 +22,11 @@ _UNITS_S = {
 # The years 2014 to 2039: in seconds since 1970, and in days since 1900.
 UNIX_S, _SPREADSHEET_DAYS = (1.4e9, 2.2e9), (41_640, 51_000)
 
-_NO_NUMBER = r"\d:\d|\d[-/.]\w+[-/.]\d{1,2}\b|\d\.\d\d?\.\d{4}|(?i)[a-z]{3}"
+_NO_NUMBER = r"\d:\d|\d[-/]\w+[-/]\d|\d\.\w+\.\d{1,2}\b|\d\.\d\d?\.\d{4}|(?i)[a-z]{3}"
 _MOMENT = r"^(?<date>[^:]*?)(?:(?:^|[T\s,]+)(?<time>\d\d?:[\d:.,]+)\s*(?<half>[AP]M)?\s*(?<zone>\S*))?$"
 _TIMES = "%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f%p", "%I:%M%p"
 # Every separator within a date is read as a space.
-_DATES = "%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%d %B %Y", "%B %d %Y", "%d %B %y"
+_DATES = "%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%d %B %Y", "%B %d %Y", "%d %B %y"
 _WRITE = "Write it as 2023-11-16 18:15:46.68."
 
 
@@ -85,13 +85,14 @@ def _parts(cells: pl.Series) -> pl.DataFrame:
     """Each cell's `date` as text, its `time_s` since midnight and its `offset_s` from UTC; null where unreadable."""
     parts = pl.first().str.normalize("NFKC").str.to_uppercase().str.extract_groups(_MOMENT).struct.unnest()
     time = pl.col("time").fill_null("00:00").str.replace(",", ".", literal=True) + pl.col("half").fill_null("")
-    zone = pl.col("zone").fill_null("").str.replace(r"^(Z|UTC|GMT)", "").str.replace(":", "").str.pad_end(5, "0")
-    hhmm = zone.cast(pl.Int32, strict=False)
+    zone = pl.col("zone").fill_null("").str.extract_groups(r"^(?:Z|UTC|GMT)?(?:([+-])(\d\d?):?(\d\d)?)?()$").struct
+    hours, minutes = (zone[group].cast(pl.Int32).fill_null(0) for group in (1, 2))
+    offset_s = (hours * HOUR_S + minutes * 60) * pl.when(zone[0] == "-").then(-1).otherwise(1)
     query = cells.to_frame().lazy().select(parts)
     return query.select(
         date=pl.col("date").cast(pl.Categorical),
         time_s=pl.coalesce(time.str.to_time(form, strict=False) for form in _TIMES).cast(pl.Int64) / 1e9,
-        offset_s=hhmm.sign() * (hhmm.abs() // 100 * HOUR_S + hhmm.abs() % 100 * 60),
+        offset_s=pl.when(zone[3].is_not_null()).then(offset_s),  # the empty group shows that it matched
     ).collect(engine="streaming")
 
 
@@ -101,6 +102,7 @@ def _days(table: Table, column: str, dates: pl.Series) -> Floats:
     spaced = distinct.str.replace_all(r"[-/.,\s]+", " ").str.strip_chars()
     readings = [spaced.str.to_date(form, strict=False).cast(pl.Float64).to_numpy() for form in _DATES]
     readings = [np.where(days > 0, days, np.nan) for days in readings]  # a year of two digits is not of our era
+    readings = [days for days in readings if np.ptp(days) < 360] or readings  # no recording lasts a year
     best = min(readings, key=lambda days: np.isnan(days).sum())
 
     def refuse(wrong: Floats, why: str) -> None:

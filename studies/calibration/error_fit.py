@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.arrays import Floats
-from costmodel.calibration.error import CASE_CHANCES, Posterior, Sites, covariances
-from costmodel.calibration.intervals import ENDS
+from costmodel.calibration.error import CASE_CHANCES, ENDS, Posterior, Sites, covariances
 from costmodel.calibration.profile import Centre, ErrorSizes
 from studies.calibration.residuals import Residual
 
@@ -34,7 +33,7 @@ USUAL_CENTRE = Centre(caution=1.0)
 CENTRE_SPREADS = Centre(prefill=0.1, decode=0.2, aggregated=0.1, across_nics=0.2, caution=0.5)
 MOST_ROWS = 80  # of one cluster
 LITTLE_DOUBT = 0.1
-HELD = 0.87  # of the origins that the sizes are fitted on; fewer of another origin are then held
+HELD = 0.86  # of the origins that the sizes are fitted on; fewer of another origin are then held
 ROUNDS = 25
 
 

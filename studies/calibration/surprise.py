@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from costmodel.errors import InputError
 from studies.calibration.validation import Predictions
 
+MOST_FASTER = 10  # times; past that, no hardware could have run it
 FAR = 1.5  # times the distance to the end of the 80% interval
 SLOWER = (
     "an old engine release, or CUDA graphs, FP8 kernels or the all-to-all library switched off",
@@ -16,6 +18,15 @@ FASTER = (
     "drafts, a lower precision or more GPUs than was given",
     "shorter requests than was given, or figures in another unit",
 )
+
+
+def refuse_impossible(before: Predictions) -> None:
+    faster = np.exp(-before.too_fast) * (before.data.absolute & ~before.data.queued)
+    if faster.max() > MOST_FASTER:
+        raise InputError(
+            f"row {before.data.points[faster.argmax()].id} is {faster.max():,.0f} times faster than predicted. "
+            "Check its units, which are milliseconds and tokens a second per GPU, and its layout."
+        )
 
 
 def surprise(before: Predictions) -> str | None:

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from costmodel.calibration.error import CASE_CHANCES, Posterior, Sites, covariances
-from costmodel.calibration.intervals import ENDS
+from costmodel.calibration.error import CASE_CHANCES, ENDS, Posterior, Sites, covariances
 from costmodel.calibration.profile import ErrorSizes, OwnRow
 from studies.calibration.error_fit import fit_error
 from studies.calibration.residuals import Residual
@@ -36,8 +35,13 @@ def test_a_row_moves_and_narrows_what_is_near_it_the_most():
     assert widths(posterior)[0] < 0.4 * widths(prior)[0] < 0.45 * widths(posterior)[-1]
 
 
-def test_a_surprise_widens_the_interval_far_from_it():
-    assert widths(Posterior(SIZES, [row(1.1)]))[-1] > 1.5 * widths(Posterior(SIZES, ()))[-1]
+def test_a_slow_surprise_widens_only_the_slow_side_far_from_it():
+    prior, posterior = Posterior(SIZES, ()), Posterior(SIZES, [row(1.1)])
+    before, after = (
+        own.quantiles(Sites.of(FURTHER_AND_FURTHER), ENDS)[:, -1] + shifts(own)[-1] for own in (prior, posterior)
+    )
+    assert after[0] >= before[0] - 1e-9
+    assert after[1] > 1.5 * before[1]
 
 
 def test_one_wild_row_among_several_moves_little():
@@ -47,9 +51,10 @@ def test_one_wild_row_among_several_moves_little():
 
 def test_the_draws_have_the_quantiles_and_near_sites_are_off_together():
     posterior, sites = Posterior(SIZES, [row(0.5, doublings=5)]), Sites.of(FURTHER_AND_FURTHER)
-    draws = posterior.draws(sites, 20_000, np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    draws = posterior.draws(sites, rng.standard_normal((40_000, 4)), rng)
     assert np.quantile(draws, ENDS, axis=0) == pytest.approx(posterior.quantiles(sites, ENDS), abs=0.015)
-    prior = Posterior(SIZES, ()).draws(sites, 20_000, np.random.default_rng(0))
+    prior = Posterior(SIZES, ()).draws(sites, rng.standard_normal((40_000, 4)), rng)
     assert np.all(np.diff([np.median(np.abs(prior[:, 0] - other)) for other in prior.T]) > 0)
 
 

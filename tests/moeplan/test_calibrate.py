@@ -95,3 +95,11 @@ def test_a_row_that_is_given_twice_counts_once(cli):
     Path("row.csv").write_text("gpu,gpus,batch_per_gpu,tpot_ms\nh200,32,64,60")
     once = moeplan.calibrate("row.csv")
     assert moeplan.calibrate("row.csv", calibration=once).own == once.own
+
+
+def test_a_time_in_seconds_is_refused_and_a_row_that_contradicts_itself_is_named():
+    row = pl.DataFrame({"gpus": [32], "batch_per_gpu": 64})
+    with pytest.raises(moeplan.InputError, match=r"times faster than predicted\. Check its units"):
+        moeplan.calibrate(row.with_columns(tpot_ms=0.05))
+    with pytest.warns(moeplan.InputWarning, match="far from tok_s_per_gpu"):
+        moeplan.validate(row.with_columns(tpot_ms=50, tok_s_per_gpu=300))

@@ -43,12 +43,14 @@ def axis_named(name: str) -> Axis | None:
     return next((axis for axis, words in _WORDS.items() if re.fullmatch(f"{_FILLER}({words})s?{_FILLER}", name)), None)
 
 
-def numbered(name: str) -> tuple[str, int] | None:
-    """The word before a name's first number, and that number: `model.layers.3.mlp` has `layers` and 3."""
+def numbered(name: str, axis: Axis | None = None) -> tuple[str, int] | None:
+    """A number with the word before it: the `axis`'s, or else the first. `model.layers.3.mlp` has `layers` and 3."""
     if re.fullmatch(r"\d(\.\d+)?e\+?0?\d", name, re.IGNORECASE):  # as numpy.savetxt writes it
         return "", round(float(name))
-    match = re.search(r"([^\W\d_]*)[\W_]*(\d{1,18})", name[:100])
-    return (match[1].lower(), int(match[2])) if match and not name.startswith("-") else None
+    found = [(word.lower(), int(digits)) for word, digits in re.findall(r"([^\W\d_]*)[\W_]*(\d{1,18})", name[:100])]
+    if not found or name.startswith("-"):
+        return None
+    return next((own for own in found if axis_named(own[0]) == (axis or "layer")), found[0])
 
 
 def find_header(text: str, path: Path) -> tuple[Sheet, Header]:
@@ -59,12 +61,16 @@ def find_header(text: str, path: Path) -> tuple[Sheet, Header]:
     if first is None:
         raise InputError(f"{path} has no rows of numbers.")
     if first + 1 < len(rows) and _numbers_the_columns(rows[first].cells, rows[first + 1].cells):
-        first += 1
+        first = next((at for at in range(first + 1, len(rows)) if len(rows[at].cells) > 1), first + 1)
     width = Counter(len(row.cells) for row in rows[first:]).most_common(1)[0][0]
     above = [row for row in rows[:first] if len(row.cells) >= max(2, width - 1)]
     if named := [row for row in above if _names_loads(row.cells)]:
+        names = named[-1].cells
+        for row in rows[:first]:
+            if row.line > named[-1].line and len(row.cells) == 1 and axis_named(row.cells[0]):
+                names = [*row.cells, *names[1:]]  # pandas names a pivot table's columns above, and its rows below
         below = (row.line for row in rows if row.line > named[-1].line and re.search(r"\d", "".join(row.cells)))
-        return sheet, _read(Row(next(below), named[-1].cells), rows[first].cells, width, path)  # past a row of units
+        return sheet, _read(Row(next(below), names), rows[first].cells, width, path)  # past a row of units
     if above and len(above[-1].cells) == width and above[-1].line == rows[first].line - 1 and sheet.delimiter != " ":
         raise InputError(f"{path} has the columns {', '.join(above[-1].cells):.200}, which name no experts. {FORMS}")
     labels: dict[int, Axis | None] = {} if _NUMBER.fullmatch(rows[first].cells[0]) else {0: None}

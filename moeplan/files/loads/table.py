@@ -91,7 +91,7 @@ def _labels(body: pl.DataFrame, header: Header, path: Path) -> Axes:
     for position, axis in header.labels.items():
         cells = body[str(position)].fill_null("")
         names = cells.unique(maintain_order=True)
-        found = [numbered(name) for name in names]
+        found = [numbered(name, axis) for name in names]
         axis = (
             axis or axis_named(found[0][0] if found[0] else "") or ("expert" if header.across == "layer" else "layer")
         )

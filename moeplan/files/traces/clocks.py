@@ -25,7 +25,9 @@ def arrivals_s(recording: Recording, given_s: float | None, tpot_s: float) -> Fl
             "Name their column with --trace-columns time=NAME, or replay at a --rate."
         )
         return np.zeros(len(recording.input_len))
-    unit_s = 1 if recording.is_dated else given_s or _time_unit_s(recording.time, recording)
+    unit_s = (
+        1 if recording.is_dated else given_s or _time_unit_s(_without_failures(recording.time, recording), recording)
+    )
     times = _in_seconds(recording.time - np.nanmin(recording.time), unit_s)
     if recording.session is not None:
         turns, untimed = Conversations(recording.session), np.isnan(times).sum()
@@ -44,6 +46,12 @@ def arrivals_s(recording: Recording, given_s: float | None, tpot_s: float) -> Fl
             "Fill it in, or give a later turn of a conversation its session_id and delay."
         )
     return times
+
+
+def _without_failures(times: Floats, recording: Recording) -> Floats:
+    """A log may give a request that failed the time 0."""
+    telling = times[(recording.output_len > 0) & ~np.isnan(times)]
+    return telling if len(telling) else times
 
 
 def _in_seconds(times: Floats, unit_s: float) -> Floats:

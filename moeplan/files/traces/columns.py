@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, islice
@@ -37,7 +38,7 @@ class Columns(NamedTuple):
 def read_columns(path: Path, given: Mapping[str, str]) -> Columns:
     """`given` are the columns that the user named, by role."""
     text = read_text(path)
-    if re.match(r"(.*\n){0,100}?[\[ \t]*\{", text):
+    if re.match(r"((#|//).*\n)*[\[\s]*\{", text):
         return _of_objects(text, path, given)
     try:
         table = read_table(text, path, known_names(given))
@@ -73,10 +74,11 @@ def _of_objects(text: str, path: Path, given: Mapping[str, str]) -> Columns:
         outer = outer | {role: fields[role] for role in _INHERITED if role in fields}
         return _started([request for turn in turns for request in requests(turn, outer)], fields.get("time"))
 
+    is_wrapper = len(top) == 1 and "id" not in top[0][1]  # one object around all requests is no conversation
     rows = (
         {role: str(value) for role, value in request.items()} | {"_line": place.line, "_item": place.item}
         for place, item in chain(top, objects)
-        for request in requests(item, {} if _turns(item) is None else {"session": place})
+        for request in requests(item, {} if is_wrapper or _turns(item) is None else {"session": place})
     )
     types = dict.fromkeys(names, pl.String()) | dict.fromkeys(("_line", "_item"), pl.UInt32())
     frames = [pl.DataFrame(schema=types)]
@@ -109,11 +111,9 @@ def _started(requests: list[dict[str, Any]], start: Any) -> list[dict[str, Any]]
     """Where their conversation has a time of its own, times before it count from it."""
     if start is None or not requests:
         return requests
-    first = requests[0].setdefault("time", start)
-    if isinstance(first, int | float) and isinstance(start, int | float) and first < start:
-        for request in requests:
-            if isinstance(request.get("time"), int | float):
-                request["time"] += start
+    with suppress(TypeError, ValueError):  # dates stand as they are
+        if float(requests[0].setdefault("time", start)) < float(start):
+            return [own | {"time": float(own["time"]) + float(start)} if "time" in own else own for own in requests]
     return requests
 
 

@@ -21,9 +21,10 @@ T = TypeVar("T", bound=np.number)
 class Conversations:
     """Requests in the order of their turns. Arguments and results are [request], in the order of `session`."""
 
-    def __init__(self, session: Ints) -> None:
+    def __init__(self, session: Ints, arrival_s: Floats | None = None) -> None:
+        """Without times, turns are in the order given."""
         _, first, number = np.unique(session, return_index=True, return_inverse=True)
-        self.order = np.argsort(first[number], kind="stable")  # [turn]
+        self.order = np.lexsort([first[number]] if arrival_s is None else [arrival_s, first[number]])  # [turn]
         by_turn = session[self.order]
         self.is_later = np.append(False, by_turn[1:] == by_turn[:-1]) & (by_turn != NO_SESSION)  # [turn]
 

@@ -1,6 +1,7 @@
 """From a file to a Trace: the requests that succeeded, by arrival in seconds, with what their prompts share."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -37,11 +38,12 @@ def read_trace(
     with within_memory(path):
         recording = record(read_columns(path, given), block_size)
         arrival_s = clocks.arrivals_s(recording, unit_s(clock or ""), tpot_s)
+        recording = replace(recording, time=arrival_s)
         only_new = "new_input" in given or ("input" not in given and sharing.holds_only_new_tokens(recording))
         input_len = sharing.whole_prompts(recording) if only_new else recording.input_len
         blocks = sharing.recorded_blocks(recording, block_size)
         if blocks and only_new and recording.session is not None:
-            blocks = Conversations(recording.session).continued(input_len, blocks)
+            blocks = Conversations(recording.session, arrival_s).continued(input_len, blocks)
 
         kept = _served(arrival_s, input_len, recording)
         input_len = input_len[kept]

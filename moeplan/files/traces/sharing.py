@@ -19,7 +19,7 @@ def holds_only_new_tokens(recording: Recording) -> bool:
     """Whether a row leaves out its conversation so far. Under Mooncake's keys, both kinds of row are written."""
     if recording.session is None or recording.schema.name not in (MOONCAKE.name, AIPERF.name):
         return False
-    turns = Conversations(recording.session)
+    turns = Conversations(recording.session, recording.time)
     if not turns.is_later.any():
         return False
     prompts_grow = turns.prompts_grow(recording.input_len)
@@ -46,7 +46,9 @@ def whole_prompts(recording: Recording) -> Ints:
     path = recording.path
     if recording.session is None:
         raise InputError(f"{path} has no conversations, which new_input needs. Add session=NAME to --trace-columns.")
-    input_len = Conversations(recording.session).whole_prompts(recording.input_len, recording.output_len)
+    input_len = Conversations(recording.session, recording.time).whole_prompts(
+        recording.input_len, recording.output_len
+    )
     if (longest := input_len.max()) > MAX_TOKENS:
         raise InputError(f"{path}: a conversation grows to {longest:,} tokens, past the limit of {MAX_TOKENS:,}.")
     return input_len
@@ -63,14 +65,14 @@ def recorded_blocks(recording: Recording, size: int | None) -> Blocks | None:
         return replace(blocks, tokens=size)
     if recording.session is None:
         raise InputError(f"{recording.path} has local ids, but no conversations. Give --trace-columns session=NAME.")
-    scope = np.where(is_local, Conversations(recording.session).numbers + 1, 0)
+    scope = np.where(is_local, Conversations(recording.session, recording.time).numbers + 1, 0)
     return Blocks.of(np.repeat(scope, counts) * len(blocks.ids) + blocks.ids, counts, size)
 
 
 def _has_local_ids(recording: Recording, blocks: Blocks) -> Flags | None:
     if recording.has_local_ids is not None or recording.session is None:
         return recording.has_local_ids
-    if not Conversations(recording.session).ids_collide(blocks, recording.input_len):
+    if not Conversations(recording.session, recording.time).ids_collide(blocks, recording.input_len):
         return None
     _warn(
         f"{recording.path}: the blocks that later turns add have the same ids in other conversations, so each "

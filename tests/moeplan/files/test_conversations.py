@@ -125,3 +125,8 @@ def test_turns_take_their_conversations_time_and_name(trace):
 def test_conversations_without_a_start_of_their_own_are_reported(trace):
     with pytest.warns(InputWarning, match="all its 2 conversations at once"):
         trace([conversation([200, 400]), conversation([300, 500])])
+
+
+def test_turns_that_are_listed_newest_first(trace):
+    rows = [turn("a", 1000 * n, [], timestamp=100_000 * n) for n in (3, 2, 1)]
+    assert trace(rows).cached_len.tolist() == [0, 960, 1984]

@@ -47,6 +47,8 @@ def table(rows):
         "layer,e0,e1,e2\n1.0e+00,13,0,9\n0.0e+00,5,1200,7",
         "# l0 l1\n5 13\n1200 0\n7 9",
         "# layer by expert\n5 1200 7\n13 0 9",
+        "expert,0,1,2\nlayer,,,\n0,5,1200,7\n1,13,0,9",
+        "layer,e0,e1,e2\nqwen3.layers.0,5,1200,7\nqwen3.layers.1,13,0,9",
         "L0,L1\n5,13\n1200,0\n7,9",
         "Expert,1,0\n0,13,5\n1,0,1200\n2,9,7",
         "expert_0,5,13\nexpert_1,1200,0\nexpert_2,7,9",
