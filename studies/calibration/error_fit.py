@@ -33,7 +33,7 @@ USUAL_CENTRE = Centre(caution=1.0)
 CENTRE_SPREADS = Centre(prefill=0.1, decode=0.2, aggregated=0.1, across_nics=0.2, caution=0.5)
 MOST_ROWS = 80  # of one cluster
 LITTLE_DOUBT = 0.1
-HELD = 0.86  # of the origins that the sizes are fitted on; fewer of another origin are then held
+HELD = 0.85  # of the origins that the sizes are fitted on; fewer of another origin are then held
 ROUNDS = 25
 
 
