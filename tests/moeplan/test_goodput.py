@@ -58,7 +58,7 @@ def test_a_second_worker_goes_on_from_the_stored_trials(shared):
 def test_a_demand_is_held_without_a_node_of_either_phase(trace):
     pins = ["prefill.gpus=4", "prefill.attention_tp=4", "decode.gpus=4", "decode.ep=4"]
     options = {**SMALL, "trace": trace, "demand": 60, "attain": 0.99, "trials": 4, "pin": pins}
-    bare, safe = optimize(Problem(**options)), optimize(Problem(**options, survive=1))
+    bare, safe = optimize(Problem(**options, prefer="peak")), optimize(Problem(**options, survive=1))
     for spared, needed in zip(safe.pools, bare.pools, strict=True):
         assert spared.instances - max(map(spared.nodes.count, spared.nodes)) == needed.instances
     assert bare.sizing.binding_slos == ["ttft"]
@@ -82,7 +82,9 @@ def test_each_remedy_for_a_tail_that_no_fleet_holds_gives_a_plan(trace):
 def test_compare_shows_and_prices_the_goodput(cli, shared, monkeypatch):
     plan = shared[1].model_copy(update={"cost_per_hour": 36.0})
     monkeypatch.setattr("moeplan.api.compare.optimize", lambda _: plan)
-    row = cli("compare", "--slo", "40ms", "--gpus", 16, "--attain", 0.99, "--price", 2).stdout.splitlines()[1].split()
+    shown = cli("compare", "--slo", "40ms", "--gpus", 16, "--attain", 0.99, "--price", 2).stdout
+    ranking = next(part for part in shown.split("\n\n") if "slow end" not in part)
+    row = ranking.splitlines()[1].split()
     assert f"{plan.goodput.tok_s:,.0f}" in row and row[-2] == f"{1e4 / plan.goodput.tok_s:.3f}"
 
 
