@@ -1,6 +1,7 @@
 """The two ways in which a request fails, and the wording that their messages share."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 
@@ -14,6 +15,10 @@ class Infeasible(Exception):
 
 class InputWarning(UserWarning):
     """The input was read, but a part of it was dropped or something was assumed."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=3)
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> InputError:

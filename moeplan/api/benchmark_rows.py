@@ -1,12 +1,11 @@
 """From a benchmark's runs to measured rows. What a result records wins over defaults, and may contradict no option."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from costmodel import catalog
-from costmodel.errors import InputError, InputWarning
+from costmodel.errors import InputError, warn
 from costmodel.layout import FIELDS
 from costmodel.roles import AGGREGATED, MODES, ROLES
 from costmodel.specs import Model
@@ -39,7 +38,7 @@ def planned_row(plan: PlanDocument, run: BenchResult) -> Row:
             raise InputError(f"the plan has no {role} pool. {_PLAN_FIX}")
         pool = max(pools, key=lambda pool: pool.instances * pool.gpus)
         if len(pools) > 1 and not one_of_each:
-            _warn(f"the plan has {len(pools)} {role} pools; the one of {pool.gpus} GPUs stands for all of them.")
+            warn(f"the plan has {len(pools)} {role} pools; the one of {pool.gpus} GPUs stands for all of them.")
         fields = {name: getattr(system, name) for name in Point.model_fields if hasattr(system, name)}
         fields |= pool.model_dump(include={*FIELDS, "accept_length"}) | traffic | {"id": run.source}
         fields["arrivals"] = "poisson" if run.paced else "staggered"
@@ -63,14 +62,14 @@ def _cache_hit(plan: PlanDocument, run: BenchResult) -> float:
         if (hit := _recorded_hit(run)) is not None:
             return hit
         if plan.workload.cache_hit:
-            _warn(
+            warn(
                 f"{run.source} does not record its cache hits, so the plan's {plan.workload.cache_hit:.0%} are assumed."
             )
         return plan.workload.cache_hit
     if run.cache_hit is None:
         return run.tag.hit
     if run.cache_hit < run.tag.hit - FEWER_HITS:
-        _warn(
+        warn(
             f"{run.source}: {run.cache_hit:.0%} of the prompts' tokens were cached, and {run.tag.hit:.0%} should have "
             "been. The fit allows for that, but plans do not: check the router's policy, or plan with a lower hit rate."
         )
@@ -155,7 +154,7 @@ def _engine(path: Path, run: BenchResult, given: str | None) -> str:
         return given
     engine = run.engine or DEFAULTS["engine"]
     if run.engine_from == "client":
-        _warn(f"{path} does not say which engine served it, so {engine} is assumed. If not, give --engine or --plan.")
+        warn(f"{path} does not say which engine served it, so {engine} is assumed. If not, give --engine or --plan.")
     return engine
 
 
@@ -164,7 +163,3 @@ def _check_engine(run: BenchResult, engine: str, fix: str) -> None:
     stated = run.engine if run.engine_from == "metadata" else None
     if stated in catalog.names("engines") and stated != catalog.engine(engine).name:
         raise InputError(f"{run.source} was measured on {stated}, and says nothing about {engine}. {fix}")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=3)

@@ -1,13 +1,12 @@
 """Gathers measurements for `validate` and `calibrate`, from tables of points or fleets and from benchmark results."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from costmodel.errors import InputError, InputWarning
+from costmodel.errors import InputError, warn
 from costmodel.roles import DECODE
 from moeplan.api.benchmark_rows import benchmark_rows, planned_row
 from moeplan.api.rows import FRAME, as_fleets, as_points, table_rows
@@ -45,7 +44,7 @@ def _read(source: Path | pl.DataFrame, layout: Mapping[str, Any], plan: PlanDocu
     elif holds_fleets(content):
         parsed = as_fleets(table_rows(source, layout, True, FLEETS), measured=True)
         if open_loop := [own for own in parsed if own[1] == "concurrency is missing."]:
-            _warn(f"{path}: left out {len(open_loop):,} rows without a concurrency; only closed loops are modelled.")
+            warn(f"{path}: left out {len(open_loop):,} rows without a concurrency; only closed loops are modelled.")
             parsed = [own for own in parsed if own not in open_loop]
     else:
         parsed = as_points(table_rows(source, layout, True, POINTS), measured=True)
@@ -55,7 +54,7 @@ def _read(source: Path | pl.DataFrame, layout: Mapping[str, Any], plan: PlanDocu
     if not (rows := [row for _, row in parsed if not isinstance(row, str)]):
         raise InputError(f"{path} has no row that moeplan can model. Give other measurements.")
     if odd := [row.id for row in rows if isinstance(row, Point) and _contradicts_itself(row)]:
-        _warn(f"{path}, row {odd[0]}: batch_per_gpu over tpot_ms is far from tok_s_per_gpu. Only tpot_ms is used.")
+        warn(f"{path}, row {odd[0]}: batch_per_gpu over tpot_ms is far from tok_s_per_gpu. Only tpot_ms is used.")
     return rows
 
 
@@ -63,7 +62,3 @@ def _contradicts_itself(p: Point) -> bool:
     if not (p.role is DECODE and p.batch_per_gpu and p.tpot_ms and p.tok_s_per_gpu):
         return False
     return not 0.5 < p.batch_per_gpu / p.tpot_ms * 1e3 / p.tok_s_per_gpu < 2
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=3)

@@ -1,7 +1,6 @@
 """`replay`: requests through a plan's instances, and the percentiles that they see."""
 
 import math
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -11,7 +10,7 @@ from pydantic import SkipValidation
 
 from constraints import Slo
 from costmodel.arrays import Floats, one
-from costmodel.errors import InputError, InputWarning
+from costmodel.errors import InputError, warn
 from costmodel.limits import MAX_GPUS, MAX_REQUESTS
 from costmodel.roles import MODES
 from costmodel.specs import Spec
@@ -115,10 +114,10 @@ def replay(
         too_long, fix = "fit the KV cache of no instance", "Plan for this traffic with `moeplan optimize --trace`."
         if limit := plan.max_context or problem.max_context:
             too_long, fix = f"are longer than the plan's {limit:,} tokens", "Plan with a larger --max-context."
-        _warn(f"{count - completed:,} of {count:,} requests {too_long}, and count as not completed. {fix}")
+        warn(f"{count - completed:,} of {count:,} requests {too_long}, and count as not completed. {fix}")
     stable = simulation.is_stable(rate) if completed and math.isfinite(rate) else None
     if stable is False:
-        _warn(
+        warn(
             f"the fleet saturates at {saturated_rate:,.2f} requests/s, so at {rate:,.2f} its queue does not "
             "settle, and the percentiles depend on the length of the run. Lower --rate."
         )
@@ -188,7 +187,7 @@ def _representative(
         if is_whole_trace:
             return simulation.measured(rate), [f"{short}, {longer}"]
         if turnover > count / LONG.fill_turnovers:
-            _warn(f"{short}, so the percentiles are better than a long run's. Raise --requests.")
+            warn(f"{short}, so the percentiles are better than a long run's. Raise --requests.")
     return run.of(slice(count // lap * lap)), []
 
 
@@ -239,7 +238,3 @@ def _caveats(plan: Plan, limits: Slo, judged: Slo) -> list[str]:
             f"({QUEUED_TTFT} x that at full load) counts as a miss."
         )
     return [*notes, "Simulated with the cost model's step times, not measured on a cluster."]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=3)

@@ -1,14 +1,13 @@
 """What an array of loads holds: counts by expert, counts by rank and local expert, or each token's expert ids."""
 
 import math
-import warnings
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from costmodel import catalog
 from costmodel.arrays import Floats
-from costmodel.errors import InputError, InputWarning
+from costmodel.errors import InputError, warn
 from costmodel.limits import MAX_EXPERTS
 from costmodel.specs import Model
 from moeplan.files.loads.counts import fits_layers
@@ -78,7 +77,7 @@ def counted_ids(ids: Floats, known: Known, where: object) -> Floats:
     else:
         counts[~ids.any(axis=(0, 2))] = 0
     said = "" if known.model else f" The highest is {experts - 1}, so {experts} experts are assumed; --model says."
-    _warn(f"{where}: counted the expert ids of {len(ids):,} tokens.{said}")
+    warn(f"{where}: counted the expert ids of {len(ids):,} tokens.{said}")
     return counts.astype(float)
 
 
@@ -106,7 +105,7 @@ def ranks_joined(array: Floats, known: Known, where: object, has_header: bool = 
         is_local = local < known.model.experts <= ranks * local
     elif has_header and (_are_alike(array.sum(0).swapaxes(0, 1)) or not _points_to_ranks(layers, ranks, local, known)):
         is_local = False
-        _warn(f"{where}: the ranks' counts are added up. If each numbers its own experts, give --read-as by-rank.")
+        warn(f"{where}: the ranks' counts are added up. If each numbers its own experts, give --read-as by-rank.")
     else:
         added = f"{layers} layers of {local} experts, which each of {ranks} ranks counts"
         raise two_readings(where, {"by-expert": added, "by-rank": _as_ranks(layers, ranks, local)})
@@ -138,7 +137,3 @@ def _as_windows(array: Floats) -> str:
 
 def _as_ranks(layers: int, ranks: int, local: int) -> str:
     return f"{layers} layers of {ranks * local} experts, {local} on each of {ranks} ranks"
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=3)

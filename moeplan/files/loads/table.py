@@ -1,14 +1,13 @@
 """Reads expert loads from a table: a row for each layer, for each expert, or for each pair; by step or not."""
 
 import math
-import warnings
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from costmodel.arrays import Floats, Ints
-from costmodel.errors import InputError, InputWarning
+from costmodel.errors import InputError, warn
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
 from costmodel.specs import Model
 from moeplan.files.loads.counts import check_shape
@@ -116,7 +115,7 @@ def _without_totals(counts: Floats, path: Path) -> Floats:
     for what in ("row", "column"):
         sums = counts[:-1].sum(axis=0)
         if min(counts[:-1].any(axis=1).sum(), len(sums)) >= 3 and np.array_equal(counts[-1], sums):
-            _warn(f"{path}: the last {what} is the sum of the others, so it is not read as data.")
+            warn(f"{path}: the last {what} is the sum of the others, so it is not read as data.")
             counts = counts[:-1]
         counts = counts.T
     return counts
@@ -193,7 +192,7 @@ def _layers(numbers: Ints, path: Path, model: Model | None) -> Ints:
     if is_whole_model or distinct[-1] >= MAX_LAYERS:
         return np.searchsorted(distinct, numbers)
     if distinct[0] == 1 and not model:
-        _warn(f"{path} starts at layer 1, so layer 0 is taken as dense. If it counts layers from 1, give --model.")
+        warn(f"{path} starts at layer 1, so layer 0 is taken as dense. If it counts layers from 1, give --model.")
     return numbers
 
 
@@ -202,13 +201,9 @@ def _experts(numbers: Ints, path: Path, model: Model | None, is_long: bool) -> t
     distinct = np.unique(numbers)
     last = int(distinct[-1])
     if distinct[0] == 1 and last == (model.experts if model else len(distinct)):
-        _warn(f"{path} numbers its experts from 1. The placement numbers them from 0, as the engines do.")
+        warn(f"{path} numbers its experts from 1. The placement numbers them from 0, as the engines do.")
         return numbers - 1, last
     experts = max(last + 1, model.experts) if model and is_long else last + 1
     if missing := experts - len(distinct):
-        _warn(f"{path} has no counts for {missing:,} of {experts:,} experts, which are taken to get no tokens.")
+        warn(f"{path} has no counts for {missing:,} of {experts:,} experts, which are taken to get no tokens.")
     return numbers, experts
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=3)

@@ -1,7 +1,6 @@
 """Reads the result files of serving benchmarks: vLLM's, SGLang's, AIPerf's, guidellm's and inference-perf's."""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from costmodel.errors import InputError, InputWarning
+from costmodel.errors import InputError, warn
 from moeplan.files.keys import fold_keys
 from moeplan.files.results import aiperf_table, clients
 from moeplan.files.results.records import Record
@@ -126,7 +125,7 @@ def read_bench_results(path: Path) -> list[BenchResult]:
             whole = _together(parts)
             results.append(replace(whole, cache_hit=counted.get(text, whole.cache_hit)))
         else:
-            _warn(f"{parts[0].source}: dropped a run that lacks some of its clients' results, or has some twice.")
+            warn(f"{parts[0].source}: dropped a run that lacks some of its clients' results, or has some twice.")
     if not results:
         raise InputError(f"{path} has no run that completed a request. Run the benchmark again.")
     return results
@@ -135,10 +134,10 @@ def read_bench_results(path: Path) -> list[BenchResult]:
 def _result(raw: dict[str, Any], place: str) -> BenchResult | None:
     run = _Run.parse(raw, place)
     if not (run.completed and run.total_input_tokens and run.total_output_tokens):
-        _warn(f"{place}: dropped a run that completed no request.")
+        warn(f"{place}: dropped a run that completed no request.")
         return None
     if run.failed:
-        _warn(f"{place}: {run.failed:,} requests failed and are not counted.")
+        warn(f"{place}: {run.failed:,} requests failed and are not counted.")
     stated, backend = _engine_in(run.engine) or run.engine.strip(), _engine_in(run.backend)
     return BenchResult(
         source=place,
@@ -186,7 +185,7 @@ def _runs(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each run with its place. Those of other clients are put in vLLM's keys."""
     content = read_text(path)
     if aiperf_table.is_table(content):
-        _warn(f"{path} does not say whether requests were paced, so they are taken not to be. AIPerf's JSON says.")
+        warn(f"{path} does not say whether requests were paced, so they are taken not to be. AIPerf's JSON says.")
         yield from clients.runs_of(aiperf_table.read_metrics(content, path), str(path))
         return
     for where, raw in json_objects(content, path):
@@ -222,7 +221,3 @@ def _latency_s(run: _Run, place: str) -> float:
             f"{place}: mean_ttft_ms or mean_tpot_ms is missing. Run again with --percentile-metrics ttft,tpot,e2el."
         )
     return (run.mean_ttft_ms + run.mean_tpot_ms * (run.total_output_tokens / run.completed - 1)) / 1e3
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=3)

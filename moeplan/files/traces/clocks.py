@@ -1,11 +1,9 @@
 """When a trace's requests arrive, in seconds. A unit that the file does not show is asked for."""
 
-import warnings
-
 import numpy as np
 
 from costmodel.arrays import Floats
-from costmodel.errors import InputError, InputWarning
+from costmodel.errors import InputError, warn
 from moeplan.files.times import DAY_S, may_be_spreadsheet_days, named_unit_s, shown_unit_s
 from moeplan.files.traces.conversations import Conversations
 from moeplan.files.traces.recording import Recording
@@ -20,7 +18,7 @@ def arrivals_s(recording: Recording, given_s: float | None, tpot_s: float) -> Fl
     """`given_s` is the unit that the user gave. `tpot_s` times the answer that a turn with a delay waits for."""
     path, names = recording.path, recording.names
     if recording.time is None:
-        _warn(
+        warn(
             f"{path} has no times, so its requests arrive at once. "
             "Name their column with --trace-columns time=NAME, or replay at a --rate."
         )
@@ -34,12 +32,12 @@ def arrivals_s(recording: Recording, given_s: float | None, tpot_s: float) -> Fl
         if recording.delay is not None and untimed:
             delay_s = _in_seconds(recording.delay, _delay_unit_s(recording, given_s))
             times = turns.arrivals_s(times, delay_s, recording.output_len * tpot_s)
-            _warn(
+            warn(
                 f"{path}: {untimed:,} later turns of {turns.count:,} conversations wait for the answer before them, "
                 f"which is taken to run at {tpot_s * 1e3:.4g} ms a token."
             )
         if turns.count > 1 and times.any() and not times[turns.first_turns].any():
-            _warn(f"{path} starts all its {turns.count:,} conversations at once, which is a burst of first turns.")
+            warn(f"{path} starts all its {turns.count:,} conversations at once, which is a burst of first turns.")
     if np.isnan(times).any():
         raise InputError(
             f"{path}, request {np.argmax(np.isnan(times)) + 1:,}: {names['time']} has no value. "
@@ -86,7 +84,7 @@ def _check_milliseconds(times: Floats, recording: Recording) -> None:
     if (times % 1).any() or (len(times) >= _LEAST_REQUESTS and rate * 1e3 > _FLOOD_PER_S):
         raise InputError(f"{doubt} Give --trace-clock ms or --trace-clock s.")
     if recording.blocks is None and rate > 1 / 60:  # as seconds, fewer would be no traffic to plan for
-        _warn(f"{doubt} Whole numbers are read as Mooncake's milliseconds; for seconds, give --trace-clock s.")
+        warn(f"{doubt} Whole numbers are read as Mooncake's milliseconds; for seconds, give --trace-clock s.")
 
 
 def _delay_unit_s(recording: Recording, given_s: float | None) -> float:
@@ -94,7 +92,3 @@ def _delay_unit_s(recording: Recording, given_s: float | None) -> float:
     if unit_s := named_unit_s(column) or given_s or recording.schema.clock_s:
         return unit_s
     raise InputError(f"{recording.path}: {column} is in a unit that it does not say. {_ASK}")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=4)

@@ -1,12 +1,11 @@
 """A trace's whole prompts, and which of them share a prefix: by their block ids, or by their conversations."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
 
 from costmodel.arrays import Flags, Ints
-from costmodel.errors import InputError, InputWarning
+from costmodel.errors import InputError, warn
 from costmodel.limits import MAX_TOKENS
 from costmodel.specs import Blocks
 from moeplan.files.traces import prefixes
@@ -28,7 +27,7 @@ def holds_only_new_tokens(recording: Recording) -> bool:
         return False
     path, column = recording.path, recording.names["input"]
     if recording.schema.name == AIPERF.name and not prompts_grow:
-        _warn(
+        warn(
             f"{path}: later turns do not hold their conversations, so {column} is read as a turn's new tokens, as "
             f"AIPerf does, and the turns before are added. For whole prompts, give --trace-columns input={column}."
         )
@@ -74,7 +73,7 @@ def _has_local_ids(recording: Recording, blocks: Blocks) -> Flags | None:
         return recording.has_local_ids
     if not Conversations(recording.session, recording.time).ids_collide(blocks, recording.input_len):
         return None
-    _warn(
+    warn(
         f"{recording.path}: the blocks that later turns add have the same ids in other conversations, so each "
         'conversation is taken to number its own. If they do share them, add "hash_id_scope": "global" to the rows.'
     )
@@ -86,17 +85,13 @@ def conversation_blocks(recording: Recording, kept: Ints, input_len: Ints, size:
     path = recording.path
     turns = None if recording.session is None else Conversations(recording.session[kept])
     if turns is None or turns.count == len(kept):
-        _warn(f"{path} does not say which prompts share a prefix, so no cache hits are assumed.")
+        warn(f"{path} does not say which prompts share a prefix, so no cache hits are assumed.")
     elif turns.prompts_grow(input_len):
-        _warn(f"{path} has no block ids, so each prompt is taken to start with the one before it in its conversation.")
+        warn(f"{path} has no block ids, so each prompt is taken to start with the one before it in its conversation.")
         return turns.shared(input_len, size or BLOCK_TOKENS)
     else:
-        _warn(
+        warn(
             f"{path}: later prompts are often too short to hold their conversations, so no cache hits are assumed. "
             f"If they count only a turn's new tokens, give --trace-columns new_input={recording.names['input']}."
         )
     return None
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=4)
