@@ -98,6 +98,15 @@ def covariances(sites: Sites, variances: Floats) -> Floats:
     return np.tensordot(CASES, parts * np.sqrt(variances[:, :, None] * variances[:, None]), 1)
 
 
+def weigh_cases(covariance: Floats, errors: Floats) -> tuple[Floats, Floats, Floats]:
+    """Each case's precision: [case, row, row]; that times the errors: [case, row]; and its chance, given them."""
+    precision = np.linalg.inv(covariance)
+    pulls = precision @ errors
+    fit = np.log(CASE_CHANCES) - (np.linalg.slogdet(covariance)[1] + pulls @ errors) / 2
+    odds = np.exp(fit - fit.max())
+    return precision, pulls, odds / odds.sum()
+
+
 class Posterior:
     """Of the errors that are left once `shift` is applied."""
 
@@ -107,10 +116,7 @@ class Posterior:
         self.variances = self.rows.variances(sizes)
         errors = np.array([row.error for row in rows])
         covariance = covariances(self.rows, self.variances) + np.diag([row.doubt**2 + 1e-6 for row in rows])
-        self.precision = np.linalg.inv(covariance)  # [case, row, row]
-        self.pulls = self.precision @ errors  # [case, row]
-        fit = np.log(CASE_CHANCES) - (np.linalg.slogdet(covariance)[1] + self.pulls @ errors) / 2
-        self.chances = np.exp(fit - fit.max()) / np.exp(fit - fit.max()).sum()  # [case]
+        self.precision, self.pulls, self.chances = weigh_cases(covariance, errors)
         self._weights = self.variances * ((self.chances[:, None] * CASES).T @ self.pulls)  # [part, row]
 
     def shift(self, model: str, layout: Floats, load: Floats) -> Floats:

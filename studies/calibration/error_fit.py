@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from costmodel.arrays import Floats
-from costmodel.calibration.error import CASE_CHANCES, ENDS, Posterior, Sites, covariances
+from costmodel.calibration.error import ENDS, Posterior, Sites, covariances, weigh_cases
 from costmodel.calibration.profile import Centre, ErrorSizes
 from studies.calibration.residuals import Residual
 
@@ -61,10 +61,8 @@ def fit_error(residuals: Sequence[Residual], origins: Sequence[str]) -> tuple[Ce
         matrix, vector = np.diag(spreads**-2), usual_centre * spreads**-2
         for weight, errors, doubts, terms, by_size in clusters:
             covariance = np.tensordot(variances, by_size, 1) + doubts
-            precision, left = np.linalg.inv(covariance), errors - terms @ centre
-            pulls = precision @ left
-            fit = np.log(CASE_CHANCES) - (np.linalg.slogdet(covariance)[1] + pulls @ left) / 2
-            chances = weight * np.exp(fit - fit.max()) / np.exp(fit - fit.max()).sum()
+            precision, pulls, chances = weigh_cases(covariance, errors - terms @ centre)
+            chances = weight * chances
             flat = by_size.reshape(len(variances), -1)
             shown = shown + flat @ (chances[:, None, None] * pulls[:, :, None] * pulls[:, None]).ravel()
             predicted = predicted + flat @ (chances[:, None, None] * precision).ravel()

@@ -29,13 +29,14 @@ class Residual(NamedTuple):
 
 def residuals(data: Data, profile: Profile) -> list[Residual]:
     """Against the profile without any own row. An instance's row gives one, and a fleet's row up to two."""
-    adjust, too_fast = under(profile.replace(own=())), data.too_fast(data.predict(profile.replace(own=())))
+    prior = profile.replace(own=())
+    adjust, too_fast = under(prior), data.too_fast(data.predict(prior))
     observation_of = np.full(len(data.probes), -1)  # [probe]
     observation_of[data.probe_of[~data.of_fleet]] = np.flatnonzero(~data.of_fleet)
     doubts = np.where(observation_of >= 0, 0.0, np.inf)
     found = _of_groups(adjusted(data.batches, adjust), too_fast[observation_of], doubts, observation_of)
     if data.loops:
-        errors, pool_doubts, loop = _pool_errors(data, data.loops, profile.replace(own=()))
+        errors, pool_doubts, loop = _pool_errors(data, data.loops, prior)
         firsts = np.flatnonzero(data.of_fleet & data.first_of_row)
         for groups, error, doubt in zip(
             (data.loops.prefill, decoding(data.loops, loop)), errors, pool_doubts, strict=True
