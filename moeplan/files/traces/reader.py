@@ -14,7 +14,6 @@ from moeplan.files.text import within_memory
 from moeplan.files.times import unit_s
 from moeplan.files.traces import clocks, prefixes, sharing
 from moeplan.files.traces.columns import read_columns
-from moeplan.files.traces.conversations import Conversations
 from moeplan.files.traces.recording import Recording, record
 from moeplan.files.traces.schemas import parse_columns
 
@@ -42,8 +41,8 @@ def read_trace(
         only_new = "new_input" in given or ("input" not in given and sharing.holds_only_new_tokens(recording))
         input_len = sharing.whole_prompts(recording) if only_new else recording.input_len
         blocks = sharing.recorded_blocks(recording, block_size)
-        if blocks and only_new and recording.session is not None:
-            blocks = Conversations(recording.session, arrival_s).continued(input_len, blocks)
+        if blocks and only_new and recording.conversations is not None:
+            blocks = recording.conversations.continued(input_len, blocks)
 
         kept = _served(arrival_s, input_len, recording)
         input_len = input_len[kept]

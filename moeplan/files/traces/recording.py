@@ -1,6 +1,7 @@
 """A trace's columns as arrays, as the file has them: in its order, and by its clock."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from costmodel.specs import Blocks
 from moeplan.files import times
 from moeplan.files.keys import BLANKS
 from moeplan.files.traces.columns import Columns
-from moeplan.files.traces.conversations import NO_SESSION
+from moeplan.files.traces.conversations import NO_SESSION, Conversations
 from moeplan.files.traces.schemas import Schema
 
 TOKEN_BLOCK = 16  # tokens to a block, where the file has each prompt's token ids
@@ -36,6 +37,11 @@ class Recording:
     session: Ints | None
     blocks: Blocks | None  # their `tokens` are 0 unless the file states them
     has_local_ids: Flags | None
+
+    @cached_property
+    def conversations(self) -> Conversations | None:
+        """With their turns in the order of `time`."""
+        return None if self.session is None else Conversations(self.session, self.time)
 
 
 def record(columns: Columns, token_block: int | None) -> Recording:

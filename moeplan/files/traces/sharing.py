@@ -16,10 +16,10 @@ from moeplan.files.traces.schemas import AIPERF, MOONCAKE
 
 def holds_only_new_tokens(recording: Recording) -> bool:
     """Whether a row leaves out its conversation so far. Under Mooncake's keys, both kinds of row are written."""
-    if recording.session is None or recording.schema.name not in (MOONCAKE.name, AIPERF.name):
+    if recording.schema.name not in (MOONCAKE.name, AIPERF.name):
         return False
-    turns = Conversations(recording.session, recording.time)
-    if not turns.is_later.any():
+    turns = recording.conversations
+    if turns is None or not turns.is_later.any():
         return False
     prompts_grow = turns.prompts_grow(recording.input_len)
     ids_repeat = None if recording.blocks is None else turns.ids_repeat(recording.blocks)
@@ -43,11 +43,9 @@ def holds_only_new_tokens(recording: Recording) -> bool:
 def whole_prompts(recording: Recording) -> Ints:
     """Of a recording that holds only each turn's new tokens."""
     path = recording.path
-    if recording.session is None:
+    if recording.conversations is None:
         raise InputError(f"{path} has no conversations, which new_input needs. Add session=NAME to --trace-columns.")
-    input_len = Conversations(recording.session, recording.time).whole_prompts(
-        recording.input_len, recording.output_len
-    )
+    input_len = recording.conversations.whole_prompts(recording.input_len, recording.output_len)
     if (longest := input_len.max()) > MAX_TOKENS:
         raise InputError(f"{path}: a conversation grows to {longest:,} tokens, past the limit of {MAX_TOKENS:,}.")
     return input_len
@@ -62,22 +60,22 @@ def recorded_blocks(recording: Recording, size: int | None) -> Blocks | None:
     is_local = _has_local_ids(recording, blocks)
     if is_local is None or not is_local.any():
         return replace(blocks, tokens=size)
-    if recording.session is None:
+    if recording.conversations is None:
         raise InputError(f"{recording.path} has local ids, but no conversations. Give --trace-columns session=NAME.")
-    scope = np.where(is_local, Conversations(recording.session, recording.time).numbers + 1, 0)
+    scope = np.where(is_local, recording.conversations.numbers + 1, 0)
     return Blocks.of(np.repeat(scope, counts) * len(blocks.ids) + blocks.ids, counts, size)
 
 
 def _has_local_ids(recording: Recording, blocks: Blocks) -> Flags | None:
-    if recording.has_local_ids is not None or recording.session is None:
+    if recording.has_local_ids is not None or recording.conversations is None:
         return recording.has_local_ids
-    if not Conversations(recording.session, recording.time).ids_collide(blocks, recording.input_len):
+    if not recording.conversations.ids_collide(blocks, recording.input_len):
         return None
     warn(
         f"{recording.path}: the blocks that later turns add have the same ids in other conversations, so each "
         'conversation is taken to number its own. If they do share them, add "hash_id_scope": "global" to the rows.'
     )
-    return recording.session != NO_SESSION
+    return np.asarray(recording.session != NO_SESSION)
 
 
 def conversation_blocks(recording: Recording, kept: Ints, input_len: Ints, size: int | None) -> Blocks | None:
