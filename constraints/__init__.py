@@ -2,6 +2,7 @@
 
 from constraints.check import TOLERANCE, Check, all_reasons, excesses, passing, reasons
 from constraints.engine import deepep_batch_checks, deepep_checks, engine_checks
+from constraints.failures import failure_checks
 from constraints.memory import expert_side_checks, loading_checks, memory_check
 from constraints.pairing import attention_tp_checks, pairing_checks, pairing_fault
 from constraints.sharding import sharding_checks
@@ -14,7 +15,7 @@ from costmodel.system import System
 
 def layout_checks(system: System, c: Candidates) -> list[Check]:
     """Those that hold or fail whatever the batch."""
-    groups = (topology_checks, sharding_checks, engine_checks, deepep_checks, loading_checks)
+    groups = (topology_checks, sharding_checks, engine_checks, deepep_checks, loading_checks, failure_checks)
     return [check for checks in groups for check in checks(system, c)]
 
 

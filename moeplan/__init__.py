@@ -23,14 +23,16 @@ if TYPE_CHECKING:
     from moeplan.api.plan import Plan, load_plan
     from moeplan.api.replay import Replay, replay
     from moeplan.api.schedule import Schedule, schedule
+    from moeplan.api.tuning.loop import tune
+    from moeplan.api.tuning.outcome import Tuning
     from moeplan.api.validate import Validation, validate
     from moeplan.documents.placement import Placement
     from moeplan.documents.problem import Problem
 
 __all__ = ["Infeasible", "InputError", "InputWarning", "Problem", "__version__", "load_plan"]
 __all__ += ["calibrate", "compare", "estimate", "export", "optimize", "pick", "place", "replay"]
-__all__ += ["schedule", "validate"]
-__all__ += ["Calibration", "Comparison", "Export", "Placement", "Plan", "Replay", "Schedule", "Validation"]
+__all__ += ["schedule", "tune", "validate"]
+__all__ += ["Calibration", "Comparison", "Export", "Placement", "Plan", "Replay", "Schedule", "Tuning", "Validation"]
 _HOMES = {
     "costmodel.errors": ("Infeasible", "InputError", "InputWarning"),
     "moeplan.api.calibrate": ("Calibration", "calibrate"),
@@ -43,6 +45,8 @@ _HOMES = {
     "moeplan.api.plan": ("Plan", "load_plan"),
     "moeplan.api.replay": ("Replay", "replay"),
     "moeplan.api.schedule": ("Schedule", "schedule"),
+    "moeplan.api.tuning.loop": ("tune",),
+    "moeplan.api.tuning.outcome": ("Tuning",),
     "moeplan.api.validate": ("Validation", "validate"),
     "moeplan.documents.placement": ("Placement",),
     "moeplan.documents.problem": ("Problem",),

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self, TypeVar
 
+from costmodel.arrays import Flags
 from costmodel.delivery import is_exact
 from costmodel.errors import Infeasible
 from costmodel.roles import DECODE, PREFILL, Phase
-from optimizer.arrangements import Arrangement, arrangements, unpaired
+from optimizer.arrangements import Arrangement, Part, arrangements, unpaired
 from optimizer.fleet import Fleet
 from optimizer.goal import Goal
 from optimizer.judges import Inquiry, Judge, ReplayJudge, Verdict
-from optimizer.option import Option
+from optimizer.option import Menu, Option
 from optimizer.placer import Effort, Placing
 from optimizer.space import Space
 from optimizer.sweep import Sweep
@@ -115,10 +116,14 @@ class Search:
 
     def propose(self, goal: Goal, min_effort: Effort = Effort.BOUND, hopeful: bool = True) -> Fleet | None:
         """By what is known so far, over the layouts that have a placement of at least `min_effort`."""
-        by_family = goal.by_family or bool(self.task.promise.share)
-        menus = ([part.leaders(min_effort, by_family) for part in way.parts] for way in self.arrangements)
-        believed = (self.judge.menus(menu, goal.by_family, hopeful) for menu in menus if all(menu))
-        return goal.best_fleet([menu for divisions in believed for menu in divisions])
+        return goal.best_fleet(self.menus(goal.by_family, min_effort, hopeful))
+
+    def menus(self, by_family: bool, min_effort: Effort, hopeful: bool) -> list[Menu]:
+        """The options that a best fleet could use, at the loads that they are believed to take."""
+        each_family = by_family or bool(self.task.promise.share)
+        menus = ([part.leaders(min_effort, each_family) for part in way.parts] for way in self.arrangements)
+        believed = (self.judge.menus(menu, by_family, hopeful) for menu in menus if all(menu))
+        return [menu for divisions in believed for menu in divisions]
 
     def propose_placed(self, goal: Goal) -> Fleet | None:
         """The best proposal whose experts have real placements, though quick ones."""
@@ -160,6 +165,15 @@ class Search:
 
     def only(self, allows: Callable[[Arrangement], bool]) -> Self:
         return replace(self, arrangements=list(filter(allows, self.arrangements)))
+
+    def within(self, allowed: Mapping[Phase, Flags]) -> Self:
+        """With only the allowed layouts in these phases."""
+
+        def narrowed(part: Part) -> Part:
+            return part.only(allowed[part.space.phase]) if part.space.phase in allowed else part
+
+        ways = (way._replace(parts=tuple(map(narrowed, way.parts))) for way in self.arrangements)
+        return replace(self, arrangements=[way for way in ways if all(len(part.rows) for part in way.parts)])
 
     def arrangement_of(self, fleet: Fleet) -> Arrangement:
         decoder = fleet.options[-1]

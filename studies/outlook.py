@@ -31,7 +31,7 @@ class Promised(NamedTuple):
     slo: Slo
 
 
-class _Response(NamedTuple):
+class Response(NamedTuple):
     """Of one pool to an error. Arrays are [error]."""
 
     pool: Pool
@@ -49,7 +49,7 @@ class _Response(NamedTuple):
 @dataclass(frozen=True)
 class Outlook:
     deployment: Deployment
-    responses: Sequence[_Response]
+    responses: Sequence[Response]
 
     def interval(self) -> tuple[float, float]:
         """The 80% interval, as factors on the predicted rate."""
@@ -115,7 +115,7 @@ def outlooks(cases: Sequence[Promised]) -> list[Outlook]:
         )
         at, rates = sites(system, c), (planned[:, 0] * c.gpus).tolist()
         for i, row in enumerate(rows):
-            responses[row] = _Response(pools[row][0], at.take(slice(i, i + 1)), rates[i], shares[i], batches[i])
+            responses[row] = Response(pools[row][0], at.take(slice(i, i + 1)), rates[i], shares[i], batches[i])
     in_order = (responses[row] for row in range(len(pools)))
     return [Outlook(case.deployment, [next(in_order) for _ in case.deployment.pools]) for case in cases]
 

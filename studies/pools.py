@@ -87,12 +87,25 @@ class PoolSummary(_PoolLayout):
         return round((self.tokens_per_gpu or 0) * self.stage_gpus / self.dp)
 
 
+class MeasuredPool(Spec):
+    """Of all the runs of a pool's layout, the one nearest to its batch."""
+
+    benchmark: int
+    covers_batch: bool  # the pool's batch lies among those that were measured
+    batch_per_gpu: float | None
+    tokens_per_gpu: float | None
+    tok_s_per_gpu: float | None
+    tpot_ms: float | None
+    ttft_ms: float | None
+
+
 class PlannedPool(PoolSummary):
     """A pool of the chosen plan."""
 
     placement: str  # a file beside plan.json
     nodes: list[list[int]]  # [instance, node]; prefill's own GPUs come last
     first_gpu: list[int]  # [instance]: its first GPU on a node that it shares, else 0
+    measured: MeasuredPool | None = None  # None: its figures are only predicted
 
     def pool(self, system: System) -> Pool:
         instances_by_node = Counter(nodes[0] for nodes in self.nodes if nodes)

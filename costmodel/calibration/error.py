@@ -143,6 +143,14 @@ class Posterior:
         )
         return self._left(sites, means[cases] + np.einsum("dij,dj->di", roots[cases], normals), means)
 
+    def covariance(self, sites: Sites) -> Floats:
+        """[site, site], over all cases. It leaves out the noise of a single measurement."""
+        means, shared = self._against_rows(sites)
+        variances = sites.variances(self.sizes.replace(row=0.0))
+        within = covariances(sites, variances) - shared @ self.precision @ shared.swapaxes(1, 2)
+        between = means - self.chances @ means
+        return np.tensordot(self.chances, within + between[:, :, None] * between[:, None], 1)
+
     def _against_rows(self, sites: Sites) -> tuple[Floats, Floats]:
         """In each case, the mean: [case, site]; and the covariance with the rows: [case, site, row]."""
         parts = np.array(np.broadcast_arrays(*correlations(sites.model, sites.layout, sites.load, self.rows)))

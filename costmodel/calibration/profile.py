@@ -80,6 +80,16 @@ class OwnRow(Spec):
         return hash((self.layout, self.load, self.error))
 
 
+class FailedRun(Spec):
+    """A layout that did not start on a user's cluster, or stopped under load. See failures.py."""
+
+    gpu: str
+    engine: str
+    model: str  # as `System.model_key`
+    layout: tuple[float, float, float, float, float, float, float, float]  # as error.py has it
+    out_of_memory: bool = False
+
+
 class Profile(Spec):
     format_version: Literal[3] = 3
     coefficients: dict[str, NonNegativeFloat] = {}  # 0 turns an effect off
@@ -89,6 +99,7 @@ class Profile(Spec):
     error_sizes: ErrorSizes = ErrorSizes()
     own: tuple[OwnRow, ...] = ()
     own_rows: int = 0  # the user's measurements that went into it
+    failed: tuple[FailedRun, ...] = ()
     always_grouped_kernels: bool = False  # as in its fit: behind any all-to-all, experts are timed as DeepGEMM's
 
     @model_validator(mode="after")

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from costmodel.context import max_context
+from costmodel.specs import Model
 from moeplan.api import intervals, notes
 from moeplan.api.plan import Plan
 from moeplan.documents.placement import Placement
@@ -12,7 +13,7 @@ from moeplan.documents.problem import Problem
 from moeplan.version import __version__
 from optimizer.fleet import Fleet
 from optimizer.goal import Goal
-from optimizer.placer import Effort
+from optimizer.placer import Effort, Placer, Placing
 from optimizer.search import Search
 from optimizer.task import Task
 from studies.attention_ffn import AttentionFfn
@@ -98,14 +99,16 @@ def _planned(fleet: Fleet, pools: Sequence[PoolSummary], placements: Sequence[st
 
 def _placements(fleet: Fleet) -> dict[str, Placement]:
     """One for each pool, by its file's name."""
-    placements = {}
-    for option in fleet.options:
-        placer, model = option.space.placer, option.space.system.model
-        loads: Literal["recorded", "synthetic"] = "recorded" if placer.recorded else "synthetic"
-        packing = placer.packing(option.placing, Effort.FINAL)
-        placement = Placement.from_packing(packing, option.placing.topology, model.moe_layer_ids, loads, model.layers)
-        placements[f"placement-{option.phase}.json"] = placement
-    return placements
+    return {
+        f"placement-{option.phase}.json": placement_of(option.space.placer, option.placing, option.space.system.model)
+        for option in fleet.options
+    }
+
+
+def placement_of(placer: Placer, placing: Placing, model: Model) -> Placement:
+    loads: Literal["recorded", "synthetic"] = "recorded" if placer.recorded else "synthetic"
+    packing = placer.packing(placing, Effort.FINAL)
+    return Placement.from_packing(packing, placing.topology, model.moe_layer_ids, loads, model.layers)
 
 
 def _sizing(outcome: Outcome, pools: Sequence[PoolSummary], outlook: Outlook, demand: float) -> Sizing:

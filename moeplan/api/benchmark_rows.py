@@ -26,8 +26,10 @@ _PLAN_FIX = "Give --plan the plan that was exported."
 
 def planned_row(plan: PlanDocument, run: BenchResult) -> Row:
     """A run against the whole fleet, or as its tag says. A phase's largest pool stands for all of its GPUs."""
-    _check_engine(run, plan.problem.engine, _PLAN_FIX)
-    _check_model(run, plan.problem.model_spec(), _PLAN_FIX)
+    if run.tag and run.tag.scope == "alone":
+        raise InputError(f"{run.source} is of a benchmark that `moeplan tune` asked for. Give it to `tune --results`.")
+    check_engine(run, plan.problem.engine, _PLAN_FIX)
+    check_model(run, plan.problem.model_spec(), _PLAN_FIX)
     systems, points, instances = tasks.systems(plan.problem), {}, {}
     one_of_each = run.tag is not None and run.tag.scope == "instance"
     run = run.as_requests_met_it() if run.tag else run.while_filled()
@@ -45,13 +47,11 @@ def planned_row(plan: PlanDocument, run: BenchResult) -> Row:
         fields |= {"accept_length": run.accept_length} if run.accept_length and pool.draft_tokens else {}
         if run.recorded.layout.get("phase", AGGREGATED.phase) == role.phase:
             sizes = {name: fields[name] for name in ("gpus", "attention_tp", "pp")}
-            _check_layout(
-                run, run.recorded.layout, sizes, f"the plan's {role} pool has {{name}} {{value}}. {_PLAN_FIX}"
-            )
+            check_layout(run, run.recorded.layout, sizes, f"the plan's {role} pool has {{name}} {{value}}. {_PLAN_FIX}")
         points[role] = Point.parse(fields, run.source)
         instances[role] = 1 if one_of_each else sum(p.instances * p.gpus for p in pools) / pool.gpus
     if aggregated := points.get(AGGREGATED):
-        return aggregated.replace(**_decoding(run, instances[AGGREGATED] * aggregated.gpus))
+        return aggregated.replace(**decoding_figures(run, instances[AGGREGATED] * aggregated.gpus))
     fields = {role.phase: point for role, point in points.items()} | {f"{r}_instances": n for r, n in instances.items()}
     measured = {name: getattr(run, name) for name in FLEETS.measured} | {"concurrency": max(run.concurrency, 1.0)}
     return FleetPoint.parse(fields | measured | {"paced": run.paced}, run.source)
@@ -59,7 +59,7 @@ def planned_row(plan: PlanDocument, run: BenchResult) -> Row:
 
 def _cache_hit(plan: PlanDocument, run: BenchResult) -> float:
     if run.tag is None:
-        if (hit := _recorded_hit(run)) is not None:
+        if (hit := recorded_hit(run)) is not None:
             return hit
         if plan.workload.cache_hit:
             warn(
@@ -76,7 +76,7 @@ def _cache_hit(plan: PlanDocument, run: BenchResult) -> float:
     return run.cache_hit
 
 
-def _decoding(run: BenchResult, gpus: float) -> dict[str, float | None]:
+def decoding_figures(run: BenchResult, gpus: float) -> dict[str, float | None]:
     """The batch is by Little's law: requests that still wait for their first token are not in it."""
     running = run.output_tok_s * run.tpot_ms / 1e3 if run.tpot_ms else run.concurrency
     return {"tok_s_per_gpu": run.output_tok_s / gpus, "tpot_ms": run.tpot_ms, "batch_per_gpu": running / gpus}
@@ -96,7 +96,9 @@ def benchmark_rows(path: Path, options: Mapping[str, Any]) -> Iterator[dict[str,
         gpus = layout["gpus"] * run.recorded.replicas
         new_len = run.input_len * (1 - layout.get("cache_hit", 0))
         prefilled = {"tok_s_per_gpu": run.output_tok_s / gpus * new_len / run.output_len}
-        measured = _decoding(run, gpus) if layout["phase"] not in ROLES or ROLES[layout["phase"]].decodes else prefilled
+        measured = (
+            decoding_figures(run, gpus) if layout["phase"] not in ROLES or ROLES[layout["phase"]].decodes else prefilled
+        )
         lengths = {"input_len": run.input_len, "output_len": run.output_len}
         yield {"id": run.source, **lengths, **measured, **layout, "engine": _engine(path, run, options.get("engine"))}
 
@@ -105,20 +107,20 @@ def _layout(run: BenchResult, options: Mapping[str, Any]) -> dict[str, Any]:
     """Hits that the prompts were only made for give way to an option."""
     measured = {"cache_hit": run.cache_hit, "accept_length": run.accept_length}
     recorded = run.recorded.layout | {name: value for name, value in measured.items() if value is not None}
-    _check_layout(run, recorded, options, "--{flag} is {value}. Drop that option, and the file's own counts.")
+    check_layout(run, recorded, options, "--{flag} is {value}. Drop that option, and the file's own counts.")
     usual = run.recorded.usual | ({"cache_hit": run.recorded.cache_hit} if run.recorded.cache_hit else {})
     if "model" in options:
-        _check_model(run, resolve_model(str(options["model"])), "Drop --model, or name that one.")
+        check_model(run, resolve_model(str(options["model"])), "Drop --model, or name that one.")
     elif preset := _preset(run):
         usual["model"] = preset.name
     return usual | dict(options) | recorded
 
 
-def _recorded_hit(run: BenchResult) -> float | None:
+def recorded_hit(run: BenchResult) -> float | None:
     return run.recorded.cache_hit if run.cache_hit is None else run.cache_hit
 
 
-def _check_layout(run: BenchResult, recorded: Mapping[str, Any], given: Mapping[str, Any], but: str) -> None:
+def check_layout(run: BenchResult, recorded: Mapping[str, Any], given: Mapping[str, Any], but: str) -> None:
     """`but` ends the message, from the `name`, `flag` and `value` of what was given."""
     for name in (name for name in recorded if name in given):
         was, value = recorded[name], given[name]
@@ -138,7 +140,7 @@ def _preset(run: BenchResult) -> Model | None:
     return next(filter(None, found), None)
 
 
-def _check_model(run: BenchResult, model: Model, fix: str) -> None:
+def check_model(run: BenchResult, model: Model, fix: str) -> None:
     """By its shape, so that a config.json or another precision of it passes."""
 
     def shape(of: Model) -> tuple[object, ...]:
@@ -150,7 +152,7 @@ def _check_model(run: BenchResult, model: Model, fix: str) -> None:
 
 def _engine(path: Path, run: BenchResult, given: str | None) -> str:
     if given:
-        _check_engine(run, given, "Drop --engine.")
+        check_engine(run, given, "Drop --engine.")
         return given
     engine = run.engine or DEFAULTS["engine"]
     if run.engine_from == "client":
@@ -158,7 +160,7 @@ def _engine(path: Path, run: BenchResult, given: str | None) -> str:
     return engine
 
 
-def _check_engine(run: BenchResult, engine: str, fix: str) -> None:
+def check_engine(run: BenchResult, engine: str, fix: str) -> None:
     """A `backend` may name only the protocol, so it contradicts nothing."""
     stated = run.engine if run.engine_from == "metadata" else None
     if stated in catalog.names("engines") and stated != catalog.engine(engine).name:

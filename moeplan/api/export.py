@@ -143,7 +143,18 @@ def launch_files(
             raise
         ExportedDeployment.of(plan, model_path)  # raises what is wrong under the plan's own version too
         raise InputError(f"{error} --target {target} needs a plan that runs with --engine-version {version}.") from None
-    launcher = LAUNCHERS[engine.launcher](deployment.serving(served_name, trust_remote_code))
+    return _rendered(deployment.serving(served_name, trust_remote_code), target, site)
+
+
+def lone_launch_files(
+    deployment: ExportedDeployment, target: str, trust_remote_code: bool, **options: Any
+) -> LaunchFiles:
+    """Of one instance that `tune` measures."""
+    return _rendered(deployment.serving(None, trust_remote_code), target, _site(target, options))
+
+
+def _rendered(deployment: ExportedDeployment, target: str, site: Site) -> LaunchFiles:
+    launcher = LAUNCHERS[str(deployment.services[0].system.engine.launcher)](deployment)
     chosen = TARGETS[target](launcher, site)
     files = chosen.all_files()
     warnings = [*notes(launcher), *map(one_line, chosen.notes())]

@@ -1,9 +1,10 @@
 """`optimize`: from a Problem to a Plan."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from costmodel.errors import Infeasible, InputWarning
 from moeplan.api.assemble import assemble
@@ -19,6 +20,17 @@ from optimizer.storage import open_study
 from optimizer.trials import Trials
 from studies.shortlist import label_of, shortlist
 
+Narrow = Callable[[Search], Search]
+
+
+class Swept(NamedTuple):
+    """A problem whose layouts are scored, but for which no fleet is chosen yet."""
+
+    given: Problem
+    problem: Problem  # with its defaults
+    goal: Goal
+    search: Search
+
 
 def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     """The best plan for the problem. `progress` is called with the trials done and their limit."""
@@ -27,18 +39,27 @@ def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
 
 def plan_for(given: Problem, progress: Progress | None = None, goal: Goal | None = None) -> Plan:
     """`goal` replaces the problem's own."""
+    return finished(swept(given, goal), progress)
+
+
+def swept(given: Problem, goal: Goal | None = None) -> Swept:
     # 1. Read the problem's files and presets.
     problem = tasks.with_a_cache_that_runs(given.resolved())
     goal = goal or tasks.goal(problem)
     task = tasks.task(problem, tasks.trace(problem))
 
     # 2. Sweep every layout.
-    search = start(task, goal, problem.seed, problem.demand)
+    return Swept(given, problem, goal, start(task, goal, problem.seed, problem.demand))
+
+
+def finished(begun: Swept, progress: Progress | None = None, narrow: Narrow = lambda search: search) -> Plan:
+    """`narrow` may keep the plan to some of the layouts. Its front and its rivals may still have any."""
+    given, problem, goal, search = begun
 
     # 3. Propose, place and judge fleets, until each preference has its best.
     profile_file = given.calibration if isinstance(given.calibration, str) else None
     with with_trials(search, problem, progress, profile_file) as search:
-        outcomes = shortlist(search, goal)
+        outcomes = shortlist(narrow(search), goal)
     if label_of(goal.preference) not in outcomes:
         raise Infeasible(diagnose(search, goal, problem.demand))
 

@@ -26,7 +26,7 @@ FIRST_COLUMNS = (  # of a pool in front.csv; its other fields follow, so that a 
 class Plan(PlanDocument, Document):
     def save(self, out: str | Path) -> None:
         """Write plan.json, front.csv, the placements and report.html into a folder, all or none."""
-        write_files(Path(out), "optimize", self._files(), self._inputs)
+        write_files(Path(out), "optimize", self.files(), self._inputs)
 
     def _brief(self) -> str:
         figures = f"{self.tok_s:,.0f} tok/s on {self.gpus.used:,} GPUs, {speed_text(self.tok_s_per_user)} per user"
@@ -46,7 +46,7 @@ class Plan(PlanDocument, Document):
         figures = f"{self.tok_s:,.0f} tok/s (80% interval {self.tok_s_low:,.0f} to {self.tok_s_high:,.0f})"
         return html_table(f"{headline(self)}: {figures}", [heading, *rows])
 
-    def _files(self) -> dict[str, str]:
+    def files(self) -> dict[str, str]:
         files = {Path(pool.placement).name: self.placement(pool).to_json() for pool in self.pools}
         files |= {"front.csv": csv_text(self._front_rows()), "report.html": plan_report(self)}
         return files | {"plan.json": self.to_json()}

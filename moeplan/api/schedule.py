@@ -56,7 +56,7 @@ class Schedule(ScheduleDocument):
             for window in self.window_rows
         ]
         own = {"schedule.csv": csv_text(rows), "schedule.html": schedule_report(self, self.plan)}
-        write_files(Path(out), "schedule", self.plan._files() | own | {"schedule.json": self.to_json()}, self._inputs)
+        write_files(Path(out), "schedule", self.plan.files() | own | {"schedule.json": self.to_json()}, self._inputs)
 
 
 def schedule(

@@ -19,6 +19,7 @@ from moeplan.version import __version__
 
 COMMANDS = [
     "optimize",
+    "tune",
     "pick",
     "estimate",
     "place",

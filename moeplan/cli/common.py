@@ -54,11 +54,11 @@ def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Progress]:
-    """A callback that draws a bar on standard error, on a terminal only and once the work has taken a second."""
+def progress_bar(label: str, delay_s: float = 1) -> Iterator[Progress]:
+    """A callback that draws a bar on standard error, on a terminal only and once the work has taken `delay_s`."""
     from tqdm import tqdm
 
-    with tqdm(desc=label, disable=None, leave=False, delay=1) as bar:
+    with tqdm(desc=label, disable=None, leave=False, delay=delay_s) as bar:
 
         def update(done: int, total: int, /) -> None:
             bar.total = total

@@ -38,18 +38,18 @@ def summary(plan: Plan) -> str:
         f"{speed_text(plan.tok_s_per_user)} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms"
     )
     if goodput := goodput_text(plan):
-        figures = f"{_wrapped(goodput)}\n{figures}"
+        figures = f"{wrapped(goodput)}\n{figures}"
     else:
         figures += f"; optimality gap {plan.optimality_gap:.1%} to the peak"
-    assumed = "\n".join(_wrapped(note, "  ") for note in plan.assumptions)
-    parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(_wrapped, remarks(plan)))]
+    assumed = "\n".join(wrapped(note, "  ") for note in plan.assumptions)
+    parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(wrapped, remarks(plan)))]
     parts += [table(shortlist_rows(plan), left=2), _front(plan)]
     if warning := slow_end_warning(plan):
-        parts.insert(0, _wrapped(warning))
+        parts.insert(0, wrapped(warning))
     return "\n\n".join([*parts, f"Assumptions\n{assumed}"])
 
 
-def _wrapped(text: str, indent: str = "") -> str:
+def wrapped(text: str, indent: str = "") -> str:
     return textwrap.fill(text, WIDTH, initial_indent=indent, subsequent_indent=indent + "  ")
 
 

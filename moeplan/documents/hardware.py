@@ -1,5 +1,6 @@
 """Finds the GPU that a user names: a preset, or a hardware file."""
 
+import json
 import warnings
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,13 @@ def read_gpu(path: Path) -> Gpu:
         message = f"{path}: the NIC is as fast as the scale-up link. nic_gb_s is in gigabytes: 400 Gb/s is 50."
         warnings.warn(message, InputWarning, stacklevel=2)
     return gpu
+
+
+def hardware_text(gpu: Gpu) -> str:
+    """A file that `read_gpu` reads. The network's name sets its usual latency, so only one of the two is given."""
+    is_usual = gpu.nic_latency_us == NIC_LATENCY_US[gpu.network]
+    fields = gpu.model_dump(exclude={"nic_latency_us" if is_usual else "network"}, exclude_none=True)
+    return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in fields.items())
 
 
 def _choose(value: object, key: str, valid: list[str], path: Path) -> str:

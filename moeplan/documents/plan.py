@@ -20,6 +20,7 @@ from studies.explain.explanation import Explanation
 from studies.pools import FrontPoint, PlannedPool
 from studies.prefix_cache import PrefixCache
 from studies.shortlist import Goodput, NodeLoss, Shortlisted
+from studies.tune.record import TuningRecord
 
 if TYPE_CHECKING:
     import polars as pl
@@ -69,6 +70,7 @@ class PlanDocument(Spec):
     prefix_cache: PrefixCache | None = None  # None where no prompt repeats
     attention_ffn: AttentionFfn | None = None
     idle_slo_misses: float | None = None  # the share of the requests that miss an SLO even on an idle fleet
+    tuning: TuningRecord | None = None
     assumptions: list[str]
     extrapolations: list[str]
     pools: list[PlannedPool] = Field(min_length=1)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from constraints import Slo, pairing_fault
+from costmodel.calibration.failures import with_wider_margin
 from costmodel.context import kept_context
 from costmodel.errors import Infeasible, InputError, InputWarning
 from costmodel.limits import MAX_GPUS
@@ -52,7 +53,7 @@ def systems(problem: Problem, workload: Workload | None = None) -> dict[Phase, S
         margin, recorded = engine.margin_on(gpu) if margin is None else margin, bool(problem.loads_of(phase))
         host_gib = HOST_SHARE * gpu.host_memory_gib if problem.host_cache_gib is None else problem.host_cache_gib
         own = System(model, gpu, engine, phase, profile, memory_margin=margin, recorded_loads=recorded, **settings)
-        return own.replace(host_cache_gib=host_gib, **contexts).with_a_cache_that_runs()
+        return with_wider_margin(own.replace(host_cache_gib=host_gib, **contexts).with_a_cache_that_runs())
 
     return {phase: system(phase) for phase in problem.phases}
 

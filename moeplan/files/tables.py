@@ -65,6 +65,11 @@ class Table:
             self.refuse(name, self.frame[name].is_null(), "Fill it in, or remove the row.")
 
 
+def read_whole_table(text: str, path: Path, names: Sequence[str]) -> Table:
+    """As `read_table`, with all of its other columns too."""
+    return read_table(text, path, [*read_table(text, path, names).ignored, *names])
+
+
 def read_table(text: str, path: Path, names: Iterable[str]) -> Table:
     """The columns that have these `names`, as text. The header is the row with most of them."""
     known = {fold(name): name for name in names}

@@ -1,12 +1,13 @@
 """A plan as it is to be launched: its services, its checkpoint and its nodes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 from costmodel.context import max_context
+from costmodel.deployment import Deployment
 from costmodel.errors import InputError
 from costmodel.groups import balancing
 from costmodel.roles import Phase
@@ -15,11 +16,14 @@ from costmodel.system import System
 from moeplan.documents import tasks
 from moeplan.documents.placement import Placement
 from moeplan.documents.plan import PlanDocument
+from moeplan.launch.benchmark.alone import lone_runs
+from moeplan.launch.benchmark.runs import Run
 from moeplan.launch.chat_formats import ChatFormat, chat_format
 from moeplan.launch.process import Variable
 from moeplan.launch.runnable import as_it_runs, check_fleet
 from moeplan.launch.service import Instance, Service
 from studies.pools import PlannedPool, pool_names
+from studies.tune.benchmark import Benchmark
 
 
 @dataclass(frozen=True)
@@ -30,19 +34,26 @@ class ExportedDeployment:
     given_name: str | None = None  # for clients
     trust_given: bool = False  # in the checkpoint's code
     is_trial: bool = False  # one instance of each pool, started only to be measured
+    lone_runs: Sequence[Run] = ()  # of a trial of a single instance, which then runs without the other phase
 
     @classmethod
     def of(cls, plan: PlanDocument, model_path: str | None = None, engine_version: str | None = None) -> Self:
         """`engine_version` replaces the plan's."""
-        services = list(_services(plan, engine_version or plan.problem.engine_version))
-        if model_path is None:
-            return cls(plan, services, _known_checkpoint(plan, services[0].system))
-        if not model_path.strip() or model_path.startswith("-") or "\0" in model_path:
-            raise InputError(
-                f"--model-path {model_path!r} would not reach the engine as a path. "
-                "Give a Hugging Face id, or the checkpoint's folder on the nodes."
-            )
-        return cls(plan, services, model_path)
+        systems = _systems(plan, engine_version or plan.problem.engine_version)
+        check_fleet(plan, systems)
+        names = pool_names([pool.phase for pool in plan.pools])
+        services = [_service(plan, pool, systems[pool.phase], own) for pool, own in zip(plan.pools, names, strict=True)]
+        return cls(plan, services, _checkpoint(plan, services[0].system, model_path))
+
+    @classmethod
+    def alone(cls, plan: PlanDocument, pool: PlannedPool, benchmark: Benchmark, model_path: str | None) -> Self:
+        """One instance of a pool that may not be in the plan. It takes no longer requests than its own cache holds."""
+        system = _systems(plan, plan.problem.engine_version)[pool.phase]
+        held = max_context(Deployment((pool.pool(system),)), plan.workload)
+        plan = plan.replace(max_context=min(plan.max_context or held, held))
+        service = _service(plan, pool, system, pool.phase)
+        runs = lone_runs(benchmark, pool, service.balanced_online)
+        return cls(plan, [service], _checkpoint(plan, system, model_path), is_trial=True, lone_runs=runs)
 
     def serving(self, name: str | None, trust_remote_code: bool) -> Self:
         """SGLang reads a colon in a model's name as the start of an adapter's, and Dynamo splits it into several."""
@@ -69,6 +80,10 @@ class ExportedDeployment:
             for service, instance in zip(first.services, first.instances, strict=True)
         ]
         return replace(self, services=services, is_trial=True)
+
+    @property
+    def is_alone(self) -> bool:
+        return bool(self.lone_runs)
 
     @property
     def served_name(self) -> str | Variable:
@@ -154,23 +169,20 @@ def _systems(plan: PlanDocument, engine_version: str | None) -> dict[Phase, Syst
     }
 
 
-def _services(plan: PlanDocument, engine_version: str | None) -> Iterator[Service]:
-    systems = _systems(plan, engine_version)
-    check_fleet(plan, systems)
-    for stored, name in zip(plan.pools, pool_names([pool.phase for pool in plan.pools]), strict=True):
-        pool, faults = as_it_runs(plan, stored, systems[stored.phase])
-        yield Service(
-            name=name,
-            pool=pool,
-            system=systems[pool.phase],
-            workload=plan.workload,
-            instances=[Instance(*location) for location in zip(pool.nodes, pool.first_gpu, strict=True)],
-            drafts=pool.draft_tokens if pool.role.decodes else max(p.draft_tokens for p in plan.pools),
-            placement=_placement(plan, pool, systems[pool.phase]),
-            prefix_cache=plan.prefix_cache,
-            must_survive=bool(plan.problem.survive),
-            faults=faults,
-        )
+def _service(plan: PlanDocument, stored: PlannedPool, system: System, name: str) -> Service:
+    pool, faults = as_it_runs(plan, stored, system)
+    return Service(
+        name=name,
+        pool=pool,
+        system=system,
+        workload=plan.workload,
+        instances=[Instance(*location) for location in zip(pool.nodes, pool.first_gpu, strict=True)],
+        drafts=pool.draft_tokens if pool.role.decodes else max(p.draft_tokens for p in plan.pools),
+        placement=_placement(plan, pool, system),
+        prefix_cache=plan.prefix_cache,
+        must_survive=bool(plan.problem.survive),
+        faults=faults,
+    )
 
 
 def _placement(plan: PlanDocument, pool: PlannedPool, system: System) -> Placement | None:
@@ -183,6 +195,17 @@ def _placement(plan: PlanDocument, pool: PlannedPool, system: System) -> Placeme
             f"{pool.phase} pool has EP{pool.ep} with {pool.redundant_experts}. Run `moeplan optimize` again."
         )
     return placement
+
+
+def _checkpoint(plan: PlanDocument, system: System, given: str | None) -> str | None:
+    if given is None:
+        return _known_checkpoint(plan, system)
+    if not given.strip() or given.startswith("-") or "\0" in given:
+        raise InputError(
+            f"--model-path {given!r} would not reach the engine as a path. "
+            "Give a Hugging Face id, or the checkpoint's folder on the nodes."
+        )
+    return given
 
 
 def _known_checkpoint(plan: PlanDocument, system: System) -> str | None:

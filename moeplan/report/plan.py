@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from moeplan.documents import wording
+from moeplan.documents import tuning_words, wording
 from moeplan.documents.plan import PlanDocument
-from moeplan.report import instance
+from moeplan.report import instance, tuning
 from moeplan.report.figures import duration
 from moeplan.report.fronts import front_figure, settings
 from moeplan.report.page import render
@@ -24,7 +24,12 @@ def plan_report(plan: PlanDocument) -> str:
     phases = [[pair for pair in largest_first if pair[0].role is role] for role in roles]
     widest = max([0.1, *(abs(other.tok_s / plan.tok_s - 1) for other in (*why.choices, *why.upgrades) if other.tok_s)])
     values = {"plan": plan, "front": front_figure(plan), "phases": phases, "widest_change": widest}
-    values |= {"labels": wording.layout_labels(plan.pools), "limits": LIMITS}
+    values |= {
+        "labels": wording.layout_labels(plan.pools),
+        "limits": LIMITS,
+        "tuning": tuning,
+        "tuning_words": tuning_words,
+    }
     return render("plan.html", **values, **HELPERS, sizes_text=_sizes_text, hits_figure=hits_figure)
 
 

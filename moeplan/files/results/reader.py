@@ -45,6 +45,7 @@ class BenchResult:
     tag: Tag | None = None  # of an exported benchmark
     cache_hit: float | None = None  # as measured
     recorded: Recorded = Recorded()  # noqa: RUF009
+    failed: int = 0  # requests, as far as the client says
 
     @property
     def paced(self) -> bool:
@@ -154,6 +155,7 @@ def _result(raw: dict[str, Any], place: str) -> BenchResult | None:
         offered_rate=_rate(run.request_rate),
         cache_hit=_Hits.parse(report, place).share if isinstance(report := raw.get("cache_report"), dict) else None,
         recorded=recorded(raw, place),
+        failed=run.failed,
     )
 
 
@@ -169,6 +171,7 @@ def _together(parts: Sequence[BenchResult]) -> BenchResult:
     return replace(
         parts[0],
         completed=completed,
+        failed=sum(part.failed for part in parts),
         offered_rate=sum(part.offered_rate or 0 for part in parts) or None,
         concurrency=sum(part.concurrency for part in parts),
         output_tok_s=sum(part.output_tok_s for part in parts),

@@ -44,6 +44,8 @@ class _Vllm(Record):
 class _Sglang(Record):
     tp_size: PositiveInt
     dp_size: PositiveInt = 1
+    attn_dp_size: PositiveInt | None = None  # from 0.5.23 on; dp_size then counts only whole replicas
+    attn_cp_size: PositiveInt | None = None
     pp_size: PositiveInt = 1
     ep_size: PositiveInt | None = None
     enable_dp_attention: bool = False
@@ -57,10 +59,11 @@ class _Sglang(Record):
 
     def recorded(self) -> Recorded:
         ranks = self.dp_size if self.enable_dp_attention else 1
+        rank_gpus = self.tp_size // max(ranks, self.attn_dp_size or 1)
         overlap = self.enable_two_batch_overlap
         layout = {
             "gpus": self.tp_size * self.pp_size,
-            "attention_tp": max(self.tp_size // ranks, 1),
+            "attention_tp": max(rank_gpus // (self.attn_cp_size or 1), 1),
             "pp": self.pp_size,
             "ep": self.ep_size,
             "microbatches": None if overlap is None else 1 + overlap,

@@ -3,22 +3,29 @@
 import re
 from typing import Literal, NamedTuple, Self, cast
 
-Scope = Literal["warm-up", "instance", "fleet"]  # instance: one of each pool
-FORM = re.compile(r"moeplan:(warm-up|instance|fleet):clients=([1-9]\d{0,3}):hit=(0\.\d+):run=\d+")
+Scope = Literal["warm-up", "instance", "fleet", "alone"]  # instance: one of each pool; alone: one, for `tune`
+FORM = re.compile(
+    r"moeplan:(warm-up|instance|fleet|alone):clients=([1-9]\d{0,3}):hit=(0\.\d+)"
+    r"(?::layout=([0-9a-f]+):prompts=(\d{1,12}))?:run=\d+"
+)
 
 
 class Tag(NamedTuple):
     scope: Scope
     clients: int  # processes that shared the run, each with a result of its own
     hit: float  # the share of the prompts' tokens that should have been cached
+    layout: str = ""  # a digest of the instance that was to run alone
+    prompts: int = 0  # that all its clients were to send
 
     @property
     def text(self) -> str:
         """The script adds a number that is new for each run."""
-        return f"moeplan:{self.scope}:clients={self.clients}:hit={min(self.hit, 0.9999):.4f}:run="
+        alone = f":layout={self.layout}:prompts={self.prompts}" if self.layout else ""
+        return f"moeplan:{self.scope}:clients={self.clients}:hit={min(self.hit, 0.9999):.4f}{alone}:run="
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
         """None for a tag of the user's own."""
-        match = FORM.fullmatch(text)
-        return cls(cast(Scope, match[1]), int(match[2]), float(match[3])) if match else None
+        if not (match := FORM.fullmatch(text)):
+            return None
+        return cls(cast(Scope, match[1]), int(match[2]), float(match[3]), match[4] or "", int(match[5] or 0))

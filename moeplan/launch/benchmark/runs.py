@@ -49,10 +49,11 @@ class Run(NamedTuple):
     client_prefixes: int
     prompts_per_prefix: int
     hit: float  # the share of the prompts' tokens that should be found in a cache
+    layout: str = ""  # as in its tag
 
     @property
     def tag(self) -> Tag:
-        return Tag(self.scope, self.clients, self.hit)
+        return Tag(self.scope, self.clients, self.hit, self.layout, self.prompts)
 
     @property
     def client_prompts(self) -> int:

@@ -1,7 +1,6 @@
 """The short benchmark: one instance of each pool, at rising shares of its planned load.
 
-Prefill and decode run as a pair behind a router, as they do in service. The engines' ways to run one alone invent the
-cache, and so the drafts' acceptance and the experts' loads; SGLang's also sends every prompt to one attention rank.
+Prefill and decode run as a pair behind a router, as they do in service, so it checks the KV transfer too.
 """
 
 import math
@@ -28,7 +27,7 @@ def sweep(plan: PlanDocument, ranks_routed: bool) -> list[Run]:
     ranks = max(pool.dp for pool in plan.pools if pool.role.prefills)
 
     def run(load: Load, prompts: float, scope: Scope) -> Run:
-        return _run(load, max(1, round(prompts)), scope, ranks, ranks_routed)
+        return run_of(load, max(1, round(prompts)), scope, ranks, ranks_routed)
 
     sending_s = max(WARM_UP_S - warm_up.lifetime_s, 0)
     first = run(warm_up, min(sending_s * warm_up.requests_per_s, WARM_UP_TOKENS / warm_up.input_len), "warm-up")
@@ -70,7 +69,7 @@ def _rounds(loads: list[Load]) -> float:
     return min(MEASURED_S / round_s - 1, MEASURED_TOKENS / round_tokens)
 
 
-def _run(load: Load, prompts: int, scope: Scope, ranks: int, ranks_routed: bool) -> Run:
+def run_of(load: Load, prompts: int, scope: Scope, ranks: int, ranks_routed: bool) -> Run:
     """A prefix misses once in each cache that it is sent to, so it comes often enough to make up for that."""
     clients = min(load.clients(prompts), prompts)
     client_prompts, caches = math.ceil(prompts / clients), 1 if ranks_routed else ranks

@@ -48,9 +48,9 @@ def vllm_client(deployment: ExportedDeployment, counters: Counters, own: Options
     return Client(process, _vllm_traffic, "--label", "--result-filename", "benchmark.json", counters)
 
 
-def sglang_client(deployment: ExportedDeployment, module: str, counters: Counters | None) -> Client:
+def sglang_client(deployment: ExportedDeployment, module: str, counters: Counters | None, own: Options) -> Client:
     options: Options = {"--backend": "sglang-oai", "--tokenizer": Variable.MODEL, "--cache-report": counters is None}
-    process = _process(("python3", "-m", module), deployment, options)
+    process = _process(("python3", "-m", module), deployment, options | own)
     return Client(process, _sglang_traffic, "--tag", "--output-file", "benchmark.jsonl", counters)
 
 

@@ -41,6 +41,16 @@ class Launcher(ABC):
     def router(self, port: Port = ROUTER_PORT) -> Process: ...
 
     @property
+    def has_router(self) -> bool:
+        """A benchmark calls a lone instance itself."""
+        return not self.deployment.is_alone
+
+    def forced_acceptance(self, service: Service) -> float | None:
+        """Tokens per step. A lone instance is held to the plan's, since random prompts say nothing of real ones."""
+        accept_length = service.pool.accept_length
+        return round(accept_length, 4) if accept_length and service.drafts and self.deployment.is_alone else None
+
+    @property
     def prefixes_unrouted(self) -> str | None:
         """Why its router does not even send a prompt to the instance that has its prefix."""
         return None

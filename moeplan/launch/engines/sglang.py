@@ -19,6 +19,7 @@ EVENTS_PORT = Port("kv-events", 10000, stride=100)  # each attention rank takes 
 USUAL_MATCHED_TOKENS = 1024  # sgl-router ignores a shorter prefix
 COUNTERS = Counters("/metrics", "sglang:prompt_tokens_total", "sglang:cached_tokens_total")
 PROFILED_CHUNK = 1.25  # times the first
+NO_TRANSFER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}  # a marker that the engine knows, and never calls
 
 
 class Sglang(Launcher):
@@ -44,11 +45,23 @@ class Sglang(Launcher):
             self._kv_cache,
             self._front_end,
             self._api,
+            self._alone,
         ):
             options |= part(service)
         env: dict[str, Value] = {"SGLANG_HOST_IP": Variable.OWN_ADDRESS}  # of its other sockets
         env |= _environment(service) | sglang_memory.environment(service, self.deployment.context)
+        if accept_length := self.forced_acceptance(service):
+            env["SGLANG_SIMULATE_ACC_LEN"] = accept_length
         return Process(("sglang", "serve"), flags(options), env)
+
+    def _alone(self, service: Service) -> Options:
+        """The client gives all requests one bootstrap room, from which prefill would otherwise take their rank."""
+        if not self.deployment.is_alone:
+            return {}
+        return {
+            "--disaggregation-transfer-backend": service.role.receives_cache and "fake",
+            "--load-balance-method": service.role.sends_cache and "round_robin",
+        }
 
     def _api(self, service: Service) -> Options:
         parsers = self.deployment.chat_format.parsers("sglang")
@@ -184,7 +197,10 @@ class Sglang(Launcher):
 
     def client(self) -> Client:
         module = "sglang.benchmark.server_traffic" if self.since("1.0.1") else "sglang.bench_serving"
-        return sglang_client(self.deployment, module, None if self.since("0.5.20") else COUNTERS)
+        own: Options = {}
+        if self.deployment.is_alone and self.deployment.disaggregated:
+            own = {"--fake-prefill": True} if self.since("0.5.20") else {"--extra-request-body": NO_TRANSFER}
+        return sglang_client(self.deployment, module, None if self.since("0.5.20") else COUNTERS, own)
 
     def left_open_by_servers(self) -> Iterator[str]:
         keyless = [service.name for service in self.deployment.services if not self._takes_key(service)]

@@ -36,9 +36,19 @@ class Trtllm(Launcher):
         return Process(
             ("trtllm-serve",),
             ((Variable.MODEL,), *flags(options)),
-            _environment(service),
+            _environment(service) | self._without_prefill,
             mpi_wrapper="trtllm-llmapi-launch",
         )
+
+    @property
+    def _without_prefill(self) -> dict[str, Value]:
+        """The environment of a decode instance that runs alone, and of the router that it still needs."""
+        deployment = self.deployment
+        return {"TRTLLM_DISAGG_BENCHMARK_GEN_ONLY": 1} if deployment.is_alone and deployment.decode_instances else {}
+
+    @property
+    def has_router(self) -> bool:
+        return super().has_router or bool(self._without_prefill)
 
     def _config(self, service: Service) -> dict[str, Any]:
         config = _layout(service) | self._limits(service) | self._scheduling(service)
@@ -89,7 +99,8 @@ class Trtllm(Launcher):
             "context_servers": _servers(self.deployment.prefill_instances, prefill_policy),
             "generation_servers": _servers(self.deployment.decode_instances, "load_balancing"),
         }
-        return Process(("trtllm-serve", "disaggregated"), flags({"-c": File("router.yaml", config)}))
+        arguments = flags({"-c": File("router.yaml", config)})
+        return Process(("trtllm-serve", "disaggregated"), arguments, self._without_prefill)
 
     @property
     def ranks_unrouted(self) -> str:
@@ -113,6 +124,8 @@ class Trtllm(Launcher):
                 f"The online balancer keeps all experts in /dev/shm on each node: {service.expert_gib:,} GiB for "
                 "each instance. On x86 nodes it needs GDRCopy. A placement from --loads needs neither."
             )
+        if self.forced_acceptance(service):
+            yield "The drafts' acceptance is neither forced nor recorded, so it will distort the result."
         if service.decode_cp > 1:
             yield "Helix copies the queries' projections to each GPU, which the plan's memory does not count."
         if service.drafts and model.drafts_in_parallel:

@@ -18,6 +18,11 @@ MASTER_PORT = Port("master", RENDEZVOUS_PORT.base + 1, RENDEZVOUS_PORT.stride)
 SIDE_CHANNEL_PORT = Port("side-channel", 5600)  # vLLM adds each rank's number
 # In an instance that prefills, the external hits are those of the host cache.
 COUNTERS = Counters("/metrics", "vllm:prompt_tokens_total", "vllm:(external_)?prefix_cache_hits_total")
+INVENTED_CACHES = {
+    "kv_connector": "DecodeBenchConnector",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": {"startup_fill": True},  # or filling them would count as decoding
+}
 
 
 class Vllm(Launcher):
@@ -40,8 +45,12 @@ class Vllm(Launcher):
         options["--enable-scale-out"] = service.prompts_repeat and service.role.prefills  # renders chats for the router
         options["--stream-interval"] = service.stream_interval > 1 and service.stream_interval
         if service.drafts:
-            options["--speculative-config"] = _drafter(service) | {"num_speculative_tokens": service.drafts}
-        options["--kv-transfer-config"] = _connector(service)
+            drafting = _drafter(service) | {"num_speculative_tokens": service.drafts}
+            if accept_length := self.forced_acceptance(service):
+                drafting |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": accept_length}
+            options["--speculative-config"] = drafting
+        invents_caches = self.deployment.is_alone and service.role.receives_cache
+        options["--kv-transfer-config"] = INVENTED_CACHES if invents_caches else _connector(service)
         return Process(("vllm", "serve"), ((Variable.MODEL,), *flags(options)), _environment(service))
 
     def _api(self) -> Options:

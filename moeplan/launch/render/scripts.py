@@ -44,15 +44,19 @@ def scripts(target: Target, srun_options: Mapping[str, str] | None = None) -> di
 
     texts = {f"{s.name}.sh": script("pool", service=s, worker=workers.get(s.name)) for s in deployment.services}
     port, own_port = ROUTER_PORT.base, BENCHMARK_ROUTER_PORT.base
-    texts |= {
-        "node.sh": script("node", runs=_runs(launcher)),
-        "router.sh": script("router", process=launcher.router(), port=port, listen=target.listen, of_benchmark=False),
-        "benchmark.sh": benchmark("benchmark", target.sweep, first, port=own_port),
-        "benchmark-router.sh": script(
+    texts["node.sh"] = script("node", runs=_runs(launcher))
+    if launcher.has_router:
+        texts["router.sh"] = script(
+            "router", process=launcher.router(), port=port, listen=target.listen, of_benchmark=False
+        )
+        texts["benchmark-router.sh"] = script(
             "router", process=first.router(BENCHMARK_ROUTER_PORT), port=own_port, listen=LOOPBACK, of_benchmark=True
-        ),
-        "common.sh": script("common"),
-    }
+        )
+    texts["benchmark.sh"] = benchmark("benchmark", target.sweep, first, port=own_port)
+    texts["common.sh"] = script("common")
+    if deployment.is_alone:
+        programs = [process.program[0] for process in (*launcher.leaders.values(), client.process)]
+        texts["run.sh"] = script("run-slurm" if target.submits else "run", programs=dict.fromkeys(programs))
     if not deployment.is_trial:
         texts["benchmark-fleet.sh"] = benchmark("benchmark-fleet", target.runs, launcher, url=target.router_url)
     processes = *launcher.leaders.values(), *workers.values()

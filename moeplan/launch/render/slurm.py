@@ -32,6 +32,7 @@ class Slurm(Target):
         | {"image", "prefill_image", "router_image", "benchmark_image"}
     )
     readme_template = "README-slurm.md.j2"
+    submits = True
 
     @property
     def disclaimer(self) -> str:
@@ -126,7 +127,7 @@ class Slurm(Target):
         site = self.site
         if missing := [field for field in ("account", "partition", "time") if not getattr(site, field)]:
             yield f"Assumed Slurm's defaults for {', '.join(map(option, missing))}."
-        if not site.listen:
+        if not (site.listen or self.deployment.is_alone):
             yield "Assumed that clients run on the router's node. For others, give --listen 0.0.0.0 and set API_KEY."
         if not site.image:
             yield "Assumed that the engine, router and benchmark are on the nodes' PATH. Otherwise give --image."

@@ -21,6 +21,7 @@ TRIAL = "trial"  # its folder, and the end of its name
 class Target(ABC):
     options: ClassVar[frozenset[str]] = frozenset()  # the fields of Site that it reads
     readme_template: ClassVar[str]
+    submits: ClassVar[bool] = False  # its scripts run as a job on other machines
 
     def __init__(self, launcher: Launcher, site: Site) -> None:
         self.launcher, deployment = launcher, launcher.deployment
@@ -78,6 +79,8 @@ class Target(ABC):
 
     @cached_property
     def sweep(self) -> list[Run]:
+        if self.deployment.is_alone:
+            return list(self.deployment.lone_runs)
         prefilling = (service for service in self.deployment.services if service.role.prefills)
         return sweep(self.deployment.plan, not (self.prefixes_unrouted or any(map(self.ranks_unrouted, prefilling))))
 
@@ -115,7 +118,7 @@ class Target(ABC):
         """What was assumed in place of an option, what the cluster must provide, and what the router cannot do."""
         for service in self.deployment.services:
             ranks, fault = service.pool.dp, self.ranks_unrouted(service)
-            if not (service.prefix_cache and service.role.prefills):
+            if not (service.prefix_cache and service.role.prefills) or self.deployment.is_alone:
                 continue
             if self.prefixes_unrouted and ranks * len(service.instances) > 1:
                 yield f"{service.name}: The hit rate will be far lower than planned: {self.prefixes_unrouted}."
@@ -126,9 +129,12 @@ class Target(ABC):
                 )
 
     def readme(self, notes: Sequence[str]) -> str:
-        return readme(self.launcher, notes, self.readme_template, target=self)
+        template = "README-alone.md.j2" if self.deployment.is_alone else self.readme_template
+        return readme(self.launcher, notes, template, target=self)
 
     def all_files(self) -> dict[str, str]:
+        if self.deployment.is_alone:
+            return self.files()
         return self.files() | {f"{TRIAL}/{name}": text for name, text in self.trial.files().items()}
 
     @abstractmethod

@@ -1,0 +1,1 @@
+"""`tune`: asks for benchmarks, takes their results, and plans again."""

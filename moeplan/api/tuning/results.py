@@ -1,0 +1,77 @@
+"""Reads a benchmark's results, and leaves out those that were given before."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from costmodel.errors import InputError, warn
+from moeplan.api.rows import table_rows
+from moeplan.files.points import Columns
+from moeplan.files.results.reader import BenchResult, holds_results, read_bench_results
+from moeplan.files.text import read_text
+from studies.tune.benchmark import Cells, Figures
+
+Result = Cells | BenchResult  # a row of measured.csv, or a client's run
+MOST_FAILED = 0.01  # of a run's requests. With more, the rest ran under a lighter load than it says.
+PATTERNS = ("measured.csv", "[!.]*.json", "[!.]*.jsonl", "launch/benchmark.json*")
+
+
+def result_files(folder: Path) -> list[Path]:
+    """That a program has left in a benchmark's folder. A table wins, since it was probably made from the others."""
+    table, *others = (sorted(folder.glob(pattern)) for pattern in PATTERNS)
+    return table or [path for paths in others for path in paths]
+
+
+def read_results(paths: Sequence[Path], columns: Columns, seen: Collection[str]) -> dict[str, Result]:
+    """By their digests."""
+    results = (result for path in paths for result in _read(path, columns))
+    return {digest: result for result in results if (digest := _digest(result)) not in seen}
+
+
+def _read(path: Path, columns: Columns) -> Sequence[Result]:
+    if holds_results(read_text(path)):
+        return read_bench_results(path)
+    rows = list(table_rows(path, {}, True, columns))
+    if faults := [cells["error"] for cells in rows if "error" in cells]:
+        raise InputError(faults[0])
+    measured = [cells for cells in rows if cells.keys() & set(columns.measured)]
+    if not measured:
+        raise InputError(f"{path} has no measurement. Fill in {' or '.join(columns.measured[:2])}.")
+    if len(measured) < len(rows):
+        warn(f"{path}: left out {len(rows) - len(measured):,} of {len(rows):,} rows, which have no measurement.")
+    return measured
+
+
+def _digest(result: Result) -> str:
+    if isinstance(result, BenchResult):
+        figures = [result.completed, result.output_tok_s, result.tpot_ms, result.ttft_ms]
+    else:
+        figures = [result.get(name) for name in ("id", "batch_per_gpu", *Figures.model_fields)]
+    return hashlib.sha256(repr(figures).encode()).hexdigest()[:16]
+
+
+def figures_in(cells: Cells) -> Figures:
+    figures = {name: cells.get(name) for name in Figures.model_fields}
+    if wrong := [name for name, value in figures.items() if value is not None and not 1e-6 <= value <= 1e12]:
+        raise InputError(
+            f"row {cells.get('id', '')}: {wrong[0]} is {figures[wrong[0]]:g}. Give what was measured, or leave it "
+            "blank. If the instance did not run, give --failed."
+        )
+    return Figures(**figures)
+
+
+def without_failed_runs(results: Sequence[Result]) -> list[Result]:
+    """SGLang's client does not count failures, but our tag says how many requests were sent."""
+    kept, faults = [], []
+    for result in results:
+        if isinstance(result, BenchResult):
+            sent = max(result.completed + result.failed, result.tag.prompts if result.tag else 0)
+            if (failed := sent - result.completed) > MOST_FAILED * sent:
+                faults.append(f"{result.source}: {failed:,} of {sent:,} requests failed")
+                continue
+        kept.append(result)
+    if not kept:
+        raise InputError(f"{faults[0]}. Run it again; or, if the instance cannot take that load, give --failed.")
+    for fault in faults:
+        warn(f"{fault}, so that run is left out.")
+    return kept

@@ -1,0 +1,184 @@
+"""One worker's steps: take a result, plan again, and ask for the next benchmark."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from costmodel.calibration.profile import Profile
+from costmodel.errors import Infeasible, InputError, warn
+from moeplan.api.calibrate import Calibration
+from moeplan.api.plan import Plan
+from moeplan.api.tuning.outcome import ListedBenchmark, Tuning
+from moeplan.api.tuning.program import Program, failure_of
+from moeplan.api.tuning.results import read_results, result_files, without_failed_runs
+from moeplan.api.tuning.setup import Setup
+from moeplan.api.tuning.subject import Assessment, Subject
+from moeplan.documents import tuning_words as words
+from moeplan.files.output import write_files
+from studies.tune import results
+from studies.tune.benchmark import PAYBACK_HOURS, Benchmark
+from studies.tune.record import Standing, TuningRecord
+from studies.tune.study import Worker
+
+TUNE_AGAIN = "To ask for another, raise --benchmarks; `moeplan calibrate` takes any measurement."
+
+
+@dataclass
+class Session:
+    setup: Setup
+    stored: Setup | None  # as the folder had it
+    subject: Subject
+    worker: Worker
+    out: Path  # absolute
+    inputs: Sequence[Path] = ()  # that the first files must not replace without keeping them
+    ended: list[int] = field(default_factory=list)  # since the last step
+
+    def folder_of(self, number: int) -> Path:
+        return self.out / f"benchmark-{number}"
+
+    @property
+    def waiting(self) -> Benchmark | None:
+        """The benchmark whose files this folder has given out."""
+        benchmark = self.worker.waiting
+        return benchmark if benchmark and (self.folder_of(benchmark.number) / "points.csv").exists() else None
+
+    def _profile(self, benchmarks: Sequence[Benchmark]) -> Profile:
+        return results.learnt(self.setup.problem.profile(), benchmarks, self.subject.row_of)
+
+    def take_results(self, paths: Sequence[Path]) -> None:
+        if measured := self._measured(paths):
+            self._end(measured)
+        else:
+            warn(f"{', '.join(map(str, paths))}: these results were given before, and count once.")
+
+    def take_failure(self, reason: str) -> None:
+        if benchmark := self.waiting:
+            self._end(benchmark.replace(status="failed", reason=reason))
+        elif reason not in [own.reason for own in self.worker.own]:
+            raise InputError(f"no benchmark in {self.out} waits for its result. {TUNE_AGAIN}")
+
+    def _end(self, benchmark: Benchmark) -> None:
+        self.worker.tell(benchmark)
+        self.ended.append(benchmark.number)
+
+    def _measured(self, paths: Sequence[Path]) -> Benchmark | None:
+        """The waiting benchmark with these results; None if none is new."""
+        benchmark, earlier = self.waiting, self.worker.benchmarks
+        if benchmark and all(
+            path.resolve().is_relative_to(self.folder_of(benchmark.number).resolve()) for path in paths
+        ):
+            earlier = [own for own in earlier if own.parameters != benchmark.parameters]  # a repeat may agree exactly
+        new = read_results(paths, self.subject.columns, {digest for own in earlier for digest in own.digests})
+        if not new:
+            return None
+        if not benchmark:
+            raise InputError(f"no benchmark in {self.out} waits for its result. {TUNE_AGAIN}")
+        runs = [self.subject.understood(benchmark, result) for result in without_failed_runs(list(new.values()))]
+        profile = self._profile(self.worker.benchmarks)
+        return results.measured(benchmark, runs, self.subject.row_of, profile).replace(digests=list(new))
+
+    def run(self, program: Program, benchmark: Benchmark) -> None:
+        """A second result in a row that is refused ends the loop, since the fault is then probably the program's."""
+        folder = self.folder_of(benchmark.number)
+        if left := self._left_by_a_killed_run(benchmark):
+            return self._end(left)
+        if failure := failure_of(program, folder):
+            return self._end(benchmark.replace(status="failed", reason=failure))
+        if not (paths := result_files(folder)):
+            raise InputError(f"the program left no result in {folder}. It must write measured.csv or a client's JSON.")
+        try:
+            if not (measured := self._measured(paths)):
+                raise InputError(f"the results in {folder} are those of an earlier benchmark.")
+        except InputError as fault:
+            if [own.status for own in self.worker.own[-2:]] == ["refused", "waiting"]:
+                raise
+            measured = benchmark.replace(status="refused", reason=str(fault))
+        return self._end(measured)
+
+    def _left_by_a_killed_run(self, benchmark: Benchmark) -> Benchmark | None:
+        """With its results, if they are all there."""
+        paths = result_files(self.folder_of(benchmark.number))
+        if paths and all(path.read_bytes().endswith((b"\n", b"}")) for path in paths):
+            with suppress(InputError):
+                if (measured := self._measured(paths)) and len(measured.rows) >= len(benchmark.asked):
+                    return measured
+        return None
+
+    def step(self) -> Tuning:
+        """Plans with all that is measured, writes the files, and makes sure that a benchmark waits if one should."""
+        done = [benchmark for benchmark in self.worker.benchmarks if benchmark.status != "waiting"]
+        profile = self._profile(done)
+        try:
+            assessment = self.subject.assess(profile, done)
+        except Infeasible as fault:
+            if not done:
+                raise
+            self._write(self._outcome(None, None, "No plan meets the limits."), profile)
+            raise Infeasible(f"with what was measured, {fault} {self.out} keeps the measurements.") from None
+        plan = assessment.plan and self._marked(assessment.plan, done, profile)
+        if self.setup != self.stored:
+            self.setup.save(self.out)
+        waiting = self._next(assessment)
+        if not (waiting or plan or self.worker.benchmarks):
+            raise Infeasible("no candidate within --benchmark-gpus has a chance of meeting the SLOs. Loosen them.")
+        if waiting and (not self.waiting or self.setup != self.stored):
+            folder = self.folder_of(waiting.number)
+            write_files(folder, "tune", self.subject.files(waiting, plan, folder))
+        self.stored = self.setup
+        outcome = self._outcome(assessment._replace(plan=plan), waiting, None if waiting else self._why_done())
+        self._write(outcome, profile)
+        return outcome
+
+    def _next(self, assessment: Assessment) -> Benchmark | None:
+        """One that the limits no longer allow is withdrawn."""
+        settings, waiting = self.setup.settings, self.worker.waiting
+        if waiting and waiting.gpus > (settings.benchmark_gpus or waiting.gpus):
+            warn(f"benchmark {waiting.number} takes more than {settings.benchmark_gpus:,} GPUs, so it is withdrawn.")
+            self.worker.tell(waiting.replace(status="withdrawn"))
+        return self.worker.waiting or self.worker.ask(assessment.prior, settings.benchmarks, self.folder_of)
+
+    def _why_done(self) -> str:
+        settings = self.setup.settings
+        if len(self.worker.benchmarks) >= settings.benchmarks:
+            return f"--benchmarks allows no more than {settings.benchmarks:,}."
+        within = f" of up to {settings.benchmark_gpus:,} GPUs" if settings.benchmark_gpus else ""
+        return f"No other benchmark{within} is expected to repay its GPU time within {PAYBACK_HOURS} hours of service."
+
+    def _marked(self, plan: Plan, done: Sequence[Benchmark], profile: Profile) -> Plan:
+        """With what was measured of it."""
+        figures = plan.model_dump(include={"tok_s", "tok_s_low", "tok_s_high"})
+        last = self.ended[-1] if self.ended else done[-1].number if done else 0
+        self.worker.note(Standing(after=last, fleet=words.fleet_text(plan), gpus=plan.gpus.used, **figures), len(done))
+        curves = results.curves(done, self.subject.row_of, self.setup.problem.profile(), profile)
+        record = TuningRecord(benchmarks=done, standings=self.worker.standings, curves=curves)
+        plan = plan.replace(pools=self.subject.marked(plan, done), tuning=record)
+        return plan.replace(assumptions=[*plan.assumptions[:-1], *words.evidence(plan)])
+
+    def _outcome(self, assessment: Assessment | None, waiting: Benchmark | None, reason: str | None) -> Tuning:
+        plan, best = (assessment.plan, assessment.best) if assessment else (None, None)
+        own = {benchmark.number for benchmark in self.worker.own}
+        benchmarks = [
+            benchmark.replace(folder=str(self.folder_of(benchmark.number))) if benchmark.number in own else benchmark
+            for benchmark in self.worker.benchmarks
+        ]
+        outcome = Tuning(
+            done=waiting is None,
+            reason=reason,
+            next=waiting and waiting.number,
+            benchmarks=[ListedBenchmark.of(benchmark) for benchmark in benchmarks],
+            standings=self.worker.standings,
+            unmeasured=words.unmeasured(plan, self.setup.settings.benchmark_gpus) if plan else [],
+            best_id=best and best.id,
+            best_tok_s_per_gpu=best and best.tok_s_per_gpu,
+        )
+        outcome._plan, outcome._benchmarks, outcome._is_new = plan, benchmarks, self.ended
+        self.ended = []
+        return outcome
+
+    def _write(self, outcome: Tuning, profile: Profile) -> None:
+        files = {"calibration.json": Calibration(**dict(profile)).to_json(), "tune.json": outcome.to_json()}
+        if outcome.plan:
+            files |= outcome.plan.files()
+        write_files(self.out, "tune", files, self.inputs)
+        self.inputs = ()

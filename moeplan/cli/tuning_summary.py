@@ -1,0 +1,87 @@
+"""The steps of `tune` on the screen."""
+
+import shlex
+from pathlib import Path
+
+from moeplan.api.tuning.outcome import Tuning
+from moeplan.cli.common import table
+from moeplan.cli.summary import wrapped
+from moeplan.documents.tuning_words import evidence, layout_text, result_rows
+from moeplan.documents.wording import figure_text
+from studies.tune.benchmark import Benchmark
+from studies.tune.record import Standing
+
+
+def step_text(outcome: Tuning, is_running: bool) -> str:
+    """What has just ended, the plan that follows, and what a program runs next."""
+    parts = [_ended(benchmark) for benchmark in outcome._benchmarks if benchmark.number in outcome._is_new]
+    if outcome.best_id:
+        speed = figure_text(outcome.best_tok_s_per_gpu or 0)
+        parts.append(f"Best row so far: {outcome.best_id}, measured at {speed} tok/s per GPU within the SLOs.")
+    elif outcome.plan:
+        earlier = outcome.standings[-2] if outcome._is_new and len(outcome.standings) > 1 else None
+        parts.append(_plan(outcome.standings[-1], earlier))
+    elif outcome._is_new:
+        parts.append("No row has been measured within the SLOs.")
+    if is_running and (waiting := _waiting(outcome)):
+        parts.append(wrapped(f"Running {_purpose(waiting)}"))
+    return "\n".join(parts)
+
+
+def closing_text(outcome: Tuning, out: Path) -> str:
+    at = shlex.quote(str(out))
+    if waiting := _waiting(outcome):
+        folder = out / Path(waiting.folder).name
+        readme = folder / "launch/README.md"
+        how = f"Run it as {readme} says" if readme.exists() else f"Measure the rows of {folder / 'points.csv'}"
+        then = f"  moeplan tune --out {at} --results FILE    # or --failed REASON"
+        return f"{wrapped(f'Next: {_purpose(waiting)}')}\n{how}, and then:\n{then}"
+    lines = [f"Done. {outcome.reason}"]
+    if others := [str(own.number) for own in outcome.benchmarks if own.status == "waiting"]:
+        lines.append(f"Other workers still have benchmark {' and '.join(others)}. Call tune again when they are done.")
+    if not outcome.plan:
+        return "\n".join(map(wrapped, lines))
+    lines += evidence(outcome.plan)[:-1]
+    if outcome.unmeasured:
+        lines.append(f"Not measured: {'; '.join(outcome.unmeasured)}.")
+    wrote = f"Wrote the plan, calibration.json and report.html to {out}. Next: moeplan export {at} --out {at}"
+    return "\n".join([*map(wrapped, lines), wrote])
+
+
+def _waiting(outcome: Tuning) -> Benchmark | None:
+    return next((benchmark for benchmark in outcome._benchmarks if benchmark.number == outcome.next), None)
+
+
+def _purpose(benchmark: Benchmark) -> str:
+    text = f"benchmark {benchmark.number}, {layout_text(benchmark)}: {benchmark.gpus:,} GPUs"
+    if benchmark.pool:
+        text += f" for about {5 * round(12 * benchmark.hours):,} minutes"
+    if benchmark.repeats:
+        return f"{text}. It repeats benchmark {benchmark.repeats}."
+    if benchmark.expected_gain is None:
+        return f"{text}."
+    return f"{text}. It is expected to add {benchmark.expected_gain:.1%} to what can be counted on."
+
+
+def _ended(benchmark: Benchmark) -> str:
+    title = f"Benchmark {benchmark.number}, {layout_text(benchmark)}"
+    if benchmark.status == "failed":
+        return wrapped(f"{title}, failed: {benchmark.reason}. That layout and its like are now avoided.")
+    if benchmark.status == "refused":
+        return wrapped(f"{title}, was refused: {benchmark.reason}")
+    lines = [f"{title}:", *(f"  {line}" for line in table(result_rows(benchmark), left=0).splitlines())]
+    if benchmark.is_wild:
+        lines.append("A wild run is far outside its interval, or far from the other runs. It does not move the plan.")
+    return "\n".join(lines)
+
+
+def _plan(now: Standing, before: Standing | None) -> str:
+    figures = (
+        f"{now.tok_s:,.0f} tok/s (80% interval {now.tok_s_low:,.0f} to {now.tok_s_high:,.0f}) on {now.gpus:,} GPUs"
+    )
+    if before is None:
+        return "\n".join([f"Plan: {figures}", *(f"  {pool}" for pool in now.fleet.split("; "))])
+    lines = [f"Plan: {figures}; it was {before.tok_s:,.0f} on {before.gpus:,}"]
+    old, new = before.fleet.split("; "), now.fleet.split("; ")
+    lines += [f"- {pool}" for pool in old if pool not in new]
+    return "\n".join(lines + [f"{' ' if pool in old else '+'} {pool}" for pool in new])

@@ -1,0 +1,1 @@
+"""Chooses benchmarks, and learns from their results."""

@@ -1,0 +1,60 @@
+"""What a tuned plan keeps of its benchmarks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from costmodel.specs import Spec
+from studies.pools import MeasuredPool, PoolSummary
+from studies.tune.benchmark import LAYOUT, Benchmark, Figures
+
+NEAR_BATCH = 1.1  # a batch so little outside the measured ones still counts as measured
+
+
+class Standing(Spec):
+    """The plan at one moment."""
+
+    after: int  # the number of the last benchmark that it had learnt from; 0 before any
+    fleet: str
+    gpus: int
+    tok_s: float
+    tok_s_low: float
+    tok_s_high: float
+
+
+class Curve(Spec):
+    """The predictions around one benchmark's runs. Lists are [point]."""
+
+    benchmark: int
+    field: str  # that rises along it: batch_per_gpu, tokens_per_gpu or concurrency
+    loads: list[float]
+    before: list[Figures]  # by the model alone
+    after: list[Figures]  # with all the measurements
+
+
+class TuningRecord(Spec):
+    benchmarks: list[Benchmark]  # the finished ones
+    standings: list[Standing]
+    curves: list[Curve]
+
+
+def measured_pool(pool: PoolSummary, benchmarks: Sequence[Benchmark]) -> MeasuredPool | None:
+    """`benchmarks` must all be for the plan's own system and traffic."""
+    layout, field = pool.model_dump(include={"phase", *LAYOUT}), pool.role.batch_field
+    runs = [
+        (benchmark.number, run.columns, run.measured)
+        for benchmark in benchmarks
+        for run in benchmark.supporting
+        if run.measured and layout.items() <= run.columns.items()
+    ]
+    if not runs:
+        return None
+    shares = np.array([columns[field] for _, columns, _ in runs]) / getattr(pool, field)
+    number, columns, figures = runs[int(np.abs(np.log(shares)).argmin())]
+    return MeasuredPool(
+        benchmark=number,
+        covers_batch=shares.min() / NEAR_BATCH <= 1 <= shares.max() * NEAR_BATCH,
+        batch_per_gpu=columns.get("batch_per_gpu"),
+        tokens_per_gpu=columns.get("tokens_per_gpu"),
+        **figures.model_dump(exclude={"output_tok_s"}),
+    )
