@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from costmodel.arrays import Floats
+from costmodel.arrays import Flags, Floats
 from costmodel.calibration.profile import ErrorSizes, OwnRow
 from costmodel.candidates import Candidates
 
@@ -27,6 +27,9 @@ FURTHER = {
 TAILS = {3.0: 0.04, 7.0: 0.008}  # the chance that a given part is so many times its usual size
 # Correlations fall by a factor of e over so many doublings.
 BATCH_DOUBLINGS, CONTEXT_DOUBLINGS, LAYOUT_DOUBLINGS = 3.0, 4.0, 4.0
+# The correlation between the `model` parts of one model's decode and aggregated instances, whose steps are the same.
+# It is 0.73 to 0.77 over the 15 public settings in which one origin measured both.
+OTHER_PHASE = 0.7
 ENDS = 0.1, 0.9  # of the 80% interval
 
 # [case, part]: the factor on each part's variance. In the first case, all have their usual size.
@@ -82,13 +85,22 @@ class Sites(NamedTuple):
 
 def correlations(model: NDArray[np.str_], layout: Floats, load: Floats, rows: Sites) -> list[Floats]:
     """For each part, between some sites and measured `rows`: [..., row]. A key's start stands for all that have it."""
-    is_same = np.char.startswith(model[..., None], rows.model) | np.char.startswith(rows.model, model[..., None])
+    is_same = _match(model, rows.model)
+    same_model = np.where(is_same, 1.0, OTHER_PHASE * _match(_without_phase(model), _without_phase(rows.model)))
     distance = np.abs(layout[..., None, :] - rows.layout).sum(axis=-1)
     doublings = (np.log2(load)[..., None, :] - np.log2(rows.load)) / (BATCH_DOUBLINGS, CONTEXT_DOUBLINGS)
     near = is_same * np.nan_to_num(np.exp(-(doublings**2).sum(axis=-1)))
     alike = is_same * np.nan_to_num(np.exp(-distance / LAYOUT_DOUBLINGS))
     everywhere = np.ones(len(rows.model))
-    return [everywhere, 1.0 * is_same, near, alike, alike * near, 1.0 * is_same * (distance < 1e-3), 0 * everywhere]
+    return [everywhere, same_model, near, alike, alike * near, 1.0 * is_same * (distance < 1e-3), 0 * everywhere]
+
+
+def _match(keys: NDArray[np.str_], others: NDArray[np.str_]) -> Flags:
+    return np.char.startswith(keys[..., None], others) | np.char.startswith(others, keys[..., None])
+
+
+def _without_phase(keys: NDArray[np.str_]) -> NDArray[np.str_]:
+    return np.array([key.partition(" ")[2] or key for key in keys.flat], str).reshape(keys.shape)
 
 
 def covariances(sites: Sites, variances: Floats) -> Floats:
@@ -121,7 +133,8 @@ class Posterior:
 
     def shift(self, model: str, layout: Floats, load: Floats) -> Floats:
         """The mean error, which predictions take on."""
-        near = np.flatnonzero(np.char.startswith(model, self.rows.model))  # all others share only the cluster
+        keys = _without_phase(np.array(model)), _without_phase(self.rows.model)
+        near = np.flatnonzero(_match(*keys))  # all others share only the cluster
         _, *parts = correlations(np.array(model), layout, load, self.rows.take(near))
         return self._weights[0].sum() + sum(
             part @ own for part, own in zip(parts, self._weights[1:, near], strict=True)

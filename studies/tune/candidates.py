@@ -89,7 +89,7 @@ class CandidatePrior(NamedTuple):
     def parameters(self) -> Sequence[str]:
         return ["row"]
 
-    def choose(self, benchmarks: Sequence[Benchmark]) -> Benchmark | None:
+    def choose(self, benchmarks: Sequence[Benchmark], left: int) -> Benchmark | None:
         gpus = np.array([candidate.gpus for candidate in self.candidates])
         is_open = gpus <= self.most_gpus
         is_open[[benchmark.parameters["row"] for benchmark in benchmarks if benchmark.status != "refused"]] = False

@@ -27,8 +27,8 @@ class Prior(Protocol):
     def parameters(self) -> Sequence[str]:
         """The names of the whole numbers that describe a benchmark."""
 
-    def choose(self, benchmarks: Sequence[Benchmark]) -> Benchmark | None:
-        """The one that is worth the most beside these, if any is worth its GPU time."""
+    def choose(self, benchmarks: Sequence[Benchmark], left: int) -> Benchmark | None:
+        """The one that is worth the most beside these, if any is worth its GPU time. So many may still be asked for."""
 
 
 class CostModelSampler(optuna.samplers.BaseSampler):
@@ -50,7 +50,7 @@ class CostModelSampler(optuna.samplers.BaseSampler):
         if len(earlier) >= self.limit:
             raise optuna.TrialPruned
         wild = unconfirmed(earlier)
-        chosen = _repeat(wild[0]) if wild else self.prior.choose(earlier)
+        chosen = _repeat(wild[0]) if wild else self.prior.choose(earlier, self.limit - len(earlier))
         if chosen is None:
             raise optuna.TrialPruned
         self.chosen[trial.number] = _numbered(chosen, 1 + len(_trials_in(study)))

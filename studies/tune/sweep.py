@@ -26,7 +26,7 @@ from studies.tune.results import predicted
 
 PARAMETERS = ("phase", *LAYOUT)
 RUNS = 4
-LEAST_SPAN = 1.5  # of the largest batch over the smallest
+LEAST_SPAN, MOST_SPAN = 1.5, 6  # of the largest batch over the smallest
 WAITING_PASSES = (2, 3, 4)  # a prefill instance gets prompts for so many passes at once, so that each pass is full
 ROUNDS, PREFILL_PASSES = 2, 30  # of a run: full sets of streams; or a prefill instance's passes
 LONGEST_ANSWER_S = 120  # a decode instance gets shorter answers than that, at the same mean context
@@ -103,7 +103,7 @@ def _units(option: Option, response: Response) -> list[int]:
     errors = response.pool.system.posterior.quantiles(response.site, ENDS)[:, 0]
     largest, smallest = np.interp(errors, ERRORS, response.batches) / one(response.pool.instance.batch_per_gpu)
     largest = max(largest, 1.0)
-    smallest = np.clip(smallest, largest / 4, largest / LEAST_SPAN)
+    smallest = np.clip(smallest, largest / MOST_SPAN, largest / LEAST_SPAN)
     shares = np.geomspace(smallest, largest, RUNS)
     shares[np.abs(np.log(shares[:-1])).argmin() if largest > 1 else -1] = 1  # the planned batch is one of them
     return sorted({max(1, math.floor(option.batch * share + 1e-6)) for share in shares})

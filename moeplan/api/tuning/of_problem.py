@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from costmodel.calibration.profile import Profile
 from costmodel.errors import warn
 from costmodel.roles import Phase
@@ -33,9 +31,9 @@ from optimizer.task import Task
 from studies.points import Point
 from studies.pools import PlannedPool, PoolSummary
 from studies.tune.benchmark import Benchmark, Cells, Figures
-from studies.tune.layouts import LayoutPrior, supported
+from studies.tune.contest import supported
+from studies.tune.layouts import LayoutPrior
 from studies.tune.record import measured_pool
-from studies.tune.sweep import same_layout
 
 SLURM_OPTIONS = {"account", "partition", "time", "image", "weights_volume"}
 
@@ -56,15 +54,9 @@ class ProblemSubject:
     def assess(self, profile: Profile, done: Sequence[Benchmark]) -> Assessment:
         begun = swept(self.problem.replace(calibration=profile) if done else self.problem)
         plan = finished(begun, narrow=lambda search: supported(search, begun.goal, done))
-        planned = [
-            (pool.phase, row)
-            for pool in plan.pools
-            for row in np.flatnonzero(same_layout(begun.search.sweeps[pool.phase].space, dict(pool))).tolist()
-        ]
         most_gpus = self.settings.benchmark_gpus or math.inf
-        return Assessment(
-            plan, LayoutPrior(begun.search, _in_budget(begun, plan), plan.workload, done, planned, most_gpus)
-        )
+        prior = LayoutPrior(begun.search, _in_budget(begun, plan), plan.workload, plan.pools, done, most_gpus)
+        return Assessment(plan, prior)
 
     def marked(self, plan: Plan, done: Sequence[Benchmark]) -> list[PlannedPool]:
         return [pool.replace(measured=measured_pool(pool, done)) for pool in plan.pools]

@@ -1,0 +1,1 @@
+"""The parts of tune.py: measured tables, and simulated clusters."""
