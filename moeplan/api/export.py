@@ -125,7 +125,7 @@ def launch_files(
     **options: Any,
 ) -> LaunchFiles:
     """`model_path` is the checkpoint as the nodes will find it; it need not exist here. `options` are a `Site`'s."""
-    engine, site = catalog.engine(plan.problem.engine), _site(target, options)
+    engine, site = catalog.engine(plan.problem.engine), site_of(target, options)
     if engine.launcher is None:
         raise InputError(
             f"the engine {engine.name} has no public launcher that moeplan knows, so there is nothing to export. "
@@ -150,7 +150,7 @@ def lone_launch_files(
     deployment: ExportedDeployment, target: str, trust_remote_code: bool, **options: Any
 ) -> LaunchFiles:
     """Of one instance that `tune` measures."""
-    return _rendered(deployment.serving(None, trust_remote_code), target, _site(target, options))
+    return _rendered(deployment.serving(None, trust_remote_code), target, site_of(target, options))
 
 
 def _rendered(deployment: ExportedDeployment, target: str, site: Site) -> LaunchFiles:
@@ -162,7 +162,7 @@ def _rendered(deployment: ExportedDeployment, target: str, site: Site) -> Launch
     return LaunchFiles(chosen, {f"{FOLDER}/{name}": text for name, text in files.items()}, warnings)
 
 
-def _site(target: str, options: dict[str, Any]) -> Site:
+def site_of(target: str, options: dict[str, Any]) -> Site:
     if target not in TARGETS:
         raise unknown("target", target, TARGETS)
     known = [field.name for field in fields(Site)]

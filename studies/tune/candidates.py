@@ -94,7 +94,7 @@ class CandidatePrior(NamedTuple):
         is_open = gpus <= self.most_gpus
         is_open[[benchmark.parameters["row"] for benchmark in benchmarks if benchmark.status != "refused"]] = False
         _, to_beat = best_measured(self.candidates, benchmarks, self.slo)
-        improvements = self._improvements(to_beat)
+        improvements = self._improvements(to_beat, benchmarks)
         gains = improvements / (to_beat or max(improvements[is_open].max(initial=0.0), 1e-9))
         worth = np.where(is_open, [net_gain(g, gpus.max(), n, HOURS) for g, n in zip(gains, gpus, strict=True)], -1)
         if worth.max() <= 0:
@@ -109,7 +109,7 @@ class CandidatePrior(NamedTuple):
             asked=[Run(columns=columns, predicted=predicted([row], self.profile)[0])],
         )
 
-    def _improvements(self, to_beat: float) -> Floats:
+    def _improvements(self, to_beat: float, benchmarks: Sequence[Benchmark]) -> Floats:
         """[row]: the tok/s per GPU that measuring it is expected to add."""
         rows = [candidate.row for candidate in self.candidates]
         points = [row.decode if isinstance(row, FleetPoint) else row for row in rows]
@@ -119,10 +119,18 @@ class CandidatePrior(NamedTuple):
             runs[own] = chance_of_running(system, instances)
         fleets = [row for row in rows if isinstance(row, FleetPoint)]
         tok_s_per_gpu, tpot_s, ttft_s = _of_fleets(fleets, self.profile) if fleets else _of_instances(groups)
+        ttft_s = ttft_s * _ttft_factor(np.median(ttft_s, axis=0), benchmarks)
         noise = NORMALS[:, None, None]
         gains = np.maximum(tok_s_per_gpu * np.exp(THROUGHPUT_NOISE * noise) - to_beat, 0).mean(axis=0)
         in_time = (ttft_s * np.exp(TTFT_NOISE * noise) <= self.slo.ttft_s).mean(axis=0)
         return runs * (gains * in_time * (tpot_s <= self.slo.tpot_s)).mean(axis=0)
+
+
+def _ttft_factor(predicted_s: Floats, benchmarks: Sequence[Benchmark]) -> float:
+    """The instances' speeds leave much of the queueing unexplained. The model itself counts as one more row."""
+    runs = ((own.parameters["row"], run.measured) for own in benchmarks for run in own.trusted)
+    ratios = [own.ttft_ms / 1e3 / predicted_s[row] for row, own in runs if own and own.ttft_ms and predicted_s[row]]
+    return math.prod(ratios) ** (1 / (len(ratios) + 1))
 
 
 def _slowdowns(groups: Sequence[Group], shares: Floats) -> Floats:

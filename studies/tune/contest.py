@@ -20,7 +20,7 @@ from optimizer.option import Menu, Option
 from optimizer.placer import Effort
 from optimizer.search import Search
 from studies.tune.benchmark import Benchmark
-from studies.tune.doubts import Doubts, Factors, Key, scaled
+from studies.tune.doubts import Doubts, Factors, Key, scaled, scaled_fleet
 from studies.tune.sweep import same_layout
 
 CONTENDERS = 4  # of each phase and kind: any layout, one that a benchmark can hold, and one like a measured one
@@ -64,12 +64,14 @@ class Contest:
         return cls(goal, menus, Doubts.of(options, workload, measured))
 
     def winner(self, factors: Factors) -> Fleet | None:
+        """With its options as they are predicted."""
+        originals = {scaled(option, factors): option for menu in self.menus for options in menu for option in options}
         menus = [[[scaled(option, factors) for option in options] for options in menu] for menu in self.menus]
-        return self.goal.best_fleet(_usable(menus))
+        fleet = self.goal.best_fleet(_usable(menus))
+        return fleet and fleet._replace(options=tuple(originals[option] for option in fleet.options))
 
-    def worth(self, factors: Factors) -> float:
-        fleet = self.winner(factors)
-        return self.goal.preference.score(fleet) if fleet else 0.0
+    def worth(self, fleet: Fleet | None, factors: Factors) -> float:
+        return self.goal.preference.score(scaled_fleet(fleet, factors)) if fleet else 0.0
 
 
 def supported(search: Search, goal: Goal, benchmarks: Sequence[Benchmark]) -> Search:
@@ -86,8 +88,7 @@ def supported(search: Search, goal: Goal, benchmarks: Sequence[Benchmark]) -> Se
         if not (verdict := narrowed.best(goal)):
             return 0.0
         fleet = verdict.fleet
-        factors = Doubts.of(fleet.options, workload, measured).factors()
-        cautious = fleet._replace(options=tuple(scaled(option, factors) for option in fleet.options))
+        cautious = scaled_fleet(fleet, Doubts.of(fleet.options, workload, measured).factors())
         return verdict.rate * cautious.rate() / fleet.rate() * goal.preference.discount(fleet) / fleet.budget.total
 
     fleets = [winner, free.fleet] if winner else [free.fleet]

@@ -15,6 +15,7 @@ from costmodel.calibration.failures import chance_of_running
 from costmodel.deployment import Deployment, Pool
 from costmodel.roles import Phase
 from costmodel.specs import Workload
+from optimizer.fleet import Fleet
 from optimizer.option import Option, instances_of
 from studies.outlook import Promised, Response, outlooks
 from studies.tune.sweep import RUNS
@@ -71,3 +72,7 @@ class Doubts(NamedTuple):
 
 def scaled(option: Option, factors: Factors) -> Option:
     return option._replace(capacity=option.capacity * factors[option.phase, option.row])
+
+
+def scaled_fleet(fleet: Fleet, factors: Factors) -> Fleet:
+    return fleet._replace(options=tuple(scaled(option, factors) for option in fleet.options))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from costmodel.deployment import Pool
 from costmodel.specs import Workload
 from optimizer.goal import Goal
 from optimizer.search import Search
@@ -51,16 +52,22 @@ class LayoutPrior:
         for index, option in enumerate(doubts.options):
             if any(sweep.parameters_of(option) == own.parameters for own in running):
                 doubts, _ = doubts.after(index)
-            elif option.gpus <= self.most_gpus:
+            elif option.gpus <= self.most_gpus and not self._is_measured(doubts.responses[index].pool):
                 eligible.append(index)
-        unmeasured = layouts_of(search, [dict(pool) for pool in self.pools if not self._is_measured(pool)])
-        owed = [i for i in eligible if unmeasured[doubts.options[i].phase][doubts.options[i].row]]
-        now = contest.worth(doubts.factors())
+        planned = layouts_of(search, [dict(pool) for pool in self.pools])
+        owed = [i for i in eligible if planned[doubts.options[i].phase][doubts.options[i].row]]
+        leader = contest.winner(doubts.factors())
+        now = contest.worth(leader, doubts.factors())
 
         def gain_of(index: int) -> float:
+            """For each result: the best fleet then, less today's best on the same cluster with today's doubts."""
             later, pull = doubts.after(index)
-            mean = np.average([contest.worth(later.factors(pull * result)) for result in RESULTS], weights=WEIGHTS)
-            rise = float(doubts.chances[index] * (mean - now))
+            rises = []
+            for result in RESULTS:
+                factors = later.factors(pull * result)
+                unchanged = contest.worth(leader, doubts.factors(pull * result))
+                rises.append(contest.worth(contest.winner(factors), factors) - unchanged)
+            rise = float(doubts.chances[index] * np.average(rises, weights=WEIGHTS))
             return rise / max(now, rise, 1e-9)
 
         def best_of(indices: Sequence[int]) -> Benchmark | None:
@@ -75,6 +82,7 @@ class LayoutPrior:
         owed_phases = {doubts.options[index].phase for index in owed}
         return (best_of(owed) if left <= len(owed_phases) else None) or best_of(eligible)
 
-    def _is_measured(self, pool: PlannedPool) -> bool:
-        measured = measured_pool(pool, self.known)
+    def _is_measured(self, pool: Pool) -> bool:
+        """Around this batch. The same runs again would repeat their own errors."""
+        measured = measured_pool(vars(pool.instance) | {"phase": pool.role.phase}, self.known)
         return measured is not None and measured.covers_batch

@@ -1,11 +1,13 @@
 """What a tuned plan keeps of its benchmarks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from costmodel.roles import ROLES
 from costmodel.specs import Spec
-from studies.pools import MeasuredPool, PoolSummary
+from studies.pools import MeasuredPool
 from studies.tune.benchmark import LAYOUT, Benchmark, Figures
 
 NEAR_BATCH = 1.1  # a batch so little outside the measured ones still counts as measured
@@ -38,9 +40,9 @@ class TuningRecord(Spec):
     curves: list[Curve]
 
 
-def measured_pool(pool: PoolSummary, benchmarks: Sequence[Benchmark]) -> MeasuredPool | None:
-    """`benchmarks` must all be for the plan's own system and traffic."""
-    layout, field = pool.model_dump(include={"phase", *LAYOUT}), pool.role.batch_field
+def measured_pool(pool: Mapping[str, Any], benchmarks: Sequence[Benchmark]) -> MeasuredPool | None:
+    """`pool` has a phase, a layout and a batch. `benchmarks` must all be for the plan's own system and traffic."""
+    layout, field = {name: pool[name] for name in ("phase", *LAYOUT)}, ROLES[pool["phase"]].batch_field
     runs = [
         (benchmark.number, run.columns, run.measured)
         for benchmark in benchmarks
@@ -49,7 +51,7 @@ def measured_pool(pool: PoolSummary, benchmarks: Sequence[Benchmark]) -> Measure
     ]
     if not runs:
         return None
-    shares = np.array([columns[field] for _, columns, _ in runs]) / getattr(pool, field)
+    shares = np.array([columns[field] for _, columns, _ in runs]) / pool[field]
     number, columns, figures = runs[int(np.abs(np.log(shares)).argmin())]
     return MeasuredPool(
         benchmark=number,

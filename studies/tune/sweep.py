@@ -25,7 +25,7 @@ from studies.tune.benchmark import LAYOUT, START_HOURS, Benchmark, Cells, Run
 from studies.tune.results import predicted
 
 PARAMETERS = ("phase", *LAYOUT)
-RUNS = 4
+RUNS = 5
 LEAST_SPAN, MOST_SPAN = 1.5, 6  # of the largest batch over the smallest
 WAITING_PASSES = (2, 3, 4)  # a prefill instance gets prompts for so many passes at once, so that each pass is full
 ROUNDS, PREFILL_PASSES = 2, 30  # of a run: full sets of streams; or a prefill instance's passes

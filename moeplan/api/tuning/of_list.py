@@ -28,6 +28,7 @@ from studies.tune.candidates import Candidate, CandidatePrior, best_measured
 
 NEAR = 0.1  # by so much may a run's lengths differ from its row's
 LEAST_IN_FLIGHT = 0.7  # of a row's concurrency, as the mean over a run that ramps up and drains
+PREFILL_ROOM = 4  # times its own GPUs or a node: the budget of a plan around one decode instance
 _FREE = {"source", "notes", "origin", "pair", "group", "accept_length", *Figures.model_fields}
 
 
@@ -66,6 +67,9 @@ class ListSubject:
         pins = {point.phase: _pins(point) for point in points}
         if isinstance(row, Point):
             pins[row.phase]["batch_per_gpu"] = row.batch_per_gpu
+            if row.role.receives_cache and not self.setup.has_budget:  # with room for the prefill that it needs
+                pins[row.phase]["instances"] = 1
+                options["gpus"] = PREFILL_ROOM * max(row.gpus, row.gpu.gpus_per_node)
         elif not self.setup.has_budget:
             pins["prefill"]["instances"] = math.ceil(row.prefill_instances)
             pins["decode"]["instances"] = math.ceil(row.decode_instances)

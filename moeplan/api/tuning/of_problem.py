@@ -35,8 +35,6 @@ from studies.tune.contest import supported
 from studies.tune.layouts import LayoutPrior
 from studies.tune.record import measured_pool
 
-SLURM_OPTIONS = {"account", "partition", "time", "image", "weights_volume"}
-
 
 class ProblemSubject:
     columns = POINTS
@@ -59,7 +57,7 @@ class ProblemSubject:
         return Assessment(plan, prior)
 
     def marked(self, plan: Plan, done: Sequence[Benchmark]) -> list[PlannedPool]:
-        return [pool.replace(measured=measured_pool(pool, done)) for pool in plan.pools]
+        return [pool.replace(measured=measured_pool(dict(pool), done)) for pool in plan.pools]
 
     def files(self, benchmark: Benchmark, plan: Plan | None, folder: Path) -> dict[str, str]:
         assert plan and benchmark.pool
@@ -93,7 +91,7 @@ class ProblemSubject:
             [placing], _ = placings(system, pool.candidate(plan.workload))
             plan = plan.model_copy()
             plan._placements = {lone.placement: placement_of(self._task.placers[pool.phase], placing, system.model)}
-        site = settings.model_dump(include=SLURM_OPTIONS)
+        site = settings.site_options | {"prefill_partition": None}
         if pool.role.sends_cache and settings.prefill_partition:
             site["partition"] = settings.prefill_partition
         deployment = ExportedDeployment.alone(plan, lone, benchmark, settings.model_path)

@@ -1,8 +1,9 @@
 """Reads a benchmark's results, and leaves out those that were given before."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from costmodel.errors import InputError, warn
 from moeplan.api.rows import table_rows
@@ -12,6 +13,7 @@ from moeplan.files.text import read_text
 from studies.tune.benchmark import Cells, Figures
 
 Result = Cells | BenchResult  # a row of measured.csv, or a client's run
+T = TypeVar("T")
 MOST_FAILED = 0.01  # of a run's requests. With more, the rest ran under a lighter load than it says.
 PATTERNS = ("measured.csv", "[!.]*.json", "[!.]*.jsonl", "launch/benchmark.json*")
 
@@ -60,18 +62,29 @@ def figures_in(cells: Cells) -> Figures:
     return Figures(**figures)
 
 
-def without_failed_runs(results: Sequence[Result]) -> list[Result]:
-    """SGLang's client does not count failures, but our tag says how many requests were sent."""
+def usable(results: Iterable[Result], understand: Callable[[Result], T]) -> list[T]:
+    """What can be understood of them. If nothing can, the first fault is the error."""
     kept, faults = [], []
     for result in results:
-        if isinstance(result, BenchResult):
-            sent = max(result.completed + result.failed, result.tag.prompts if result.tag else 0)
-            if (failed := sent - result.completed) > MOST_FAILED * sent:
-                faults.append(f"{result.source}: {failed:,} of {sent:,} requests failed")
-                continue
-        kept.append(result)
+        try:
+            _check_requests(result)
+            kept.append(understand(result))
+        except InputError as fault:
+            faults.append(fault)
     if not kept:
-        raise InputError(f"{faults[0]}. Run it again; or, if the instance cannot take that load, give --failed.")
-    for fault in faults:
-        warn(f"{fault}, so that run is left out.")
+        raise faults[0]
+    for left_out in faults:
+        warn(f"left out one run: {left_out}")
     return kept
+
+
+def _check_requests(result: Result) -> None:
+    """SGLang's client does not count failures, but our tag says how many requests were sent."""
+    if not isinstance(result, BenchResult):
+        return
+    sent = max(result.completed + result.failed, result.tag.prompts if result.tag else 0)
+    if (failed := sent - result.completed) > MOST_FAILED * sent:
+        raise InputError(
+            f"{result.source}: {failed:,} of {sent:,} requests failed. "
+            "Run it again; or, if the instance cannot take that load, give --failed."
+        )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from costmodel.calibration.profile import Profile
@@ -11,7 +12,7 @@ from moeplan.api.calibrate import Calibration
 from moeplan.api.plan import Plan
 from moeplan.api.tuning.outcome import ListedBenchmark, Tuning
 from moeplan.api.tuning.program import Program, failure_of
-from moeplan.api.tuning.results import read_results, result_files, without_failed_runs
+from moeplan.api.tuning.results import read_results, result_files, usable
 from moeplan.api.tuning.setup import Setup
 from moeplan.api.tuning.subject import Assessment, Subject
 from moeplan.documents import tuning_words as words
@@ -74,7 +75,7 @@ class Session:
             return None
         if not benchmark:
             raise InputError(f"no benchmark in {self.out} waits for its result. {TUNE_AGAIN}")
-        runs = [self.subject.understood(benchmark, result) for result in without_failed_runs(list(new.values()))]
+        runs = usable(new.values(), partial(self.subject.understood, benchmark))
         profile = self._profile(self.worker.benchmarks)
         return results.measured(benchmark, runs, self.subject.row_of, profile).replace(digests=list(new))
 

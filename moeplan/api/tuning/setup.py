@@ -3,6 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from pydantic import Field
 from costmodel.errors import InputError
 from costmodel.limits import MAX_GPUS
 from costmodel.specs import Spec
+from moeplan.api.export import site_of
 from moeplan.api.plan import Plan
 from moeplan.api.tuning.listed import ListedRow, read_list
 from moeplan.documents import tasks
@@ -18,6 +20,7 @@ from moeplan.documents.problem import BUDGETS, Problem
 from moeplan.documents.problem_file import config_files, merged_options
 from moeplan.documents.versions import Document, read_document
 from moeplan.files.output import write_files
+from moeplan.launch.site import Site
 from optimizer.storage import without_password
 
 FILE, JOURNAL = "tune-setup.json", "tune.journal"
@@ -38,6 +41,10 @@ class Settings(Spec):
     time: str | None = None
     image: str | None = None
     weights_volume: str | None = None
+
+    @property
+    def site_options(self) -> dict[str, Any]:
+        return self.model_dump(include={field.name for field in fields(Site)})
 
 
 class Setup(Document):
@@ -100,6 +107,7 @@ def setup_of(
     else:
         setup = setup.replace(storage=shown, study=study or setup.study)
     setup = setup.replace(settings=Settings.parse(setup.settings.model_dump() | settings, "the options"))
+    site_of(setup.settings.target, setup.settings.site_options)  # raises now, and not once a benchmark is asked for
     return setup, storage or setup.storage or str(out / JOURNAL)
 
 
