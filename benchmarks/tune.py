@@ -49,7 +49,7 @@ def simulated_clusters(seeds: range, pool: Executor) -> None:
     click.echo(table(rows))
     click.echo(
         f"{outcomes.is_in_interval.sum():.0f} tuned plans deliver within their interval. They took "
-        f"{outcomes.benchmarks.mean():.1f} benchmarks in the mean, and the largest had {outcomes.most_gpus.max():.0f} GPUs.\n"
+        f"{outcomes.benchmarks.mean():.1f} benchmarks in the mean, of up to {outcomes.most_gpus.max():.0f} GPUs.\n"
     )
 
 

@@ -27,6 +27,7 @@ FURTHER = {
 TAILS = {3.0: 0.04, 7.0: 0.008}  # the chance that a given part is so many times its usual size
 # Correlations fall by a factor of e over so many doublings.
 BATCH_DOUBLINGS, CONTEXT_DOUBLINGS, LAYOUT_DOUBLINGS = 3.0, 4.0, 4.0
+UNMEASURED_DOUBLINGS = 2.0  # the most likely of six that were tried on the public rows
 # The correlation between the `model` parts of one model's decode and aggregated instances, whose steps are the same.
 # It is 0.73 to 0.77 over the 15 public settings in which one origin measured both.
 OTHER_PHASE = 0.7
@@ -91,8 +92,9 @@ def correlations(model: NDArray[np.str_], layout: Floats, load: Floats, rows: Si
     doublings = (np.log2(load)[..., None, :] - np.log2(rows.load)) / (BATCH_DOUBLINGS, CONTEXT_DOUBLINGS)
     near = is_same * np.nan_to_num(np.exp(-(doublings**2).sum(axis=-1)))
     alike = is_same * np.nan_to_num(np.exp(-distance / LAYOUT_DOUBLINGS))
+    same_kind = is_same * np.nan_to_num(np.exp(-distance / UNMEASURED_DOUBLINGS))
     everywhere = np.ones(len(rows.model))
-    return [everywhere, same_model, near, alike, alike * near, 1.0 * is_same * (distance < 1e-3), 0 * everywhere]
+    return [everywhere, same_model, near, alike, alike * near, same_kind, 0 * everywhere]
 
 
 def _match(keys: NDArray[np.str_], others: NDArray[np.str_]) -> Flags:

@@ -62,8 +62,9 @@ def extrapolations(system: System, c: Candidates) -> list[tuple[str, ...]]:
     if not system.profile.own:
         return [own.reasons for own in trust(system, c)]
     at = sites(system, c)
-    *_, same_layout, _ = correlations(at.model, at.layout, at.load, system.posterior.rows)
-    return [() if is_own else own.reasons for own, is_own in zip(trust(system, c), map(any, same_layout), strict=True)]
+    *_, same_kind, _ = correlations(at.model, at.layout, at.load, system.posterior.rows)
+    is_measured = (same_kind > 0.999).any(axis=1)
+    return [() if is_own else own.reasons for own, is_own in zip(trust(system, c), is_measured, strict=True)]
 
 
 def sites(system: System, c: Candidates) -> Sites:

@@ -18,6 +18,7 @@ from studies.pools import PlannedPool
 from studies.tune import sweep
 from studies.tune.benchmark import Benchmark, net_gain
 from studies.tune.contest import Contest, layouts_of, measured_layouts
+from studies.tune.doubts import Doubts
 from studies.tune.record import measured_pool
 
 # A benchmark's possible results, in standard deviations, and their weights: Gauss-Hermite quadrature.
@@ -56,6 +57,7 @@ class LayoutPrior:
                 eligible.append(index)
         planned = layouts_of(search, [dict(pool) for pool in self.pools])
         owed = [i for i in eligible if planned[doubts.options[i].phase][doubts.options[i].row]]
+        eligible = _one_of_each_site(doubts, eligible, owed)
         leader = contest.winner(doubts.factors())
         now = contest.worth(leader, doubts.factors())
 
@@ -86,3 +88,11 @@ class LayoutPrior:
         """Around this batch. The same runs again would repeat their own errors."""
         measured = measured_pool(vars(pool.instance) | {"phase": pool.role.phase}, self.known)
         return measured is not None and measured.covers_batch
+
+
+def _one_of_each_site(doubts: Doubts, eligible: Sequence[int], planned: Sequence[int]) -> list[int]:
+    """Layouts that differ only in such things as their number of drafts tell the same. The plan's own is the one to
+    start, or else the fastest."""
+    best_last = sorted(eligible, key=lambda i: (i in planned, doubts.options[i].capacity))
+    by_site = {(doubts.options[i].phase, doubts.responses[i].site.layout.tobytes()): i for i in best_last}
+    return sorted(by_site.values())

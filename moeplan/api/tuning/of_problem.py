@@ -25,6 +25,7 @@ from moeplan.files.models import AS_READ
 from moeplan.files.points import POINTS
 from moeplan.files.results.reader import BenchResult
 from moeplan.launch.deployment import ExportedDeployment
+from optimizer.budget import Supply
 from optimizer.goal import Goal
 from optimizer.placer import placings
 from optimizer.task import Task
@@ -109,14 +110,16 @@ class ProblemSubject:
 
 
 def _in_budget(begun: Swept, plan: Plan) -> Goal:
-    """Under a demand, that is the GPUs which the plan buys."""
+    """Under a demand, that is the nodes which the plan buys."""
     goal = begun.goal
     if goal.demand is None:
         return goal
-    supplies = goal.budget.supplies
-    used = [sum(pool.gpus * pool.instances for pool in plan.pools if pool.phase in own.phases) for own in supplies]
-    whole_nodes = [math.ceil(gpus / own.node_gpus) * own.node_gpus for gpus, own in zip(used, supplies, strict=True)]
-    return Goal(goal.budget.resized(*whole_nodes), goal.preference)
+
+    def gpus_in(supply: Supply) -> int:
+        nodes = [node for pool in plan.pools if pool.phase in supply.phases for own in pool.nodes for node in own]
+        return (1 + max(nodes) - min(nodes)) * supply.node_gpus
+
+    return Goal(goal.budget.resized(*map(gpus_in, goal.budget.supplies)), goal.preference)
 
 
 def _as_numbers(columns: Cells) -> Cells:

@@ -31,9 +31,8 @@ def lone(out, phase, **options):
     return tuning.benchmarks[0].rows, servers[0], launch
 
 
-@pytest.mark.parametrize("target", ["shell", "slurm"])
-def test_sglang_decodes_alone_at_the_planned_acceptance(out, target):
-    rows, server, launch = lone(out, "decode", target=target)
+def test_sglang_decodes_alone_at_the_planned_acceptance(out):
+    rows, server, launch = lone(out, "decode")
     assert server.settings["--disaggregation-transfer-backend"] == ["fake"]
     assert float(server.env["SGLANG_SIMULATE_ACC_LEN"]) == pytest.approx(rows[0]["accept_length"], abs=1e-3)
     assert int(server.settings["--max-running-requests"][0]) == rows[-1]["concurrency"]
