@@ -27,10 +27,11 @@ FURTHER = {
 TAILS = {3.0: 0.04, 7.0: 0.008}  # the chance that a given part is so many times its usual size
 # Correlations fall by a factor of e over so many doublings.
 BATCH_DOUBLINGS, CONTEXT_DOUBLINGS, LAYOUT_DOUBLINGS = 3.0, 4.0, 4.0
-UNMEASURED_DOUBLINGS = 2.0  # the most likely of six that were tried on the public rows
+UNMEASURED_DOUBLINGS = 1.0  # the public rows are likelier with 1 or 2 than with 0, 0.5 or 8
 # The correlation between the `model` parts of one model's decode and aggregated instances, whose steps are the same.
-# It is 0.73 to 0.77 over the 15 public settings in which one origin measured both.
-OTHER_PHASE = 0.7
+# It is 0.73 to 0.77 over the 15 public settings in which one origin measured both. Only its usual size is shared:
+# what makes one phase several times slower is more often a setting of that phase.
+OTHER_PHASE, MODEL = 0.7, PARTS.index("model")
 ENDS = 0.1, 0.9  # of the 80% interval
 
 # [case, part]: the factor on each part's variance. In the first case, all have their usual size.
@@ -87,14 +88,22 @@ class Sites(NamedTuple):
 def correlations(model: NDArray[np.str_], layout: Floats, load: Floats, rows: Sites) -> list[Floats]:
     """For each part, between some sites and measured `rows`: [..., row]. A key's start stands for all that have it."""
     is_same = _match(model, rows.model)
-    same_model = np.where(is_same, 1.0, OTHER_PHASE * _match(_without_phase(model), _without_phase(rows.model)))
     distance = np.abs(layout[..., None, :] - rows.layout).sum(axis=-1)
     doublings = (np.log2(load)[..., None, :] - np.log2(rows.load)) / (BATCH_DOUBLINGS, CONTEXT_DOUBLINGS)
     near = is_same * np.nan_to_num(np.exp(-(doublings**2).sum(axis=-1)))
     alike = is_same * np.nan_to_num(np.exp(-distance / LAYOUT_DOUBLINGS))
     same_kind = is_same * np.nan_to_num(np.exp(-distance / UNMEASURED_DOUBLINGS))
     everywhere = np.ones(len(rows.model))
-    return [everywhere, same_model, near, alike, alike * near, same_kind, 0 * everywhere]
+    return [everywhere, 1.0 * is_same, near, alike, alike * near, same_kind, 0 * everywhere]
+
+
+def _across_phases(model: NDArray[np.str_], others: NDArray[np.str_]) -> Floats:
+    return OTHER_PHASE * (_match(_without_phase(model), _without_phase(others)) & ~_match(model, others))
+
+
+def _by_case(parts: Floats, products: Floats, across_phases: Floats) -> Floats:
+    """Covariances, from each part's correlations and the products of its deviations: [case, ...]."""
+    return np.tensordot(CASES, parts * products, 1) + across_phases * products[MODEL]
 
 
 def _match(keys: NDArray[np.str_], others: NDArray[np.str_]) -> Flags:
@@ -109,7 +118,8 @@ def covariances(sites: Sites, variances: Floats) -> Floats:
     """Among some sites, whose parts have these variances in the usual case: [case, site, site]."""
     parts = np.array(np.broadcast_arrays(*correlations(sites.model, sites.layout, sites.load, sites)))
     parts[:, np.eye(len(sites.model), dtype=bool)] = 1
-    return np.tensordot(CASES, parts * np.sqrt(variances[:, :, None] * variances[:, None]), 1)
+    products = np.sqrt(variances[:, :, None] * variances[:, None])
+    return _by_case(parts, products, _across_phases(sites.model, sites.model))
 
 
 def weigh_cases(covariance: Floats, errors: Floats) -> tuple[Floats, Floats, Floats]:
@@ -135,11 +145,15 @@ class Posterior:
 
     def shift(self, model: str, layout: Floats, load: Floats) -> Floats:
         """The mean error, which predictions take on."""
-        keys = _without_phase(np.array(model)), _without_phase(self.rows.model)
-        near = np.flatnonzero(_match(*keys))  # all others share only the cluster
+        near = np.flatnonzero(np.char.startswith(model, self.rows.model))
+        across = _across_phases(np.array(model), self.rows.model) @ (
+            self.variances[MODEL] * (self.chances @ self.pulls)
+        )
         _, *parts = correlations(np.array(model), layout, load, self.rows.take(near))
-        return self._weights[0].sum() + sum(
-            part @ own for part, own in zip(parts, self._weights[1:, near], strict=True)
+        return (
+            self._weights[0].sum()
+            + across
+            + sum(part @ own for part, own in zip(parts, self._weights[1:, near], strict=True))
         )
 
     def quantiles(self, sites: Sites, shares: Sequence[float]) -> Floats:
@@ -149,9 +163,8 @@ class Posterior:
 
     def draws(self, sites: Sites, normals: Floats, rng: np.random.Generator) -> Floats:
         """Of all sites together, from independent standard `normals`: [draw, site]. Each case gets its share."""
-        means, shared = self._against_rows(sites)
-        covariance = covariances(sites, sites.variances(self.sizes)) - shared @ self.precision @ shared.swapaxes(1, 2)
-        values, vectors = np.linalg.eigh(covariance)
+        means, within = self._in_each_case(sites, self.sizes)
+        values, vectors = np.linalg.eigh(within)
         roots = vectors * np.sqrt(values.clip(0))[:, None] @ vectors.swapaxes(1, 2)
         cases = rng.permutation(
             np.searchsorted(np.cumsum(self.chances), (np.arange(len(normals)) + 0.5) / len(normals))
@@ -160,17 +173,28 @@ class Posterior:
 
     def covariance(self, sites: Sites) -> Floats:
         """[site, site], over all cases. It leaves out the noise of a single measurement."""
-        means, shared = self._against_rows(sites)
-        variances = sites.variances(self.sizes.replace(row=0.0))
-        within = covariances(sites, variances) - shared @ self.precision @ shared.swapaxes(1, 2)
+        means, within = self._in_each_case(sites, self.sizes.replace(row=0.0))
         between = means - self.chances @ means
         return np.tensordot(self.chances, within + between[:, :, None] * between[:, None], 1)
 
-    def _against_rows(self, sites: Sites) -> tuple[Floats, Floats]:
-        """In each case, the mean: [case, site]; and the covariance with the rows: [case, site, row]."""
+    def _in_each_case(self, sites: Sites, sizes: ErrorSizes) -> tuple[Floats, Floats]:
+        """The mean: [case, site]; and the covariance around it: [case, site, site]."""
+        means, weights, gains = self._against_rows(sites)
+        explained = weights @ gains.swapaxes(1, 2)
+        return means, covariances(sites, sites.variances(sizes)) - (explained + explained.swapaxes(1, 2)) / 2
+
+    def _against_rows(self, sites: Sites) -> tuple[Floats, Floats, Floats]:
+        """In each case, the mean: [case, site]; each row's weight in it, and the variance that a unit of that weight
+        takes away: both [case, site, row].
+
+        The mean is that of `shift`, which for speed takes a site's parts to be as large as the row's. The variance is
+        that of this mean's real error, so it is never too small.
+        """
         parts = np.array(np.broadcast_arrays(*correlations(sites.model, sites.layout, sites.load, self.rows)))
-        shared = np.tensordot(CASES, parts * self.variances[:, None], 1)
-        return np.einsum("csr,cr->cs", shared, self.pulls), shared
+        across = _across_phases(sites.model, self.rows.model)
+        assumed = _by_case(parts, self.variances[:, None], across)
+        real = _by_case(parts, np.sqrt(sites.variances(self.sizes)[..., None] * self.variances[:, None]), across)
+        return np.einsum("csr,cr->cs", assumed, self.pulls), assumed @ self.precision, 2 * real - assumed
 
     def _left(self, sites: Sites, errors: Floats, means: Floats) -> Floats:
         """Of `errors`, once predictions have taken on the mean.
@@ -184,8 +208,8 @@ class Posterior:
         return np.maximum(errors, fastest) - shift
 
     def _quantiles(self, sites: Sites, shares: Floats) -> Floats:
-        means, shared = self._against_rows(sites)
-        variances = CASES @ sites.variances(self.sizes) - (shared @ self.precision * shared).sum(axis=-1)
+        means, weights, gains = self._against_rows(sites)
+        variances = CASES @ sites.variances(self.sizes) - (weights * gains).sum(axis=-1)
         deviations = np.sqrt(variances.clip(1e-12))
         found, step = np.zeros((len(shares), len(sites.model))), 4.0
         for _ in range(17):

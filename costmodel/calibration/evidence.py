@@ -63,7 +63,7 @@ def extrapolations(system: System, c: Candidates) -> list[tuple[str, ...]]:
         return [own.reasons for own in trust(system, c)]
     at = sites(system, c)
     *_, same_kind, _ = correlations(at.model, at.layout, at.load, system.posterior.rows)
-    is_measured = (same_kind > 0.999).any(axis=1)
+    is_measured = list(map(any, same_kind > 0.999))
     return [() if is_own else own.reasons for own, is_own in zip(trust(system, c), is_measured, strict=True)]
 
 

@@ -12,6 +12,7 @@ from costmodel.arrays import Flags, Floats
 from costmodel.calibration.error import layout_of
 from costmodel.calibration.profile import FailedRun
 from costmodel.candidates import Candidates
+from costmodel.roles import ROLES
 from costmodel.system import System
 
 # How likely each trait is to be the cause, before any evidence: of any failure, and of one for lack of memory. Assumed.
@@ -25,8 +26,8 @@ SUSPECTS = {
     "attention TP": (0.3, 0.0),
     "pipeline": (1.0, 0.0),
     "context parallelism": (1.0, 0.0),
-    "drafts": (0.7, 0.2),
-    "microbatches": (0.7, 0.2),
+    "drafts": (1.5, 0.2),
+    "microbatches": (1.0, 0.2),
 }
 REPEATED = 3.0  # the factor on a suspect's blame, for each further failure that it explains
 LEAST_CHANCE = 0.25  # of running. No plan has a layout with less.
@@ -40,7 +41,7 @@ def chance_of_running(system: System, c: Candidates) -> Floats:
         return chance
     layouts = np.broadcast_to(layout_of(c), (len(c), len(failures[0].layout)))
     rows = system.posterior.rows
-    ran = rows.layout[rows.model == system.model_key]
+    ran = rows.layout[np.isin(rows.model, _keys(system))]
     failed = np.array([failure.layout for failure in failures])
     for failure in failures:
         cleared = _shared_traits(system, failure, ran).any(axis=1)
@@ -56,8 +57,14 @@ def chance_of_running(system: System, c: Candidates) -> Floats:
 
 
 def failures_on(system: System) -> list[FailedRun]:
-    setting = system.gpu.name, system.engine.name, system.model_key
-    return [failure for failure in system.profile.failed if (failure.gpu, failure.engine, failure.model) == setting]
+    setting, keys = (system.gpu.name, system.engine.name), _keys(system)
+    return [own for own in system.profile.failed if (own.gpu, own.engine) == setting and own.model in keys]
+
+
+def _keys(system: System) -> list[str]:
+    """Decode and aggregated instances start the same kernels, so they fail alike. Prefill has its own."""
+    phases = (role.phase for role in ROLES.values() if role.decodes == system.role.decodes)
+    return [phase + system.model_key.removeprefix(system.phase) for phase in phases]
 
 
 def with_wider_margin(system: System) -> System:

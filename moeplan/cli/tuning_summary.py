@@ -17,8 +17,8 @@ def step_text(outcome: Tuning, is_running: bool) -> str:
     parts = [_ended(benchmark) for benchmark in outcome._benchmarks if benchmark.number in outcome._is_new]
     if outcome.best_id:
         speed = figure_text(outcome.best_tok_s_per_gpu or 0)
-        parts.append(f"Best row so far: {outcome.best_id}, measured at {speed} tok/s per GPU within the SLOs.")
-    elif outcome.plan:
+        parts.append(f"Best row so far: {outcome.best_id}, within the SLOs at {speed} tok/s per GPU.")
+    if outcome.plan:
         earlier = outcome.standings[-2] if outcome._is_new and len(outcome.standings) > 1 else None
         parts.append(_plan(outcome.standings[-1], earlier))
     elif outcome._is_new:
@@ -53,25 +53,21 @@ def _waiting(outcome: Tuning) -> Benchmark | None:
 
 
 def _purpose(benchmark: Benchmark) -> str:
-    text = f"benchmark {benchmark.number}, {layout_text(benchmark)}: {benchmark.gpus:,} GPUs"
+    text = f"benchmark {benchmark.number}, {layout_text(benchmark)}: {benchmark.gpus:,} GPU{'s' * (benchmark.gpus > 1)}"
     if benchmark.pool:
         text += f" for about {5 * round(12 * benchmark.hours):,} minutes"
-    if benchmark.repeats:
-        return f"{text}. It repeats benchmark {benchmark.repeats}."
-    if benchmark.expected_gain is None:
-        return f"{text}."
-    return f"{text}. It is expected to add {benchmark.expected_gain:.1%} to what can be counted on."
+    return f"{text}. It repeats benchmark {benchmark.repeats}." if benchmark.repeats else f"{text}."
 
 
 def _ended(benchmark: Benchmark) -> str:
     title = f"Benchmark {benchmark.number}, {layout_text(benchmark)}"
     if benchmark.status == "failed":
-        return wrapped(f"{title}, failed: {benchmark.reason}. That layout and its like are now avoided.")
+        return wrapped(f"{title}, failed: {benchmark.reason}. Layouts like it now count as less likely to run.")
     if benchmark.status == "refused":
         return wrapped(f"{title}, was refused: {benchmark.reason}")
     lines = [f"{title}:", *(f"  {line}" for line in table(result_rows(benchmark), left=0).splitlines())]
     if benchmark.is_wild:
-        lines.append("A wild run is far outside its interval, or far from the other runs. It does not move the plan.")
+        lines.append("A wild run is far outside its interval, or far from the other runs. Only the others count.")
     return "\n".join(lines)
 
 
@@ -83,5 +79,8 @@ def _plan(now: Standing, before: Standing | None) -> str:
         return "\n".join([f"Plan: {figures}", *(f"  {pool}" for pool in now.fleet.split("; "))])
     lines = [f"Plan: {figures}; it was {before.tok_s:,.0f} on {before.gpus:,}"]
     old, new = before.fleet.split("; "), now.fleet.split("; ")
-    lines += [f"- {pool}" for pool in old if pool not in new]
-    return "\n".join(lines + [f"{' ' if pool in old else '+'} {pool}" for pool in new])
+    lines += [f"  {pool}" for pool in new if pool in old]
+    lines += [f"- {pool}" for pool in old if pool not in new] + [f"+ {pool}" for pool in new if pool not in old]
+    if abs(now.node_loss - before.node_loss) >= 0.05:
+        lines.append(f"One lost node now costs {now.node_loss:.0%} of the throughput; it was {before.node_loss:.0%}.")
+    return "\n".join(lines)

@@ -1,5 +1,6 @@
 """A benchmark that was asked for, and what came of it. A study stores these, and so does a tuned plan."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -13,6 +14,7 @@ Status = Literal["waiting", "measured", "failed", "refused", "withdrawn"]
 
 LAYOUT = tuple(name for name in FIELDS if name not in BATCH_FIELDS)
 NEAR_LENGTH, NEAR_HIT = 0.25, 0.15  # by so much may a run's traffic differ, and still speak for the plan's
+OUT_OF_MEMORY = re.compile(r"(?i)out.?of.?memory|\bOOM(killed)?\b|(not enough|no available|insufficient) memory")
 START_HOURS = 0.25  # to load the weights, compile and warm up. Assumed.
 PAYBACK_HOURS = 72  # of service, in which a benchmark's gain must repay its GPU time. A judgement.
 
@@ -68,8 +70,7 @@ class Benchmark(Spec):
 
     @property
     def ran_out_of_memory(self) -> bool:
-        words = (self.reason or "").lower().replace("-", " ")
-        return "memory" in words or "oom" in (word.strip(".,:;()").removesuffix("killed") for word in words.split())
+        return bool(OUT_OF_MEMORY.search(self.reason or ""))
 
 
 def _is_like(run: Cells, asked: Cells) -> bool:

@@ -16,13 +16,14 @@ from optimizer.goal import Goal
 from optimizer.search import Search
 from studies.pools import PlannedPool
 from studies.tune import sweep
-from studies.tune.benchmark import Benchmark, net_gain
+from studies.tune.benchmark import LAYOUT, Benchmark, net_gain
 from studies.tune.contest import Contest, layouts_of, measured_layouts
 from studies.tune.doubts import Doubts
 from studies.tune.record import measured_pool
 
 # A benchmark's possible results, in standard deviations, and their weights: Gauss-Hermite quadrature.
 RESULTS, WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
+SITE = ("gpus", "ep", "attention_tp", "pp", "cp", "microbatches")  # a layout like a measured one in these tells no more
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,16 @@ class LayoutPrior:
         measured = measured_layouts(search, self.known)
         contest = Contest.of(search, self.goal, self.workload, measured, entered, self.most_gpus)
 
-        doubts, eligible = contest.doubts, []
+        doubts, planned = contest.doubts, layouts_of(search, [dict(pool) for pool in self.pools])
+        eligible, owed = [], []
         for index, option in enumerate(doubts.options):
             if any(sweep.parameters_of(option) == own.parameters for own in running):
                 doubts, _ = doubts.after(index)
-            elif option.gpus <= self.most_gpus and not self._is_measured(doubts.responses[index].pool):
-                eligible.append(index)
-        planned = layouts_of(search, [dict(pool) for pool in self.pools])
-        owed = [i for i in eligible if planned[doubts.options[i].phase][doubts.options[i].row]]
+            elif option.gpus <= self.most_gpus:
+                is_planned = planned[option.phase][option.row]
+                if not self._is_measured(doubts.responses[index].pool, LAYOUT if is_planned else SITE):
+                    eligible.append(index)
+                    owed += [index] * bool(is_planned)
         eligible = _one_of_each_site(doubts, eligible, owed)
         leader = contest.winner(doubts.factors())
         now = contest.worth(leader, doubts.factors())
@@ -84,9 +87,9 @@ class LayoutPrior:
         owed_phases = {doubts.options[index].phase for index in owed}
         return (best_of(owed) if left <= len(owed_phases) else None) or best_of(eligible)
 
-    def _is_measured(self, pool: Pool) -> bool:
-        """Around this batch. The same runs again would repeat their own errors."""
-        measured = measured_pool(vars(pool.instance) | {"phase": pool.role.phase}, self.known)
+    def _is_measured(self, pool: Pool, fields: Sequence[str]) -> bool:
+        """With these fields alike, and around this batch. The same runs again would repeat their own errors."""
+        measured = measured_pool(vars(pool.instance) | {"phase": pool.role.phase}, self.known, fields)
         return measured is not None and measured.covers_batch
 
 

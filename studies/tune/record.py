@@ -19,6 +19,7 @@ class Standing(Spec):
     after: int  # the number of the last benchmark that it had learnt from; 0 before any
     fleet: str
     gpus: int
+    node_loss: float  # the share of its throughput that one lost node can cost
     tok_s: float
     tok_s_low: float
     tok_s_high: float
@@ -40,9 +41,11 @@ class TuningRecord(Spec):
     curves: list[Curve]
 
 
-def measured_pool(pool: Mapping[str, Any], benchmarks: Sequence[Benchmark]) -> MeasuredPool | None:
+def measured_pool(
+    pool: Mapping[str, Any], benchmarks: Sequence[Benchmark], fields: Sequence[str] = LAYOUT
+) -> MeasuredPool | None:
     """`pool` has a phase, a layout and a batch. `benchmarks` must all be for the plan's own system and traffic."""
-    layout, field = {name: pool[name] for name in ("phase", *LAYOUT)}, ROLES[pool["phase"]].batch_field
+    layout, field = {name: pool[name] for name in ("phase", *fields)}, ROLES[pool["phase"]].batch_field
     runs = [
         (benchmark.number, run.columns, run.measured)
         for benchmark in benchmarks

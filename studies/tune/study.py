@@ -96,7 +96,10 @@ def _trials_in(study: optuna.Study) -> dict[int, FrozenTrial]:
 
 
 def benchmarks_in(study: optuna.Study) -> list[Benchmark]:
-    stored = (Benchmark.parse(trial.user_attrs["benchmark"], "the study") for trial in _trials_in(study).values())
+    """A finished trial cannot change, so results that come late are kept in the study's own attributes."""
+    late = study.user_attrs
+    latest = (late.get(f"benchmark {n}", trial.user_attrs["benchmark"]) for n, trial in _trials_in(study).items())
+    stored = (Benchmark.parse(own, "the study") for own in latest)
     return [benchmark for benchmark in stored if benchmark.status != "withdrawn"]
 
 
@@ -128,7 +131,9 @@ class Worker:
 
     def note(self, standing: Standing, finished: int) -> None:
         """The plan after so many finished benchmarks."""
-        if (key := f"standing {finished:06}") not in self.study.user_attrs:
+        key = f"standing {finished:06}"
+        noted = self.study.user_attrs.get(key)
+        if not noted or noted | {"after": standing.after} != standing.model_dump():
             self.study.set_user_attr(key, standing.model_dump())
 
     def recover(self) -> None:
@@ -159,7 +164,11 @@ class Worker:
 
     def tell(self, benchmark: Benchmark) -> None:
         """A trial's value is the most tok/s per GPU of its runs within the SLOs, or else that of the nearest miss."""
-        trial = optuna.Trial(self.study, _trials_in(self.study)[benchmark.number]._trial_id)
+        stored = _trials_in(self.study)[benchmark.number]
+        if stored.state.is_finished():
+            self.study.set_user_attr(f"benchmark {benchmark.number}", benchmark.model_dump(mode="json"))
+            return
+        trial = optuna.Trial(self.study, stored._trial_id)
         trial.set_user_attr("benchmark", benchmark.model_dump(mode="json"))
         outcomes = []
         for figures in (run.measured for run in benchmark.rows if run.measured):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from costmodel import catalog
 from costmodel.calibration.error import CASE_CHANCES, ENDS, Posterior, Sites, covariances
 from costmodel.calibration.profile import ErrorSizes, OwnRow
 from studies.calibration.error_fit import fit_error
@@ -70,3 +71,16 @@ def test_the_fit_finds_the_centre_and_sizes_that_made_the_errors():
     centre, sizes = fit_error(residuals, origins)
     assert centre.decode == pytest.approx(0.15, abs=0.07)
     assert (sizes.model, sizes.batch, sizes.row) == pytest.approx((0.3, 0.1, 0.03), rel=0.25, abs=0.015)
+
+
+def test_a_row_of_an_exotic_layout_leaves_no_neighbour_surer_than_itself():
+    shared = {"gpu": "h200", "engine": "sglang", "decodes": True, "load": (32, 4096), "error": 0.0}
+    exotic = {"other_fabric": 1, "other_path": 3, "other_system": 4}
+    row = OwnRow(**shared, model="decode m", layout=(4, 0, 4, 0, 0, 0, 0, 0), terms=exotic)
+    neighbours = [
+        row.replace(terms={}, layout=(3.9, 0, 3.9, 0, 0, 0, 0, 0)),
+        row.replace(terms={}, model="aggregated m"),
+    ]
+    sizes = catalog.profile().error_sizes
+    covariance = Posterior(sizes, [row]).covariance(Sites.of([row, *neighbours]))
+    assert np.linalg.eigvalsh(covariance).min() > 0 and np.diagonal(covariance).argmin() == 0

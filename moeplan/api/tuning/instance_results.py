@@ -28,11 +28,12 @@ def of_row(benchmark: Benchmark, asked: Point, cells: Cells) -> tuple[Cells, Fig
     _check_system(cells, asked, f"row {id_}")
     by_id = {run.columns["id"]: run.columns for run in benchmark.asked}
     if id_ not in by_id and re.fullmatch(r"benchmark-\d+-run-\d+", id_):
-        raise InputError(f"row {id_} is not of benchmark {benchmark.number}, which is the one that waits. {ELSEWHERE}")
+        raise InputError(f"row {id_} is of no benchmark that this folder asked for. {ELSEWHERE}")
     if id_ not in by_id and asked.role.batch_field not in cells:
         raise InputError(f"row {id_} is none of points.csv's. Give it an id from there, or {asked.role.batch_field}.")
     usual = by_id.get(id_) or {name: value for name, value in benchmark.asked[0].columns.items() if name != "id"}
     own = {name: value for name, value in cells.items() if name in Point.model_fields.keys() - _NOT_OF_THE_RUN}
+    own |= _load_of(cells, usual, asked)
     own = {name: usual[name] if value == usual.get(name) else value for name, value in own.items()}
     columns = usual | own
     if columns["phase"] != usual["phase"]:
@@ -42,7 +43,28 @@ def of_row(benchmark: Benchmark, asked: Point, cells: Cells) -> tuple[Cells, Fig
     if set(changed) & set(LAYOUT):  # what followed from the layout no longer holds, unless it was changed too
         followed = {"packing", *(["accept_length"] if "draft_tokens" in changed else [])}
         columns = {name: value for name, value in columns.items() if name in changed or name not in followed}
-    return columns, figures_in(cells)
+    figures = figures_in(cells)
+    if asked.role.decodes and figures.tpot_ms and (tok_s_per_gpu := figures.tok_s_per_gpu):
+        implied = 1e3 * columns["batch_per_gpu"] / figures.tpot_ms
+        if tok_s_per_gpu > 2 * implied or (asked.role.receives_cache and tok_s_per_gpu < implied / 2):
+            raise InputError(
+                f"row {id_} has tok_s_per_gpu {tok_s_per_gpu:,.4g}, but its batch over its tpot_ms gives "
+                f"{implied:,.4g}. Give output tokens for one GPU, milliseconds, and the batch that really ran."
+            )
+    return columns, figures
+
+
+def _load_of(cells: Cells, usual: Cells, asked: Point) -> Cells:
+    """Where only one of the concurrency and the batch was changed, the other follows."""
+    gpus, streams = cells.get("gpus", asked.gpus), cells.get("concurrency", usual["concurrency"])
+    if not asked.role.decodes:
+        if streams < asked.gpus * (asked.tokens_per_gpu or 0) / asked.workload.new_len:
+            raise InputError(f"a concurrency of {streams:g} does not fill a pass of prefill. Use that of points.csv.")
+        return {"concurrency": streams}
+    batch = cells.get("batch_per_gpu", usual["batch_per_gpu"])
+    if _is_near(batch, usual["batch_per_gpu"]) and streams != usual["concurrency"]:
+        batch = streams / gpus
+    return {"batch_per_gpu": batch, "concurrency": round(batch * gpus, 1)}
 
 
 def _is_near(value: object, asked: object) -> bool:
@@ -69,9 +91,7 @@ def _check_system(cells: Cells, asked: Point, where: str) -> None:
 def of_run(benchmark: Benchmark, asked: Point, run: BenchResult) -> tuple[Cells, Figures]:
     """A client's run, with the lengths, hits and batch that it had."""
     if run.tag and run.tag.layout != benchmark.layout_digest:
-        raise InputError(
-            f"{run.source} is not of benchmark {benchmark.number}, which is the one that waits. {ELSEWHERE}"
-        )
+        raise InputError(f"{run.source} is of no benchmark that this folder asked for. {ELSEWHERE}")
     check_run(run, asked)
     columns = benchmark.asked[0].columns | {"id": Path(run.source).name, "input_len": run.input_len}
     columns["output_len"] = run.output_len

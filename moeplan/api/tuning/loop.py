@@ -1,5 +1,6 @@
 """`tune`: the loop of benchmarks."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ from moeplan.api.tuning.of_problem import ProblemSubject
 from moeplan.api.tuning.outcome import Tuning
 from moeplan.api.tuning.program import Program, check_program, ready_target
 from moeplan.api.tuning.session import Session
-from moeplan.api.tuning.setup import Config, Setup, setup_of, stored_setup
+from moeplan.api.tuning.setup import Config, setup_of, stored_setup
 from moeplan.documents import tasks
 from moeplan.documents.problem_file import config_files
 from optimizer.progress import Progress
@@ -58,13 +59,16 @@ def tune(
         if (latest := stored_setup(out)) != stored:  # another call wrote it while this one waited
             stored = latest
             setup, storage = setup_of(stored, out, config, candidates, options)
-        setup = _within_one_node(setup) if run == "local" else setup
-        subject = ListSubject(setup) if setup.candidates else ProblemSubject(setup)
+        most_gpus = setup.settings.benchmark_gpus
+        if run == "local":
+            node = setup.problem.gpu_spec().gpus_per_node
+            most_gpus = min(most_gpus or node, node)
+        subject = (ListSubject if setup.candidates else ProblemSubject)(setup, most_gpus or math.inf)
         with open_study(storage, setup.study, [setup.fingerprint]) as study:
             worker = Worker(study, setup.worker, tasks.promise(setup.problem).slo)
             worker.recover()
             inputs = () if stored or not isinstance(config, str | Path) else config_files(config)
-            session = Session(setup, stored, subject, worker, out.absolute(), inputs)
+            session = Session(setup, stored, subject, worker, out.absolute(), most_gpus, inputs)
             if paths:
                 session.take_results(paths)
             elif failed is not None:
@@ -84,12 +88,6 @@ def _loop(
         if progress:
             progress(sum(own.status != "waiting" for own in outcome.benchmarks), session.setup.settings.benchmarks)
         session.run(run, waiting)
-
-
-def _within_one_node(setup: Setup) -> Setup:
-    node = setup.problem.gpu_spec().gpus_per_node
-    most = min(setup.settings.benchmark_gpus or node, node)
-    return setup.replace(settings=setup.settings.replace(benchmark_gpus=most))
 
 
 @contextmanager

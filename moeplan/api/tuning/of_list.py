@@ -33,7 +33,8 @@ _FREE = {"source", "notes", "origin", "pair", "group", "accept_length", *Figures
 
 
 class ListSubject:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, most_gpus: float) -> None:
+        self.most_gpus = most_gpus
         self.setup = setup
         self.listed = setup.candidates or []
         self.columns = columns_of(self.listed[0].cells)
@@ -48,7 +49,7 @@ class ListSubject:
 
     def assess(self, profile: Profile, done: Sequence[Benchmark]) -> Assessment:
         slo = tasks.promise(self.setup.problem).slo
-        prior = CandidatePrior(self.candidates, profile, slo, self.setup.settings.benchmark_gpus or math.inf)
+        prior = CandidatePrior(self.candidates, profile, slo, self.most_gpus)
         best, tok_s_per_gpu = best_measured(self.candidates, done, slo)
         if best is None:
             return Assessment(None, prior)
@@ -70,7 +71,10 @@ class ListSubject:
             if row.role.receives_cache and not self.setup.has_budget:  # with room for the prefill that it needs
                 pins[row.phase]["instances"] = 1
                 options["gpus"] = PREFILL_ROOM * max(row.gpus, row.gpu.gpus_per_node)
-        elif not self.setup.has_budget:
+        else:  # no more requests than it was measured with
+            ranks = row.decode_instances * row.decode.gpus / row.decode.tp_size
+            pins["decode"]["batch_per_gpu"] = math.ceil(row.concurrency / ranks) / row.decode.tp_size
+        if isinstance(row, FleetPoint) and not self.setup.has_budget:
             pins["prefill"]["instances"] = math.ceil(row.prefill_instances)
             pins["decode"]["instances"] = math.ceil(row.decode_instances)
         try:

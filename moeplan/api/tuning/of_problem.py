@@ -38,9 +38,10 @@ from studies.tune.record import measured_pool
 
 
 class ProblemSubject:
-    columns = POINTS
+    columns = POINTS._replace(means=(*POINTS.means, "concurrency"))
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, most_gpus: float) -> None:
+        self.most_gpus = most_gpus
         self.problem = setup.problem
         self.settings = setup.settings
 
@@ -53,8 +54,7 @@ class ProblemSubject:
     def assess(self, profile: Profile, done: Sequence[Benchmark]) -> Assessment:
         begun = swept(self.problem.replace(calibration=profile) if done else self.problem)
         plan = finished(begun, narrow=lambda search: supported(search, begun.goal, done))
-        most_gpus = self.settings.benchmark_gpus or math.inf
-        prior = LayoutPrior(begun.search, _in_budget(begun, plan), plan.workload, plan.pools, done, most_gpus)
+        prior = LayoutPrior(begun.search, _in_budget(begun, plan), plan.workload, plan.pools, done, self.most_gpus)
         return Assessment(plan, prior)
 
     def marked(self, plan: Plan, done: Sequence[Benchmark]) -> list[PlannedPool]:

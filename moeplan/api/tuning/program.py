@@ -1,18 +1,21 @@
 """Runs a benchmark with the program of --run."""
 
+import ctypes
 import os
-import re
 import shutil
+import signal
 import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from costmodel.errors import InputError
+from studies.tune.benchmark import OUT_OF_MEMORY
 
 Program = str | Path | Callable[[Path], int | None]  # a function returns what a program exits with
 READY = {"local": "shell", "slurm": "slurm"}  # each is launch/run.sh, as it is written for that target
 LOG, LOG_TAIL_BYTES = "run.log", 2**16
-OUT_OF_MEMORY = re.compile(rb"(?i)out.?of.?memory|\bOOM\b|not enough memory|no available memory")
+SET_PARENT_DEATH_SIGNAL = 1  # an option of Linux's prctl
 
 
 def ready_target(program: Program | None) -> str | None:
@@ -32,6 +35,12 @@ def _path(program: str | Path) -> str:
     return str(Path(program).absolute()) if Path(program).is_file() else str(program)
 
 
+def _end_with_us() -> None:
+    """In the program's process. If we are killed, it must not keep its GPUs beside the program of the next call."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+
+
 def failure_of(program: Program, folder: Path) -> str | None:
     """Runs it to its end, and says why the layout failed, if it did."""
     if callable(program):
@@ -44,13 +53,13 @@ def failure_of(program: Program, folder: Path) -> str | None:
     command = ["bash", str(folder / "launch/run.sh")] if is_ready else [_path(program), str(folder)]
     try:
         with (folder / LOG).open("w+b") as log:
-            status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log).returncode
+            status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=_end_with_us)
             log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
-            tail = log.read()
+            tail = log.read().decode(errors="replace")
     except OSError as error:
         raise InputError(f"cannot run {command[0]}: {error.strerror}. A script needs a #! line.") from None
     if is_ready and status not in (0, 1):  # something else failed than the instance
-        last_line = tail.decode(errors="replace").strip().rpartition("\n")[2].removeprefix("Error: ")
+        last_line = tail.strip().rpartition("\n")[2].removeprefix("Error: ")
         raise InputError(f"{folder.name} could not be run: {last_line} See {folder / LOG}, and then tune again.")
     if not status:
         return None

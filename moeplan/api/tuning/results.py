@@ -1,7 +1,8 @@
 """Reads a benchmark's results, and leaves out those that were given before."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from moeplan.api.rows import table_rows
 from moeplan.files.points import Columns
 from moeplan.files.results.reader import BenchResult, holds_results, read_bench_results
 from moeplan.files.text import read_text
-from studies.tune.benchmark import Cells, Figures
+from studies.tune.benchmark import Benchmark, Cells, Figures
 
 Result = Cells | BenchResult  # a row of measured.csv, or a client's run
 T = TypeVar("T")
@@ -24,10 +25,26 @@ def result_files(folder: Path) -> list[Path]:
     return table or [path for paths in others for path in paths]
 
 
-def read_results(paths: Sequence[Path], columns: Columns, seen: Collection[str]) -> dict[str, Result]:
-    """By their digests."""
-    results = (result for path in paths for result in _read(path, columns))
-    return {digest: result for result in results if (digest := _digest(result)) not in seen}
+def new_results(
+    paths: Sequence[Path], columns: Columns, own: Sequence[Benchmark], others: Sequence[Benchmark]
+) -> dict[int | None, list[Result]]:
+    """By the number of their benchmark; None where they name none. `others` are those that may have had them."""
+    seen = {digest for benchmark in others for digest in benchmark.digests}
+    by_benchmark = defaultdict(list)
+    for result in (result for path in paths for result in _read(path, columns)):
+        owner = next((benchmark for benchmark in reversed(own) if _is_of(result, benchmark)), None)
+        id_ = result.get("id") if isinstance(result, dict) else None
+        has_that_row = owner and id_ in [run.columns.get("id") for run in owner.rows if id_]
+        if not (has_that_row or digests_of(result)[0] in seen):
+            seen.add(digests_of(result)[0])
+            by_benchmark[owner.number if owner else None].append(result)
+    return by_benchmark
+
+
+def _is_of(result: Result, benchmark: Benchmark) -> bool:
+    if isinstance(result, BenchResult):
+        return result.tag is not None and result.tag.layout == benchmark.layout_digest
+    return result.get("id") in [run.columns["id"] for run in benchmark.asked]
 
 
 def _read(path: Path, columns: Columns) -> Sequence[Result]:
@@ -44,12 +61,14 @@ def _read(path: Path, columns: Columns) -> Sequence[Result]:
     return measured
 
 
-def _digest(result: Result) -> str:
+def digests_of(result: Result) -> list[str]:
+    """A row has a second one without its id, by which a copy without ids is known."""
     if isinstance(result, BenchResult):
-        figures = [result.completed, result.output_tok_s, result.tpot_ms, result.ttft_ms]
+        versions = [[result.completed, result.output_tok_s, result.tpot_ms, result.ttft_ms]]
     else:
-        figures = [result.get(name) for name in ("id", "batch_per_gpu", *Figures.model_fields)]
-    return hashlib.sha256(repr(figures).encode()).hexdigest()[:16]
+        figures = [result.get(name) for name in Figures.model_fields]
+        versions = [[result.get("id"), *figures], [None, *figures]]
+    return [hashlib.sha256(repr(own).encode()).hexdigest()[:16] for own in versions]
 
 
 def figures_in(cells: Cells) -> Figures:

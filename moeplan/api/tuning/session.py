@@ -12,7 +12,7 @@ from moeplan.api.calibrate import Calibration
 from moeplan.api.plan import Plan
 from moeplan.api.tuning.outcome import ListedBenchmark, Tuning
 from moeplan.api.tuning.program import Program, failure_of
-from moeplan.api.tuning.results import read_results, result_files, usable
+from moeplan.api.tuning.results import Result, digests_of, new_results, result_files, usable
 from moeplan.api.tuning.setup import Setup
 from moeplan.api.tuning.subject import Assessment, Subject
 from moeplan.documents import tuning_words as words
@@ -32,6 +32,7 @@ class Session:
     subject: Subject
     worker: Worker
     out: Path  # absolute
+    most_gpus: int | None  # of one benchmark
     inputs: Sequence[Path] = ()  # that the first files must not replace without keeping them
     ended: list[int] = field(default_factory=list)  # since the last step
 
@@ -48,9 +49,10 @@ class Session:
         return results.learnt(self.setup.problem.profile(), benchmarks, self.subject.row_of)
 
     def take_results(self, paths: Sequence[Path]) -> None:
-        if measured := self._measured(paths):
-            self._end(measured)
-        else:
+        measured = self._measured(paths)
+        for benchmark in measured:
+            self._end(benchmark)
+        if not measured:
             warn(f"{', '.join(map(str, paths))}: these results were given before, and count once.")
 
     def take_failure(self, reason: str) -> None:
@@ -63,48 +65,60 @@ class Session:
         self.worker.tell(benchmark)
         self.ended.append(benchmark.number)
 
-    def _measured(self, paths: Sequence[Path]) -> Benchmark | None:
-        """The waiting benchmark with these results; None if none is new."""
-        benchmark, earlier = self.waiting, self.worker.benchmarks
-        if benchmark and all(
-            path.resolve().is_relative_to(self.folder_of(benchmark.number).resolve()) for path in paths
-        ):
-            earlier = [own for own in earlier if own.parameters != benchmark.parameters]  # a repeat may agree exactly
-        new = read_results(paths, self.subject.columns, {digest for own in earlier for digest in own.digests})
-        if not new:
-            return None
-        if not benchmark:
-            raise InputError(f"no benchmark in {self.out} waits for its result. {TUNE_AGAIN}")
-        runs = usable(new.values(), partial(self.subject.understood, benchmark))
-        profile = self._profile(self.worker.benchmarks)
-        return results.measured(benchmark, runs, self.subject.row_of, profile).replace(digests=list(new))
+    def _measured(self, paths: Sequence[Path]) -> list[Benchmark]:
+        """The benchmarks that have new results here, each with them. Those that name none are the waiting one's."""
+        waiting, earlier = self.waiting, self.worker.benchmarks
+        if waiting and all(path.resolve().is_relative_to(self.folder_of(waiting.number).resolve()) for path in paths):
+            earlier = [own for own in earlier if own.parameters != waiting.parameters]  # a repeat may agree exactly
+        own = {benchmark.number: benchmark for benchmark in self.worker.own}
+        new = new_results(paths, self.subject.columns, list(own.values()), earlier)
+        if None in new:
+            if not waiting:
+                raise InputError(f"no benchmark in {self.out} waits for its result. {TUNE_AGAIN}")
+            new[waiting.number] = [*new.get(waiting.number, ()), *new.pop(None)]
+        return [self._with_results(own[number], given) for number, given in new.items() if number]
+
+    def _with_results(self, benchmark: Benchmark, given: Sequence[Result]) -> Benchmark:
+        """They add to any that it has, and overrule a failure."""
+        runs = usable(given, partial(self.subject.understood, benchmark))
+        measured = results.measured(benchmark, runs, self.subject.row_of, self._profile(self.worker.benchmarks))
+        digests = [*benchmark.digests, *(digest for result in given for digest in digests_of(result))]
+        return measured.replace(rows=[*benchmark.rows, *measured.rows], digests=digests, reason=None)
 
     def run(self, program: Program, benchmark: Benchmark) -> None:
         """A second result in a row that is refused ends the loop, since the fault is then probably the program's."""
+        left = self._left_in_its_folder(benchmark)  # by a call that was killed
+        if len(left.rows) >= len(benchmark.asked):
+            self._end(left)
+        elif failure := failure_of(program, self.folder_of(benchmark.number)):
+            failed = benchmark.replace(status="failed", reason=failure)
+            if failed.ran_out_of_memory:  # its smaller batches are as good as any
+                failed = self._left_in_its_folder(benchmark).replace(status="failed", reason=failure)
+            self._end(failed)
+        else:
+            self._end(self._as_the_program_left_it(benchmark))
+
+    def _as_the_program_left_it(self, benchmark: Benchmark) -> Benchmark:
         folder = self.folder_of(benchmark.number)
-        if left := self._left_by_a_killed_run(benchmark):
-            return self._end(left)
-        if failure := failure_of(program, folder):
-            return self._end(benchmark.replace(status="failed", reason=failure))
         if not (paths := result_files(folder)):
             raise InputError(f"the program left no result in {folder}. It must write measured.csv or a client's JSON.")
         try:
-            if not (measured := self._measured(paths)):
-                raise InputError(f"the results in {folder} are those of an earlier benchmark.")
+            for measured in self._measured(paths):
+                if measured.number == benchmark.number:
+                    return measured
+            raise InputError(f"the results in {folder} are those of an earlier benchmark.")
         except InputError as fault:
             if [own.status for own in self.worker.own[-2:]] == ["refused", "waiting"]:
                 raise
-            measured = benchmark.replace(status="refused", reason=str(fault))
-        return self._end(measured)
+            return benchmark.replace(status="refused", reason=str(fault))
 
-    def _left_by_a_killed_run(self, benchmark: Benchmark) -> Benchmark | None:
-        """With its results, if they are all there."""
+    def _left_in_its_folder(self, benchmark: Benchmark) -> Benchmark:
+        """With the results that a program wrote whole before it stopped, if any."""
         paths = result_files(self.folder_of(benchmark.number))
         if paths and all(path.read_bytes().endswith((b"\n", b"}")) for path in paths):
             with suppress(InputError):
-                if (measured := self._measured(paths)) and len(measured.rows) >= len(benchmark.asked):
-                    return measured
-        return None
+                return next((own for own in self._measured(paths) if own.number == benchmark.number), benchmark)
+        return benchmark
 
     def step(self) -> Tuning:
         """Plans with all that is measured, writes the files, and makes sure that a benchmark waits if one should."""
@@ -122,33 +136,45 @@ class Session:
             self.setup.save(self.out)
         waiting = self._next(assessment)
         if not (waiting or plan or self.worker.benchmarks):
-            raise Infeasible("no candidate within --benchmark-gpus has a chance of meeting the SLOs. Loosen them.")
-        if waiting and (not self.waiting or self.setup != self.stored):
+            raise Infeasible(f"no candidate{self._within()} has a chance of meeting the SLOs. Loosen them.")
+        if waiting:
             folder = self.folder_of(waiting.number)
-            write_files(folder, "tune", self.subject.files(waiting, plan, folder))
+            if not self.waiting or self.setup != self.stored or waiting.folder != str(folder):
+                write_files(folder, "tune", self.subject.files(waiting, plan, folder))
         self.stored = self.setup
         outcome = self._outcome(assessment._replace(plan=plan), waiting, None if waiting else self._why_done())
         self._write(outcome, profile)
+        if outcome.done and done and not any(benchmark.rows for benchmark in done):
+            warn(
+                "no benchmark has succeeded, so nothing says that any plan runs. If the fault is not the layouts' "
+                f"(see {self.folder_of(done[0].number)}), mend it, and start again with another --out."
+            )
         return outcome
 
     def _next(self, assessment: Assessment) -> Benchmark | None:
         """One that the limits no longer allow is withdrawn."""
-        settings, waiting = self.setup.settings, self.worker.waiting
-        if waiting and waiting.gpus > (settings.benchmark_gpus or waiting.gpus):
-            warn(f"benchmark {waiting.number} takes more than {settings.benchmark_gpus:,} GPUs, so it is withdrawn.")
+        waiting = self.worker.waiting
+        if waiting and waiting.gpus > (self.most_gpus or waiting.gpus):
+            warn(f"benchmark {waiting.number} takes more than {self.most_gpus:,} GPUs, so it is withdrawn.")
             self.worker.tell(waiting.replace(status="withdrawn"))
-        return self.worker.waiting or self.worker.ask(assessment.prior, settings.benchmarks, self.folder_of)
+        return self.worker.waiting or self.worker.ask(assessment.prior, self.setup.settings.benchmarks, self.folder_of)
 
     def _why_done(self) -> str:
-        settings = self.setup.settings
-        if len(self.worker.benchmarks) >= settings.benchmarks:
-            return f"--benchmarks allows no more than {settings.benchmarks:,}."
-        within = f" of up to {settings.benchmark_gpus:,} GPUs" if settings.benchmark_gpus else ""
-        return f"No other benchmark{within} is expected to repay its GPU time within {PAYBACK_HOURS} hours of service."
+        asked, most = len(self.worker.benchmarks), self.setup.settings.benchmarks
+        if asked >= most:
+            return f"--benchmarks allows no more than {most:,}."
+        if self.most_gpus and not asked:
+            return f"No instance{self._within()} runs this model within the SLOs and tells enough about the plan's."
+        return (
+            f"No other benchmark{self._within()} is expected to repay its GPU time in {PAYBACK_HOURS} hours of service."
+        )
+
+    def _within(self) -> str:
+        return f" of up to {self.most_gpus:,} GPUs" if self.most_gpus else ""
 
     def _marked(self, plan: Plan, done: Sequence[Benchmark], profile: Profile) -> Plan:
         """With what was measured of it."""
-        figures = plan.model_dump(include={"tok_s", "tok_s_low", "tok_s_high"})
+        figures = plan.model_dump(include={"tok_s", "tok_s_low", "tok_s_high"}) | {"node_loss": plan.node_loss.share}
         last = self.ended[-1] if self.ended else done[-1].number if done else 0
         self.worker.note(Standing(after=last, fleet=words.fleet_text(plan), gpus=plan.gpus.used, **figures), len(done))
         curves = results.curves(done, self.subject.row_of, self.setup.problem.profile(), profile)
@@ -169,7 +195,7 @@ class Session:
             next=waiting and waiting.number,
             benchmarks=[ListedBenchmark.of(benchmark) for benchmark in benchmarks],
             standings=self.worker.standings,
-            unmeasured=words.unmeasured(plan, self.setup.settings.benchmark_gpus) if plan else [],
+            unmeasured=words.unmeasured(plan, self.most_gpus) if plan else [],
             best_id=best and best.id,
             best_tok_s_per_gpu=best and best.tok_s_per_gpu,
         )

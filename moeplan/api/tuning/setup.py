@@ -106,6 +106,8 @@ def setup_of(
         setup = stored.replace(problem=setup.problem)
     else:
         setup = setup.replace(storage=shown, study=study or setup.study)
+    if settings.get("target") == "shell":  # the options that Slurm was given no longer apply
+        settings = dict.fromkeys(setup.settings.site_options) | settings
     setup = setup.replace(settings=Settings.parse(setup.settings.model_dump() | settings, "the options"))
     site_of(setup.settings.target, setup.settings.site_options)  # raises now, and not once a benchmark is asked for
     return setup, storage or setup.storage or str(out / JOURNAL)

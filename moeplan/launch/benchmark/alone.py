@@ -21,11 +21,15 @@ def lone_runs(benchmark: tuning.Benchmark, pool: PoolSummary, rebalances: bool) 
             return PREFILL_PASSES * prompts_per_pass(pool, load.new_len) / pool.pp
         return max(ROUNDS * load.streams, min(FEWEST_PROMPTS, SHORTEST_RUN_S * load.requests_per_s / pace))
 
+    def as_asked(run: Run) -> Run:
+        """Never more streams than the instance's batch limit."""
+        return run._replace(layout=benchmark.layout_digest, client_streams=run.load.streams // run.clients)
+
     first = loads[0]
     until_balanced = min(WARM_UP_S * first.requests_per_s / pace, WARM_UP_TOKENS / first.input_len) * rebalances
     warm_up = run_of(first, round(max(first.streams, until_balanced)), "warm-up", pool.dp, ranks_routed=False)
     measured = (run_of(load, round(prompts(load)), "alone", pool.dp, ranks_routed=False) for load in loads)
-    return [warm_up, *(run._replace(layout=benchmark.layout_digest) for run in measured)]
+    return [warm_up, *map(as_asked, measured)]
 
 
 def _load(asked: tuning.Run, pool: PoolSummary) -> Load:

@@ -82,12 +82,12 @@ def test_a_row_that_misses_the_ttft_is_not_the_best(cluster, tmp_path, out):
     def program(folder):
         [row] = points_in(folder)
         [ours] = scored_fleets([next(own for own in FLEETS if own["id"] == row["id"])], None)
-        late = int(row["concurrency"]) > 32
+        late = int(row["concurrency"]) > 64
         cluster.write(folder / "measured.csv", [row | {"tpot_ms": ours["tpot_ms"], "ttft_ms": 5000 if late else 200}])
 
     table = cluster.write(tmp_path / "fleets.csv", FLEETS)
     tuning = moeplan.tune(candidates=table, slo="50ms", ttft="1s", out=out, run=program, benchmarks=8)
-    assert tuning.best_id.endswith(("c16", "c32"))
+    assert tuning.best_id.endswith(("c16", "c32", "c64"))
 
 
 @pytest.mark.parametrize(

@@ -139,8 +139,17 @@ def test_a_fault_of_the_machine_is_not_held_against_the_layout(problem, out, mon
     assert moeplan.tune(out=out).benchmarks[0].status == "waiting"
 
 
-def test_a_programs_log_tells_that_memory_ran_out(problem, out, tmp_path):
-    (program := tmp_path / "program").write_text(f"#!{sys.executable}\nraise MemoryError('CUDA out of memory')")
+def test_a_program_ends_with_the_call_that_started_it(out, tmp_path):
+    (program := tmp_path / "program").write_text(f"#!/bin/sh\necho $$ >{tmp_path}/pid; exec sleep 600")
     program.chmod(0o755)
-    tuning = moeplan.tune(problem, out=out, run=program, benchmarks=1)
-    assert tuning.benchmarks[0].reason == "exit status 1, out of memory"
+    options = ["--slo", "50tps", "--gpus", "1", "--model", "qwen3-30b-a3b", "--gpu", "h200", "--run", program]
+    call = subprocess.Popen(
+        [sys.executable, "-m", "moeplan", "tune", *options, "--out", out], stdout=subprocess.DEVNULL
+    )
+    [pid] = wait_for(tmp_path / "pid")
+    call.kill()
+    call.wait()
+    deadline = time.monotonic() + 30
+    while is_running(pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not is_running(pid)

@@ -30,9 +30,38 @@ def test_a_result_given_twice_counts_once(first, cluster, out, tmp_path):
         twice = moeplan.tune(out=out, results=cluster.write(tmp_path / "copy.csv", rows[::-1]))
     assert twice.to_json() == once.to_json() and len(own_rows(out)) == len(rows)
 
-    rows[0]["tpot_ms"] *= 1.01
-    with pytest.raises(InputError, match="is not of benchmark 2"):
-        moeplan.tune(out=out, results=cluster.write(tmp_path / "edited.csv", rows))
+    rounded = [row | {"tpot_ms": round(row["tpot_ms"], 1)} for row in rows]
+    without_ids = [{name: row[name] for name in ("batch_per_gpu", "tok_s_per_gpu", "tpot_ms")} for row in rows]
+    for copy in (rounded, without_ids):
+        with pytest.warns(InputWarning, match="count once"):
+            assert moeplan.tune(out=out, results=cluster.write(tmp_path / "c.csv", copy)).to_json() == once.to_json()
+
+
+def test_results_that_come_late_add_to_their_own_benchmark_and_overrule_its_failure(first, cluster, out, tmp_path):
+    rows = cluster(1.1).rows(out / "benchmark-1")
+    with pytest.raises(moeplan.Infeasible, match="failed in a benchmark"):
+        moeplan.tune(out=out, failed="an illegal memory access")
+    for part in (rows[:2], rows):
+        tuning = moeplan.tune(out=out, results=cluster.write(tmp_path / "a.csv", part))
+        assert [benchmark.status for benchmark in tuning.benchmarks] == ["measured", "waiting"]
+        assert len(own_rows(out)) == len(part) and tuning.standings[-1].tok_s == tuning.plan.tok_s
+
+
+def test_a_changed_concurrency_is_the_batch_that_ran(first, cluster, out, tmp_path):
+    rows = [row | {"concurrency": int(row["concurrency"]) - 2} for row in cluster().rows(out / "benchmark-1")]
+    with pytest.warns(InputWarning, match="differ from what was asked"):
+        tuning = moeplan.tune(out=out, results=cluster.write(tmp_path / "a.csv", rows))
+    assert [row["batch_per_gpu"] for row in tuning.benchmarks[0].rows] == [row["concurrency"] / 2 for row in rows]
+
+
+def test_the_runs_before_memory_ran_out_count(first, cluster, out, tmp_path):
+    cluster.write(tmp_path / "early.csv", cluster(1.1).rows(out / "benchmark-1")[:-1])
+    (program := tmp_path / "program").write_text(
+        f'#!/bin/sh\ncp {tmp_path}/early.csv "$1/measured.csv"; echo OOM; exit 1'
+    )
+    program.chmod(0o755)
+    tuning = moeplan.tune(out=out, run=program, benchmarks=1)
+    assert tuning.benchmarks[0].reason == "exit status 1, out of memory" and tuning.plan.pools[-1].measured
 
 
 @pytest.mark.parametrize("slowdown", [3.0, 0.4])
@@ -107,7 +136,8 @@ def test_rows_count_for_what_they_say(first, cluster, out):
         ({"gpu": "b200"}, "not the plan's"),
         ({"model": "gpt-oss-20b"}, "not the plan's"),
         ({"phase": "aggregated"}, "decode was asked for"),
-        ({"tpot_ms": 0.012}, "times faster than predicted"),
+        ({"tok_s_per_gpu": 1e6}, "its batch over its tpot_ms"),
+        ({"tpot_ms": 0.012, "tok_s_per_gpu": ""}, "times faster than predicted"),
         ({"tpot_ms": 0}, "give --failed"),
         ({"tpot_ms": "slow"}, "tpot_ms is 'slow'"),
         ({"tpot_ms": "", "tok_s_per_gpu": ""}, "has no measurement"),
@@ -138,7 +168,7 @@ def test_a_clients_results_as_predicted_move_nothing(first, client_result, out, 
         ({"server_info": {"tp_size": 4}}, "ran with gpus 4, but 2 was asked for"),
         ({"server_info": {"tp_size": 2, "attn_dp_size": 2}}, "ran with attention_tp 1"),
         ({"server_info": {"tp_size": 2, "dp_size": 2}}, "against 2 instances"),
-        ({"tag": "moeplan:alone:clients=1:hit=0.0000:layout=abc:prompts=1:run=1"}, "lacks some|not of benchmark 1"),
+        ({"tag": "moeplan:alone:clients=1:hit=0.0000:layout=abc:prompts=1:run=1"}, "of no benchmark"),
     ],
 )
 def test_a_clients_run_of_something_else_is_refused(first, client_result, out, tmp_path, change, message):
