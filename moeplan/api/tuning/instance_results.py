@@ -56,7 +56,7 @@ def of_row(benchmark: Benchmark, asked: Point, cells: Cells) -> tuple[Cells, Fig
 
 def _load_of(cells: Cells, usual: Cells, asked: Point) -> Cells:
     """Where only one of the concurrency and the batch was changed, the other follows."""
-    gpus, streams = cells.get("gpus", asked.gpus), cells.get("concurrency", usual["concurrency"])
+    gpus, streams = cells.get("gpus") or asked.gpus, cells.get("concurrency") or usual["concurrency"]
     if not asked.role.decodes:
         if streams < asked.gpus * (asked.tokens_per_gpu or 0) / asked.workload.new_len:
             raise InputError(f"a concurrency of {streams:g} does not fill a pass of prefill. Use that of points.csv.")
