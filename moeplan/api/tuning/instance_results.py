@@ -56,12 +56,11 @@ def of_row(benchmark: Benchmark, asked: Point, cells: Cells) -> tuple[Cells, Fig
 
 def _load_of(cells: Cells, usual: Cells, asked: Point) -> Cells:
     """Where only one of the concurrency and the batch was changed, the other follows."""
-    gpus, streams = cells.get("gpus") or asked.gpus, cells.get("concurrency") or usual["concurrency"]
+    gpus, streams, batch = ((usual | cells).get(name, 0.0) for name in ("gpus", "concurrency", "batch_per_gpu"))
     if not asked.role.decodes:
         if streams < asked.gpus * (asked.tokens_per_gpu or 0) / asked.workload.new_len:
             raise InputError(f"a concurrency of {streams:g} does not fill a pass of prefill. Use that of points.csv.")
         return {"concurrency": streams}
-    batch = cells.get("batch_per_gpu", usual["batch_per_gpu"])
     if _is_near(batch, usual["batch_per_gpu"]) and streams != usual["concurrency"]:
         batch = streams / gpus
     return {"batch_per_gpu": batch, "concurrency": round(batch * gpus, 1)}
