@@ -88,7 +88,7 @@ class PoolSummary(_PoolLayout):
 
 
 class MeasuredPool(Spec):
-    """Of all the runs of a pool's layout, the one nearest to its batch."""
+    """Of all the runs of a pool's layout, the one nearest to its batch; of several such, the median."""
 
     benchmark: int
     covers_batch: bool  # the pool's batch lies among those that were measured

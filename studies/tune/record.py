@@ -55,7 +55,9 @@ def measured_pool(
     if not runs:
         return None
     shares = np.array([columns[field] for _, columns, _ in runs]) / pool[field]
-    number, columns, figures = runs[int(np.abs(np.log(shares)).argmin())]
+    distances = np.abs(np.log(shares))
+    nearest = [run for run, distance in zip(runs, distances, strict=True) if distance == distances.min()]
+    number, columns, figures = sorted(nearest, key=lambda run: run[2].tok_s_per_gpu or 0)[len(nearest) // 2]
     return MeasuredPool(
         benchmark=number,
         covers_batch=shares.min() / NEAR_BATCH <= 1 <= shares.max() * NEAR_BATCH,

@@ -191,3 +191,10 @@ def test_a_plan_with_an_old_gpu_and_profile_of_its_own_is_converted(tmp_path):
     problem = moeplan.load_plan(tmp_path).problem
     assert problem.gpu_spec().network == "roce"
     assert problem.profile() == problem.replace(calibration=str(SAMPLES / "calibration-v1.json")).profile()
+
+
+def test_a_tuning_of_format_1_goes_on(tmp_path):
+    shutil.copytree(SAMPLES / "tune-v1", tmp_path / "tuned")
+    tuning = moeplan.tune(out=tmp_path / "tuned")
+    assert [benchmark.status for benchmark in tuning.benchmarks] == ["measured", "waiting"]
+    assert tuning.plan.problem.calibration.own_rows == len(tuning.benchmarks[0].rows) == 5
