@@ -1,0 +1,1 @@
+"""Reads the traffic and the speed of a running deployment from its metrics."""

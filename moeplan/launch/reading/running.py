@@ -1,0 +1,63 @@
+"""A deployment as its launch files describe it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from costmodel.roles import Phase
+from costmodel.specs import KvDtype, LibraryName, Spec, WeightDtype
+
+
+class Settings(Spec):
+    """Of one instance, with the engine's defaults and what its flags imply. The layout's fields are a plan's."""
+
+    phase: Phase
+    gpus: int
+    ep: int
+    attention_tp: int
+    pp: int = 1
+    cp: int = 1
+    redundant_experts: int = 0
+    node_limited: bool | None = None  # None: the files do not say
+    microbatches: int = 1
+    comm_sms: int | None = None  # None: the engine's usual number
+    draft_tokens: int = 0  # as it is started; a prefill instance may have them too
+    batch_per_gpu: float | None = None  # the limit on running requests; None where only memory limits them
+    tokens_per_gpu: float | None = None  # the limit on a step's prompt tokens; None where it is unlimited, or in decode
+    a2a_library: LibraryName | None = None  # "none" for ordinary collectives; None where the engine chooses
+    kv_dtype: KvDtype | None = None  # None: the checkpoint's
+    expert_dtype: WeightDtype | None = None  # None: the checkpoint's
+    combine_in_fp8: bool = False
+    balancer: bool = False  # the engine's online balancer is on
+    prefix_cache: bool = True
+    host_cache_gib: float | None = 0.0  # of each node; None where it is on, and the files do not give its size
+    max_context: int | None = None  # the engine's flag, as given
+
+
+@dataclass(frozen=True)
+class RunningPool:
+    """Instances with the same settings."""
+
+    engine: str  # the name of a preset
+    settings: Settings
+    instances: int
+    where: str  # the file, and the line or the object, that starts the first of them
+    model: str | None = None  # the checkpoint, as it is named there
+    served_name: str | None = None
+    draft_model: str | None = None
+    engine_version: str | None = None  # where an image's tag or a header says
+    placement: Path | None = None  # a fixed expert placement that it loads, if that file was found
+
+
+@dataclass(frozen=True)
+class Running:
+    pools: list[RunningPool]  # those that prefill come first
+    unread_flags: list[str] = field(default_factory=list)  # by name, without their values
+    notes: list[str] = field(default_factory=list)  # what was assumed
+
+
+class FlagChanges(Spec):
+    """For the user's own launch line, in its own spelling. A key of an engine's YAML is written `key: value`."""
+
+    add: list[str] = []  # such as "--enable-dp-attention" or "--dp-size 8"
+    change: list[str] = []  # each with its new value
+    remove: list[str] = []
