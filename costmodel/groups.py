@@ -66,4 +66,4 @@ def uses_all_to_all(system: System, c: Candidates) -> Flags:
 
 def balancing(system: System, c: Candidates) -> NDArray[np.str_]:
     """How each candidate's experts are placed: a value of Balancing."""
-    return supports(system, c).each(lambda support: support.balancing(system.recorded_loads))
+    return supports(system, c).each(lambda support: system.balancing or support.balancing(system.recorded_loads))

@@ -14,6 +14,7 @@ from costmodel.calibration.profile import Profile
 from costmodel.roles import ROLES, Phase, Role
 from costmodel.specs import (
     LEAST_MARGIN,
+    Balancing,
     Engine,
     Formats,
     Gpu,
@@ -40,6 +41,7 @@ class System:
     kv_dtype: KvDtype = "bf16"
     combine_dtype: Literal["bf16", "fp8"] = "bf16"
     a2a_library: LibraryName | None = None  # None: the best that the engine runs there
+    balancing: Balancing | None = None  # the same for how its experts are placed
     allow_unconfirmed: bool = False
     recorded_loads: bool = False
     memory_margin: float = LEAST_MARGIN

@@ -13,6 +13,8 @@ from moeplan.version import __version__
 
 if TYPE_CHECKING:
     from costmodel.errors import Infeasible, InputError, InputWarning
+    from moeplan.api.auditing.audit import audit
+    from moeplan.api.auditing.outcome import Audit
     from moeplan.api.calibrate import Calibration, calibrate
     from moeplan.api.compare import Comparison, compare
     from moeplan.api.estimate import estimate
@@ -31,10 +33,13 @@ if TYPE_CHECKING:
 
 __all__ = ["Infeasible", "InputError", "InputWarning", "Problem", "__version__", "load_plan"]
 __all__ += ["calibrate", "compare", "estimate", "export", "optimize", "pick", "place", "replay"]
-__all__ += ["schedule", "tune", "validate"]
-__all__ += ["Calibration", "Comparison", "Export", "Placement", "Plan", "Replay", "Schedule", "Tuning", "Validation"]
+__all__ += ["audit", "schedule", "tune", "validate"]
+__all__ += ["Audit", "Calibration", "Comparison", "Export", "Placement", "Plan", "Replay", "Schedule"]
+__all__ += ["Tuning", "Validation"]
 _HOMES = {
     "costmodel.errors": ("Infeasible", "InputError", "InputWarning"),
+    "moeplan.api.auditing.audit": ("audit",),
+    "moeplan.api.auditing.outcome": ("Audit",),
     "moeplan.api.calibrate": ("Calibration", "calibrate"),
     "moeplan.api.compare": ("Comparison", "compare"),
     "moeplan.api.estimate": ("estimate",),

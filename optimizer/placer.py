@@ -62,6 +62,7 @@ class Placer:
     loads: Floats  # [window, MoE layer, expert]
     recorded: bool = False
     seed: int = 0
+    running: Ints | None = None  # [MoE layer, slot]: a fixed placement that an engine has loaded
     _made: dict[tuple[Placing, Effort], Packing] = field(default_factory=dict)
 
     @classmethod
@@ -93,9 +94,11 @@ class Placer:
         return self.imbalance(placing, Effort.QUICK) == self.imbalance(placing, Effort.BOUND)
 
     def in_order(self, topology: Topology) -> Packing:
-        """What an engine runs without a balancer: the experts in checkpoint order."""
+        """What an engine runs without a balancer: its fixed placement, or the experts in checkpoint order."""
         _, layers, experts = self.loads.shape
         slots = np.tile(np.arange(experts + topology.redundant) % experts, (layers, 1))
+        if self.running is not None and self.running.shape == slots.shape:
+            slots = self.running
         per_gpu = placement.gpu_loads(self.loads, slots, topology)
         busy = per_gpu.sum(axis=-1) > 0
         return Packing(slots, float(np.mean(per_gpu.max(axis=-1)[busy] / per_gpu.mean(axis=-1)[busy])), 1.0)

@@ -57,6 +57,8 @@ class Space:
 
 
 def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
+    if system.phase in task.running:
+        return _serving(system, c, task)
     if refusal := system.plainest.refuses:
         raise Infeasible(f"{system.engine.name} {refusal}.")
     checks = [*layout_checks(system, c), *_pairing_checks(system, c, task)]
@@ -65,7 +67,11 @@ def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
         broken = (excesses(checks, len(c)) > TOLERANCE).sum(axis=0)
         why = reasons(checks, len(c), int(broken.argmin())) if len(c) else "the sizes do not fit together"
         raise Infeasible(f"no {system.phase} layout can run ({why}).")
-    c = centred(system, _keeping_hits(system, c[valid], task).serving(task.traffic.workload))
+    return _serving(system, _keeping_hits(system, c[valid], task), task)
+
+
+def _serving(system: System, c: Candidates, task: Task) -> Candidates:
+    c = centred(system, c.serving(task.traffic.workload))
     return c.replace(accept_length=system.accept_length(c.draft_tokens))
 
 
@@ -139,7 +145,8 @@ def _enumerate(system: System, pins: Pins, task: Task) -> Candidates:
             )
     c = c.replace(**{name: c.column(name) > 0 for name in SWITCHES})
     usual, ours = usually_node_limited(system, c), balancing(system, c) == "placement"
-    c = c[(c.node_limited == usual) | (ours & ("node_limited" in pins or usual))]
+    if system.phase not in task.running:
+        c = c[(c.node_limited == usual) | (ours & ("node_limited" in pins or usual))]
 
     if role.prefills and role.decodes and "tokens_per_gpu" not in pins:
         c = _cross(c, "tokens_per_gpu", (engine.usual_chunk, SMALL_CHUNK))

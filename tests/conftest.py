@@ -10,9 +10,10 @@ settings.load_profile("quick")
 
 @pytest.fixture(scope="module")
 def without_fronts():
-    """A plan's front takes most of its time, above all where each point is replayed."""
+    """A plan's front and advice take most of its time, above all where each point is replayed."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("moeplan.api.assemble.front", lambda *_: [])
+        patch.setattr("moeplan.api.optimize.advice", lambda *_: [])
         yield
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from costmodel.errors import Infeasible, InputWarning
+from moeplan.api.advice import advice
 from moeplan.api.assemble import assemble
 from moeplan.api.doubts import doubts
 from moeplan.api.plan import Plan
@@ -63,8 +64,10 @@ def finished(begun: Swept, progress: Progress | None = None, narrow: Narrow = la
     if label_of(goal.preference) not in outcomes:
         raise Infeasible(diagnose(search, goal, problem.demand))
 
-    # 4. Put the chosen one in a plan, beside its rivals and its front.
+    # 4. Put the chosen one in a plan, beside its rivals, its front and the advice.
     plan = assemble(problem, search, goal, outcomes)
+    in_budget = Goal(outcomes[label_of(goal.preference)].verdict.fleet.budget, goal.preference)
+    plan = plan.replace(advice=advice(problem, search.at_full_load(), in_budget, plan.tok_s))
     plan._inputs = given.input_files
 
     # 5. Warn of what looks wrong in the problem.

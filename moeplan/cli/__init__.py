@@ -20,6 +20,7 @@ from moeplan.version import __version__
 COMMANDS = [
     "optimize",
     "tune",
+    "audit",
     "pick",
     "estimate",
     "place",

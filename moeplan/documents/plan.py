@@ -15,6 +15,7 @@ from costmodel.system import System
 from moeplan.documents.placement import Placement, read_placement
 from moeplan.documents.problem import Problem
 from moeplan.documents.versions import json_by_rows
+from studies.advice import Advice
 from studies.attention_ffn import AttentionFfn
 from studies.explain.explanation import Explanation
 from studies.pools import FrontPoint, PlannedPool
@@ -70,6 +71,7 @@ class PlanDocument(Spec):
     prefix_cache: PrefixCache | None = None  # None where no prompt repeats
     attention_ffn: AttentionFfn | None = None
     idle_slo_misses: float | None = None  # the share of the requests that miss an SLO even on an idle fleet
+    advice: list[Advice] = []  # best first
     tuning: TuningRecord | None = None
     assumptions: list[str]
     extrapolations: list[str]

@@ -23,7 +23,9 @@ _DISPLACES = {
 }
 
 
-def merged_options(config: Problem | str | Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+def merged_options(
+    config: Problem | str | Path | None, flags: Mapping[str, Any], needs_slo: bool = True
+) -> dict[str, Any]:
     """The flags that were given, over the file's options. Pins are merged field by field."""
     given = {name: value for name, value in flags.items() if value is not None and value != ()}
     if isinstance(config, Problem):
@@ -34,7 +36,7 @@ def merged_options(config: Problem | str | Path | None, flags: Mapping[str, Any]
     options = {name: value for name, value in stored.items() if name not in displaced} | given
     if stored.get("pin") and "pin" in given:
         options["pin"] = parse_pins(stored["pin"]) | parse_pins(given["pin"])
-    if "slo" not in options:
+    if needs_slo and "slo" not in options:
         raise InputError("--slo is missing. Give a speed per user (--slo 20tps), a time per token (50ms), or none.")
     return options
 

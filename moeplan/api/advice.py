@@ -1,0 +1,119 @@
+"""What a plan would gain from changes that the search may not make by itself.
+
+Each is searched anew, in the plan's budget and at full load. Its figure is the plan's own times the ratio of the two.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from costmodel import catalog
+from costmodel.calibration.profile import Profile
+from costmodel.errors import Infeasible
+from moeplan.api.precision import RISKS, lower_precisions
+from moeplan.documents import tasks
+from moeplan.documents.problem import Problem
+from optimizer.goal import Goal
+from optimizer.promise import Promise
+from optimizer.search import Search
+from studies.advice import LEAST_GAIN, Advice
+from studies.outlook import Promised, chances_of_first, outlooks
+from studies.rivals import Rival, Rivals
+
+LOOSER = 0.9  # of the speed per user
+# A node more is advised if it gives so many times its share of the GPUs; a node fewer, if it gives so many times less.
+UNUSUAL_NODE = 1.5
+
+
+class Change(NamedTuple):
+    options: str
+    note: str
+    search: Search
+    goal: Goal
+    least_gain: float = LEAST_GAIN
+    is_uncertain: bool = False  # the model's error could turn its gain into a loss
+
+
+def advice(problem: Problem, search: Search, goal: Goal, tok_s: float) -> list[Advice]:
+    """Best first. `search` is at full load, `goal` is for the plan's budget, and `tok_s` is the plan's."""
+    if not (today := _best(search, goal)):
+        return []
+    found = []
+    for change in (*_of_system(problem, search, goal), *_of_budget(problem, search, goal)):
+        other = _best(change.search, change.goal)
+        if not other or (gain := other.surviving_tok_s / today.surviving_tok_s - 1) < change.least_gain:
+            continue
+        chance = _chance(change.search, other, today) if change.is_uncertain else None
+        found.append(
+            Advice(options=change.options, tok_s=tok_s * (1 + gain), gain=gain, chance=chance, note=change.note)
+        )
+    return sorted(found, key=lambda own: -own.tok_s)
+
+
+def _best(search: Search, goal: Goal) -> Rival | None:
+    best = Rivals(search, goal, None).best(lambda _: True)
+    return best if best and best.surviving_tok_s else None
+
+
+def _chance(search: Search, other: Rival, today: Rival) -> float:
+    cases = [Promised(own.fleet.deployment, own.delivery.workload, search.task.slo) for own in (other, today)]
+    return chances_of_first(outlooks(cases), [other.surviving_tok_s, today.surviving_tok_s])[1]
+
+
+def _of_system(problem: Problem, search: Search, goal: Goal) -> Iterator[Change]:
+    def searched(options: str, note: str, is_uncertain: bool, **changes: Any) -> Iterator[Change]:
+        other, task = problem.replace(**changes), search.task
+        systems = tasks.systems(other, task.traffic.workload)
+        if any(system.kv_dtype != other.kv_dtype for system in systems.values()):  # it would lower the precision too
+            return
+        # Instances that the budget cannot hold need no scoring.
+        most_gpus = min(task.max_instance_gpus or math.inf, max(supply.gpus for supply in goal.budget.supplies))
+        task = replace(
+            task, systems=systems, promise=Promise(tasks.promise(other).slo), max_instance_gpus=int(most_gpus)
+        )
+        try:
+            yield Change(options, note, Search.start(task, search.seed).at_full_load(), goal, is_uncertain=is_uncertain)
+        except Infeasible:
+            return
+
+    for name, dtype in lower_precisions(problem).items():
+        yield from searched(f"--{name.replace('_', '-')} {dtype}", RISKS[name], True, **{name: dtype})
+    vendors = {system.vendor for system in search.task.systems.values()}
+    for engine in map(catalog.engine, catalog.names("engines")):
+        if engine.launcher and engine.name != problem.engine and (not engine.vendor or vendors == {engine.vendor}):
+            profile = _as_measured_on(engine.name, problem)
+            note = "Engines differ less than the model's error, so measure it before you move."
+            changes = {"engine": engine.name, "engine_version": None, "calibration": profile}
+            yield from searched(f"--engine {engine.name}", note, True, **changes)
+    if math.isfinite(problem.tpot_s):
+        slo = f"{LOOSER / problem.tpot_s:.3g}tps"
+        yield from searched(f"--slo {slo}", f"Each user gets {1 - LOOSER:.0%} less speed.", False, slo=slo)
+
+
+def _as_measured_on(engine: str, problem: Problem) -> Profile:
+    """An engine that the user has not measured is taken to be as far off as the one that they have.
+
+    Otherwise any slow cluster would be told to change its engine.
+    """
+    profile = problem.profile()
+    if any(row.engine == engine for row in profile.own):
+        return profile
+    copies = (row.replace(engine=engine) for row in profile.own if row.engine == problem.engine)
+    return profile.replace(own=(*profile.own, *copies))
+
+
+def _of_budget(problem: Problem, search: Search, goal: Goal) -> Iterator[Change]:
+    """The next whole number of nodes, either way, where instances make that unusually good."""
+    if problem.demand:
+        return
+    main, *others = goal.budget.supplies
+    for nodes in (main.gpus // main.node_gpus + 1, main.nodes - 1):
+        if not (gpus := nodes * main.node_gpus):
+            continue
+        share = (gpus - main.gpus) / goal.budget.total
+        options = f"--nodes {nodes}" if problem.nodes else f"--gpus {gpus}"
+        note = f"That is {abs(share):.1%} {'more' if share > 0 else 'fewer'} GPUs."
+        least_gain = max(UNUSUAL_NODE * share, LEAST_GAIN) if share > 0 else share / UNUSUAL_NODE**2
+        resized = replace(goal, budget=goal.budget.resized(gpus, *(supply.gpus for supply in others)))
+        yield Change(options, note, search, resized, least_gain)

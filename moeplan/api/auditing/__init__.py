@@ -1,0 +1,1 @@
+"""`audit`: from what is running to what to change."""

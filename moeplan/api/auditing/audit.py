@@ -1,0 +1,206 @@
+"""`audit`: reads a deployment and its load, and says how it is doing and what to change."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import SkipValidation
+
+from constraints import Slo
+from costmodel.errors import Infeasible, InputError, warn
+from costmodel.roles import MODES, ROLES
+from moeplan.api.arguments import checked
+from moeplan.api.auditing import health
+from moeplan.api.auditing.changes import advice
+from moeplan.api.auditing.loads import Seen, seen_in_metrics, seen_in_results
+from moeplan.api.auditing.outcome import Audit, AuditedPool
+from moeplan.api.auditing.placements import placement_changes, with_running_placements
+from moeplan.api.auditing.question import problem_of
+from moeplan.api.auditing.running_plan import running_plan
+from moeplan.api.auditing.workbench import Variant, Workbench
+from moeplan.api.benchmark_rows import check_engine, check_model
+from moeplan.api.calibrate import Calibration
+from moeplan.api.optimize import plan_for
+from moeplan.api.plan import Plan
+from moeplan.documents import tasks
+from moeplan.documents.problem import Problem
+from moeplan.documents.problem_file import config_files, merged_options
+from moeplan.documents.units import NO_SLO
+from moeplan.files.metrics.reader import observe
+from moeplan.launch.reading.reader import read_running
+from moeplan.launch.reading.running import Running, RunningPool
+from studies.calibration.data import Data
+from studies.calibration.profiles import calibrate
+from studies.outlook import Promised, outlooks
+
+Texts = str | Path | Sequence[str | Path]
+
+
+@checked
+def audit(
+    paths: Texts,
+    *,
+    metrics: Texts = (),
+    prometheus: str | None = None,
+    window: str = "1h",
+    metrics_label: Texts = (),
+    results: Texts = (),
+    set: Mapping[str, str | int] | Texts = (),
+    config: SkipValidation[Problem | str | Path | None] = None,
+    **options: Any,
+) -> Audit:
+    """Say how the deployment that these files launch is doing, and what to change.
+
+    The arguments are the options of `moeplan audit`. `set` gives the files' undefined variables.
+    """
+    # 1. Read what runs, and what it was seen to do.
+    given = _options(config, options)
+    gpu = Problem(slo=NO_SLO, gpus=1, gpu=given["gpu"]).gpu_spec()
+    running = read_running(list(map(Path, _listed(paths))), _variables(set), gpu)
+    runs = seen_in_results(list(map(Path, _listed(results))))
+    live, notes = _live(running, _listed(metrics), prometheus, window, _listed(metrics_label))
+    seen = live or (runs[-1] if runs else Seen())
+    problem, assumed = problem_of(running.pools, seen, {"slo": NO_SLO} | given)
+    for run in (own.run for own in runs if own.run):
+        check_engine(run, problem.engine, "Give a benchmark of this deployment.")
+        check_model(run, problem.model_spec(), "Give a benchmark of this deployment.")
+
+    # 2. Compare that with the prediction, and learn from it.
+    ordinary = problem.profile()
+    full = _at_full_load(_workbench(problem, running))
+    rows = [row for own in (*runs, *filter(None, [live])) for row in health.rows_of(full, own)]
+    pace, predicted = health.pace_of(rows, ordinary), health.predicted_speed(full, seen, ordinary)
+    if rows:
+        problem = problem.replace(calibration=calibrate(Data(rows), ordinary))
+        full = _at_full_load(_workbench(problem, running))
+    if "slo" not in given and full.delivery.tpot_s:
+        problem = problem.replace(slo=f"{math.ceil(1e4 * full.delivery.tpot_s) / 10:g}ms")
+        assumed.append(
+            f"No --slo is given, so it is {problem.slo} a token, which the deployment keeps when it is full."
+        )
+
+    # 3. Find what it can take, and what would take more.
+    bench = _workbench(problem, running)
+    today, is_whole = bench.today, len(bench.pools) == len(MODES[full.fleet.mode])
+    best = _best_plan(problem) if is_whole else None
+    placements = placement_changes(bench, full)
+    tok_s = today.delivery.tok_s if today else 0.0
+    low, high = _interval(today, bench.task.slo)
+    at_full_load = (today or full).delivery
+    result = Audit(
+        model=problem.model_spec().name,
+        engine=problem.engine,
+        gpu=gpu.name,
+        pools=_pools(bench, full),
+        workload=full.delivery.workload,
+        slo=problem.slo,
+        predicted=predicted or health.speed_of(at_full_load),
+        measured=health.Speed(tok_s=seen.tok_s, tpot_ms=seen.tpot_ms, ttft_ms=seen.ttft_ms) if live or runs else None,
+        pace=pace,
+        tok_s=tok_s,
+        tok_s_low=tok_s * low,
+        tok_s_high=tok_s * high,
+        headroom=today.delivery.requests_per_s / seen.requests_per_s - 1 if today and seen.requests_per_s else None,
+        limited_by=health.limit_of(today) if today else health.missed_slo(full, bench.task.slo),
+        advice=advice(bench, best),
+        placements=[change for change, _ in placements],
+        unread_flags=running.unread_flags,
+        assumptions=[*assumed, *running.notes, *notes, *_notes(running.pools, is_whole, bool(rows))],
+    )
+    result._plan, result._best = running_plan(bench, full, best) if is_whole else None, best
+    result._files = {change.file: placement.to_json() for change, placement in placements}
+    result._files["calibration.json"] = Calibration(**dict(problem.profile())).to_json()
+    result._inputs = (*config_files(config), *problem.input_files)
+    return result
+
+
+def _listed(texts: Texts) -> list[str]:
+    return [str(texts)] if isinstance(texts, str | Path) else list(map(str, texts))
+
+
+def _variables(given: Mapping[str, str | int] | Texts) -> dict[str, str]:
+    if isinstance(given, Mapping):
+        return {name: str(value) for name, value in given.items()}
+    pairs = [text.partition("=") for text in _listed(given)]
+    if not all(name and equals for name, equals, _ in pairs):
+        raise InputError("--set takes NAME=VALUE, such as --set TP_SIZE=8.")
+    return {name: value for name, _, value in pairs}
+
+
+def _options(config: Problem | str | Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A file of options may have no SLO."""
+    options = merged_options(config, flags, needs_slo=False)
+    options = {name: value for name, value in options.items() if value is not None and value not in ((), [])}
+    if "gpu" not in options:
+        raise InputError("--gpu is missing. Launch files do not say which GPU they run on; see `moeplan list gpus`.")
+    return options
+
+
+def _live(
+    running: Running, sources: Sequence[str], prometheus: str | None, window: str, labels: Sequence[str]
+) -> tuple[Seen | None, list[str]]:
+    if not (sources or prometheus):
+        return None, []
+    phases = list(dict.fromkeys(pool.settings.phase for pool in running.pools))
+    names = list(dict.fromkeys(name for pool in running.pools for name in (pool.served_name, pool.model) if name))
+    observed = observe(sources, prometheus, window, phases, names, labels)
+    if observed.engine not in (None, running.pools[0].engine):
+        raise InputError(
+            f"the metrics are of {observed.engine}, and the files launch {running.pools[0].engine}. Check both."
+        )
+    seen, notes = seen_in_metrics(observed, running.pools)
+    return seen, [*observed.notes, *notes]
+
+
+def _workbench(problem: Problem, running: Running) -> Workbench:
+    task = tasks.task(problem.replace(mode="auto", pin=()), tasks.trace(problem))
+    return Workbench.of(problem, with_running_placements(task, problem, running.pools), running.pools)
+
+
+def _at_full_load(bench: Workbench) -> Variant:
+    if full := bench.within(Slo()):
+        return full
+    problem = bench.problem
+    raise Infeasible(
+        f"by moeplan's count, {problem.model_spec().name} does not fit these instances of {problem.gpu_spec().name} "
+        "with one such request. Check --gpu, --model and --expert-dtype, or lower --memory-margin."
+    )
+
+
+def _best_plan(problem: Problem) -> Plan | None:
+    """With the engine's usual host cache only if the deployment has one."""
+    try:
+        return plan_for(problem)
+    except Infeasible as fault:
+        warn(f"there is no best plan to compare with: {fault}")
+        return None
+
+
+def _interval(today: Variant | None, slo: Slo) -> tuple[float, float]:
+    return outlooks([Promised(today.fleet.deployment, today.delivery.workload, slo)])[0].interval() if today else (0, 0)
+
+
+def _pools(bench: Workbench, full: Variant) -> list[AuditedPool]:
+    pools = []
+    for pool in full.pools:
+        running, field = bench.pools[pool.phase], ROLES[pool.phase].batch_field
+        limit = {field: getattr(running.settings, field) or getattr(pool, field)}
+        pools.append(AuditedPool(**dict(pool) | limit, full_batch=getattr(pool, field), where=running.where))
+    return pools
+
+
+def _notes(pools: Sequence[RunningPool], is_whole: bool, is_calibrated: bool) -> list[str]:
+    phases = [pool.settings.phase for pool in pools]
+    notes = [
+        f"The {phase} instances differ; the largest pool stands for all of their GPUs."
+        for phase in dict.fromkeys(phases)
+        if phases.count(phase) > 1
+    ]
+    if not is_whole:
+        notes.append(
+            f"The files start only {phases[0]} instances, so there is no plan.json. Give the other phase's too."
+        )
+    if is_calibrated:
+        return [*notes, "The capacity and the advice are predicted, by a model that has learnt from your measurement."]
+    return [*notes, "No measurement calibrates these figures. Give --metrics, --prometheus or --results."]

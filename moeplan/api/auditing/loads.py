@@ -1,0 +1,86 @@
+"""The load that a deployment was seen under: by its metrics, or in a benchmark."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from costmodel.errors import InputError
+from costmodel.roles import PREFILL, ROLES, Phase
+from moeplan.api.benchmark_rows import recorded_hit
+from moeplan.files.metrics.observed import Observed
+from moeplan.files.results.reader import BenchResult, read_bench_results
+from moeplan.launch.reading.running import RunningPool
+
+SATURATED_QUEUE = 2.0  # prompts that wait for each attention rank of prefill, from which it never idles
+
+
+class Seen(NamedTuple):
+    """Of the whole deployment. A figure is None where nothing says it."""
+
+    input_len: float | None = None
+    output_len: float | None = None
+    cache_hit: float | None = None
+    accept_length: float | None = None
+    requests_per_s: float | None = None
+    tpot_ms: float | None = None
+    ttft_ms: float | None = None
+    prefill_is_full: bool = False
+    run: BenchResult | None = None  # None for live traffic
+
+    @property
+    def tok_s(self) -> float | None:
+        return self.requests_per_s * self.output_len if self.requests_per_s and self.output_len else None
+
+
+def seen_in_metrics(observed: Observed, pools: Sequence[RunningPool]) -> tuple[Seen, list[str]]:
+    """With notes. Metrics of a part of a pool stand for all of it."""
+    shares = {phase: _share(observed, phase, pools) for phase in observed.pools}
+    notes = [
+        f"The metrics cover {share:.0%} of the {phase} pool; the rest is taken to have the same load."
+        for phase, share in shares.items()
+        if share < 1
+    ]
+    rate = observed.whole_requests_per_s or next(_rates(observed, shares), None)
+    prefill = observed.pools.get(PREFILL.phase)
+    ranks = shares.get(PREFILL.phase, 0.0) * _ranks(PREFILL.phase, pools)
+    figures = observed.model_dump(include=set(Seen._fields))
+    is_full = bool(prefill and (prefill.queued or 0) >= SATURATED_QUEUE * ranks > 0)
+    return Seen(**figures, requests_per_s=rate, prefill_is_full=is_full), notes
+
+
+def _rates(observed: Observed, shares: Mapping[Phase, float]) -> Iterator[float]:
+    """The surest first: counted requests, and then the running ones by Little's law."""
+    decoding_first = sorted(observed.pools.items(), key=lambda item: not ROLES[item[0]].decodes)
+    yield from (load.requests_per_s / shares[phase] for phase, load in decoding_first if load.requests_per_s)
+    for phase, load in decoding_first:
+        if ROLES[phase].decodes and load.running and observed.tpot_ms and observed.output_len:
+            yield load.running / shares[phase] / (observed.output_len * observed.tpot_ms / 1e3)
+
+
+def _share(observed: Observed, phase: Phase, pools: Sequence[RunningPool]) -> float:
+    load, instances = observed.pools[phase], sum(pool.instances for pool in pools if pool.settings.phase == phase)
+    if not instances:
+        raise InputError(f"the metrics are of {phase} instances, and the launch files start none. Check both.")
+    return min(1.0, load.ranks / _ranks(phase, pools) if load.ranks else load.targets / instances)
+
+
+def _ranks(phase: Phase, pools: Sequence[RunningPool]) -> int:
+    def of_instance(pool: RunningPool) -> int:
+        own = pool.settings
+        return max(1, own.gpus // own.pp // own.attention_tp // (own.cp if phase == PREFILL.phase else 1))
+
+    return sum(pool.instances * of_instance(pool) for pool in pools if pool.settings.phase == phase)
+
+
+def seen_in_results(paths: Sequence[Path]) -> list[Seen]:
+    """By rising load."""
+    runs = [run for path in paths for run in read_bench_results(path)]
+    if parts := [run for run in runs if run.tag and run.tag.scope != "fleet"]:
+        raise InputError(f"{parts[0].source} is of single instances. Give it to `moeplan calibrate`, or to `tune`.")
+    return [_seen(run.while_filled()) for run in sorted(runs, key=lambda run: run.concurrency)]
+
+
+def _seen(run: BenchResult) -> Seen:
+    hit = run.tag.hit if run.tag and run.cache_hit is None else recorded_hit(run)
+    rate = run.output_tok_s / run.output_len
+    return Seen(run.input_len, run.output_len, hit, run.accept_length, rate, run.tpot_ms, run.ttft_ms, run=run)

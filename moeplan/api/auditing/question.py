@@ -1,0 +1,106 @@
+"""The problem that a running deployment is an answer to: from its launch files, its load, and the user's options."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from costmodel.errors import InputError
+from costmodel.roles import MODES, PREFILL, ROLES
+from moeplan.api.auditing.checkpoints import checkpoint_of
+from moeplan.api.auditing.loads import Seen
+from moeplan.documents import tasks
+from moeplan.documents.problem import BUDGETS, LENGTHS, Problem
+from moeplan.launch.reading.running import RunningPool
+
+ONE_AT_A_TIME = "Give the files of one deployment."
+
+
+def problem_of(pools: Sequence[RunningPool], seen: Seen, options: Mapping[str, Any]) -> tuple[Problem, list[str]]:
+    """With notes. Its budget is the GPUs that run, unless the options give another."""
+    roles = {ROLES[pool.settings.phase] for pool in pools}
+    if not any(roles <= set(own) for own in MODES.values()):
+        raise InputError(f"the files start aggregated instances beside prefill or decode ones. {ONE_AT_A_TIME}")
+    said, notes = _system(pools, options)
+    for name in said.keys() & options.keys():
+        if str(options[name]).strip().lower() != said[name]:
+            flag = f"--{name.replace('_', '-')}"
+            raise InputError(f"{flag} is {options[name]}, but the launch files say {said[name]}. Drop {flag}.")
+    usual, assumed = _model(pools, options)
+    problem = Problem(**usual | said | _traffic(seen, options) | _budget(pools, options) | dict(options)).resolved()
+    if "kv_dtype" not in said | dict(options):
+        problem = problem.replace(kv_dtype=problem.model_spec().kv_dtype or "bf16")
+    drafts = max(pool.settings.draft_tokens for pool in pools)
+    if drafts and seen.accept_length and not problem.acceptance:
+        problem = problem.replace(acceptance=(_acceptance(seen.accept_length, drafts),))
+    if drafts and not problem.model_spec().mtp_layers:
+        raise InputError(f"the launch files speculate, and {problem.model_spec().name} has no MTP. Give --draft-model.")
+    if not (seen.input_len or options.keys() & {"trace", *LENGTHS}):
+        notes.append("Nothing gives the traffic, so it is DeepSeek's mean request. Give --metrics, or the lengths.")
+    return tasks.with_a_cache_that_runs(problem), [*assumed, *notes]
+
+
+def _system(pools: Sequence[RunningPool], options: Mapping[str, Any]) -> tuple[dict[str, str], list[str]]:
+    """What the files say of the engine and the formats."""
+    values = {
+        "engine": {pool.engine for pool in pools},
+        "kv_dtype": {pool.settings.kv_dtype for pool in pools},
+        "expert_dtype": {pool.settings.expert_dtype for pool in pools},
+    }
+    for name, own in values.items():
+        if len(own - {None}) > 1:
+            raise InputError(f"the instances differ in {name}: {' and '.join(sorted(map(str, own)))}. {ONE_AT_A_TIME}")
+    said = {name: value for name, own in values.items() for value in own if value}
+    if pools[-1].settings.combine_in_fp8:
+        said["combine_dtype"] = "fp8"
+    notes = []
+    if any(not pool.settings.prefix_cache for pool in pools if ROLES[pool.settings.phase].prefills):
+        notes.append("The prefix cache is off, so no prompt counts as cached.")
+    return said, notes
+
+
+def _model(pools: Sequence[RunningPool], options: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """And what else the options may replace."""
+    prefilling = pools[0].settings
+    usual: dict[str, Any] = {"draft_model": pools[-1].draft_model, "host_cache_gib": prefilling.host_cache_gib}
+    if not prefilling.prefix_cache and "trace" not in options:
+        usual["cache_hit"] = 0.0
+    if "model" in options:
+        return usual, []
+    if len(checkpoints := {pool.model for pool in pools if pool.model}) > 1:
+        raise InputError(
+            f"the files name the models {' and '.join(sorted(checkpoints))}. Give --model if they are one."
+        )
+    names = [*checkpoints, *(pool.served_name for pool in pools if pool.served_name)]
+    found = checkpoint_of(names)
+    usual |= {"model": found.model, "expert_dtype": found.expert_dtype}
+    experts = f" with {found.expert_dtype} experts" if found.expert_dtype else ""
+    return usual, [
+        f"By its name, {names[0]} is taken to be {found.model}{experts}. If not, give --model."
+    ] * found.is_guessed
+
+
+def _traffic(seen: Seen, options: Mapping[str, Any]) -> dict[str, Any]:
+    if "trace" in options:
+        return {}
+    figures = {"input_len": seen.input_len, "output_len": seen.output_len, "cache_hit": seen.cache_hit}
+    if seen.input_len and seen.cache_hit:  # a prompt's last token is always computed
+        figures["cache_hit"] = min(seen.cache_hit, 1 - 1.001 / max(seen.input_len, 1.001))
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def _budget(pools: Sequence[RunningPool], options: Mapping[str, Any]) -> dict[str, int]:
+    if "demand" in options:
+        raise InputError(
+            "audit asks what these GPUs can do. For a --demand, run `moeplan optimize` with its calibration."
+        )
+    apart = "prefill_gpu" in options
+    own = [(pool.instances * pool.settings.gpus, apart and pool.settings.phase == PREFILL.phase) for pool in pools]
+    budget = {} if options.keys() & set(BUDGETS) else {"gpus": sum(gpus for gpus, is_apart in own if not is_apart)}
+    return budget | ({"prefill_gpus": sum(gpus for gpus, is_apart in own if is_apart)} if apart else {})
+
+
+def _acceptance(accept_length: float, drafts: int) -> float:
+    """The chance for each draft in turn at which a step yields so many tokens."""
+    chances = np.linspace(0, 1, 1001)
+    return round(float(np.interp(accept_length, sum(chances**n for n in range(drafts + 1)), chances)), 4)

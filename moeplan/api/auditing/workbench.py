@@ -1,0 +1,180 @@
+"""A running deployment in the search's terms: each pool is a space that is pinned to its one layout.
+
+Freeing some pins then gives the best fleet that differs only in those settings.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from constraints import Slo, attention_tp_checks, passing
+from costmodel.arrays import one
+from costmodel.delivery import Delivery, predict
+from costmodel.errors import Infeasible
+from costmodel.layout import FIELDS
+from costmodel.roles import ROLES, Phase
+from costmodel.specs import Balancing
+from costmodel.system import System
+from moeplan.documents import tasks
+from moeplan.documents.problem import Problem
+from moeplan.launch.reading.running import RunningPool, Settings
+from optimizer.arrangements import Arrangement, Part
+from optimizer.fleet import Fleet, Preference
+from optimizer.fleet.sizing import smallest_with
+from optimizer.goal import Goal
+from optimizer.judges import Judge
+from optimizer.option import instances_of
+from optimizer.placer import Effort
+from optimizer.promise import Promise
+from optimizer.search import Search
+from optimizer.space import Space
+from optimizer.sweep import Sweep
+from optimizer.task import Pins, Task
+from studies.points import Point, batches
+from studies.pools import PoolSummary, describe
+
+
+class Variant(NamedTuple):
+    """A fleet, and what it delivers at full load."""
+
+    search: Search
+    fleet: Fleet
+    delivery: Delivery
+    pools: list[PoolSummary]
+
+    @classmethod
+    def of(cls, search: Search, fleet: Fleet) -> Self:
+        delivery = predict(fleet.deployment, search.task.traffic)
+        return cls(search, fleet, delivery, describe([fleet], [delivery])[0])
+
+
+@dataclass(frozen=True)
+class Workbench:
+    problem: Problem
+    task: Task  # with the running systems, pinned to the running layouts and counts
+    pools: Mapping[Phase, RunningPool]  # prefill's first
+
+    @classmethod
+    def of(cls, problem: Problem, free: Task, running: Sequence[RunningPool]) -> Self:
+        """A phase's largest pool stands for all of its GPUs."""
+        pools, systems, pins = {}, {}, {}
+        for phase in dict.fromkeys(pool.settings.phase for pool in running):
+            own = [pool for pool in running if pool.settings.phase == phase]
+            pool = max(own, key=lambda pool: pool.instances * pool.settings.gpus)
+            instances = sum(pool.instances * pool.settings.gpus for pool in own) // pool.settings.gpus
+            pools[phase] = replace(pool, instances=instances)
+            systems[phase] = free.systems[phase].replace(
+                a2a_library=pool.settings.a2a_library or problem.a2a_library,
+                balancing=_balancing(pool, free.placers[phase].running is not None, bool(problem.loads_of(phase))),
+                unequal_tp=len({pool.settings.attention_tp for pool in running}) > 1,
+                min_context=0,
+            )
+            pins[phase] = _pins(systems[phase], pool.settings) | {"instances": (instances,)}
+        task = replace(free, systems=systems, pins=pins, running=frozenset(pools), max_instance_gpus=None)
+        return cls(problem, replace(task, promise=Promise(free.slo), attention_ffn=False), pools)
+
+    @cached_property
+    def today(self) -> Variant | None:
+        """Within the SLOs and its own batch limits. None if no batch keeps them."""
+        return self.within(self.task.slo)
+
+    def within(self, slo: Slo) -> Variant | None:
+        """With the largest batches that keep these SLOs and that its flags allow."""
+        task = replace(self.task, promise=Promise(slo))
+        if not (unlimited := self._as_pinned(task)):
+            return None
+        pins = dict(task.pins)
+        for option in unlimited.fleet.options:
+            field = ROLES[option.phase].batch_field
+            limit = getattr(self.pools[option.phase].settings, field)
+            if limit and limit < one(instances_of([option]).column(field)):
+                pins[option.phase] = {**pins[option.phase], field: (limit,)}
+        return self._as_pinned(replace(task, pins=pins))
+
+    def _as_pinned(self, task: Task) -> Variant | None:
+        """On as many GPUs as its instances need in their racks."""
+        search = _search(task, self.problem.seed)
+        for sweep in search.sweeps.values():
+            sweep.place(sweep.rows.tolist(), Effort.QUICK)
+        menu = [part.leaders(Effort.QUICK, by_family=False) for part in search.arrangements[0].parts]
+        if not all(menu):
+            return None
+        options = tuple(max(own, key=lambda option: -option.fewest)._replace(fewest=1) for own in menu)
+        fleet = smallest_with(options, [pool.instances for pool in self.pools.values()], tasks.budget(self.problem), 0)
+        return fleet and Variant.of(search, fleet)
+
+    def with_placement(self, phase: Phase) -> Self:
+        """With our placement of the experts in that pool."""
+        systems = {**self.task.systems, phase: self.task.systems[phase].replace(balancing="placement")}
+        return replace(self, task=replace(self.task, systems=systems))
+
+    def best_with(self, freed: Mapping[Phase, Collection[str]], **changes: Any) -> Variant | None:
+        """With these fields free in these phases, and their systems changed so. Their batches are free too."""
+        task, today = self.task, self.within(Slo()) if self.today is None else self.today
+        if today is None:
+            return None
+        pins = {**today.search.task.pins}
+        systems = {phase: own.replace(**changes) if phase in freed else own for phase, own in task.systems.items()}
+        for phase, fields in freed.items():
+            pins[phase] = {name: own for name, own in task.pins[phase].items() if name not in fields}
+        is_new = {phase for phase, fields in freed.items() if changes or set(fields) & set(FIELDS)}
+        if any("attention_tp" in fields for fields in freed.values()):
+            systems = {phase: own.replace(unequal_tp=True) for phase, own in systems.items()}
+        try:
+            search = _search(
+                replace(task, systems=systems, pins=pins, running=task.running - is_new), self.problem.seed
+            )
+        except Infeasible:
+            return None
+        budget = today.fleet.budget
+        fleet = search.propose_placed(Goal(budget, Preference()))
+        return Variant.of(search, fleet) if fleet and fleet.gpus <= today.fleet.gpus else None
+
+
+def point_of(system: System, settings: Mapping[str, Any]) -> Point:
+    """One instance on this system. What `settings` leaves out is as the engine has it."""
+    fields = {name: getattr(system, name) for name in Point.model_fields if hasattr(system, name)}
+    fields |= {name: value for name, value in settings.items() if name in Point.model_fields and value is not None}
+    return Point.parse(fields, f"the {system.phase} pool")
+
+
+def _pins(system: System, settings: Settings) -> dict[str, tuple[float, ...]]:
+    """All but the batch."""
+    own = [name for name, declared in FIELDS.items() if system.role in declared.roles]
+    given = settings.model_dump(include=set(own)) | {"batch_per_gpu": 1 if system.role.decodes else None}
+    [(_, c, _)] = batches([point_of(system, given)], system.profile)
+    return {name: (one(c.column(name)),) for name in own if name != system.role.batch_field}
+
+
+def _balancing(pool: RunningPool, is_placement_read: bool, has_loads: bool) -> Balancing | None:
+    """None where it is as good as a plan assumes, for all that is known."""
+    if pool.settings.balancer:
+        return "balancer" if has_loads else None
+    return None if pool.placement and not is_placement_read else "none"
+
+
+def _search(task: Task, seed: int) -> Search:
+    """At full load, with one part for each pool that runs, even if that is only one of two phases."""
+    sweeps = {phase: Sweep(Space(task, phase)) for phase in task.systems}
+    parts = [Part(sweep, sweep.rows) for sweep in sweeps.values()]
+    mode = "disaggregated" if parts[0].space.system.role.disaggregated else "aggregated"
+    ways = [Arrangement(mode, own) for own in _paired(parts, task.pins)]
+    return Search(task, sweeps, ways, Judge(), seed)
+
+
+def _paired(parts: Sequence[Part], pins: Mapping[Phase, Pins]) -> list[tuple[Part, ...]]:
+    """Attention TPs that run together are known to pair. Others must pass the engine's rules."""
+    if len(parts) == 1 or all("attention_tp" in own for own in pins.values()):
+        return [tuple(parts)]
+    prefill, decode = parts
+    senders, tps = prefill.space.layouts, decode.space.layouts.column("attention_tp")
+    return [
+        (
+            prefill.only(passing(attention_tp_checks(prefill.space.system, senders, tp), len(senders))),
+            decode.only(tps == tp),
+        )
+        for tp in np.unique(tps)
+    ]

@@ -1,0 +1,13 @@
+"""A change that only the user can decide on, with what it would give."""
+
+from costmodel.specs import Spec
+
+LEAST_GAIN = 0.02  # a smaller one is not worth a line
+
+
+class Advice(Spec):
+    options: str  # of `moeplan optimize`, such as --kv-dtype fp8
+    tok_s: float
+    gain: float | None  # 0.2 for 20% more; None where nothing keeps the SLOs without it
+    chance: float | None = None  # that it really gives more; None where that follows from the change itself
+    note: str
