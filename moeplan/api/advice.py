@@ -83,7 +83,7 @@ def _of_system(problem: Problem, search: Search, goal: Goal) -> Iterator[Change]
     for engine in map(catalog.engine, catalog.names("engines")):
         if engine.launcher and engine.name != problem.engine and (not engine.vendor or vendors == {engine.vendor}):
             profile = _as_measured_on(engine.name, problem)
-            note = "Engines differ less than the model's error, so measure it before you move."
+            note = "The model knows each engine only from others' runs, so measure it before you move."
             changes = {"engine": engine.name, "engine_version": None, "calibration": profile}
             yield from searched(f"--engine {engine.name}", note, True, **changes)
     if math.isfinite(problem.tpot_s):
@@ -104,12 +104,13 @@ def _as_measured_on(engine: str, problem: Problem) -> Profile:
 
 
 def _of_budget(problem: Problem, search: Search, goal: Goal) -> Iterator[Change]:
-    """The next whole number of nodes, either way, where instances make that unusually good."""
+    """A whole node more or fewer, where instances make that unusually good."""
     if problem.demand:
         return
     main, *others = goal.budget.supplies
-    for nodes in (main.gpus // main.node_gpus + 1, main.nodes - 1):
-        if not (gpus := nodes * main.node_gpus):
+    whole = main.gpus // main.node_gpus
+    for nodes in (whole + 1, whole - 1):
+        if (gpus := nodes * main.node_gpus) <= 0:
             continue
         share = (gpus - main.gpus) / goal.budget.total
         options = f"--nodes {nodes}" if problem.nodes else f"--gpus {gpus}"

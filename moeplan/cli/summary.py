@@ -8,6 +8,7 @@ import click
 from moeplan.api.plan import Plan
 from moeplan.cli.common import table
 from moeplan.documents.wording import (
+    advice_rows,
     figure_text,
     fleet_text,
     goodput_text,
@@ -44,9 +45,20 @@ def summary(plan: Plan) -> str:
     assumed = "\n".join(wrapped(note, "  ") for note in plan.assumptions)
     parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(wrapped, remarks(plan)))]
     parts += [table(shortlist_rows(plan), left=2), _front(plan)]
+    if plan.advice:
+        parts.append(_advice(plan))
     if warning := slow_end_warning(plan):
         parts.insert(0, wrapped(warning))
     return "\n\n".join([*parts, f"Assumptions\n{assumed}"])
+
+
+def _advice(plan: Plan) -> str:
+    """Each note follows its row."""
+    rows = advice_rows(plan)
+    heading, *lines = table([[options, *figures] for options, _, *figures in rows]).splitlines()
+    return "\n".join(
+        [heading, *(f"{line}\n{wrapped(own.note, '  ')}" for line, own in zip(lines, plan.advice, strict=True))]
+    )
 
 
 def wrapped(text: str, indent: str = "") -> str:

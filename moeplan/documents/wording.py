@@ -129,6 +129,15 @@ def shortlist_rows(plan: PlanDocument, chances: bool = False) -> list[list[str]]
     return [list(row(peak)), *(list(cells.values()) for cells in rows)]
 
 
+def advice_rows(plan: PlanDocument) -> list[list[str]]:
+    """A table with its heading: two columns of words, then figures."""
+    rows = [
+        [own.options, own.note, f"{own.tok_s:,.0f}", f"{own.gain:+.0%}", chance_text(own.chance) if own.chance else "-"]
+        for own in plan.advice
+    ]
+    return [["Plan again with", "Note", "tok/s", "Gain", "Chance of a gain"], *rows]
+
+
 def compared_shortlists(plans: Sequence[tuple[str, PlanDocument]]) -> list[list[str]]:
     """The shortlists of named plans for one question, in one table."""
     tables = [(name, shortlist_rows(plan, chances=True)) for name, plan in plans if plan.shortlist]
