@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ENGINES_VENV ?= .venv-engines
 export ROUTERS_VENV ?= .venv-routers
+export PROMETHEUS_DIR ?= .prometheus
 
-.PHONY: demo test lint routers engines older-engines check-engines
+.PHONY: demo test lint routers prometheus engines older-engines check-engines
 
 demo: $(VENV)/.installed
 	$(BIN)/moeplan optimize --slo 20tps --gpus 226
@@ -24,6 +25,13 @@ routers: $(ROUTERS_VENV)/bin/vllm-router
 $(ROUTERS_VENV)/bin/vllm-router:
 	$(PYTHON) -m venv $(ROUTERS_VENV)
 	$(ROUTERS_VENV)/bin/pip install --quiet sglang-router==0.3.2 vllm-router==0.1.17
+
+# Debian's Prometheus, unpacked: installing it would start a service.
+prometheus: $(PROMETHEUS_DIR)/usr/bin/prometheus
+
+$(PROMETHEUS_DIR)/usr/bin/prometheus:
+	mkdir -p $(PROMETHEUS_DIR)
+	cd $(PROMETHEUS_DIR) && apt-get download -qq prometheus && dpkg-deb -x prometheus_*.deb . && rm prometheus_*.deb
 
 engines: $(ENGINES_VENV)/.installed
 

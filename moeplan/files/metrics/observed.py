@@ -7,7 +7,8 @@ from costmodel.specs import Spec
 class PoolLoad(Spec):
     """Of the instances of one phase whose metrics were given, all together."""
 
-    targets: int  # distinct endpoints
+    targets: int  # distinct endpoints; where they came and went, as many as were up at a time
+    servers: int = 0  # those that count requests, and so give the rate: not the further nodes of an SGLang instance
     ranks: int | None = None  # the attention ranks that they speak for; None where the pages do not tell
     running: float | None = None  # requests, as the mean over the scrapes
     queued: float | None = None  # in all of the phase's queues
@@ -32,4 +33,5 @@ class Observed(Spec):
     tpot_ms: float | None = None  # per token, also with drafts
     pools: dict[Phase, PoolLoad] = {}
     whole_requests_per_s: float | None = None  # from a frontend that sees all of the deployment's requests
+    whole_running: float | None = None  # the requests in progress at that frontend, queued ones included
     notes: list[str] = []  # such as a restart
