@@ -52,18 +52,24 @@ def _scrapes(address: Address, window_s: int, selector: Selector) -> list[Scrape
     now_s = float(_ask(address, "query", query="time()")["result"][1])  # its clock may differ from ours
     names = _ask(address, "label/__name__/values", start=str(now_s - window_s), end=str(now_s))
     dialects = dialects_in("\n".join(names))
-    step = "" if window_s <= RAW_WINDOW_S else f":{window_s // SAMPLES}s"
     matchers = "".join(f",{name}=~{json.dumps(pattern, ensure_ascii=False)}" for name, pattern in selector.items())
     values: dict[float, dict[Series, float]] = defaultdict(dict)
     for name in names:
         if metric := known_metric(name, dialects):
-            query = f"{{__name__={json.dumps(name)}{matchers}}}[{window_s}s{step}]"
+            query = _samples_query(f"{{__name__={json.dumps(name)}{matchers}}}", window_s)
             for found in _ask(address, "query", query=query, time=str(now_s))["result"]:
                 series = Series.of(metric, found["metric"])
                 for time_s, text in found["values"]:
                     if 0 <= (value := float(text)) < math.inf:
                         values[float(time_s)][series] = value
     return [Scrape(time_s, values[time_s]) for time_s in sorted(values)]
+
+
+def _samples_query(series: str, window_s: int) -> str:
+    if window_s <= RAW_WINDOW_S:
+        return f"{series}[{window_s}s]"
+    step_s = window_s // SAMPLES
+    return f"last_over_time({series}[{step_s}s])[{window_s}s:{step_s}s]"  # a bare series lasts 5 minutes past its end
 
 
 def _ask(address: Address, route: str, **parameters: str) -> Any:
