@@ -1,5 +1,6 @@
 """Tells which scrapes are of one instance at several times, and when they were taken."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,9 +15,10 @@ from moeplan.files.metrics.targets import Scrape, Target, listed, targets_in
 MIN_FILE_GAP_S = 5  # files that were modified closer together were copied, not scraped
 _UNIX_TIME = r"(?<!\d)([12]\d{9})(?:\d{3})?(?!\d)"
 _DATE_TIME = r"(?<!\d)(20\d\d)-?(\d\d)-?(\d\d)[Tt_ -]?(\d\d)[:_.-]?(\d\d)[:_.-]?(\d\d)?(?!\d)"
-_ORDER = {"before": 0, "start": 0, "first": 0, "after": 1, "end": 1, "second": 1}
+_ORDER = {"before": 0, "start": 0, "after": 1, "end": 1}
 _ORDER_WORD = rf"(?<![A-Za-z\d])(?:({'|'.join(_ORDER)})|t(\d+))(?![A-Za-z\d])"
-_INSTANCE = r"(?i)(?:prefill|decode|worker|node|pod|instance|replica|server|rank)(?:[-_]?\d{1,3}|[-_][a-z])(?![a-z\d])"
+_INSTANCE_WORDS = "prefill|decode|worker|node|host|pod|instance|replica|server|rank"
+_INSTANCE = rf"(?i)(?:{_INSTANCE_WORDS})(?:[-_]?\d{{1,3}}|[-_][a-z])(?![a-z\d])|\d+(?:\.\d+){{3}}(?:[:_-]\d+)?"
 
 
 def targets_of(readings: Sequence[Reading], notes: list[str]) -> list[Target]:
@@ -72,8 +74,10 @@ def _why_same(earlier: Reading, later: Reading) -> str | None:
     is_grown = bool(before.counts) and after.grew_from(before)
     if before.process and before.process == after.process and is_grown:
         return "they show the same start"
-    if _without_time(earlier.name) != earlier.name and _without_time(later.name) != later.name:
-        return "their names differ only in a time" if _without_time(earlier.name) == _without_time(later.name) else None
+    shared_folder = os.path.commonprefix([earlier.name, later.name]).rpartition(os.sep)[0]
+    names = [reading.name.removeprefix(shared_folder) for reading in (earlier, later)]
+    if all(_without_time(name) != name for name in names):
+        return "their names differ only in a time" if _without_time(names[0]) == _without_time(names[1]) else None
     if re.findall(_INSTANCE, earlier.name) != re.findall(_INSTANCE, later.name):
         return None
     if before.process != after.process:

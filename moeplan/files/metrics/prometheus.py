@@ -49,7 +49,9 @@ def read_prometheus(url: str, window: str, selector: Selector) -> list[Target]:
 
 
 def _scrapes(address: Address, window_s: int, selector: Selector) -> list[Scrape]:
-    now_s = float(_ask(address, "query", query="time()")["result"][1])  # its clock may differ from ours
+    now_s = float(
+        _ask(address, "query", query="vector(time())")["result"][0]["value"][1]
+    )  # its clock may differ from ours
     names = _ask(address, "label/__name__/values", start=str(now_s - window_s), end=str(now_s))
     dialects = dialects_in("\n".join(names))
     matchers = "".join(f",{name}=~{json.dumps(pattern, ensure_ascii=False)}" for name, pattern in selector.items())

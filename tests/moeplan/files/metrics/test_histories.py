@@ -20,6 +20,7 @@ def open_metrics(page, time_s):
     ("pages", "rate"),
     [
         ({"b": sglang(1000), "a": sglang(400)}, None),
+        ({f"run-{NOW}/a": sglang(400), f"run-{NOW}/b": sglang(1000)}, None),
         ({"a": sglang(0), "b": sglang(600)}, None),
         ({"decode1": vllm(400, started_s=NOW), "decode2": vllm(1000, started_s=NOW)}, None),
         ({"a": stamped(sglang(400), NOW), "b": stamped(sglang(1000), NOW + 60)}, 10),
@@ -41,6 +42,7 @@ def test_one_instance_at_two_times_gives_differences(read, monkeypatch, pages, r
     "pages",
     [
         {"a": vllm(400, started_s=NOW), "b": vllm(1000, started_s=NOW + 3)},
+        {"10.0.0.5.prom": sglang(400), "10.0.0.6.prom": sglang(1000)},
         {"worker-0": sglang(400), "worker-1": sglang(1000)},
         {"a": sglang(400) + "sglang:num_aborted_requests_total 9\n", "b": sglang(1000)},
         {
