@@ -1,6 +1,5 @@
 """Tells which scrapes are of one instance at several times, and when they were taken."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -74,8 +73,8 @@ def _why_same(earlier: Reading, later: Reading) -> str | None:
     is_grown = bool(before.counts) and after.grew_from(before)
     if before.process and before.process == after.process and is_grown:
         return "they show the same start"
-    shared_folder = os.path.commonprefix([earlier.name, later.name]).rpartition(os.sep)[0]
-    names = [reading.name.removeprefix(shared_folder) for reading in (earlier, later)]
+    shared = set(Path(earlier.name).parts[:-1]) & set(Path(later.name).parts[:-1])  # folders, which may be dated
+    names = ["/".join(part for part in Path(one.name).parts if part not in shared) for one in (earlier, later)]
     if all(_without_time(name) != name for name in names):
         return "their names differ only in a time" if _without_time(names[0]) == _without_time(names[1]) else None
     if re.findall(_INSTANCE, earlier.name) != re.findall(_INSTANCE, later.name):
