@@ -7,7 +7,7 @@ from typing import NamedTuple
 from costmodel.errors import InputError
 from costmodel.roles import PREFILL, ROLES, Phase
 from moeplan.api.benchmark_rows import recorded_hit
-from moeplan.files.metrics.observed import Observed
+from moeplan.files.metrics.observed import Observed, PoolLoad
 from moeplan.files.results.reader import BenchResult, read_bench_results
 from moeplan.launch.reading.running import RunningPool
 
@@ -32,36 +32,49 @@ class Seen(NamedTuple):
         return self.requests_per_s * self.output_len if self.requests_per_s and self.output_len else None
 
 
+class Shares(NamedTuple):
+    """Of a pool, that its metrics speak for."""
+
+    instances: float  # whose requests are counted
+    ranks: float  # whose load is shown
+
+
 def seen_in_metrics(observed: Observed, pools: Sequence[RunningPool]) -> tuple[Seen, list[str]]:
     """With notes. Metrics of a part of a pool stand for all of it."""
-    shares = {phase: _share(observed, phase, pools) for phase in observed.pools}
+    shares = {phase: _shares(load, phase, pools) for phase, load in observed.pools.items()}
     notes = [
-        f"The metrics cover {share:.0%} of the {phase} pool; the rest is taken to have the same load."
-        for phase, share in shares.items()
-        if share < 1
+        f"The metrics cover {min(own):.0%} of the {phase} pool; the rest is taken to have the same load."
+        for phase, own in shares.items()
+        if min(own) < 1
     ]
     rate = observed.whole_requests_per_s or next(_rates(observed, shares), None)
-    prefill = observed.pools.get(PREFILL.phase)
-    ranks = shares.get(PREFILL.phase, 0.0) * _ranks(PREFILL.phase, pools)
-    figures = observed.model_dump(include=set(Seen._fields))
-    is_full = bool(prefill and (prefill.queued or 0) >= SATURATED_QUEUE * ranks > 0)
-    return Seen(**figures, requests_per_s=rate, prefill_is_full=is_full), notes
+    is_full = False
+    if prefill := observed.pools.get(PREFILL.phase):
+        queued = (prefill.queued or 0) / shares[PREFILL.phase].ranks
+        is_full = queued >= SATURATED_QUEUE * _ranks(PREFILL.phase, pools)
+    return Seen(**observed.model_dump(include=set(Seen._fields)), requests_per_s=rate, prefill_is_full=is_full), notes
 
 
-def _rates(observed: Observed, shares: Mapping[Phase, float]) -> Iterator[float]:
-    """The surest first: counted requests, and then the running ones by Little's law."""
+def _rates(observed: Observed, shares: Mapping[Phase, Shares]) -> Iterator[float]:
+    """The surest first: counted requests, and then those in flight, by Little's law."""
     decoding_first = sorted(observed.pools.items(), key=lambda item: not ROLES[item[0]].decodes)
-    yield from (load.requests_per_s / shares[phase] for phase, load in decoding_first if load.requests_per_s)
+    yield from (load.requests_per_s / shares[phase].instances for phase, load in decoding_first if load.requests_per_s)
+    if not (observed.tpot_ms and observed.output_len):
+        return
+    answer_s = observed.output_len * observed.tpot_ms / 1e3
     for phase, load in decoding_first:
-        if ROLES[phase].decodes and load.running and observed.tpot_ms and observed.output_len:
-            yield load.running / shares[phase] / (observed.output_len * observed.tpot_ms / 1e3)
+        if ROLES[phase].decodes and load.running:
+            yield load.running / shares[phase].ranks / answer_s
+    if observed.whole_running:
+        yield observed.whole_running / (answer_s + (observed.ttft_ms or 0) / 1e3)
 
 
-def _share(observed: Observed, phase: Phase, pools: Sequence[RunningPool]) -> float:
-    load, instances = observed.pools[phase], sum(pool.instances for pool in pools if pool.settings.phase == phase)
-    if not instances:
-        raise InputError(f"the metrics are of {phase} instances, and the launch files start none. Check both.")
-    return min(1.0, load.ranks / _ranks(phase, pools) if load.ranks else load.targets / instances)
+def _shares(load: PoolLoad, phase: Phase, pools: Sequence[RunningPool]) -> Shares:
+    instances = sum(pool.instances for pool in pools if pool.settings.phase == phase)
+    of_servers = min(1.0, (load.servers or load.targets) / instances)
+    of_ranks = min(1.0, load.ranks / _ranks(phase, pools)) if load.ranks else of_servers
+    counts_whole_instances = pools[0].engine != "vllm"  # vLLM counts requests by rank
+    return Shares(of_servers if counts_whole_instances else of_ranks, of_ranks)
 
 
 def _ranks(phase: Phase, pools: Sequence[RunningPool]) -> int:

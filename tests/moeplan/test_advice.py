@@ -1,0 +1,45 @@
+"""What a plan says of the changes that only its user can make."""
+
+import polars as pl
+import pytest
+
+import moeplan
+
+SMALL = {"model": "qwen3-30b-a3b", "gpu": "h200", "slo": "50tps", "input_len": 16_000, "mode": "aggregated"}
+
+
+@pytest.fixture(autouse=True)
+def without_the_front(monkeypatch):
+    monkeypatch.setattr("moeplan.api.assemble.front", lambda *_: [])
+
+
+def advice_of(**options):
+    return {own.options: own for own in moeplan.optimize(moeplan.Problem(**SMALL | options)).advice}
+
+
+def test_following_the_advice_gives_what_it_says(cli):
+    plan = moeplan.optimize(moeplan.Problem(**SMALL, gpus=2))
+    plan.save("plan")
+    assert {"--kv-dtype fp8", "--expert-dtype fp8", "--slo 45tps"} <= {own.options for own in plan.advice}
+    assert [own.gain for own in plan.advice] == sorted((own.gain for own in plan.advice), reverse=True)
+    assert plan.problem.kv_dtype == "bf16" and "quality" in advice_of(gpus=2)["--kv-dtype fp8"].note
+    for own in plan.advice:
+        cli("optimize", "--config", "plan", *own.options.split(), "--out", "next")
+        assert moeplan.load_plan("next").tok_s == pytest.approx(own.tok_s, rel=0.02), own.options
+        assert own.tok_s == pytest.approx((1 + own.gain) * plan.tok_s)
+
+
+def test_a_node_is_advised_only_where_instances_make_it_unusual():
+    pairs = {"pin": ["aggregated.gpus=16"], "slo": "20tps"}
+    assert advice_of(nodes=3, **pairs)["--nodes 4"].gain == pytest.approx(1)
+    assert advice_of(nodes=3, **pairs)["--nodes 2"].gain == pytest.approx(0)
+    assert not [options for options in advice_of(nodes=3, pin=["aggregated.gpus=2"]) if "nodes" in options]
+
+
+def test_a_slow_cluster_is_not_told_to_change_its_engine():
+    rows = pl.DataFrame(
+        {"model": "qwen3-30b-a3b", "gpu": "h200", "phase": "aggregated", "gpus": 1, "batch_per_gpu": [4, 16]}
+    )
+    slow = moeplan.calibrate(rows.with_columns(1.4 * moeplan.estimate(rows)["tpot_ms"]))
+    before, after = (advice_of(gpus=1, slo="none", calibration=own).get("--engine vllm") for own in (None, slow))
+    assert (after.gain if after else 0) < (before.gain if before else 0) + 0.1
