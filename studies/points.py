@@ -75,6 +75,7 @@ class Point(_PointLayout):
     accept_length: float | None = Field(None, ge=1)
     expert_dtype: WeightDtype | None = None
     kv_dtype: KvDtype | None = None
+    cache_as_planned: bool = Field(False, exclude=True)  # without a kv_dtype, it has a plan's cache, not a benchmark's
     combine_dtype: Literal["bf16", "fp8"] = "bf16"
     input_len: Tokens | None = None
     output_len: Tokens | None = None
@@ -212,7 +213,9 @@ def batches(points: Sequence[Point], profile: Profile) -> list[Group]:
 
 
 def usual_kv_dtype(p: Point) -> KvDtype:
-    """Where the cache's dtype is not given, it is FP8 on GPUs with FP4, as the engines' recipes for those have it."""
+    """A benchmark that does not name its cache had the checkpoint's, or FP8 on GPUs with FP4, as in their recipes."""
+    if p.cache_as_planned:
+        return p.kv_dtype or "bf16"
     return p.kv_dtype or p.model.kv_dtype or ("fp8" if p.gpu.fp4_tflops else "bf16")
 
 

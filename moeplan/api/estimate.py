@@ -19,7 +19,7 @@ from costmodel.specs import Spec, Workload
 from costmodel.system import System
 from moeplan.api.notes import APART_NOTE
 from moeplan.api.plan import Plan
-from moeplan.api.rows import as_fleets, as_points, table_rows
+from moeplan.api.rows import as_fleets, as_points, rows_to_estimate
 from moeplan.documents import tasks
 from moeplan.documents.profile import resolve_profile
 from moeplan.files.points import POINTS
@@ -43,7 +43,7 @@ def estimate(rows: pl.DataFrame | Plan, *, calibration: ProfileSource = None) ->
     import polars as pl
 
     if isinstance(rows, pl.DataFrame):
-        scores = scored_rows(table_rows(rows, {}, False, POINTS), calibration)
+        scores = scored_rows(rows_to_estimate(rows, {}, POINTS), calibration)
     elif isinstance(rows, Plan):
         scores = detailed_pools(rows, {}, calibration)
     else:
@@ -85,19 +85,20 @@ def _warn_of_other_caches(points: Iterable[Point]) -> None:
     others = {f"{dtype} on {p.gpu.name}" for p in points if not p.kv_dtype and (dtype := usual_kv_dtype(p)) != "bf16"}
     if others:
         message = (
-            f"no kv_dtype is given, so the cache is {', '.join(sorted(others))}, as the checkpoint or the engines' "
-            "recipes have it. `optimize` plans with bf16 where it runs; to meet a plan's figures, give its kv_dtype."
+            "a blank kv_dtype is read as a benchmark that does not name its cache, so the cache is "
+            f"{', '.join(sorted(others))}, as the checkpoint or the engines' recipes have it. For the one that "
+            "`optimize` plans with, which is bf16 where it runs, fill the cell in or drop the column."
         )
         warnings.warn(message, InputWarning, stacklevel=4)
 
 
 def detailed(row: Mapping[str, Any], calibration: ProfileSource) -> dict[str, Any]:
     """One row's Score, with the instance as it was understood, time per operator and memory per part."""
-    [(_, point)], profile = as_points([row]), resolve_profile(calibration)
+    [(_, point)] = as_points([{**row, "cache_as_planned": True}])
+    profile = resolve_profile(calibration)
     if not isinstance(point, Point):
         missing = rf"\b({'|'.join(Point.model_fields)}) is missing"
         raise InputError(re.sub(missing, lambda key: f"{_flag(key[1])} is missing", point))
-    _warn_of_other_caches([point])
     [batch] = batches([point], profile)
     return _in_detail(batch, "as given" if point.packing else None)
 

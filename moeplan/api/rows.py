@@ -36,11 +36,26 @@ def table_rows(
     source: Path | pl.DataFrame, defaults: Mapping[str, Any], measured: bool, columns: Columns
 ) -> Iterator[dict[str, Any]]:
     """With `defaults` in their blank cells."""
+    return _filled_rows(_table(source, measured, columns), defaults)
+
+
+def rows_to_estimate(
+    source: Path | pl.DataFrame, defaults: Mapping[str, Any], columns: Columns
+) -> Iterator[dict[str, Any]]:
+    """The same. A table without a column for the cache's dtype gets the one that `optimize` plans with."""
+    table = _table(source, False, columns)
+    return _filled_rows(table, {**defaults, "cache_as_planned": "kv_dtype" not in table.columns})
+
+
+def _table(source: Path | pl.DataFrame, measured: bool, columns: Columns) -> pl.DataFrame:
     if isinstance(source, Path):
-        table = read_points(source, measured, columns)
-    else:
-        table = source.drop("error", strict=False).fill_nan(None)
-        warn_of_near_misses(FRAME, table.columns, measured, columns)
+        return read_points(source, measured, columns)
+    table = source.drop("error", strict=False).fill_nan(None)
+    warn_of_near_misses(FRAME, table.columns, measured, columns)
+    return table
+
+
+def _filled_rows(table: pl.DataFrame, defaults: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     filled = {column.name: column.to_list() for column in table if column.count()}
     for row in range(len(table)):
         yield {**defaults, **{name: cells[row] for name, cells in filled.items() if cells[row] is not None}}

@@ -53,7 +53,7 @@ system_options = together(
     click.option(
         "--kv-dtype",
         metavar="DTYPE",
-        help="bf16, fp8 or fp4.  [default: bf16 where it runs; fp8 for a given instance on a GPU with FP4]",
+        help="bf16, fp8 or fp4.  [default: bf16 where it runs; fp8 for a measurement on a GPU with FP4]",
     ),
     click.option("--combine-dtype", metavar="DTYPE", help="bf16 or fp8.  [default: bf16]"),
 )

@@ -81,7 +81,8 @@ def warn_of_near_misses(where: str, header: Sequence[str], measured: bool, colum
 def read_points(path: Path, measured: bool = True, columns: Columns = POINTS) -> pl.DataFrame:
     """Every known column, null where the file has no value; then `error`, set where a row has an unreadable cell.
 
-    Without `measured`, the measured columns are not read, so nothing in them is an error.
+    Without `measured`, the measured columns are not read, so nothing in them is an error. `kv_dtype` is there only if
+    the file has it, since a blank cell and a missing column mean different caches.
     """
     import polars as pl
 
@@ -99,4 +100,5 @@ def read_points(path: Path, measured: bool = True, columns: Columns = POINTS) ->
     frame = table.frame.with_columns(pl.lit(None, schema[name]).alias(name) for name in missing)
     blanks = pl.col([name for name in columns.keywords if name != "a2a_library"]).replace(dict.fromkeys(BLANKS))
     no_library = pl.col("a2a_library").replace(dict.fromkeys(set(BLANKS) - {"none"}))  # `none` is one of its values
-    return frame.with_columns(words).with_columns(blanks, no_library).select(*schema, error=errors)
+    frame = frame.with_columns(words).with_columns(blanks, no_library).select(*schema, error=errors)
+    return frame.drop("kv_dtype") if "kv_dtype" in missing else frame

@@ -78,14 +78,6 @@ def test_a_pool_that_was_edited_past_sense_is_refused(edit):
         moeplan.estimate(plan.replace(pools=[pool.replace(**edit) for pool in plan.pools]))
 
 
-def test_a_cache_other_than_a_plans_is_made_plain(cli):
-    instance = ("estimate", "--gpu", "b200", "--gpus", 8, "--batch-per-gpu", 4, "--json")
-    assumed = cli(*instance)
-    assert "fp8 on b200" in assumed.stderr
-    assert json.loads(assumed.stdout)["kv_dtype"] == "fp8"
-    assert cli(*instance, "--kv-dtype", "fp8").stderr == cli(*instance, "--gpu", "h200").stderr == ""
-
-
 def test_two_cached_prefixes_are_refused(cli):
     prefill = ("estimate", "--phase", "prefill", "--gpus", 32, "--input-len", 4000, "--context", 1000)
     assert cli(*prefill, "--cache-hit", 0.25).stdout == cli(*prefill).stdout
