@@ -14,7 +14,8 @@ from moeplan.version import __version__
 if TYPE_CHECKING:
     from costmodel.errors import Infeasible, InputError, InputWarning
     from moeplan.api.calibrate import Calibration, calibrate
-    from moeplan.api.compare import Comparison, compare
+    from moeplan.api.compare import compare
+    from moeplan.api.comparison import Comparison
     from moeplan.api.estimate import estimate
     from moeplan.api.export import Export, export
     from moeplan.api.optimize import optimize
@@ -36,7 +37,8 @@ __all__ += ["Calibration", "Comparison", "Export", "Placement", "Plan", "Replay"
 _HOMES = {
     "costmodel.errors": ("Infeasible", "InputError", "InputWarning"),
     "moeplan.api.calibrate": ("Calibration", "calibrate"),
-    "moeplan.api.compare": ("Comparison", "compare"),
+    "moeplan.api.compare": ("compare",),
+    "moeplan.api.comparison": ("Comparison",),
     "moeplan.api.estimate": ("estimate",),
     "moeplan.api.export": ("Export", "export"),
     "moeplan.api.optimize": ("optimize",),

@@ -12,6 +12,11 @@ from moeplan.cli.options import problem_options
 @click.command("compare")
 @problem_options
 @click.option("--price", metavar="GPU=PRICE,...", help="Price of a GPU for an hour: one for all, or one for each.")
+@click.option(
+    "--lower-precision/--no-lower-precision",
+    default=True,
+    help="Also show each in the lowest precision that it runs, but for dtypes that are given.  [default: on]",
+)
 @out_option
 @json_option
 def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
@@ -19,13 +24,15 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
 
     Runs `optimize` for every combination of comma lists in --gpu, --engine and --model. Writes compare.json, and
     compare.html with all the fronts in one plot. Like --price, each --*-dtype takes one value, or one for each GPU.
+    It counts and prices whole nodes, or whole racks where GPUs are sold so.
 
     \b
     Examples:
       moeplan compare --slo 20tps --gpus 144 --gpu h100,h200,gb200 --price h100=2,h200=2.5,gb200=5
       moeplan compare --slo 20tps --demand 500 --gpu h200,b200 --expert-dtype b200=nvfp4 --kv-dtype fp8
     """
-    from moeplan.api.compare import FIRST_WINS, compare, ranking_rows
+    from moeplan.api.compare import compare
+    from moeplan.api.comparison import FIRST_WINS, ranking_notes, ranking_rows
     from moeplan.documents.wording import compared_shortlists, slow_end_warning
 
     with progress_bar("plans") as progress:
@@ -38,7 +45,10 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
     for plan in plans:
         if warning := slow_end_warning(plan):
             click.echo(click.wrap_text(f"{plan.label}: {warning}", 110) + "\n")
-    click.echo(f"{table(ranking_rows(result), left=2)}\n\n{table(shortlists, left=3)}")
+    click.echo(table(ranking_rows(result), left=2))
+    for note in ranking_notes(result):
+        click.echo(note)
+    click.echo(f"\n{table(shortlists, left=3)}")
     for unmet in result.infeasible_rows:
         click.echo(f"{unmet.label}: {unmet.reason}")
     figures = "goodput" if any(plan.goodput for plan in plans) else "throughput"

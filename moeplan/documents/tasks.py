@@ -3,6 +3,7 @@
 import hashlib
 import math
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,14 @@ def systems(problem: Problem, workload: Workload | None = None) -> dict[Phase, S
         return with_wider_margin(own.replace(host_cache_gib=host_gib, **contexts).with_a_cache_that_runs())
 
     return {phase: system(phase) for phase in problem.phases}
+
+
+def vendor_fault(systems: Iterable[System]) -> str | None:
+    """Where the engine is made for another vendor's GPUs."""
+    for system in systems:
+        if system.engine.vendor not in (None, system.vendor):
+            return f"{system.engine.name} does not run on {system.gpu.name}"
+    return None
 
 
 def _pins_unequal_tp(problem: Problem) -> bool:
@@ -112,11 +121,8 @@ def task(problem: Problem, trace: Trace | None) -> Task:
     model = problem.model_spec()
     workload = _workload(problem, trace, model)
     own = systems(problem, workload)
-    for system in own.values():
-        if system.engine.vendor not in (None, system.vendor):
-            message = f"{system.engine.name} does not run on {system.gpu.name}, so this plan cannot be launched."
-            warnings.warn(message, InputWarning, stacklevel=2)
-            break
+    if fault := vendor_fault(own.values()):
+        warnings.warn(f"{fault}, so this plan cannot be launched.", InputWarning, stacklevel=2)
     if problem.prefill_gpu and (fault := pairing_fault(own[PREFILL.phase], own[DECODE.phase])):
         raise Infeasible(fault)
     made: dict[tuple[Path, ...], Placer] = {}

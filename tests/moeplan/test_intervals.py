@@ -66,7 +66,7 @@ def test_an_error_that_two_plans_share_does_not_blur_their_order():
     def chance(**sizes):
         models = ["qwen3-30b-a3b", "gpt-oss-120b"]
         options = {**SMALL, "model": models, "slo": "none", "gpus": 2, "calibration": profile(**sizes)}
-        first, second = moeplan.compare(**options).plans
+        first, second = moeplan.compare(**options, lower_precision=False).plans
         assert first.chance_first_is_better is None
         return second.chance_first_is_better
 

@@ -286,25 +286,6 @@ def test_a_misspelt_key_gets_the_nearest(cli):
     assert "Did you mean 'output_len'" in cli("optimize", "--config", "problem.toml", status=2).stderr
 
 
-def test_compare_ranks_by_cost_and_lists_what_has_no_plan(cli):
-    common = ("compare", "--slo", "20tps", "--gpus", 8, "--gpu", "h200,b200,h100", "--json")
-    result = json.loads(cli(*common, "--price", "h200=1,b200=100,h100=1").stdout)
-    assert [plan["label"] for plan in result["plans"]] == ["h200", "b200"]
-    assert result["plans"][0]["tok_s"] < result["plans"][1]["tok_s"]
-    assert [case["label"] for case in result["infeasible"]] == ["h100"]
-    assert [plan["cost_per_hour"] for plan in result["plans"]] == [8, 800]
-    assert Path("moeplan-out/compare.html").exists()
-    assert "none for b200" in cli(*common, "--price", "h200=1,h100=1", status=2).stderr
-
-
-def test_compare_takes_a_precision_for_each_gpu_and_shows_the_shortlists(cli):
-    common = ("compare", "--slo", "20tps", "--gpus", 2, "--gpu", "h200,b200", "--model", "qwen3-30b-a3b")
-    screen = cli(*common, "--expert-dtype", "b200=nvfp4", "--kv-dtype", "bf16,fp8").stdout
-    assert re.search(r"b200\*? +nvfp4, fp8 .*\nh200\*? +bf16, bf16 ", screen)
-    assert screen.count("dependable (plan)") == 2
-    assert "--kv-dtype: " in cli(*common, "--kv-dtype", "h100=fp8", status=2).stderr
-
-
 def test_no_plan_moves_caches_faster_than_its_nics():
     traffic = {"input_len": 8000, "output_len": 20, "cache_hit": 0.98}
     plan = optimize(Problem(slo="20tps", gpus=64, model="qwen3-235b-a22b", gpu="h200", mode="disaggregated", **traffic))

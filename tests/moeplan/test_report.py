@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from costmodel import catalog
 from moeplan import Problem, load_plan, optimize
+from moeplan.documents.purchase import Purchase
 from moeplan.documents.wording import pool_text
 from moeplan.report import comparison_report, plan_report, validation_report
 
@@ -116,11 +117,12 @@ def test_names_stay_text_in_a_plans_page(hostile_plan, show):
 
 def test_a_comparison_ranks_the_plans_and_draws_each_front(plan, hostile_plan, show):
     tab = show(comparison_report([plan, hostile_plan], ["h800", HOSTILE], [None, 0.7]), charts=1)
-    assert tab.locator("tbody td:nth-child(11)").all_text_contents() == ["–", "70%"]
+    assert tab.locator("tbody td:nth-child(12)").all_text_contents() == ["–", "70%"]
     assert tab.locator("tbody td:nth-child(2)").all_text_contents() == ["h800", HOSTILE]
     shortlists = ["peak", "dependable (plan)", "peak, dependable (plan)"]
     assert tab.locator("tbody th:nth-child(2)").all_text_contents() == shortlists
-    assert tab.locator("tbody td:nth-child(9)").all_text_contents() == [f"{plan.cost_per_million_tokens:.3f}", "–"]
+    cost = Purchase.of(plan).cost_per_million_tokens
+    assert tab.locator("tbody td:nth-child(10)").all_text_contents() == [f"{cost:.3f}", "–"]
     assert tab.locator(".legendtext").all_text_contents() == ["h800", HOSTILE]
     assert HOSTILE in hovered(tab, tab.locator(".scatterlayer .point").last)
 
