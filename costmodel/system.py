@@ -76,6 +76,12 @@ class System:
     def vendor(self) -> str:
         return self.kernels.tags[0]
 
+    @property
+    def vendor_fault(self) -> str | None:
+        """Where the engine is made for another vendor's GPUs."""
+        runs = self.engine.vendor in (None, self.vendor)
+        return None if runs else f"{self.engine.name} does not run on {self.gpu.name}"
+
     @cached_property
     def support_by_case(self) -> support.Supports:
         return support.by_case(self)

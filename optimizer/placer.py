@@ -95,7 +95,7 @@ class Placer:
     def in_order(self, topology: Topology) -> Packing:
         """What an engine runs without a balancer: the experts in checkpoint order."""
         _, layers, experts = self.loads.shape
-        slots = np.tile(np.arange(experts + topology.redundant) % experts, (layers, 1))
+        slots = placement.checkpoint_order(layers, experts, topology.redundant)
         per_gpu = placement.gpu_loads(self.loads, slots, topology)
         busy = per_gpu.sum(axis=-1) > 0
         return Packing(slots, float(np.mean(per_gpu.max(axis=-1)[busy] / per_gpu.mean(axis=-1)[busy])), 1.0)

@@ -204,11 +204,13 @@ def batches(points: Sequence[Point], profile: Profile) -> list[Group]:
         fields = [points[row].candidate_fields() for row in members]
         given: dict[str, Any] = {name: np.array([own[name] for own in fields], float) for name in fields[0]}
         c = _with_usual_values(system, Candidates(**given, splits_prompts=system.role.sends_cache))
-        if p.model not in placers:
-            placers[p.model] = Placer.synthetic(p.model)
-        distinct, index = placings(system, c)
-        packing = np.array([placers[p.model].imbalance(t, Effort.QUICK) for t in distinct])[index]
-        result.append(Group(system, c.replace(packing=_or(c.packing, packing)), np.array(members)))
+        if np.isnan(c.packing).any():
+            if p.model not in placers:
+                placers[p.model] = Placer.synthetic(p.model)
+            distinct, index = placings(system, c)
+            packing = np.array([placers[p.model].imbalance(t, Effort.QUICK) for t in distinct])[index]
+            c = c.replace(packing=_or(c.packing, packing))
+        result.append(Group(system, c, np.array(members)))
     return result
 
 

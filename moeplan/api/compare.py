@@ -44,6 +44,7 @@ def compare(
 
 
 def _planned(case: Case) -> RankedPlan:
-    if fault := tasks.vendor_fault(tasks.systems(case.problem).values()):
-        raise Infeasible(f"{fault}. Give another --engine for it.")
+    for system in tasks.systems(case.problem).values():
+        if system.vendor_fault:
+            raise Infeasible(f"{system.vendor_fault}. Give another --engine or --gpu.")
     return RankedPlan.of(case.label, optimize(case.problem), case.lowered)

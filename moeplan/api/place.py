@@ -1,18 +1,23 @@
 """`place`: from expert loads to a Placement."""
 
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import NonNegativeInt, PositiveInt, SkipValidation
 
+from costmodel import catalog
 from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS
-from costmodel.specs import Model
+from costmodel.specs import Gpu, Model
 from moeplan.api.arguments import Seed, checked
-from moeplan.documents.placement import Move, Placement
+from moeplan.api.placement_before import placement_before
+from moeplan.documents.hardware import resolve_gpu
+from moeplan.documents.placement import Before, Move, Placement
 from moeplan.files.loads.counts import Loads, as_counts, moe_loads
 from moeplan.files.loads.shapes import Known, ReadAs, by_expert
-from optimizer.placement import Dispatch, Topology, default_effort, imbalance, rebalance, solve
+from optimizer.placement import Dispatch, Topology, default_effort, rebalance, solve
 from optimizer.placement.validity import first_fault
 from optimizer.progress import Progress
 
@@ -33,6 +38,8 @@ def place(
     start: SkipValidation[Placement | ArrayLike | None] = None,
     max_moves: NonNegativeInt | None = None,
     model: Model | str | None = None,
+    gpu: Gpu | Path | str = "h800",
+    engine: str = "sglang",
     read_as: ReadAs | None = None,
     seed: Seed = 0,
     progress: SkipValidation[Progress | None] = None,
@@ -43,7 +50,10 @@ def place(
     layers, in seconds of deterministic work; 0 skips it. From a running placement `start`, [MoE layer, slot], at most
     `max_moves` slots of each layer change. Without `gpus`, a Placement as `start` also gives its GPUs, nodes, groups
     and dispatch. `model` checks the shape of the loads and sizes the moves; it or `read_as` settles other shapes.
+    With a model, the result has the throughput before and after, of a decode instance on `gpu` with `engine`.
     """
+    gpu_spec = gpu if isinstance(gpu, Gpu) else resolve_gpu(str(gpu))
+    engine_spec = catalog.engine(engine)
     if isinstance(model, str):
         from moeplan.files.models import resolve_model
 
@@ -70,13 +80,22 @@ def place(
         if max_moves is not None:
             raise InputError("a limit on moves needs the running placement. Give it with --from (start= in Python).")
         packing = solve(loads.counts, topology, time_limit=time_limit, seed=seed, progress=progress)
-        return Placement.from_packing(packing, topology, loads.layers, "recorded", loads.total_layers)
-
-    _check_running(running, loads, topology)
-    budget = running.shape[1] if max_moves is None else max_moves
-    packing = rebalance(loads.counts, running, topology, budget, time_limit=time_limit, seed=seed, progress=progress)
+    else:
+        _check_running(running, loads, topology)
+        limit = running.shape[1] if max_moves is None else max_moves
+        packing = rebalance(loads.counts, running, topology, limit, time_limit=time_limit, seed=seed, progress=progress)
     placement = Placement.from_packing(packing, topology, loads.layers, "recorded", loads.total_layers)
-    return _with_moves(placement, running, loads)
+
+    before = placement_before(loads, placement, running)
+    placement = placement.replace(before=before)
+    if running is not None:
+        placement = _with_moves(placement, running, before)
+    if loads.model:
+        from moeplan.api.placement_throughput import placement_throughput
+
+        throughput = placement_throughput(placement, before.imbalance, loads.model, gpu_spec, engine_spec)
+        placement = placement.replace(throughput=throughput)
+    return placement
 
 
 def _topology(
@@ -119,8 +138,9 @@ def _check_running(running: Ints, loads: Loads, topology: Topology) -> None:
         )
 
 
-def _with_moves(placement: Placement, running: Ints, loads: Loads) -> Placement:
-    slots, per_gpu, model = placement.slots, placement.slots_per_gpu, loads.model
+def _with_moves(placement: Placement, running: Ints, before: Before) -> Placement:
+    slots = placement.slots
+    per_gpu = placement.slots_per_gpu
     moves = [
         Move(
             layer=placement.layers[row],
@@ -131,9 +151,4 @@ def _with_moves(placement: Placement, running: Ints, loads: Loads) -> Placement:
         )
         for row, slot in np.argwhere(slots != running).tolist()
     ]
-    expert_bytes = model and round(model.expert_params * model.precision.formats.experts.bytes)
-    return placement.replace(
-        moves=moves,
-        moved_bytes=expert_bytes and expert_bytes * len(moves),
-        imbalance_before=imbalance(loads.counts, running, placement.topology),
-    )
+    return placement.replace(moves=moves, moved_bytes=before.moved_bytes, imbalance_before=before.imbalance)

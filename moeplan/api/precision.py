@@ -17,8 +17,6 @@ BITS: dict[WeightDtype, int] = {"bf16": 16, "fp8": 8, "int8": 8, "nvfp4": 4, "mx
 def lower_precisions(problem: Problem) -> dict[str, str]:
     """The lowest `kv_dtype` and `expert_dtype` that run, where they are below the problem's. Either goes alone too."""
     systems = list(tasks.systems(problem).values())
-    if tasks.vendor_fault(systems):
-        return {}
     today = systems[0]
     lower: dict[str, str] = {}
     fixed_by_model = any(getattr(attention, "cache_dtype", None) for attention in today.model.attention)
@@ -45,6 +43,6 @@ def _runs(systems: Iterable[System], dtypes: dict[str, str]) -> bool:
     """Whether the engine takes these formats in every phase."""
     for system in systems:
         support = system.replace(**dtypes).plainest
-        if support.refuses or (support.unconfirmed and not system.allow_unconfirmed):
+        if system.vendor_fault or support.refuses or (support.unconfirmed and not system.allow_unconfirmed):
             return False
     return True

@@ -9,17 +9,15 @@ import click
 
 from costmodel.errors import InputError
 from costmodel.limits import MAX_LAYERS
-from moeplan.cli.common import json_option, out_option, progress_bar, seed_option, table, warn
+from moeplan.cli.common import json_option, out_option, progress_bar, seed_option, warn
 
 if TYPE_CHECKING:
     from moeplan.documents.engine_placements import Running
-    from moeplan.documents.placement import Placement
     from moeplan.files.loads.counts import Loads
     from moeplan.files.loads.shapes import ReadAs
 
 _FORMATS = ["sglang", "trtllm", "vllm-ascend", "vllm-ascend-legacy"]
 _BY_DECODER_LAYER = ["sglang", "trtllm"]
-_MOVES_SHOWN = 5
 
 
 @click.command("place")
@@ -42,7 +40,9 @@ _MOVES_SHOWN = 5
 @click.option("--from", "start", type=click.Path(path_type=Path), help="A running placement, ours or an engine's.")
 @click.option("--max-moves", type=int, help="With --from, the most new experts to load per layer.")
 @click.option("--format", type=click.Choice(_FORMATS, case_sensitive=False), help="Also write this engine's file.")
-@click.option("--model", help="A preset, Hugging Face id or config.json; gives dense layers and an expert's size.")
+@click.option("--model", help="A preset, Hugging Face id or config.json; gives dense layers, sizes and throughput.")
+@click.option("--gpu", help="For the throughput: a preset or a hardware file.  [default: h800]")
+@click.option("--engine", help="For the throughput.  [default: sglang]")
 @click.option(
     "--read-as",
     type=click.Choice(["by-expert", "by-rank", "expert-ids", "numbered-rows"], case_sensitive=False),
@@ -68,15 +68,17 @@ def command(
     """Place experts on GPUs, from recorded loads.
 
     LOADS are SGLang's recorder .pt or JSON, TensorRT-LLM's statistics folder, vLLM's routed expert ids, .npy or CSV.
-    Each further file adds windows, and one placement stays balanced on all of them.
+    Each further file adds windows, and one placement stays balanced on all of them. It is compared with the running
+    placement, or else with checkpoint order; with --model, in throughput too.
 
     \b
     Examples:
-      moeplan place loads.npy --gpus 144 --redundant 32
+      moeplan place loads.npy --gpus 144 --redundant 32 --model deepseek-v3 --gpu h200
       moeplan place recorded.pt --gpus 32 --redundant 32 --nodes 4 --groups 8 --format sglang
       moeplan place today.pt --from moeplan-out/placement.json --max-moves 8 --model deepseek-v3
     """
     from moeplan.api.place import place
+    from moeplan.cli.placement_summary import summary
     from moeplan.documents.engine_placements import check_engine_takes, engine_placement, read_running
     from moeplan.files.loads.reader import read_loads
     from moeplan.files.loads.shapes import Known
@@ -102,7 +104,7 @@ def command(
     if as_json:
         click.echo(texts["placement.json"], nl=False)
     else:
-        click.echo(_summary(placement, len(loads.counts)))
+        click.echo(summary(placement, len(loads.counts)))
         click.echo("\nWrote " + ", ".join(str(out / name) for name in texts))
 
 
@@ -134,24 +136,3 @@ def _check_layers(format: str, loads: Loads, draft_layers: int) -> None:
                 f"{preset.name} without them. Give --model."
             )
     warn("the loads show no dense layers, so the file has none. If the model has some, give --model.")
-
-
-def _summary(placement: Placement, windows: int) -> str:
-    p = placement
-    rows = [
-        ("Loads", f"{len(p.layers)} MoE layers of {p.num_experts} experts, {windows:,} window{'s' * (windows > 1)}"),
-        ("Slots", f"{p.slots_per_gpu} on each of {p.gpus} GPUs, {p.redundant} redundant"),
-        ("Rules", f"{p.dispatch} dispatch, " + (f"{p.groups} groups on {p.nodes} nodes" if p.groups else "global")),
-        ("Imbalance", f"{p.imbalance:.4f}  (busiest GPU over the mean, on these loads)"),
-        ("Lower bound", f"{p.lower_bound:.4f}  (proven; the gap is {p.imbalance / p.lower_bound - 1:.2%})"),
-    ]
-    if p.moves is None:
-        return table(rows, left=2)
-    size = "; give --model for their bytes" if p.moved_bytes is None else f", {p.moved_bytes / 1e9:,.2f} GB"
-    rows += [("Before", f"{p.imbalance_before:.4f}"), ("Moves", f"{len(p.moves):,}{size}")]
-    shown = [(m.layer, m.gpu, m.slot, m.old_expert, m.new_expert) for m in p.moves[:_MOVES_SHOWN]]
-    parts = [table(rows, left=2)]
-    if shown:
-        rest = f"\n... placement.json lists all {len(p.moves):,}" if len(p.moves) > len(shown) else ""
-        parts.append(table([("Layer", "GPU", "Slot", "Old expert", "New expert"), *shown], left=0) + rest)
-    return "\n\n".join(parts)

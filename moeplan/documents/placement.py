@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS, MAX_LAYERS
-from costmodel.specs import Spec
+from costmodel.specs import KvDtype, Spec
 from moeplan.documents.versions import Document, check_version
 from moeplan.files.keys import fold_keys
 from moeplan.files.output import write_files
@@ -30,6 +30,28 @@ class Move(Spec):
     gpu: NonNegativeInt
     old_expert: NonNegativeInt
     new_expert: NonNegativeInt
+
+
+class Before(Spec):
+    """What a placement would replace."""
+
+    placement: Literal["running", "checkpoint order"]
+    imbalance: float
+    moved_experts: NonNegativeInt  # over all layers: those that a GPU must load because it lacks them
+    moved_bytes: NonNegativeInt | None = None  # needs a model
+
+
+class Throughput(Spec):
+    """Predicted for one decode instance on a placement's GPUs, without drafts. It has no figures if it cannot run."""
+
+    gpu: str
+    engine: str
+    context: PositiveInt  # mean cached tokens per request
+    kv_dtype: KvDtype | None = None
+    batch_per_gpu: PositiveInt | None = None
+    tok_s_before: float | None = None
+    tok_s: float | None = None
+    note: str | None = None  # why it cannot run, or that the engine would not load the placement
 
 
 class Placement(Document):
@@ -51,6 +73,9 @@ class Placement(Document):
     imbalance_before: float | None = None
     moved_bytes: NonNegativeInt | None = None  # needs a model
     moves: list[Move] | None = None
+    # From `place`:
+    before: Before | None = None
+    throughput: Throughput | None = None  # needs a model
 
     @model_validator(mode="after")
     def _valid(self) -> Self:

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +56,6 @@ def systems(problem: Problem, workload: Workload | None = None) -> dict[Phase, S
         return with_wider_margin(own.replace(host_cache_gib=host_gib, **contexts).with_a_cache_that_runs())
 
     return {phase: system(phase) for phase in problem.phases}
-
-
-def vendor_fault(systems: Iterable[System]) -> str | None:
-    """Where the engine is made for another vendor's GPUs."""
-    for system in systems:
-        if system.engine.vendor not in (None, system.vendor):
-            return f"{system.engine.name} does not run on {system.gpu.name}"
-    return None
 
 
 def _pins_unequal_tp(problem: Problem) -> bool:
@@ -121,8 +112,10 @@ def task(problem: Problem, trace: Trace | None) -> Task:
     model = problem.model_spec()
     workload = _workload(problem, trace, model)
     own = systems(problem, workload)
-    if fault := vendor_fault(own.values()):
-        warnings.warn(f"{fault}, so this plan cannot be launched.", InputWarning, stacklevel=2)
+    for system in own.values():
+        if system.vendor_fault:
+            warnings.warn(f"{system.vendor_fault}, so this plan cannot be launched.", InputWarning, stacklevel=2)
+            break
     if problem.prefill_gpu and (fault := pairing_fault(own[PREFILL.phase], own[DECODE.phase])):
         raise Infeasible(fault)
     made: dict[tuple[Path, ...], Placer] = {}

@@ -22,5 +22,5 @@ def comparison_report(
         for line in (*plan.assumptions, *(f"The interval is wider: {reason}." for reason in plan.extrapolations)):
             assumptions.setdefault(line, []).append(name)
     values = {"plans": named, "fronts": fronts, "assumptions": assumptions, "chances": chances, "notes": notes}
-    values |= {"purchases": [Purchase.of(plan) for plan in plans], "to_buy": [purchase_text(plan) for plan in plans]}
-    return render("comparison.html", **values, shortlists=wording.compared_shortlists(named), wording=wording)
+    bought = {"purchases": [Purchase.of(plan) for plan in plans], "to_buy": [purchase_text(plan) for plan in plans]}
+    return render("comparison.html", **values, **bought, shortlists=wording.compared_shortlists(named), wording=wording)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
+from costmodel.arrays import Ints
 from costmodel.errors import InputError, unknown
 from costmodel.limits import MAX_INSTANCE_GPUS
 
@@ -72,3 +75,8 @@ class Topology:
                 f"{experts} experts and {self.redundant} redundant ones do not divide among {self.gpus} GPUs. "
                 f"Use {nearest} redundant experts."
             )
+
+
+def checkpoint_order(layers: int, experts: int, redundant: int) -> Ints:
+    """What an engine loads without a placement: [layer, slot]. Redundant slots start again from the first expert."""
+    return np.tile(np.arange(experts + redundant) % experts, (layers, 1))

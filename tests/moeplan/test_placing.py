@@ -31,7 +31,8 @@ def test_the_moves_lead_from_the_running_placement_and_have_a_size():
     assert np.array_equal(slots, placement.slots)
     assert 2 * 55 <= len(placement.moves) <= 2 * 58  # one swap gains nothing in a layer with two busiest GPUs
     assert placement.moved_bytes == pytest.approx(len(placement.moves) * 44_040_192, rel=1e-3)
-    assert placement.imbalance < placement.imbalance_before
+    assert placement.imbalance < placement.imbalance_before == placement.before.imbalance
+    assert (placement.before.placement, placement.before.moved_experts) == ("running", len(placement.moves))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,8 @@ def test_the_moves_lead_from_the_running_placement_and_have_a_size():
         ({"loads": np.empty((0, 4))}, r"shape \[0, 4\]"),
         ({"gpus": 0}, "gpus is 0"),
         ({"gpus": 2.5}, "gpus is 2.5"),
+        ({"gpu": "h2000"}, "unknown GPU"),
+        ({"engine": "sglnag"}, "unknown engine"),
         ({"redundant": 1}, "Use 0 or 2"),
         ({"groups": 2}, "--nodes"),
         ({"dispatch": "nearest"}, "--nodes"),
