@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,18 +12,18 @@ import numpy as np
 from costmodel.arrays import one
 from costmodel.calibration.profile import Profile
 from costmodel.deployment import Group, as_run
-from costmodel.errors import InputError, InputWarning
+from costmodel.errors import InputError
 from costmodel.layout import BATCH_FIELDS, FIELDS
 from costmodel.specs import Spec, Workload
 from costmodel.system import System
 from moeplan.api.notes import APART_NOTE
 from moeplan.api.plan import Plan
-from moeplan.api.rows import as_fleets, as_points, rows_to_estimate
+from moeplan.api.rows import as_fleets, as_points, rows_to_estimate, warn_of_other_caches
 from moeplan.documents import tasks
 from moeplan.documents.profile import resolve_profile
 from moeplan.files.points import POINTS
 from studies.explain.breakdown import breakdown
-from studies.points import Point, batches, usual_kv_dtype
+from studies.points import Point, batches
 from studies.pools import PoolSummary, pool_names
 from studies.scoring import Score, score, score_batch, score_fleets
 
@@ -59,14 +58,14 @@ def estimate(rows: pl.DataFrame | Plan, *, calibration: ProfileSource = None) ->
 def scored_rows(rows: Iterable[Mapping[str, Any]], calibration: ProfileSource) -> list[dict[str, Any]]:
     """In order, each a Score with its id, or an id and an error."""
     parsed = as_points(rows)
-    _warn_of_other_caches(point for _, point in parsed if isinstance(point, Point))
+    warn_of_other_caches(point for _, point in parsed if isinstance(point, Point))
     return _scored(parsed, score, calibration)
 
 
 def scored_fleets(rows: Iterable[Mapping[str, Any]], calibration: ProfileSource) -> list[dict[str, Any]]:
     """In order, each a FleetScore with its id, or an id and an error."""
     parsed = as_fleets(rows)
-    _warn_of_other_caches(fleet.decode for _, fleet in parsed if not isinstance(fleet, str))
+    warn_of_other_caches(fleet.decode for _, fleet in parsed if not isinstance(fleet, str))
     return _scored(parsed, score_fleets, calibration)
 
 
@@ -79,17 +78,6 @@ def _scored(
     return [
         {"id": id_} | ({"error": row} if isinstance(row, str) else next(scores).model_dump()) for id_, row in parsed
     ]
-
-
-def _warn_of_other_caches(points: Iterable[Point]) -> None:
-    others = {f"{dtype} on {p.gpu.name}" for p in points if not p.kv_dtype and (dtype := usual_kv_dtype(p)) != "bf16"}
-    if others:
-        message = (
-            "a blank kv_dtype is read as a benchmark that does not name its cache, so the cache is "
-            f"{', '.join(sorted(others))}, as the checkpoint or the engines' recipes have it. For the one that "
-            "`optimize` plans with, which is bf16 where it runs, fill the cell in or drop the column."
-        )
-        warnings.warn(message, InputWarning, stacklevel=4)
 
 
 def detailed(row: Mapping[str, Any], calibration: ProfileSource) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import polars as pl
 from costmodel.errors import InputError, warn
 from costmodel.roles import DECODE
 from moeplan.api.benchmark_rows import benchmark_rows, planned_row
-from moeplan.api.rows import FRAME, as_fleets, as_points, table_rows
+from moeplan.api.rows import FRAME, as_fleets, as_points, table_rows, warn_of_other_caches
 from moeplan.documents.plan import PlanDocument
 from moeplan.files.points import FLEETS, POINTS, holds_fleets
 from moeplan.files.results.reader import holds_results, read_bench_results
@@ -31,7 +31,9 @@ def read_measurements(
     sources: Sequence[Path | pl.DataFrame], layout: Mapping[str, Any], plan: PlanDocument | None = None
 ) -> list[Row]:
     """`plan`, or else `layout`, describes what a benchmark ran against. `layout` also fills the blanks of a table."""
-    return [row for source in sources for row in _read(source, layout, plan)]
+    rows = [row for source in sources for row in _read(source, layout, plan)]
+    warn_of_other_caches(row if isinstance(row, Point) else row.decode for row in rows)
+    return rows
 
 
 def _read(source: Path | pl.DataFrame, layout: Mapping[str, Any], plan: PlanDocument | None) -> list[Row]:

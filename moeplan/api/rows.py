@@ -18,7 +18,7 @@ from moeplan.documents.tasks import HOST_SHARE
 from moeplan.files.models import resolve_model
 from moeplan.files.points import FLEETS, POINTS, Columns, read_points, warn_of_near_misses
 from studies.fleets import USUAL_DRAFTS, FleetPoint
-from studies.points import Point
+from studies.points import Point, usual_kv_dtype
 
 if TYPE_CHECKING:
     import polars as pl
@@ -130,6 +130,18 @@ def _fleet(cells: Mapping[str, Any]) -> FleetPoint:
 
 def _blank(value: object) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def warn_of_other_caches(points: Iterable[Point]) -> None:
+    """Than `optimize` plans with, where a point names none."""
+    others = {f"{dtype} on {p.gpu.name}" for p in points if not p.kv_dtype and (dtype := usual_kv_dtype(p)) != "bf16"}
+    if others:
+        message = (
+            "a measurement or a blank cell that gives no kv_dtype has the cache of the checkpoint or of the engines' "
+            f"recipes: {', '.join(sorted(others))}. `optimize` plans with bf16 where it runs, and so does `estimate` "
+            "without that column. Give --kv-dtype, or fill the cells in."
+        )
+        warnings.warn(message, InputWarning, stacklevel=4)
 
 
 def checked_layout(layout: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,5 +35,6 @@ def test_a_missing_column_is_a_plans_cache_and_a_blank_cell_a_benchmarks(cli, op
 
 def test_a_measurement_that_names_no_cache_is_fitted_with_fp8():
     measured = pl.DataFrame(POINT | {"tpot_ms": 10.0})
-    unnamed, fp8 = (moeplan.validate(rows) for rows in (measured, measured.with_columns(kv_dtype=pl.lit("fp8"))))
-    assert unnamed.to_json() == fp8.to_json()
+    with pytest.warns(moeplan.InputWarning, match="fp8 on b200"):
+        unnamed = moeplan.validate(measured)
+    assert unnamed.to_json() == moeplan.validate(measured, kv_dtype="fp8").to_json()

@@ -110,8 +110,8 @@ def test_a_version_1_calibration_still_pulls_predictions_to_its_rows():
     ("row", "tok_s_per_gpu"),
     [
         ({"gpu": "h200", "gpus": 64, "phase": "prefill"}, 2485),
-        ({"gpu": "gb200", "engine": "trtllm", "gpus": 16, "batch_per_gpu": 96}, 3198),
-        ({"gpu": "mi355x", "gpus": 64, "batch_per_gpu": 8}, 277),
+        ({"gpu": "gb200", "engine": "trtllm", "gpus": 16, "batch_per_gpu": 96, "kv_dtype": "fp8"}, 3198),
+        ({"gpu": "mi355x", "gpus": 64, "batch_per_gpu": 8, "kv_dtype": "fp8"}, 277),
     ],
 )
 def test_a_converted_calibration_predicts_what_the_release_did_with_it(row, tok_s_per_gpu):
