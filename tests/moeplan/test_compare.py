@@ -115,3 +115,13 @@ def test_compare_takes_a_precision_for_each_gpu_and_shows_the_shortlists(cli):
     assert RISKS["expert_dtype"] in screen and RISKS["kv_dtype"] not in screen
     assert screen.count("dependable (plan)") == 3
     assert "--kv-dtype: " in cli(*common, "--kv-dtype", "h100=fp8", status=2).stderr
+
+
+def test_a_full_node_is_less_sure_to_win_than_one_with_room():
+    def chance(demand):
+        options = {**SMALL, "demand": demand, "headroom": 0, "gpu": "h200,b200", "price": "1,1.9"}
+        first, second = moeplan.compare(**options, lower_precision=False).plans
+        assert (first.label, first.purchase.nodes, second.purchase.nodes) == ("h200", 1, 1)
+        return second.chance_first_is_better
+
+    assert chance(22) < 0.8 < 0.99 <= chance(2)
