@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from moeplan.api.auditing.audit import audit
     from moeplan.api.auditing.outcome import Audit
     from moeplan.api.calibrate import Calibration, calibrate
-    from moeplan.api.compare import Comparison, compare
+    from moeplan.api.compare import compare
+    from moeplan.api.comparison import Comparison
     from moeplan.api.estimate import estimate
     from moeplan.api.export import Export, export
     from moeplan.api.optimize import optimize
@@ -41,7 +42,8 @@ _HOMES = {
     "moeplan.api.auditing.audit": ("audit",),
     "moeplan.api.auditing.outcome": ("Audit",),
     "moeplan.api.calibrate": ("Calibration", "calibrate"),
-    "moeplan.api.compare": ("Comparison", "compare"),
+    "moeplan.api.compare": ("compare",),
+    "moeplan.api.comparison": ("Comparison",),
     "moeplan.api.estimate": ("estimate",),
     "moeplan.api.export": ("Export", "export"),
     "moeplan.api.optimize": ("optimize",),

@@ -96,7 +96,7 @@ class Placer:
     def in_order(self, topology: Topology) -> Packing:
         """What an engine runs without a balancer: its fixed placement, or the experts in checkpoint order."""
         _, layers, experts = self.loads.shape
-        slots = np.tile(np.arange(experts + topology.redundant) % experts, (layers, 1))
+        slots = placement.checkpoint_order(layers, experts, topology.redundant)
         if self.running is not None and self.running.shape == slots.shape:
             slots = self.running
         per_gpu = placement.gpu_loads(self.loads, slots, topology)

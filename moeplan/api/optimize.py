@@ -35,11 +35,11 @@ class Swept(NamedTuple):
 
 def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     """The best plan for the problem. `progress` is called with the trials done and their limit."""
-    return plan_for(problem, progress)
+    return finished(swept(problem), progress, advises=True)
 
 
 def plan_for(given: Problem, progress: Progress | None = None, goal: Goal | None = None) -> Plan:
-    """`goal` replaces the problem's own."""
+    """Without advice. `goal` replaces the problem's own."""
     return finished(swept(given, goal), progress)
 
 
@@ -53,7 +53,9 @@ def swept(given: Problem, goal: Goal | None = None) -> Swept:
     return Swept(given, problem, goal, start(task, goal, problem.seed, problem.demand))
 
 
-def finished(begun: Swept, progress: Progress | None = None, narrow: Narrow = lambda search: search) -> Plan:
+def finished(
+    begun: Swept, progress: Progress | None = None, narrow: Narrow = lambda search: search, advises: bool = False
+) -> Plan:
     """`narrow` may keep the plan to some of the layouts. Its front and its rivals may still have any."""
     given, problem, goal, search = begun
 
@@ -66,8 +68,9 @@ def finished(begun: Swept, progress: Progress | None = None, narrow: Narrow = la
 
     # 4. Put the chosen one in a plan, beside its rivals, its front and the advice.
     plan = assemble(problem, search, goal, outcomes)
-    in_budget = Goal(outcomes[label_of(goal.preference)].verdict.fleet.budget, goal.preference)
-    plan = plan.replace(advice=advice(problem, search.at_full_load(), in_budget, plan.tok_s))
+    if advises:
+        in_budget = Goal(outcomes[label_of(goal.preference)].verdict.fleet.budget, goal.preference)
+        plan = plan.replace(advice=advice(problem, search.at_full_load(), in_budget, plan.tok_s))
     plan._inputs = given.input_files
 
     # 5. Warn of what looks wrong in the problem.

@@ -43,6 +43,6 @@ def _runs(systems: Iterable[System], dtypes: dict[str, str]) -> bool:
     """Whether the engine takes these formats in every phase."""
     for system in systems:
         support = system.replace(**dtypes).plainest
-        if support.refuses or (support.unconfirmed and not system.allow_unconfirmed):
+        if system.vendor_fault or support.refuses or (support.unconfirmed and not system.allow_unconfirmed):
             return False
     return True
