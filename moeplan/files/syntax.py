@@ -82,6 +82,35 @@ def read_toml(path: Path) -> dict[str, Any]:
 def read_yaml(path: Path) -> Any:
     import yaml
 
+    text = read_text(path)
+    with _parsing(path, "YAML", yaml.YAMLError):
+        document = yaml.load(text, _yaml_loader(path))
+    _check_nesting(document, path)
+    return document
+
+
+def yaml_documents(text: str, path: Path) -> list[Any]:
+    """Of a text that may hold secrets, so an error gives the line's number and quotes nothing."""
+    import yaml
+
+    try:
+        documents = list(yaml.load_all(text, _yaml_loader(path)))
+    except RecursionError:
+        raise _too_deep(path) from None
+    except InputError:
+        raise
+    except (ValueError, yaml.YAMLError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        fix = "Render a template first, as with `helm template`" if "{{" in text else "Check its indentation and quotes"
+        raise InputError(f"{path}{line} is not valid YAML. {fix}.") from None
+    _check_nesting(documents, path)
+    return documents
+
+
+def _yaml_loader(path: Path) -> Any:
+    import yaml
+
     class Loader(yaml.SafeLoader):  # PyYAML itself silently keeps the last of two equal keys
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
             seen = set()
@@ -92,11 +121,7 @@ def read_yaml(path: Path) -> Any:
                     seen.add(key.value)
             return super().construct_mapping(node, deep)
 
-    text = read_text(path)
-    with _parsing(path, "YAML", yaml.YAMLError):
-        document = yaml.load(text, Loader)
-    _check_nesting(document, path)
-    return document
+    return Loader
 
 
 @contextmanager

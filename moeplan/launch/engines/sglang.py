@@ -7,6 +7,7 @@ from functools import partial
 from moeplan.documents.engine_placements import engine_placement
 from moeplan.launch.engines import deepep, sglang_memory
 from moeplan.launch.engines.clients import Client, Counters, sglang_client
+from moeplan.launch.engines.flags import SglangFlag as F
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.engines.routers import address, sglang_router, timeout_s
 from moeplan.launch.process import File, Options, Port, Process, Text, Tokenizer, Value, Variable, flags
@@ -27,13 +28,13 @@ class Sglang(Launcher):
 
     def leader(self, service: Service) -> Process:
         options: Options = {
-            "--model-path": Variable.MODEL,
+            F.MODEL: Variable.MODEL,
             "--trust-remote-code": self.deployment.trusts_remote_code,
             "--host": Variable.SERVER_ADDRESS,
-            "--port": SERVER_PORT,
+            F.PORT: SERVER_PORT,
             "--dist-init-addr": Text((Variable.HEAD_ADDRESS, ":", RENDEZVOUS_PORT)),
-            "--nnodes": service.nodes,
-            "--node-rank": Variable.NODE_RANK,
+            F.NODES: service.nodes,
+            F.NODE_RANK: Variable.NODE_RANK,
         }
         for part in (
             self._layout,
@@ -66,7 +67,7 @@ class Sglang(Launcher):
     def _api(self, service: Service) -> Options:
         parsers = self.deployment.chat_format.parsers("sglang")
         return {
-            "--served-model-name": self.deployment.served_name,
+            F.SERVED_NAME: self.deployment.served_name,
             "--tool-call-parser": parsers.tools,
             "--reasoning-parser": parsers.reasoning,
             "--enable-metrics": True,
@@ -79,25 +80,25 @@ class Sglang(Launcher):
 
     def _layout(self, service: Service) -> Options:
         pool = service.pool
-        sizes: Options = {"--tp-size": pool.stage_gpus, "--ep-size": pool.ep} | _long_context(service)
+        sizes: Options = {F.TP: pool.stage_gpus, F.EP: pool.ep} | _long_context(service)
         if pool.dp == 1:
             return sizes
         if self.since("0.5.23"):
-            return sizes | {"--attn-dp-size": pool.dp, "--enable-dp-lm-head": True}
-        return sizes | {"--dp-size": pool.dp, "--enable-dp-attention": True, "--enable-dp-lm-head": True}
+            return sizes | {F.ATTENTION_DP: pool.dp, F.DP_HEAD: True}
+        return sizes | {F.DP: pool.dp, F.DP_ATTENTION: True, F.DP_HEAD: True}
 
     def _limits(self, service: Service) -> Options:
         dp = service.pool.dp
-        graph_flag = "--cuda-graph-max-bs-decode" if self.since("0.5.20") else "--cuda-graph-max-bs"
+        graph_flag = F.GRAPH if self.since("0.5.20") else F.GRAPH.spellings[1]
         wide = "auto" if service.system.precision.float16 else "bf16"  # the cache must match the activations
         kv_dtypes = {"bf16": wide, "fp8": "fp8_e4m3", "fp4": "nvfp4" if self.since("0.5.20") else "fp4_e2m1"}
         return {
-            "--max-running-requests": service.requests * dp,
+            F.REQUESTS: service.requests * dp,
             graph_flag: service.role.decodes and _graph_size(service),
-            "--chunked-prefill-size": service.role.prefills and service.chunk * dp,
-            "--max-prefill-tokens": service.chunk > DEFAULT_PREFILL_TOKENS and service.chunk,
-            "--context-length": self.deployment.context,
-            "--kv-cache-dtype": kv_dtypes[service.system.kv_dtype],
+            F.CHUNK: service.role.prefills and service.chunk * dp,
+            F.PREFILL_TOKENS: service.chunk > DEFAULT_PREFILL_TOKENS and service.chunk,
+            F.CONTEXT: self.deployment.context,
+            F.KV_DTYPE: kv_dtypes[service.system.kv_dtype],
             "--page-size": service.support.page_tokens,
         }
 
@@ -106,7 +107,7 @@ class Sglang(Launcher):
         precision = service.system.precision
         is_modelopt_fp4 = precision.quant_method == "modelopt" and precision.formats.experts.activations == "fp4"
         options: Options = {
-            "--quantization": is_modelopt_fp4 and pool.all_to_all and "modelopt_fp4",
+            F.QUANTIZATION: is_modelopt_fp4 and pool.all_to_all and "modelopt_fp4",
             "--moe-runner-backend": support.runner,
             "--speculative-moe-runner-backend": service.mtp_layers > 0 and support.draft_runner,
         }
@@ -118,13 +119,13 @@ class Sglang(Launcher):
         }
         mode = "auto" if role.prefills and role.decodes else "normal" if role.prefills else "low_latency"
         return options | {
-            "--moe-a2a-backend": backends.get(library, library),
-            "--deepep-mode": support.library.deepep_limits and mode,
-            "--deepep-config": library == "deepep" and role.prefills and deepep.normal_config(pool.ep, pool.comm_sms),
+            F.ALL_TO_ALL: backends.get(library, library),
+            F.DEEPEP_MODE: support.library.deepep_limits and mode,
+            F.DEEPEP_CONFIG: library == "deepep" and role.prefills and deepep.normal_config(pool.ep, pool.comm_sms),
             "--deepep-v2-mode": library == "deepep-v2" and pool.ep > service.system.gpu.domain_gpus and "hybrid",
             "--speculative-moe-a2a-backend": library == "deepep-v2" and service.mtp_layers > 0 and "none",
             "--moe-dense-tp-size": 1,
-            "--enable-two-batch-overlap": pool.microbatches > 1,
+            F.OVERLAP: pool.microbatches > 1,
         }
 
     def _front_end(self, service: Service) -> Options:
@@ -136,14 +137,14 @@ class Sglang(Launcher):
         }
 
     def _experts(self, service: Service) -> Options:
-        redundancy: Options = {"--ep-num-redundant-experts": service.pool.redundant_experts}
+        redundancy: Options = {F.REDUNDANT: service.pool.redundant_experts}
         if service.placement:
             _, text = engine_placement(service.placement, "sglang", service.system.model)
-            return redundancy | {"--init-expert-location": File(f"{service.name}.placement.json", text)}
+            return redundancy | {F.PLACEMENT: File(f"{service.name}.placement.json", text)}
         if service.balanced_online:
             return redundancy | {
-                "--enable-eplb": True,
-                "--eplb-algorithm": "deepseek_hierarchical" if service.pool.node_limited else "deepseek",
+                F.BALANCER: True,
+                F.BALANCER_ALGORITHM: "deepseek_hierarchical" if service.pool.node_limited else "deepseek",
                 "--eplb-rebalance-num-iterations": self.early_rebalance(service, USUAL_REBALANCE_STEPS),
                 "--expert-distribution-recorder-mode": "stat",
             }
@@ -158,7 +159,7 @@ class Sglang(Launcher):
         endpoint = Text(("tcp://", Variable.SERVER_ADDRESS, ":", EVENTS_PORT))
         publisher = {"publisher": "zmq", "topic": "kv-events", "endpoint": endpoint, "bind": True}
         return {
-            "--disaggregation-mode": service.role.disaggregated and service.pool.phase,
+            F.ROLE: service.role.disaggregated and service.pool.phase,
             "--disaggregation-bootstrap-port": service.role.sends_cache and BOOTSTRAP_PORT,
             "--kv-events-config": events and publisher,
             "--enable-cache-report": True,
@@ -184,7 +185,7 @@ class Sglang(Launcher):
             "--request-timeout-secs": timeout > ROUTER_TIMEOUT_S and timeout,
             "--stale-request-timeout-secs": timeout > ROUTER_TIMEOUT_S and timeout,
             "--host": Variable.ROUTER_ADDRESS,
-            "--port": port,
+            F.PORT: port,
             "--worker-api-key": Variable.API_KEY,
         }
         return Process(("sgl-router",), flags(options))
@@ -248,12 +249,12 @@ def _long_context(service: Service) -> Options:
     pool, splits_prompts = service.pool, service.prefill_cp > 1
     sparse = not {"sparse", "compressed"}.isdisjoint(service.system.model.attention_kinds)
     return {
-        "--pp-size": pool.pp > 1 and pool.pp,
-        "--enable-dynamic-chunking": pool.pp > 1 and service.role.prefills,
-        "--enable-prefill-cp": splits_prompts,
-        "--attn-cp-size": splits_prompts and pool.cp,
+        F.PP: pool.pp > 1 and pool.pp,
+        F.DYNAMIC_CHUNKS: pool.pp > 1 and service.role.prefills,
+        F.PREFILL_CP: splits_prompts,
+        F.CP: splits_prompts and pool.cp,
         "--cp-strategy": splits_prompts and ("interleave" if sparse else "zigzag"),
-        "--dcp-size": service.decode_cp > 1 and pool.cp,
+        F.DECODE_CP: service.decode_cp > 1 and pool.cp,
     }
 
 
@@ -265,13 +266,13 @@ def _drafting(service: Service) -> Options:
     if not service.drafts:
         return {}
     if service.system.model.drafts_in_parallel:
-        return {"--speculative-algorithm": "DSPARK", "--speculative-dspark-block-size": service.drafts}
+        return {F.DRAFTER: "DSPARK", F.DRAFT_BLOCK: service.drafts}
     return {
-        "--speculative-algorithm": "EAGLE3" if service.draft_model else "EAGLE",
-        "--speculative-draft-model-path": service.draft_model,
-        "--speculative-num-steps": service.drafts,
-        "--speculative-eagle-topk": 1,
-        "--speculative-num-draft-tokens": service.drafts + 1,
+        F.DRAFTER: "EAGLE3" if service.draft_model else "EAGLE",
+        F.DRAFT_MODEL: service.draft_model,
+        F.DRAFT_STEPS: service.drafts,
+        F.DRAFT_BRANCHES: 1,
+        F.VERIFIED_TOKENS: service.drafts + 1,
     }
 
 
@@ -294,5 +295,5 @@ def _environment(service: Service) -> dict[str, int]:
     if most:
         env[f"SGLANG_{name}_NUM_MAX_DISPATCH_TOKENS_PER_RANK"] = most
     if service.library == "deepep-v2" and service.pool.comm_sms:
-        env["SGLANG_DEEPEP_V2_NUM_SMS"] = service.pool.comm_sms
+        env[F.DEEPEP_V2_SMS.key] = service.pool.comm_sms
     return env

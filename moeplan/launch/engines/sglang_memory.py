@@ -8,6 +8,7 @@ from costmodel import cache
 from costmodel.arrays import one
 from costmodel.engine_cache import Pools, page_tokens, pools, prefix_bytes
 from costmodel.specs import GIB
+from moeplan.launch.engines.flags import SglangFlag as F
 from moeplan.launch.process import Options
 from moeplan.launch.service import Service, fraction
 
@@ -71,7 +72,7 @@ def _state_strategy(service: Service) -> Options:
         return {}
     is_oldest = service.system.engine.version == "0.5.10"
     if not service.role.prefills:  # 0.5.10 refuses drafts before it sees that decode caches no prefixes
-        return {"--disable-radix-cache": is_oldest}
+        return {F.NO_PREFIX_CACHE: is_oldest}
     return {"--mamba-scheduler-strategy" if is_oldest else "--mamba-radix-cache-strategy": "extra_buffer"}
 
 
@@ -82,8 +83,8 @@ def _host_cache(service: Service) -> Options:
     ratio = size / (service.shares.cache_allocated * service.system.gpu.memory_bytes)
     by_ratio = service.support.host_cache_by_ratio
     return {
-        "--enable-hierarchical-cache": True,
-        "--hicache-size": not by_ratio and max(1, int(size / 1e9)),
-        "--hicache-ratio": by_ratio and round(ratio, 2),
+        F.HOST_CACHE: True,
+        F.HOST_CACHE_GB: not by_ratio and max(1, int(size / 1e9)),
+        F.HOST_CACHE_RATIO: by_ratio and round(ratio, 2),
         "--hicache-write-policy": "write_through",
     }

@@ -8,6 +8,7 @@ import yaml
 from costmodel.specs import GIB
 from moeplan.documents.engine_placements import engine_placement
 from moeplan.launch.engines.clients import Client, Counters, vllm_client
+from moeplan.launch.engines.flags import TrtllmFlag as F
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.engines.routers import address, vllm_router
 from moeplan.launch.process import File, Options, Port, Process, Text, Value, Variable, flags
@@ -26,12 +27,12 @@ class Trtllm(Launcher):
         parsers = self.deployment.chat_format.parsers("trtllm")
         options: Options = {
             "--host": Variable.SERVER_ADDRESS,
-            "--port": SERVER_PORT,
+            F.PORT: SERVER_PORT,
             "--trust_remote_code": self.deployment.trusts_remote_code,
-            "--served_model_name": self.deployment.given_name,
+            F.SERVED_NAME: self.deployment.given_name,
             "--tool_parser": parsers.tools,
             "--reasoning_parser": parsers.reasoning,
-            "--config": File(f"{service.name}.yaml", self._config(service)),
+            F.CONFIG: File(f"{service.name}.yaml", self._config(service)),
         }
         return Process(
             ("trtllm-serve",),
@@ -56,9 +57,9 @@ class Trtllm(Launcher):
         if service.stream_interval > 1:
             config |= {"stream_interval": service.stream_interval, "num_postprocess_workers": service.front_end_workers}
         if service.drafts:
-            config["speculative_config"] = _drafter(service) | {"max_draft_len": service.drafts}
+            config[F.DRAFTING.key] = _drafter(service) | {F.DRAFTS.key: service.drafts}
         if service.placement or service.balanced_online:
-            config["moe_config"] = {"load_balancer": _balancer(service)}
+            config["moe_config"] = {F.BALANCING.key: _balancer(service)}
         return config
 
     def _limits(self, service: Service) -> dict[str, Any]:
@@ -67,25 +68,25 @@ class Trtllm(Launcher):
             MAX_CACHE_FRACTION, fraction(shares.cache_allocated / (1 - shares.weights - shares.working))
         )
         return {
-            "max_batch_size": service.batch,
-            "max_num_tokens": service.step_tokens,
-            "max_seq_len": self.deployment.context,
+            F.REQUESTS.key: service.batch,
+            F.TOKENS.key: service.step_tokens,
+            F.CONTEXT.key: self.deployment.context,
             "enable_chunked_prefill": service.role.prefills,
             "kv_cache_config": {
-                "dtype": KV_DTYPES[service.system.kv_dtype],
+                F.KV_DTYPE.key: KV_DTYPES[service.system.kv_dtype],
                 "free_gpu_memory_fraction": cache_fraction,
                 **_cache_options(service),
             },
         }
 
     def _scheduling(self, service: Service) -> dict[str, Any]:
-        config: dict[str, Any] = {"disable_overlap_scheduler": True, "cuda_graph_config": None}
+        config: dict[str, Any] = {F.NO_OVERLAP.key: True, "cuda_graph_config": None}
         if service.role.decodes:
             config = {"cuda_graph_config": {"enable_padding": True, "batch_sizes": _graph_sizes(service.batch)}}
         if service.role.disaggregated:
             # The buffer is allocated whole, so it is sized for the plan's requests and not for the context limit.
             tokens = min(self.deployment.context, round_up(service.workload.longest, 256))
-            config["cache_transceiver_config"] = {"backend": "NIXL", "max_tokens_in_buffer": tokens}
+            config["cache_transceiver_config"] = {F.TRANSFER.key: "NIXL", "max_tokens_in_buffer": tokens}
         return config
 
     def router(self, port: Port = ROUTER_PORT) -> Process:
@@ -138,7 +139,7 @@ def _cache_options(service: Service) -> dict[str, int]:
     """Its own router learns from events which blocks an instance has."""
     options = {
         "tokens_per_block": service.support.page_tokens,
-        "host_cache_size": int(service.pool.host_gib_per_gpu * GIB),
+        F.HOST_CACHE_BYTES.key: int(service.pool.host_gib_per_gpu * GIB),
         "event_buffer_max_size": CACHE_EVENTS if service.prefix_cache and service.role.sends_cache else None,
     }
     return {key: value for key, value in options.items() if value}
@@ -146,17 +147,17 @@ def _cache_options(service: Service) -> dict[str, int]:
 
 def _drafter(service: Service) -> dict[str, Any]:
     if service.draft_model:
-        return {"decoding_type": "Eagle3", "speculative_model": service.draft_model}
-    return {"decoding_type": "MTP"}
+        return {F.DRAFTER.key: "Eagle3", F.DRAFT_MODEL.key: service.draft_model}
+    return {F.DRAFTER.key: "MTP"}
 
 
 def _environment(service: Service) -> dict[str, Value]:
     """Unless the all-to-all is forced, a failure falls back on the next without an error, and at last on all-gather."""
     env: dict[str, Value] = {}
     if service.library == "nvlink" and service.spans_rack:
-        env["TRTLLM_FORCE_COMM_METHOD"] = "NVLINK_ONE_SIDED"
+        env[F.ALL_TO_ALL.key] = "NVLINK_ONE_SIDED"
     if service.library == "deepep":
-        env["TRTLLM_FORCE_COMM_METHOD"] = "DEEPEP" if service.role.prefills else "DEEPEPLOWLATENCY"
+        env[F.ALL_TO_ALL.key] = "DEEPEP" if service.role.prefills else "DEEPEPLOWLATENCY"
     if service.balanced_online:  # with the default name, instances on one node remove each other's memory
         env["TRTLLM_EPLB_SHM_NAME"] = Text(("moeplan_", SERVER_PORT))
     return env
@@ -170,16 +171,16 @@ def _servers(instances: list[Instance], policy: str) -> dict[str, Any]:
 def _layout(service: Service) -> dict[str, Any]:
     pool = service.pool
     layout: dict[str, Any] = {
-        "tensor_parallel_size": pool.stage_gpus // pool.cp,  # Helix multiplies it
-        "moe_expert_parallel_size": pool.ep,
-        "moe_tensor_parallel_size": pool.stage_gpus // pool.ep,
-        "enable_attention_dp": pool.dp > 1,
+        F.TP.key: pool.stage_gpus // pool.cp,  # Helix multiplies it
+        F.EP.key: pool.ep,
+        F.EXPERT_TP.key: pool.stage_gpus // pool.ep,
+        F.ATTENTION_DP.key: pool.dp > 1,
     }
     if pool.pp > 1:
-        layout["pipeline_parallel_size"] = pool.pp
+        layout[F.PP.key] = pool.pp
     if pool.cp > 1:
-        helix = {"cp_type": "HELIX", "tokens_per_block": service.support.page_tokens}
-        layout |= {"context_parallel_size": pool.cp, "cp_config": helix}
+        helix = {F.CP_KIND.key: "HELIX", "tokens_per_block": service.support.page_tokens}
+        layout |= {F.CP.key: pool.cp, "cp_config": helix}
     return layout
 
 
@@ -187,7 +188,7 @@ def _balancer(service: Service) -> dict[str, Any]:
     """A placement goes into the config itself: a path to it would depend on the folder that the engine starts in."""
     model = service.system.model
     if service.placement is None:
-        return {"num_slots": model.experts + service.pool.redundant_experts, "layer_updates_per_iter": 1}
+        return {F.SLOTS.key: model.experts + service.pool.redundant_experts, F.BALANCER.key: 1}
     _, text = engine_placement(service.placement, "trtllm", model, service.mtp_layers)
     return yaml.safe_load(text)
 

@@ -6,12 +6,14 @@ from typing import Any
 from costmodel.specs import GIB
 from moeplan.launch.engines import deepep
 from moeplan.launch.engines.clients import Client, Counters, vllm_client
+from moeplan.launch.engines.flags import VllmFlag as F
 from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.engines.routers import guarded, vllm_router
 from moeplan.launch.process import Options, Port, Process, StartRank, Value, Variable, flags
 from moeplan.launch.service import RENDEZVOUS_PORT, ROUTER_PORT, SERVER_PORT, Service, fraction, round_up
 
 MAX_UTILIZATION = 0.98  # vLLM needs this share to be free, and its CUDA context has already taken some
+BACKENDS = {"none": "allgather_reducescatter", "nvlink": "flashinfer_nvlink_one_sided", "deepep-v2": "deepep_v2"}
 DBO_THRESHOLDS = {"decode": 32, "prefill": 512}  # by default, steps with fewer tokens are not overlapped
 USUAL_REBALANCE_STEPS, USUAL_WINDOW_STEPS = 3000, 1000
 MASTER_PORT = Port("master", RENDEZVOUS_PORT.base + 1, RENDEZVOUS_PORT.stride)
@@ -30,14 +32,12 @@ class Vllm(Launcher):
 
     def leader(self, service: Service) -> Process:
         workers = service.front_end_workers  # by default one for each attention rank, all on this node
-        listening: Options = {"--host": Variable.SERVER_ADDRESS, "--port": SERVER_PORT}
+        listening: Options = {"--host": Variable.SERVER_ADDRESS, F.PORT: SERVER_PORT}
         return self._process(service, listening | {"--api-server-count": workers != service.pool.dp and workers})
 
     def worker(self, service: Service) -> Process:
         local = _ranks_per_node(service)
-        return self._process(
-            service, {"--headless": True, "--data-parallel-start-rank": local > 0 and StartRank(local)}
-        )
+        return self._process(service, {F.HEADLESS: True, F.START_RANK: local > 0 and StartRank(local)})
 
     def _process(self, service: Service, node_options: Options) -> Process:
         options = node_options | self._api() | _layout(service) | self._limits(service)
@@ -45,19 +45,19 @@ class Vllm(Launcher):
         options["--enable-scale-out"] = service.prompts_repeat and service.role.prefills  # renders chats for the router
         options["--stream-interval"] = service.stream_interval > 1 and service.stream_interval
         if service.drafts:
-            drafting = _drafter(service) | {"num_speculative_tokens": service.drafts}
+            drafting = _drafter(service) | {F.DRAFTS.key: service.drafts}
             if accept_length := self.forced_acceptance(service):
                 drafting |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": accept_length}
-            options["--speculative-config"] = drafting
+            options[F.DRAFTING] = drafting
         invents_caches = self.deployment.is_alone and service.role.receives_cache
-        options["--kv-transfer-config"] = INVENTED_CACHES if invents_caches else _connector(service)
+        options[F.TRANSFER] = INVENTED_CACHES if invents_caches else _connector(service)
         return Process(("vllm", "serve"), ((Variable.MODEL,), *flags(options)), _environment(service))
 
     def _api(self) -> Options:
         parsers = self.deployment.chat_format.parsers("vllm")
         return {
             "--trust-remote-code": self.deployment.trusts_remote_code,
-            "--served-model-name": self.deployment.served_name,
+            F.SERVED_NAME: self.deployment.served_name,
             "--enable-auto-tool-choice": parsers.tools is not None,
             "--tool-call-parser": parsers.tools,
             "--reasoning-parser": parsers.reasoning,
@@ -68,11 +68,11 @@ class Vllm(Launcher):
         auto_is_fp8 = system.model.kv_dtype or "sparse" in system.model.attention_kinds  # as for GLM-5 on Blackwell
         bf16 = "bfloat16" if auto_is_fp8 else "auto"
         return {
-            "--max-num-seqs": service.requests,
-            "--max-num-batched-tokens": _token_budget(service),
-            "--max-cudagraph-capture-size": service.role.decodes and service.decode_tokens,
-            "--max-model-len": self.deployment.context,
-            "--kv-cache-dtype": {"bf16": bf16, "fp8": "fp8", "fp4": "nvfp4"}[system.kv_dtype],
+            F.REQUESTS: service.requests,
+            F.TOKENS: _token_budget(service),
+            F.GRAPH: service.role.decodes and service.decode_tokens,
+            F.CONTEXT: self.deployment.context,
+            F.KV_DTYPE: {"bf16": bf16, "fp8": "fp8", "fp4": "nvfp4"}[system.kv_dtype],
             "--gpu-memory-utilization": min(
                 MAX_UTILIZATION, fraction(shares.weights + shares.working + shares.cache_allocated)
             ),
@@ -115,22 +115,22 @@ def _ranks_per_node(service: Service) -> int:
 def _layout(service: Service) -> Options:
     pool, local = service.pool, _ranks_per_node(service)
     options: Options = {
-        "--tensor-parallel-size": pool.attention_tp,
-        "--data-parallel-size": pool.dp,
-        "--pipeline-parallel-size": pool.pp > 1 and pool.pp,  # the stages before the last take the layers left over
-        "--prefill-context-parallel-size": service.prefill_cp > 1 and pool.cp,
-        "--decode-context-parallel-size": service.decode_cp > 1 and pool.cp,
+        F.TP: pool.attention_tp,
+        F.DP: pool.dp,
+        F.PP: pool.pp > 1 and pool.pp,  # the stages before the last take the layers left over
+        F.PREFILL_CP: service.prefill_cp > 1 and pool.cp,
+        F.DECODE_CP: service.decode_cp > 1 and pool.cp,
     }
     if pool.dp > 1:
         options |= {
-            "--data-parallel-size-local": local or None,
+            F.LOCAL_DP: local or None,
             "--data-parallel-address": Variable.HEAD_ADDRESS,
             "--data-parallel-rpc-port": RENDEZVOUS_PORT,
         }
     if not local:
         options |= {
-            "--nnodes": service.nodes,
-            "--node-rank": Variable.NODE_RANK,
+            F.NODES: service.nodes,
+            F.NODE_RANK: Variable.NODE_RANK,
             "--master-addr": Variable.HEAD_ADDRESS,
             "--master-port": MASTER_PORT,
         }
@@ -139,8 +139,8 @@ def _layout(service: Service) -> Options:
 
 def _drafter(service: Service) -> dict[str, Any]:
     if service.draft_model:
-        return {"method": "eagle3", "model": service.draft_model}
-    return {"method": "dspark" if service.system.model.drafts_in_parallel else "mtp"}
+        return {F.DRAFTER.key: "eagle3", F.DRAFT_MODEL.key: service.draft_model}
+    return {F.DRAFTER.key: "dspark" if service.system.model.drafts_in_parallel else "mtp"}
 
 
 def _connector(service: Service) -> dict[str, Any] | None:
@@ -173,16 +173,15 @@ def _token_budget(service: Service) -> int:
 
 def _experts(service: Service, steps: int | None) -> Options:
     pool = service.pool
-    backends = {"none": "allgather_reducescatter", "nvlink": "flashinfer_nvlink_one_sided", "deepep-v2": "deepep_v2"}
     with_mode = f"{service.library}_{'low_latency' if _low_latency(service) else 'high_throughput'}"
-    balancer = {"num_redundant_experts": pool.redundant_experts}
+    balancer = {F.REDUNDANT.key: pool.redundant_experts}
     if steps:  # between rebalances
         balancer |= {"step_interval": steps, "window_size": min(steps, USUAL_WINDOW_STEPS)}
     return {
-        "--enable-expert-parallel": pool.ep > 1,
-        "--all2all-backend": pool.dp * service.prefill_cp > 1 and backends.get(service.library, with_mode),
-        "--enable-eplb": service.balanced_online,
-        "--eplb-config": service.balanced_online and balancer,
+        F.EP: pool.ep > 1,
+        F.ALL_TO_ALL: pool.dp * service.prefill_cp > 1 and BACKENDS.get(service.library, with_mode),
+        F.BALANCER: service.balanced_online,
+        F.BALANCING: service.balanced_online and balancer,
     }
 
 
@@ -191,7 +190,7 @@ def _overlap(service: Service) -> Options:
         return {}
     phase, half_full = "prefill" if service.role.prefills else "decode", max(2, service.step_tokens // 2)
     return {
-        "--enable-dbo": True,
+        F.OVERLAP: True,
         f"--dbo-{phase}-token-threshold": half_full < DBO_THRESHOLDS[phase] and half_full,
     }
 
@@ -208,7 +207,7 @@ def _environment(service: Service) -> dict[str, Value]:
     if service.library == "deepep" and service.role.prefills and service.spans_rack and service.pool.ep <= 8:
         env["VLLM_DEEPEP_HIGH_THROUGHPUT_FORCE_INTRA_NODE"] = 1  # DeepEP refuses an RDMA buffer at 8 ranks
     if service.pool.comm_sms and service.pool.microbatches > 1:
-        env["VLLM_DBO_COMM_SMS"] = service.pool.comm_sms
+        env[F.COMM_SMS.key] = service.pool.comm_sms
     if service.library == "deepep" and _low_latency(service):
         env["NVSHMEM_QP_DEPTH"] = deepep.queue_depth(_token_budget(service))
         if service.spans_rack:

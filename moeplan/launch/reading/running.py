@@ -5,6 +5,7 @@ from pathlib import Path
 
 from costmodel.roles import Phase
 from costmodel.specs import KvDtype, LibraryName, Spec, WeightDtype
+from moeplan.launch.reading.line import Line
 
 
 class Settings(Spec):
@@ -21,7 +22,7 @@ class Settings(Spec):
     microbatches: int = 1
     comm_sms: int | None = None  # None: the engine's usual number
     draft_tokens: int = 0  # as it is started; a prefill instance may have them too
-    batch_per_gpu: float | None = None  # the limit on running requests; None where only memory limits them
+    batch_per_gpu: float | None = None  # the limit on running requests; None if only memory limits them, or in prefill
     tokens_per_gpu: float | None = None  # the limit on a step's prompt tokens; None where it is unlimited, or in decode
     a2a_library: LibraryName | None = None  # "none" for ordinary collectives; None where the engine chooses
     kv_dtype: KvDtype | None = None  # None: the checkpoint's
@@ -46,6 +47,8 @@ class RunningPool:
     draft_model: str | None = None
     engine_version: str | None = None  # where an image's tag or a header says
     placement: Path | None = None  # a fixed expert placement that it loads, if that file was found
+    expert_slots: int | None = None  # of a layer, where the files give them in place of the redundant experts
+    line: Line | None = field(default=None, repr=False, compare=False)  # the flags that were read, for `flag_changes`
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,13 @@ class Running:
 
 
 class FlagChanges(Spec):
-    """For the user's own launch line, in its own spelling. A key of an engine's YAML is written `key: value`."""
+    """For the user's own launch line, in its own spelling. A key of an engine's YAML is written `key: value`.
+
+    Dots lead into its objects, and an environment variable is written `NAME=value`.
+    """
 
     add: list[str] = []  # such as "--enable-dp-attention" or "--dp-size 8"
     change: list[str] = []  # each with its new value
     remove: list[str] = []
+    unmet: list[str] = []  # fields of the wanted settings that no flag of this engine gives
+    notes: list[str] = []  # what was assumed

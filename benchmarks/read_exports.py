@@ -1,0 +1,87 @@
+"""Exports generated plans for every engine and target, reads the files back, and counts those that give the plan.
+
+python benchmarks/read_exports.py --first 0 --seeds 20
+"""
+
+import tempfile
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+from problems import ENGINES, flags, problem
+
+import moeplan
+from costmodel import catalog
+from costmodel.errors import Infeasible, InputError
+from costmodel.roles import ROLES
+from moeplan.api.export import LAUNCHERS, TARGETS, launch_files
+from moeplan.cli.common import table
+from moeplan.launch.reading.reader import read_running
+
+LAYOUT = "phase", "gpus", "ep", "attention_tp", "pp", "cp", "microbatches"
+COLUMNS = "Plans", "Refused", "Exports", "Same pools"
+
+
+def fleet(pools: Iterable[tuple[Any, int, int]]) -> Counter[tuple[Any, ...]]:
+    """Instances by their layout and limits. Each pool comes with its instances and its slots for experts."""
+    counts = Counter[tuple[Any, ...]]()
+    for pool, instances, slots in pools:
+        role = ROLES[pool.phase]
+        limits = (pool.batch_per_gpu or 0) * role.decodes, (pool.tokens_per_gpu or 0) * role.prefills
+        layout = (getattr(pool, name) for name in LAYOUT)
+        counts[*layout, slots, pool.draft_tokens * role.decodes, *(round(own, 6) for own in limits)] += instances
+    return counts
+
+
+def difference(plan: moeplan.Plan, folder: Path) -> str | None:
+    """Between a plan and the files in a folder."""
+    experts = plan.problem.model_spec().experts
+    try:
+        running = read_running([folder], {}, catalog.gpu(str(plan.problem.gpu)))
+    except InputError as error:
+        return str(error)
+    planned = fleet((pool, pool.instances, experts + pool.redundant_experts) for pool in plan.pools)
+    read = fleet(
+        (pool.settings, pool.instances, pool.expert_slots or experts + pool.settings.redundant_experts)
+        for pool in running.pools
+    )
+    if running.unread_flags:
+        return f"unread: {running.unread_flags}"
+    return None if read == planned else f"planned {dict(planned - read)}, read {dict(read - planned)}"
+
+
+@click.command(help=__doc__)
+@click.option("--first", default=0, help="The first seed.")
+@click.option("--seeds", default=20)
+def main(first: int, seeds: int) -> None:
+    warnings.simplefilter("ignore")
+    counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for seed in range(first, first + seeds):
+        with tempfile.TemporaryDirectory() as folder:
+            options = problem(seed, Path(folder))
+            for engine in ENGINES.get(options["gpu"], LAUNCHERS):
+                try:
+                    plan = moeplan.optimize(moeplan.Problem(**options | {"engine": engine}))
+                except (InputError, Infeasible):
+                    continue
+                for target in TARGETS:
+                    own, out = counts[engine, target], Path(folder, engine, target)
+                    own["Plans"] += 1
+                    try:
+                        launch_files(plan, target=target).save(out)
+                    except InputError:
+                        own["Refused"] += 1
+                        continue
+                    fault = difference(plan, out)
+                    own.update({"Exports": 1, "Same pools": fault is None})
+                    if fault:
+                        click.echo(f"{seed} {target} {flags(options | {'engine': engine})}: {fault}", err=True)
+    rows = [[*key, *(str(own[column]) for column in COLUMNS)] for key, own in sorted(counts.items())]
+    click.echo(table([["Engine", "Target", *COLUMNS], *rows], left=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""The flags of one server, from its command, its YAML and its environment, under the names of the engine's table."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from costmodel.errors import InputError
+from moeplan.launch.engines.flags import Flag
+from moeplan.launch.reading import unknown
+
+Style = Literal["flag", "equals", "yaml", "env"]
+_FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)((?:[\ue000\ue001][^\ue002]*\ue002)*)(?:(=|\s+)(.*))?", re.DOTALL)
+_SWITCH = re.compile(r"(no|enable|disable|is|trust|enforce)-|(headless|async-scheduling)$")
+_SECRET = re.compile(r"(?i)key$|[-_.]token$|^token$|secret|passw|credential")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+
+
+class Given(NamedTuple):
+    spelled: str  # the flag, the variable, or the dotted path of a YAML key
+    value: Any  # a flag's JSON is a dict
+    style: Style
+
+    @property
+    def key(self) -> str:
+        return key_of(self.spelled)
+
+
+def key_of(spelling: str) -> str:
+    """The same for `--max-num-seqs`, `max_num_seqs` and `maxNumSeqs`."""
+    return re.sub(r"_|(?<=[a-z])(?=[A-Z])", "-", spelling.lstrip("-")).lower()
+
+
+@cache
+def keys_of(table: type[Flag]) -> dict[str, Flag]:
+    return {key_of(spelling): flag for flag in table for spelling in flag.spellings}
+
+
+@dataclass
+class Line:
+    table: type[Flag]
+    module: str  # that starts it
+    where: str
+    given: list[Given]  # the last one counts
+    notes: list[str] = field(default_factory=list)
+
+    def find(self, flag: Flag) -> Iterator[tuple[Given, list[str], Any]]:
+        """Each place that sets it, with the keys that lead to it in that place's JSON, and the value."""
+        keys = keys_of(self.table)
+        for given in self.given:
+            head = key_of(keys.get(given.key, given.key))
+            if keys.get(given.key) is flag:
+                yield given, [], given.value
+            elif keys.get(given.key.removeprefix("no-")) is flag:
+                yield given, [], False
+            elif key_of(flag).startswith(head + ".") and isinstance(given.value, dict):
+                for path, value in leaves(given.value):
+                    if keys.get(f"{head}.{key_of(path)}") is flag:
+                        yield given, path.split("."), value
+
+    def has(self, flag: Flag) -> bool:
+        return self.raw(flag) is not None
+
+    def raw(self, flag: Flag) -> Any:
+        return next((value for _, _, value in reversed(list(self.find(flag)))), None)
+
+    def name(self, flag: Flag) -> str:
+        places = [".".join([given.spelled, *path]) for given, path, _ in self.find(flag)]
+        return places[-1] if places else str(flag)
+
+    def value(self, flag: Flag) -> Any:
+        """Of a flag that matters, so it must be known."""
+        value = self.raw(flag)
+        if isinstance(value, str) and not unknown.is_known(value):
+            raise unknown.needed(self.name(flag), value, self.where)
+        return value
+
+    def text(self, flag: Flag) -> str:
+        return str(self.value(flag) or "").lower()
+
+    def switch(self, flag: Flag, default: bool = False) -> bool:
+        value = self.value(flag)
+        return default if value is None else str(value).lower() not in ("false", "0", "no", "off", "")
+
+    def number(self, flag: Flag, default: int, least: int = 1) -> int:
+        if (value := self.value(flag)) is None:
+            return default
+        found = re.fullmatch(r"(-?[0-9]{1,15}(?:\.[0-9]+(?=[kmKM])|\.0)?)([kmKM]?)", str(value).strip())
+        if not found or float(found[1]) * _UNITS[found[2]] < least:
+            raise InputError(f"{self.where}: {self.name(flag)} needs a whole number of at least {least}. Correct it.")
+        return int(float(found[1]) * _UNITS[found[2]])
+
+    def hint(self, flag: Flag) -> int | None:
+        """A number that may be unknown, such as a rank or a port."""
+        return int(text) if re.fullmatch(r"[0-9]{1,9}", text := str(self.raw(flag))) else None
+
+    def label(self, flag: Flag) -> str | None:
+        """A name that may be unknown, such as the model's."""
+        value = self.raw(flag)
+        value = value[0] if isinstance(value, list) and value else value
+        return without_secrets(value) if value and isinstance(value, str) and unknown.is_known(value) else None
+
+    def note(self, text: str) -> None:
+        self.notes.append(f"{self.where}: {text}")
+
+
+def without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_secrets(own) for key, own in value.items() if not _SECRET.search(str(key))}
+    if isinstance(value, list):
+        return list(map(without_secrets, value))
+    return re.sub(r"(?<=://)\S*@|\?.*", "", value) if isinstance(value, str) else value
+
+
+def leaves(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def from_yaml(table: Mapping[Any, Any]) -> list[Given]:
+    return [Given(path, _decoded(value), "yaml") for path, value in leaves(table)]
+
+
+def from_words(words: Sequence[str], table: type[Flag]) -> tuple[list[Given], list[str]]:
+    """The flags, and the words that belong to none."""
+    given, loose, at, keys = [], [], 0, keys_of(table)
+    while at < len(words):
+        found, at = _FLAG.fullmatch(words[at].strip()), at + 1
+        if not found:
+            loose.append(words[at - 1])
+            continue
+        spelled, doubt, sign, value = found.groups()
+        key, following = key_of(spelled), words[at] if at < len(words) else "--end"
+        is_switch = _SWITCH.match(key_of(keys.get(key, key))) and following.lower() not in ("true", "false")
+        is_hidden = _SECRET.search(key) and key_of(following.partition("=")[0]) not in keys
+        if not sign and not is_switch and at < len(words) and (is_hidden or not _FLAG.fullmatch(following)):
+            value, at = following, at + 1
+        if doubt:  # it is there only under a condition
+            given.append(Given(spelled, doubt, "flag"))
+        else:
+            given.append(
+                Given(spelled, True if value is None else _decoded(value), "equals" if sign == "=" else "flag")
+            )
+    return given, loose
+
+
+def _decoded(value: Any) -> Any:
+    """JSON, in which an unknown value may stand without quotes."""
+    if not (isinstance(value, str) and value.lstrip().startswith("{")):
+        return value
+    for text in (value, re.sub(r'(?<=":)\s*((?:[\ue000\ue001][^\ue002]*\ue002)+)(?=\s*[,}])', r'"\1"', value)):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            continue
+    return value
