@@ -53,9 +53,9 @@ def run(shell: Shell, words: list[str]) -> Status:
             return _read(shell, rest, word != "read")
         case ["getopts" | "false", *_]:
             return False
-        case ["tee", *_, name] if shell.input is not None:
+        case ["tee", *_, name] | ["sudo", "tee", *_, name] if shell.input is not None:
             shell.write(name, shell.input, "-a" in words)
-        case ["kubectl" | "oc", "apply" | "create", *_] if shell.input and "apiVersion" in shell.input:
+        case ["kubectl" | "oc", "apply" | "create", *_] if shell.input and "kind:" in shell.input:
             shell.sources.applied.append(Source(Path(shell.context.where), shell.input))
         case [name, *_] if name not in SILENT:
             return _program(shell, words)
@@ -149,6 +149,8 @@ def _printed(shell: Shell, words: list[str]) -> str | None:
             return source.text if source else None
         case ["envsubst"] if shell.input:
             return interpolated(shell.input, programs.environment(shell))
+        case ["bc"] if shell.input:
+            return shell.words.number(shell.input)
         case ["expr", *rest]:
             return shell.words.number(" ".join(rest))
         case ["seq", "-s", separator, *rest]:

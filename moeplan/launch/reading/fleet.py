@@ -120,11 +120,19 @@ def _is_alternative(server: Server, pool: RunningPool, other: Server, counted: R
     for own, others in zip(server.command.context.choices, other.command.context.choices, strict=False):
         if own.condition != others.condition:
             break
-        if own.branch != others.branch and not is_per_node(own.depends_on):
-            if (pool.settings, pool.engine) != (counted.settings, counted.engine):
-                raise unknown.needed("which server starts", own.depends_on, pool.where)
-            return True
+        if own.branch == others.branch:
+            continue
+        if is_per_node(own.depends_on):  # each runs somewhere, but one of unknown rank is then a further node
+            return pool.settings == counted.settings and (_has_open_rank(server) or _has_open_rank(other))
+        if (pool.settings, pool.engine) != (counted.settings, counted.engine):
+            raise unknown.needed("which server starts", own.depends_on, pool.where)
+        return True
     return False
+
+
+def _has_open_rank(server: Server) -> bool:
+    line = server.line
+    return any(line.has(flag) and line.hint(flag) is None for flag in line.table if flag.name.endswith("_RANK"))
 
 
 def _as_routed(

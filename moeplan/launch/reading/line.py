@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from costmodel.errors import InputError
-from moeplan.launch.engines.flags import Flag
+from moeplan.launch.engines.flags import Flag, TrtllmFlag
 from moeplan.launch.reading import unknown
 
 Style = Literal["flag", "equals", "yaml", "env"]
@@ -22,10 +22,11 @@ class Given(NamedTuple):
     spelled: str  # the flag, the variable, or the dotted path of a YAML key
     value: Any  # a flag's JSON is a dict
     style: Style
+    in_full: str = ""  # of a flag that was cut short
 
     @property
     def key(self) -> str:
-        return key_of(self.spelled)
+        return key_of(self.in_full or self.spelled)
 
 
 def key_of(spelling: str) -> str:
@@ -135,18 +136,25 @@ def from_words(words: Sequence[str], table: type[Flag]) -> tuple[list[Given], li
             loose.append(words[at - 1])
             continue
         spelled, doubt, sign, value = found.groups()
-        key, following = key_of(spelled), words[at] if at < len(words) else "--end"
+        key, following = _completed(key_of(spelled), table), words[at] if at < len(words) else "--end"
         is_switch = _SWITCH.match(key_of(keys.get(key, key))) and following.lower() not in ("true", "false")
         is_hidden = _SECRET.search(key) and key_of(following.partition("=")[0]) not in keys
         if not sign and not is_switch and at < len(words) and (is_hidden or not _FLAG.fullmatch(following)):
             value, at = following, at + 1
         if doubt:  # it is there only under a condition
-            given.append(Given(spelled, doubt, "flag"))
+            given.append(Given(spelled, doubt, "flag", key))
         else:
             given.append(
-                Given(spelled, True if value is None else _decoded(value), "equals" if sign == "=" else "flag")
+                Given(spelled, True if value is None else _decoded(value), "equals" if sign == "=" else "flag", key)
             )
     return given, loose
+
+
+def _completed(key: str, table: type[Flag]) -> str:
+    """`argparse` takes the start of a flag for the whole. TensorRT-LLM's `click` does not."""
+    longer = {flag for own, flag in keys_of(table).items() if own.startswith(key) and flag.startswith("--")}
+    is_short = key not in keys_of(table) and len(key) > 6 and len(longer) == 1 and table is not TrtllmFlag
+    return key_of(longer.pop()) if is_short else key
 
 
 def _decoded(value: Any) -> Any:

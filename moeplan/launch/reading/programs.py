@@ -44,6 +44,7 @@ _WRAPPER = re.compile(
 _TAKES_SCRIPT = {"ssh", "pdsh", "tmux", "screen", "su", "sbatch"}
 _SHELLS, _CONTAINERS = {"bash", "sh", "zsh", "dash"}, {"docker", "podman", "nerdctl"}
 _SCRIPT = re.compile(r".*\.(sh|bash|sbatch|slurm)|\./[\w-]+")
+_LAYOUT_FLAG = re.compile(r"--(tp|tp.size|tensor.parallel.size)(=|$)")
 _DOCKER_SWITCH = re.compile(r"-[ditP]+|--(rm|detach|interactive|tty|privileged|init|read-only|no-healthcheck|replace)")
 
 
@@ -63,18 +64,23 @@ def start(shell: Shell, words: list[str]) -> None:
     with shell.subshell():
         for at, word in enumerate(words if is_wrapped else words[:1]):
             name, rest = word.rpartition("/")[2], words[at + 1 :]
-            if _record(shell, [name, *rest]):
-                return None
-            if name in _SHELLS:
-                return _shell(shell, rest)
-            if name in _CONTAINERS and "run" in rest[:2]:
-                return _docker_run(shell, rest[rest.index("run") + 1 :])
+            is_script = _SCRIPT.fullmatch(word) and (at == 0 or "." in name) and not _WRAPPER.fullmatch(name)
             if first in _TAKES_SCRIPT and " " in word:
-                return shell.run_text(" ".join([word.removeprefix("--wrap="), *rest * (first == "ssh")]))
-            if assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", word, re.DOTALL):
+                shell.run_text(" ".join([word.removeprefix("--wrap="), *rest * (first == "ssh")]))
+            elif assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", word, re.DOTALL):
                 shell.words.set(assignment[1], assignment[2])
-            elif (_SCRIPT.fullmatch(word) or (at == 0 and word.startswith("./"))) and not _WRAPPER.fullmatch(name):
-                return _shell(shell, words[at:])
+                continue
+            elif name in _SHELLS or is_script:
+                _shell(shell, words[at:] if is_script else rest)
+            elif name in _CONTAINERS and "run" in rest[:2]:
+                _docker_run(shell, rest[rest.index("run") + 1 :])
+            elif not _record(shell, [name, *rest]):
+                continue
+            return
+        if any(map(_LAYOUT_FLAG.match, words)):
+            shell.sources.notes.append(
+                f"{shell.context.where} was skipped: it has an engine's flags, but an unknown program."
+            )
         if first == "ssh" and shell.input:
             _shell(shell, [])
 

@@ -21,7 +21,7 @@ from moeplan.launch.reading.shell import Shell
 from moeplan.launch.reading.sources import Command, Context, Source, Sources, is_file
 from moeplan.launch.reading.values import values_in
 
-SCRIPTS, YAML = {".sh", ".bash", ".sbatch", ".slurm"}, {".yaml", ".yml"}
+SCRIPTS, YAML = {".sh", ".bash", ".sbatch", ".slurm", ".service"}, {".yaml", ".yml"}
 MAX_FILES, MAX_BYTES = 2000, 2**22  # in a folder; of each file there
 
 
@@ -60,6 +60,8 @@ class _Reader:
         bare = [] if servers else self._bare_settings()
         servers += [server_of(command, sources, gpu) for command in bare]
         pools = pools_of(servers, routers, gpu) if servers else []
+        if len({pool.settings.phase for pool in pools}) < len(pools):
+            sources.notes.append("Servers of one role differ, and were taken to run together. Give only those in use.")
         notes = list(dict.fromkeys(map(unknown.shown, sources.notes)))
         if not pools:
             raise InputError(

@@ -1,26 +1,21 @@
-"""Follows a script as bash would, without running anything, to find the commands that it starts.
-
-Where the files do not decide a condition, both branches are followed, and what they set differently is unknown.
-"""
+"""Follows a script as bash would, without running anything, to find the commands that it starts."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 from tree_sitter import Node
 
 from costmodel.errors import InputError
-from moeplan.launch.reading import commands, programs, unknown
+from moeplan.launch.reading import commands, flow, programs, unknown
 from moeplan.launch.reading.commands import Leave
 from moeplan.launch.reading.conditions import Status, holds, joined, negated
-from moeplan.launch.reading.sources import Choice, Context, Source, Sources, is_file
+from moeplan.launch.reading.sources import Context, Source, Sources, is_file
 from moeplan.launch.reading.syntax import descendants, operands, parse, sources_of, text_of
-from moeplan.launch.reading.words import MAX_ITEMS, Variables, Words, array, variables_of
+from moeplan.launch.reading.words import Variables, Words, array, variables_of
 
 MAX_STEPS, MAX_DEPTH, MAX_TEXT = 500_000, 24, 1_000_000
 _HEADER = re.compile(r"^#.*\b((?:SGLang|vLLM|TensorRT-LLM) v?\d+\.\d[\w.]*\w|TensorRT-LLM \d\.\d)", re.MULTILINE)
@@ -75,9 +70,14 @@ class Shell:
         script, found = parse(text), len(self.sources.commands)
         self.call(script.root)
         for node in descendants(script.root) if script.root.has_error else ():
-            if (node.is_error or node.is_missing) and programs.MENTION.search(text_of(node.parent)):
-                problem = f"{self._place(node)}: the shell's syntax is not understood"
-                if len(self.sources.commands) == found or node.parent.type == "command":  # type: ignore[union-attr]
+            if not (node.is_error or node.is_missing):
+                continue
+            before = node.parent if node.parent and node.parent.type == "command" else node.prev_sibling
+            is_near = before and before.type == "command" and before.end_point.row >= node.start_point.row
+            cuts_command = is_near and programs.MENTION.search(text_of(before))
+            if cuts_command or programs.MENTION.search(text_of(node.parent if node.is_missing else node)):
+                problem = f"{self.place(node)}: the shell's syntax is not understood"
+                if len(self.sources.commands) == found or cuts_command:
                     raise InputError(f"{problem}. Check its quotes and brackets, or give the launch command alone.")
                 self.sources.notes.append(f"{problem}, so a part was skipped.")
         if script.joined_lines:
@@ -93,7 +93,7 @@ class Shell:
         finally:
             self._depth -= 1
 
-    def _place(self, node: Node) -> str:
+    def place(self, node: Node) -> str:
         where = self.context.where
         return f"{where.partition(', line ')[0]}, line {node.start_point.row + 1}" if self.context.in_script else where
 
@@ -114,7 +114,9 @@ class Shell:
                 return self._redirected(node)
             case "list":
                 status, goes_on = self.run(children[0]), any(child.type == "&&" for child in node.children)
-                rest = self._branch(node, status if goes_on else negated(status), partial(self.run, children[-1], more))
+                rest = flow.branch(
+                    self, node, status if goes_on else negated(status), partial(self.run, children[-1], more)
+                )
                 return joined([status, rest], not goes_on)
             case "negated_command":
                 return negated(self.run(children[0]))
@@ -122,23 +124,23 @@ class Shell:
                 sources = sources_of(list(operands(node))[1:-1])
                 return self.holds([text if text.startswith("^") else self.words.text(text) for text in sources])
             case "compound_statement" if text_of(node).startswith("(("):
-                return self._is_true(text_of(node)[2:-2])
+                return self.is_true(text_of(node)[2:-2])
             case "subshell":
                 with self.subshell():
-                    return self._all(children)
+                    return self.run_all(children)
             case "pipeline":
                 return self._pipeline(children, more)
             case "if_statement":
-                return self._if([node, *(child for child in children if child.type.endswith("_clause"))])
+                return flow.run_if(self, [node, *(child for child in children if child.type.endswith("_clause"))])
             case "case_statement":
-                return self._case(self.words.text(text_of(children[0])), children[1:])
+                return flow.run_case(self, self.words.text(text_of(children[0])), children[1:])
             case "for_statement" | "c_style_for_statement" | "while_statement":
-                self._loop(node)
+                flow.run_loop(self, node)
             case _:
-                return self._all(children)
+                return self.run_all(children)
         return True
 
-    def _all(self, nodes: Sequence[Node]) -> Status:
+    def run_all(self, nodes: Sequence[Node]) -> Status:
         status: Status = True
         for node in nodes:
             if node.next_sibling and node.next_sibling.type == "&":
@@ -151,7 +153,7 @@ class Shell:
     def holds(self, words: list[str]) -> Status:
         return holds(words, lambda name: self.sources.find(name, self.context, self.written, nearby=True) is not None)
 
-    def _is_true(self, expression: str) -> Status:
+    def is_true(self, expression: str) -> Status:
         value = self.words.number(expression)
         return value != "0" if unknown.is_known(value) else value
 
@@ -161,15 +163,15 @@ class Shell:
         words = [word for source in sources_of([*parts, *more]) for word in self.words.split(source)]
         if node.type != "command":
             commands.declare(self, words, [text_of(own).partition("=")[0] for own in assignments])
-            return self._all(assignments)
+            return self.run_all(assignments)
         for child in node.children:
             if child.type == "herestring_redirect":
                 self.input = self.words.text(text_of(child)[3:].strip())
         names = [text_of(own.child_by_field_name("name")) for own in assignments]
         hidden = {name: self.variables.get(name, {}) for name in names}
-        self._all(assignments)
+        self.run_all(assignments)
         try:
-            with self.within(where=self._place(node)):
+            with self.within(where=self.place(node)):
                 return commands.run(self, words) if words else True
         finally:
             self.restore(hidden)
@@ -194,7 +196,7 @@ class Shell:
             text = before.get(key, "") * target.endswith("+") + self.words.text(source)
             self.variables[name] = before | {key: self.named(name, text)}
         if sum(map(len, self.variables[name].values())) > MAX_TEXT:
-            raise InputError(f"{self._place(node)}: {name} grows too long to follow. Give the launch commands alone.")
+            raise InputError(f"{self.place(node)}: {name} grows too long to follow. Give the launch commands alone.")
 
     def named(self, name: str, value: str) -> str:
         """An argument or a command's output is asked for by the name of the variable that takes it."""
@@ -236,7 +238,7 @@ class Shell:
             self.write(target, self._taken(start), appends)
         if following and following[0].type == "pipeline":
             self.input = self._taken(start)
-        return self._all(following) if following else status
+        return self.run_all(following) if following else status
 
     def write(self, name: str, text: str, appends: bool) -> None:
         before = self.written[name].text if appends and name in self.written else ""
@@ -264,107 +266,3 @@ class Shell:
             self.call(parse(text).root)
         self.input = held
         return self._taken(start).rstrip("\n")
-
-    def _tested(self, nodes: Sequence[Node]) -> Status:
-        before, self.testing = self.testing, True
-        try:
-            return self._all(nodes)
-        finally:
-            self.testing = before
-
-    def _if(self, clauses: list[Node]) -> Status:
-        if not clauses:
-            return True
-        parts = [child for child in clauses[0].children if not child.type.endswith("_clause")]
-        if clauses[0].type == "else_clause":
-            return self._all(parts)
-        condition = list(takewhile(lambda part: part.type != "then", parts))
-        body = partial(self._all, parts[len(condition) :])
-        return self._branch(clauses[0], self._tested(condition), body, partial(self._if, clauses[1:]))
-
-    def _case(self, value: str, items: list[Node]) -> Status:
-        """A loop and not a chain of branches, since there may be an item for each of many nodes."""
-        bodies = []
-        for item in items:
-            patterns = item.children_by_field_name("value")
-            body = partial(self._all, [child for child in item.children if child not in patterns])
-            if unknown.is_known(value) and any(fnmatchcase(value, self.words.text(text_of(own))) for own in patterns):
-                return body()
-            bodies.append(body)
-        return True if unknown.is_known(value) or not items else self._each(items[0], unknown.marks(value), bodies)
-
-    def _branch(
-        self, node: Node, status: Status, then: Callable[[], Status], otherwise: Callable[[], Status] = lambda: True
-    ) -> Status:
-        if isinstance(status, str):
-            return self._each(node, status, [then, otherwise])
-        return then() if status else otherwise()
-
-    def _each(self, node: Node, depends_on: str, bodies: Sequence[Callable[[], Status]]) -> Status:
-        before, outcomes = self.variables, []
-        for index, body in enumerate(bodies):
-            self.words.variables, start = dict(before), len(self.output)
-            choice = Choice(f"{self._place(node)}:{node.start_byte}", index, depends_on)
-            with self.within(choices=(*self.context.choices, choice)), suppress(Leave):
-                body()
-                outcomes.append(self.variables)
-            if len(self.output) > start:
-                self.output[-1] = re.sub(r"(?=\n?\Z)", depends_on, self.output[-1], count=1)
-        self.words.variables = before
-        for name in {name for outcome in outcomes for name in outcome}:
-            values = [outcome.get(name, {}) for outcome in outcomes]
-            if all(value == values[0] for value in values):
-                before[name] = values[0]
-            else:
-                before[name] = {key: self.named(name, own) for key, own in _either(values, depends_on).items()}
-        return depends_on
-
-    def _loop(self, node: Node) -> None:
-        body = node.named_children[-1]
-        for count, status in enumerate(self._rounds(node)):
-            if status is False:
-                return
-            try:
-                with self.within(repeats=self.context.repeats + (status if isinstance(status, str) else "")):
-                    self.run(body)
-            except Leave as leave:
-                if leave.word not in ("break", "continue"):
-                    raise
-                if leave.word == "break":
-                    return
-            if status is not True or count == MAX_ITEMS:
-                return
-
-    def _rounds(self, node: Node) -> Iterator[Status]:
-        """Before each round, whether it runs. A loop that waits or restarts is followed once."""
-        fields = node.children_by_field_name
-        if node.type == "for_statement":
-            for item in [
-                word for source in sources_of(fields("value")) or ['"$@"'] for word in self.words.split(source)
-            ]:
-                self.words.set(text_of(fields("variable")[0]), item)
-                yield item if unknown.is_mark(item) and len(fields("value")) == 1 else True
-        elif node.type == "c_style_for_statement":
-            for step in fields("initializer"):
-                self.words.number(text_of(step))
-            while fields("condition"):
-                yield self._is_true(text_of(fields("condition")[0]))
-                for step in fields("update"):
-                    self.words.number(text_of(step))
-        else:
-            before = None
-            while before != self.variables:
-                before, status = dict(self.variables), self._tested(fields("condition"))
-                yield negated(status) if node.children[0].type == "until" else status
-                if text_of(fields("condition")[0]) in ("true", ":"):
-                    return
-
-
-def _either(values: list[dict[str, str]], depends_on: str) -> dict[str, str]:
-    """The words that all start with; and then the others, each marked, since most of those flags will not matter."""
-    is_array = any(len(value) > 1 for value in values)
-    lists = [list(value.values()) if is_array else "".join(value.values()).split() for value in values]
-    shared = len(list(takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False))))
-    rest = [word if depends_on in word else word + depends_on for own in lists for word in own[shared:]]
-    words = lists[0][:shared] + list(dict.fromkeys(rest))
-    return array(words if is_array else [" ".join(words)])

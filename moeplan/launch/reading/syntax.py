@@ -39,16 +39,26 @@ def _is_stray(node: Node) -> bool:
 
 def _cleaned(text: str) -> str:
     """Every line keeps its number."""
-    if re.search(r"^[ \t]*```", text, re.MULTILINE):
+    if re.search(r"^ExecStart=", text, re.MULTILINE):  # a systemd unit
+        text = _from_unit(text)
+    if re.search(r"^[ \t]*```", text, re.MULTILINE) and not text.startswith("#!"):
         parts = re.split(r"^[ \t]*```.*$", text, flags=re.MULTILINE)
         text = "".join(part if index % 2 else "\n" * part.count("\n") for index, part in enumerate(parts))
-    text = re.sub(r"(?<=\\\n)> ", "", _PROMPT.sub("", text))
+    if _PROMPT.search(text):
+        text = re.sub(r"(?<=\\\n)> ", "", _PROMPT.sub("", text))
     if '"' not in text and "'" not in text:
         text = text.translate(_TYPOGRAPHY)
     text = re.sub(r"(?<=\s)[–—]-?(?=[a-z])", "--", text)
     text = re.sub(r"\\[ \t]+(#.*)?$", r"\\", re.sub(r"`#[^`\n]*`", "", text), flags=re.MULTILINE)
     text = re.sub(r"(?<!<)<([A-Za-z][\w./-]*)>", lambda name: unknown.unset(re.sub(r"\W", "_", name[1])), text)
     return re.sub(r"\\(?=\n[ \t]*(\n|\Z))|\\\Z", "", text) + "\n"
+
+
+def _from_unit(text: str) -> str:
+    """Its variables count wherever they stand, so they move to the first line."""
+    settings = re.findall(r"^Environment(File)?=-?(.*)", text, re.MULTILINE)
+    start = "".join(f"{'source' if is_file else 'export'} {value}; " for is_file, value in settings)
+    return start + re.sub(r"^(ExecStart=|(\[|\w+=).*)", "", text, flags=re.MULTILINE)
 
 
 def descendants(node: Node) -> Iterator[Node]:

@@ -17,7 +17,7 @@ _SECTION = re.compile(
 )
 _COUNT = re.compile(r"(num-)?(workers|replicas|instances)|replica-count|count")
 _MODEL = re.compile(r"(^|\.)(model(-path|-name|-url|-id)?|model(-artifacts)?\.(name|path|id|uri|hf-id))$")
-_MENTIONS = {"trtllm": r"trtllm|tensorrt", "sglang": r"sglang", "vllm": r"vllm"}
+_MENTIONS = {"trtllm": r"trtllm|tensorrt|context_servers", "sglang": r"sglang", "vllm": r"vllm"}
 _SHORT_NAMES = {
     "parallelism.tensor": "TP",
     "parallelism.data": "DP",

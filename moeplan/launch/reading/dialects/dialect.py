@@ -21,9 +21,9 @@ LAYOUT = "gpus ep attention_tp pp cp"
 HARMLESS = (
     r"(.*-)?(host|hostname|ports?|addr|address|endpoint|parser|parser-plugin|template|timeout|seed|key|revision)"
     r"|(.*-)?(log|logs|logging|metrics|ssl|otlp|trace|traces|cors|uvicorn|watchdog|timeout)(-.*)?|(allowed|bucket|dyn)-.*"
-    r"|trust-.*|(.*-)?chat-template-.*|download-dir|load-format|model-loader-extra-config|weight-loader-.*|hf-token"
+    r"|dtype|trust-.*|(.*-)?chat-template-.*|download-dir|load-format|model-loader-extra-config|weight-loader-.*|hf-token"
     r"|tokenizer(-path|-mode)?|root-path|uds|middleware|namespace|kv-events-config|publish-.*|stream-interval"
-    r"|(.*-)?generation-config|skip-server-warmup|enable-auto-tool-choice|tool-server|show-time-cost|served-model-name"
+    r"|(.*-)?generation-config|skip-server-warmup|enable-auto-tool-choice|tool-server|show-time-cost|mem-frac(tion)?"
 )
 _EXPERT_DTYPES: dict[str, WeightDtype] = {
     r"(w8a8_|modelopt_|ptpc_)?fp8": "fp8",

@@ -73,7 +73,7 @@ class Vllm(Dialect):
         return any(not _keeps_on_host(own) for own in self._connectors())
 
     def is_follower(self) -> bool:
-        return self.line.switch(F.HEADLESS) or any(map(self.line.hint, (F.NODE_RANK, F.START_RANK, F.DP_RANK)))
+        return self.line.raw(F.HEADLESS) is True or any(map(self.line.hint, (F.NODE_RANK, F.START_RANK, F.DP_RANK)))
 
     def _read(self, phase: Phase) -> dict[str, Any]:
         line = self.line
