@@ -1,6 +1,9 @@
 """Exports generated plans for every engine and target, reads the files back, and counts those that give the plan.
 
 python benchmarks/read_exports.py --first 0 --seeds 20
+
+`export` lowers a batch that does not fit under the engine version of a target. Such an export counts as resized, and
+must give back the pools that were written.
 """
 
 import tempfile
@@ -20,9 +23,10 @@ from costmodel.roles import ROLES
 from moeplan.api.export import LAUNCHERS, TARGETS, launch_files
 from moeplan.cli.common import table
 from moeplan.launch.reading.reader import read_running
+from studies.pools import PlannedPool
 
 LAYOUT = "phase", "gpus", "ep", "attention_tp", "pp", "cp", "microbatches"
-COLUMNS = "Plans", "Refused", "Exports", "Same pools"
+COLUMNS = "Plans", "Refused", "Exports", "Resized", "Same pools"
 
 
 def fleet(pools: Iterable[tuple[Any, int, int]]) -> Counter[tuple[Any, ...]]:
@@ -36,14 +40,14 @@ def fleet(pools: Iterable[tuple[Any, int, int]]) -> Counter[tuple[Any, ...]]:
     return counts
 
 
-def difference(plan: moeplan.Plan, folder: Path) -> str | None:
-    """Between a plan and the files in a folder."""
+def difference(plan: moeplan.Plan, written: list[PlannedPool], folder: Path) -> str | None:
+    """Between the pools that were written and the files in a folder."""
     experts = plan.problem.model_spec().experts
     try:
         running = read_running([folder], {}, catalog.gpu(str(plan.problem.gpu)))
     except InputError as error:
         return str(error)
-    planned = fleet((pool, pool.instances, experts + pool.redundant_experts) for pool in plan.pools)
+    planned = fleet((pool, pool.instances, experts + pool.redundant_experts) for pool in written)
     read = fleet(
         (pool.settings, pool.instances, pool.expert_slots or experts + pool.settings.redundant_experts)
         for pool in running.pools
@@ -71,12 +75,15 @@ def main(first: int, seeds: int) -> None:
                     own, out = counts[engine, target], Path(folder, engine, target)
                     own["Plans"] += 1
                     try:
-                        launch_files(plan, target=target).save(out)
+                        launch = launch_files(plan, target=target)
                     except InputError:
                         own["Refused"] += 1
                         continue
-                    fault = difference(plan, out)
-                    own.update({"Exports": 1, "Same pools": fault is None})
+                    launch.save(out)
+                    written = [service.pool for service in launch.target.deployment.services]
+                    fault = difference(plan, written, out)
+                    before, after = (fleet((pool, 1, 0) for pool in pools) for pools in (plan.pools, written))
+                    own.update({"Exports": 1, "Resized": before != after, "Same pools": fault is None})
                     if fault:
                         click.echo(f"{seed} {target} {flags(options | {'engine': engine})}: {fault}", err=True)
     rows = [[*key, *(str(own[column]) for column in COLUMNS)] for key, own in sorted(counts.items())]

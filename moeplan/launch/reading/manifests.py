@@ -44,7 +44,7 @@ def add_config_maps(sources: Sources, documents: list[Any], path: Path) -> None:
         if own["kind"] == "ConfigMap":
             name = text(table(own, "metadata").get("name"))
             data = table(own, "data").items()
-            sources.config_maps[name] = {key: Source(Path(f"{path}, {key}"), text(value)) for key, value in data}
+            sources.config_maps[name] = {str(key): Source(Path(f"{path}, {key}"), text(value)) for key, value in data}
 
 
 def read_manifests(sources: Sources, documents: list[Any], path: Path) -> None:

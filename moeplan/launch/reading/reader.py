@@ -57,6 +57,10 @@ class _Reader:
         for path in self.started:
             for document in tables(self.documents.get(path)) if path.resolve() not in sources.used else ():
                 routers.append(listed_in(document))
+        for path in named if servers else ():
+            is_manifest = any("kind" in document for document in tables(self.documents.get(path)))
+            if not (self.started.get(path) or is_manifest or path.resolve() in sources.used):
+                sources.notes.append(f"{path} starts no server, and no command reads it.")
         bare = [] if servers else self._bare_settings()
         servers += [server_of(command, sources, gpu) for command in bare]
         pools = pools_of(servers, routers, gpu) if servers else []
