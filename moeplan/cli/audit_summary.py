@@ -83,9 +83,14 @@ def _advice(number: int, advice: AuditAdvice, out: Path) -> Iterator[str]:
     chance = "" if advice.chance is None else f"; the chance of a gain is {chance_text(advice.chance)}"
     yield f"{number:>3}. {advice.change[0].upper()}{advice.change[1:]}: {advice.tok_s:,.0f} tok/s{gain}{chance}"
     yield wrapped(advice.note.replace(" best/", f" {out / 'best'}"), " " * 5)
-    for verb, flags in advice.flags or ():
-        if flags:
+    if advice.flags is None:
+        return
+    for verb in ("add", "change", "remove"):
+        if flags := getattr(advice.flags, verb):
             yield f"     {verb.capitalize():<7}" + f"\n{' ' * 12}".join(flags)
+    if advice.flags.unmet:
+        yield wrapped(f"No flag of this line sets {', '.join(advice.flags.unmet)}.", " " * 5)
+    yield from (wrapped(note, " " * 5) for note in advice.flags.notes)
 
 
 def _placements(audit: Audit, out: Path) -> Iterator[str]:

@@ -117,9 +117,9 @@ def test_one_phase_alone_gets_advice_but_no_plan():
 
 
 def test_a_deployment_that_cannot_keep_the_slo_is_told_what_would():
-    audit = moeplan.audit(split(0, 8), gpu="h200", slo="6ms", **TRAFFIC | {"input_len": 30_000})
+    audit = moeplan.audit(split(0, 8), gpu="h200", slo="5ms", **TRAFFIC | {"input_len": 30_000})
     assert (audit.tok_s, audit.limited_by.by) == (0, "tpot")
-    assert all(own.gain is None and own.pools[0].tpot_ms <= 6 for own in audit.advice)
+    assert audit.advice and all(own.gain is None and own.pools[0].tpot_ms <= 5 for own in audit.advice)
 
 
 def test_checkpoint_order_is_compared_with_our_placement():

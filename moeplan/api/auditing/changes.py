@@ -164,7 +164,7 @@ def _flags(bench: Workbench, proposal: Proposal) -> FlagChanges | None:
             has_changed = drafts != bench.pools[proposal.pools[-1].phase].settings.draft_tokens
             wanted = wanted.replace(draft_tokens=drafts) if has_changed else wanted
         if wanted != running.settings:
-            by_phase[pool.phase] = flag_changes(running, wanted, run.system.gpu)
+            by_phase[pool.phase] = flag_changes(running, wanted, run.system.gpu, experts=run.system.model.experts)
     lists = {
         name: [
             f"{phase}: " * (len(by_phase) > 1) + flag for phase, own in by_phase.items() for flag in getattr(own, name)

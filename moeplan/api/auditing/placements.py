@@ -53,9 +53,14 @@ def placement_changes(bench: Workbench, full: Variant) -> list[tuple[PlacementCh
         if not placer.recorded or topology.gpus == 1:
             continue
         before = placer.packing(option.placing, Effort.QUICK)
-        spread = {"nodes": topology.nodes, "dispatch": topology.dispatch}
+        loads = _loads(bench.problem, phase)
         ours = place(
-            _loads(bench.problem, phase), gpus=topology.gpus, start=before.slots, seed=bench.problem.seed, **spread
+            loads,
+            gpus=topology.gpus,
+            gpu=option.space.system.gpu,
+            nodes=topology.nodes,
+            dispatch=topology.dispatch,
+            start=before.slots,
         )
         better = bench.with_placement(phase).today
         change = PlacementChange(

@@ -1,10 +1,12 @@
 """The problem that a running deployment is an answer to: from its launch files, its load, and the user's options."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from costmodel import catalog
 from costmodel.errors import InputError
 from costmodel.roles import MODES, PREFILL, ROLES
 from moeplan.api.auditing.checkpoints import checkpoint_of
@@ -42,7 +44,7 @@ def problem_of(pools: Sequence[RunningPool], seen: Seen, options: Mapping[str, A
 
 def _system(pools: Sequence[RunningPool], options: Mapping[str, Any]) -> tuple[dict[str, str], list[str]]:
     """What the files say of the engine and the formats."""
-    values = {
+    values: dict[str, set[str | None]] = {
         "engine": {pool.engine for pool in pools},
         "kv_dtype": {pool.settings.kv_dtype for pool in pools},
         "expert_dtype": {pool.settings.expert_dtype for pool in pools},
@@ -63,6 +65,10 @@ def _model(pools: Sequence[RunningPool], options: Mapping[str, Any]) -> tuple[di
     """And what else the options may replace."""
     prefilling = pools[0].settings
     usual: dict[str, Any] = {"draft_model": pools[-1].draft_model, "host_cache_gib": prefilling.host_cache_gib}
+    with suppress(InputError):  # a release that moeplan has no rules for gets those of the newest
+        usual["engine_version"] = (
+            pools[-1].engine_version and catalog.engine(pools[-1].engine).at(pools[-1].engine_version).version
+        )
     if not prefilling.prefix_cache and "trace" not in options:
         usual["cache_hit"] = 0.0
     if "model" in options:

@@ -19,7 +19,7 @@ def running_plan(bench: Workbench, full: Variant, best: Plan | None) -> Plan:
     fleet, problem = full.fleet, bench.problem
     libraries = {pool.settings.a2a_library for pool in bench.pools.values()}
     changes = {"prefer": "peak", "survive": 0, "attain": None, "scale_trace": None, "attention_ffn": False}
-    problem = problem.replace(**changes, a2a_library=min(libraries) if len(libraries) == 1 else problem.a2a_library)
+    problem = problem.replace(**changes, a2a_library=libraries.pop() if len(libraries) == 1 else problem.a2a_library)
     keeps_slos = full.delivery.tpot_s <= problem.tpot_s and full.delivery.ttft_s <= problem.ttft_s
     if full.delivery.tpot_s > problem.tpot_s:
         problem = problem.replace(slo=f"{math.ceil(1e4 * full.delivery.tpot_s) / 10:g}ms")

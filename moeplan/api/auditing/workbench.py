@@ -15,7 +15,7 @@ from costmodel.arrays import one
 from costmodel.delivery import Delivery, predict
 from costmodel.errors import Infeasible
 from costmodel.layout import FIELDS
-from costmodel.roles import ROLES, Phase
+from costmodel.roles import ROLES, Mode, Phase
 from costmodel.specs import Balancing
 from costmodel.system import System
 from moeplan.documents import tasks
@@ -65,6 +65,9 @@ class Workbench:
             own = [pool for pool in running if pool.settings.phase == phase]
             pool = max(own, key=lambda pool: pool.instances * pool.settings.gpus)
             instances = sum(pool.instances * pool.settings.gpus for pool in own) // pool.settings.gpus
+            if pool.expert_slots:  # the files could not tell how many of those are redundant
+                redundant = max(pool.expert_slots - free.systems[phase].model.experts, 0)
+                pool = replace(pool, settings=pool.settings.replace(redundant_experts=redundant))
             pools[phase] = replace(pool, instances=instances)
             systems[phase] = free.systems[phase].replace(
                 a2a_library=pool.settings.a2a_library or problem.a2a_library,
@@ -136,7 +139,7 @@ class Workbench:
 
 def point_of(system: System, settings: Mapping[str, Any]) -> Point:
     """One instance on this system. What `settings` leaves out is as the engine has it."""
-    fields = {name: getattr(system, name) for name in Point.model_fields if hasattr(system, name)}
+    fields = {name: value for name, value in vars(system).items() if name in Point.model_fields}
     fields |= {name: value for name, value in settings.items() if name in Point.model_fields and value is not None}
     return Point.parse(fields, f"the {system.phase} pool")
 
@@ -160,7 +163,7 @@ def _search(task: Task, seed: int) -> Search:
     """At full load, with one part for each pool that runs, even if that is only one of two phases."""
     sweeps = {phase: Sweep(Space(task, phase)) for phase in task.systems}
     parts = [Part(sweep, sweep.rows) for sweep in sweeps.values()]
-    mode = "disaggregated" if parts[0].space.system.role.disaggregated else "aggregated"
+    mode: Mode = "disaggregated" if parts[0].space.system.role.disaggregated else "aggregated"
     ways = [Arrangement(mode, own) for own in _paired(parts, task.pins)]
     return Search(task, sweeps, ways, Judge(), seed)
 
