@@ -1,5 +1,7 @@
 """Sentences about benchmarks that the screen, the plan and the report share."""
 
+from collections.abc import Sequence
+
 from moeplan.documents.plan import PlanDocument
 from moeplan.documents.wording import figure_text, pool_text
 from studies.pools import MeasuredPool, PlannedPool, PoolSummary
@@ -25,8 +27,8 @@ def layout_text(benchmark: Benchmark) -> str:
     return f"{benchmark.pool.phase} {instance_text(benchmark.pool)}"
 
 
-def fleet_text(plan: PlanDocument) -> str:
-    return "; ".join(f"{p.phase} {p.instances:,} x {instance_text(p)} at {_batch_text(p)}" for p in plan.pools)
+def fleet_text(pools: Sequence[PoolSummary]) -> str:
+    return "; ".join(f"{p.phase} {p.instances:,} x {instance_text(p)} at {_batch_text(p)}" for p in pools)
 
 
 def _batch_text(own: PoolSummary | MeasuredPool) -> str:

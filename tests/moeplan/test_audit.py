@@ -71,6 +71,7 @@ def test_a_low_batch_limit_is_found_and_each_change_gives_what_it_says():
     )
     changes = {own.change: own for own in audit.advice}
     assert changes["the batch limit"].gain > 1 and changes["the batch limit"].chance > 0.9
+    assert len({repr(own.pools) for own in audit.advice}) == len(audit.advice)
     assert "quality" in changes["FP8 KV cache"].note
     for own in audit.advice:
         if own.pools[0].instances == 1 and own.flags and "experts" not in own.change:

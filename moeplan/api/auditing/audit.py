@@ -102,7 +102,9 @@ def audit(
         tok_s_low=tok_s * low,
         tok_s_high=tok_s * high,
         headroom=today.delivery.requests_per_s / seen.requests_per_s - 1 if today and seen.requests_per_s else None,
-        limited_by=health.limit_of(today) if today else health.missed_slo(full, bench.task.slo),
+        limited_by=health.limit_of(today if "slo" in given else full)
+        if today
+        else health.missed_slo(full, bench.task.slo),
         advice=advice(bench, best),
         placements=[change for change, _ in placements],
         unread_flags=running.unread_flags,
@@ -159,8 +161,8 @@ def _workbench(problem: Problem, running: Running) -> Workbench:
 
 
 def _at_full_load(bench: Workbench) -> Variant:
-    if full := bench.within(Slo()):
-        return full
+    if bench.full:
+        return bench.full
     problem = bench.problem
     raise Infeasible(
         f"by moeplan's count, {problem.model_spec().name} does not fit these instances of {problem.gpu_spec().name} "
@@ -169,7 +171,6 @@ def _at_full_load(bench: Workbench) -> Variant:
 
 
 def _best_plan(problem: Problem) -> Plan | None:
-    """With the engine's usual host cache only if the deployment has one."""
     try:
         return plan_for(problem)
     except Infeasible as fault:

@@ -12,7 +12,7 @@ from moeplan.api.auditing.workbench import Variant, Workbench
 from moeplan.api.plan import Plan
 from moeplan.api.precision import RISKS, lower_precisions
 from moeplan.documents import tasks
-from moeplan.documents.wording import fleet_text
+from moeplan.documents.tuning_words import fleet_text
 from moeplan.launch.reading.changes import flag_changes
 from moeplan.launch.reading.running import FlagChanges, RunningPool, Settings
 from studies.advice import LEAST_GAIN, Advice
@@ -26,8 +26,9 @@ WHOLE_LAYOUT = (*FIELDS, "instances")
 
 class Setting(NamedTuple):
     name: str
-    fields: tuple[str, ...]  # the first is the setting itself
+    fields: tuple[str, ...]  # the setting itself, and then those that may have to follow it
     system: Mapping[str, Any] = {}
+    own: int = 1  # how many of the fields are the setting itself
 
 
 SETTINGS = (
@@ -36,7 +37,7 @@ SETTINGS = (
     Setting("the all-to-all", ("a2a_library", "ep", *FOLLOWING), {"a2a_library": None}),
     Setting("MTP", ("draft_tokens",)),
     Setting("two-batch overlap", ("microbatches", "comm_sms")),
-    Setting("expert balancing", ("balancing", "redundant_experts", "node_limited"), {"balancing": None}),
+    Setting("expert balancing", ("balancing", "redundant_experts", "node_limited"), {"balancing": None}, own=2),
     Setting("the size of an instance", ("gpus", "instances", "ep", "attention_tp", "redundant_experts", *FOLLOWING)),
     Setting("the prefill chunk", ("tokens_per_gpu",)),
 )
@@ -98,7 +99,8 @@ def _single_changes(bench: Workbench, today_tok_s: float) -> Iterator[Proposal]:
             yield Proposal.of(variant, _titled(name, phase, phases), _pins(variant, {phase: [field]}))
         for setting in SETTINGS:
             variant = bench.best_with({phase: setting.fields}, **setting.system) if _applies(setting, phase) else None
-            if variant and variant.delivery.tok_s > (1 + LEAST_GAIN) * refitted[phase]:
+            is_better = variant and variant.delivery.tok_s > (1 + LEAST_GAIN) * refitted[phase]
+            if variant and is_better and _has_changed(bench, variant, setting, phase):
                 fields = [name for name in setting.fields if name not in (*FOLLOWING, *setting.system)]
                 yield Proposal.of(variant, _titled(setting.name, phase, phases), _pins(variant, {phase: fields}))
 
@@ -118,6 +120,12 @@ def _single_changes(bench: Workbench, today_tok_s: float) -> Iterator[Proposal]:
 def _applies(setting: Setting, phase: Phase) -> bool:
     role, declared = ROLES[phase], FIELDS.get(setting.fields[0])
     return declared is None or (role in declared.roles and setting.fields[0] != role.batch_field)
+
+
+def _has_changed(bench: Workbench, variant: Variant, setting: Setting, phase: Phase) -> bool:
+    """The setting itself, and not only a field that was freed with it."""
+    before, after = (next(p for p in own.pools if p.phase == phase) for own in (bench.full or variant, variant))
+    return any(getattr(before, name) != getattr(after, name) for name in setting.fields[: setting.own])
 
 
 def _titled(name: str, phase: Phase, phases: Sequence[Phase]) -> str:

@@ -82,9 +82,14 @@ class Workbench:
     @cached_property
     def today(self) -> Variant | None:
         """Within the SLOs and its own batch limits. None if no batch keeps them."""
-        return self.within(self.task.slo)
+        return self._within(self.task.slo)
 
-    def within(self, slo: Slo) -> Variant | None:
+    @cached_property
+    def full(self) -> Variant | None:
+        """At its batch limits, or where its memory is full. None if it does not fit."""
+        return self._within(Slo())
+
+    def _within(self, slo: Slo) -> Variant | None:
         """With the largest batches that keep these SLOs and that its flags allow."""
         task = replace(self.task, promise=Promise(slo))
         if not (unlimited := self._as_pinned(task)):
@@ -116,7 +121,7 @@ class Workbench:
 
     def best_with(self, freed: Mapping[Phase, Collection[str]], **changes: Any) -> Variant | None:
         """With these fields free in these phases, and their systems changed so. Their batches are free too."""
-        task, today = self.task, self.within(Slo()) if self.today is None else self.today
+        task, today = self.task, self.today or self.full
         if today is None:
             return None
         pins = {**today.search.task.pins}

@@ -176,7 +176,9 @@ class Session:
         """With what was measured of it."""
         figures = plan.model_dump(include={"tok_s", "tok_s_low", "tok_s_high"}) | {"node_loss": plan.node_loss.share}
         last = self.ended[-1] if self.ended else done[-1].number if done else 0
-        self.worker.note(Standing(after=last, fleet=words.fleet_text(plan), gpus=plan.gpus.used, **figures), len(done))
+        self.worker.note(
+            Standing(after=last, fleet=words.fleet_text(plan.pools), gpus=plan.gpus.used, **figures), len(done)
+        )
         curves = results.curves(done, self.subject.row_of, self.setup.problem.profile(), profile)
         record = TuningRecord(benchmarks=done, standings=self.worker.standings, curves=curves)
         plan = plan.replace(pools=self.subject.marked(plan, done), tuning=record)
