@@ -14,6 +14,7 @@ from costmodel.calibration.profile import Profile
 from costmodel.roles import ROLES, Phase, Role
 from costmodel.specs import (
     LEAST_MARGIN,
+    Balancing,
     Engine,
     Formats,
     Gpu,
@@ -40,6 +41,7 @@ class System:
     kv_dtype: KvDtype = "bf16"
     combine_dtype: Literal["bf16", "fp8"] = "bf16"
     a2a_library: LibraryName | None = None  # None: the best that the engine runs there
+    balancing: Balancing | None = None  # the same for how its experts are placed
     allow_unconfirmed: bool = False
     recorded_loads: bool = False
     memory_margin: float = LEAST_MARGIN
@@ -75,6 +77,12 @@ class System:
     @property
     def vendor(self) -> str:
         return self.kernels.tags[0]
+
+    @property
+    def vendor_fault(self) -> str | None:
+        """Where the engine is made for another vendor's GPUs."""
+        runs = self.engine.vendor in (None, self.vendor)
+        return None if runs else f"{self.engine.name} does not run on {self.gpu.name}"
 
     @cached_property
     def support_by_case(self) -> support.Supports:

@@ -75,6 +75,7 @@ class Point(_PointLayout):
     accept_length: float | None = Field(None, ge=1)
     expert_dtype: WeightDtype | None = None
     kv_dtype: KvDtype | None = None
+    cache_as_planned: bool = Field(False, exclude=True)  # without a kv_dtype, it has a plan's cache, not a benchmark's
     combine_dtype: Literal["bf16", "fp8"] = "bf16"
     input_len: Tokens | None = None
     output_len: Tokens | None = None
@@ -203,16 +204,20 @@ def batches(points: Sequence[Point], profile: Profile) -> list[Group]:
         fields = [points[row].candidate_fields() for row in members]
         given: dict[str, Any] = {name: np.array([own[name] for own in fields], float) for name in fields[0]}
         c = _with_usual_values(system, Candidates(**given, splits_prompts=system.role.sends_cache))
-        if p.model not in placers:
-            placers[p.model] = Placer.synthetic(p.model)
-        distinct, index = placings(system, c)
-        packing = np.array([placers[p.model].imbalance(t, Effort.QUICK) for t in distinct])[index]
-        result.append(Group(system, c.replace(packing=_or(c.packing, packing)), np.array(members)))
+        if np.isnan(c.packing).any():
+            if p.model not in placers:
+                placers[p.model] = Placer.synthetic(p.model)
+            distinct, index = placings(system, c)
+            packing = np.array([placers[p.model].imbalance(t, Effort.QUICK) for t in distinct])[index]
+            c = c.replace(packing=_or(c.packing, packing))
+        result.append(Group(system, c, np.array(members)))
     return result
 
 
 def usual_kv_dtype(p: Point) -> KvDtype:
-    """Where the cache's dtype is not given, it is FP8 on GPUs with FP4, as the engines' recipes for those have it."""
+    """A benchmark that does not name its cache had the checkpoint's, or FP8 on GPUs with FP4, as in their recipes."""
+    if p.cache_as_planned:
+        return p.kv_dtype or "bf16"
     return p.kv_dtype or p.model.kv_dtype or ("fp8" if p.gpu.fp4_tflops else "bf16")
 
 

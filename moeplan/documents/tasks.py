@@ -113,9 +113,8 @@ def task(problem: Problem, trace: Trace | None) -> Task:
     workload = _workload(problem, trace, model)
     own = systems(problem, workload)
     for system in own.values():
-        if system.engine.vendor not in (None, system.vendor):
-            message = f"{system.engine.name} does not run on {system.gpu.name}, so this plan cannot be launched."
-            warnings.warn(message, InputWarning, stacklevel=2)
+        if system.vendor_fault:
+            warnings.warn(f"{system.vendor_fault}, so this plan cannot be launched.", InputWarning, stacklevel=2)
             break
     if problem.prefill_gpu and (fault := pairing_fault(own[PREFILL.phase], own[DECODE.phase])):
         raise Infeasible(fault)
