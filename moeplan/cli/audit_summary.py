@@ -6,13 +6,16 @@ from pathlib import Path
 from moeplan.api.auditing.changes import AuditAdvice
 from moeplan.api.auditing.health import Speed
 from moeplan.api.auditing.outcome import Audit
+from moeplan.api.auditing.proposals import BEST_FOLDER
 from moeplan.cli.common import table
 from moeplan.cli.summary import wrapped
 from moeplan.documents.tuning_words import instance_text
+from moeplan.documents.units import NO_SLO
 from moeplan.documents.wording import chance_text, figure_text
 
 LIMITS = {
     "batch_limit": "its batch limit",
+    "chunk": "its speed at its chunk size",
     "memory": "the memory for its KV cache",
     "tpot": "the SLO",
     "ttft": "the limit on TTFT",
@@ -59,9 +62,10 @@ def _speeds(audit: Audit) -> str:
 
 
 def _health(audit: Audit) -> Iterator[str]:
+    yield from audit.findings
     if pace := audit.pace:
         yield (
-            f"It takes {pace.slowdown:.2f} times the predicted time; 80% of clusters take {pace.low:.2f} to "
+            f"By the {pace.of}, it takes {pace.slowdown:.2f} times the predicted time; 80% of clusters take {pace.low:.2f} to "
             f"{pace.high:.2f}. {PACES[pace.verdict]}"
         )
     limit = audit.limited_by
@@ -69,9 +73,11 @@ def _health(audit: Audit) -> Iterator[str]:
         yield f"The {limit.pool} pool misses {LIMITS[limit.by]} at any load."
         return
     capacity = f"{audit.tok_s:,.0f} tok/s (80% interval {audit.tok_s_low:,.0f} to {audit.tok_s_high:,.0f})"
-    if audit.headroom is not None:
-        capacity += f", which is {abs(audit.headroom):.0%} {'more' if audit.headroom >= 0 else 'less'} than its load"
-    yield f"Within the SLO it can deliver {capacity}."
+    if audit.headroom == 0:
+        capacity += ", and takes no more load"
+    elif audit.headroom is not None:
+        capacity += f", which is {abs(audit.headroom):.0%} {'more' if audit.headroom > 0 else 'less'} than its load"
+    yield f"{'It' if audit.slo == NO_SLO else 'Within the SLO it'} can deliver {capacity}."
     yield (
         f"The {limit.pool} pool limits it, by {LIMITS.get(limit.by, limit.by)}. "
         f"Most of that pool's time goes to {limit.bottleneck.replace('_', ' ')}."
@@ -82,14 +88,20 @@ def _advice(number: int, advice: AuditAdvice, out: Path) -> Iterator[str]:
     gain = "" if advice.gain is None else f" ({advice.gain:+.0%})"
     chance = "" if advice.chance is None else f"; the chance of a gain is {chance_text(advice.chance)}"
     yield f"{number:>3}. {advice.change[0].upper()}{advice.change[1:]}: {advice.tok_s:,.0f} tok/s{gain}{chance}"
-    yield wrapped(advice.note.replace(" best/", f" {out / 'best'}"), " " * 5)
+    yield wrapped(advice.note, " " * 5)
+    if advice.options.startswith("--config"):
+        yield f"     Next: moeplan tune --config {out / BEST_FOLDER}, or moeplan export {out / BEST_FOLDER}"
+    if advice.flags_of and len(advice.pools) > 1:
+        yield f"     In the {advice.flags_of} pool's line:"
     if advice.flags is None:
         return
     for verb in ("add", "change", "remove"):
         if flags := getattr(advice.flags, verb):
             yield f"     {verb.capitalize():<7}" + f"\n{' ' * 12}".join(flags)
     if advice.flags.unmet:
-        yield wrapped(f"No flag of this line sets {', '.join(advice.flags.unmet)}.", " " * 5)
+        yield wrapped(
+            f"The checkpoint or the installation, and no flag, sets {', '.join(advice.flags.unmet)}.", " " * 5
+        )
     yield from (wrapped(note, " " * 5) for note in advice.flags.notes)
 
 

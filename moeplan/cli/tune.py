@@ -12,7 +12,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command("tune")
-@click.argument("more_results", nargs=-1, type=FILE, metavar="")
+@click.argument("more_results", nargs=-1, type=click.Path(path_type=Path), metavar="")
 @click.option("--results", multiple=True, type=FILE, metavar="FILE...", help="A client's results, or measured.csv.")
 @click.option("--failed", metavar="REASON", help="In place of --results: the instance did not start, or stopped.")
 @click.option(

@@ -28,7 +28,13 @@ def layout_text(benchmark: Benchmark) -> str:
 
 
 def fleet_text(pools: Sequence[PoolSummary]) -> str:
-    return "; ".join(f"{p.phase} {p.instances:,} x {instance_text(p)} at {_batch_text(p)}" for p in pools)
+    return "; ".join(f"{p.phase} {p.instances:,} x {instance_text(p)} at {_limit_text(p)}" for p in pools)
+
+
+def _limit_text(pool: PoolSummary) -> str:
+    if pool.batch_per_gpu and pool.batch_per_gpu % 1:
+        return f"{pool.batch_per_gpu * pool.gpus:,.0f} requests each"
+    return _batch_text(pool)
 
 
 def _batch_text(own: PoolSummary | MeasuredPool) -> str:

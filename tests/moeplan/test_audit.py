@@ -8,6 +8,8 @@ import polars as pl
 import pytest
 
 import moeplan
+from costmodel import catalog
+from engine_check.checkpoints import checkpoint
 from moeplan.api.auditing.checkpoints import checkpoint_of
 
 pytestmark = pytest.mark.usefixtures("without_fronts")
@@ -89,6 +91,33 @@ def test_the_metrics_give_the_load_and_calibrate_the_capacity(slowdown, verdict)
     assert (audit.predicted.tpot_ms, audit.pace.slowdown) == pytest.approx((usual_tpot_ms(32), slowdown), rel=0.01)
     assert audit.pace.verdict == verdict and audit.limited_by.by == "tpot"
     assert audit.headroom == pytest.approx(0, abs=0.1)
+
+
+def test_an_overloaded_deployment_is_called_so_and_has_no_headroom():
+    metrics = scrape(32, usual_tpot_ms(32), queued=900)
+    audit = moeplan.audit(script(f"{SERVE} --tp 2"), gpu="h200", slo="100ms", ttft="100ms", metrics=metrics)
+    assert audit.headroom <= 0 and audit.load["aggregated"].queued == 900
+    assert ["mean TTFT is 200 ms" in audit.findings[0], "900 requests wait" in audit.findings[1]] == [True, True]
+    with pytest.raises(moeplan.InputError, match="take at most 8"):
+        moeplan.audit(script(f"{SERVE} --tp 2 --max-running-requests 8"), gpu="h200", metrics=metrics)
+
+
+def test_without_an_slo_a_tight_batch_limit_is_shown_with_its_price():
+    audit = moeplan.audit(
+        script(f"{SERVE} --tp 2 --max-running-requests 4"), gpu="h200", mode="disaggregated", **TRAFFIC
+    )
+    assert audit.advice[0].options == "--slo 20tps" and audit.advice[0].gain > 5 and "each user" in audit.advice[0].note
+
+
+def test_its_plan_keeps_the_users_slo():
+    audit = moeplan.audit(script(f"{SERVE} --tp 2"), gpu="h200", slo="15ms", **TRAFFIC)
+    assert audit.plan.problem.slo == "15ms" and audit.plan.tpot_ms <= 15 < audit.pools[0].tpot_ms
+
+
+def test_a_checkpoint_beside_the_script_is_read(tmp_path):
+    model = catalog.model("gpt-oss-20b")
+    checkpoint(model, model.precision.experts, tmp_path).folder.rename(tmp_path / "mine")
+    assert moeplan.audit(script("vllm serve ./mine"), gpu="h200").model == "mine"
 
 
 def test_metrics_of_one_instance_stand_for_all():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ def audit(
     runs = seen_in_results(list(map(Path, _listed(results))))
     live, notes = _live(running, _listed(metrics), prometheus, window, _listed(metrics_label))
     seen = live or (runs[-1] if runs else Seen())
-    problem, assumed = problem_of(running.pools, seen, {"slo": NO_SLO} | given)
+    problem, assumed = problem_of(running.pools, seen, {"slo": NO_SLO} | given, list(map(Path, _listed(paths))))
     for run in (own.run for own in runs if own.run):
         check_engine(run, problem.engine, "Give a benchmark of this deployment.")
         check_model(run, problem.model_spec(), "Give a benchmark of this deployment.")
@@ -74,7 +75,8 @@ def audit(
     if rows:
         problem = problem.replace(calibration=calibrate(Data(rows), ordinary))
         full = _at_full_load(_workbench(problem, running))
-    if "slo" not in given and full.delivery.tpot_s:
+    has_slo = "slo" in given
+    if not has_slo and full.delivery.tpot_s:
         problem = problem.replace(slo=f"{math.ceil(1e4 * full.delivery.tpot_s) / 10:g}ms")
         assumed.append(
             f"No --slo is given, so it is {problem.slo} a token, which the deployment keeps when it is full."
@@ -88,6 +90,8 @@ def audit(
     tok_s = today.delivery.tok_s if today else 0.0
     low, high = _interval(today, bench.task.slo)
     at_full_load = (today or full).delivery
+    slo = bench.task.slo if has_slo else Slo(ttft_s=problem.ttft_s)
+    limit = health.limit_of(today if has_slo else full, seen) if today else health.missed_slo(full, bench.task.slo)
     result = Audit(
         model=problem.model_spec().name,
         engine=problem.engine,
@@ -97,18 +101,24 @@ def audit(
         slo=problem.slo,
         predicted=predicted or health.speed_of(at_full_load),
         measured=health.Speed(tok_s=seen.tok_s, tpot_ms=seen.tpot_ms, ttft_ms=seen.ttft_ms) if live or runs else None,
+        load=seen.load,
         pace=pace,
+        findings=health.troubles(seen, slo),
         tok_s=tok_s,
         tok_s_low=tok_s * low,
         tok_s_high=tok_s * high,
-        headroom=today.delivery.requests_per_s / seen.requests_per_s - 1 if today and seen.requests_per_s else None,
-        limited_by=health.limit_of(today if "slo" in given else full)
-        if today
-        else health.missed_slo(full, bench.task.slo),
-        advice=advice(bench, best),
+        headroom=health.headroom(today, seen, slo),
+        limited_by=limit,
+        advice=advice(bench, best, has_slo),
         placements=[change for change, _ in placements],
         unread_flags=running.unread_flags,
-        assumptions=[*assumed, *running.notes, *notes, *_notes(running.pools, is_whole, bool(rows))],
+        assumptions=[
+            *assumed,
+            *running.notes,
+            *notes,
+            *_notes(running.pools, is_whole),
+            _calibration_note(bool(rows), bool(live or runs)),
+        ],
     )
     result._plan, result._best = running_plan(bench, full, best) if is_whole else None, best
     result._files = {change.file: placement.to_json() for change, placement in placements}
@@ -156,7 +166,10 @@ def _live(
 
 
 def _workbench(problem: Problem, running: Running) -> Workbench:
-    task = tasks.task(problem.replace(mode="auto", pin=()), tasks.trace(problem))
+    trace = tasks.trace(problem)
+    if trace and not running.pools[0].settings.prefix_cache:
+        trace = replace(trace, cached_len=0 * trace.cached_len, blocks=None)
+    task = tasks.task(problem.replace(mode="auto", pin=()), trace)
     return Workbench.of(problem, with_running_placements(task, problem, running.pools), running.pools)
 
 
@@ -191,7 +204,7 @@ def _pools(bench: Workbench, full: Variant) -> list[AuditedPool]:
     return pools
 
 
-def _notes(pools: Sequence[RunningPool], is_whole: bool, is_calibrated: bool) -> list[str]:
+def _notes(pools: Sequence[RunningPool], is_whole: bool) -> list[str]:
     phases = [pool.settings.phase for pool in pools]
     notes = [
         f"The {phase} instances differ; the largest pool stands for all of their GPUs."
@@ -202,6 +215,11 @@ def _notes(pools: Sequence[RunningPool], is_whole: bool, is_calibrated: bool) ->
         notes.append(
             f"The files start only {phases[0]} instances, so there is no plan.json. Give the other phase's too."
         )
+    return notes
+
+
+def _calibration_note(is_calibrated: bool, was_seen: bool) -> str:
     if is_calibrated:
-        return [*notes, "The capacity and the advice are predicted, by a model that has learnt from your measurement."]
-    return [*notes, "No measurement calibrates these figures. Give --metrics, --prometheus or --results."]
+        return "The capacity and the advice are predicted, by a model that has learnt from your measurement."
+    fix = "That takes a TPOT, with a rate or running requests." if was_seen else "Give --metrics or --results."
+    return f"No measurement calibrates these figures. {fix}"

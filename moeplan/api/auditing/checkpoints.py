@@ -1,6 +1,8 @@
 """The model behind a checkpoint's name in a launch line. Nothing is downloaded for it."""
 
+import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,13 +36,14 @@ class Checkpoint(NamedTuple):
     is_guessed: bool = False
 
 
-def checkpoint_of(names: list[str]) -> Checkpoint:
-    """`names` are the checkpoint's, and then those that it is served under."""
+def checkpoint_of(names: Sequence[str], folders: Sequence[Path] = ()) -> Checkpoint:
+    """`names` are the checkpoint's, and then those that it is served under. A relative path starts in `folders`."""
     for name in names:
         if catalog.find("models", name):
             return Checkpoint(name)
-        if Path(name).is_absolute() and (Path(name) / CONFIG).is_file():
-            return Checkpoint(name)
+        for folder in folders:
+            if os.path.isfile(folder / name / CONFIG):  # noqa: PTH113; it is false for a folder that we may not read
+                return Checkpoint(str((folder / name).absolute()))
     for name in names:
         for part in reversed(re.split(r"/|--", name)):  # a hub cache has models--owner--name/snapshots/hash
             if found := _preset_in(part.lower().replace("_", "-")):

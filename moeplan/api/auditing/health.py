@@ -13,6 +13,7 @@ from costmodel.roles import Phase
 from costmodel.specs import Spec
 from moeplan.api.auditing.loads import Seen
 from moeplan.api.auditing.workbench import Variant, point_of
+from studies.advice import LEAST_GAIN
 from studies.calibration.data import Data, Row
 from studies.calibration.surprise import refuse_impossible
 from studies.calibration.validation import with_profile
@@ -31,6 +32,7 @@ class Speed(Spec):
 class Pace(Spec):
     """The measured time over that of an ordinary cluster with this deployment, and the 80% interval of that."""
 
+    of: str  # the measurement that is furthest off
     slowdown: float
     low: float
     high: float
@@ -39,13 +41,16 @@ class Pace(Spec):
 
 class Limit(Spec):
     pool: Phase
-    by: str  # batch_limit, or the check that a larger batch would fail, such as memory or tpot
+    by: str  # batch_limit, chunk, or the check that a larger batch would fail, such as memory or tpot
     bottleneck: Cause  # what takes the most time there
 
 
-def limit_of(variant: Variant) -> Limit:
-    pool = max(reversed(variant.pools), key=lambda pool: pool.utilization)
-    by = "batch_limit" if pool.batch_limited_by == "pin" else pool.batch_limited_by
+def limit_of(variant: Variant, seen: Seen) -> Limit:
+    """The pool that requests wait for, or else the one that would be full first."""
+    pool = max(variant.pools, key=lambda pool: (pool.phase in seen.overloaded, pool.utilization, pool.role.decodes))
+    by = pool.batch_limited_by
+    if by == "pin":
+        by = "batch_limit" if pool.role.decodes else "chunk"
     return Limit(pool=pool.phase, by=by, bottleneck=pool.bottleneck)
 
 
@@ -54,6 +59,28 @@ def missed_slo(full: Variant, slo: Slo) -> Limit:
     is_too_slow = full.delivery.tpot_s > slo.tpot_s
     pool = full.pools[-1] if is_too_slow else full.pools[0]
     return Limit(pool=pool.phase, by="tpot" if is_too_slow else "ttft", bottleneck=pool.bottleneck)
+
+
+def troubles(seen: Seen, slo: Slo) -> list[str]:
+    """What was measured that the SLOs do not allow, and the queues behind it."""
+    times = {"TPOT": (seen.tpot_ms, slo.tpot_s), "TTFT": (seen.ttft_ms, slo.ttft_s)}
+    missed = [
+        f"It misses its SLO: the mean {name} is {measured_ms:,.4g} ms, and {1e3 * limit_s:,.4g} ms are allowed."
+        for name, (measured_ms, limit_s) in times.items()
+        if measured_ms and measured_ms > (1 + LEAST_GAIN) * 1e3 * limit_s
+    ]
+    queues = [
+        f"The {phase} pool is overloaded: {queued:,.0f} requests wait." for phase, queued in seen.overloaded.items()
+    ]
+    return missed + queues
+
+
+def headroom(today: Variant | None, seen: Seen, slo: Slo) -> float | None:
+    """A deployment in trouble has none, whatever the model says. A full one shows only the load that it completes."""
+    if not (today and seen.requests_per_s):
+        return None
+    predicted_share = today.delivery.requests_per_s / seen.requests_per_s - 1
+    return min(predicted_share, 0.0) if troubles(seen, slo) else predicted_share
 
 
 def speed_of(delivery: Delivery) -> Speed:
@@ -74,7 +101,7 @@ def rows_of(variant: Variant, seen: Seen) -> list[Row]:
     rows: list[Row] = []
     if last.role.decodes and seen.tpot_ms:
         rows.append(_decoding(variant, seen).replace(tpot_ms=seen.tpot_ms))
-    if (first := variant.pools[0]).role.sends_cache and seen.prefill_is_full:
+    if (first := variant.pools[0]).role.sends_cache and first.phase in seen.overloaded:
         point = _point(variant, first, seen)
         tok_s = seen.requests_per_s * point.workload.new_len
         rows.append(point.replace(tok_s_per_gpu=tok_s / (first.instances * first.gpus)))
@@ -93,7 +120,15 @@ def pace_of(rows: Sequence[Row], profile: Profile) -> Pace | None:
     verdict: Literal["slower", "usual", "faster"] = (
         "slower" if error > slow[worst] else "faster" if error < fast[worst] else "usual"
     )
-    return Pace(slowdown=np.exp(error), low=ends[0], high=ends[1], verdict=verdict)
+    observation = before.data.observations[worst]
+    figure = "TPOT" if observation.figure == "tpot_ms" else "throughput"
+    return Pace(
+        of=f"{observation.point.phase} {figure} in {observation.point.id}",
+        slowdown=np.exp(error),
+        low=ends[0],
+        high=ends[1],
+        verdict=verdict,
+    )
 
 
 def predicted_speed(variant: Variant, seen: Seen, profile: Profile) -> Speed | None:
@@ -119,7 +154,7 @@ def _point(variant: Variant, pool: PoolSummary, seen: Seen) -> Point:
     settings = pool.model_dump(include={*FIELDS, "accept_length", "packing"}) | traffic
     if pool.draft_tokens and seen.accept_length:
         settings["accept_length"] = min(seen.accept_length, 1 + pool.draft_tokens)
-    settings |= {"id": seen.run.source if seen.run else "of the metrics"}
+    settings |= {"id": seen.run.source if seen.run else "the metrics"}
     settings["arrivals"] = "staggered" if seen.run and not seen.run.paced else "poisson"
     return point_of(variant.search.task.systems[pool.phase], settings)
 

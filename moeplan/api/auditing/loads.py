@@ -1,5 +1,6 @@
 """The load that a deployment was seen under: by its metrics, or in a benchmark."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,9 @@ from moeplan.files.metrics.observed import Observed, PoolLoad
 from moeplan.files.results.reader import BenchResult, read_bench_results
 from moeplan.launch.reading.running import RunningPool
 
-SATURATED_QUEUE = 2.0  # prompts that wait for each attention rank of prefill, from which it never idles
+# A pool never idles if so many requests wait for each attention rank, and so many for each one that runs.
+SATURATED_QUEUE, LONG_QUEUE = 2.0, 0.25
+OVER_THE_LIMIT = 1.5  # times the batch limits; a gauge may count a few requests that are only passing through
 
 
 class Seen(NamedTuple):
@@ -24,7 +27,8 @@ class Seen(NamedTuple):
     requests_per_s: float | None = None
     tpot_ms: float | None = None
     ttft_ms: float | None = None
-    prefill_is_full: bool = False
+    load: Mapping[Phase, PoolLoad] = {}
+    overloaded: Mapping[Phase, float] = {}  # the pools that never idle, with the requests that wait for each
     run: BenchResult | None = None  # None for live traffic
 
     @property
@@ -48,11 +52,27 @@ def seen_in_metrics(observed: Observed, pools: Sequence[RunningPool]) -> tuple[S
         if min(own) < 1
     ]
     rate = observed.whole_requests_per_s or next(_rates(observed, shares), None)
-    is_full = False
-    if prefill := observed.pools.get(PREFILL.phase):
-        queued = (prefill.queued or 0) / shares[PREFILL.phase].ranks
-        is_full = queued >= SATURATED_QUEUE * _ranks(PREFILL.phase, pools)
-    return Seen(**observed.model_dump(include=set(Seen._fields)), requests_per_s=rate, prefill_is_full=is_full), notes
+    queues = {phase: (load.queued or 0) / shares[phase].ranks for phase, load in observed.pools.items()}
+    running = {phase: (load.running or 0) / shares[phase].ranks for phase, load in observed.pools.items()}
+    overloaded = {
+        phase: queued
+        for phase, queued in queues.items()
+        if queued >= max(SATURATED_QUEUE * _ranks(phase, pools), LONG_QUEUE * running[phase])
+    }
+    for phase in running:
+        _check_running(running[phase], phase, pools)
+    figures = observed.model_dump(include=set(Seen._fields))
+    return Seen(**figures, requests_per_s=rate, load=observed.pools, overloaded=overloaded), notes
+
+
+def _check_running(running: float, phase: Phase, pools: Sequence[RunningPool]) -> None:
+    own = [pool for pool in pools if pool.settings.phase == phase]
+    most = sum(pool.instances * pool.settings.gpus * (pool.settings.batch_per_gpu or math.inf) for pool in own)
+    if running > OVER_THE_LIMIT * most:
+        raise InputError(
+            f"the metrics show {running:,.0f} running requests, and the {phase} instances of the launch files take "
+            f"at most {most:,.0f}. Give the files of all that the metrics cover, or narrow those with --metrics-label."
+        )
 
 
 def _rates(observed: Observed, shares: Mapping[Phase, Shares]) -> Iterator[float]:

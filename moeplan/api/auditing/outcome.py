@@ -5,12 +5,15 @@ from typing import Any, Literal
 
 from pydantic import PrivateAttr
 
+from costmodel.roles import Phase
 from costmodel.specs import Workload
-from moeplan.api.auditing.changes import BEST_FOLDER, AuditAdvice
+from moeplan.api.auditing.changes import AuditAdvice
 from moeplan.api.auditing.health import Limit, Pace, Speed
 from moeplan.api.auditing.placements import PlacementChange
+from moeplan.api.auditing.proposals import BEST_FOLDER
 from moeplan.api.plan import Plan
 from moeplan.documents.versions import Document
+from moeplan.files.metrics.observed import PoolLoad
 from moeplan.files.output import write_files
 from studies.pools import PoolSummary
 
@@ -32,7 +35,9 @@ class Audit(Document):
     slo: str
     predicted: Speed  # for an ordinary cluster: at the observed load, or else at full load within the SLOs
     measured: Speed | None
+    load: dict[Phase, PoolLoad]  # as the metrics show it
     pace: Pace | None
+    findings: list[str]  # such as an SLO that is missed, or a queue
     tok_s: float  # the most that it delivers within the SLOs, with what was measured
     tok_s_low: float
     tok_s_high: float

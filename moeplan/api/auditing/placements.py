@@ -61,6 +61,7 @@ def placement_changes(bench: Workbench, full: Variant) -> list[tuple[PlacementCh
             nodes=topology.nodes,
             dispatch=topology.dispatch,
             start=before.slots,
+            time_limit=0,
         )
         better = bench.with_placement(phase).today
         change = PlacementChange(

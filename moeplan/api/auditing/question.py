@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,17 +19,23 @@ from moeplan.launch.reading.running import RunningPool
 ONE_AT_A_TIME = "Give the files of one deployment."
 
 
-def problem_of(pools: Sequence[RunningPool], seen: Seen, options: Mapping[str, Any]) -> tuple[Problem, list[str]]:
-    """With notes. Its budget is the GPUs that run, unless the options give another."""
+def problem_of(
+    pools: Sequence[RunningPool], seen: Seen, options: Mapping[str, Any], paths: Sequence[Path]
+) -> tuple[Problem, list[str]]:
+    """With notes. Its budget is the GPUs that run, unless the options give another. `paths` are the launch files."""
     roles = {ROLES[pool.settings.phase] for pool in pools}
     if not any(roles <= set(own) for own in MODES.values()):
         raise InputError(f"the files start aggregated instances beside prefill or decode ones. {ONE_AT_A_TIME}")
-    said, notes = _system(pools, options)
+    if "prefill_gpu" in options and len(roles) == 1:
+        raise InputError("--prefill-gpu is for files that start both prefill and decode instances. Drop it.")
+    said, notes = _system(pools), []
+    if not (pools[0].settings.prefix_cache or seen.cache_hit) and ROLES[pools[0].settings.phase].prefills:
+        notes.append("The prefix cache is off, so today no prompt counts as cached.")
     for name in said.keys() & options.keys():
         if str(options[name]).strip().lower() != said[name]:
             flag = f"--{name.replace('_', '-')}"
             raise InputError(f"{flag} is {options[name]}, but the launch files say {said[name]}. Drop {flag}.")
-    usual, assumed = _model(pools, options)
+    usual, assumed = _model(pools, options, paths)
     problem = Problem(**usual | said | _traffic(seen, options) | _budget(pools, options) | dict(options)).resolved()
     if "kv_dtype" not in said | dict(options):
         problem = problem.replace(kv_dtype=problem.model_spec().kv_dtype or "bf16")
@@ -39,10 +46,14 @@ def problem_of(pools: Sequence[RunningPool], seen: Seen, options: Mapping[str, A
         raise InputError(f"the launch files speculate, and {problem.model_spec().name} has no MTP. Give --draft-model.")
     if not (seen.input_len or options.keys() & {"trace", *LENGTHS}):
         notes.append("Nothing gives the traffic, so it is DeepSeek's mean request. Give --metrics, or the lengths.")
+    elif not (seen.output_len or options.keys() & {"trace", "output_len"}):
+        notes.append(
+            f"Nothing gives the answers' length, so it is {problem.output_len:,.0f} tokens. Give --output-len."
+        )
     return tasks.with_a_cache_that_runs(problem), [*assumed, *notes]
 
 
-def _system(pools: Sequence[RunningPool], options: Mapping[str, Any]) -> tuple[dict[str, str], list[str]]:
+def _system(pools: Sequence[RunningPool]) -> dict[str, str]:
     """What the files say of the engine and the formats."""
     values: dict[str, set[str | None]] = {
         "engine": {pool.engine for pool in pools},
@@ -55,13 +66,12 @@ def _system(pools: Sequence[RunningPool], options: Mapping[str, Any]) -> tuple[d
     said = {name: value for name, own in values.items() for value in own if value}
     if pools[-1].settings.combine_in_fp8:
         said["combine_dtype"] = "fp8"
-    notes = []
-    if any(not pool.settings.prefix_cache for pool in pools if ROLES[pool.settings.phase].prefills):
-        notes.append("The prefix cache is off, so no prompt counts as cached.")
-    return said, notes
+    return said
 
 
-def _model(pools: Sequence[RunningPool], options: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _model(
+    pools: Sequence[RunningPool], options: Mapping[str, Any], paths: Sequence[Path]
+) -> tuple[dict[str, Any], list[str]]:
     """And what else the options may replace."""
     prefilling = pools[0].settings
     usual: dict[str, Any] = {"draft_model": pools[-1].draft_model, "host_cache_gib": prefilling.host_cache_gib}
@@ -78,7 +88,7 @@ def _model(pools: Sequence[RunningPool], options: Mapping[str, Any]) -> tuple[di
             f"the files name the models {' and '.join(sorted(checkpoints))}. Give --model if they are one."
         )
     names = [*checkpoints, *(pool.served_name for pool in pools if pool.served_name)]
-    found = checkpoint_of(names)
+    found = checkpoint_of(names, [path if path.is_dir() else path.parent for path in paths])
     usual |= {"model": found.model, "expert_dtype": found.expert_dtype}
     experts = f" with {found.expert_dtype} experts" if found.expert_dtype else ""
     return usual, [

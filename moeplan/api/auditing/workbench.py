@@ -111,13 +111,21 @@ class Workbench:
         if not all(menu):
             return None
         options = tuple(max(own, key=lambda option: -option.fewest)._replace(fewest=1) for own in menu)
-        fleet = smallest_with(options, [pool.instances for pool in self.pools.values()], tasks.budget(self.problem), 0)
+        fleet = smallest_with(
+            options,
+            [pool.instances for pool in self.pools.values()],
+            tasks.budget(self.problem.replace(mode="auto", pin=())),
+            0,
+        )
         return fleet and Variant.of(search, fleet)
 
     def with_placement(self, phase: Phase) -> Self:
         """With our placement of the experts in that pool."""
         systems = {**self.task.systems, phase: self.task.systems[phase].replace(balancing="placement")}
         return replace(self, task=replace(self.task, systems=systems))
+
+    def with_tpot(self, tpot_s: float) -> Self:
+        return replace(self, task=replace(self.task, promise=Promise(Slo(tpot_s, self.task.slo.ttft_s))))
 
     def best_with(self, freed: Mapping[Phase, Collection[str]], **changes: Any) -> Variant | None:
         """With these fields free in these phases, and their systems changed so. Their batches are free too."""
