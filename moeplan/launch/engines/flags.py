@@ -44,6 +44,11 @@ class SglangFlag(Flag):
     DECODE_CP = "--dcp-size", "--decode-context-parallel-size"
     REQUESTS = "--max-running-requests"
     GRAPH = "--cuda-graph-max-bs-decode", "--cuda-graph-max-bs"
+    GRAPH_SIZES = "--cuda-graph-bs-decode", "--cuda-graph-bs"
+    GRAPH_BACKEND = "--cuda-graph-backend-decode"
+    NO_GRAPHS = "--disable-decode-cuda-graph"
+    OLD_NO_GRAPHS = "--disable-cuda-graph"
+    STATES = "--max-mamba-cache-size"
     CHUNK = "--chunked-prefill-size"
     PREFILL_TOKENS = "--max-prefill-tokens"
     CONTEXT = "--context-length"
@@ -57,6 +62,9 @@ class SglangFlag(Flag):
     DEEPEP_SMS = "--deepep-config.normal_dispatch.num_sms"
     DEEPEP_V2_SMS = "SGLANG_DEEPEP_V2_NUM_SMS"
     DEEPEP_TOKENS = "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
+    DEEPEP_V2_TOKENS = "SGLANG_DEEPEP_V2_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
+    MORI_TOKENS = "SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
+    NVLINK_TOKENS = "SGLANG_FLASHINFER_NUM_MAX_DISPATCH_TOKENS_PER_RANK"
     OVERLAP = "--enable-two-batch-overlap"
     REDUNDANT = "--ep-num-redundant-experts"
     BALANCER = "--enable-eplb"
@@ -98,13 +106,27 @@ class VllmFlag(Flag):
     REQUESTS = "--max-num-seqs"
     TOKENS = "--max-num-batched-tokens"
     CHUNKED = "--enable-chunked-prefill"
-    GRAPH = "--max-cudagraph-capture-size"
+    COMPILATION = "--compilation-config", "-cc"
+    GRAPH = (
+        "--max-cudagraph-capture-size",
+        "--compilation-config.max_cudagraph_capture_size",
+        "-cc.max_cudagraph_capture_size",
+    )
+    GRAPH_SIZES = (
+        "--cudagraph-capture-sizes",
+        "--compilation-config.cudagraph_capture_sizes",
+        "-cc.cudagraph_capture_sizes",
+    )
+    GRAPH_MODE = "--compilation-config.cudagraph_mode", "-cc.cudagraph_mode"
+    NO_GRAPHS = "--enforce-eager"
+    UNOPTIMIZED = "-O0"
     CONTEXT = "--max-model-len"
     KV_DTYPE = "--kv-cache-dtype"
     QUANTIZATION = "--quantization", "-q"
     ALL_TO_ALL = "--all2all-backend", "VLLM_ALL2ALL_BACKEND"
     OVERLAP = "--enable-dbo"
     COMM_SMS = "VLLM_DBO_COMM_SMS"
+    QUEUE_DEPTH = "NVSHMEM_QP_DEPTH"
     BALANCER = "--enable-eplb"
     BALANCING = "--eplb-config"
     REDUNDANT = "--eplb-config.num_redundant_experts", "--num-redundant-experts"
@@ -134,6 +156,11 @@ class TrtllmFlag(Flag):
     CP_KIND = "cp_config.cp_type"
     REQUESTS = "max_batch_size"
     TOKENS = "max_num_tokens"
+    CHUNKED = "enable_chunked_prefill"
+    GRAPHS = "cuda_graph_config"
+    GRAPH = "cuda_graph_config.max_batch_size"
+    GRAPH_SIZES = "cuda_graph_config.batch_sizes"
+    GRAPH_PADDING = "cuda_graph_config.enable_padding"
     CONTEXT = "max_seq_len"
     KV_DTYPE = "kv_cache_config.dtype", "kv_cache_dtype"
     PREFIX_CACHE = "kv_cache_config.enable_block_reuse"

@@ -13,10 +13,13 @@ from costmodel.specs.network import LIBRARIES
 from moeplan.launch.engines.flags import Flag, TrtllmFlag
 from moeplan.launch.reading import unknown
 from moeplan.launch.reading.dialects import DIALECTS
-from moeplan.launch.reading.dialects.dialect import Dialect, per_rank, rank_gpus
-from moeplan.launch.reading.line import Given, Line, from_yaml, key_of
+from moeplan.launch.reading.dialects.dialect import LAYOUT, Dialect, per_rank, rank_gpus
+from moeplan.launch.reading.line import AS_BEFORE, Given, Line, from_yaml, key_of
 from moeplan.launch.reading.running import FlagChanges, RunningPool, Settings
 from moeplan.launch.reading.servers import experts_of
+
+# The settings that decide how large a step's graphs and buffers must be.
+SIZING = f"phase {LAYOUT} a2a_library microbatches draft_tokens batch_per_gpu tokens_per_gpu cuda_graphs".split()
 
 
 def flag_changes(pool: RunningPool, wanted: Settings, gpu: Gpu, experts: int | None = None) -> FlagChanges:
@@ -33,12 +36,16 @@ def flag_changes(pool: RunningPool, wanted: Settings, gpu: Gpu, experts: int | N
     def missed() -> list[str]:
         return _differences(_reading(dialect, pool, wanted, experts), wanted)
 
+    changed = set(missed())
     for names, edits in dialect.steps(wanted, pool.engine_version, experts):
         remarks, line.notes = line.notes, []
         if set(names.split()) & set(missed()):
             notes += [remark.removeprefix(f"{line.where}: ") for remark in remarks if "version" in remark]
             for flag, value in edits.items():
                 _edit(line, flag, value)
+    if changed.difference(missed()).intersection(SIZING):
+        for flag, value in dialect.buffers(wanted, changed).items():
+            _edit(line, flag, value)
 
     old, new = ({given.spelled: given for given in own.given} for own in (before, line))
     added = [given for name, given in new.items() if name not in old]
@@ -46,9 +53,13 @@ def flag_changes(pool: RunningPool, wanted: Settings, gpu: Gpu, experts: int | N
         notes.append("Put the keys into a YAML file, and give it with --config, or --extra-engine-args under Dynamo.")
     if max(wanted.gpus, pool.settings.gpus) > gpu.gpus_per_node and wanted.gpus != pool.settings.gpus:
         notes.append(f"An instance then takes {wanted.gpus} GPUs, so its nodes and their ranks change too.")
+    add = list(map(_written, added))
+    change = [_written(given) for name, given in new.items() if name in old and given != old[name]]
+    if any(AS_BEFORE in text for text in add + change):
+        notes.append(f"Keep your own value where a flag says {AS_BEFORE}.")
     return FlagChanges(
-        add=list(map(_written, added)),
-        change=[_written(given) for name, given in new.items() if name in old and given != old[name]],
+        add=add,
+        change=change,
         remove=list(dict.fromkeys(_removed(name, new) for name in old if name not in new)),
         unmet=missed(),
         notes=notes,
@@ -61,6 +72,7 @@ def _as_flags_give(wanted: Settings) -> Settings:
     return wanted.replace(
         batch_per_gpu=_whole(wanted, wanted.batch_per_gpu) if role.decodes else None,
         tokens_per_gpu=_whole(wanted, wanted.tokens_per_gpu) if role.prefills else None,
+        cuda_graphs=wanted.cuda_graphs or not role.decodes,
         comm_sms=wanted.comm_sms or None,
         a2a_library=library and (LIBRARIES[library].interface or library),
     )
@@ -109,11 +121,13 @@ def _edit(line: Line, flag: Flag, value: Any) -> None:
     if value is None or isinstance(value, dict):  # the whole object goes
         line.given = [given for given in line.given if not given.key.startswith(key_of(flag) + ".")]
     for given, path, old in places:
-        if given not in line.given or str(old).lower() == str(value).lower():
+        if given not in line.given or (value is not None and str(old).lower() == str(value).lower()):
             continue
         at = line.given.index(given)
         if path:
             _put(given.value, path, value)
+            if not given.value:
+                del line.given[at]
         elif value is None or (isinstance(value, bool) and given.style == "flag"):
             del line.given[at]
         else:
@@ -172,6 +186,8 @@ def _written(given: Given) -> str:
     text = unknown.shown(given.value if isinstance(given.value, str) else as_json)
     if given.style == "yaml":
         return f"{given.spelled}: {text}"
+    if isinstance(given.value, list) and "." not in given.spelled:  # a flag that takes several words
+        return " ".join([given.spelled, *(shlex.quote(unknown.shown(str(own))) for own in given.value)])
     if given.value is True and given.style == "flag":
         return given.spelled
     return f"{given.spelled}{' ' if given.style == 'flag' else '='}{shlex.quote(text)}"

@@ -15,6 +15,8 @@ Style = Literal["flag", "equals", "yaml", "env"]
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)((?:[\ue000\ue001][^\ue002]*\ue002)*)(?:(=|\s+)(.*))?", re.DOTALL)
 _SWITCH = re.compile(r"(no|enable|disable|is|trust|enforce)-|(headless|async-scheduling)$")
 _SECRET = re.compile(r"(?i)key$|[-_.]token$|^token$|secret|passw|credential")
+_URL_SECRETS = re.compile(r"(?<=://)\S*(?=@)|(?<=\?).+")
+AS_BEFORE = "<as before>"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
 
@@ -56,7 +58,7 @@ class Line:
                 yield given, [], given.value
             elif keys.get(given.key.removeprefix("no-")) is flag:
                 yield given, [], False
-            elif key_of(flag).startswith(head + ".") and isinstance(given.value, dict):
+            elif isinstance(given.value, dict):
                 for path, value in leaves(given.value):
                     if keys.get(f"{head}.{key_of(path)}") is flag:
                         yield given, path.split("."), value
@@ -97,6 +99,11 @@ class Line:
         """A number that may be unknown, such as a rank or a port."""
         return int(text) if re.fullmatch(r"[0-9]{1,9}", text := str(self.raw(flag))) else None
 
+    def sizes(self, flag: Flag) -> list[int]:
+        """A list of numbers; empty if any is unknown."""
+        words = re.findall(r"[^\s,\[\]]+", str(self.raw(flag)))
+        return list(map(int, words)) if all(re.fullmatch(r"[0-9]{1,9}", word) for word in words) else []
+
     def label(self, flag: Flag) -> str | None:
         """A name that may be unknown, such as the model's."""
         value = self.raw(flag)
@@ -107,12 +114,21 @@ class Line:
         self.notes.append(f"{self.where}: {text}")
 
 
-def without_secrets(value: Any) -> Any:
+def without_secrets(name: str) -> str:
+    return re.sub(r"(?<=://)\S*@|\?.*", "", name)
+
+
+def is_secret(key: str) -> bool:
+    return _SECRET.search(key) is not None
+
+
+def masked(value: Any) -> Any:
+    """With a placeholder for each secret, so that a flag that is written again shows where they go."""
     if isinstance(value, dict):
-        return {key: without_secrets(own) for key, own in value.items() if not _SECRET.search(str(key))}
+        return {key: AS_BEFORE if is_secret(str(key)) else masked(own) for key, own in value.items()}
     if isinstance(value, list):
-        return list(map(without_secrets, value))
-    return re.sub(r"(?<=://)\S*@|\?.*", "", value) if isinstance(value, str) else value
+        return list(map(masked, value))
+    return _URL_SECRETS.sub(AS_BEFORE, value) if isinstance(value, str) else value
 
 
 def leaves(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -141,6 +157,9 @@ def from_words(words: Sequence[str], table: type[Flag]) -> tuple[list[Given], li
         is_hidden = _SECRET.search(key) and key_of(following.partition("=")[0]) not in keys
         if not sign and not is_switch and at < len(words) and (is_hidden or not _FLAG.fullmatch(following)):
             value, at = following, at + 1
+        if value and keys.get(key) is table["GRAPH_SIZES"] and not sign:  # it takes several words
+            while at < len(words) and (words[at].isdecimal() or unknown.is_mark(words[at])):
+                value, at = f"{value} {words[at]}", at + 1
         if doubt:  # it is there only under a condition
             given.append(Given(spelled, doubt, "flag", key))
         else:

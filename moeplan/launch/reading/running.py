@@ -29,6 +29,7 @@ class Settings(Spec):
     expert_dtype: WeightDtype | None = None  # None: the checkpoint's
     combine_in_fp8: bool = False
     balancer: bool = False  # the engine's online balancer is on
+    cuda_graphs: bool = True  # False only where an instance that decodes turns them off
     prefix_cache: bool = True
     host_cache_gib: float | None = 0.0  # of each node; None where it is on, and the files do not give its size
     max_context: int | None = None  # the engine's flag, as given

@@ -7,12 +7,24 @@ from pathlib import Path
 from costmodel import catalog
 from costmodel.errors import InputError
 from costmodel.specs import Gpu
-from moeplan.launch.engines.flags import Flag, SglangFlag, TrtllmFlag
+from moeplan.launch.engines.flags import Flag, SglangFlag, TrtllmFlag, VllmFlag
 from moeplan.launch.platforms import dynamo
 from moeplan.launch.reading import unknown
 from moeplan.launch.reading.dialects import DIALECTS
 from moeplan.launch.reading.dialects.dialect import HARMLESS, Dialect
-from moeplan.launch.reading.line import Given, Line, from_words, from_yaml, key_of, keys_of, leaves, without_secrets
+from moeplan.launch.reading.line import (
+    AS_BEFORE,
+    Given,
+    Line,
+    from_words,
+    from_yaml,
+    is_secret,
+    key_of,
+    keys_of,
+    leaves,
+    masked,
+    without_secrets,
+)
 from moeplan.launch.reading.sources import Command, Source, Sources, is_file
 
 _IMAGES = {"sglang": r"sglang", "vllm": r"vllm[\w-]*", "trtllm": r"tensorrt-llm/release"}
@@ -45,6 +57,7 @@ class Server:
             given.spelled
             for given in self.line.given
             if not (_is_read(given, self.line) or any(map(pattern.fullmatch, (given.key, given.key.partition(".")[0]))))
+            or _tunes_compiler(given, self.line)
         ]
 
     def kept_line(self) -> Line:
@@ -56,8 +69,10 @@ class Server:
             is_transfer = given.key.startswith("kv-transfer-config")
             if is_transfer and not flag and given.key.rpartition(".")[2].replace("-", "_") not in _TRANSFER_KEYS:
                 continue
-            if _is_read(given, self.line) and not (flag and flag.name in hidden) and without_secrets({given.key: 0}):
-                value = _transfer_keys(given.value) if is_transfer else without_secrets(given.value)
+            if _tunes_compiler(given, self.line) and not isinstance(given.value, dict):
+                continue
+            if _is_read(given, self.line) and not (flag and flag.name in hidden) and not is_secret(given.key):
+                value = _transfer_keys(given.value) if is_transfer else masked(given.value)
                 kept.append(given._replace(value=value))
         return replace(self.line, given=kept, notes=[])
 
@@ -67,9 +82,18 @@ def _is_read(given: Given, line: Line) -> bool:
     return any(".".join(parts[:end]) in keys for end in range(1, len(parts) + 1))
 
 
+def _tunes_compiler(given: Given, line: Line) -> bool:
+    """Of vLLM's --compilation-config, only the keys for CUDA graphs are read."""
+    keys = keys_of(line.table)
+    if keys.get(given.key.partition(".")[0]) is not VllmFlag.COMPILATION:
+        return False
+    inner = (keys.get(key_of(path)) for path, _ in leaves({given.key: given.value}))
+    return given.value != {} and any(flag in (None, VllmFlag.COMPILATION) for flag in inner)
+
+
 def _transfer_keys(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _transfer_keys(own) for key, own in value.items() if key in _TRANSFER_KEYS}
+        return {key: _transfer_keys(own) if key in _TRANSFER_KEYS else AS_BEFORE for key, own in value.items()}
     return list(map(_transfer_keys, value)) if isinstance(value, list) else value
 
 

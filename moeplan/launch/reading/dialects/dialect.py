@@ -66,11 +66,15 @@ class Dialect(ABC):
     @abstractmethod
     def steps(self, wanted: Settings, version: str | None, experts: int | None) -> Iterator[Step]: ...
 
+    @abstractmethod
+    def buffers(self, wanted: Settings, changed: set[str]) -> Edits:
+        """What must grow to hold a step, once the line gives the wanted settings."""
+
     def settings(self, phase: Phase) -> Settings:
         read, role = self._read(phase), ROLES[phase]
         if read["gpus"] > MAX_INSTANCE_GPUS:
             raise InputError(f"{self.line.where}: its sizes come to over {MAX_INSTANCE_GPUS:,} GPUs. Correct them.")
-        read |= {} if role.decodes else {"batch_per_gpu": None}
+        read |= {} if role.decodes else {"batch_per_gpu": None, "cuda_graphs": True}
         read |= {} if role.prefills else {"tokens_per_gpu": None}
         return Settings(phase=phase, **read)
 
@@ -109,6 +113,15 @@ class Dialect(ABC):
         """A default is written only over a flag that is there."""
         return {flag: value if value != default or self.line.has(flag) else None}
 
+    def _graphs(self, largest: int) -> Edits:
+        """Graph sizes that the line gives must reach `largest`. A list goes on in powers of two."""
+        limit, listed = self.table["GRAPH"], self.table["GRAPH_SIZES"]
+        edits: Edits = {limit: largest} if largest > (self.line.hint(limit) or largest) else {}
+        if (sizes := self.line.sizes(listed)) and largest > max(sizes):
+            powers = (2**exponent for exponent in range(max(sizes).bit_length(), (largest - 1).bit_length()))
+            edits[listed] = [*sorted(sizes), *powers, largest]
+        return edits
+
     def _node_gpus(self, gpus: int) -> int:
         return min(gpus, self.gpu.gpus_per_node)
 
@@ -138,6 +151,9 @@ def prompt_tokens(phase: Phase, budget: int, decode_tokens: int) -> int:
     return budget - decode_tokens if ROLES[phase].decodes and budget > decode_tokens else budget
 
 
+def batch_tokens(settings: Settings) -> int:
+    return per_rank(settings, settings.batch_per_gpu) * (1 + settings.draft_tokens)
+
+
 def step_tokens(settings: Settings) -> int:
-    decode_tokens = per_rank(settings, settings.batch_per_gpu) * (1 + settings.draft_tokens)
-    return per_rank(settings, settings.tokens_per_gpu) + decode_tokens
+    return per_rank(settings, settings.tokens_per_gpu) + batch_tokens(settings)

@@ -1,5 +1,6 @@
 """SGLang. Its limits on requests and prompt tokens are for the whole instance."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,13 +11,15 @@ from costmodel.roles import ROLES, Phase
 from costmodel.specs import GIB, LibraryName
 from moeplan.launch.engines import deepep
 from moeplan.launch.engines.flags import SglangFlag as F
-from moeplan.launch.engines.sglang import DEFAULT_PREFILL_TOKENS
+from moeplan.launch.engines.sglang import DEFAULT_PREFILL_TOKENS, PROFILED_CHUNK
 from moeplan.launch.reading.dialects.dialect import LAYOUT, Dialect, Edits, Step, per_rank, ranks
+from moeplan.launch.reading.line import key_of
 from moeplan.launch.reading.running import Settings
 from moeplan.launch.service import round_up
 
 DEFAULT_CHUNKS = {35: 2048, 60: 4096, 160: 8192, 10**6: 16384}  # by the GiB of a GPU that each is below
-DEFAULT_DRAFTS, REQUESTS_WITH_DRAFTS, DEFAULT_DISPATCH_TOKENS = 3, 48, 128
+DEFAULT_DRAFTS, REQUESTS_WITH_DRAFTS = 3, 48
+DEFAULT_DISPATCH_TOKENS = {F.DEEPEP_TOKENS: 128, F.DEEPEP_V2_TOKENS: 128, F.MORI_TOKENS: 4096, F.NVLINK_TOKENS: 1024}
 LIBRARIES: dict[str, LibraryName] = {
     "(none)?$": "none",
     "deepep_v2": "deepep-v2",
@@ -31,7 +34,7 @@ class Sglang(Dialect):
     accepted = (
         r"mem-fraction-static|page-size|moe-dense-tp-size|cp-strategy|(speculative-)?moe-runner-backend|deepep-v2-mode"
         r"|speculative-moe-a2a-backend|(de)?tokenizer-worker-num|eplb-rebalance-num-iterations|enable-cache-report"
-        r"|expert-distribution-recorder-mode|max-mamba-cache-size|swa-full-tokens-ratio|mamba-.*-strategy|base-gpu-id"
+        r"|expert-distribution-recorder-mode|swa-full-tokens-ratio|mamba-.*-strategy|base-gpu-id"
         r"|hicache-write-policy|disaggregation-(transfer-backend|ib-device)|load-balance-method|skip-tokenizer-init"
     )
 
@@ -86,10 +89,16 @@ class Sglang(Dialect):
             "kv_dtype": self._kv_dtype(F.KV_DTYPE),
             "expert_dtype": self._expert_dtype(F.QUANTIZATION),
             "balancer": line.switch(F.BALANCER),
+            "cuda_graphs": not self._without_graphs(),
             "prefix_cache": not line.switch(F.NO_PREFIX_CACHE),
             "host_cache_gib": (host_gb * 1e9 / GIB or None) if line.switch(F.HOST_CACHE) else 0.0,
             "max_context": line.number(F.CONTEXT, 0) or None,
         }
+
+    def _without_graphs(self) -> list[F]:
+        """The flags that turn them off."""
+        backend = [F.GRAPH_BACKEND] if self.line.text(F.GRAPH_BACKEND) == "disabled" else []
+        return [*filter(self.line.switch, (F.NO_GRAPHS, F.OLD_NO_GRAPHS)), *backend]
 
     def _first_chunk(self, pp: int) -> float:
         return catalog.engine("sglang").first_chunk if pp > 1 and self.line.switch(F.DYNAMIC_CHUNKS) else 1
@@ -120,9 +129,9 @@ class Sglang(Dialect):
             yield "comm_sms", {F.DEEPEP_V2_SMS: wanted.comm_sms}
         else:
             yield "comm_sms", {F.DEEPEP_CONFIG: wanted.comm_sms and deepep.normal_config(wanted.ep, wanted.comm_sms)}
-        yield "draft_tokens", self._drafting(wanted.draft_tokens) | self._buffers(wanted)
+        yield "draft_tokens", self._drafting(wanted.draft_tokens)
         requests = per_rank(wanted, wanted.batch_per_gpu) * wanted.pp * dp
-        yield "batch_per_gpu", {F.REQUESTS: requests or None} | self._buffers(wanted)
+        yield "batch_per_gpu", {F.REQUESTS: requests or None} | self._states(requests)
         chunk = round(per_rank(wanted, wanted.tokens_per_gpu) * self._first_chunk(wanted.pp))
         is_held_back = chunk > line.number(F.PREFILL_TOKENS, DEFAULT_PREFILL_TOKENS)
         yield "tokens_per_gpu", {F.CHUNK: chunk * dp or -1, **({F.PREFILL_TOKENS: chunk} if is_held_back else {})}
@@ -135,16 +144,23 @@ class Sglang(Dialect):
         host_cache: Edits = {F.HOST_CACHE: size != 0 or None, F.HOST_CACHE_GB: size or None}
         yield "host_cache_gib", host_cache | ({} if size is None else {F.HOST_CACHE_RATIO: None})
         yield "max_context", {F.CONTEXT: wanted.max_context}
+        no_graphs = F.OLD_NO_GRAPHS if self._is_before(version, (0, 5, 20)) else F.NO_GRAPHS
+        yield "cuda_graphs", dict.fromkeys(self._without_graphs()) if wanted.cuda_graphs else {no_graphs: True}
 
     def _is_before(self, version: str | None, release: tuple[int, ...]) -> bool:
+        """Without a version, the old program or a flag that 1.0 refuses is taken for an old release."""
         if version:
             return tuple(map(int, re.findall(r"\d+", version)[:3])) < release
-        return "launch_server" in self.line.module or self.line.name(F.GRAPH) != F.GRAPH
+        old = map(key_of, (F.OLD_NO_GRAPHS, F.GRAPH.spellings[1], F.GRAPH_SIZES.spellings[1]))
+        return "launch_server" in self.line.module or not {given.key for given in self.line.given}.isdisjoint(old)
 
     def _all_to_all(self, library: LibraryName, version: str | None) -> Edits:
         if library == "none":
             return dict.fromkeys((F.ALL_TO_ALL, F.OLD_DEEPEP, F.DEEPEP_MODE))
-        nvlink = "flashinfer" if self._is_before(version, (1,)) else "flashinfer_nvlink_one_sided"
+        old, new = "flashinfer", "flashinfer_nvlink_one_sided"
+        nvlink = old if self._is_before(version, (1,)) else new
+        if library == "nvlink" and not version:
+            self.line.note(f"The backend is {old} before SGLang 1.0, and {new} since; the files name no version.")
         edits: Edits = {F.ALL_TO_ALL: {"nvlink": nvlink}.get(library, library.replace("-", "_")), F.OLD_DEEPEP: None}
         return edits
 
@@ -166,7 +182,10 @@ class Sglang(Dialect):
             return edits | kept | dict.fromkeys((F.DP_ATTENTION, F.ATTENTION_DP, F.DP_HEAD))
         is_old = line.has(F.DP_ATTENTION) or (not line.has(F.ATTENTION_DP) and self._is_before(version, (0, 5, 23)))
         if not (version or line.has(F.DP_ATTENTION) or line.has(F.ATTENTION_DP)):
-            line.note(f"the files name no version. SGLang 1.0 has {F.ATTENTION_DP} for {F.DP} with {F.DP_ATTENTION}.")
+            old, new = f"{F.DP} {dp} {F.DP_ATTENTION}", f"{F.ATTENTION_DP} {dp}"
+            other = f"From SGLang 1.0 on, write {new} for {old}"
+            other = other if is_old else f"Before SGLang 0.5.23, write {old} for {new}"
+            line.note(f"{other}; the files name no version.")
         if is_old:
             return edits | {F.DP: dp, F.DP_ATTENTION: True, F.ATTENTION_DP: None}
         return edits | {F.ATTENTION_DP: dp, F.DP: None}
@@ -180,13 +199,29 @@ class Sglang(Dialect):
         drafter = self.line.raw(F.DRAFTER) if self._drafts() else "EAGLE"
         return {F.DRAFTER: drafter, F.DRAFT_STEPS: drafts, F.DRAFT_BRANCHES: 1, F.VERIFIED_TOKENS: drafts + 1}
 
-    def _buffers(self, wanted: Settings) -> Edits:
-        """The graphs and DeepEP's buffer must hold a larger batch."""
-        line, edits = self.line, Edits()
+    def _states(self, requests: int) -> Edits:
+        """The states of linear attention limit the requests too, so they grow alike."""
+        states, before = self.line.hint(F.STATES), self.line.hint(F.REQUESTS)
+        return {F.STATES: math.ceil(states * requests / before)} if states and before and requests > before else {}
+
+    def buffers(self, wanted: Settings, changed: set[str]) -> Edits:
+        """The graphs, and the all-to-all's buffer as `export` sizes it."""
+        line = self.line
         batch = round_up(per_rank(wanted, wanted.batch_per_gpu), wanted.attention_tp * wanted.microbatches)
-        tokens = round_up(batch * (1 + wanted.draft_tokens) / wanted.attention_tp, 4)
-        if batch > (line.hint(F.GRAPH) or batch):
-            edits[F.GRAPH] = batch
-        if line.text(F.ALL_TO_ALL) == "deepep" and tokens > (line.hint(F.DEEPEP_TOKENS) or DEFAULT_DISPATCH_TOKENS):
-            edits[F.DEEPEP_TOKENS] = tokens
+        rank_tokens = batch * (1 + wanted.draft_tokens)
+        gpu_tokens = round_up(rank_tokens / wanted.attention_tp, 4)
+        chunk = round(per_rank(wanted, wanted.tokens_per_gpu) * self._first_chunk(wanted.pp))
+        if chunk and wanted.pp > 1 and line.switch(F.DYNAMIC_CHUNKS):
+            chunk = max(DEFAULT_PREFILL_TOKENS, math.ceil(PROFILED_CHUNK * chunk))
+        needs = {
+            "deepep": (F.DEEPEP_TOKENS, gpu_tokens),
+            "deepep_v2": (F.DEEPEP_V2_TOKENS, max(gpu_tokens, chunk)),
+            "mori": (F.MORI_TOKENS, max(gpu_tokens, chunk)),
+            "flashinfer": (F.NVLINK_TOKENS, max(rank_tokens, chunk)),
+        }
+        backend = "deepep" if line.switch(F.OLD_DEEPEP) else line.text(F.ALL_TO_ALL).partition("_nvlink")[0]
+        edits = self._graphs(batch)
+        if backend in needs:
+            flag, tokens = needs[backend]
+            edits |= {flag: tokens} if tokens > (line.hint(flag) or DEFAULT_DISPATCH_TOKENS[flag]) else {}
         return edits

@@ -12,11 +12,13 @@ from moeplan.launch.reading.dialects.dialect import (
     Dialect,
     Edits,
     Step,
+    batch_tokens,
     per_rank,
     prompt_tokens,
     ranks,
     step_tokens,
 )
+from moeplan.launch.reading.line import key_of
 from moeplan.launch.reading.running import Settings
 from moeplan.launch.reading.sources import role_in
 
@@ -27,8 +29,8 @@ LIBRARIES: dict[str, LibraryName] = {"nvlink": "nvlink", "deepep": "deepep", "al
 class Trtllm(Dialect):
     table = F
     accepted = (
-        r"backend|gpus-per-node|(kv-cache-(config\.)?)?free-gpu-memory-fraction|enable-chunked-prefill|print-iter-log"
-        r"|cuda-graph-config(\..*)?|enable-iter-.*|num-postprocess-workers|cache-transceiver-config\..*|cp-config\..*"
+        r"backend|gpus-per-node|(kv-cache-(config\.)?)?free-gpu-memory-fraction|print-iter-log"
+        r"|enable-iter-.*|num-postprocess-workers|cache-transceiver-config\..*|cp-config\..*"
         r"|kv-cache-config\.(tokens-per-block|event-buffer-max-size)|moe-config\.load-balancer\..*|model"
     )
 
@@ -60,6 +62,7 @@ class Trtllm(Dialect):
             line.note("moeplan models a chain of drafts from MTP or EAGLE, and took this method for one.")
         requests = line.number(F.REQUESTS, DEFAULT_REQUESTS)
         tokens = prompt_tokens(phase, line.number(F.TOKENS, DEFAULT_TOKENS), requests * (1 + drafts))
+        graphs = [given for given in line.given if given.key.partition(".")[0] == key_of(F.GRAPHS)]
         return {
             "gpus": tp * cp * pp,
             "ep": ep,
@@ -73,6 +76,7 @@ class Trtllm(Dialect):
             "kv_dtype": self._kv_dtype(F.KV_DTYPE),
             "combine_in_fp8": line.switch(F.FP8_COMBINE),
             "balancer": line.number(F.BALANCER, 0, least=0) > 0,
+            "cuda_graphs": not graphs or graphs[-1].key != key_of(F.GRAPHS) or graphs[-1].value is not None,
             "prefix_cache": line.switch(F.PREFIX_CACHE, default=True),
             "host_cache_gib": line.number(F.HOST_CACHE_BYTES, 0, least=0) / GIB * self._node_gpus(tp * cp * pp),
             "max_context": line.number(F.CONTEXT, 0) or None,
@@ -95,11 +99,11 @@ class Trtllm(Dialect):
         drafting: Edits = {F.DRAFTER: line.raw(F.DRAFTER) or "MTP", F.DRAFTS: wanted.draft_tokens}
         yield "draft_tokens", drafting if wanted.draft_tokens else {F.DRAFTING: None}
         if batch := per_rank(wanted, wanted.batch_per_gpu):
-            needed = batch * (1 + wanted.draft_tokens)
-            edits: Edits = {F.TOKENS: needed} if needed > line.number(F.TOKENS, DEFAULT_TOKENS) else {}
-            yield "batch_per_gpu", {F.REQUESTS: batch} | edits
+            yield "batch_per_gpu", {F.REQUESTS: batch} | self._room_for_batch(wanted)
         if wanted.tokens_per_gpu:
-            yield "tokens_per_gpu", {F.TOKENS: step_tokens(wanted)}
+            yield "tokens_per_gpu", self._budget(wanted, step_tokens(wanted))
+        if wanted.cuda_graphs:
+            yield "cuda_graphs", {F.GRAPHS: None}
         yield "kv_dtype", {F.KV_DTYPE: wanted.kv_dtype and KV_DTYPES[wanted.kv_dtype]}
         yield "combine_in_fp8", {F.FP8_COMBINE: wanted.combine_in_fp8}
         yield "prefix_cache", {F.PREFIX_CACHE: wanted.prefix_cache}
@@ -107,6 +111,22 @@ class Trtllm(Dialect):
             size = int(wanted.host_cache_gib * GIB / self._node_gpus(wanted.gpus))
             yield "host_cache_gib", {F.HOST_CACHE_BYTES: size or None}
         yield "max_context", {F.CONTEXT: wanted.max_context}
+
+    def buffers(self, wanted: Settings, changed: set[str]) -> Edits:
+        edits = self._graphs(per_rank(wanted, wanted.batch_per_gpu))
+        if F.GRAPH_SIZES in edits:  # without padding, a batch between two sizes runs without a graph
+            edits |= {F.GRAPH: None, F.GRAPH_PADDING: True}
+        if self.line.has(F.REQUESTS) and not ROLES[wanted.phase].prefills:
+            edits |= self._room_for_batch(wanted)
+        return edits
+
+    def _room_for_batch(self, wanted: Settings) -> Edits:
+        needed = batch_tokens(wanted)
+        return self._budget(wanted, needed) if needed > self.line.number(F.TOKENS, DEFAULT_TOKENS) else {}
+
+    def _budget(self, wanted: Settings, tokens: int) -> Edits:
+        """Without chunks, the engine rejects a prompt that is longer than the budget."""
+        return {F.TOKENS: tokens, **({F.CHUNKED: True} if ROLES[wanted.phase].prefills else {})}
 
     def _layout(self, wanted: Settings) -> Edits:
         stage = wanted.gpus // wanted.pp

@@ -6,6 +6,7 @@ from typing import Any
 from costmodel.errors import InputError
 from costmodel.roles import ROLES, Phase
 from costmodel.specs import GIB, LibraryName
+from moeplan.launch.engines import deepep
 from moeplan.launch.engines.flags import VllmFlag as F
 from moeplan.launch.engines.vllm import BACKENDS
 from moeplan.launch.reading import unknown
@@ -14,6 +15,7 @@ from moeplan.launch.reading.dialects.dialect import (
     Dialect,
     Edits,
     Step,
+    batch_tokens,
     per_rank,
     prompt_tokens,
     ranks,
@@ -21,6 +23,7 @@ from moeplan.launch.reading.dialects.dialect import (
 )
 from moeplan.launch.reading.line import leaves
 from moeplan.launch.reading.running import Settings
+from moeplan.launch.service import round_up
 
 LOW_LATENCY_TOKENS = 256
 LIBRARIES: dict[str, LibraryName] = {
@@ -31,6 +34,7 @@ LIBRARIES: dict[str, LibraryName] = {
     "flashinfer": "nvlink",
 }
 KV_ROLES: dict[str, Phase] = {"kv_producer": "prefill", "kv_consumer": "decode"}
+EXTRAS = "kv_connector_extra_config"
 HOST_CONNECTORS = "Offload", "LMCache", "Kvbm", "DynamoConnector", "FlexKV"
 
 
@@ -111,17 +115,30 @@ class Vllm(Dialect):
             "kv_dtype": self._kv_dtype(F.KV_DTYPE),
             "expert_dtype": self._expert_dtype(F.QUANTIZATION),
             "balancer": line.switch(F.BALANCER),
+            "cuda_graphs": not self._without_graphs(),
             "prefix_cache": line.switch(F.PREFIX_CACHE, default=True),
             "host_cache_gib": self._host_cache_gib(dp * self._node_gpus(gpus) / gpus),
             "max_context": None if line.text(F.CONTEXT) in ("auto", "-1") else line.number(F.CONTEXT, 0) or None,
         }
 
+    def _without_graphs(self) -> list[F]:
+        """The flags that turn them off."""
+        line, mode = self.line, str(self.line.raw(F.GRAPH_MODE)).lower()
+        is_off = {
+            F.NO_GRAPHS: line.switch(F.NO_GRAPHS),
+            F.GRAPH_MODE: line.has(F.GRAPH_MODE) and mode in ("none", "0"),
+            F.UNOPTIMIZED: line.has(F.UNOPTIMIZED) and mode in ("none", "0"),  # a mode that is given counts instead
+        }
+        return [flag for flag in is_off if is_off[flag]]
+
+    def _is_low_latency(self) -> bool:
+        return self.line.text(F.ALL_TO_ALL) == "deepep_low_latency" and self.line.switch(F.EP)
+
     def _defaults(self) -> tuple[int, int]:
         """Requests and tokens, as `get_batch_defaults` has them."""
         is_large = self.gpu.memory_gib >= 70 and "a100" not in self.gpu.name
         tokens = 16384 if self.gpu.memory_gib >= 160 else 8192 if is_large else 2048
-        is_batched = self.line.text(F.ALL_TO_ALL) == "deepep_low_latency" and self.line.switch(F.EP)
-        return 1024 if is_large else 256, LOW_LATENCY_TOKENS if is_batched else tokens
+        return 1024 if is_large else 256, LOW_LATENCY_TOKENS if self._is_low_latency() else tokens
 
     def _host_cache_gib(self, node_ranks: float) -> float | None:
         on_host = [own for own in self._connectors() if _keeps_on_host(own)]
@@ -148,13 +165,12 @@ class Vllm(Dialect):
         without: Edits = dict.fromkeys((F.DRAFTING, F.DRAFTER, F.DRAFT_MODEL, F.DRAFTS))
         yield "draft_tokens", method | {F.DRAFTS: wanted.draft_tokens} if wanted.draft_tokens else without
         if batch := per_rank(wanted, wanted.batch_per_gpu):
-            needed = batch * (1 + wanted.draft_tokens)
-            edits: Edits = {F.GRAPH: needed} if needed > (line.hint(F.GRAPH) or needed) else {}
-            if max(needed, batch * wanted.pp) > line.number(F.TOKENS, self._defaults()[1]):
-                edits[F.TOKENS] = max(needed, batch * wanted.pp)
+            needed = max(batch_tokens(wanted), batch * wanted.pp)
+            edits = self._budget(needed) if needed > line.number(F.TOKENS, self._defaults()[1]) else {}
             yield "batch_per_gpu", {F.REQUESTS: batch * wanted.pp} | edits
         if wanted.tokens_per_gpu:
-            yield "tokens_per_gpu", {F.TOKENS: step_tokens(wanted)}
+            yield "tokens_per_gpu", self._budget(step_tokens(wanted))
+        yield "cuda_graphs", dict.fromkeys(self._without_graphs()) if wanted.cuda_graphs else {F.NO_GRAPHS: True}
         kv_dtypes = {None: None, "bf16": "bfloat16", "fp8": "fp8", "fp4": "nvfp4"}
         yield "kv_dtype", {F.KV_DTYPE: kv_dtypes[wanted.kv_dtype]}
         yield from self._quantization(F.QUANTIZATION, wanted)
@@ -162,6 +178,27 @@ class Vllm(Dialect):
         if wanted.host_cache_gib is not None:
             yield "host_cache_gib", self._connecting(wanted)
         yield "max_context", {F.CONTEXT: wanted.max_context}
+
+    def buffers(self, wanted: Settings, changed: set[str]) -> Edits:
+        """The graphs count tokens. In low-latency mode, the budget sizes DeepEP's buffer and its queue."""
+        line, edits, is_low_latency = self.line, Edits(), self._is_low_latency()
+        budget = given = line.number(F.TOKENS, self._defaults()[1])
+        if line.has(F.REQUESTS) and not ROLES[wanted.phase].prefills:
+            is_new = is_low_latency and line.has(F.TOKENS) and bool(changed & {"phase", "a2a_library"})
+            budget = max(batch_tokens(wanted), line.number(F.REQUESTS, 1), 0 if is_new else given)
+            budget = round_up(budget, 4) if is_low_latency and budget * wanted.ep % 4 else budget
+            edits |= self._budget(budget) if budget != given else {}
+        depth = deepep.queue_depth(budget)
+        if is_low_latency and depth > (line.hint(F.QUEUE_DEPTH) or deepep.DEFAULT_QUEUE_DEPTH):
+            edits[F.QUEUE_DEPTH] = depth
+        edits |= self._graphs(min(batch_tokens(wanted), budget))
+        if max(line.sizes(F.GRAPH_SIZES), default=0) > budget:  # vLLM cuts the list, and refuses a limit beyond its end
+            edits[F.GRAPH] = None
+        return edits
+
+    def _budget(self, tokens: int) -> Edits:
+        """Without chunks, the engine refuses a budget below the longest context."""
+        return {F.TOKENS: tokens, **({} if self.line.switch(F.CHUNKED, default=True) else {F.CHUNKED: None})}
 
     def _layout(self, wanted: Settings) -> Edits:
         line, dp, nodes = self.line, ranks(wanted), self._nodes(wanted.gpus)
@@ -183,13 +220,23 @@ class Vllm(Dialect):
             return {F.TRANSFER: None, F.HOST_CACHE_GIB: f"{rank_gib:.6g}" if rank_gib else None}
         names = [own.get("kv_connector") for own in self._connectors() if not _keeps_on_host(own)]
         kv_role = "kv_producer" if role.sends_cache else "kv_consumer"
-        config: dict[str, Any] = {"kv_connector": next(iter(names), "NixlConnector"), "kv_role": kv_role}
+        whole = raw if isinstance(raw := self.line.raw(F.TRANSFER), dict) else {}
+        inner = _extras(whole).get("connectors")
+        before = [own for own in inner if isinstance(own, dict)] if isinstance(inner, list) else [whole]
+        config = next((own for own in before if not _keeps_on_host(own)), {})  # its other keys stay
+        config = config | {"kv_connector": next(iter(names), "NixlConnector"), "kv_role": kv_role}
         if rank_gib:
-            size = {"cpu_bytes_to_use": int(rank_gib * GIB)}
-            on_host = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": size}
-            both = {"connectors": [config, on_host]}
-            config = {"kv_connector": "MultiConnector", "kv_role": kv_role, "kv_connector_extra_config": both}
+            on_host = next((own for own in before if own.get("kv_connector") == "OffloadingConnector"), {})
+            size = _extras(on_host) | {"cpu_bytes_to_use": int(rank_gib * GIB)}
+            on_host = on_host | {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", EXTRAS: size}
+            outer = whole if inner else {}
+            both = _extras(outer) | {"connectors": [config, on_host]}
+            config = outer | {"kv_connector": "MultiConnector", "kv_role": kv_role, EXTRAS: both}
         return {F.TRANSFER: config, F.HOST_CACHE_GIB: None}
+
+
+def _extras(connector: dict[str, Any]) -> dict[str, Any]:
+    return extras if isinstance(extras := connector.get(EXTRAS), dict) else {}
 
 
 def _keeps_on_host(connector: dict[str, Any]) -> bool:
