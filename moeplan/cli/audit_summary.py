@@ -65,8 +65,8 @@ def _health(audit: Audit) -> Iterator[str]:
     yield from audit.findings
     if pace := audit.pace:
         yield (
-            f"By the {pace.of}, it takes {pace.slowdown:.2f} times the predicted time; 80% of clusters take {pace.low:.2f} to "
-            f"{pace.high:.2f}. {PACES[pace.verdict]}"
+            f"By the {pace.of}, it takes {pace.slowdown:.2f} times the predicted time; "
+            f"80% of clusters take {pace.low:.2f} to {pace.high:.2f}. {PACES[pace.verdict]}"
         )
     limit = audit.limited_by
     if not audit.tok_s:

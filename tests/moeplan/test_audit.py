@@ -102,6 +102,12 @@ def test_an_overloaded_deployment_is_called_so_and_has_no_headroom():
         moeplan.audit(script(f"{SERVE} --tp 2 --max-running-requests 8"), gpu="h200", metrics=metrics)
 
 
+def test_decoding_without_cuda_graphs_is_named_with_its_flag():
+    audit = moeplan.audit(script(f"{SERVE} --tp 2 --disable-cuda-graph"), gpu="h200", slo="30ms", **TRAFFIC)
+    [finding] = audit.findings
+    assert finding.endswith("remove --disable-cuda-graph.")
+
+
 def test_without_an_slo_a_tight_batch_limit_is_shown_with_its_price():
     audit = moeplan.audit(
         script(f"{SERVE} --tp 2 --max-running-requests 4"), gpu="h200", mode="disaggregated", **TRAFFIC

@@ -81,7 +81,7 @@ def test_each_remedy_for_a_tail_that_no_fleet_holds_gives_a_plan(trace):
 
 def test_compare_shows_and_prices_the_goodput(cli, shared, monkeypatch):
     plan = shared[1].replace(problem=shared[1].problem.replace(price=36 / 16))
-    monkeypatch.setattr("moeplan.api.compare.optimize", lambda _: plan)
+    monkeypatch.setattr("moeplan.api.compare.plan_for", lambda _: plan)
     shown = cli("compare", "--slo", "40ms", "--gpus", 16, "--attain", 0.99, "--price", 2).stdout
     ranking = next(part for part in shown.split("\n\n") if "slow end" not in part)
     row = ranking.splitlines()[1].split()

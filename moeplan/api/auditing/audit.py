@@ -103,7 +103,7 @@ def audit(
         measured=health.Speed(tok_s=seen.tok_s, tpot_ms=seen.tpot_ms, ttft_ms=seen.ttft_ms) if live or runs else None,
         load=seen.load,
         pace=pace,
-        findings=health.troubles(seen, slo),
+        findings=[*health.troubles(seen, slo), *health.missing_cuda_graphs(bench)],
         tok_s=tok_s,
         tok_s_low=tok_s * low,
         tok_s_high=tok_s * high,

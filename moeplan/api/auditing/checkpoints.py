@@ -42,7 +42,7 @@ def checkpoint_of(names: Sequence[str], folders: Sequence[Path] = ()) -> Checkpo
         if catalog.find("models", name):
             return Checkpoint(name)
         for folder in folders:
-            if os.path.isfile(folder / name / CONFIG):  # noqa: PTH113; it is false for a folder that we may not read
+            if os.access(folder / name / CONFIG, os.R_OK):
                 return Checkpoint(str((folder / name).absolute()))
     for name in names:
         for part in reversed(re.split(r"/|--", name)):  # a hub cache has models--owner--name/snapshots/hash

@@ -12,7 +12,9 @@ from costmodel.layout import FIELDS
 from costmodel.roles import Phase
 from costmodel.specs import Spec
 from moeplan.api.auditing.loads import Seen
-from moeplan.api.auditing.workbench import Variant, point_of
+from moeplan.api.auditing.workbench import Variant, Workbench, point_of
+from moeplan.documents.wording import figure_text
+from moeplan.launch.reading.changes import flag_changes
 from studies.advice import LEAST_GAIN
 from studies.calibration.data import Data, Row
 from studies.calibration.surprise import refuse_impossible
@@ -65,7 +67,7 @@ def troubles(seen: Seen, slo: Slo) -> list[str]:
     """What was measured that the SLOs do not allow, and the queues behind it."""
     times = {"TPOT": (seen.tpot_ms, slo.tpot_s), "TTFT": (seen.ttft_ms, slo.ttft_s)}
     missed = [
-        f"It misses its SLO: the mean {name} is {measured_ms:,.4g} ms, and {1e3 * limit_s:,.4g} ms are allowed."
+        f"It misses its SLO: the mean {name} is {figure_text(measured_ms)} ms, not {figure_text(1e3 * float(limit_s))} ms."
         for name, (measured_ms, limit_s) in times.items()
         if measured_ms and measured_ms > (1 + LEAST_GAIN) * 1e3 * limit_s
     ]
@@ -73,6 +75,23 @@ def troubles(seen: Seen, slo: Slo) -> list[str]:
         f"The {phase} pool is overloaded: {queued:,.0f} requests wait." for phase, queued in seen.overloaded.items()
     ]
     return missed + queues
+
+
+def missing_cuda_graphs(bench: Workbench) -> list[str]:
+    """The model assumes CUDA graphs, so it cannot put a figure on turning them on."""
+    findings = []
+    for phase, pool in bench.pools.items():
+        if not pool.settings.cuda_graphs:
+            flags = flag_changes(pool, pool.settings.replace(cuda_graphs=True), bench.task.systems[phase].gpu)
+            steps = [
+                *(f"remove {flag}" for flag in flags.remove),
+                *(f"set {flag}" for flag in flags.change + flags.add),
+            ]
+            findings.append(
+                f"The {phase} pool decodes without CUDA graphs, which is slower than predicted here. "
+                f"To turn them on, {' and '.join(steps)}."
+            )
+    return findings
 
 
 def headroom(today: Variant | None, seen: Seen, slo: Slo) -> float | None:
