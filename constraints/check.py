@@ -33,8 +33,9 @@ def at_most(name: str, need: Values, limit: Values, message: str, when: Conditio
 
 def multiple(name: str, value: Values, unit: Values, message: str, when: Condition = True) -> Check:
     """The excess is the share of a unit that is left over."""
-    values = {"value": value, "unit": unit, "below": value // unit * unit, "above": (value // unit + 1) * unit}
-    return Check(name, value % unit / unit * when, message, values)
+    below = np.floor(value / unit) * unit
+    values = {"value": value, "unit": unit, "above": below + unit}
+    return Check(name, (value - below) / unit * when, message, values)
 
 
 def forbid(name: str, broken: Condition, message: str, **values: Values) -> Check:

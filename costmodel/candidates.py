@@ -1,7 +1,7 @@
 """Instances to score all at once: a layout with an array in each field, and their routing and traffic."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -52,13 +52,14 @@ class Candidates(Layout[Values, Condition, Values]):
         return np.size(self.gpus)
 
     def __getitem__(self, index: Any) -> Self:
-        arrays = (
-            (name, value) for name in self.__dataclass_fields__ if getattr(value := getattr(self, name), "ndim", 0)
-        )
-        return self.replace(**{name: value[index] for name, value in arrays})
+        return self.replace(**{name: value[index] for name, value in self._fields.items() if getattr(value, "ndim", 0)})
 
     def replace(self, **changes: Any) -> Self:
-        return replace(self, **changes)
+        return type(self)(**self._fields | changes)
+
+    @cached_property
+    def _fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def compact(self) -> Self:
         """With one number for each rarely used field that all share, which saves the arithmetic on an array."""

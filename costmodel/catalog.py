@@ -13,19 +13,23 @@ PRESETS = Path(__file__).parent / "presets"
 
 
 @cache
-def _tables(folder: str) -> dict[str, dict[str, Any]]:
-    paths = sorted((PRESETS / folder).glob("*.toml"), key=lambda path: path.stem)
-    return {path.stem: {"name": path.stem, **tomllib.loads(path.read_text("utf-8"))} for path in paths}
+def _read(folder: str, name: str) -> dict[str, Any]:
+    return {"name": name, **tomllib.loads((PRESETS / folder / f"{name}.toml").read_text("utf-8"))}
 
 
-def names(folder: str) -> list[str]:
-    return list(_tables(folder))
+@cache
+def names(folder: str) -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in (PRESETS / folder).glob("*.toml")))
 
 
 def find(folder: str, name: str) -> dict[str, Any] | None:
     """The preset with this name, alias or Hugging Face id, in any letter case."""
-    for table in _tables(folder).values():
-        if name.strip().lower() in map(str.lower, [table["name"], *table.get("aliases", ()), *table.get("hf_ids", ())]):
+    name = name.strip().lower()
+    if name in names(folder):
+        return _read(folder, name)
+    for preset in names(folder):
+        table = _read(folder, preset)
+        if name in map(str.lower, [*table.get("aliases", ()), *table.get("hf_ids", ())]):
             return table
     return None
 

@@ -72,8 +72,9 @@ def by_case(system: "System", plain: bool = True) -> Supports:
     }
     usual: LibraryName = "mori" if system.vendor == "amd" else "uccl" if system.gpu.network == "efa" else "deepep"
     nvlink: tuple[LibraryName, ...] = ("nvlink",) if engine.has_nvlink_backend and system.vendor == "nvidia" else ()
-    frozen = tuple((name, frozenset(values)) for name, values in facts.items())
-    return _by_case(engine.support, frozen, system.a2a_library, (*nvlink, usual), system.allow_unconfirmed, plain)
+    known = {name: frozenset(values) for name, values in facts.items()}
+    rows = tuple(row for row in engine.support if row.when.holds(known))
+    return _by_case(rows, tuple(known.items()), system.a2a_library, (*nvlink, usual), system.allow_unconfirmed, plain)
 
 
 @lru_cache(1024)

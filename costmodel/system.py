@@ -9,6 +9,7 @@ import numpy as np
 from costmodel import catalog, support
 from costmodel.arrays import Values
 from costmodel.calibration.error import Posterior, posterior
+from costmodel.calibration.nearest import NearestEvidence
 from costmodel.calibration.parameters import Parameters
 from costmodel.calibration.profile import Profile
 from costmodel.roles import ROLES, Phase, Role
@@ -167,6 +168,10 @@ class System:
     def posterior(self) -> Posterior:
         rows = tuple(row for row in self.profile.own if (row.gpu, row.engine, row.decodes) == self.cluster)
         return posterior(self.profile.error_sizes, rows)
+
+    @cached_property
+    def nearest_evidence(self) -> NearestEvidence:
+        return NearestEvidence(self)
 
     def with_a_cache_that_runs(self) -> Self:
         """With FP8 where the engine refuses the usual BF16, or a cache that the model overrides anyway."""

@@ -17,7 +17,6 @@ from optimizer import placement
 from optimizer.placement import Packing, Topology
 
 FINAL_TIME_LIMIT = 0.15  # seconds of the solver's work on a chosen pool's placement
-SYNTHETIC_TIME_LIMIT = 0.01  # more gains about 0.001, on a placement that no engine is given
 DIGITS = 2  # of an imbalance that the cost model sees; drift alone moves it by more
 
 
@@ -70,9 +69,8 @@ class Placer:
         return cls(placement.synthetic_loads(model.moe_layers, model.experts, seed), False, seed)
 
     def packing(self, placing: Placing, effort: Effort) -> Packing:
-        if placing.balancing != "placement" or (
-            effort == Effort.FINAL and not self.recorded and self._is_tight(placing)
-        ):
+        """Synthetic loads get only the quick placement: no engine loads it, and a better one gains under 1%."""
+        if placing.balancing != "placement" or not self.recorded:
             effort = Effort.QUICK
         if (placing, effort) not in self._made:
             self._made[placing, effort] = self._make(placing, effort)
@@ -110,7 +108,6 @@ class Placer:
         if placing.balancing == "balancer":
             return placement.greedy(self.loads, topology)
         if effort == Effort.FINAL:
-            time_limit = FINAL_TIME_LIMIT if self.recorded else SYNTHETIC_TIME_LIMIT
             start = self.packing(placing, Effort.QUICK).slots
-            return placement.solve(self.loads, topology, time_limit=time_limit, seed=self.seed, start=start)
+            return placement.solve(self.loads, topology, time_limit=FINAL_TIME_LIMIT, seed=self.seed, start=start)
         return placement.quick(self.loads, topology)

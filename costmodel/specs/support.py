@@ -46,7 +46,8 @@ class When(Spec):
         return value if isinstance(value, list | tuple) else (value,)
 
     def holds(self, facts: Facts) -> bool:
-        return all(not facts[name].isdisjoint(getattr(self, name)) for name in self.model_fields_set)
+        """Whether none of these facts contradicts it."""
+        return not any(facts[name].isdisjoint(getattr(self, name)) for name in self.model_fields_set & facts.keys())
 
 
 class Row(Spec):
@@ -130,13 +131,13 @@ class Support(NamedTuple):
 
     @classmethod
     def of(cls, rows: Iterable[Row], facts: Facts, library: LibraryName) -> "Support":
-        own = LIBRARIES[library]
-        facts = {**facts, "library": {library, own.interface}, "all_to_all": {own.has_all_to_all}}
-        support = cls(library)
+        interface, has_all_to_all = LIBRARIES[library].interface, LIBRARIES[library].has_all_to_all
+        facts = {**facts, "library": {library, interface}, "all_to_all": {has_all_to_all}}
+        values = {}
         for row in rows:
             if row.when.holds(facts) and not (row.unless and row.unless.holds(facts)):
-                support = support._replace(**{k: getattr(row, k) for k in row.model_fields_set - {"when", "unless"}})
-        return support
+                values |= {name: getattr(row, name) for name in row.model_fields_set - {"when", "unless"}}
+        return cls(library, **values)
 
     @property
     def library(self) -> Library:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from costmodel import catalog
 from costmodel.calibration.profile import Profile
 from costmodel.errors import Infeasible
+from costmodel.roles import MODES, Phase
 from moeplan.api.precision import RISKS, lower_precisions
 from moeplan.documents import tasks
 from moeplan.documents.problem import Problem
@@ -24,6 +25,7 @@ from studies.rivals import Rival, Rivals
 LOOSER = 0.9  # of the speed per user
 # A node more is advised if it gives so many times its share of the GPUs; a node fewer, if it gives so many times less.
 UNUSUAL_NODE = 1.5
+CONTENDING = 1 / 3  # a mode is searched again only if it gives this share of the best mode today
 
 
 class Change(NamedTuple):
@@ -39,16 +41,36 @@ def advice(problem: Problem, search: Search, goal: Goal, tok_s: float) -> list[A
     """Best first. `search` is at full load, `goal` is for the plan's budget, and `tok_s` is the plan's."""
     if not (today := _best(search, goal)):
         return []
-    found = []
-    for change in (*_of_system(problem, search, goal), *_of_budget(problem, search, goal)):
+    gains = []
+    for change in (
+        *_of_system(problem, search, goal, _contending_phases(search, goal, today)),
+        *_of_budget(problem, search, goal),
+    ):
         other = _best(change.search, change.goal)
-        if not other or (gain := other.surviving_tok_s / today.surviving_tok_s - 1) < change.least_gain:
-            continue
-        chance = _chance(change.search, other, today) if change.is_uncertain else None
+        if other and other.surviving_tok_s / today.surviving_tok_s - 1 >= change.least_gain:
+            gains.append((change, other))
+
+    rivals = [today, *(other for _, other in gains)]
+    todays, *others = outlooks([Promised(r.fleet.deployment, r.delivery.workload, search.task.slo) for r in rivals])
+    found = []
+    for (change, other), outlook in zip(gains, others, strict=True):
+        gain = other.surviving_tok_s / today.surviving_tok_s - 1
+        merits = [other.surviving_tok_s, today.surviving_tok_s]
+        chance = chances_of_first([outlook, todays], merits)[1] if change.is_uncertain else None
         found.append(
             Advice(options=change.options, tok_s=tok_s * (1 + gain), gain=gain, chance=chance, note=change.note)
         )
-    return sorted(found, key=lambda own: -own.tok_s)
+    return sorted(found, key=lambda entry: -entry.tok_s)
+
+
+def _contending_phases(search: Search, goal: Goal, today: Rival) -> set[Phase]:
+    """The phases of the modes that a change could make the best. One with no fleet today may get one."""
+    phases = set()
+    for mode in search.task.modes:
+        fleet = search.only(lambda way, mode=mode: way.mode == mode).propose(goal)
+        if not fleet or fleet.rate() >= CONTENDING * today.fleet.rate():
+            phases |= {role.phase for role in MODES[mode]}
+    return phases
 
 
 def _best(search: Search, goal: Goal) -> Rival | None:
@@ -56,17 +78,13 @@ def _best(search: Search, goal: Goal) -> Rival | None:
     return best if best and best.surviving_tok_s else None
 
 
-def _chance(search: Search, other: Rival, today: Rival) -> float:
-    cases = [Promised(own.fleet.deployment, own.delivery.workload, search.task.slo) for own in (other, today)]
-    return chances_of_first(outlooks(cases), [other.surviving_tok_s, today.surviving_tok_s])[1]
-
-
-def _of_system(problem: Problem, search: Search, goal: Goal) -> Iterator[Change]:
+def _of_system(problem: Problem, search: Search, goal: Goal, phases: set[Phase]) -> Iterator[Change]:
     def searched(options: str, note: str, is_uncertain: bool, **changes: Any) -> Iterator[Change]:
         other, task = problem.replace(**changes), search.task
         systems = tasks.systems(other, task.traffic.workload)
         if any(system.kv_dtype != other.kv_dtype for system in systems.values()):  # it would lower the precision too
             return
+        systems = {phase: system for phase, system in systems.items() if phase in phases}
         # Instances that the budget cannot hold need no scoring.
         most_gpus = min(task.max_instance_gpus or math.inf, max(supply.gpus for supply in goal.budget.supplies))
         task = replace(

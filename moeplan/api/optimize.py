@@ -83,10 +83,12 @@ def finished(
 def with_trials(
     search: Search, problem: Problem, progress: Progress | None, profile_file: str | None = None
 ) -> Iterator[Search]:
-    """With the problem's Optuna study open, unless its search is exhaustive."""
+    """The search with its trials, unless it is exhaustive. A stored study stays open meanwhile."""
     if problem.search == "exhaustive":
         yield search
-        return
-    fingerprints = tasks.fingerprints(problem, search.task, profile_file)
-    with open_study(problem.storage, problem.study or f"moeplan-{fingerprints[0][:12]}", fingerprints) as study:
-        yield replace(search, trials=Trials(study, problem.trials, progress))
+    elif not problem.storage:
+        yield replace(search, trials=Trials(problem.trials, progress))
+    else:
+        fingerprints = tasks.fingerprints(problem, search.task, profile_file)
+        with open_study(problem.storage, problem.study or f"moeplan-{fingerprints[0][:12]}", fingerprints) as study:
+            yield replace(search, trials=Trials(problem.trials, progress, study))
