@@ -3,6 +3,7 @@
 Here a batch is a whole number of units: requests per microbatch and attention rank, or pages of prompt tokens.
 Throughput, time per token and memory all rise with it, so the best batch is the largest that passes the checks.
 They rise almost in proportion, so Newton's method finds it in a few steps, and bisection takes over where it does not.
+Each step tries neighbouring batches: two, or more where the layouts are so few that this costs nothing.
 A prefill instance's TTFT first falls with its chunk and then rises, so it bars a larger one only where it rises.
 """
 
@@ -26,7 +27,10 @@ from costmodel.system import System
 
 PAGE_TOKENS = 256  # a multiple of every engine's page size
 MAX_RANK_REQUESTS = 4096  # per attention rank
-FIRST_REQUESTS, NEWTON_STEPS = 32.0, 5
+FIRST_REQUESTS = 32.0
+NEWTON_STEPS = 5
+FREE_CANDIDATES = 2000  # a pass over so many takes about as long as one over a few
+MOST_PROBES = 16
 
 
 class Scored(NamedTuple):
@@ -109,14 +113,20 @@ class Batcher:
             if not len(undecided := np.flatnonzero(high - low > 1)):
                 break
             guess = guess if step < NEWTON_STEPS else (low + high) / 2
-            for rows in (undecided[chunk] for chunk in chunks(len(undecided), CHUNK // 2)):
-                first = np.maximum(np.minimum(np.floor(guess[rows]), high[rows] - 2), low[rows] + 1)
-                pair = np.array([first, first + 1])
-                excess, rates = self._probe(c, rows, pair, slo)
-                for batch, rises, own in zip(pair, (excess.max(axis=0) <= 0) & (pair < high[rows]), rates, strict=True):
-                    low[rows[rises]], rate[rows[rises]] = batch[rises], own[rises]
-                    high[rows[~rises]] = np.minimum(high[rows[~rises]], batch[~rises])
-                guess[rows] = first - (excess[:, 0] / np.maximum(excess[:, 1] - excess[:, 0], 1e-30)).max(axis=0)
+            probes = min(max(FREE_CANDIDATES // len(undecided), 2), MOST_PROBES)
+            for chunk in chunks(len(undecided), CHUNK // probes):
+                rows = undecided[chunk]
+                first = np.minimum(np.floor(guess[rows]) - (probes // 2 - 1), high[rows] - probes)
+                first = np.maximum(first, low[rows] + 1)
+                batches = first + np.arange(probes)[:, None]  # [probe, row]
+                excess, rates = self._probe(c, rows, batches, slo)
+                allowed = (excess.max(axis=0) <= 0) & (batches < high[rows])
+                passed = np.cumprod(allowed, axis=0).sum(axis=0)  # the probes before the first that is barred
+                rate[rows] = np.where(passed > 0, rates[passed - 1, np.arange(len(rows))], rate[rows])
+                low[rows] = np.where(passed > 0, first + passed - 1, low[rows])
+                high[rows] = np.where(passed < probes, first + passed, high[rows])
+                slopes = np.maximum(excess[:, -1] - excess[:, 0], 1e-30) / (probes - 1)
+                guess[rows] = first - (excess[:, 0] / slopes).max(axis=0)
         return low, rate
 
     def _probe(self, c: Candidates, rows: Ints, batch: Floats, slo: Slo) -> tuple[Floats, Floats]:
@@ -127,8 +137,9 @@ class Batcher:
         excess = excesses(checks, batch.shape) - TOLERANCE
         rate = np.where(excess.max(axis=0) <= 0, rate, 0.0)
         if self.system.role.sends_cache and not self.pinned:
-            ttft_s = np.broadcast_to(e.ttft_s, batch.shape)
-            too_few = np.where(c.pp > 1, ttft_s[1] < ttft_s[0], batch * PAGE_TOKENS < c.new_len)
+            falls = np.diff(np.broadcast_to(e.ttft_s, batch.shape), axis=0) < 0
+            still_falling = np.concatenate([falls[:1], falls])
+            too_few = np.where(c.pp > 1, still_falling, batch * PAGE_TOKENS < c.new_len)
             excess[[check.name for check in checks].index("ttft"), too_few] = -1
         return excess, rate
 

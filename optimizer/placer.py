@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -85,7 +85,7 @@ class Placer:
 
     @cached_property
     def _lower_bound(self) -> Callable[[Topology], float]:
-        return placement.lower_bounds(self.loads)
+        return cache(placement.lower_bounds(self.loads))
 
     def _is_tight(self, placing: Placing) -> bool:
         """Whether the quick placement is so near the bound that more work would not show in the cost model."""

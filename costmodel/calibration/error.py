@@ -190,6 +190,9 @@ class Posterior:
         The mean is that of `shift`, which for speed takes a site's parts to be as large as the row's. The variance is
         that of this mean's real error, so it is never too small.
         """
+        if not len(self.rows.model):
+            no_weights = np.zeros((len(CASES), len(sites.model), 0))
+            return no_weights.sum(axis=-1), no_weights, no_weights
         parts = np.array(np.broadcast_arrays(*correlations(sites.model, sites.layout, sites.load, self.rows)))
         across = _across_phases(sites.model, self.rows.model)
         assumed = _by_case(parts, self.variances[:, None], across)

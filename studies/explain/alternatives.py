@@ -89,11 +89,18 @@ class Alternatives:
             [[*part.leaders(Effort.BOUND, by_family=True), *self._chosen_in(part)] for part in way.parts]
             for way in self.search.arrangements
         ]
-        return [
-            self._alternative(name, self.goal.best_fleet([[_upgraded(own, doubled) for own in menu] for menu in menus]))
-            for name, doubled in UPGRADES.items()
-            if not (self.search.task.traffic.hit_curve and "memory_gib" in doubled)
-        ]
+        leaders = list(dict.fromkeys(option for menu in menus for options in menu for option in options))
+        found = []
+        for name, doubled in UPGRADES.items():
+            if self.search.task.traffic.hit_curve and "memory_gib" in doubled:
+                continue
+            upgraded: dict[Option, Option] = {}
+            for sweep in self.search.sweeps.values():
+                options = [option for option in leaders if option.space is sweep.space]
+                upgraded |= zip(options, _upgraded(options, doubled), strict=True)
+            new_menus = [[[upgraded[option] for option in options] for options in menu] for menu in menus]
+            found.append(self._alternative(name, self.goal.best_fleet(new_menus)))
+        return found
 
     def _chosen_in(self, part: Part) -> list[Option]:
         return [option for option in self.fleet.options if option.space is part.space and option.row in part.rows]
