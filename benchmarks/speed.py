@@ -21,6 +21,16 @@ from optimizer.sweep import Sweep
 from studies.front import CURVE_POINTS
 
 PACKAGES = ("moeplan", "studies", "optimizer", "constraints", "costmodel")
+QUESTIONS = (
+    "--gpus 226",
+    "--gpus 2260",
+    "--gpus 100000",
+    "--gpus 288 --gpu gb200",
+    "--gpus 2304 --gpu gb200",
+    "--gpus 226 --pin decode.instances=3",
+    "--gpus 2260 --pin prefill.instances=20 --pin decode.instances=10",
+    "--gpus 2304 --gpu gb200 --pin prefill.instances=100 --pin decode.instances=7,31 --survive 2",
+)
 PEER = (
     "cli default --model deepseek-ai/DeepSeek-V3 --isl 4383 --osl 1210 --prefix 2468 --tpot 50 --ttft 5000 "
     "--system h100_sxm --backend sglang --total-gpus 226"
@@ -32,9 +42,11 @@ def candidates_per_s(size: int = 2_000_000, probes: int = 1) -> float:
 
     Each layout is scored at `probes` batches in one pass, as the search does at 2 and the front at 8.
     """
-    task, count = tasks.task(Problem(slo="20tps", gpus=226).resolved(), None), size // probes
-    sweep, rng = Sweep(Space(task, "decode")), np.random.default_rng(0)
-    layouts, batch = sweep.candidates(np.resize(sweep.rows, count)), rng.integers(1, 256, (probes, count)) * 1.0
+    task = tasks.task(Problem(slo="20tps", gpus=226).resolved(), None)
+    sweep = Sweep(Space(task, "decode"))
+    count = size // probes
+    layouts = sweep.candidates(np.resize(sweep.rows, count))
+    batch = np.random.default_rng(0).integers(1, 256, (probes, count)).astype(float)
     start = time.perf_counter()
     for rows in chunks(count, min(CHUNK, 2 * CHUNK // probes)):
         passing(sweep.space.batcher.score(layouts[rows], batch[:, rows], task.slo).checks, batch[:, rows].shape)
@@ -58,8 +70,8 @@ def points_s(size: int = 100_000) -> float:
 def show(name: str, run: timing.Run) -> None:
     plan = json.loads(run.output)
     click.echo(
-        f"{name:>24}: {run.seconds:5.2f} s, {run.peak_mb:3.0f} MB, {len(plan['front'])} front points, "
-        f"gap {plan['optimality_gap']:.2%}, {plan['tok_s']:,.0f} tok/s"
+        f"{run.seconds:5.2f} s, {run.peak_mb:3.0f} MB, {len(plan['front'])} front points, "
+        f"gap {plan['optimality_gap']:.2%}, {plan['tok_s']:,.0f} tok/s: {name}"
     )
 
 
@@ -74,8 +86,8 @@ def main(aiconfigurator: Path | None) -> None:
             f"Decode candidates per second on one core, {probes} a layout: {candidates_per_s(probes=probes):,.0f}"
         )
     click.echo(f"estimate --points, 100,000 rows: {points_s():.1f} s")
-    for gpus in (226, 2260, 100_000):
-        show(f"{gpus:,} GPUs", timing.moeplan(f"optimize --slo 20tps --gpus {gpus} --json"))
+    for options in QUESTIONS:
+        show(options, timing.moeplan(f"optimize --slo 20tps {options} --json", 5))
     if aiconfigurator:
         same = "optimize --slo 20tps --ttft 5s --gpus 226 --gpu h100 --json"
         before = [timing.moeplan(same, 1) for _ in range(4)]  # on both sides, since a shared machine's pace drifts

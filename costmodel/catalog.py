@@ -18,8 +18,8 @@ def _read(folder: str, name: str) -> dict[str, Any]:
 
 
 @cache
-def names(folder: str) -> tuple[str, ...]:
-    return tuple(sorted(path.stem for path in (PRESETS / folder).glob("*.toml")))
+def names(folder: str) -> list[str]:
+    return sorted(path.stem for path in (PRESETS / folder).glob("*.toml"))
 
 
 def find(folder: str, name: str) -> dict[str, Any] | None:

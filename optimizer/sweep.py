@@ -50,12 +50,14 @@ class Sweep:
 
     def update(self, imbalances: dict[int, float], effort: Effort) -> None:
         """Record the imbalance of some placements, and score the layouts that use them again."""
-        space, new = self.space, {t: imbalance for t, imbalance in imbalances.items() if self.effort[t] < effort}
-        rows = np.flatnonzero(np.isin(space.placing_of, [t for t in new if new[t] != self.packing[t]]))
-        self.effort[list(new)], self.packing[list(new)] = effort, list(new.values())
-        self.batch[rows], self.rate[rows] = space.batcher.max_batch(
-            self.candidates(rows), space.task.slo, self.batch[rows]
-        )
+        new = {placing: imbalance for placing, imbalance in imbalances.items() if self.effort[placing] < effort}
+        changed = [placing for placing in new if new[placing] != self.packing[placing]]
+        self.effort[list(new)] = effort
+        self.packing[list(new)] = list(new.values())
+        if changed:
+            space, rows = self.space, np.flatnonzero(np.isin(self.space.placing_of, changed))
+            found = space.batcher.max_batch(self.candidates(rows), space.task.slo, near=self.batch[rows])
+            self.batch[rows], self.rate[rows] = found
 
     def options(self, rows: Ints) -> list[Option]:
         return self.options_with(rows, self.batch[rows], self.rate[rows])

@@ -1,7 +1,7 @@
 """The table of what an engine runs. Each row of an engine's preset says when it applies, and what then holds."""
 
 from collections.abc import Iterable, Mapping, Set
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import PositiveInt, field_validator
 
@@ -133,7 +133,7 @@ class Support(NamedTuple):
     def of(cls, rows: Iterable[Row], facts: Facts, library: LibraryName) -> "Support":
         interface, has_all_to_all = LIBRARIES[library].interface, LIBRARIES[library].has_all_to_all
         facts = {**facts, "library": {library, interface}, "all_to_all": {has_all_to_all}}
-        values = {}
+        values: dict[str, Any] = {}
         for row in rows:
             if row.when.holds(facts) and not (row.unless and row.unless.holds(facts)):
                 values |= {name: getattr(row, name) for name in row.model_fields_set - {"when", "unless"}}

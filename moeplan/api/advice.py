@@ -67,7 +67,8 @@ def _contending_phases(search: Search, goal: Goal, today: Rival) -> set[Phase]:
     """The phases of the modes that a change could make the best. One with no fleet today may get one."""
     phases = set()
     for mode in search.task.modes:
-        fleet = search.only(lambda way, mode=mode: way.mode == mode).propose(goal)
+        ways = [way for way in search.arrangements if way.mode == mode]
+        fleet = replace(search, arrangements=ways).propose(goal)
         if not fleet or fleet.rate() >= CONTENDING * today.fleet.rate():
             phases |= {role.phase for role in MODES[mode]}
     return phases

@@ -4,6 +4,7 @@ import polars as pl
 import pytest
 
 import moeplan
+from moeplan.api.advice import CONTENDING
 
 SMALL = {"model": "qwen3-30b-a3b", "gpu": "h200", "slo": "50tps", "input_len": 16_000, "mode": "aggregated"}
 
@@ -27,6 +28,14 @@ def test_following_the_advice_gives_what_it_says(cli):
         cli("optimize", "--config", "plan", *own.options.split(), "--out", "next")
         assert moeplan.load_plan("next").tok_s == pytest.approx(own.tok_s, rel=0.02), own.options
         assert own.tok_s == pytest.approx((1 + own.gain) * plan.tok_s)
+
+
+def test_leaving_out_a_far_slower_mode_changes_no_advice(monkeypatch):
+    problem = moeplan.Problem(slo="20tps", gpus=128)
+    plan = moeplan.optimize(problem)
+    assert plan.mode_tok_s["aggregated"] < CONTENDING * plan.tok_s
+    monkeypatch.setattr("moeplan.api.advice.CONTENDING", 0)
+    assert moeplan.optimize(problem).advice == plan.advice != []
 
 
 def test_a_node_is_advised_only_where_instances_make_it_unusual():
