@@ -8,7 +8,7 @@ from typing import Any
 
 
 def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Text that a spreadsheet would run gets a leading apostrophe."""
+    """The rows as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
@@ -18,5 +18,7 @@ def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _escape_formula(cell: Any) -> Any:
-    """Also escapes what follows a semicolon or a tab, where some spreadsheets start a new cell."""
-    return re.sub(r"(^|[;\t\n])(?=[\s\"]*[=+\-@])", r"\1'", cell.replace("\r", "\n")) if isinstance(cell, str) else cell
+    """Escapes a formula at the start, and after a semicolon or a tab, where some spreadsheets start a new cell."""
+    if not isinstance(cell, str):
+        return cell
+    return re.sub(r"(^|[;\t\n])(?=[\s\"]*[=+\-@])", r"\1'", cell.replace("\r", "\n"))

@@ -14,7 +14,9 @@ from moeplan.files.keys import fold_keys
 from moeplan.files.syntax import read_json
 from moeplan.files.text import named_path
 
-CONFIG, MISTRAL_CONFIG, QUANT_CONFIG = "config.json", "params.json", "hf_quant_config.json"
+CONFIG = "config.json"
+MISTRAL_CONFIG = "params.json"
+QUANT_CONFIG = "hf_quant_config.json"
 AS_READ = "moeplan_model"  # the key of a model as a plan holds it, which `tune` writes for a table of points
 _OLDER_QUANT_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _TIMEOUT_S = 5
@@ -41,12 +43,14 @@ def resolve_model(text: str) -> Model:
 def read_model(path: Path) -> Model:
     """The model in a config.json or its folder, named after the folder."""
     config = next((path / name for name in (CONFIG, MISTRAL_CONFIG) if os.path.lexists(path / name)), path)
-    document, quant = _read(config), config.with_name(QUANT_CONFIG)
+    document = _read(config)
     if AS_READ in document:
         return Model.parse(document[AS_READ], str(config))
     for filename, method in _OLDER_QUANT_CONFIGS.items():
-        if (beside := config.with_name(filename)).exists() and not document.get("quantization_config"):
-            document["quantization_config"] = {"quant_method": method} | _read(beside)
+        older = config.with_name(filename)
+        if older.exists() and not document.get("quantization_config"):
+            document["quantization_config"] = {"quant_method": method} | _read(older)
+    quant = config.with_name(QUANT_CONFIG)
     name = config.parent.resolve().name or config.stem
     return model_from_config(document, name, _read(quant) if quant.exists() else None, str(config))
 

@@ -9,7 +9,7 @@ MADE_FROM_A_PLAN = "launch/**/*", "replay.json", "schedule.json", "schedule.csv"
 
 
 def outdated(out: Path, new: Mapping[str, bytes], recorded: Collection[str], inputs: Collection[Path]) -> list[str]:
-    """The old plan's files and all that was made from it, the user's own in launch/ included. None if nothing was.
+    """The old plan's files and all that was made from it, the user's own in launch/ included. Empty if nothing was.
 
     `recorded` names the files that moeplan is known to have written. The new plan's inputs stay where they are.
     """

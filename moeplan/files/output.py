@@ -32,7 +32,7 @@ def write_files(out: Path, command: str, files: Mapping[str, str | bytes], input
     try:
         _check_targets(out, contents)
         out.mkdir(parents=True, exist_ok=True)
-        with _alone_in(out), writing_output():
+        with _locked(out), writing_output():
             messages = _write(out, command, contents, {path.resolve() for path in inputs})
     except OSError as error:
         raise InputError(
@@ -47,13 +47,13 @@ def settle(out: Path) -> None:
     """Before reading a folder: wait for a run that is writing to it, or put back what a killed one took away."""
     with suppress(OSError):  # the reader then reports what is missing
         if (out / STAGING).exists():
-            with _alone_in(out):
+            with _locked(out):
                 pass
 
 
 @contextmanager
-def _alone_in(out: Path) -> Iterator[None]:
-    """One run at a time. A swap that a killed run did not finish is undone."""
+def _locked(out: Path) -> Iterator[None]:
+    """Locks the folder, so that one run writes at a time, and undoes a swap that a killed run did not finish."""
     from filelock import FileLock
 
     with FileLock(out / LOCK):
@@ -62,7 +62,7 @@ def _alone_in(out: Path) -> Iterator[None]:
 
 
 def _write(out: Path, command: str, contents: dict[str, bytes], inputs: set[Path]) -> list[str]:
-    """Returns the warnings."""
+    """Writes the files, and returns the warnings to give."""
     manifest = _read_manifest(out)
     folder = next(name for name in _numbered(ASIDE) if not os.path.lexists(out / name))
     aside = {name: f"{folder}/{name}" for name in outdated(out, contents, manifest, inputs) if _is_inside(out, name)}
@@ -80,7 +80,8 @@ def _write(out: Path, command: str, contents: dict[str, bytes], inputs: set[Path
     if aside:
         messages.append(f"The earlier plan and what was made from it are now in {out / folder}.")
     for name in sorted((edited | protected) & contents.keys()):
-        if (old := (out / name).read_bytes()) != contents[name]:
+        old = (out / name).read_bytes()
+        if old != contents[name]:
             copy = _free_name(out, name, is_input=name in protected)
             kept[copy] = old
             if name not in protected:
@@ -97,7 +98,7 @@ def _write(out: Path, command: str, contents: dict[str, bytes], inputs: set[Path
 
 
 def _numbered(name: str) -> Iterator[str]:
-    return (name + f"-{number}" * (number > 1) for number in count(1))
+    return (name if number == 1 else f"{name}-{number}" for number in count(1))
 
 
 def _check_targets(out: Path, names: Iterable[str]) -> None:
@@ -132,13 +133,17 @@ def _read_manifest(out: Path) -> dict[str, dict[str, str]]:
 
 def _free_name(out: Path, name: str, is_input: bool) -> str:
     path = Path(name)
-    previous = (str(path.with_stem(stem)) for stem in _numbered(f"{path.stem}.previous"))
-    return next(kept for kept in (previous if is_input else _numbered(f"{name}.edited")) if not (out / kept).exists())
+    if is_input:
+        names: Iterator[str] = (str(path.with_stem(stem)) for stem in _numbered(f"{path.stem}.previous"))
+    else:
+        names = _numbered(f"{name}.edited")
+    return next(free for free in names if not (out / free).exists())
 
 
 def _swap(out: Path, contents: Mapping[str, bytes], stale: Sequence[str], aside: Mapping[str, str]) -> None:
     """Every old file leaves, the last one first, before any new one comes."""
-    staging, names = out / STAGING, [*stale, *contents]
+    staging = out / STAGING
+    names = [*stale, *contents]
     for name, data in contents.items():
         path = staging / "new" / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -155,7 +160,7 @@ def _swap(out: Path, contents: Mapping[str, bytes], stale: Sequence[str], aside:
 
 
 def _roll_back(out: Path) -> None:
-    """`_swap` backwards, from wherever it stopped."""
+    """Undoes `_swap`, from wherever it stopped."""
     staging = out / STAGING
     if (staging / "names").exists():
         lists = json.loads((staging / "names").read_text())

@@ -32,7 +32,7 @@ _FREE_TEXT = ("id", "model", "draft_model", "gpu", "expert_gpu", "source", "note
 _SYSTEM = ("group", "engine", "expert_dtype", "kv_dtype", "combine_dtype", "network", "a2a_library")
 _LAYOUT = tuple(name for name, declared in FIELDS.items() if declared.type is int)
 _TRAFFIC = ("accept_length", "input_len", "output_len", "cache_hit", "host_cache_gib")
-_OTHER_NAMES = {  # folded
+_OTHER_NAMES = {  # spelled as `fold` gives them
     "gpu": ("hardware", "hw", "device", "gputype", "system"),
     "engine": ("backend", "framework"),
     "expert_dtype": ("precision", "dtype", "quantization"),
@@ -72,10 +72,14 @@ def warn_of_near_misses(where: str, header: Sequence[str], measured: bool, colum
     known = (*_FREE_TEXT, *chain(*columns))
     unread = set() if measured else set(map(fold, columns.measured))
     wanted = [name for name in known if name not in header and fold(name) not in unread]
-    for name in (name for name in header if name not in known and fold(name) not in unread):
+    for name in header:
+        if name in known or fold(name) in unread:
+            continue
         meant = [ours for ours in wanted if fold(name) in (fold(ours), *_OTHER_NAMES.get(ours, ()))]
-        for near in meant[:1] or difflib.get_close_matches(name.lower(), wanted, n=1, cutoff=0.8):
-            warnings.warn(f"{where}: ignored the column {name!r}. Did you mean {near!r}?", InputWarning, stacklevel=2)
+        meant = meant or difflib.get_close_matches(name.lower(), wanted, n=1, cutoff=0.8)
+        if meant:
+            message = f"{where}: ignored the column {name!r}. Did you mean {meant[0]!r}?"
+            warnings.warn(message, InputWarning, stacklevel=2)
 
 
 def read_points(path: Path, measured: bool = True, columns: Columns = POINTS) -> pl.DataFrame:
@@ -88,7 +92,8 @@ def read_points(path: Path, measured: bool = True, columns: Columns = POINTS) ->
 
     from moeplan.files.tables import read_table
 
-    text, numbers = (*_FREE_TEXT, *columns.keywords), (*columns.means, *columns.measured * measured)
+    text = (*_FREE_TEXT, *columns.keywords)
+    numbers = (*columns.means, *columns.measured) if measured else columns.means
     table = read_table(read_text(path), path, [*text, *numbers, *columns.counts, *columns.flags])
     table = table.parsed(numbers, columns.counts, columns.flags)
     errors = f"{path}, line " + table.lines.cast(pl.String) + ": " + table.faults

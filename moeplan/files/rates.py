@@ -15,7 +15,9 @@ from moeplan.files import times
 from moeplan.files.tables import Table, read_table
 from moeplan.files.text import read_text
 
-START, COUNT, RATE = "start_s", "requests", "requests_per_s"
+START = "start_s"
+COUNT = "requests"
+RATE = "requests_per_s"
 OTHER_STARTS = "start_ms", "start_min", "start_hours", "start_days", "start", "time", "timestamp", "date"
 LENGTH_COLUMNS = {"input_len": "mean_input_tokens", "output_len": "mean_output_tokens"}  # by their option
 UNUSED = ("active_clients",)  # ServeGen's tables have it
@@ -24,7 +26,7 @@ MAX_NUMBER = 1e15
 
 
 class Rates(NamedTuple):
-    """Arrays are [window], by rising start."""
+    """A rate curve. Its arrays are [window], in the order of the windows' starts."""
 
     start_s: Floats
     window_s: float
@@ -48,8 +50,10 @@ def read_rates(path: Path, content: str | None = None) -> Rates:
     is_dated = start in table.frame and times.is_dated(table.frame[start])
     table = table.parsed(numbers=amounts if is_dated else [start, *amounts], whole=[COUNT])
     table.check(required=[start, traffic])
-    if not 2 <= (rows := len(table.frame)) <= MAX_WINDOWS:
-        raise InputError(f"{path} has {rows:,} row{'s' * (rows > 1)}. Give 2 to {MAX_WINDOWS:,} windows of one length.")
+    rows = len(table.frame)
+    if not 2 <= rows <= MAX_WINDOWS:
+        plural = "s" if rows > 1 else ""
+        raise InputError(f"{path} has {rows:,} row{plural}. Give 2 to {MAX_WINDOWS:,} windows of one length.")
 
     start_s = times.read_moments(table, start) if is_dated else _in_seconds(table, start)
     amount = _within(table, traffic, 0, MAX_NUMBER)
@@ -63,7 +67,7 @@ def read_rates(path: Path, content: str | None = None) -> Rates:
     order = np.argsort(start_s, kind="stable")
     window_s = _window_s(path, start_s[order], table.lines.to_numpy()[order])
     rate = amount if traffic == RATE else amount / window_s
-    return Rates(start_s[order], window_s, rate[order], {option: own[order] for option, own in lengths.items()})
+    return Rates(start_s[order], window_s, rate[order], {option: means[order] for option, means in lengths.items()})
 
 
 def _within(table: Table, name: str, least: float, most: float, used: Flags | bool = True) -> Floats:
@@ -74,7 +78,7 @@ def _within(table: Table, name: str, least: float, most: float, used: Flags | bo
 
 
 def _in_seconds(table: Table, column: str) -> Floats:
-    """A spreadsheet's days count from the first one's midnight, as dates do."""
+    """A column of starts, in seconds. A spreadsheet's days count from the first one's midnight, as dates do."""
     numbers = _within(table, column, 0, 1e19)
     ask = f"Name the column by its unit: {', '.join([START, *OTHER_STARTS[:4]])}."
     unit_s = times.shown_unit_s(numbers, column, table.path, ask)
@@ -98,16 +102,17 @@ def _window_s(path: Path, start_s: Floats, lines: Ints) -> float:
     """The step between the starts, which must not vary."""
     steps = np.diff(start_s)
     if steps.min() < 1:
-        at = np.argmax(steps < 1)
+        row = np.argmax(steps < 1)
         raise InputError(
-            f"{path}, lines {lines[at]} and {lines[at + 1]}: the windows start {steps[at]:.6g} s apart. "
+            f"{path}, lines {lines[row]} and {lines[row + 1]}: the windows start {steps[row]:.6g} s apart. "
             "Give each window one row, at least a second after the last."
         )
     usual = float(np.quantile(steps, 0.5, method="lower"))
-    if (uneven := ~np.isclose(steps, usual, rtol=1e-3)).any():
-        at = np.argmax(uneven)
+    uneven = ~np.isclose(steps, usual, rtol=1e-3)
+    if uneven.any():
+        row = np.argmax(uneven)
         raise InputError(
-            f"{path}, line {lines[at + 1]}: the window starts {steps[at]:.12g} s after the one before it, but others "
+            f"{path}, line {lines[row + 1]}: the window starts {steps[row]:.12g} s after the one before it, but others "
             f"are {usual:.12g} s long. Make them equal, with a row of 0 for an empty one."
         )
     return usual

@@ -51,8 +51,12 @@ class Sheet(NamedTuple):
         label = pl.coalesce(list(schema)[:8])
         is_comment = pl.col("cell 0").str.contains("^# ") | label.str.contains("^#[^!?]*$") & pl.col("cell 1").is_null()
         if 0 not in columns.values():  # such as a prompt, which may start with a heading
-            is_comment &= ~pl.any_horizontal(pl.col(f"cell {at}").str.contains(r"^\d") for at in columns.values())
-        is_header = pl.all_horizontal(pl.col(f"cell {at}").eq_missing(name or None) for at, name in enumerate(header))
+            is_comment &= ~pl.any_horizontal(
+                pl.col(f"cell {position}").str.contains(r"^\d") for position in columns.values()
+            )
+        is_header = pl.all_horizontal(
+            pl.col(f"cell {position}").eq_missing(name or None) for position, name in enumerate(header)
+        )
         frame = (
             pl.scan_csv(
                 data,
@@ -85,7 +89,8 @@ class Sheet(NamedTuple):
         delimiter = self.delimiter
         if delimiter == " ":
             delimiter = "\t"
-            text = re.sub(rf"(?m)({_QUOTED})|^ +|^#.*|( +)", lambda match: match[1] or "\t" * bool(match[2]), text)
+            spaces = rf"(?m)({_QUOTED})|^ +|^#.*|( +)"
+            text = re.sub(spaces, lambda match: "\t" if match[2] else match[1] or "", text)
         inside = rf"[^{re.escape(delimiter)}\n]"  # a cell
 
         def quoted(match: re.Match[str]) -> str:
@@ -101,7 +106,7 @@ class Sheet(NamedTuple):
 
 
 def find_sheet(text: str, path: Path, score: Callable[[list[Row]], tuple[int, ...]]) -> Sheet:
-    """With the delimiter that a `sep=;` line names, or else the first one whose top rows have the best `score`."""
+    """Splits a text at the delimiter that a `sep=;` line names, or else the first whose top rows `score` best."""
     hint = re.match(r'"?sep=([^\n"])', text, re.IGNORECASE)
     top = "".join(_TOP.findall(text, endpos=2**24)[:1])
     sheets = [Sheet(path, text, delimiter, split(top, delimiter)) for delimiter in (hint[1] if hint else "\t;|, ")]
@@ -112,7 +117,8 @@ def split(text: str, delimiter: str) -> list[Row]:
     """The rows that are not empty, of a short text whose rows may differ in width."""
     csv.field_size_limit(MAX_FILE_BYTES)  # a cell may hold a prompt, or its ids
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows, line = [], 1
+    rows = []
+    line = 1
     for raw in reader:
         cells = [cell.strip() for cell in raw]
         while cells and not cells[-1]:
@@ -124,7 +130,7 @@ def split(text: str, delimiter: str) -> list[Row]:
 
 
 def without_rows_named(frame: pl.DataFrame, names: pl.Series, path: Path) -> pl.DataFrame:
-    """`names` is null for the rows to keep."""
+    """Drops the rows that have a name in `names`, with a warning. `names` is null for the rows to keep."""
     for name in names.drop_nulls().unique(maintain_order=True).head(5):
         warnings.warn(f"{path}: rows named {name!r} are not read as data.", InputWarning, stacklevel=2)
     return frame.filter(names.is_null())

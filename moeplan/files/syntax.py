@@ -38,9 +38,12 @@ def read_json(path: Path, text: str | None = None) -> Any:
 
 
 def json_objects(text: str, path: Path) -> Iterator[tuple[Place, dict[str, Any]]]:
-    """Objects come one to a line, indented, or in an array."""
+    """Each JSON object in a text, with its place. Objects may come one to a line, indented, or in an array."""
     for line, document in _json_documents(text, path):
-        for number, item in enumerate(document, 1) if isinstance(document, list) else [(None, document)]:
+        numbered: Iterable[tuple[int | None, Any]] = (
+            enumerate(document, 1) if isinstance(document, list) else [(None, document)]
+        )
+        for number, item in numbered:
             place = Place(path, line, number)
             if not isinstance(item, dict):
                 raise InputError(f"{place}: expected a JSON object in braces, found {item!r:.40}.")
@@ -58,7 +61,8 @@ def _json_documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         return table
 
     decoder = json.JSONDecoder(object_pairs_hook=unique)
-    start, end, line = 0, 0, 1
+    start = end = 0
+    line = 1
     with _parsing(path, "JSON"):
         while (space := _SPACE.match(text, end)) and space.end() < len(text):
             line += text.count("\n", start, space.end())
@@ -90,7 +94,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def yaml_documents(text: str, path: Path) -> list[Any]:
-    """Of a text that may hold secrets, so an error gives the line's number and quotes nothing."""
+    """The YAML documents in a text. It may hold secrets, so an error gives the line's number and quotes nothing."""
     import yaml
 
     try:

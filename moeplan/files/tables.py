@@ -35,7 +35,7 @@ class Table:
         return Place(self.path, self.lines[row], None if self.items is None else self.items[row])
 
     def parsed(self, numbers: Collection[str] = (), whole: Collection[str] = (), flags: Collection[str] = ()) -> Self:
-        """With those of these columns that it has as Float64."""
+        """The table with these columns parsed as Float64, as far as it has them."""
         numeric = {name: self.frame[name] for name in self.frame.columns if name in numbers or name in whole}
         parsed = parse_numbers(numeric, numeric.keys() & set(whole), self.delimiter)
         parsed |= {name: parse_flags(self.frame[name]) for name in flags if name in self.frame}
@@ -52,7 +52,8 @@ class Table:
             row = pl.Series(wrong).arg_true()[0]
             value = self.frame[name][row]
             shown = f"{value:.15g}" if isinstance(value, float) else f"{value!r:.60}"
-            raise InputError(f"{self.place(row)}: {name} {'has no value' if value is None else f'is {shown}'}. {fix}")
+            found = "has no value" if value is None else f"is {shown}"
+            raise InputError(f"{self.place(row)}: {name} {found}. {fix}")
 
     def check(self, required: Iterable[str] = ()) -> None:
         """Raise the first fault, or the first empty cell in a `required` column."""
@@ -85,7 +86,8 @@ def read_table(text: str, path: Path, names: Iterable[str]) -> Table:
     line, header = max(sheet.top, key=known_names, default=Row(1, []))
     positions: dict[str, int] = {}
     for position, cell in enumerate(header):
-        if (name := known.get(fold(cell))) and positions.setdefault(name, position) != position:
+        name = known.get(fold(cell))
+        if name and positions.setdefault(name, position) != position:
             raise InputError(f"{path}, line {line}: the column {name!r} appears twice. Keep one.")
     # With spaces as the delimiter, an unknown word may be part of a title, or of a name such as "Batch per GPU".
     if not positions or (sheet.delimiter == " " and len(positions) < len(header)):

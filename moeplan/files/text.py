@@ -22,7 +22,7 @@ def named_path(text: str) -> Path | None:
 
 
 def read_text(path: Path) -> str:
-    """With plain newlines, and without a Markdown fence around it."""
+    """A file's text, with plain newlines and without a Markdown fence around it."""
     import chardet
 
     data = read_bytes(path)

@@ -9,7 +9,8 @@ from costmodel.arrays import Floats
 from costmodel.errors import InputError
 from moeplan.files.tables import Table
 
-HOUR_S, DAY_S = 3600, 86_400
+HOUR_S = 3600
+DAY_S = 86_400
 _UNITS_S = {
     r"days?": DAY_S,
     r"h|hrs?|hours?": HOUR_S,
@@ -20,7 +21,8 @@ _UNITS_S = {
     r"ns|nsecs?|nanos?|nanoseconds?": 1e-9,
 }
 # The years 2014 to 2039: in seconds since 1970, and in days since 1900.
-UNIX_S, _SPREADSHEET_DAYS = (1.4e9, 2.2e9), (41_640, 51_000)
+UNIX_S = (1.4e9, 2.2e9)
+_SPREADSHEET_DAYS = (41_640, 51_000)
 
 _NO_NUMBER = r"\d:\d|\d[-/]\w+[-/]\d|\d\.\w+\.\d{1,2}\b|\d\.\d\d?\.\d{4}|(?i)[a-z]{3}"
 _MOMENT = r"^(?<date>[^:]*?)(?:(?:^|[T\s,]+)(?<time>\d\d?:[\d:.,]+)\s*(?<half>[AP]M)?\s*(?<zone>\S*))?$"
@@ -38,7 +40,9 @@ def unit_s(word: str) -> float | None:
 def named_unit_s(column: str) -> float | None:
     """The unit in a name such as `arrival_ms`, `arrivalMs` or `Time (s)`."""
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column))
-    return None if "of" in words else next(filter(None, map(unit_s, reversed(words))), None)  # not `time_of_day`
+    if "of" in words:  # as in `time_of_day`
+        return None
+    return next((seconds for seconds in map(unit_s, reversed(words)) if seconds), None)
 
 
 def shown_unit_s(numbers: Floats, column: str, where: object, ask: str) -> float | None:
@@ -97,7 +101,7 @@ def _parts(cells: pl.Series) -> pl.DataFrame:
 
 
 def _days(table: Table, column: str, dates: pl.Series) -> Floats:
-    """Since the earliest. A date such as 01/02/2024 is refused only if its two readings give other gaps."""
+    """The days since the earliest date. One such as 01/02/2024 is refused only if its two readings give other gaps."""
     distinct = dates.drop_nulls().unique(maintain_order=True).cast(pl.String)
     spaced = distinct.str.replace_all(r"[-/.,\s]+", " ").str.strip_chars()
     readings = [spaced.str.to_date(form, strict=False).cast(pl.Float64).to_numpy() for form in _DATES]
@@ -116,7 +120,7 @@ def _days(table: Table, column: str, dates: pl.Series) -> Floats:
 
 
 def _midnights_passed(time_s: Floats, table: Table, column: str) -> Floats:
-    """For times of day. Rows that are in order, give or take an hour, show where a new day starts."""
+    """The midnights passed by each time of day. Rows that are in order, give or take an hour, show a new day."""
     steps = np.diff(time_s, prepend=time_s[0])
     days = np.cumsum((steps < -12 * HOUR_S).astype(float) - (steps >= 22 * HOUR_S))
     for ordered in (time_s + days * DAY_S, -time_s - days * DAY_S):

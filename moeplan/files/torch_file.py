@@ -53,7 +53,8 @@ def read_torch(path: Path) -> Any:
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, archive: zipfile.ZipFile, path: Path) -> None:
-        self.archive, self.path = archive, path
+        self.archive = archive
+        self.path = path
         self.storages: dict[str, bytes] = {}
         names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
         if len(names) != 1:
@@ -99,7 +100,7 @@ class _Unpickler(pickle.Unpickler):
         return np.frombuffer(self.storages[key], self.byte_order + code)
 
     def _tensor(self, storage: NDArray[Any], offset: int, shape: Any, strides: Any, *_: Any) -> NDArray[Any]:
-        """numpy checks that the view stays inside the storage."""
+        """A tensor as a view of its storage. numpy checks that the view stays inside the storage."""
         check_size(math.prod(map(int, shape)), self.path)
         size = storage.itemsize
         return np.ndarray(shape, storage.dtype, storage, int(offset) * size, [int(step) * size for step in strides])

@@ -48,13 +48,15 @@ def as_counts(value: Any, where: object) -> Floats:
     if array.dtype.kind not in "iuf" and not isinstance(value, list | tuple):
         raise InputError(f"{where}: expected an array of numbers, found {value!r:.40}. {_SHAPES}")
     check_shape(array.shape, where)
-    for index in np.argwhere(~((array >= 0) & (array <= _MAX_COUNT)))[:1]:
+    is_bad = ~((array >= 0) & (array <= _MAX_COUNT))
+    if is_bad.any():
+        index = np.argwhere(is_bad)[0]
         raise _bad_count(array[tuple(index)], index.tolist(), where)
     return array.astype(np.float64, copy=False)
 
 
 def _check_lists(value: Any, where: object) -> None:
-    """Every list is as long as the first at its depth, and the innermost lists hold numbers."""
+    """Checks that every list is as long as the first at its depth, and that the innermost lists hold numbers."""
     shape: list[int] = []
     first = value
     while isinstance(first, list | tuple | np.ndarray) and len(shape) <= len(_AXES):
@@ -106,10 +108,10 @@ def moe_loads(sources: Sequence[tuple[object, Floats]], model: Model | None) -> 
     used = loads.counts.sum(axis=2) > 0
     if not used.any():
         raise InputError(f"{names}: every count is 0. Record again while requests are running.")
-    for row in np.flatnonzero(~used.any(axis=0))[:1]:
-        raise InputError(
-            f"{names}: layer {loads.layers[row]} has no tokens, yet the model gives it experts. Check --model."
-        )
+    empty_rows = np.flatnonzero(~used.any(axis=0))
+    if len(empty_rows):
+        layer = loads.layers[empty_rows[0]]
+        raise InputError(f"{names}: layer {layer} has no tokens, yet the model gives it experts. Check --model.")
     return replace(loads, counts=loads.counts[used.any(axis=1)])
 
 
@@ -134,7 +136,7 @@ def _size(loads: Loads) -> str:
 
 
 def fits_layers(rows: int, model: Model) -> bool:
-    """Rows are the model's MoE layers, or all its layers, perhaps followed by its draft layers."""
+    """Whether the rows can be the model's MoE layers, or all its layers, perhaps followed by its draft layers."""
     return rows == model.moe_layers or model.moe_layer_ids[-1] < rows <= model.layers + model.mtp_layers
 
 

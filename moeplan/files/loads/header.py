@@ -28,40 +28,43 @@ _NUMBER = re.compile(r"'?[+\-−]?[.,]?\d[\d.,'’\s_]*(e[+-]?\d+)?", re.IGNOREC
 
 
 class Header(NamedTuple):
-    line: int  # of the first row of counts
+    line: int  # the line of the first row of counts
     names: list[str]  # [column], blank where it has none
     labels: dict[int, Axis | None]  # by position; None where the header does not say what they label
-    counts: list[int]  # positions
-    across: Axis | None  # what the names of the counts say that they are
-    numbers: list[int] | None  # in those names
+    counts: list[int]  # the positions of the columns that hold counts
+    across: Axis | None  # the axis that runs across those columns, as their names say
+    numbers: list[int] | None  # the number in each of those names
 
 
 @lru_cache(maxsize=256)
 def axis_named(name: str) -> Axis | None:
-    """Of a name such as `layer_id`. A corner such as `layer/expert` names the rows first."""
+    """The axis that a name such as `layer_id` stands for. A corner such as `layer/expert` names the rows first."""
     name = fold(re.split(r"[/\\]", name)[0])
     return next((axis for axis, words in _WORDS.items() if re.fullmatch(f"{_FILLER}({words})s?{_FILLER}", name)), None)
 
 
 def numbered(name: str, axis: Axis | None = None) -> tuple[str, int] | None:
-    """A number with the word before it: the `axis`'s, or else the first. `model.layers.3.mlp` has `layers` and 3."""
+    """A number in a name, with the word before it: `model.layers.3.mlp` gives `layers` and 3.
+
+    Of several numbers, it takes the one whose word names `axis`, or else the first.
+    """
     if re.fullmatch(r"\d(\.\d+)?e\+?0?\d", name, re.IGNORECASE):  # as numpy.savetxt writes it
         return "", round(float(name))
     found = [(word.lower(), int(digits)) for word, digits in re.findall(r"([^\W\d_]*)[\W_]*(\d{1,18})", name[:100])]
     if not found or name.startswith("-"):
         return None
-    return next((own for own in found if axis_named(own[0]) == (axis or "layer")), found[0])
+    return next((pair for pair in found if axis_named(pair[0]) == (axis or "layer")), found[0])
 
 
 def find_header(text: str, path: Path) -> tuple[Sheet, Header]:
     text = re.sub(r"\A# ?(?=.*\d[,;\s]+[^\W\d]+\d+\n|layer\w*[,;\t])", "", text)  # numpy.savetxt's header
     sheet = find_sheet(text, path, _numeric_cells)
     rows = [row for row in sheet.top if not sheet.delimiter.join(row.cells).startswith("# ")]
-    first = next((at for at, row in enumerate(rows) if _is_data(row.cells)), None)
+    first = next((index for index, row in enumerate(rows) if _is_data(row.cells)), None)
     if first is None:
         raise InputError(f"{path} has no rows of numbers.")
     if first + 1 < len(rows) and _numbers_the_columns(rows[first].cells, rows[first + 1].cells):
-        first = next((at for at in range(first + 1, len(rows)) if len(rows[at].cells) > 1), first + 1)
+        first = next((index for index in range(first + 1, len(rows)) if len(rows[index].cells) > 1), first + 1)
     width = Counter(len(row.cells) for row in rows[first:]).most_common(1)[0][0]
     above = [row for row in rows[:first] if len(row.cells) >= max(2, width - 1)]
     if named := [row for row in above if _names_loads(row.cells)]:
@@ -78,20 +81,21 @@ def find_header(text: str, path: Path) -> tuple[Sheet, Header]:
 
 
 def _numeric_cells(rows: list[Row]) -> tuple[int, int]:
-    """The right delimiter leaves the most rows of numbers, and the fewest words in them."""
+    """Scores a delimiter. The right one leaves the most rows of numbers, and the fewest words in them."""
     data = [row.cells for row in rows if _is_data(row.cells)]
     return len(data), -sum(not _NUMBER.fullmatch(cell) for cells in data for cell in cells[:20])
 
 
 def _is_data(cells: list[str]) -> bool:
-    """Labels may be words, as in `L0,e7,1200`."""
+    """Whether a row holds counts. Its labels may be words, as in `L0,e7,1200`."""
     numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells[:20])
-    labels = sum(bool((name := numbered(cell)) and axis_named(name[0])) for cell in cells[:20])
-    return len(cells) > 1 and numbers > 0 and 2 * (numbers + labels) >= len(cells[:20]) + (len(cells) > 2)
+    labels = sum(bool(name and axis_named(name[0])) for name in map(numbered, cells[:20]))
+    needed = len(cells[:20]) + (1 if len(cells) > 2 else 0)
+    return len(cells) > 1 and numbers > 0 and 2 * (numbers + labels) >= needed
 
 
 def _numbers_the_columns(cells: list[str], below: list[str]) -> bool:
-    """As in `layer,0,1,2`, `,0,1,2` or `0,1,2,3,4,5,6,7`."""
+    """Whether a row is a header that numbers the columns, as in `layer,0,1,2`, `,0,1,2` or `0,1,2,3,4,5,6,7`."""
     if len(cells[0]) > 1 and axis_named(cells[0]):
         return cells[0] != below[0]
     numbers = sorted(int(cell) for cell in cells if cell.isdecimal() and len(cell) < 10)
@@ -113,37 +117,45 @@ def _read(header: Row, first_row: list[str], width: int, path: Path) -> Header:
         names = ["", *names] if _NUMBER.fullmatch(first_row[-1]) else [*names, ""]
     if slots := [name for name in names if re.fullmatch(r"(slot|physical)\D*", fold(name))]:
         raise InputError(f"{path}: the column {slots[0]!r} is of slots. Add up the counts of each expert's replicas.")
-    labels: dict[int, Axis | None] = {at: axis for at, name in enumerate(names) if (axis := axis_named(name))}
-    series = {at: name for at, cell in enumerate(names) if at not in labels and (name := numbered(cell))}
+    labels: dict[int, Axis | None] = {}
+    series = {}  # the word and the number in the name of each numbered column
+    for column, cell in enumerate(names):
+        if axis := axis_named(cell):
+            labels[column] = axis
+        elif word_and_number := numbered(cell):
+            series[column] = word_and_number
     axes = set(labels.values())
     is_long = "layer" in axes and bool(axes & {"expert", "local"})
     if is_long:
-        series = {at: name for at, name in series.items() if axis_named(name[0]) in ("window", "rank")}
+        series = {column: name for column, name in series.items() if axis_named(name[0]) in ("window", "rank")}
     if series:
         word = Counter(word for word, _ in series.values()).most_common(1)[0][0]
-        counts = [at for at in series if series[at][0] == word]
-        across, numbers = axis_named(word), [series[at][1] for at in counts]
+        counts = [column for column in series if series[column][0] == word]
+        across = axis_named(word)
+        numbers = [series[column][1] for column in counts]
         if len(set(numbers)) < len(numbers):
-            twice = next(at for count, at in enumerate(counts) if numbers[count] in numbers[:count])
+            twice = next(column for count, column in enumerate(counts) if numbers[count] in numbers[:count])
             raise InputError(f"{path}: the column {names[twice]!r} appears twice. {FORMS}")
     elif is_long:
-        counts, across, numbers = _count_column(names, labels, path), None, None
+        counts = _count_column(names, labels, path)
+        across = numbers = None
     else:
         raise InputError(f"{path} has the columns {', '.join(names):.200}, which name no experts. {FORMS}")
 
     is_index = bool(_INDEX.fullmatch(fold(names[0]))) or not _NUMBER.fullmatch(first_row[0])
     if is_index and 0 not in (*labels, *counts) and not axes & {"layer", "expert"}:
         labels[0] = None
-    if ignored := sorted(set(range(is_index, len(names))) - {*labels, *counts}):
-        listed = ", ".join(repr(names[at]) if names[at] else f"column {at + 1}" for at in ignored)
+    first_column = 1 if is_index else 0
+    if ignored := sorted(set(range(first_column, len(names))) - {*labels, *counts}):
+        listed = ", ".join(repr(names[column]) if names[column] else f"column {column + 1}" for column in ignored)
         warnings.warn(f"{path}: not read as counts: {listed:.200}.", InputWarning, stacklevel=2)
     return Header(header.line, names, labels, counts, across, numbers)
 
 
 def _count_column(names: list[str], labels: dict[int, Axis | None], path: Path) -> list[int]:
-    """Of a table with a row for each layer and expert."""
-    others = [at for at, name in enumerate(names) if at not in labels and not _INDEX.fullmatch(fold(name))]
-    counts = others if len(others) == 1 else [at for at in others if _COUNT.fullmatch(fold(names[at]))]
+    """The position of the counts, in a table with a row for each layer and expert."""
+    others = [column for column, name in enumerate(names) if column not in labels and not _INDEX.fullmatch(fold(name))]
+    counts = others if len(others) == 1 else [column for column in others if _COUNT.fullmatch(fold(names[column]))]
     if len(counts) != 1:
         raise InputError(f"{path}: any of {', '.join(names):.200} could be the counts. Keep one, named count.")
     return counts

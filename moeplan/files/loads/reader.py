@@ -26,16 +26,18 @@ def read_loads(paths: Sequence[Path], known: Known) -> Loads:
     """The windows of all files together. Files of expert ids make one window, since each may hold a single request."""
     if not paths:
         raise InputError("no loads were given. Name a .pt, .json, .npy or .csv file, or a TensorRT-LLM folder.")
-    sources, ids, total = [], [], 0
+    sources, ids = [], []
+    total = 0
     with within_memory(", ".join(map(str, paths))):
         for path in paths:
-            value, said = _read(path, known)
+            value, file_known = _read(path, known)
             array = as_counts(value, path)
-            check_size(total := total + array.size, path)
-            if holds_ids(array, said, path):
+            total += array.size
+            check_size(total, path)
+            if holds_ids(array, file_known, path):
                 ids.append((path, array))
             else:
-                sources.append((path, by_expert(array, said, path)))
+                sources.append((path, by_expert(array, file_known, path)))
         if ids:
             name = ids[0][0]
             sources.append((name, counted_ids(_joined([array for _, array in ids], name), known, name)))
@@ -43,7 +45,7 @@ def read_loads(paths: Sequence[Path], known: Known) -> Loads:
 
 
 def _read(path: Path, known: Known) -> tuple[Any, Known]:
-    """The numbers, and what is known of their shape once the file has had its say."""
+    """The file's numbers, and `known` with what the file itself says about their shape."""
     if path.is_dir():
         return read_statistics(path), known._replace(read_as="by-expert")
     match path.suffix.lower():
@@ -70,12 +72,12 @@ def _read(path: Path, known: Known) -> tuple[Any, Known]:
 
 
 def _routed_experts(text: str, path: Path) -> Floats:
-    """From vLLM's completions, each of whose choices has a .npy of expert ids in base64."""
+    """The expert ids in vLLM's completions, each of whose choices has them as a .npy in base64."""
     arrays = []
     for place, completion in json_objects(text, path):
         try:
             encoded = [choice["routed_experts"] for choice in completion.get("choices", [completion])]
-            files = [io.BytesIO(base64.b64decode(one)) for one in encoded if one]
+            files = [io.BytesIO(base64.b64decode(npy)) for npy in encoded if npy]
         except (TypeError, KeyError, ValueError):
             raise InputError(f"{place}: a choice has no routed_experts in base64. Keep whole completions.") from None
         arrays += [_load_npy(file, place) for file in files]
@@ -91,8 +93,9 @@ def _joined(ids: Sequence[NDArray[Any]], where: object) -> NDArray[Any]:
 
 
 def _check_json_shape(text: str, path: Path) -> None:
-    """By its brackets and commas, since parsed JSON takes ten times the memory of its text."""
-    if start := re.search(r'(\A|"logical_count"\s*:)\s*(\[\s*)?(?P<window>\[\s*)(?P<layer>\[)(?!\s*\[)', text):
+    """Checks the shape by counting brackets and commas, since parsed JSON takes ten times the memory of its text."""
+    start = re.search(r'(\A|"logical_count"\s*:)\s*(\[\s*)?(?P<window>\[\s*)(?P<layer>\[)(?!\s*\[)', text)
+    if start:
         window_end = re.compile(r"\]\s*\]").search(text, start.end())
         layers = text.count("[", start.start("layer"), window_end.start() if window_end else None)
         experts = text.count(",", start.end(), text.find("]", start.end())) + 1
@@ -113,7 +116,7 @@ def _logical_count(document: Any, path: Path, known: Known) -> tuple[Any, Known]
 
 
 def _load_npy(file: BinaryIO, path: object) -> NDArray[Any]:
-    """The header is checked before the counts are read."""
+    """Loads a .npy file. Its header is checked before the counts are read."""
     try:
         major, _ = np.lib.format.read_magic(file)
         read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0

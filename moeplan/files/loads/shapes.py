@@ -16,7 +16,7 @@ ReadAs = Literal["by-expert", "by-rank", "expert-ids", "numbered-rows"]
 _MOST_TOP_K = 16
 _FEWEST_LAYERS = 4
 _REPEATS_BY_CHANCE = 10  # if counts would repeat within a row this often, and no value does, they are ids
-_ALIKE = 0.3  # the correlation of two recordings of the same experts; that of other experts is near 0
+_MIN_CORRELATION = 0.3  # two recordings of the same experts correlate more than this; those of other experts, near 0
 
 
 class Known(NamedTuple):
@@ -33,7 +33,7 @@ def two_readings(where: object, readings: dict[ReadAs, str]) -> InputError:
 
 
 def by_expert(array: Floats, known: Known, where: object) -> Floats:
-    """[layer, expert] or [window, layer, expert], from checked numbers."""
+    """Checked numbers as counts by expert: [layer, expert] or [window, layer, expert]."""
     if holds_ids(array, known, where):
         return counted_ids(array, known, where)
     if array.ndim == 4:
@@ -47,7 +47,8 @@ def holds_ids(array: Floats, known: Known, where: object) -> bool:
     """Whether it is [token, layer, top k]. A token's experts differ, but in a dense layer all are 0."""
     if known.read_as not in (None, "expert-ids"):
         return False
-    top_k, experts = array.shape[-1], int(array.max()) + 1
+    top_k = array.shape[-1]
+    experts = int(array.max()) + 1
     may_be_ids = array.ndim == 3 and top_k <= _MOST_TOP_K and experts <= MAX_EXPERTS and not (array % 1).any()
     routed = array[array.any(axis=-1)] if may_be_ids else array
     if not (may_be_ids and np.diff(np.sort(routed)).all()):
@@ -69,15 +70,15 @@ def holds_ids(array: Floats, known: Known, where: object) -> bool:
 
 
 def counted_ids(ids: Floats, known: Known, where: object) -> Floats:
-    """[token, layer, top k] -> [layer, expert]"""
+    """Counts the tokens that each expert gets: [token, layer, top k] -> [layer, expert]."""
     experts = max(int(ids.max()) + 1, known.model.experts if known.model else 0)
     counts = np.array([np.bincount(layer.astype(int).ravel(), minlength=experts) for layer in ids.swapaxes(0, 1)])
     if ids.shape[2] > 1:
         counts[:, 0] -= (~ids.any(axis=2)).sum(axis=0) * ids.shape[2]  # tokens that were not routed
     else:
         counts[~ids.any(axis=(0, 2))] = 0
-    said = "" if known.model else f" The highest is {experts - 1}, so {experts} experts are assumed; --model says."
-    warn(f"{where}: counted the expert ids of {len(ids):,} tokens.{said}")
+    assumed = "" if known.model else f" The highest is {experts - 1}, so {experts} experts are assumed; --model says."
+    warn(f"{where}: counted the expert ids of {len(ids):,} tokens.{assumed}")
     return counts.astype(float)
 
 
@@ -89,7 +90,7 @@ def _is_by_rank(array: Floats, known: Known, where: object) -> bool:
     if known.model:
         return local < known.model.experts <= ranks * local and fits_layers(layers, known.model)
     # Every token passes every layer, so the layers of a window have the same total.
-    if layers < _FEWEST_LAYERS or ranks == 1 or _equal_totals(array) or _are_alike(array):
+    if layers < _FEWEST_LAYERS or ranks == 1 or _equal_totals(array) or _windows_correlate(array):
         return False
     if _equal_totals(array.reshape(1, layers, -1)) or _points_to_ranks(layers, ranks, local, known):
         raise two_readings(where, {"by-expert": _as_windows(array), "by-rank": _as_ranks(layers, ranks, local)})
@@ -103,7 +104,9 @@ def ranks_joined(array: Floats, known: Known, where: object, has_header: bool = 
         is_local = known.read_as == "by-rank"
     elif known.model:
         is_local = local < known.model.experts <= ranks * local
-    elif has_header and (_are_alike(array.sum(0).swapaxes(0, 1)) or not _points_to_ranks(layers, ranks, local, known)):
+    elif has_header and (
+        _windows_correlate(array.sum(0).swapaxes(0, 1)) or not _points_to_ranks(layers, ranks, local, known)
+    ):
         is_local = False
         warn(f"{where}: the ranks' counts are added up. If each numbers its own experts, give --read-as by-rank.")
     else:
@@ -124,11 +127,11 @@ def _equal_totals(counts: Floats) -> bool:
     return bool((np.isclose(totals, totals.max(axis=1, keepdims=True), rtol=1e-4) | (totals == 0)).all())
 
 
-def _are_alike(counts: Floats) -> bool:
+def _windows_correlate(counts: Floats) -> bool:
     """Whether the same experts are busy in each window as in the one before: [window, layer, expert]."""
     excess = counts - counts.mean(axis=2, keepdims=True)
     excess /= np.maximum(np.sqrt((excess**2).mean(axis=2, keepdims=True)), 1e-30)
-    return len(counts) < 2 or bool((excess[1:] * excess[:-1]).mean() > _ALIKE)
+    return len(counts) < 2 or bool((excess[1:] * excess[:-1]).mean() > _MIN_CORRELATION)
 
 
 def _as_windows(array: Floats) -> str:

@@ -23,15 +23,17 @@ Axes = dict[Axis, Ints]  # where each row, or each column, lies on the axes that
 
 
 def read_load_table(text: str, path: Path, known: Known) -> Floats:
-    """[window, layer, expert]"""
+    """The table's counts: [window, layer, expert]."""
     sheet, header = find_header(text, path)
     body = _body(sheet, header)
-    lines, counts = body["_line"].to_numpy(), _counts(body, header, sheet)
+    lines = body["_line"].to_numpy()
+    counts = _counts(body, header, sheet)
     rows = _labels(body, header, path)
     if not header.labels and header.numbers is None:
         counts = _without_totals(counts, path)
         if _has_numbered_rows(counts, known, path):
-            rows, counts = {"layer": counts[:, 0].astype(np.int64)}, counts[:, 1:]
+            rows = {"layer": counts[:, 0].astype(np.int64)}
+            counts = counts[:, 1:]
 
     across: Axes = {}
     if header.across or not rows.keys() & {"expert", "local"} or "layer" not in rows:
@@ -42,19 +44,22 @@ def read_load_table(text: str, path: Path, known: Known) -> Floats:
     if not rows:
         rows["expert" if "layer" in across else "layer"] = np.arange(len(counts))
     _check_distinct(rows, lines, path)
-    axes = {axis: numbers[:, None] for axis, numbers in rows.items()} | {axis: n[None] for axis, n in across.items()}
+    axes = {axis: numbers[:, None] for axis, numbers in rows.items()}
+    axes |= {axis: numbers[None] for axis, numbers in across.items()}
     return _gathered(counts, axes, "expert" in rows and "layer" in rows, known, path)
 
 
 def _body(sheet: Sheet, header: Header) -> pl.DataFrame:
-    """Its columns are named by their positions."""
+    """The table's rows of data, with each column named by its position."""
     check_shape([1, len(header.counts) - 1 or 1], sheet.path)  # one may turn out to hold labels
     down = [axis or "" for axis in header.labels.values()] or ["expert" if header.across == "layer" else "layer"]
     if limits := [_LIMITS[axis] for axis in _LIMITS if axis in down and set(down) <= _LIMITS.keys()]:
         most = " of ".join(f"{limit:,} {axis}s" for axis, limit in _LIMITS.items() if axis in down)
         sheet.check_rows(header.line, math.prod(limits), f"has rows past the limit of {most}. {FORMS}")
-    body = sheet.body(header.line, header.names, {str(at): at for at in sorted({0, *header.labels, *header.counts})})
-    summaries = body.select(pl.coalesce(pl.col(str(at)).str.extract(_SUMMARY) for at in {0, *header.labels}))
+    body = sheet.body(
+        header.line, header.names, {str(column): column for column in sorted({0, *header.labels, *header.counts})}
+    )
+    summaries = body.select(pl.coalesce(pl.col(str(column)).str.extract(_SUMMARY) for column in {0, *header.labels}))
     body = without_rows_named(body, summaries.to_series(), sheet.path)
     if body.is_empty():
         raise InputError(f"{sheet.path} has no rows of numbers.")
@@ -67,12 +72,13 @@ def _body(sheet: Sheet, header: Header) -> pl.DataFrame:
 
 
 def _counts(body: pl.DataFrame, header: Header, sheet: Sheet) -> Floats:
-    """[row, column]. They may be shares, but where 1.234 could be either, it is a count."""
-    cells = {"counts": pl.concat([body[str(at)] for at in header.counts])}
+    """The counts, as [row, column]. They may be shares, but where 1.234 could be either, it is a count."""
+    cells = {"counts": pl.concat([body[str(position)] for position in header.counts])}
     values, faults = parse_numbers(cells, (), sheet.delimiter)["counts"]
     if faults.count():
         whole, faults = parse_numbers(cells, cells, sheet.delimiter)["counts"]
-        values = values if faults.count() else whole
+        if not faults.count():
+            values = whole
     counts = values.to_numpy().reshape(-1, len(body)).T
     if not (counts >= 0).all():
         row, column = np.argwhere(~(counts >= 0))[0].tolist()
@@ -97,21 +103,23 @@ def _labels(body: pl.DataFrame, header: Header, path: Path) -> Axes:
         in_order = not any(found) or (axis == "window" and not all(map(str.isdecimal, names)))
         word = next((number[0] for number in reversed(found) if number), None)
         for name, number in zip(names, found, strict=True):
-            is_like_the_rest = in_order or (number is not None and number[0] == word)
-            if not name or name.startswith("#") or not is_like_the_rest:
+            matches_other_rows = in_order or (number is not None and number[0] == word)
+            if not name or name.startswith("#") or not matches_other_rows:
                 line = body["_line"].filter(cells == name)[0]
                 raise InputError(f"{path}, line {line}: column {position + 1} is {name!r:.40}. Write the row's number.")
         numbers = range(len(names)) if in_order else [number[1] for number in found if number]
         column = cells.replace_strict(names, list(numbers)).to_numpy()
         if axis in rows and axis not in ("window", "rank"):
             raise InputError(f"{path}: two columns name the {axis}. Keep one.")
-        pairs = np.column_stack([rows[axis], column]) if axis in rows else None  # such as a date and a step
-        rows[axis] = column if pairs is None else np.unique(pairs, axis=0, return_inverse=True)[1].ravel()
+        if axis in rows:  # two columns name it, such as a date and a step
+            pairs = np.column_stack([rows[axis], column])
+            column = np.unique(pairs, axis=0, return_inverse=True)[1].ravel()
+        rows[axis] = column
     return rows
 
 
 def _without_totals(counts: Floats, path: Path) -> Floats:
-    """Of a table without names: a last row or column that is the sum of three or more others."""
+    """Drops from a table without names a last row or column that is the sum of three or more others."""
     for what in ("row", "column"):
         sums = counts[:-1].sum(axis=0)
         if min(counts[:-1].any(axis=1).sum(), len(sums)) >= 3 and np.array_equal(counts[-1], sums):
@@ -125,7 +133,8 @@ def _has_numbered_rows(counts: Floats, known: Known, path: Path) -> bool:
     """Whether the first column of a table without names holds the layers' numbers."""
     if known.read_as in ("numbered-rows", "by-expert"):
         return known.read_as == "numbered-rows"
-    (rows, width), first = counts.shape, np.unique(counts[:, 0])
+    rows, width = counts.shape
+    first = np.unique(counts[:, 0])
     if width < 3 or set(np.diff(first)) not in ({1}, {2}) or first[0] not in range(MAX_LAYERS) or rows % len(first):
         return False
     if known.model and width - known.model.experts in (0, 1):
@@ -149,7 +158,7 @@ def _check_distinct(rows: Axes, lines: Ints, path: Path) -> None:
 
 
 def _gathered(cells: Floats, axes: Axes, is_long: bool, known: Known, path: Path) -> Floats:
-    """`axes` broadcast to the shape of `cells`."""
+    """Gathers the cells into [window, layer, expert]. The arrays in `axes` broadcast to the shape of `cells`."""
 
     def in_order(axis: Axis) -> Ints:
         numbers = axes.get(axis, np.zeros((1, 1), np.int64))
@@ -177,7 +186,8 @@ def _gathered(cells: Floats, axes: Axes, is_long: bool, known: Known, path: Path
 def _check_complete(windows: Ints, layers: Ints, path: Path) -> None:
     seen = np.zeros((windows.max() + 1, layers.max() + 1), bool)
     seen[windows, layers] = True
-    if len(missing := np.argwhere(seen.any(axis=0) & ~seen)):
+    missing = np.argwhere(seen.any(axis=0) & ~seen)
+    if len(missing):
         window, layer = missing[0]
         raise InputError(
             f"{path}: window {window + 1} of {len(seen)} has no counts for layer {layer}. "

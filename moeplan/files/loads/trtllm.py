@@ -14,7 +14,7 @@ from moeplan.files.text import read_bytes
 
 
 def read_statistics(folder: Path) -> NDArray[np.float64]:
-    """Each iteration is a window, summed over ranks. Dense layers have no keys and stay zero."""
+    """The counts of all ranks, added up, with a window for each iteration. Dense layers have no keys and stay zero."""
     ranks = {
         int(match[1]): path
         for path in folder.iterdir()
@@ -25,8 +25,8 @@ def read_statistics(folder: Path) -> NDArray[np.float64]:
             f"{folder} has no rank<N>.safetensors files. Name a file of loads, or TensorRT-LLM's statistics; "
             "the pickles of its older revisions are not read."
         )
-    for missing in sorted(set(range(len(ranks))) - ranks.keys())[:1]:
-        raise InputError(f"{folder} lacks rank{missing}.safetensors. Copy the files of all ranks into it.")
+    if missing := set(range(len(ranks))) - ranks.keys():
+        raise InputError(f"{folder} lacks rank{min(missing)}.safetensors. Copy the files of all ranks into it.")
     meta = folder / "meta_info.json"
     experts = fold_keys(read_json(meta), meta).get("num_experts")
     if type(experts) is not int:
@@ -64,7 +64,9 @@ def _read_rank(path: Path, experts: int) -> dict[tuple[int, int], NDArray[np.flo
                 f"{path}: {key} has shape {list(vector.shape)}, but meta_info.json says {experts} experts. "
                 "Record with the load balancer off, so that experts are counted rather than slots."
             )
-        for expert in np.flatnonzero(~(vector >= 0))[:1]:
+        bad_experts = np.flatnonzero(~(vector >= 0))
+        if len(bad_experts):
+            expert = bad_experts[0]
             raise InputError(
                 f"{path}: in {key}, the count of expert {expert} is {vector[expert]}. A count is 0 or more."
             )

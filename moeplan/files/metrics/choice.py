@@ -12,9 +12,10 @@ from moeplan.files.metrics.sources import parse_role
 from moeplan.files.metrics.targets import Target, listed
 
 Selector = Mapping[str, str]  # a regular expression for each label
-Selectors = Mapping[Phase | None, Selector]  # None's holds for every role
+Selectors = Mapping[Phase | None, Selector]  # the selector under None holds for every role
 
-_ENGINE_LABEL, _NAME = "engine_type", "name"
+_ENGINE_LABEL = "engine_type"
+_NAME = "name"
 _ROLE_LABELS = (
     *("role", "llm_d_ai_role", "worker_type", "component", "dynamo_component", "container", "app", "job", "service"),
     *("pod", "pod_name", "kubernetes_pod_name", "instance", "worker_addr"),
@@ -31,7 +32,7 @@ _GIVE_ROLES = (
 
 
 def parse_labels(texts: Sequence[str]) -> Selectors:
-    """`*` stands for any text. A label that is given twice may have either value."""
+    """Parses `--metrics-label`. `*` stands for any text, and a label that is given twice may have either value."""
     selectors: dict[Phase | None, dict[str, str]] = {}
     for text in texts:
         match = re.fullmatch(r"(?:(\w+):)?([A-Za-z_][\w./-]*)=(.+)", text.strip(), re.ASCII)
@@ -55,7 +56,7 @@ def with_labels(targets: Sequence[Target], selector: Selector) -> list[Target]:
 
 
 def of_one_model(targets: Sequence[Target], served_names: Sequence[str], notes: list[str]) -> list[Target]:
-    """A frontend may know the model by another name than its workers do."""
+    """The targets that serve the deployment's model. A frontend may know it by another name than its workers do."""
     workers = [target for target in targets if target.dialect.engine]
     frontends = [target for target in targets if not target.dialect.engine]
     chosen_workers = _named(workers, served_names)
@@ -76,7 +77,8 @@ def of_one_model(targets: Sequence[Target], served_names: Sequence[str], notes: 
         notes.append(f"The metrics are of {listed(_models(chosen))}; the launch files serve {listed(served_names)}.")
     if others := _models([target for target in targets if target not in chosen]):
         notes.append(f"The metrics of other models were left out: {listed(others)}.")
-    if len(engines := sorted({str(target.dialect.engine) for target in chosen_workers})) > 1:
+    engines = sorted({str(target.dialect.engine) for target in chosen_workers})
+    if len(engines) > 1:
         raise InputError(f"the metrics are of {listed(engines)}. Give one deployment's, or use --metrics-label.")
     return chosen
 
@@ -86,7 +88,10 @@ def _models(targets: Sequence[Target]) -> list[str]:
 
 
 def _named(targets: Sequence[Target], names: Sequence[str]) -> list[Target]:
-    """By the whole name; or else by its last part in any case, if only one model has that."""
+    """The targets whose model has one of these names.
+
+    If none has, a name's last part is matched in any letter case, provided that only one model has that part.
+    """
     if exact := [target for target in targets if target.model in names]:
         return exact
     endings = {PurePath(name).name.lower() for name in names}
@@ -97,16 +102,18 @@ def _named(targets: Sequence[Target], names: Sequence[str]) -> list[Target]:
 def with_roles(
     targets: Sequence[Target], phases: Sequence[Phase], selectors: Selectors, notes: list[str]
 ) -> list[Target]:
-    """Frontends have no role."""
+    """The targets that are kept, each with its role. Frontends have no role."""
     frontends = [replace(target, role=None) for target in targets if not target.dialect.engine]
     workers = [target for target in targets if target.dialect.engine]
     for role, selector in selectors.items():
         if role:
             with_labels(workers, selector)
     # A label that tells both roles is believed before one that all targets share, such as job="decode-test".
-    labels = sorted([*_ROLE_LABELS, _NAME], key=lambda label: len({_hint(one, label) for one in workers} - {None}) < 2)
+    labels = sorted(
+        [*_ROLE_LABELS, _NAME], key=lambda label: len({_hint(worker, label) for worker in workers} - {None}) < 2
+    )
     is_aggregated = AGGREGATED.phase in phases
-    kept, untold, left_out = [], [], []
+    kept, without_role, left_out = [], [], []
     guessed = defaultdict(list)
     for target in workers:
         role = _stated_role(target, selectors)
@@ -120,10 +127,11 @@ def with_roles(
             role = DECODE.phase
             guessed[role, "dynamo_component"].append(target.name)
         role = role or (phases[0] if len(phases) == 1 else None)
-        if not is_chosen and (role in selectors if role else all(phase in selectors for phase in phases)):
+        has_selector = role in selectors if role else all(phase in selectors for phase in phases)
+        if has_selector and not is_chosen:
             left_out.append(target.name)
         elif role is None:
-            untold.append(target)
+            without_role.append(target)
         elif len(phases) == 1 and ROLES[role].disaggregated == is_aggregated:
             raise InputError(
                 f"{target.name} is {role}, but the launch files run only {phases[0]} instances. "
@@ -131,11 +139,11 @@ def with_roles(
             )
         else:
             kept.append(replace(target, role=role))
-    if untold:
-        known = listed((f"{name}={value}" for name, value in sorted(untold[0].labels.items())), 12)
+    if without_role:
+        known = listed((f"{name}={value}" for name, value in sorted(without_role[0].labels.items())), 12)
         raise InputError(
-            f"nothing says whether {listed(target.name for target in untold)} is prefill or decode, and both count "
-            f"each request. {_GIVE_ROLES} The first has the labels {known or 'none'}."
+            f"nothing says whether {listed(target.name for target in without_role)} is prefill or decode, and both "
+            f"count each request. {_GIVE_ROLES} The first has the labels {known or 'none'}."
         )
     for (role, label), names in guessed.items():
         if names := [name for name in names if name not in left_out]:
@@ -150,9 +158,10 @@ def _stated_role(target: Target, selectors: Selectors) -> Phase | None:
     roles |= {target.role} if target.role else set()
     if len(roles) > 1:
         raise InputError(f"{target.name} is given both roles. Use labels that tell prefill from decode.")
-    role, own = next(iter(roles), None), _hint(target, _ENGINE_LABEL)
-    if role and own and role != own:
-        raise InputError(f"{target.name} is given as {role}, but its engine_type is {own}. Correct the role.")
+    role = next(iter(roles), None)
+    engine_role = _hint(target, _ENGINE_LABEL)
+    if role and engine_role and role != engine_role:
+        raise InputError(f"{target.name} is given as {role}, but its engine_type is {engine_role}. Correct the role.")
     return role
 
 

@@ -12,10 +12,10 @@ Figure = Literal["input_len", "output_len", "cache_hit", "accept_length", "ttft_
 
 
 class Ratio(NamedTuple):
-    """Of two sums of counters, each written `term + term`. An absent term is 0."""
+    """A ratio of two sums of counters, each written `term + term`. An absent term is 0."""
 
-    above: str
-    below: str
+    numerator: str
+    denominator: str
 
 
 def _mean(histogram: str) -> Ratio:
@@ -27,11 +27,11 @@ class Dialect:
     engine: str | None  # None for a frontend, which sees the requests of every pool
     prefix: str
     requests: str
-    ratios: dict[Figure, list[Ratio]]  # the first that is above 0 counts
+    ratios: dict[Figure, list[Ratio]]  # the first ratio that is above 0 is used
     running: str
     queued: str = ""
     cache_used: str = ""
-    accept_length: str = ""  # a gauge, for where no counter tells
+    accept_length: str = ""  # a gauge, used where no counter gives it
     old_names: dict[str, str] = field(default_factory=dict)  # a page may have both names
     rank_label: str = "dp_rank"
     model_label: str = "model_name"
@@ -76,7 +76,8 @@ SGLANG = Dialect(
     decode_ttft_is_whole=True,
 )
 
-_ACCEPTED, _DRAFTS = "spec_decode_num_accepted_tokens_total", "spec_decode_num_drafts_total"
+_ACCEPTED = "spec_decode_num_accepted_tokens_total"
+_DRAFTS = "spec_decode_num_drafts_total"
 VLLM = Dialect(
     engine="vllm",
     prefix="vllm_",
@@ -151,7 +152,7 @@ HOW_TO_ENABLE = (
 
 
 def dialects_in(names: str) -> dict[str, Dialect]:
-    """By prefix, for a text whose lines start with metrics' names. Dynamo's prefix is a setting."""
+    """The dialect of each prefix, for a text whose lines start with metrics' names. Dynamo's prefix is a setting."""
     renamed = dict.fromkeys(re.findall(f"(?m)^{_RENAMED_FRONTEND}", names), FRONTEND)
     return renamed | {dialect.prefix: dialect for dialect in (SGLANG, VLLM, TRTLLM, FRONTEND)}
 

@@ -35,9 +35,10 @@ def targets_of(readings: Sequence[Reading], notes: list[str]) -> list[Target]:
     for reason, names in reasons.items():
         notes.append(f"Read as earlier and later scrapes of the same instances, as {reason}: {listed(names)}.")
     firsts = [history[0] for history in histories if isinstance(history[0].origin, Path)]
-    if alike := [one.name for one in firsts if sum(_kind(one) == _kind(other) for other in firsts) > 1]:
+    similar = [first.name for first in firsts if sum(_kind(first) == _kind(other) for other in firsts) > 1]
+    if similar:
         notes.append(
-            f"Read as different instances: {listed(alike)}. "
+            f"Read as different instances: {listed(similar)}. "
             "For one instance at two times, name the files NAME-before and NAME-after."
         )
     by_file_time = [history for history in histories if _has_only_file_times(history)]
@@ -64,7 +65,10 @@ def _targets(history: list[Reading], by_file_time: bool) -> list[Target]:
 
 
 def _why_same(earlier: Reading, later: Reading) -> str | None:
-    """None if they are of two instances. Taking one instance for two is the smaller mistake: it only loses the rate."""
+    """Why two readings are of one instance, or None if they are of two.
+
+    Taking one instance for two is the smaller mistake: it only loses the rate.
+    """
     if not isinstance(earlier.origin, Path):
         return "the URL is the same" if earlier.origin == later.origin else None
     if earlier.role != later.role or _kind(earlier) != _kind(later):
@@ -74,7 +78,7 @@ def _why_same(earlier: Reading, later: Reading) -> str | None:
     if before.process and before.process == after.process and is_grown:
         return "they show the same start"
     shared = set(Path(earlier.name).parts[:-1]) & set(Path(later.name).parts[:-1])  # folders, which may be dated
-    names = ["/".join(part for part in Path(one.name).parts if part not in shared) for one in (earlier, later)]
+    names = ["/".join(part for part in Path(reading.name).parts if part not in shared) for reading in (earlier, later)]
     if all(_without_time(name) != name for name in names):
         return "their names differ only in a time" if _without_time(names[0]) == _without_time(names[1]) else None
     if re.findall(_INSTANCE, earlier.name) != re.findall(_INSTANCE, later.name):
@@ -105,7 +109,7 @@ def _order(reading: Reading) -> tuple[float, list[int], float]:
 
 
 def _time_s(reading: Reading) -> float | None:
-    """From the page, or else from its file's name or the nearest folder's."""
+    """When the scrape was taken: as the page says, or else its file's name or the nearest folder's."""
     if reading.page.time_s:
         return reading.page.time_s
     for part in reversed(Path(reading.name).parts[-2:]):
@@ -120,7 +124,9 @@ def _time_s(reading: Reading) -> float | None:
 
 
 def _file_time_s(reading: Reading) -> float:
-    return reading.origin.stat().st_mtime if isinstance(reading.origin, Path) else reading.page.time_s or 0
+    if isinstance(reading.origin, Path):
+        return reading.origin.stat().st_mtime
+    return reading.page.time_s or 0
 
 
 def _has_only_file_times(history: list[Reading]) -> bool:

@@ -5,7 +5,7 @@ from costmodel.specs import Spec
 
 
 class PoolLoad(Spec):
-    """Of the instances of one phase whose metrics were given, all together."""
+    """The load on all the instances of one phase whose metrics were given, taken together."""
 
     targets: int  # distinct endpoints; where they came and went, as many as were up at a time
     servers: int = 0  # those that count requests, and so give the rate: not the further nodes of an SGLang instance
@@ -24,7 +24,7 @@ class Observed(Spec):
     engine: str | None = None  # the name of a preset; None for Dynamo's frontend alone
     models: list[str] = []  # the names that are served
     window_s: float | None = None
-    requests: float = 0.0  # that the means are over
+    requests: float = 0.0  # the number of requests that the means are over
     input_len: float | None = None
     output_len: float | None = None
     cache_hit: float | None = None

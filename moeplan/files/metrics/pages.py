@@ -44,12 +44,14 @@ def parse_page(text: str, where: str) -> Page:
     dialects = dialects_in(text)
     starts = (*dialects, _STARTED)
     gauges = set(re.findall(r"(?m)^\s*# TYPE (\S+) gauge", text))
-    seen, created = set(), []
+    seen = set()
+    created = []
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if not line.replace(":", "_").startswith(starts):
             continue
         sample = _sample(line, f"{where}, line {number}")
-        name, key = sample.name.replace(":", "_"), (sample.name, frozenset(sample.labels.items()))
+        name = sample.name.replace(":", "_")
+        key = (sample.name, frozenset(sample.labels.items()))
         if key in seen:
             raise InputError(f"{where}, line {number}: {sample.name} comes twice. Save each scrape to its own file.")
         seen.add(key)

@@ -15,14 +15,16 @@ _MAY_BE_ZERO = ("cache_hit", "preempted")  # their counters may appear only with
 class Pool:
     def __init__(self, targets: Sequence[Target], may_use_totals: bool) -> None:
         """With `may_use_totals`, the means are since the start where the differences hold too few requests."""
-        self.targets, self.dialect = targets, targets[0].dialect
+        self.targets = targets
+        self.dialect = targets[0].dialect
         self.counted = _without_repeats(targets)
         gained = sum(total(target.gain.counts, self.dialect.requests) for target in targets)
         needed = MIN_LIVE_REQUESTS if all(target.live for target in targets) else 1
         self.since_start = may_use_totals and gained < needed
         self.counts: dict[Series, float] = defaultdict(float)
         for target in targets:
-            for series, value in (target.scrapes[-1].values if self.since_start else target.gain.counts).items():
+            values = target.scrapes[-1].values if self.since_start else target.gain.counts
+            for series, value in values.items():
                 if series in self.counted[target]:
                     self.counts[series] += value
         self.requests = total(self.counts, self.dialect.requests)
@@ -32,20 +34,21 @@ class Pool:
     def figure(self, name: Figure) -> float | None:
         found = None
         for ratio in self.dialect.ratios.get(name, []):
-            above, below = total(self.counts, ratio.above), total(self.counts, ratio.below)
-            if above > 0 and below > 0:
-                return above / below
-            if below > 0 and name in _MAY_BE_ZERO:
+            numerator = total(self.counts, ratio.numerator)
+            denominator = total(self.counts, ratio.denominator)
+            if numerator > 0 and denominator > 0:
+                return numerator / denominator
+            if denominator > 0 and name in _MAY_BE_ZERO:
                 found = 0.0
         return found
 
     def accept_length(self) -> float | None:
-        """The gauge is 0 without drafts, and on an idle rank."""
+        """The tokens per step, from the counters or else the gauge, which is 0 without drafts and on an idle rank."""
         gauges = [value for value in self._values(self.dialect.accept_length) if value >= 1]
         return self.figure("accept_length") or (fmean(gauges) if gauges else None)
 
     def requests_per_s(self) -> float | None:
-        """A server without a rate of its own is taken to be like the others."""
+        """The pool's rate. A server that gives no rate is taken to have the mean rate of the others."""
         if not self.timed:
             return None
         rate = sum(target.presence * target.gain.timed_requests / target.gain.timed_s for target in self.timed)
@@ -75,18 +78,20 @@ class Pool:
         )
 
     def _ranks(self, target: Target) -> int:
-        """0 where the page does not tell."""
+        """The number of attention ranks on the target's page, or 0 if the page does not say."""
         gauges = [series for series in self.counted[target] if series.name in self.dialect.gauges]
         ranks = {series.label(self.dialect.rank_label) for series in gauges}
         return len(ranks - {""}) or int(any(series.label("tp_rank") for series in gauges))
 
     def _gauges(self, target: Target, terms: str) -> list[Values]:
         wanted = [series for series in self.counted[target] if series.is_in(terms)]
-        found = [{one: scrape.values[one] for one in wanted if one in scrape.values} for scrape in target.scrapes]
+        found = [
+            {series: scrape.values[series] for series in wanted if series in scrape.values} for scrape in target.scrapes
+        ]
         return [values for values in found if values]
 
     def _values(self, terms: str) -> list[float]:
-        return [value for target in self.targets for one in self._gauges(target, terms) for value in one.values()]
+        return [value for target in self.targets for gauges in self._gauges(target, terms) for value in gauges.values()]
 
 
 def _present(targets: Sequence[Target]) -> float:

@@ -30,8 +30,9 @@ def parse_window_s(text: str) -> int:
 
 
 def read_prometheus(url: str, window: str, selector: Selector) -> list[Target]:
-    """The samples themselves, since increase() extrapolates, and misses the first counts of a new series."""
-    address, window_s = Address.parse(url, "--prometheus"), parse_window_s(window)
+    """Reads the samples themselves, since increase() extrapolates, and misses the first counts of a new series."""
+    address = Address.parse(url, "--prometheus")
+    window_s = parse_window_s(window)
     try:
         scrapes = _scrapes(address, window_s, selector)
     except InputError:
@@ -49,9 +50,8 @@ def read_prometheus(url: str, window: str, selector: Selector) -> list[Target]:
 
 
 def _scrapes(address: Address, window_s: int, selector: Selector) -> list[Scrape]:
-    now_s = float(
-        _ask(address, "query", query="vector(time())")["result"][0]["value"][1]
-    )  # its clock may differ from ours
+    clock = _ask(address, "query", query="vector(time())")  # the server's clock may differ from ours
+    now_s = float(clock["result"][0]["value"][1])
     names = _ask(address, "label/__name__/values", start=str(now_s - window_s), end=str(now_s))
     dialects = dialects_in("\n".join(names))
     matchers = "".join(f",{name}=~{json.dumps(pattern, ensure_ascii=False)}" for name, pattern in selector.items())
@@ -62,7 +62,8 @@ def _scrapes(address: Address, window_s: int, selector: Selector) -> list[Scrape
             for found in _ask(address, "query", query=query, time=str(now_s))["result"]:
                 series = Series.of(metric, found["metric"])
                 for time_s, text in found["values"]:
-                    if 0 <= (value := float(text)) < math.inf:
+                    value = float(text)
+                    if 0 <= value < math.inf:
                         values[float(time_s)][series] = value
     return [Scrape(time_s, values[time_s]) for time_s in sorted(values)]
 

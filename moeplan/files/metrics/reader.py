@@ -1,4 +1,4 @@
-"""From `--metrics` or `--prometheus` to what the deployment's traffic and speed are."""
+"""Reads a deployment's traffic and speed from `--metrics` or `--prometheus`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -15,7 +15,7 @@ from moeplan.files.metrics.targets import Target, listed, total
 from moeplan.files.metrics.window import over_window
 
 FEW_REQUESTS = 100  # a count of so many is uncertain by a tenth
-Pools = Mapping[Phase | None, Pool]  # None's is the frontends
+Pools = Mapping[Phase | None, Pool]  # the pool under None is the frontends
 
 
 def observe(
@@ -42,7 +42,10 @@ def observe(
         targets = over_window(targets, notes)
     _check_roles(targets, notes)
     roles = dict.fromkeys(target.role for target in targets)
-    pools = {role: Pool([one for one in targets if one.role == role], may_use_totals=not prometheus) for role in roles}
+    pools = {
+        role: Pool([target for target in targets if target.role == role], may_use_totals=not prometheus)
+        for role in roles
+    }
     observed = _observed(pools, phases)
     if prometheus and observed.window_s and observed.window_s < parse_window_s(window) / 2:
         notes.append(f"Prometheus has scrapes for only {observed.window_s:,.0f} s of the last {window}.")
@@ -92,31 +95,32 @@ def _ttft_s(workers: Mapping[Phase, Pool], phases: Sequence[Phase]) -> float | N
     if any(pool.dialect.decode_ttft_is_whole for pool in workers.values()):
         return _first("ttft_s", [pool for role, pool in workers.items() if ROLES[role].decodes])
     parts = [workers[phase].figure("ttft_s") if phase in workers else None for phase in {*phases, *workers}]
-    return None if None in parts else sum(filter(None, parts))
+    return None if None in parts else sum(part for part in parts if part)
 
 
 def _span_s(targets: Sequence[Target]) -> float | None:
-    """The longest of any target's, or all of Prometheus's where targets took turns."""
+    """The longest time that one target's scrapes cover, or the time that all cover where targets took turns."""
     longest_s = max((target.span_s or 0) / target.presence for target in targets)
     times = [scrape.time_s for target in targets for scrape in target.scrapes if scrape.time_s is not None]
     return min(longest_s, max(times) - min(times)) if longest_s else None
 
 
 def _check_roles(targets: Sequence[Target], notes: list[str]) -> None:
-    """A prefill instance answers each request with one token."""
-    lengths = {
-        target: total(target.scrapes[-1].values, "generation_tokens_total") / requests
-        for target in targets
-        if target.role and (requests := total(target.scrapes[-1].values, target.dialect.requests)) >= FEW_REQUESTS
-    }
+    """Checks the roles against the output lengths, since a prefill instance answers each request with one token."""
+    lengths = {}
+    for target in targets:
+        totals = target.scrapes[-1].values
+        requests = total(totals, target.dialect.requests)
+        if target.role and requests >= FEW_REQUESTS:
+            lengths[target] = total(totals, "generation_tokens_total") / requests
     if max(lengths.values(), default=0) < 2:
         return
     for target, length in lengths.items():
         if target.role and ROLES[target.role].decodes and 0 < length < 1.01:
-            doubt = f"{target.name} is taken as {target.role}, but answers with one token, as prefill does."
+            mismatch = f"{target.name} is taken as {target.role}, but answers with one token, as prefill does."
             if ROLES[target.role].disaggregated:
-                raise InputError(f"{doubt} Correct the roles in --metrics or --metrics-label.")
-            notes.append(f"{doubt} If it is prefill, its requests are counted twice.")
+                raise InputError(f"{mismatch} Correct the roles in --metrics or --metrics-label.")
+            notes.append(f"{mismatch} If it is prefill, its requests are counted twice.")
 
 
 def _pool_notes(pool: Pool, name: str) -> Iterator[str]:
@@ -130,12 +134,14 @@ def _pool_notes(pool: Pool, name: str) -> Iterator[str]:
         yield f"The means of {name} are since its start; {why}."
     if is_repeated and not pool.timed and not pool.since_start and not restarted and pool.requests:
         yield f"The scrapes of {name} have no times, so there is no rate. Name them NAME-$(date +%s).prom."
-    if pool.timed and (untimed := [target.name for target in pool.servers if target not in pool.timed]):
+    untimed = [target.name for target in pool.servers if target not in pool.timed]
+    if pool.timed and untimed:
         yield f"There is no rate for {listed(untimed)}, so the mean rate of the others stands in."
-    if pool.timed and pool.requests and (count := sum(one.gain.timed_requests for one in pool.timed)) < FEW_REQUESTS:
+    count = sum(target.gain.timed_requests for target in pool.timed)
+    if pool.timed and pool.requests and count < FEW_REQUESTS:
         yield f"The rate of {name} rests on only {count:,.0f} requests. Scrapes further apart give a better one."
-    if pool.dialect.load_of_one_rank and (load := pool.load()).running is not None:
-        taken = "the other ranks are taken to be alike" if load.ranks else "with attention DP there are more"
+    if pool.dialect.load_of_one_rank and pool.load().running is not None:
+        taken = "the other ranks are taken to be alike" if pool.load().ranks else "with attention DP there are more"
         yield f"The engine reports the running and queued requests of {name} for rank 0 only; {taken}."
 
 

@@ -55,8 +55,10 @@ def read_sources(sources: Sequence[str], notes: list[str]) -> list[Reading]:
 
 def _parse_source(text: str) -> tuple[Phase | None, Path | Address]:
     role = None
-    if not os.path.lexists(text) and (match := re.fullmatch(r"([A-Za-z]+)=(.*)", text, re.DOTALL)):
-        role, text = parse_role(match[1]), match[2]
+    match = re.fullmatch(r"([A-Za-z]+)=(.*)", text, re.DOTALL)
+    if match and not os.path.lexists(text):
+        role = parse_role(match[1])
+        text = match[2]
     if not text:
         raise InputError("--metrics is empty. Give a saved scrape, or the URL of an engine's metrics.")
     if not os.path.lexists(text) and re.search(r":/|@|\?|^[^/]*:\d+(/|$)", text):
@@ -67,7 +69,8 @@ def _parse_source(text: str) -> tuple[Phase | None, Path | Address]:
 def _saved_pages(path: Path, notes: list[str]) -> dict[Path, Page]:
     if not os.path.isdir(path):  # noqa: PTH112  # Path's raises for a name that is too long
         return {path: parse_page(read_text(path), str(path))}
-    pages, others = {}, []
+    pages = {}
+    others = []
     for file in sorted(path.rglob("*")):
         if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts):
             try:

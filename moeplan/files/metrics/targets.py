@@ -72,7 +72,7 @@ class Target:
 
     @cached_property
     def counts_requests(self) -> bool:
-        """The further nodes of an SGLang instance do not."""
+        """Whether the target counts requests. The further nodes of an SGLang instance do not."""
         return any(series.is_in(self.dialect.requests) for series in self.series)
 
     @property
@@ -109,7 +109,7 @@ def total(values: Values, terms: str) -> float:
 
 
 def targets_in(scrapes: list[Scrape], name: str = "", role: Phase | None = None, live: bool = False) -> list[Target]:
-    """One for each endpoint, engine and model. Each keeps the scrapes in which it has a part."""
+    """A target for each endpoint, engine and model. Each keeps the scrapes in which it has a part."""
     groups: dict[tuple[object, ...], list[Series]] = defaultdict(list)
     for series in set().union(*(scrape.values for scrape in scrapes)):
         labels = dict(series.labels)
@@ -125,17 +125,18 @@ def targets_in(scrapes: list[Scrape], name: str = "", role: Phase | None = None,
         for index, part in values.items():
             parts[index].append(scrape._replace(values=part))
     targets = []
-    for group, own_scrapes in zip(members, parts, strict=True):
-        labels, dialect = _constant_labels(group), group[0].dialect
+    for group, group_scrapes in zip(members, parts, strict=True):
+        labels = _constant_labels(group)
+        dialect = group[0].dialect
         endpoint = next((labels[label] for label in ENDPOINT_LABELS if label in labels), "")
-        shown = f"{endpoint} in {name}" if endpoint and name else endpoint or name or "a target without labels"
-        target = Target(shown, dialect, labels.get(dialect.model_label, ""), labels, own_scrapes)
+        shown = " in ".join(part for part in (endpoint, name) if part) or "a target without labels"
+        target = Target(shown, dialect, labels.get(dialect.model_label, ""), labels, group_scrapes)
         targets.append(replace(target, role=role, live=live))
     return targets
 
 
 def _by_engine_type(group: list[Series]) -> list[list[Series]]:
-    """Older SGLang has the label on only some of an endpoint's series."""
+    """Splits a group by its `engine_type`. Older SGLang has that label on only some of an endpoint's series."""
     kinds = sorted({series.label("engine_type") for series in group})
     if sum(map(bool, kinds)) < 2:
         return [group]

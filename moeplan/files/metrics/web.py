@@ -47,7 +47,7 @@ class Address:
     def get(self, path: str, **parameters: str) -> str:
         import http.client
 
-        query = "&".join(filter(None, [self.parts.query, urlencode(parameters)]))
+        query = "&".join(part for part in (self.parts.query, urlencode(parameters)) if part)
         url = f"{self.host}{path}?{query}".removesuffix("?")
         try:
             for _ in range(MAX_REDIRECTS + 1):
@@ -57,9 +57,8 @@ class Address:
                     if answer.status == 404:
                         raise NotFound(f"{self.host} answered with HTTP 404. Check the path. {HOW_TO_ENABLE}")
                     if "Location" not in answer.headers:
-                        fix = _FIXES.get(
-                            401 if answer.status == 403 else answer.status, "Check the URL and the server."
-                        )
+                        status = 401 if answer.status == 403 else answer.status
+                        fix = _FIXES.get(status, "Check the URL and the server.")
                         raise InputError(f"{self.host} answered with HTTP {answer.status}. {fix}")
                     url = urljoin(url, answer.headers["Location"])
                 if not url.startswith(f"{self.host}/"):
@@ -102,7 +101,8 @@ class Address:
     def _read(self, answer: Any) -> str:
         from http.client import IncompleteRead
 
-        data, deadline = bytearray(), time.monotonic() + TIMEOUT_S
+        data = bytearray()
+        deadline = time.monotonic() + TIMEOUT_S
         while piece := answer.read1(2**20):
             data += piece
             if len(data) > MAX_ANSWER_BYTES:

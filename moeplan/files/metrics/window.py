@@ -9,7 +9,7 @@ from statistics import median
 from costmodel.errors import InputError
 from moeplan.files.metrics.targets import ENDPOINT_LABELS, Target, listed
 
-MOMENTS = 500  # at which we look who is up
+MOMENTS = 500  # in the window, at which we check which targets are up
 MAX_GAP = 3.5  # scrape intervals without an answer, past which a target was down
 
 
@@ -19,17 +19,20 @@ def over_window(targets: Sequence[Target], notes: list[str]) -> list[Target]:
         raise InputError("Prometheus has fewer than two scrapes of each engine in the window. Use a longer --window.")
     targets = _without_copies(targets, notes)
     for label in ("namespace", "cluster"):
-        if len(values := sorted({target.labels.get(label, "") for target in targets} - {""})) > 1:
+        values = sorted({target.labels.get(label, "") for target in targets} - {""})
+        if len(values) > 1:
             notes.append(f"Added up over {label}s {listed(values)}. For one, give --metrics-label {label}=NAME.")
     roles = dict.fromkeys(target.role for target in targets)
-    weighted = [one for role in roles for one in _with_presence([target for target in targets if target.role == role])]
+    weighted = []
+    for role in roles:
+        weighted += _with_presence([target for target in targets if target.role == role])
     if partly := [target.name for target in weighted if target.presence < 0.95]:
         notes.append(f"Up for only a part of the window, and counted for that part: {listed(partly)}.")
     return weighted
 
 
 def _without_copies(targets: Sequence[Target], notes: list[str]) -> list[Target]:
-    """Two jobs, or two replicas of Prometheus, may scrape one endpoint."""
+    """Keeps one target for each endpoint, since two jobs, or two replicas of Prometheus, may scrape the same one."""
     kept: dict[object, list[Target]] = {}
     copies = []
     for target in sorted(targets, key=lambda target: -(target.span_s or 0)):
@@ -54,15 +57,22 @@ def _times(target: Target) -> list[float]:
 
 
 def _with_presence(pool: list[Target]) -> list[Target]:
-    """A pod that took another's place must not count as a second one. Time in which none was up is left out."""
-    times = [_times(target) for target in pool]
-    intervals_s = [median(later - earlier for earlier, later in pairwise(own)) for own in times]
+    """The targets, each with the share of the window in which it was up. Time in which none was up is left out.
+
+    A pod that took another's place then does not count as a second one.
+    """
+    scrape_times = [_times(target) for target in pool]
+    intervals_s = [median(later - earlier for earlier, later in pairwise(times)) for times in scrape_times]
     margin_s = median(intervals_s) / 2  # targets are scraped in turn
-    start_s, end_s = min(own[0] for own in times) + margin_s, max(own[-1] for own in times) - margin_s
+    start_s = min(times[0] for times in scrape_times) + margin_s
+    end_s = max(times[-1] for times in scrape_times) - margin_s
     moments = [start_s + (end_s - start_s) * (index + 0.5) / MOMENTS for index in range(MOMENTS)]
-    up = [[_is_up(own, step_s, moment) for moment in moments] for own, step_s in zip(times, intervals_s, strict=True)]
+    up = [  # [target, moment]
+        [_is_up(times, interval_s, moment) for moment in moments]
+        for times, interval_s in zip(scrape_times, intervals_s, strict=True)
+    ]
     any_up = max(1, sum(map(any, zip(*up, strict=True))))
-    return [replace(target, presence=max(1, sum(own)) / any_up) for target, own in zip(pool, up, strict=True)]
+    return [replace(target, presence=max(1, sum(is_up)) / any_up) for target, is_up in zip(pool, up, strict=True)]
 
 
 def _is_up(times: list[float], interval_s: float, moment: float) -> bool:

@@ -18,14 +18,15 @@ def is_table(content: str) -> bool:
 
 
 def read_metrics(text: str, path: Path) -> dict[str, Any]:
-    """Each section has a header, and names are like `Request Latency (ms)`."""
+    """The mean and the unit of each metric. Each section has a header, and names are like `Request Latency (ms)`."""
     delimiter = find_sheet(text, path, lambda rows: (sum(fold(row.cells[0]) == "metric" for row in rows),)).delimiter
     known = {fold(name): name for name in (path.partition(".")[0] for path in AIPERF.values())}
-    column, found = 1, {}
+    column = 1
+    found = {}
     for line, cells in split(text, delimiter):
         label, _, unit = cells[0].partition("(")
         if fold(label) == "metric":
-            column = next((at for at, cell in enumerate(cells) if fold(cell) in ("avg", "value")), 1)
+            column = next((position for position, cell in enumerate(cells) if fold(cell) in ("avg", "value")), 1)
         elif (name := known.get(fold(label))) and column < len(cells):
             found[name] = line, cells[column], unit.rstrip(")")
     means = pl.Series([cell for _, cell, _ in found.values()], dtype=pl.String)

@@ -59,25 +59,25 @@ class _Means(Record):
 
 
 def runs_of(document: dict[str, Any], place: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each run with its place, by vLLM's keys. None if none of these clients wrote the document."""
-    if isinstance(benchmarks := _at(document, "benchmarks"), list):
+    """Yields each run with its place, under vLLM's keys. Yields nothing if none of these clients wrote the document."""
+    if isinstance(benchmarks := _value_at(document, "benchmarks"), list):
         for number, benchmark in enumerate(benchmarks, 1):
             yield _run(benchmark, _GUIDELLM, "ms", f"{place}, benchmark {number}")
-    elif (load := _at(document, "load_summary")) is not None:
-        if _at(load, "requested_rate") is None:
+    elif (load := _value_at(document, "load_summary")) is not None:
+        if _value_at(load, "requested_rate") is None:
             raise InputError(f"{place} is not of one stage of inference-perf. Give stage_N_lifecycle_metrics.json.")
-        is_closed_loop = bool(_at(load, "concurrency"))  # its rate then only says "at once"
+        is_closed_loop = bool(_value_at(load, "concurrency"))  # its rate then only says "at once"
         yield _run(document, _INFERENCE_PERF | ({"request_rate": ""} if is_closed_loop else {}), "s", place)
-    elif _at(document, "request_count.avg request_latency.avg error_request_count.avg") is not None:
-        if _at(document, "was_cancelled") or _at(document, "is_complete") is False:
+    elif _value_at(document, "request_count.avg request_latency.avg error_request_count.avg") is not None:
+        if _value_at(document, "was_cancelled") or _value_at(document, "is_complete") is False:
             message = f"{place}: the run was cut short, so its figures may not be those of a filled server."
             warnings.warn(message, InputWarning, stacklevel=2)
         yield _run(document, AIPERF, "", place)
 
 
 def _run(document: Any, paths: Mapping[str, str], time_unit: str, place: str) -> tuple[str, dict[str, Any]]:
-    """Without a `time_unit`, each time has its own beside it."""
-    found = {name: _at(document, path) for name, path in paths.items()}
+    """One run under vLLM's keys. Without a `time_unit`, the document gives a unit next to each time."""
+    found = {name: _value_at(document, path) for name, path in paths.items()}
     if found["completed"] == 0 or found["output_tok_s"] == 0:
         return place, {"duration": 1, "completed": 0, "total_input_tokens": 0, "total_output_tokens": 0}
     for name in ("completed", "input_len", "output_len", "output_tok_s"):
@@ -85,8 +85,9 @@ def _run(document: Any, paths: Mapping[str, str], time_unit: str, place: str) ->
             raise InputError(f"{place}: {paths[name].split()[0]} is missing. Give the client's whole result.")
     means = _Means.parse(found, place)
     for name, time in means.model_dump(include={"ttft", "tpot", "e2el"}, exclude_none=True).items():
-        unit = time_unit or str(_at(document, paths[name].replace(".avg", ".unit")))
-        if not (seconds := unit_s(unit)):
+        unit = time_unit or str(_value_at(document, paths[name].replace(".avg", ".unit")))
+        seconds = unit_s(unit)
+        if not seconds:
             raise InputError(f"{place}: a latency has the unit {unit!r:.40}. Write ns, us, ms or sec.")
         found[f"mean_{name}_ms"] = time * (seconds * 1e3)
     output_tokens = means.completed * means.output_len
@@ -97,7 +98,7 @@ def _run(document: Any, paths: Mapping[str, str], time_unit: str, place: str) ->
     }
 
 
-def _at(document: Any, paths: str) -> Any:
+def _value_at(document: Any, paths: str) -> Any:
     for path in paths.split():
         value = document
         for key in path.split("."):

@@ -18,9 +18,11 @@ from moeplan.files.results.tags import Tag
 from moeplan.files.syntax import json_objects
 from moeplan.files.text import read_text
 
+EngineFrom = Literal["metadata", "backend", "client"]
+
 _ENGINES = {"sglang": "sglang", "vllm": "vllm", "trt": "trtllm", "tensorrt": "trtllm"}  # by a part of their names
 # Keys that only one benchmark writes, though not every release of it writes them all.
-_OWN_KEYS = {
+_DISTINCTIVE_KEYS = {
     "sglang": {"total_throughput", "total_output_tokens_retokenized", "mean_e2e_latency_ms"},
     "vllm": {"total_token_throughput", "mean_e2el_ms", "tokenizer_id"},
 }
@@ -32,7 +34,7 @@ class BenchResult:
 
     source: str  # file and line
     engine: str | None
-    engine_from: Literal["metadata", "backend", "client"]  # any client can drive any engine, so the last is a guess
+    engine_from: EngineFrom  # any client can drive any engine, so "client" is a guess
     input_len: float
     output_len: float
     concurrency: float  # requests in flight, averaged over the run; less than the cap that was asked for
@@ -42,7 +44,7 @@ class BenchResult:
     accept_length: float | None  # tokens per step; None without MTP
     completed: int
     offered_rate: float | None  # requests per second; None if the clients started together
-    tag: Tag | None = None  # of an exported benchmark
+    tag: Tag | None = None  # set by an exported benchmark
     cache_hit: float | None = None  # as measured
     recorded: Recorded = Recorded()  # noqa: RUF009
     failed: int = 0  # requests, as far as the client says
@@ -52,7 +54,7 @@ class BenchResult:
         return self.offered_rate is not None
 
     def while_filled(self) -> Self:
-        """Without a paced run's drain, which takes one request's time, and in which nothing is sent."""
+        """The run without a paced run's drain, which takes one request's time, and in which nothing is sent."""
         sending = max(1 - self.concurrency / self.completed, 0.5) if self.paced else 1
         return replace(self, concurrency=self.concurrency / sending, output_tok_s=self.output_tok_s / sending)
 
@@ -78,12 +80,12 @@ class _Hits(Record):
 
     @property
     def share(self) -> float | None:
-        """A prompt's last token is always computed."""
+        """The share of prompt tokens that were cached. It stays below 1, since a prompt's last token is computed."""
         return min(self.total_cached_tokens / self.total_prompt_tokens, 0.9999) if self.total_prompt_tokens else None
 
 
 class _Run(Record):
-    """As vLLM and SGLang write it."""
+    """A run, as vLLM's and SGLang's benchmarks write it."""
 
     duration: PositiveFloat
     completed: NonNegativeInt
@@ -107,14 +109,16 @@ class _Run(Record):
 
 def read_bench_results(path: Path) -> list[BenchResult]:
     """Every run in the file that completed a request."""
-    results, by_tag, counted = [], defaultdict(list), {}
+    results = []
+    by_tag = defaultdict(list)
+    counted_hits = {}
     for place, raw in _runs(path):
         text = str(raw.get("tag") or raw.get("label"))
         tag = Tag.parse(text)
         if tag and tag.scope == "warm-up":
             continue
         if tag and "total_cached_tokens" in raw:
-            counted[text] = _Hits.parse(raw, place).share
+            counted_hits[text] = _Hits.parse(raw, place).share
         elif result := _result(raw, place):
             if tag:
                 # No hits at all is what the client reports of a router that does not pass them on.
@@ -124,7 +128,7 @@ def read_bench_results(path: Path) -> list[BenchResult]:
     for text, parts in by_tag.items():
         if parts[0].tag and len(parts) == parts[0].tag.clients:
             whole = _together(parts)
-            results.append(replace(whole, cache_hit=counted.get(text, whole.cache_hit)))
+            results.append(replace(whole, cache_hit=counted_hits.get(text, whole.cache_hit)))
         else:
             warn(f"{parts[0].source}: dropped a run that lacks some of its clients' results, or has some twice.")
     if not results:
@@ -139,11 +143,18 @@ def _result(raw: dict[str, Any], place: str) -> BenchResult | None:
         return None
     if run.failed:
         warn(f"{place}: {run.failed:,} requests failed and are not counted.")
-    stated, backend = _engine_in(run.engine) or run.engine.strip(), _engine_in(run.backend)
+    stated = _engine_in(run.engine) or run.engine.strip()
+    backend = _engine_in(run.backend)
+    engine_from: EngineFrom = "client"
+    if stated:
+        engine_from = "metadata"
+    elif backend:
+        engine_from = "backend"
+    report = raw.get("cache_report")
     return BenchResult(
         source=place,
         engine=stated or backend or run.client,
-        engine_from="metadata" if stated else "backend" if backend else "client",
+        engine_from=engine_from,
         input_len=run.total_input_tokens / run.completed,
         output_len=run.total_output_tokens / run.completed,
         concurrency=run.concurrency or run.completed / run.duration * _latency_s(run, place),  # Little's law
@@ -153,7 +164,7 @@ def _result(raw: dict[str, Any], place: str) -> BenchResult | None:
         accept_length=run.accept_length or run.spec_decode_acceptance_length,
         completed=run.completed,
         offered_rate=_rate(run.request_rate),
-        cache_hit=_Hits.parse(report, place).share if isinstance(report := raw.get("cache_report"), dict) else None,
+        cache_hit=_Hits.parse(report, place).share if isinstance(report, dict) else None,
         recorded=recorded(raw, place),
         failed=run.failed,
     )
@@ -168,6 +179,7 @@ def _together(parts: Sequence[BenchResult]) -> BenchResult:
             return None
         return sum(getattr(part, name) * part.completed for part in parts) / completed
 
+    averaged = ("input_len", "output_len", "tpot_ms", "ttft_ms", "accept_length", "cache_hit")
     return replace(
         parts[0],
         completed=completed,
@@ -175,7 +187,7 @@ def _together(parts: Sequence[BenchResult]) -> BenchResult:
         offered_rate=sum(part.offered_rate or 0 for part in parts) or None,
         concurrency=sum(part.concurrency for part in parts),
         output_tok_s=sum(part.output_tok_s for part in parts),
-        **{n: mean(n) for n in ("input_len", "output_len", "tpot_ms", "ttft_ms", "accept_length", "cache_hit")},
+        **{name: mean(name) for name in averaged},
     )
 
 
@@ -197,7 +209,7 @@ def _runs(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         if runs := list(clients.runs_of(raw, place)):
             yield from runs
         elif fields.keys() & {"duration", "completed", "total_output_tokens", "total_cached_tokens"}:
-            writers = [engine for engine, keys in _OWN_KEYS.items() if keys & fields.keys()]
+            writers = [engine for engine, keys in _DISTINCTIVE_KEYS.items() if keys & fields.keys()]
             yield place, fields | {"client": writers[0] if len(writers) == 1 else None}
         else:
             raise InputError(

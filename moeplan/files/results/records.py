@@ -9,7 +9,7 @@ from moeplan.files.keys import fold_keys
 
 
 class Record(Spec):
-    """Null and blank text count as absent."""
+    """An object from another program's JSON, in which null and blank text count as absent."""
 
     model_config = ConfigDict(extra="ignore")
 

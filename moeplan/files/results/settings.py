@@ -12,7 +12,7 @@ class Recorded(NamedTuple):
     layout: dict[str, Any] = {}  # by a point's columns; a result may contradict no option in these
     usual: dict[str, Any] = {}  # the engine's defaults for what it leaves out, which an option overrides
     replicas: int = 1  # instances behind the endpoint
-    cache_hit: float | None = None  # that the prompts were made for
+    cache_hit: float | None = None  # the hit rate that the prompts were made for
 
 
 class _Drafts(Record):
@@ -29,11 +29,15 @@ class _Vllm(Record):
 
     def recorded(self) -> Recorded:
         drafts = self.speculative_config
-        drafts = _Drafts.model_validate_json(drafts) if isinstance(drafts, str) else drafts
-        layout = _kv_dtype(self.kv_cache_dtype) | ({"draft_tokens": drafts.num_speculative_tokens} if drafts else {})
+        if isinstance(drafts, str):
+            drafts = _Drafts.model_validate_json(drafts)
+        layout = _kv_dtype(self.kv_cache_dtype)
+        if drafts:
+            layout["draft_tokens"] = drafts.num_speculative_tokens
         if not (self.tensor_parallel_size or self.data_parallel_size):
             return Recorded(layout=layout)
-        tp, pp = self.tensor_parallel_size or 1, self.pipeline_parallel_size
+        tp = self.tensor_parallel_size or 1
+        pp = self.pipeline_parallel_size
         stage_gpus = tp * (self.data_parallel_size or 1)
         layout |= {"gpus": stage_gpus * pp, "attention_tp": tp, "pp": pp}
         if self.enable_expert_parallel is None:
@@ -84,7 +88,7 @@ class _Prompts(Record):
 
     @property
     def cache_hit(self) -> float | None:
-        """The first prompt of each group finds nothing."""
+        """The hit rate that the dataset was made for. The first prompt of each group finds nothing cached."""
         if self.dataset_name == "generated-shared-prefix" and self.gsp_prompts_per_group:
             shared = self.gsp_system_prompt_len / (self.gsp_system_prompt_len + max(self.gsp_question_len, 1))
             return shared * (1 - 1 / self.gsp_prompts_per_group)
@@ -92,9 +96,10 @@ class _Prompts(Record):
 
 
 def recorded(run: dict[str, Any], place: str) -> Recorded:
-    """A router's `server_info` has no one layout, and says nothing here."""
+    """The settings that a run records. A router's `server_info` has no single layout, and says nothing here."""
     server = run["server_info"] if isinstance(run.get("server_info"), dict) else {}
-    server = server | server["server_args"] if isinstance(server.get("server_args"), dict) else server
+    if isinstance(server.get("server_args"), dict):
+        server = server | server["server_args"]
     found = (_Sglang.parse(server, place) if "tp_size" in server else _Vllm.parse(run, place)).recorded()
     names = server.get("model_path"), run.get("model_id"), run.get("tokenizer_id"), run.get("model")
     hit = _Prompts.parse(run, place).cache_hit if found.cache_hit is None else found.cache_hit
@@ -102,6 +107,6 @@ def recorded(run: dict[str, Any], place: str) -> Recorded:
 
 
 def _kv_dtype(name: str) -> dict[str, Any]:
-    """`auto` is the checkpoint's, whatever that is."""
+    """A point's `kv_dtype` for an engine's name of it. `auto` gives none, since it is whatever the checkpoint has."""
     dtype = {"fp8": "fp8", "fp4": "fp4", "bf1": "bf16", "bfl": "bf16"}.get(name.lower()[:3])
     return {"kv_dtype": dtype} if dtype else {}

@@ -11,24 +11,28 @@ from moeplan.files.traces.schemas import AZURE, MOONCAKE
 
 CLOCKS = ["s", "ms", "us", "ns", "days"]
 _ASK = "Give --trace-clock s, ms, us or ns, or days for a spreadsheet's dates."
-_FLOOD_PER_S, _LEAST_REQUESTS = 1000, 10
+_FLOOD_PER_S = 1000  # a rate that no recording is believed to have
+_LEAST_REQUESTS = 10
 
 
 def arrivals_s(recording: Recording, given_s: float | None, tpot_s: float) -> Floats:
     """`given_s` is the unit that the user gave. `tpot_s` times the answer that a turn with a delay waits for."""
-    path, names = recording.path, recording.names
+    path = recording.path
+    names = recording.names
     if recording.time is None:
         warn(
             f"{path} has no times, so its requests arrive at once. "
             "Name their column with --trace-columns time=NAME, or replay at a --rate."
         )
         return np.zeros(len(recording.input_len))
-    unit_s = (
-        1 if recording.is_dated else given_s or _time_unit_s(_without_failures(recording.time, recording), recording)
-    )
+    if recording.is_dated:
+        unit_s = 1.0
+    else:
+        unit_s = given_s or _time_unit_s(_without_failures(recording.time, recording), recording)
     times = _in_seconds(recording.time - np.nanmin(recording.time), unit_s)
     if recording.session is not None:
-        turns, untimed = Conversations(recording.session), np.isnan(times).sum()
+        turns = Conversations(recording.session)
+        untimed = np.isnan(times).sum()
         if recording.delay is not None and untimed:
             delay_s = _in_seconds(recording.delay, _delay_unit_s(recording, given_s))
             times = turns.arrivals_s(times, delay_s, recording.output_len * tpot_s)
@@ -47,9 +51,9 @@ def arrivals_s(recording: Recording, given_s: float | None, tpot_s: float) -> Fl
 
 
 def _without_failures(times: Floats, recording: Recording) -> Floats:
-    """A log may give a request that failed the time 0."""
-    telling = times[(recording.output_len > 0) & ~np.isnan(times)]
-    return telling if len(telling) else times
+    """The times of the requests that succeeded, if any did. A log may give a request that failed the time 0."""
+    served = times[(recording.output_len > 0) & ~np.isnan(times)]
+    return served if len(served) else times
 
 
 def _in_seconds(times: Floats, unit_s: float) -> Floats:
@@ -57,7 +61,9 @@ def _in_seconds(times: Floats, unit_s: float) -> Floats:
 
 
 def _time_unit_s(times: Floats, recording: Recording) -> float:
-    path, schema, column = recording.path, recording.schema, recording.names["time"]
+    path = recording.path
+    schema = recording.schema
+    column = recording.names["time"]
     first, last = np.nanmin(times), np.nanmax(times)
     if unit_s := shown_unit_s(times, column, path, _ASK):
         return unit_s
@@ -77,14 +83,14 @@ def _time_unit_s(times: Floats, recording: Recording) -> float:
 def _check_milliseconds(times: Floats, recording: Recording) -> None:
     """Mooncake writes whole milliseconds, and block ids. guidellm and others write seconds under the same keys."""
     rate = (len(times) - 1) / np.ptp(times)
-    doubt = (
+    two_readings = (
         f"{recording.path} has {rate * 1e3:,.1f} requests/s if its times are milliseconds, "
         f"or {rate:,.3g} if they are seconds."
     )
     if (times % 1).any() or (len(times) >= _LEAST_REQUESTS and rate * 1e3 > _FLOOD_PER_S):
-        raise InputError(f"{doubt} Give --trace-clock ms or --trace-clock s.")
+        raise InputError(f"{two_readings} Give --trace-clock ms or --trace-clock s.")
     if recording.blocks is None and rate > 1 / 60:  # as seconds, fewer would be no traffic to plan for
-        warn(f"{doubt} Whole numbers are read as Mooncake's milliseconds; for seconds, give --trace-clock s.")
+        warn(f"{two_readings} Whole numbers are read as Mooncake's milliseconds; for seconds, give --trace-clock s.")
 
 
 def _delay_unit_s(recording: Recording, given_s: float | None) -> float:

@@ -27,10 +27,10 @@ _ROWS_AT_ONCE = 2**12
 class Columns(NamedTuple):
     schema: Schema
     table: Table
-    names: dict[str, str]  # of the table's columns, by role
+    names: dict[str, str]  # the name of the column that has each role
 
     def get(self, role: str) -> pl.Series | None:
-        """None if the file lacks the column, or has no value in it."""
+        """The column that has this role, or None if the file lacks it or has no value in it."""
         column = self.table.frame[self.names[role]] if role in self.names else None
         return column if column is not None and column.count() else None
 
@@ -67,9 +67,10 @@ def _of_objects(text: str, path: Path, given: Mapping[str, str]) -> Columns:
         return found
 
     def requests(item: dict[str, Any], outer: dict[str, Any]) -> list[dict[str, Any]]:
-        """By role. An item is a request, or a conversation or subagent with requests in it."""
+        """An item's requests, with their fields by role. It is a request, or a conversation or subagent with some."""
         fields = {role: item[key] for role, key in names_in(tuple(item)).items() if item[key] not in (None, "")}
-        if (turns := _turns(item)) is None:
+        turns = _turns(item)
+        if turns is None:
             return [outer | fields]
         outer = outer | {role: fields[role] for role in _INHERITED if role in fields}
         return _started([request for turn in turns for request in requests(turn, outer)], fields.get("time"))
@@ -100,7 +101,7 @@ def _turns(item: dict[str, Any]) -> list[dict[str, Any]] | None:
 
 
 def _keys(item: dict[str, Any]) -> Iterator[str]:
-    """Its own and its requests'. A conversation may leave the scope of its ids unsaid."""
+    """The keys of an item and of its requests. A conversation may leave the scope of its ids unsaid."""
     yield from item
     for turn in _turns(item) or ():
         yield SCOPE
@@ -108,12 +109,15 @@ def _keys(item: dict[str, Any]) -> Iterator[str]:
 
 
 def _started(requests: list[dict[str, Any]], start: Any) -> list[dict[str, Any]]:
-    """Where their conversation has a time of its own, times before it count from it."""
+    """The requests of a conversation that has a `start`. Times that begin before it are taken to count from it."""
     if start is None or not requests:
         return requests
     with suppress(TypeError, ValueError):  # dates stand as they are
         if float(requests[0].setdefault("time", start)) < float(start):
-            return [own | {"time": float(own["time"]) + float(start)} if "time" in own else own for own in requests]
+            return [
+                request | {"time": float(request["time"]) + float(start)} if "time" in request else request
+                for request in requests
+            ]
     return requests
 
 
@@ -121,6 +125,7 @@ def _names(names: Iterable[str], roles: Mapping[str, str], path: Path) -> dict[s
     """The name that the file has for each role."""
     found: dict[str, str] = {}
     for name in names:
-        if (role := roles.get(fold(name))) and found.setdefault(role, name) != name:
+        role = roles.get(fold(name))
+        if role and found.setdefault(role, name) != name:
             raise InputError(f"{path}: both {found[role]!r} and {name!r} could be its {role}. Keep one.")
     return found

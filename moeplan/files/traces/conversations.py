@@ -39,12 +39,13 @@ class Conversations:
 
     @property
     def numbers(self) -> Ints:
-        """Of each request's conversation."""
+        """The number of each request's conversation."""
         return self._by_request(np.cumsum(~self.is_later) - 1)
 
     def arrivals_s(self, time_s: Floats, delay_s: Floats, answer_s: Floats) -> Floats:
         """A turn without a time comes `delay_s` after the answer before it. NaN where neither is known."""
-        time_s, gap_s = time_s[self.order], delay_s[self.order] + np.roll(answer_s[self.order], 1)
+        time_s = time_s[self.order]
+        gap_s = delay_s[self.order] + np.roll(answer_s[self.order], 1)
         follows = np.isnan(time_s) & self.is_later & ~np.isnan(gap_s)
         return self._by_request(_running_sums(np.where(follows, gap_s, time_s), follows))
 
@@ -60,8 +61,8 @@ class Conversations:
         """Whether later turns start with the block that the turn before did. None if no turn can show it."""
         counts = (blocks.stop - blocks.start)[self.order]
         first_id = blocks.ids.take(blocks.start[self.order], mode="clip")
-        telling = self.is_later & (counts > 0) & (np.roll(counts, 1) > 1)  # the id of a part of a block may change
-        return bool((first_id == np.roll(first_id, 1))[telling].mean() >= REPEATING) if telling.any() else None
+        comparable = self.is_later & (counts > 0) & (np.roll(counts, 1) > 1)  # the id of a part of a block may change
+        return bool((first_id == np.roll(first_id, 1))[comparable].mean() >= REPEATING) if comparable.any() else None
 
     def ids_collide(self, blocks: Blocks, input_len: Ints) -> bool:
         """Whether most blocks that later turns add have an id that another conversation has too.
@@ -75,7 +76,8 @@ class Conversations:
         if not adds.any():
             return False
         owner = np.repeat(np.bincount(self.numbers, input_len)[self.numbers], counts)  # [id in the file]
-        least, most = np.full(len(blocks.ids), np.inf), np.zeros(len(blocks.ids))
+        least = np.full(len(blocks.ids), np.inf)
+        most = np.zeros(len(blocks.ids))
         np.minimum.at(least, blocks.ids, owner)
         np.maximum.at(most, blocks.ids, owner)
         return bool((least < most)[blocks.ids[(blocks.start + before)[adds]]].mean() >= 0.5)
@@ -85,7 +87,8 @@ class Conversations:
 
         The turns that extend each other use the same run of ids.
         """
-        extends, length = self._extends(input_len), input_len[self.order]
+        extends = self._extends(input_len)
+        length = input_len[self.order]
         longest = length[np.append(~extends[1:], True)]  # [run]
         while (longest // tokens).sum() > MOST_BLOCKS:
             tokens *= 2

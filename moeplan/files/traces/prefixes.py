@@ -1,4 +1,4 @@
-"""From the block ids of a trace's prompts to the size of a block, and to the hits of a cache that never evicts."""
+"""Finds the size of a block, and the hits of a cache that never evicts, from the block ids of a trace's prompts."""
 
 import warnings
 from pathlib import Path

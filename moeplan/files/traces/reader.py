@@ -1,4 +1,4 @@
-"""From a file to a Trace: the requests that succeeded, by arrival in seconds, with what their prompts share."""
+"""Reads a file into a Trace: the requests that succeeded, by arrival in seconds, with what their prompts share."""
 
 import warnings
 from dataclasses import replace
@@ -53,7 +53,8 @@ def read_trace(
 
 def _served(arrival_s: Floats, input_len: Ints, recording: Recording) -> Ints:
     """The rows of the requests that succeeded, by arrival."""
-    path, order = recording.path, np.argsort(arrival_s, kind="stable")
+    path = recording.path
+    order = np.argsort(arrival_s, kind="stable")
     kept = order[((input_len > 0) & (recording.output_len > 0))[order]]
     if not len(kept):
         raise InputError(f"{path} has no request with both prompt and output tokens. Use a trace of served requests.")

@@ -24,11 +24,11 @@ _ROWS_AT_ONCE = 2**10  # of ids, whose words take far more memory than their num
 
 @dataclass(frozen=True)
 class Recording:
-    """Arrays are [request]. Those of columns that the file lacks are None."""
+    """A trace's columns. Each array is [request], or None if the file lacks the column."""
 
     path: Path
     schema: Schema
-    names: dict[str, str]  # of the columns, by role
+    names: dict[str, str]  # the name of the column that has each role
     input_len: Ints
     output_len: Ints
     time: Floats | None  # NaN where blank
@@ -40,13 +40,14 @@ class Recording:
 
     @cached_property
     def conversations(self) -> Conversations | None:
-        """With their turns in the order of `time`."""
+        """The conversations, with their turns in the order of `time`."""
         return None if self.session is None else Conversations(self.session, self.time)
 
 
 def record(columns: Columns, token_block: int | None) -> Recording:
     """`token_block` is the size of the blocks to make, where the file has token ids."""
-    names, cells = columns.names, columns.get("time")
+    names = columns.names
+    cells = columns.get("time")
     is_dated = cells is not None and times.is_dated(cells)
     whole = [names[role] for role in ("input", "output", "block_size") if role in names]
     delay = [names["delay"]] if "delay" in names else []
@@ -111,7 +112,8 @@ def _hashed_blocks(tokens: Ints, lengths: Ints, size: int) -> Ints:
     """Each block's id covers all the tokens of its prompt up to its end."""
     ids = []
     for start, stop in pairwise([0, *np.cumsum(lengths)]):
-        prompt, block = tokens[start:stop].tolist(), 0
+        prompt = tokens[start:stop].tolist()
+        block = 0
         for first in range(0, len(prompt), size):
             block = hash((block, *prompt[first : first + size]))
             ids.append(block)
@@ -119,10 +121,11 @@ def _hashed_blocks(tokens: Ints, lengths: Ints, size: int) -> Ints:
 
 
 def _sessions(columns: Columns) -> Ints | None:
-    names, own, parents = columns.get("session"), columns.get("id"), columns.get("parent")
-    if names is None and own is not None and parents is not None:
+    names = columns.get("session")
+    turn_ids, parents = columns.get("id"), columns.get("parent")
+    if names is None and turn_ids is not None and parents is not None:
         first_turns: dict[str, str] = {}
-        turns = zip(own, parents, strict=True)
+        turns = zip(turn_ids, parents, strict=True)
         names = pl.Series([first_turns.setdefault(turn, first_turns.get(parent, turn)) for turn, parent in turns])
     if names is None:
         return None
@@ -131,7 +134,8 @@ def _sessions(columns: Columns) -> Ints | None:
 
 
 def _has_local_ids(columns: Columns) -> Flags | None:
-    if (scope := columns.get("scope")) is None:
+    scope = columns.get("scope")
+    if scope is None:
         return None
     scope = scope.str.to_lowercase()
     columns.table.refuse(scope.name, ~scope.is_in(["local", "global"]), "Write local or global.")

@@ -78,8 +78,9 @@ def known_names(given: Mapping[str, str]) -> list[str]:
 def schema_of(names: Collection[str], given: Mapping[str, str], path: Path) -> Schema:
     """The published schema that has these columns, with those that the user named in place of its own."""
     present = set(map(fold, names))
-    for name in (name for name in given.values() if fold(name) not in present):
-        raise InputError(f"{path} has no column {name!r}, only {', '.join(names):.300}. Check --trace-columns.")
+    for name in given.values():
+        if fold(name) not in present:
+            raise InputError(f"{path} has no column {name!r}, only {', '.join(names):.300}. Check --trace-columns.")
 
     def fits(schema: Schema) -> bool:
         is_marked = not schema.marks or bool(present & set(map(fold, schema.marks)))
@@ -93,8 +94,9 @@ def schema_of(names: Collection[str], given: Mapping[str, str], path: Path) -> S
     )
     if not (schema.input and schema.output):
         raise not_a_trace(path, f" It has {', '.join(names):.300}.")
-    for name in (name for name in (schema.input, schema.output) if fold(name) not in present):
-        raise InputError(f"{path}: the column {name!r} is missing. Add it, or name another with {EXAMPLE}.")
+    for name in (schema.input, schema.output):
+        if fold(name) not in present:
+            raise InputError(f"{path}: the column {name!r} is missing. Add it, or name another with {EXAMPLE}.")
     return schema
 
 

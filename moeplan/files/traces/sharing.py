@@ -25,7 +25,8 @@ def holds_only_new_tokens(recording: Recording) -> bool:
     ids_repeat = None if recording.blocks is None else turns.ids_repeat(recording.blocks)
     if ids_repeat or (ids_repeat is None and prompts_grow):
         return False
-    path, column = recording.path, recording.names["input"]
+    path = recording.path
+    column = recording.names["input"]
     if recording.schema.name == AIPERF.name and not prompts_grow:
         warn(
             f"{path}: later turns do not hold their conversations, so {column} is read as a turn's new tokens, as "
@@ -41,21 +42,24 @@ def holds_only_new_tokens(recording: Recording) -> bool:
 
 
 def whole_prompts(recording: Recording) -> Ints:
-    """Of a recording that holds only each turn's new tokens."""
+    """The length of each whole prompt, for a recording that holds only each turn's new tokens."""
     path = recording.path
     if recording.conversations is None:
         raise InputError(f"{path} has no conversations, which new_input needs. Add session=NAME to --trace-columns.")
     input_len = recording.conversations.whole_prompts(recording.input_len, recording.output_len)
-    if (longest := input_len.max()) > MAX_TOKENS:
+    longest = input_len.max()
+    if longest > MAX_TOKENS:
         raise InputError(f"{path}: a conversation grows to {longest:,} tokens, past the limit of {MAX_TOKENS:,}.")
     return input_len
 
 
 def recorded_blocks(recording: Recording, size: int | None) -> Blocks | None:
-    """The file's, with their size, and with ids that mean the same in all conversations."""
-    if (blocks := recording.blocks) is None:
+    """The file's blocks, with their size, and with ids that mean the same in all conversations."""
+    blocks = recording.blocks
+    if blocks is None:
         return None
-    counts, usual = blocks.stop - blocks.start, recording.schema.block_tokens
+    counts = blocks.stop - blocks.start
+    usual = recording.schema.block_tokens
     size = prefixes.block_tokens(recording.input_len, counts, size or blocks.tokens, usual, recording.path)
     is_local = _has_local_ids(recording, blocks)
     if is_local is None or not is_local.any():
@@ -79,7 +83,10 @@ def _has_local_ids(recording: Recording, blocks: Blocks) -> Flags | None:
 
 
 def conversation_blocks(recording: Recording, kept: Ints, input_len: Ints, size: int | None) -> Blocks | None:
-    """For the `kept` requests of a file without block ids, whose prompts have `input_len`."""
+    """The blocks that follow from the conversations, for a file without block ids.
+
+    They are those of the `kept` requests, whose prompts have `input_len`.
+    """
     path = recording.path
     turns = None if recording.session is None else Conversations(recording.session[kept])
     if turns is None or turns.count == len(kept):

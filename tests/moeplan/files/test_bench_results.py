@@ -83,9 +83,9 @@ def test_a_run_calibrates_only_the_engine_that_served_it(tmp_path):
 
 def test_an_engine_that_is_assumed_is_named(tmp_path):
     (tmp_path / "aiperf.csv").write_text(AIPERF_TABLE)
-    with pytest.warns(InputWarning) as said:
+    with pytest.warns(InputWarning) as warned:
         read_measurements([tmp_path / "aiperf.csv"], LAYOUT)
-    assert "sglang is assumed" in str(said[-1].message)
+    assert "sglang is assumed" in str(warned[-1].message)
 
 
 def test_an_empty_run_is_dropped_with_a_warning(results):

@@ -72,14 +72,14 @@ def conversation(lengths, start=0, **more):
 
 
 CONVERSATIONS = [conversation([200, 400, 700]), conversation([260, 600], 1), conversation([330, 500], 2)]
-OWN_HITS = [0, 0, 0, 192, 256, 320, 384]
+LOCAL_HITS = [0, 0, 0, 192, 256, 320, 384]
 
 
 def flattened(**more):
     return [
-        turn(own["id"], row["in"], row["hash_ids"], timestamp=row["t"] * 1000, **more)
-        for own in CONVERSATIONS
-        for row in own["requests"]
+        turn(recorded["id"], row["in"], row["hash_ids"], timestamp=row["t"] * 1000, **more)
+        for recorded in CONVERSATIONS
+        for row in recorded["requests"]
     ]
 
 
@@ -87,7 +87,7 @@ def flattened(**more):
     "objects",
     [
         CONVERSATIONS,
-        [own | {"hash_id_scope": None} for own in CONVERSATIONS],
+        [recorded | {"hash_id_scope": None} for recorded in CONVERSATIONS],
         flattened(hash_id_scope="local"),
         flattened(),
     ],
@@ -95,7 +95,7 @@ def flattened(**more):
 def test_local_ids_are_shared_only_within_a_conversation(trace, objects):
     read = trace(objects)
     assert read.arrival_s.tolist() == [0, 1, 2, 10.5, 11.5, 12.5, 21]
-    assert (read.input_len.tolist(), read.cached_len.tolist()) == ([200, 260, 330, 400, 600, 500, 700], OWN_HITS)
+    assert (read.input_len.tolist(), read.cached_len.tolist()) == ([200, 260, 330, 400, 600, 500, 700], LOCAL_HITS)
 
 
 def test_ids_are_shared_where_the_file_says_so(trace):
@@ -103,22 +103,22 @@ def test_ids_are_shared_where_the_file_says_so(trace):
 
 
 def test_copies_of_a_conversation_share_its_blocks(trace):
-    rows = [turn(name, 64 * n, range(n), timestamp=at + n) for name, at in [("a", 0), ("b", 100)] for n in (4, 8)]
+    rows = [turn(name, 64 * n, range(n), timestamp=start + n) for name, start in [("a", 0), ("b", 100)] for n in (4, 8)]
     assert trace(rows).cached_len.tolist() == [0, 256, 255, 511]
 
 
 @pytest.mark.parametrize("inner_t", [1, 6])
 def test_a_subagents_requests_count_from_its_start_or_the_conversations(trace, inner_t):
-    own = conversation([200, 400])
+    parent = conversation([200, 400])
     inner = {"t": inner_t, "in": 130, "out": 9, "hash_ids": [1, 50]}
-    own["requests"].insert(1, {"t": 5, "type": "subagent", "requests": [inner]})
-    read = trace([own])
+    parent["requests"].insert(1, {"t": 5, "type": "subagent", "requests": [inner]})
+    read = trace([parent])
     assert (read.arrival_s.tolist(), read.cached_len.tolist()) == ([0, 6, 10.5], [0, 64, 192])
 
 
 def test_turns_take_their_conversations_time_and_name(trace):
     turns = [{"input_length": 500, "output_length": 100}, {"input_length": 50, "output_length": 10, "delay": 2000}]
-    read = trace([{"session_id": name, "timestamp": at, "turns": turns} for name, at in [("a", 0), ("b", 500)]])
+    read = trace([{"session_id": name, "timestamp": start, "turns": turns} for name, start in [("a", 0), ("b", 500)]])
     assert (read.arrival_s.tolist(), read.input_len.tolist()) == ([0, 0.5, 7, 7.5], [500, 500, 650, 650])
 
 

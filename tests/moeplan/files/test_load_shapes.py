@@ -13,7 +13,8 @@ from moeplan.files.loads.reader import read_loads
 from moeplan.files.loads.shapes import Known
 
 pytestmark = pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
-QWEN, V3 = catalog.model("qwen3-30b-a3b"), catalog.model("deepseek-v3")  # 48 layers of 128; 3 dense and 58 of 256
+QWEN = catalog.model("qwen3-30b-a3b")  # 48 layers of 128 experts
+V3 = catalog.model("deepseek-v3")  # 3 dense layers, and 58 of 256 experts
 
 
 def counts(*shape):
@@ -70,7 +71,8 @@ def test_equal_totals_or_steady_experts_show_windows(read):
     ("column", "known"), [("local_expert", {}), ("expert", {"model": QWEN}), ("expert", {"read_as": "by-rank"})]
 )
 def test_a_table_by_rank_and_local_expert(tmp_path, column, known):
-    array, path = counts(48, 4, 32), tmp_path / "a.csv"
+    array = counts(48, 4, 32)
+    path = tmp_path / "a.csv"
     rows = (f"{layer},{rank},{local},{count}" for (layer, rank, local), count in np.ndenumerate(array))
     path.write_text("\n".join([f"layer,rank,{column},count", *rows]))
     assert read_loads([path], Known(**known)).counts.tolist() == [array.reshape(48, 128).tolist()]

@@ -61,7 +61,7 @@ def test_forms_of_one_table(content):
 
 
 @pytest.mark.parametrize(
-    ("content", "said"),
+    ("content", "warning"),
     [
         ("layer,e0,e1,e2\n0,5,1200,7\n1,13,0,9\nTotal,18,1200,16", "'Total' are not read"),
         ("Row Labels,0,1,2,Grand Total\n0,5,1200,7,1212\n1,13,0,9,22\nGrand Total,18,1200,16,1234", "Total"),
@@ -74,8 +74,8 @@ def test_forms_of_one_table(content):
         ("layer,rank,e0,e1,e2\n0,0,5,200,7\n0,1,0,1000,0\n1,0,6,0,9\n1,1,7,0,0", "added up"),
     ],
 )
-def test_what_is_dropped_or_assumed_is_said(content, said):
-    with pytest.warns(InputWarning, match=said):
+def test_what_is_dropped_or_assumed_is_said(content, warning):
+    with pytest.warns(InputWarning, match=warning):
         assert read(content) == [COUNTS]
 
 
@@ -90,7 +90,7 @@ def test_totals_without_a_name_are_not_data():
 def test_windows_survive_every_form_and_any_order_of_rows(counts, random):
     numbered = {(w * 100, layer + 3, e): count for (w, layer, e), count in np.ndenumerate(counts)}
     forms = {
-        "step,layer,expert,count": [(*at, count) for at, count in numbered.items()],
+        "step,layer,expert,count": [(*labels, count) for labels, count in numbered.items()],
         "iteration,moe_layer,0,1,2,3": [(w, layer + 3, *counts[w, layer]) for w, layer in np.ndindex(2, 3)],
         "expert,window,layer_3,layer_4,layer_5": [(e, w, *counts[w, :, e]) for w, e in np.ndindex(2, 4)],
         "layer,expert,step_0,step_1": [(layer + 3, e, *counts[:, layer, e]) for layer, e in np.ndindex(3, 4)],

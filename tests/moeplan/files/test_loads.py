@@ -54,16 +54,17 @@ def write_text(path, text, encoding="utf-8"):
 
 
 WRITERS = {
-    "npy": lambda at: write_npy(at / "a.npy", COUNTS),
-    "pt with an unused step": lambda at: write_pt(at / "a.pt", np.array([0 * COUNTS, COUNTS], dtype="i4")),
-    "pt by columns": lambda at: write_pt(at / "a.pt", np.asfortranarray(COUNTS, dtype="i4")),
-    "json": lambda at: write_text(at / "a.json", json.dumps({"logical_count": COUNTS.tolist(), "rank": 0})),
-    "bare json in utf-16": lambda at: write_text(at / "a.txt", json.dumps([COUNTS.tolist()]), "utf-16"),
-    "csv": lambda at: write_text(at / "a.csv", "0,0,0,0\n90,60,30,20\n5,0,1700,8\n"),
-    "csv from a spreadsheet": lambda at: write_text(
-        at / "a.csv", "Loads\r\n;e0;e1;e2;e3\r\nlayer_2;5;0;1.700;8\r\n\r\nlayer_0;0;0;0;0\r\nlayer_1;90;60;30;20\r\n"
+    "npy": lambda folder: write_npy(folder / "a.npy", COUNTS),
+    "pt with an unused step": lambda folder: write_pt(folder / "a.pt", np.array([0 * COUNTS, COUNTS], dtype="i4")),
+    "pt by columns": lambda folder: write_pt(folder / "a.pt", np.asfortranarray(COUNTS, dtype="i4")),
+    "json": lambda folder: write_text(folder / "a.json", json.dumps({"logical_count": COUNTS.tolist(), "rank": 0})),
+    "bare json in utf-16": lambda folder: write_text(folder / "a.txt", json.dumps([COUNTS.tolist()]), "utf-16"),
+    "csv": lambda folder: write_text(folder / "a.csv", "0,0,0,0\n90,60,30,20\n5,0,1700,8\n"),
+    "csv from a spreadsheet": lambda folder: write_text(
+        folder / "a.csv",
+        "Loads\r\n;e0;e1;e2;e3\r\nlayer_2;5;0;1.700;8\r\n\r\nlayer_0;0;0;0;0\r\nlayer_1;90;60;30;20\r\n",
     ),
-    "trtllm": lambda at: write_trtllm(at / "statistics"),
+    "trtllm": lambda folder: write_trtllm(folder / "statistics"),
 }
 
 
@@ -115,31 +116,33 @@ def npy_header(path, shape):
 
 SMALL = COUNTS.astype("i4")
 FAULTS = {
-    "window 0, layer 1, expert 0 is -1": lambda at: write_npy(at / "a.npy", [[[1, 2], [-1, 2]]]),
-    "layer 0, expert 1 is nan": lambda at: write_text(at / "a.json", "[[1, NaN]]"),
-    "layer 0, expert 1 is None": lambda at: write_text(at / "a.json", "[[1, null]]"),
-    "layer 0, expert 0 is True": lambda at: write_text(at / "a.json", "[[true, 1]]"),
-    "layer 0, expert 0 is 1000": lambda at: write_text(at / "a.json", f"[[{10**400}, 1]]"),
-    "layer 1 has 1 experts where the first has 2": lambda at: write_text(at / "a.json", "[[1, 2], [3]]"),
-    "line 2: column 2 is '-4'": lambda at: write_text(at / "a.csv", "1,2\n3,-4\n"),
-    "layer 1 appears twice": lambda at: write_text(at / "a.csv", "layer_1,2,4\nlayer_1,3,4\n"),
-    "2,049 layers are past": lambda at: write_text(at / "a.json", '{"logical_count": [' + "[x]," * 2048 + "[x]]}"),
-    "8,193 experts are past": lambda at: write_text(at / "a.json", "[[[" + "x," * 8192 + "x]]]"),
-    "every count is 0": lambda at: write_npy(at / "a.npy", 0 * COUNTS),
-    r"shape \[4\]": lambda at: write_npy(at / "a.npy", COUNTS[1]),
-    "holds object values": lambda at: write_npy(at / "a.npy", COUNTS.astype(object)),
-    "not a whole .npy": lambda at: npy_header(at / "a.npy", (58, 256)),
-    "counts are past the limit": lambda at: npy_header(at / "a.npy", (10**9, 58, 256)),
-    "10,000 experts are past": lambda at: npy_header(at / "a.npy", (58, 10_000)),
-    "are past the limit of 134": lambda at: write_pt(at / "a.pt", SMALL, shape=(10**6, 10**6), strides=(0, 0)),
-    "is damaged": lambda at: write_pt(at / "a.pt", SMALL, shape=(30, 4)),
-    "torch.save did not write it": lambda at: write_text(at / "a.pt", "text"),
-    "recorder-mode stat": lambda at: write_pt(at / "a.pt", SMALL, key="records"),
-    "give it to --from": lambda at: write_text(at / "a.json", '{"physical_to_logical_map": [[0]]}'),
-    "no key 'logical_count'": lambda at: write_text(at / "a.json", '{"counts": [[1]]}'),
-    "lacks rank1": lambda at: write_trtllm(at / "statistics", ranks=(0, 2)),
-    "load balancer off": lambda at: write_trtllm(at / "statistics", experts=3),
-    "no rank<N>": lambda at: at,
+    "window 0, layer 1, expert 0 is -1": lambda folder: write_npy(folder / "a.npy", [[[1, 2], [-1, 2]]]),
+    "layer 0, expert 1 is nan": lambda folder: write_text(folder / "a.json", "[[1, NaN]]"),
+    "layer 0, expert 1 is None": lambda folder: write_text(folder / "a.json", "[[1, null]]"),
+    "layer 0, expert 0 is True": lambda folder: write_text(folder / "a.json", "[[true, 1]]"),
+    "layer 0, expert 0 is 1000": lambda folder: write_text(folder / "a.json", f"[[{10**400}, 1]]"),
+    "layer 1 has 1 experts where the first has 2": lambda folder: write_text(folder / "a.json", "[[1, 2], [3]]"),
+    "line 2: column 2 is '-4'": lambda folder: write_text(folder / "a.csv", "1,2\n3,-4\n"),
+    "layer 1 appears twice": lambda folder: write_text(folder / "a.csv", "layer_1,2,4\nlayer_1,3,4\n"),
+    "2,049 layers are past": lambda folder: write_text(
+        folder / "a.json", '{"logical_count": [' + "[x]," * 2048 + "[x]]}"
+    ),
+    "8,193 experts are past": lambda folder: write_text(folder / "a.json", "[[[" + "x," * 8192 + "x]]]"),
+    "every count is 0": lambda folder: write_npy(folder / "a.npy", 0 * COUNTS),
+    r"shape \[4\]": lambda folder: write_npy(folder / "a.npy", COUNTS[1]),
+    "holds object values": lambda folder: write_npy(folder / "a.npy", COUNTS.astype(object)),
+    "not a whole .npy": lambda folder: npy_header(folder / "a.npy", (58, 256)),
+    "counts are past the limit": lambda folder: npy_header(folder / "a.npy", (10**9, 58, 256)),
+    "10,000 experts are past": lambda folder: npy_header(folder / "a.npy", (58, 10_000)),
+    "are past the limit of 134": lambda folder: write_pt(folder / "a.pt", SMALL, shape=(10**6, 10**6), strides=(0, 0)),
+    "is damaged": lambda folder: write_pt(folder / "a.pt", SMALL, shape=(30, 4)),
+    "torch.save did not write it": lambda folder: write_text(folder / "a.pt", "text"),
+    "recorder-mode stat": lambda folder: write_pt(folder / "a.pt", SMALL, key="records"),
+    "give it to --from": lambda folder: write_text(folder / "a.json", '{"physical_to_logical_map": [[0]]}'),
+    "no key 'logical_count'": lambda folder: write_text(folder / "a.json", '{"counts": [[1]]}'),
+    "lacks rank1": lambda folder: write_trtllm(folder / "statistics", ranks=(0, 2)),
+    "load balancer off": lambda folder: write_trtllm(folder / "statistics", experts=3),
+    "no rank<N>": lambda folder: folder,
 }
 
 

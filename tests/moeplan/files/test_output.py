@@ -56,7 +56,8 @@ def test_every_replaced_input_is_kept(tmp_path):
 def test_a_failure_at_any_step_leaves_earlier_output_whole(tmp_path, monkeypatch, fault, step, call):
     write_files(tmp_path, "optimize", {"a": "old", "stale": "old"})
     before = contents(tmp_path), (tmp_path / MANIFEST).read_text()
-    real, calls = getattr(Path, step), count()
+    real = getattr(Path, step)
+    calls = count()
 
     def failing(*args):
         if next(calls) == call:
@@ -86,7 +87,10 @@ def test_a_kill_between_renames_mixes_no_runs_and_is_undone(tmp_path, renames):
     left = {name: text for name, text in contents(tmp_path).items() if not name.startswith(STAGING)}
     assert len(set(left.values())) <= 1
     assert "plan" not in left or len(left) == 3
-    settle(tmp_path) if renames % 2 else write_files(tmp_path, "report", {})
+    if renames % 2:
+        settle(tmp_path)
+    else:
+        write_files(tmp_path, "report", {})
     assert contents(tmp_path) == old
     assert not [path for path in tmp_path.iterdir() if path.is_dir()]
 

@@ -16,8 +16,8 @@ def points(tmp_path):
 
 def test_types_blanks_and_letter_case(points):
     frame = points("ID;Model;Phase;KV dtype;Batch per GPU;EP;balanced;owner\n007;./My/Model;Decode;N/A;1,5;;TRUE;me")
-    said = {name: value for name, value in frame.row(0, named=True).items() if value is not None}
-    assert said == {"id": "007", "model": "./My/Model", "phase": "decode", "batch_per_gpu": 1.5, "balanced": 1}
+    filled = {name: value for name, value in frame.row(0, named=True).items() if value is not None}
+    assert filled == {"id": "007", "model": "./My/Model", "phase": "decode", "batch_per_gpu": 1.5, "balanced": 1}
     assert set(frame.select(*POINTS.counts, *POINTS.means, *POINTS.flags, *POINTS.measured).dtypes) == {pl.Float64}
 
 

@@ -75,7 +75,7 @@ def test_windows(times, column, window_s, order):
 
 
 @pytest.mark.parametrize(
-    ("times", "column", "doubt"),
+    ("times", "column", "message"),
     [
         ([46023, 46024], "start_s", "seconds or a spreadsheet's days"),
         ([0, 600], "time", "unit that it does not say"),
@@ -85,28 +85,30 @@ def test_windows(times, column, window_s, order):
         (["2026-01-01 00:00 PST", "2026-01-01 01:00 PST"], "start_s", "line 2.*no date or time of day"),
     ],
 )
-def test_a_curve_that_does_not_show_its_times_is_refused(times, column, doubt):
-    with pytest.raises(InputError, match=doubt):
+def test_a_curve_that_does_not_show_its_times_is_refused(times, column, message):
+    with pytest.raises(InputError, match=message):
         curve(times, column)
 
 
 @pytest.mark.parametrize(
-    ("times", "doubt"), [(["15:46.6", "15:50.9"], "only minutes and seconds"), (["15:46", "15:50"], "hh:mm or mm:ss")]
+    ("times", "message"), [(["15:46.6", "15:50.9"], "only minutes and seconds"), (["15:46", "15:50"], "hh:mm or mm:ss")]
 )
-def test_times_that_lost_their_hours_are_refused(trace, times, doubt):
-    with pytest.raises(InputError, match=doubt):
+def test_times_that_lost_their_hours_are_refused(trace, times, message):
+    with pytest.raises(InputError, match=message):
         trace(times)
 
 
 def test_days_under_a_name_of_the_users_own_are_asked_about(trace):
-    times, options = [45246.25, 45246.5], {"header": "when,a,b", "columns": "when,a,b"}
+    times = [45246.25, 45246.5]
+    options = {"header": "when,a,b", "columns": "when,a,b"}
     with pytest.raises(InputError, match="days for a spreadsheet's dates"):
         trace(times, **options)
     assert trace(times, clock="days", **options) == [0, 21_600]
 
 
 def test_seconds_under_mooncakes_keys_are_asked_about_at_any_rate(trace):
-    times, header = 1234513.653 + 15.25 * np.arange(150), "timestamp,input_length,output_length"
+    times = 1234513.653 + 15.25 * np.arange(150)
+    header = "timestamp,input_length,output_length"
     with pytest.raises(InputError, match=r"65.6 requests/s if its times are milliseconds, or 0.0656 if"):
         trace(times, header)
     assert trace(times, header, clock="s")[-1] == pytest.approx(15.25 * 149)

@@ -1,6 +1,8 @@
 """Pages of engines that have finished `n` equal requests."""
 
-INPUT, OUTPUT, CACHED, TTFT_S, TPOT_S, RUNNING, QUEUED = 2000, 301, 1200, 0.4, 0.02, 12, 3
+INPUT, OUTPUT, CACHED = 2000, 301, 1200  # tokens of a request
+TTFT_S, TPOT_S = 0.4, 0.02
+RUNNING, QUEUED = 12, 3
 TRAFFIC = {"input_len": INPUT, "output_len": OUTPUT, "cache_hit": 0.6, "ttft_ms": 400, "tpot_ms": 20}
 
 
@@ -23,7 +25,8 @@ def stamped(page, time_s):
 
 def sglang(n, role="unified", model="m", dp=(0,), pp=(0,), tp=(0,), accept=None, head=True):
     """Every GPU writes its gauges, as with --enable-metrics-for-all-schedulers. Counters appear when first used."""
-    labels, page = {"model_name": model, "engine_type": role}, ""
+    labels = {"model_name": model, "engine_type": role}
+    page = ""
     if head and n:
         for streaming, count in (("true", 0.75 * n), ("false", 0.25 * n)):
             values = {"num_requests_total": count, "prompt_tokens_total": count * INPUT}
@@ -39,12 +42,12 @@ def sglang(n, role="unified", model="m", dp=(0,), pp=(0,), tp=(0,), accept=None,
         if accept:
             page += lines("sglang:", labels, spec_verify_calls_total=n * OUTPUT / accept)
     for rank, stage, gpu in ((rank, stage, gpu) for rank in dp for stage in pp for gpu in tp):
-        own = labels | {"dp_rank": rank, "pp_rank": stage, "tp_rank": 16 * rank + gpu, "priority": ""}
+        gpu_labels = labels | {"dp_rank": rank, "pp_rank": stage, "tp_rank": 16 * rank + gpu, "priority": ""}
         gauges = {"num_running_reqs": RUNNING, "num_queue_reqs": QUEUED - 1, "num_decode_transfer_queue_reqs": 1}
-        page += lines("sglang:", own, **gauges, token_usage=0.5, spec_accept_length=0)
-        page += lines("sglang:", own, num_retracted_requests_total=n / 100)
-        page += lines("sglang:", own | {"priority": "5"}, num_running_reqs=RUNNING)
-        page += lines("sglang:", own | {"forward_mode": "decode"}, **mean("eplb_balancedness", n, 0.8))
+        page += lines("sglang:", gpu_labels, **gauges, token_usage=0.5, spec_accept_length=0)
+        page += lines("sglang:", gpu_labels, num_retracted_requests_total=n / 100)
+        page += lines("sglang:", gpu_labels | {"priority": "5"}, num_running_reqs=RUNNING)
+        page += lines("sglang:", gpu_labels | {"forward_mode": "decode"}, **mean("eplb_balancedness", n, 0.8))
     return page
 
 

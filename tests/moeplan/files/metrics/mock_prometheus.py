@@ -23,7 +23,8 @@ from moeplan.files.metrics.reader import observe
 from tests.moeplan.files.metrics.mock_pages import stamped
 
 ROOT = Path(__file__).parents[4]
-INTERVAL_S, ADDRESS = 15, "127.0.0.1:9090"
+INTERVAL_S = 15
+ADDRESS = "127.0.0.1:9090"
 
 
 def observed_by_prometheus(folder, mocks, questions):
@@ -35,20 +36,24 @@ def observed_by_prometheus(folder, mocks, questions):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:
         pytest.skip("there is no network namespace to keep Prometheus in (`unshare -rn`)")
     job = json.dumps({"program": program, "mocks": mocks, "questions": questions})
-    command, env = ["unshare", "-rn", sys.executable, __file__], {"PYTHONPATH": str(ROOT), "PATH": os.environ["PATH"]}
+    command = ["unshare", "-rn", sys.executable, __file__]
+    env = {"PYTHONPATH": str(ROOT), "PATH": os.environ["PATH"]}
     done = subprocess.run(command, input=job, cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
 
 
 def start_mock(pages, end_s, finished):
-    waiting = [page and stamped(page, end_s - INTERVAL_S * (len(pages) - 1 - i)) for i, page in enumerate(pages)]
+    waiting = [
+        None if page is None else stamped(page, end_s - INTERVAL_S * (len(pages) - 1 - i))
+        for i, page in enumerate(pages)
+    ]
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             if not waiting:
                 finished.set()
-            if page := waiting and waiting.pop(0):
+            elif page := waiting.pop(0):
                 self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/plain; version=0.0.4\r\n\r\n" + page.encode())
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
@@ -66,7 +71,8 @@ def answer(question):
 def main(program, mocks, questions):
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
     fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # brings it up
-    finished, end_s = [threading.Event() for _ in mocks], time.time()
+    finished = [threading.Event() for _ in mocks]
+    end_s = time.time()
     targets = [
         {"targets": [start_mock(mock["pages"], end_s, done)], "labels": mock["labels"]}
         for mock, done in zip(mocks, finished, strict=True)

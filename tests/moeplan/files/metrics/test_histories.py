@@ -34,7 +34,8 @@ def test_one_instance_at_two_times_gives_differences(read, monkeypatch, pages, r
     seen = read(pages)
     pool = seen.pools["aggregated"]
     assert (seen.requests, pool.targets, pool.requests_per_s) == approx((600, 1, rate))
-    assert seen.window_s == approx(rate and 600 / rate) and pool.running == RUNNING * pool.ranks
+    assert seen.window_s == approx(None if rate is None else 600 / rate)
+    assert pool.running == RUNNING * pool.ranks
     assert traffic(seen) == approx(TRAFFIC) and "same instances" in seen.notes[0]
 
 
@@ -78,7 +79,7 @@ def test_after_a_restart_the_counts_start_from_zero(read, pages):
 
 def test_a_folder_holds_instances_at_several_times(read, tmp_path):
     counts = {"a": (100, 700, 60, 660), "b": (200, 500, 800, 1100)}
-    read({f"all/{name}-{NOW + 60 * i}": sglang(n) for name, own in counts.items() for i, n in enumerate(own)})
+    read({f"all/{name}-{NOW + 60 * i}": sglang(n) for name, history in counts.items() for i, n in enumerate(history)})
     (tmp_path / "all/README").write_text("Scrapes of Monday.\n")
     seen = observe(["all", f"all/a-{NOW}"], None, "1h", ["aggregated"])
     assert (seen.requests, seen.window_s, seen.pools["aggregated"].requests_per_s) == approx((2160, 180, 15))

@@ -7,10 +7,12 @@ from moeplan.files.metrics.prometheus import parse_window_s
 from tests.moeplan.files.metrics.mock_pages import RUNNING, TRAFFIC, frontend, sglang, vllm
 from tests.moeplan.files.metrics.mock_prometheus import INTERVAL_S, observed_by_prometheus
 
-RATE, BOTH = 8, ["prefill", "decode"]
+RATE = 8
+BOTH = ["prefill", "decode"]
 STEADY = [5000 + RATE * INTERVAL_S * i for i in range(25)]
 RESTARTED = [*STEADY[:12], None, None, *(RATE * INTERVAL_S * i for i in range(11))]
-LEAVING, COMING = [*STEADY[:12], *[None] * 13], [*[None] * 12, *RESTARTED[14:], 1320, 1440]
+LEAVING = [*STEADY[:12], *[None] * 13]
+COMING = [*[None] * 12, *RESTARTED[14:], 1320, 1440]
 
 
 def mock(engine, counts, labels, **options):

@@ -21,8 +21,10 @@ SECRET = "hunter2"
 @pytest.fixture
 def serve(monkeypatch):
     """Answers in turn, and then with the last again. An answer is a page, or a status, headers and a page."""
-    servers, clock = [], SimpleNamespace(now_s=1.8e9)
-    clock.time, clock.sleep = lambda: clock.now_s, lambda pause_s: setattr(clock, "now_s", clock.now_s + pause_s)
+    servers = []
+    clock = SimpleNamespace(now_s=1.8e9)
+    clock.time = lambda: clock.now_s
+    clock.sleep = lambda pause_s: setattr(clock, "now_s", clock.now_s + pause_s)
     monkeypatch.setattr(sources, "time", clock)
 
     def start(*answers):
@@ -56,7 +58,10 @@ def scrape(url):
 def refusal(host, as_prometheus=False):
     url = f"http://me:{SECRET}@{host}/{SECRET}?token={SECRET}"
     with pytest.raises(InputError) as error:
-        observe([], url, "1h", ["aggregated"]) if as_prometheus else scrape(url)
+        if as_prometheus:
+            observe([], url, "1h", ["aggregated"])
+        else:
+            scrape(url)
     assert SECRET not in "".join(traceback.format_exception(error.value))
     return str(error.value)
 
@@ -116,11 +121,11 @@ def test_another_server_is_not_taken_for_prometheus(serve, answer):
 
 
 def test_a_server_that_refuses_or_stays_silent(monkeypatch):
-    with socket.socket() as own:
-        own.bind(("127.0.0.1", 0))
-        host = f"127.0.0.1:{own.getsockname()[1]}"
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        host = f"127.0.0.1:{listener.getsockname()[1]}"
         assert "refused" in refusal(host)
-        own.listen()
+        listener.listen()
         monkeypatch.setattr(web, "TIMEOUT_S", 0.05)
         assert "did not answer" in refusal(host)
 
