@@ -1,1 +1,1 @@
-"""From a plan to the files that start it: `engines` makes processes, and `render` writes them out."""
+"""Turns a plan into the files that start it: `engines` makes processes, and `render` writes them out."""

@@ -7,7 +7,10 @@ from typing import NamedTuple
 from costmodel.specs import Model
 
 ENGINES = "sglang", "vllm", "trtllm", "dynamo"  # Dynamo parses in its frontend, whatever the engine
-KIMI_VOCAB, GLM5_VOCAB, QWEN35_VOCAB, MISTRAL_VOCAB = 163_840, 154_880, 248_320, 131_072
+KIMI_VOCAB = 163_840
+GLM5_VOCAB = 154_880
+QWEN35_VOCAB = 248_320
+MISTRAL_VOCAB = 131_072
 
 
 class Parsers(NamedTuple):
@@ -29,8 +32,8 @@ class ChatFormat(NamedTuple):
         return Parsers(self.tools.get(engine), self.reasoning.get(engine))
 
     @property
-    def has_own_tokenizer(self) -> bool:
-        """Kimi's is code in the checkpoint, with a tiktoken.model in place of a tokenizer.json."""
+    def has_custom_tokenizer(self) -> bool:
+        """Whether the tokenizer is code in the checkpoint, with a tiktoken.model and no tokenizer.json, as Kimi's."""
         return self.vocab == KIMI_VOCAB
 
     def fits(self, model: Model, name: str) -> bool:
@@ -121,6 +124,6 @@ UNKNOWN = ChatFormat("")
 
 
 def chat_format(model: Model, names: Sequence[str]) -> ChatFormat:
-    """By the first of the checkpoint's names that tells a format, or else by its shape alone."""
+    """The format that the first of the checkpoint's names points to, or else the one that its shape fits."""
     found = [next((row for row in FORMATS if row.fits(model, name)), UNKNOWN) for name in names]
     return next((row for row in found if row.name), found[0])

@@ -30,19 +30,21 @@ from studies.tune.benchmark import Benchmark
 class ExportedDeployment:
     plan: PlanDocument
     services: list[Service]
-    checkpoint: str | None  # None: the user has to name one
-    given_name: str | None = None  # for clients
-    trust_given: bool = False  # in the checkpoint's code
+    checkpoint: str | None  # None if the user has to name one
+    given_name: str | None = None  # the model's name for clients, if the user gave one
+    trust_given: bool = False  # the user trusts the checkpoint's code
     is_trial: bool = False  # one instance of each pool, started only to be measured
-    lone_runs: Sequence[Run] = ()  # of a trial of a single instance, which then runs without the other phase
+    lone_runs: Sequence[Run] = ()  # the runs of a trial of a single instance, which starts without the other phase
 
     @classmethod
     def of(cls, plan: PlanDocument, model_path: str | None = None, engine_version: str | None = None) -> Self:
-        """`engine_version` replaces the plan's."""
+        """The whole plan. `engine_version` replaces the plan's."""
         systems = _systems(plan, engine_version or plan.problem.engine_version)
         check_fleet(plan, systems)
         names = pool_names([pool.phase for pool in plan.pools])
-        services = [_service(plan, pool, systems[pool.phase], own) for pool, own in zip(plan.pools, names, strict=True)]
+        services = [
+            _service(plan, pool, systems[pool.phase], name) for pool, name in zip(plan.pools, names, strict=True)
+        ]
         return cls(plan, services, _checkpoint(plan, services[0].system, model_path))
 
     @classmethod
@@ -56,7 +58,10 @@ class ExportedDeployment:
         return cls(plan, [service], _checkpoint(plan, system, model_path), is_trial=True, lone_runs=runs)
 
     def serving(self, name: str | None, trust_remote_code: bool) -> Self:
-        """SGLang reads a colon in a model's name as the start of an adapter's, and Dynamo splits it into several."""
+        """The deployment under this name for clients.
+
+        SGLang reads a colon in a model's name as the start of an adapter's, and Dynamo splits it into several.
+        """
         if name is not None and not (name.isprintable() and re.fullmatch(r"(?!-)[^\s:,]+", name)):
             raise InputError(
                 f"--served-name {name!r} is not valid. Give one without spaces, colons, commas or a hyphen first."
@@ -66,7 +71,10 @@ class ExportedDeployment:
     def first_instances(self) -> Self:
         """One instance of each phase's largest pool, where the plan puts it."""
         largest = [
-            max((s for s in self.services if s.role is role), key=lambda s: s.pool.instances * s.pool.gpus)
+            max(
+                (service for service in self.services if service.role is role),
+                key=lambda service: service.pool.instances * service.pool.gpus,
+            )
             for role in dict.fromkeys(service.role for service in self.services)
         ]
         return replace(self, services=[replace(service, instances=service.instances[:1]) for service in largest])
@@ -91,7 +99,7 @@ class ExportedDeployment:
 
     @property
     def chat_format(self) -> ChatFormat:
-        """A folder's name may say nothing of the format; the name that was planned with then does."""
+        """The checkpoint's chat format. Where a folder's name says nothing of it, the name in the plan decides."""
         planned = self.plan.problem.model
         names = [self.checkpoint or self.model.name]
         if self.checkpoint not in self.model.hf_ids:
@@ -100,7 +108,7 @@ class ExportedDeployment:
 
     @property
     def trusts_remote_code(self) -> bool:
-        return self.trust_given or self.chat_format.has_own_tokenizer
+        return self.trust_given or self.chat_format.has_custom_tokenizer
 
     @property
     def model(self) -> Model:
@@ -108,14 +116,14 @@ class ExportedDeployment:
 
     @property
     def checkpoints(self) -> dict[str, str]:
-        """Those that are known, by the option that names each."""
-        drafts = (service.draft_model for service in self.services)
-        named = {"--model-path": self.checkpoint, "--draft-model": next(filter(None, drafts), None)}
+        """The checkpoints that are known, by the option that names each."""
+        draft_model = next((service.draft_model for service in self.services if service.draft_model), None)
+        named = {"--model-path": self.checkpoint, "--draft-model": draft_model}
         return {option: checkpoint for option, checkpoint in named.items() if checkpoint}
 
     @property
     def checkpoint_folders(self) -> dict[str, str]:
-        """Those that are paths on the nodes."""
+        """The checkpoints that are paths on the nodes."""
         return {option: path for option, path in self.checkpoints.items() if path.startswith("/")}
 
     @property
@@ -128,7 +136,7 @@ class ExportedDeployment:
 
     @cached_property
     def longest_request(self) -> int:
-        """In tokens. A plan that was stored without one takes what its pools hold."""
+        """The longest request, in tokens. A plan that was stored without one takes what its pools hold."""
         if self.plan.max_context:
             return self.plan.max_context
         as_launched = self.plan.replace(pools=[service.pool for service in self.services])
@@ -160,7 +168,7 @@ class ExportedDeployment:
 
 
 def _systems(plan: PlanDocument, engine_version: str | None) -> dict[Phase, System]:
-    """A stored plan may have unequal attention TPs without a pin, and no room for a long request."""
+    """Each phase's system. A stored plan may have unequal attention TPs without a pin, or no room for long requests."""
     systems = tasks.systems(plan.problem.replace(engine_version=engine_version), plan.workload)
     unequal_tp = len({pool.attention_tp for pool in plan.pools}) > 1
     return {
@@ -209,7 +217,8 @@ def _checkpoint(plan: PlanDocument, system: System, given: str | None) -> str | 
 
 
 def _known_checkpoint(plan: PlanDocument, system: System) -> str | None:
-    ids, named = system.model.hf_ids, plan.problem.model
+    ids = system.model.hf_ids
+    named = plan.problem.model
     if not ids or system.precision != system.model.precision:
         return None
     return named if isinstance(named, str) and named in ids else ids[0]

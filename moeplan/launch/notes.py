@@ -9,8 +9,9 @@ from moeplan.launch.service import Service
 
 
 def notes(launcher: Launcher) -> list[str]:
-    """A note that applies to several pools is given once."""
-    deployment, pools = launcher.deployment, dict[str, list[str]]()
+    """The notes, one line each. A note that applies to several pools is given once."""
+    deployment = launcher.deployment
+    pools: dict[str, list[str]] = {}
     for service in deployment.services:
         for note in (*service.faults, *_pool_notes(service), *launcher.notes(service)):
             pools.setdefault(note, []).append(service.name)
@@ -23,7 +24,8 @@ def one_line(text: str) -> str:
 
 
 def checkpoint_needed(deployment: ExportedDeployment) -> str:
-    model, planned = deployment.model, deployment.services[0].system.precision.experts
+    model = deployment.model
+    planned = deployment.services[0].system.precision.experts
     cause = f"No checkpoint is known for {model.name}."
     if model.hf_ids:
         cause = f"The plan has {planned} experts, but those of {model.hf_ids[0]} are {model.precision.experts}."
@@ -31,7 +33,8 @@ def checkpoint_needed(deployment: ExportedDeployment) -> str:
 
 
 def _pool_notes(service: Service) -> Iterator[str]:
-    support, engine = service.support, service.system.engine.name
+    support = service.support
+    engine = service.system.engine.name
     if support.unconfirmed:
         yield f"Unconfirmed: {engine} {support.unconfirmed}."
     if support.library_name != service.library:
@@ -49,11 +52,13 @@ def _pool_notes(service: Service) -> Iterator[str]:
 
 
 def _fleet_notes(deployment: ExportedDeployment) -> Iterator[str]:
-    plan, model = deployment.plan, deployment.model
+    plan = deployment.plan
+    model = deployment.model
+    system = deployment.services[0].system
     if deployment.checkpoint is None:
         yield checkpoint_needed(deployment)
-    elif (planned := deployment.services[0].system.precision.experts) != model.precision.experts:
-        yield f"The checkpoint must have {planned} experts; the scripts do not quantize it."
+    elif system.precision.experts != model.precision.experts:
+        yield f"The checkpoint must have {system.precision.experts} experts; the scripts do not quantize it."
     for option, checkpoint in deployment.checkpoints.items():
         if checkpoint.startswith("~"):
             yield f"The ~ in {option} reaches the engine as it is. Give the checkpoint's full path on the nodes."
@@ -62,8 +67,8 @@ def _fleet_notes(deployment: ExportedDeployment) -> Iterator[str]:
             f"The longest request is past the {model.max_context:,} tokens in the model's config, so the engine will "
             "refuse the context length. Extend it there, as the model's publisher describes."
         )
-    if (kv_dtype := deployment.services[0].system.kv_dtype) != plan.problem.kv_dtype:
-        yield f"The engine has no {plan.problem.kv_dtype} cache for this model, so it gets {kv_dtype}."
+    if system.kv_dtype != plan.problem.kv_dtype:
+        yield f"The engine has no {plan.problem.kv_dtype} cache for this model, so it gets {system.kv_dtype}."
     if deployment.chat_format is UNKNOWN:
         yield (
             f"No tool-call or reasoning parser is known for {model.name}, so both reach clients as plain text. If the "

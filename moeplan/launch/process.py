@@ -9,11 +9,11 @@ from typing import Any, Self
 
 class Variable(Enum):
     MODEL = auto()  # the checkpoint's path or Hugging Face id
-    NODE_RANK = auto()  # of this node within its instance
-    HEAD_ADDRESS = auto()  # of the instance's first node
+    NODE_RANK = auto()  # this node's rank within its instance
+    HEAD_ADDRESS = auto()  # the address of the instance's first node
     OWN_ADDRESS = auto()  # the IP address at which its peers reach this node
-    SERVER_ADDRESS = auto()  # that a server listens on
-    ROUTER_ADDRESS = auto()  # that the router listens on
+    SERVER_ADDRESS = auto()  # the address that a server listens on
+    ROUTER_ADDRESS = auto()  # the address that the router listens on
     ROUTER_URL = auto()
     API_KEY = auto()  # without one, the flag or the environment variable that has it as its value is left out
 
@@ -84,18 +84,19 @@ class Process:
         return next(argument[1] for argument in self.arguments if argument[0] == flag)
 
     def without(self, *names: str) -> Self:
-        """Less these flags, with their values, and these environment variables."""
+        """The process without these flags and their values, and without these environment variables."""
         arguments = tuple(argument for argument in self.arguments if argument[0] not in names)
-        return replace(self, arguments=arguments, env={k: v for k, v in self.env.items() if k not in names})
+        env = {name: value for name, value in self.env.items() if name not in names}
+        return replace(self, arguments=arguments, env=env)
 
     def changed(self, options: Options, **env: Value) -> Self:
-        """With these options and variables in place of its own of the same names."""
+        """The process with these options and variables, which replace any of the same names."""
         rest = self.without(*options)
         return replace(rest, arguments=rest.arguments + flags(options), env={**rest.env, **env})
 
     @property
     def ports(self) -> list[Port]:
-        return list(dict.fromkeys(p for p in self._placeholders() if isinstance(p, Port)))
+        return list(dict.fromkeys(piece for piece in self._placeholders() if isinstance(piece, Port)))
 
     @property
     def files(self) -> list[File]:
@@ -107,11 +108,15 @@ class Process:
 
 
 def flags(options: Options) -> tuple[Argument, ...]:
-    return tuple(
-        (flag,) if value is True else (flag, *value) if isinstance(value, tuple) else (flag, value)
-        for flag, value in options.items()
-        if value is not None and value is not False
-    )
+    arguments: list[Argument] = []
+    for flag, value in options.items():
+        if value is True:
+            arguments.append((flag,))
+        elif isinstance(value, tuple):
+            arguments.append((flag, *value))
+        elif value is not None and value is not False:
+            arguments.append((flag, value))
+    return tuple(arguments)
 
 
 def placeholders(*values: Value) -> list[Placeholder]:
@@ -128,17 +133,23 @@ def pieces(value: Value) -> list[str | Placeholder]:
 
 
 def _json(value: Any) -> Iterator[str | Placeholder]:
-    """What fills a placeholder is not escaped, so use only numbers and addresses in JSON."""
+    """A value as pieces of JSON. What fills a placeholder is not escaped, so use only numbers and addresses."""
     if isinstance(value, dict | list):
         is_object = isinstance(value, dict)
         yield "{" if is_object else "["
         for index, item in enumerate(value):
-            yield "," * (index > 0) + (f"{json.dumps(str(item))}:" if is_object else "")
+            if index > 0:
+                yield ","
+            if is_object:
+                yield f"{json.dumps(str(item))}:"
             yield from _json(value[item] if is_object else item)
         yield "}" if is_object else "]"
     elif isinstance(value, Port | StartRank) or value is Variable.NODE_RANK:
         yield value
     elif isinstance(value, Text | Placeholder):
-        yield from ('"', *(json.dumps(p)[1:-1] if isinstance(p, str) else p for p in pieces(value)), '"')
+        yield '"'
+        for piece in pieces(value):
+            yield json.dumps(piece)[1:-1] if isinstance(piece, str) else piece
+        yield '"'
     else:
         yield json.dumps(value)

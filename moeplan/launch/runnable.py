@@ -34,21 +34,26 @@ def check_fleet(plan: PlanDocument, systems: Mapping[Phase, System]) -> None:
     for system in systems.values():
         if system.engine.vendor not in (None, system.vendor):
             raise InputError(f"{system.engine.name} does not run on {system.gpu.name}. Plan for another --engine.")
-    for fault in _fleet_faults(plan, systems):
+    if fault := next(_fleet_faults(plan, systems), None):
         raise InputError(f"the plan does not add up: {fault}. {PLAN_AGAIN}")
-    if PREFILL in MODES[plan.mode] and (unpaired := pairing_fault(systems[PREFILL.phase], systems[DECODE.phase])):
-        raise InputError(f"the plan would not start: {unpaired}")
+    if PREFILL in MODES[plan.mode]:
+        unpaired = pairing_fault(systems[PREFILL.phase], systems[DECODE.phase])
+        if unpaired:
+            raise InputError(f"the plan would not start: {unpaired}")
     for sender, receiver in itertools.product(plan.pools, repeat=2):
         if sender.role.sends_cache and receiver.role.receives_cache:
-            p, d = sender.candidate(plan.workload), receiver.candidate(plan.workload)
+            sending = sender.candidate(plan.workload)
+            receiving = receiver.candidate(plan.workload)
             prefill = systems[sender.phase]
-            checks = pairing_checks(prefill, p, systems[receiver.phase], d)
-            if broken := reasons([*checks, *attention_tp_checks(prefill, p, d.attention_tp)], 1, 0):
+            checks = pairing_checks(prefill, sending, systems[receiver.phase], receiving)
+            checks = [*checks, *attention_tp_checks(prefill, sending, receiving.attention_tp)]
+            if broken := reasons(checks, 1, 0):
                 raise InputError(f"the plan would not start ({broken}). {PLAN_AGAIN}")
 
 
 def _fleet_faults(plan: PlanDocument, systems: Mapping[Phase, System]) -> Iterator[str]:
-    roles, taken = {pool.role for pool in plan.pools}, Counter[tuple[int, int]]()
+    roles = {pool.role for pool in plan.pools}
+    taken: Counter[tuple[int, int]] = Counter()
     if roles != set(MODES[plan.mode]) or any(role.phase not in systems for role in roles):
         yield f"it is {plan.mode}, but has pools for {' and '.join(sorted(map(str, roles)))}"
     if plan.workload.longest < (1 - 1e-9) * (plan.workload.input_len + plan.workload.output_len):
@@ -68,14 +73,17 @@ def _fleet_faults(plan: PlanDocument, systems: Mapping[Phase, System]) -> Iterat
 def _pool_faults(pool: PlannedPool, gpu: Gpu) -> Iterator[str]:
     if not pool.instances == len(pool.nodes) == len(pool.first_gpu):
         yield f"has {pool.instances} instances, but nodes for {len(pool.nodes)} and first_gpu for {len(pool.first_gpu)}"
-    if (in_ranks := pool.pp * pool.dp * pool.attention_tp * (pool.cp if pool.role.sends_cache else 1)) != pool.gpus:
+    in_ranks = pool.pp * pool.dp * pool.attention_tp * (pool.cp if pool.role.sends_cache else 1)
+    if in_ranks != pool.gpus:
         yield f"has {pool.gpus} GPUs, but its attention ranks have {in_ranks}"
     for name, field in FIELDS.items():
-        if (value := getattr(pool, name)) is None and pool.role in field.roles:
+        value = getattr(pool, name)
+        if value is None and pool.role in field.roles:
             yield f"has no {name}"
         elif (value or 0) > field.most:
             yield f"has {name} {value:,.0f}, and the most is {field.most:,}"
-    per_node, per_domain = min(pool.gpus, gpu.gpus_per_node), gpu.domain_gpus // gpu.gpus_per_node
+    per_node = min(pool.gpus, gpu.gpus_per_node)
+    per_domain = gpu.domain_gpus // gpu.gpus_per_node
     for nodes, first in zip(pool.nodes, pool.first_gpu, strict=True):
         if len(nodes) * per_node != pool.gpus or min(nodes) < 0:
             yield f"has {pool.gpus} GPUs in an instance, which do not fill its nodes {nodes!s:.60}"
@@ -87,44 +95,61 @@ def _pool_faults(pool: PlannedPool, gpu: Gpu) -> Iterator[str]:
 
 def as_it_runs(plan: PlanDocument, pool: PlannedPool, system: System) -> tuple[PlannedPool, list[str]]:
     """The pool without what the engine would refuse, and why its figures do not hold. Other faults are errors."""
-    own, notes = _without_refused_settings(pool, plan.workload, system), []
-    c = own.candidate(plan.workload)
-    if broken := reasons(layout_checks(system, c), 1, 0):
+    runnable = _without_refused_settings(pool, plan.workload, system)
+    notes = []
+    candidate = runnable.candidate(plan.workload)
+    if broken := reasons(layout_checks(system, candidate), 1, 0):
         raise InputError(f"the {pool.phase} pool would not start ({broken}). {PLAN_AGAIN}")
     settings = ("all_to_all", "a2a_library", "host_gib_per_gpu", *LABELS)
-    if changes := [f"{name} {getattr(own, name)}" for name in settings if getattr(own, name) != getattr(pool, name)]:
+    changes = [
+        f"{name} {getattr(runnable, name)}" for name in settings if getattr(runnable, name) != getattr(pool, name)
+    ]
+    if changes:
         notes.append(f"The engine would refuse the pool as planned, so it gets {', '.join(changes)}.")
-    if own.ep > 1 and balancing(system, c) == "none" and pool.balancing != "none":
+    if runnable.ep > 1 and balancing(system, candidate) == "none" and pool.balancing != "none":
         notes.append("The pool was planned with balanced experts, and the engine cannot balance them.")
 
     lenient = system.replace(memory_margin=min(system.memory_margin, LEAST_MARGIN))
-    e, field = estimate(system, c), own.role.batch_field
-    if too_large := reasons(batch_checks(lenient, c, e, Slo()), 1, 0):
-        if not (batch := _largest_batch(system, c) or _largest_batch(lenient, c)):
+    predicted = estimate(system, candidate)
+    field = runnable.role.batch_field
+    tok_s_per_gpu = one(predicted.tok_s_per_gpu)
+    if too_large := reasons(batch_checks(lenient, candidate, predicted, Slo()), 1, 0):
+        batch = _largest_batch(system, candidate) or _largest_batch(lenient, candidate)
+        if not batch:
             raise InputError(f"the {pool.phase} pool would not start at any batch ({too_large}). {PLAN_AGAIN}")
-        own = own.replace(**{field: min(batch, getattr(own, field))})
-        notes.append(f"The batch is too large ({too_large}), so it gets {field} {getattr(own, field):g}.")
-    elif not notes and abs(one(e.tok_s_per_gpu) - pool.tok_s_per_gpu) > SAME_FIGURE * pool.tok_s_per_gpu:
+        runnable = runnable.replace(**{field: min(batch, getattr(runnable, field))})
+        notes.append(f"The batch is too large ({too_large}), so it gets {field} {getattr(runnable, field):g}.")
+    elif not notes and abs(tok_s_per_gpu - pool.tok_s_per_gpu) > SAME_FIGURE * pool.tok_s_per_gpu:
         notes.append(
-            f"The pool is now predicted at {one(e.tok_s_per_gpu):,.0f} tok/s per GPU, not {pool.tok_s_per_gpu:,.0f}: "
+            f"The pool is now predicted at {tok_s_per_gpu:,.0f} tok/s per GPU, not {pool.tok_s_per_gpu:,.0f}: "
             "the plan was edited, or made by another release or for another engine version."
         )
-    return own, [f"{note} The plan's figures do not hold; plan again." for note in notes]
+    return runnable, [f"{note} The plan's figures do not hold; plan again." for note in notes]
 
 
 def _without_refused_settings(pool: PlannedPool, workload: Workload, system: System) -> PlannedPool:
-    support, deepep = supports(system, pool.candidate(workload)).one(), system.engine.deepep
-    all_to_all, sets_sms = support.library.has_all_to_all, support.library.sets_sms and pool.role.prefills
-    comm_sms = (pool.comm_sms or system.engine.usual_comm_sms) * sets_sms
+    support = supports(system, pool.candidate(workload)).one()
+    deepep = system.engine.deepep
+    comm_sms = 0
+    if support.library.sets_sms and pool.role.prefills:
+        comm_sms = pool.comm_sms or system.engine.usual_comm_sms
     if deepep and deepep.queue_pairs and pool.ep > 8 and comm_sms > deepep.queue_pairs:
         comm_sms = max(comm_sms, 2 * deepep.queue_pairs)
-    own = pool.replace(all_to_all=all_to_all, comm_sms=comm_sms, a2a_library=pool.a2a_library and support.library_name)
-    own = own.replace(host_gib_per_gpu=0.0) if support.no_host_cache else own
-    own = own.replace(microbatches=1) if support.passed_over else own
-    return own.replace(redundant_experts=0) if support.balancing(system.recorded_loads) == "none" else own
+    pool = pool.replace(
+        all_to_all=support.library.has_all_to_all,
+        comm_sms=comm_sms,
+        a2a_library=support.library_name if pool.a2a_library else None,
+    )
+    if support.no_host_cache:
+        pool = pool.replace(host_gib_per_gpu=0.0)
+    if support.passed_over:
+        pool = pool.replace(microbatches=1)
+    if support.balancing(system.recorded_loads) == "none":
+        pool = pool.replace(redundant_experts=0)
+    return pool
 
 
 def _largest_batch(system: System, c: Candidates) -> float:
-    """Per GPU, whatever the SLOs; 0 if none fits."""
+    """The largest batch per GPU that fits, whatever the SLOs; 0 if none does."""
     batcher = Batcher(system)
     return one(batcher.with_batch(c, batcher.max_batch(c, Slo())[0]).column(system.role.batch_field))

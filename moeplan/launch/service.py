@@ -20,13 +20,18 @@ from moeplan.launch.process import Port
 from studies.pools import PlannedPool
 from studies.prefix_cache import PrefixCache
 
-SERVER_PORT, ROUTER_PORT = Port("http", 30000), Port("http", 8000, stride=0)
+SERVER_PORT = Port("http", 30000)
+ROUTER_PORT = Port("http", 8000, stride=0)
 BENCHMARK_ROUTER_PORT = Port("http", 8001, stride=0)
 RENDEZVOUS_PORT = Port("rendezvous", 20000, stride=100)  # the engines take several ports from here on
-REBALANCE_S, MIN_REBALANCE_STEPS = 90, 20  # in a trial, so that the first comes within the benchmark's warm-up
+REBALANCE_S = 90  # in a trial, so that the first rebalance comes within the benchmark's warm-up
+MIN_REBALANCE_STEPS = 20
 
 # What one front-end process keeps up with. Assumed; SGLang issue 23393 has one fall behind at 1,024 streams.
-WORKER_STREAMS, WORKER_UPDATES_S, WORKER_PROMPT_TOK_S, MAX_WORKERS = 512, 2500, 250_000, 32
+WORKER_STREAMS = 512
+WORKER_UPDATES_S = 2500
+WORKER_PROMPT_TOK_S = 250_000
+MAX_WORKERS = 32
 
 
 class Instance(NamedTuple):
@@ -45,7 +50,9 @@ class MemoryShares(NamedTuple):
     cache: float
     working: float  # activations, buffers and the engine's reserve
     spare: float
-    spare_for_prefixes: float  # the share of it that caches them; the rest stays free in case the estimate is too low
+    spare_for_prefixes: (
+        float  # the share of the spare that caches prefixes; the rest is for an estimate that is too low
+    )
 
     @property
     def cache_allocated(self) -> float:
@@ -54,7 +61,7 @@ class MemoryShares(NamedTuple):
 
 @dataclass(frozen=True)
 class Service:
-    name: str  # of its script, without `.sh`
+    name: str  # the name of its script, without `.sh`
     pool: PlannedPool
     system: System
     workload: Workload
@@ -101,7 +108,7 @@ class Service:
 
     @property
     def copies_shared_expert(self) -> bool:
-        """Whether the engine must be told to: with an all-to-all, it does so by itself."""
+        """Whether the engine must be told to copy it to each GPU. With an all-to-all, it does so by itself."""
         groups = gpu_groups(self.system, self.pool.candidate(self.workload))
         return self.pool.stage_gpus > 1 and not self.pool.all_to_all and one(groups.ffn_tp) == 1
 
@@ -125,13 +132,13 @@ class Service:
 
     @property
     def expert_gib(self) -> int:
-        """Of all the experts that an instance serves, once each."""
+        """The size of all the experts that an instance serves, counting each once."""
         model = self.system.model
         experts = (model.moe_layers + self.mtp_layers) * model.experts
         return math.ceil(experts * model.expert_params * self.system.formats.experts.bytes / GIB)
 
     def steps_between_rebalances(self, usual: int) -> int | None:
-        """None where the engine's usual number comes round soon enough."""
+        """The steps in REBALANCE_S, or None where the engine's usual number comes round soon enough."""
         pool = self.pool
         tokens = (pool.batch_per_gpu or 0) * (pool.accept_length or 1) if self.role.decodes else pool.tokens_per_gpu
         steps = max(MIN_REBALANCE_STEPS, math.ceil(REBALANCE_S * pool.tok_s_per_gpu * pool.pp / (tokens or 1)))
@@ -139,7 +146,7 @@ class Service:
 
     @property
     def streams(self) -> int:
-        return self.requests * self.pool.dp * self.role.decodes
+        return self.requests * self.pool.dp if self.role.decodes else 0
 
     @property
     def front_end_workers(self) -> int:
@@ -165,7 +172,7 @@ class Service:
 
     @property
     def requests(self) -> int:
-        """Running in an attention rank, where each stage of a pipeline has a batch."""
+        """The requests that run in an attention rank, where each stage of a pipeline has a batch."""
         return self.batch * self.pool.pp
 
     @property
@@ -177,8 +184,8 @@ class Service:
 
     @property
     def decode_tokens(self) -> int:
-        """Per attention rank and step, drafts included."""
-        return self.batch * (1 + self.drafts) * self.role.decodes
+        """The decode tokens per attention rank and step, drafts included."""
+        return self.batch * (1 + self.drafts) if self.role.decodes else 0
 
     @property
     def step_tokens(self) -> int:
@@ -193,13 +200,13 @@ class Service:
 
     @property
     def prefix_tokens(self) -> int:
-        """That an attention rank keeps, on its GPUs and in host memory."""
-        c = self.pool.candidate(self.workload)
-        return round(one(prefix_room(self.system, c, memory(self.system, c)).rank_tokens))
+        """The tokens of prefixes that an attention rank keeps, on its GPUs and in host memory."""
+        candidate = self.pool.candidate(self.workload)
+        return round(one(prefix_room(self.system, candidate, memory(self.system, candidate)).rank_tokens))
 
     @property
     def node_host_cache_gib(self) -> int:
-        """That an instance takes on each of its nodes."""
+        """The host cache that an instance takes on each of its nodes."""
         return math.ceil(self.pool.host_gib_per_gpu * self.node_gpus)
 
     @cached_property
@@ -213,8 +220,9 @@ class Service:
 
     @property
     def _spare_for_prefixes(self) -> float:
-        """More than usual where the plan's hit rate takes it."""
-        cache, on_host = self.prefix_cache, self.pool.host_gib_per_gpu and self.system.engine.writes_through_to_host
+        """The share of spare memory that caches prefixes. It is more than usual where the plan's hit rate needs it."""
+        cache = self.prefix_cache
+        on_host = self.pool.host_gib_per_gpu and self.system.engine.writes_through_to_host
         if cache is None or on_host or not self.role.prefills:
             return SPARE_FOR_CACHE
         needed = 1.0 if self.must_survive else cache.needed_gib / cache.capacity_gib
@@ -226,5 +234,5 @@ def round_up(value: float, unit: int) -> int:
 
 
 def fraction(share: float) -> float:
-    """As an engine's flag takes it; rounded up, so that the planned cache fits."""
+    """A share as an engine's flag takes it: rounded up, so that the planned cache fits."""
     return math.ceil(share * 1000) / 1000

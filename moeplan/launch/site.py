@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from costmodel.errors import InputError
 
-DEFAULT_NAME, DEFAULT_MOUNT, LOOPBACK = "moeplan", "/models", "127.0.0.1"
+DEFAULT_NAME = "moeplan"
+DEFAULT_MOUNT = "/models"
+LOOPBACK = "127.0.0.1"
 MAX_NAME = 33
-LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"  # of a DNS name
+LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"  # a label of a DNS name
 DOMAIN = rf"{LABEL}(?:\.{LABEL})*"
 WORD = r"[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?"  # a Kubernetes label's name or value
 OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
@@ -100,7 +102,7 @@ class Site:
 
     @property
     def weights(self) -> Volume | None:
-        """A folder on the nodes keeps its path, unless the user names another."""
+        """The weights' volume, if any. A folder on the nodes keeps its path, unless the user names another."""
         if self.weights_volume is None:
             return None
         source, _, mount = self.weights_volume.partition(":")

@@ -5,20 +5,24 @@ import math
 import numpy as np
 
 from moeplan.documents.plan import PlanDocument
-from moeplan.launch.benchmark.runs import COLD_POINTS, Load, Run, planned_load
+from moeplan.launch.benchmark.runs import MAX_COLD_START_LOSS, Load, Run, planned_load
 
-ROUNDS, MIN_PROMPTS = 5, 100  # five full batches of requests, so that ramp-up and ramp-down matter little
+ROUNDS = 5  # full batches of requests, so that ramp-up and ramp-down matter little
+MIN_PROMPTS = 100
 
 
 def fleet_run(plan: PlanDocument) -> Run:
-    workload, cache, conversations = plan.workload, plan.prefix_cache, plan.problem.conversations
+    workload = plan.workload
+    cache = plan.prefix_cache
+    conversations = plan.problem.conversations
     load = planned_load(plan, cache.ceiling if cache and conversations else workload.cache_hit)
-    prompts, prefixes = max(MIN_PROMPTS, ROUNDS * load.streams), 1
+    prompts = max(MIN_PROMPTS, ROUNDS * load.streams)
+    prefixes = 1
     if cache and load.cached_len:
         # What a trace needs includes the parts of its prompts that never come again.
         filling = cache.prompts * cache.needed_gib / cache.capacity_gib
         prefixes = conversations or max(1, round(filling / load.shared if cache.source == "given" else filling))
-        prompts = max(prompts, prefixes * math.ceil(load.shared / COLD_POINTS))
+        prompts = max(prompts, prefixes * math.ceil(load.shared / MAX_COLD_START_LOSS))
 
     clients = load.clients(prompts)
     client_prefixes = max(1, round(prefixes / clients))
@@ -29,7 +33,7 @@ def fleet_run(plan: PlanDocument) -> Run:
 
 
 def lru_hit(load: Load, prefixes: int, uses: int, capacity_tokens: float) -> float:
-    """What caches that start empty give so many uses of each prefix, by Che's approximation of LRU.
+    """The hit rate of caches that start empty, over so many uses of each prefix, by Che's approximation of LRU.
 
     In t rounds of all prefixes, 1 - exp(-t) of them come up, and t new parts for each. A prefix stays cached until
     those fill the capacity.

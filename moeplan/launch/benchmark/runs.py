@@ -6,19 +6,20 @@ from typing import NamedTuple
 from moeplan.documents.plan import PlanDocument
 from moeplan.files.results.tags import Scope, Tag
 
-CLIENT_STREAMS, CLIENT_TOKENS = 1024, 20e6  # what one Python process keeps up with, and prepares in about a minute
+CLIENT_STREAMS = 1024  # the streams that one Python process keeps up with
+CLIENT_TOKENS = 20e6  # the prompt tokens that it prepares in about a minute
 MAX_CLIENTS = 16
-COLD_POINTS = 0.03  # of the hit rate, that the empty caches at the start may cost
+MAX_COLD_START_LOSS = 0.03  # how much of the hit rate the empty caches at the start may cost
 
 
 class Load(NamedTuple):
     """Requests of one length, at one rate."""
 
-    cached_len: int  # of a prompt's prefix
+    cached_len: int  # the tokens of a prompt's shared prefix
     new_len: int
     output_len: int
     requests_per_s: float
-    lifetime_s: float  # of a request, as planned
+    lifetime_s: float  # how long a request is planned to take
 
     @property
     def input_len(self) -> int:
@@ -30,7 +31,7 @@ class Load(NamedTuple):
 
     @property
     def streams(self) -> int:
-        """Little's law."""
+        """The requests in flight, by Little's law."""
         return math.ceil(self.requests_per_s * self.lifetime_s)
 
     def times(self, share: float) -> "Load":
@@ -45,11 +46,11 @@ class Run(NamedTuple):
     load: Load
     scope: Scope
     clients: int  # each has prefixes of its own, and an equal part of the rate
-    client_streams: int  # the most that one holds open
+    client_streams: int  # the most streams that one client holds open
     client_prefixes: int
     prompts_per_prefix: int
     hit: float  # the share of the prompts' tokens that should be found in a cache
-    layout: str = ""  # as in its tag
+    layout: str = ""  # the digest of the layout, for the tag
 
     @property
     def tag(self) -> Tag:

@@ -7,7 +7,7 @@ from moeplan.launch.benchmark.runs import Run
 from moeplan.launch.deployment import ExportedDeployment
 from moeplan.launch.process import Argument, Options, Process, Variable, flags
 
-READY_S = 600  # that the first run waits for the router
+READY_S = 600  # how long the first run waits for the router
 
 
 class Counters(NamedTuple):
@@ -19,38 +19,40 @@ class Counters(NamedTuple):
 
 
 class Client(NamedTuple):
-    process: Process  # with what all runs share
+    process: Process  # with the arguments that all runs share
     traffic: Callable[[Run], Options]
     tag_flag: str  # its value is copied into the result
     result_flag: str
     result: str  # the file that gathers all results
-    counters: Counters | None  # None: its result has the cache hits
+    counters: Counters | None  # None if its result has the cache hits
 
     def arguments(self, run: Run) -> tuple[Argument, ...]:
-        """Of each of the run's processes."""
+        """The arguments of each of the run's client processes."""
         options: Options = {
             "--num-prompts": run.client_prompts,
             "--request-rate": f"{run.load.requests_per_s / run.clients:.5g}",
             "--max-concurrency": run.client_streams,
-            "--ready-check-timeout-sec": run.scope == "warm-up" and READY_S,
+            "--ready-check-timeout-sec": READY_S if run.scope == "warm-up" else None,
         }
         return flags(options | self.traffic(run))
 
 
-def vllm_client(deployment: ExportedDeployment, counters: Counters, own: Options) -> Client:
+def vllm_client(deployment: ExportedDeployment, counters: Counters, extra_options: Options) -> Client:
     options: Options = {
         "--backend": "openai",
         "--ignore-eos": True,
         "--trust-remote-code": deployment.trusts_remote_code,
         "--save-result": True,
     }
-    process = _process(("vllm", "bench", "serve"), deployment, options | own)
+    process = _process(("vllm", "bench", "serve"), deployment, options | extra_options)
     return Client(process, _vllm_traffic, "--label", "--result-filename", "benchmark.json", counters)
 
 
-def sglang_client(deployment: ExportedDeployment, module: str, counters: Counters | None, own: Options) -> Client:
+def sglang_client(
+    deployment: ExportedDeployment, module: str, counters: Counters | None, extra_options: Options
+) -> Client:
     options: Options = {"--backend": "sglang-oai", "--tokenizer": Variable.MODEL, "--cache-report": counters is None}
-    process = _process(("python3", "-m", module), deployment, options | own)
+    process = _process(("python3", "-m", module), deployment, options | extra_options)
     return Client(process, _sglang_traffic, "--tag", "--output-file", "benchmark.jsonl", counters)
 
 

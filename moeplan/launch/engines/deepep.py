@@ -10,7 +10,7 @@ RDMA_RECEIVE = 128
 
 
 class Chunks(NamedTuple):
-    """In tokens. The pairs are for dispatch and combine."""
+    """Chunk sizes in tokens. The pairs are for dispatch and combine."""
 
     nvlink_send: tuple[int, int]
     nvlink_receive: int
@@ -32,7 +32,7 @@ DEFAULT_CHUNKS = {
 
 
 def normal_config(ep: int, sms: int) -> dict[str, dict[str, int]]:
-    """Every key is given, since the defaults of omitted ones break DeepEP's assertions at several EPs."""
+    """The config of normal mode, with every key: the defaults of omitted ones break DeepEP's assertions at some EPs."""
     chunks = next(chunks for widest, chunks in DEFAULT_CHUNKS.items() if ep <= widest)
     return {
         kernel: {

@@ -15,7 +15,8 @@ class Launcher(ABC):
     title: ClassVar[str]
 
     def __init__(self, deployment: ExportedDeployment) -> None:
-        self.deployment, self._engine = deployment, deployment.services[0].system.engine
+        self.deployment = deployment
+        self._engine = deployment.services[0].system.engine
         self.version = self._engine.version
 
     def since(self, version: str) -> bool:
@@ -42,11 +43,14 @@ class Launcher(ABC):
 
     @property
     def has_router(self) -> bool:
-        """A benchmark calls a lone instance itself."""
+        """Whether a router is started. A benchmark calls a lone instance directly."""
         return not self.deployment.is_alone
 
     def forced_acceptance(self, service: Service) -> float | None:
-        """Tokens per step. A lone instance is held to the plan's, since random prompts say nothing of real ones."""
+        """The tokens per step that drafts are forced to yield, or None.
+
+        A lone instance is held to the plan's number, since random prompts say nothing of real ones.
+        """
         accept_length = service.pool.accept_length
         return round(accept_length, 4) if accept_length and service.drafts and self.deployment.is_alone else None
 
@@ -65,16 +69,16 @@ class Launcher(ABC):
         """The program that sends a benchmark's requests."""
 
     def early_rebalance(self, service: Service, usual: int) -> int | None:
-        """Steps between rebalances. A service keeps the engine's own number, since each rebalance pauses it."""
+        """The steps between rebalances in a trial. A fleet keeps the engine's number, since each one pauses it."""
         return service.steps_between_rebalances(usual) if self.deployment.is_trial else None
 
     @abstractmethod
     def left_open_by_servers(self) -> Iterator[str]:
-        """What API_KEY guards of them and what it does not, in sentences."""
+        """Sentences that say which of the servers' routes API_KEY guards, and which it does not."""
 
     @abstractmethod
     def left_open_by_router(self) -> Iterator[str]: ...
 
     @abstractmethod
     def notes(self, service: Service) -> Iterator[str]:
-        """Where this engine may not run the pool as planned."""
+        """Notes on where this engine may not run the pool as planned."""

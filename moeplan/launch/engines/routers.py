@@ -9,8 +9,10 @@ from moeplan.launch.process import Argument, NodeAddress, Options, Port, Process
 from moeplan.launch.service import ROUTER_PORT, Instance
 
 USUAL_MATCH = 0.3  # the share of a prompt that must be known, or else the router takes it for new
-USUAL_TREE_CHARACTERS, TOKEN_CHARACTERS = 2**25, 8  # what vLLM's router remembers of each worker; a token's, at most
-USUAL_TIMEOUT_S, USUAL_OPEN_REQUESTS = 1800, 32768
+USUAL_TREE_CHARACTERS = 2**25  # what vLLM's router remembers of each worker
+TOKEN_CHARACTERS = 8  # the most characters in a token
+USUAL_TIMEOUT_S = 1800
+USUAL_OPEN_REQUESTS = 32768
 LONG_ANSWER_TOKENS = 32768
 METRICS_OFFSET = 21000  # from the router's port to that of its metrics: 8000 and 29000
 
@@ -35,7 +37,7 @@ def timeout_s(deployment: ExportedDeployment) -> int:
 
 
 def sglang_router(deployment: ExportedDeployment, port: Port, bootstrap: Port) -> Process:
-    """Its `power_of_two` reads loads that are stale or missing, and then picks at random.
+    """The process of sglang-router. Its `power_of_two` reads loads that are stale or missing, and then picks at random.
 
     `cache_aware` takes the worker with the fewest requests in flight whenever the loads count as uneven, so with no
     tolerance it is least-loaded. Between prefill and decode that is all that it can be: 0.3.2 keeps no prefixes there.
@@ -52,14 +54,15 @@ def sglang_router(deployment: ExportedDeployment, port: Port, bootstrap: Port) -
 
 
 def vllm_router(deployment: ExportedDeployment, port: Port = ROUTER_PORT, ranks: int = 1) -> Process:
-    """It chooses among so many attention ranks of every instance."""
+    """The process of vllm-router, which chooses among `ranks` attention ranks of every instance."""
     caching = (service for service in deployment.services if service.prefix_cache and service.role.prefills)
-    characters = TOKEN_CHARACTERS * max((s.prefix_tokens * s.pool.dp // ranks for s in caching), default=0)
+    prefix_tokens = max((service.prefix_tokens * service.pool.dp // ranks for service in caching), default=0)
+    characters = TOKEN_CHARACTERS * prefix_tokens
     open_requests = 2 * sum(service.streams * len(service.instances) for service in deployment.services)
     options: Options = {
-        "--intra-node-data-parallel-size": ranks > 1 and ranks,
-        "--max-tree-size": characters > USUAL_TREE_CHARACTERS and characters,
-        "--max-concurrent-requests": open_requests > USUAL_OPEN_REQUESTS and open_requests,
+        "--intra-node-data-parallel-size": ranks if ranks > 1 else None,
+        "--max-tree-size": characters if characters > USUAL_TREE_CHARACTERS else None,
+        "--max-concurrent-requests": open_requests if open_requests > USUAL_OPEN_REQUESTS else None,
     }
     options = _vllm_policies(deployment) | _serving(deployment, port) | options
     return Process(("vllm-router",), _workers(deployment, "--vllm-pd-disaggregation") + flags(options))
@@ -89,10 +92,10 @@ def guarded(router: Process) -> Process:
 def _workers(deployment: ExportedDeployment, split_flag: str, bootstrap: Port | None = None) -> tuple[Argument, ...]:
     if not deployment.disaggregated:
         return flags({"--worker-urls": tuple(map(address, deployment.instances))})
-    prefill: list[Argument] = [
-        ("--prefill", address(instance), *([bootstrap.number(instance.first_gpu)] if bootstrap else []))
-        for instance in deployment.prefill_instances
-    ]
+    prefill: list[Argument] = []
+    for instance in deployment.prefill_instances:
+        bootstrap_port = [bootstrap.number(instance.first_gpu)] if bootstrap else []
+        prefill.append(("--prefill", address(instance), *bootstrap_port))
     decode = [("--decode", address(instance)) for instance in deployment.decode_instances]
     return (split_flag,), *prefill, *decode
 
@@ -100,7 +103,7 @@ def _workers(deployment: ExportedDeployment, split_flag: str, bootstrap: Port | 
 def _serving(deployment: ExportedDeployment, port: Port) -> Options:
     timeout = timeout_s(deployment)
     return {
-        "--request-timeout-secs": timeout > USUAL_TIMEOUT_S and timeout,
+        "--request-timeout-secs": timeout if timeout > USUAL_TIMEOUT_S else None,
         "--host": Variable.ROUTER_ADDRESS,
         "--port": port,
         "--prometheus-host": Variable.ROUTER_ADDRESS,

@@ -14,12 +14,14 @@ from moeplan.launch.process import File, Options, Port, Process, Text, Tokenizer
 from moeplan.launch.service import RENDEZVOUS_PORT, ROUTER_PORT, SERVER_PORT, Service, round_up
 from optimizer.max_batch import PAGE_TOKENS
 
-DEFAULT_PREFILL_TOKENS, USUAL_REBALANCE_STEPS, ROUTER_TIMEOUT_S = 16384, 1000, 600
+DEFAULT_PREFILL_TOKENS = 16384
+USUAL_REBALANCE_STEPS = 1000
+ROUTER_TIMEOUT_S = 600
 BOOTSTRAP_PORT = Port("bootstrap", 8998)
 EVENTS_PORT = Port("kv-events", 10000, stride=100)  # each attention rank takes a port from here on
 USUAL_MATCHED_TOKENS = 1024  # sgl-router ignores a shorter prefix
 COUNTERS = Counters("/metrics", "sglang:prompt_tokens_total", "sglang:cached_tokens_total")
-PROFILED_CHUNK = 1.25  # times the first
+PROFILED_CHUNK = 1.25  # the largest chunk that dynamic chunking times, as a multiple of the first
 NO_TRANSFER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}  # a marker that the engine knows, and never calls
 
 
@@ -46,7 +48,7 @@ class Sglang(Launcher):
             self._kv_cache,
             self._front_end,
             self._api,
-            self._alone,
+            self._without_other_phase,
         ):
             options |= part(service)
         env: dict[str, Value] = {"SGLANG_HOST_IP": Variable.OWN_ADDRESS}  # of its other sockets
@@ -55,13 +57,16 @@ class Sglang(Launcher):
             env["SGLANG_SIMULATE_ACC_LEN"] = accept_length
         return Process(("sglang", "serve"), flags(options), env)
 
-    def _alone(self, service: Service) -> Options:
-        """The client gives all requests one bootstrap room, from which prefill would otherwise take their rank."""
+    def _without_other_phase(self, service: Service) -> Options:
+        """The options of an instance that runs without the other phase.
+
+        The client gives all requests one bootstrap room, from which prefill would otherwise take their rank.
+        """
         if not self.deployment.is_alone:
             return {}
         return {
-            "--disaggregation-transfer-backend": service.role.receives_cache and "fake",
-            "--load-balance-method": service.role.sends_cache and "round_robin",
+            "--disaggregation-transfer-backend": "fake" if service.role.receives_cache else None,
+            "--load-balance-method": "round_robin" if service.role.sends_cache else None,
         }
 
     def _api(self, service: Service) -> Options:
@@ -71,11 +76,11 @@ class Sglang(Launcher):
             "--tool-call-parser": parsers.tools,
             "--reasoning-parser": parsers.reasoning,
             "--enable-metrics": True,
-            "--api-key": self._takes_key(service) and Variable.API_KEY,
+            "--api-key": Variable.API_KEY if self._takes_key(service) else None,
         }
 
     def _takes_key(self, service: Service) -> bool:
-        """Before 1.0, it asserts that a server with several tokenizer workers has none."""
+        """Whether the server can take an API key. Before 1.0, one with several tokenizer workers refuses it."""
         return self.since("1.0.1") or service.front_end_workers == 1
 
     def _layout(self, service: Service) -> Options:
@@ -94,22 +99,25 @@ class Sglang(Launcher):
         kv_dtypes = {"bf16": wide, "fp8": "fp8_e4m3", "fp4": "nvfp4" if self.since("0.5.20") else "fp4_e2m1"}
         return {
             F.REQUESTS: service.requests * dp,
-            graph_flag: service.role.decodes and _graph_size(service),
-            F.CHUNK: service.role.prefills and service.chunk * dp,
-            F.PREFILL_TOKENS: service.chunk > DEFAULT_PREFILL_TOKENS and service.chunk,
+            graph_flag: _graph_size(service) if service.role.decodes else None,
+            F.CHUNK: service.chunk * dp if service.role.prefills else None,
+            F.PREFILL_TOKENS: service.chunk if service.chunk > DEFAULT_PREFILL_TOKENS else None,
             F.CONTEXT: self.deployment.context,
             F.KV_DTYPE: kv_dtypes[service.system.kv_dtype],
             "--page-size": service.support.page_tokens,
         }
 
     def _all_to_all(self, service: Service) -> Options:
-        pool, role, library, support = service.pool, service.role, service.library, service.support
+        pool = service.pool
+        role = service.role
+        library = service.library
+        support = service.support
         precision = service.system.precision
         is_modelopt_fp4 = precision.quant_method == "modelopt" and precision.formats.experts.activations == "fp4"
         options: Options = {
-            F.QUANTIZATION: is_modelopt_fp4 and pool.all_to_all and "modelopt_fp4",
+            F.QUANTIZATION: "modelopt_fp4" if is_modelopt_fp4 and pool.all_to_all else None,
             "--moe-runner-backend": support.runner,
-            "--speculative-moe-runner-backend": service.mtp_layers > 0 and support.draft_runner,
+            "--speculative-moe-runner-backend": support.draft_runner if service.mtp_layers > 0 else None,
         }
         if not pool.all_to_all:
             return options
@@ -117,23 +125,27 @@ class Sglang(Launcher):
             "nvlink": "flashinfer_nvlink_one_sided" if self.since("1.0.1") else "flashinfer",
             "deepep-v2": "deepep_v2",
         }
-        mode = "auto" if role.prefills and role.decodes else "normal" if role.prefills else "low_latency"
+        mode = "low_latency"
+        if role.prefills:
+            mode = "auto" if role.decodes else "normal"
+        uses_normal_mode = library == "deepep" and role.prefills
+        spans_domains = pool.ep > service.system.gpu.domain_gpus
         return options | {
             F.ALL_TO_ALL: backends.get(library, library),
-            F.DEEPEP_MODE: support.library.deepep_limits and mode,
-            F.DEEPEP_CONFIG: library == "deepep" and role.prefills and deepep.normal_config(pool.ep, pool.comm_sms),
-            "--deepep-v2-mode": library == "deepep-v2" and pool.ep > service.system.gpu.domain_gpus and "hybrid",
-            "--speculative-moe-a2a-backend": library == "deepep-v2" and service.mtp_layers > 0 and "none",
+            F.DEEPEP_MODE: mode if support.library.deepep_limits else None,
+            F.DEEPEP_CONFIG: deepep.normal_config(pool.ep, pool.comm_sms) if uses_normal_mode else None,
+            "--deepep-v2-mode": "hybrid" if library == "deepep-v2" and spans_domains else None,
+            "--speculative-moe-a2a-backend": "none" if library == "deepep-v2" and service.mtp_layers > 0 else None,
             "--moe-dense-tp-size": 1,
             F.OVERLAP: pool.microbatches > 1,
         }
 
     def _front_end(self, service: Service) -> Options:
-        workers = service.front_end_workers > 1 and service.front_end_workers
+        workers = service.front_end_workers if service.front_end_workers > 1 else None
         return {
             "--tokenizer-worker-num": workers,
-            "--detokenizer-worker-num": service.role.decodes and self.since("0.5.20") and workers,
-            "--stream-interval": service.stream_interval > 1 and service.stream_interval,
+            "--detokenizer-worker-num": workers if service.role.decodes and self.since("0.5.20") else None,
+            "--stream-interval": service.stream_interval if service.stream_interval > 1 else None,
         }
 
     def _experts(self, service: Service) -> Options:
@@ -151,7 +163,7 @@ class Sglang(Launcher):
         return {}
 
     def _kv_cache(self, service: Service) -> Options:
-        """Its transfer to decode, and the events that tell the router of 1.0 which prefixes each rank has cached.
+        """The cache's transfer to decode, and the events that tell the router of 1.0 which prefixes each rank has.
 
         Reports of its load are left off: their socket binds all interfaces or none.
         """
@@ -159,31 +171,33 @@ class Sglang(Launcher):
         endpoint = Text(("tcp://", Variable.SERVER_ADDRESS, ":", EVENTS_PORT))
         publisher = {"publisher": "zmq", "topic": "kv-events", "endpoint": endpoint, "bind": True}
         return {
-            F.ROLE: service.role.disaggregated and service.pool.phase,
-            "--disaggregation-bootstrap-port": service.role.sends_cache and BOOTSTRAP_PORT,
-            "--kv-events-config": events and publisher,
+            F.ROLE: service.pool.phase if service.role.disaggregated else None,
+            "--disaggregation-bootstrap-port": BOOTSTRAP_PORT if service.role.sends_cache else None,
+            "--kv-events-config": publisher if events else None,
             "--enable-cache-report": True,
         }
 
     def router(self, port: Port = ROUTER_PORT) -> Process:
-        deployment, cached = self.deployment, self.deployment.prompts_repeat
+        deployment = self.deployment
+        cached = deployment.prompts_repeat
         if not self.since("1.0.1"):
             return sglang_router(deployment, port, BOOTSTRAP_PORT)
         # Each attention rank has a prefix cache of its own.
         dp_aware = cached and any(service.role.prefills and service.pool.dp > 1 for service in deployment.services)
-        workload, timeout = deployment.plan.workload, timeout_s(deployment)
+        workload = deployment.plan.workload
+        timeout = timeout_s(deployment)
         matched = math.ceil(workload.cache_hit * workload.input_len / 2)
-        tokenizer = "tiktoken.model" if deployment.chat_format.has_own_tokenizer else "tokenizer.json"
+        tokenizer = "tiktoken.model" if deployment.chat_format.has_custom_tokenizer else "tokenizer.json"
         options: Options = {
             "--model-id": deployment.served_name,
             "--worker-urls": tuple(map(address, deployment.instances)),  # the router asks each for its role
             "--policy": "cache_aware" if cached else "load_based",
-            "--cache-affinity-min-matched-tokens": 0 < matched < USUAL_MATCHED_TOKENS and matched,
-            "--tokenizer-path": cached and Tokenizer(tokenizer),
+            "--cache-affinity-min-matched-tokens": matched if 0 < matched < USUAL_MATCHED_TOKENS else None,
+            "--tokenizer-path": Tokenizer(tokenizer) if cached else None,
             "--no-tokenizer": not cached,
             "--dp-aware": dp_aware,
-            "--request-timeout-secs": timeout > ROUTER_TIMEOUT_S and timeout,
-            "--stale-request-timeout-secs": timeout > ROUTER_TIMEOUT_S and timeout,
+            "--request-timeout-secs": timeout if timeout > ROUTER_TIMEOUT_S else None,
+            "--stale-request-timeout-secs": timeout if timeout > ROUTER_TIMEOUT_S else None,
             "--host": Variable.ROUTER_ADDRESS,
             F.PORT: port,
             "--worker-api-key": Variable.API_KEY,
@@ -198,10 +212,10 @@ class Sglang(Launcher):
 
     def client(self) -> Client:
         module = "sglang.benchmark.server_traffic" if self.since("1.0.1") else "sglang.bench_serving"
-        own: Options = {}
+        extra_options: Options = {}
         if self.deployment.is_alone and self.deployment.disaggregated:
-            own = {"--fake-prefill": True} if self.since("0.5.20") else {"--extra-request-body": NO_TRANSFER}
-        return sglang_client(self.deployment, module, None if self.since("0.5.20") else COUNTERS, own)
+            extra_options = {"--fake-prefill": True} if self.since("0.5.20") else {"--extra-request-body": NO_TRANSFER}
+        return sglang_client(self.deployment, module, None if self.since("0.5.20") else COUNTERS, extra_options)
 
     def left_open_by_servers(self) -> Iterator[str]:
         keyless = [service.name for service in self.deployment.services if not self._takes_key(service)]
@@ -211,10 +225,11 @@ class Sglang(Launcher):
                 "tokenizer workers. SGLang 1.0 takes it."
             )
         if len(keyless) < len(self.deployment.services):
+            servers = "other servers" if keyless else "servers"
+            logged = "" if self.since("1.0.1") else ", and this version prints it in its log"
             yield (
-                f"The {'other ' * bool(keyless)}servers ask for the key, except on /health and /metrics. SGLang takes "
-                "it only as an argument, so other users of a node can see it"
-                + ("." if self.since("1.0.1") else ", and this version prints it in its log.")
+                f"The {servers} ask for the key, except on /health and /metrics. SGLang takes it only as an argument, "
+                f"so other users of a node can see it{logged}."
             )
         yield "SGLang's benchmark client always trusts the checkpoint's code."
 
@@ -245,16 +260,18 @@ class Sglang(Launcher):
 
 
 def _long_context(service: Service) -> Options:
-    """Its own split of the layers is the plan's: the last stages take those left over."""
-    pool, splits_prompts = service.pool, service.prefill_cp > 1
+    """The options for PP and CP. SGLang splits the layers as the plan does: the last stages take those left over."""
+    pool = service.pool
+    splits_prompts = service.prefill_cp > 1
     sparse = not {"sparse", "compressed"}.isdisjoint(service.system.model.attention_kinds)
+    strategy = "interleave" if sparse else "zigzag"
     return {
-        F.PP: pool.pp > 1 and pool.pp,
+        F.PP: pool.pp if pool.pp > 1 else None,
         F.DYNAMIC_CHUNKS: pool.pp > 1 and service.role.prefills,
         F.PREFILL_CP: splits_prompts,
-        F.CP: splits_prompts and pool.cp,
-        "--cp-strategy": splits_prompts and ("interleave" if sparse else "zigzag"),
-        F.DECODE_CP: service.decode_cp > 1 and pool.cp,
+        F.CP: pool.cp if splits_prompts else None,
+        "--cp-strategy": strategy if splits_prompts else None,
+        F.DECODE_CP: pool.cp if service.decode_cp > 1 else None,
     }
 
 
@@ -280,7 +297,7 @@ def _environment(service: Service) -> dict[str, int]:
     env = {"SGLANG_USE_AITER": 1, "SGLANG_AITER_HONOR_EXPLICIT_MEM_FRACTION": 1} if service.on_amd else {}
     if service.copies_shared_expert:
         env["SGLANG_SHARED_EXPERT_TP1"] = 1
-    rank_tokens = _graph_size(service) * (1 + service.drafts) * service.role.decodes
+    rank_tokens = _graph_size(service) * (1 + service.drafts) if service.role.decodes else 0
     gpu_tokens = round_up(rank_tokens / service.pool.attention_tp, 4)  # each GPU of a rank sends its part
     chunk = service.chunk
     if service.pool.pp > 1 and service.role.prefills:  # dynamic chunking times larger ones as it starts

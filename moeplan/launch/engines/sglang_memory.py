@@ -16,17 +16,23 @@ CONTEXT_GIB = 1  # the CUDA context; --mem-fraction-static is a share of the mem
 
 
 def options(service: Service, context: int) -> Options:
-    system, c, own = service.system, service.pool.candidate(service.workload), _divided(service, context)
-    has_states, gpu_bytes = "linear" in system.model.attention_kinds, system.gpu.memory_bytes
-    states = int(one(own.states)) if service.role.prefills else service.requests  # decode adds its further slots itself
-    window_ratio = min(1.0, math.ceil(one(own.window_tokens / own.tokens) * 1e5) / 1e5)
+    system = service.system
+    candidate = service.pool.candidate(service.workload)
+    divided = _divided(service, context)
+    has_states = "linear" in system.model.attention_kinds
+    gpu_bytes = system.gpu.memory_bytes
+    # Decode adds its further slots itself.
+    states = int(one(divided.states)) if service.role.prefills else service.requests
+    window_ratio = min(1.0, math.ceil(one(divided.window_tokens / divided.tokens) * 1e5) / 1e5)
 
     # Beside linear attention, it allocates the MTP layer's tokens without budgeting for them.
-    unbudgeted = one(own.tokens * cache.draft_token_bytes(system, c)) * (has_states and service.mtp_layers > 0)
+    unbudgeted = 0.0
+    if has_states and service.mtp_layers > 0:
+        unbudgeted = one(divided.tokens * cache.draft_token_bytes(system, candidate))
     static = service.shares.weights + service.shares.cache_allocated - unbudgeted / gpu_bytes
     return {
         "--mem-fraction-static": fraction(static / (1 - CONTEXT_GIB * GIB / gpu_bytes)),
-        "--max-mamba-cache-size": has_states and states * service.pool.dp,
+        "--max-mamba-cache-size": states * service.pool.dp if has_states else None,
         "--swa-full-tokens-ratio": window_ratio or None,
         **_state_strategy(service),
         **_host_cache(service),
@@ -34,23 +40,29 @@ def options(service: Service, context: int) -> Options:
 
 
 def _divided(service: Service, context: int) -> Pools:
-    """With the spare memory shared out: first for one request of the context limit, and then for earlier prompts.
+    """The cache's pools with the spare memory shared out: for one request of the context limit, then earlier prompts.
 
     Besides its tokens, each of those keeps the state or the window at its end.
     """
-    system, c, workload = service.system, service.pool.candidate(service.workload), service.workload
-    own, page = pools(system, c), page_tokens(system, c)
-    spare = service.shares.cache_allocated * system.gpu.memory_bytes - own.bytes
-    for_longest = np.maximum(context / cache.SURE_SHARE + 2 * page - own.tokens, 0) * own.token_bytes
+    system = service.system
+    candidate = service.pool.candidate(service.workload)
+    workload = service.workload
+    needed = pools(system, candidate)
+    page = page_tokens(system, candidate)
+    spare = service.shares.cache_allocated * system.gpu.memory_bytes - needed.bytes
+    for_longest = np.maximum(context / cache.SURE_SHARE + 2 * page - needed.tokens, 0) * needed.token_bytes
 
-    prompt, tail = workload.input_len + workload.output_len * service.role.decodes, cache.window(system) + page
-    end_bytes = own.state_bytes + tail * own.window_token_bytes
-    prompts = min(one(spare / prefix_bytes(system, c, prompt)), one(spare - for_longest) / max(one(end_bytes), 1))
-    kept = max(math.floor(prompts), 0) * service.role.prefills
-    return own._replace(
-        tokens=own.tokens + np.maximum(spare - kept * end_bytes, 0) / np.maximum(own.token_bytes, 1),
-        window_tokens=own.window_tokens + kept * tail * (cache.window(system) > 0),
-        states=own.states + kept,
+    prompt = workload.input_len + (workload.output_len if service.role.decodes else 0)
+    tail = cache.window(system) + page
+    end_bytes = needed.state_bytes + tail * needed.window_token_bytes
+    prompts = min(
+        one(spare / prefix_bytes(system, candidate, prompt)), one(spare - for_longest) / max(one(end_bytes), 1)
+    )
+    kept = max(math.floor(prompts), 0) if service.role.prefills else 0
+    return needed._replace(
+        tokens=needed.tokens + np.maximum(spare - kept * end_bytes, 0) / np.maximum(needed.token_bytes, 1),
+        window_tokens=needed.window_tokens + (kept * tail if cache.window(system) > 0 else 0),
+        states=needed.states + kept,
     )
 
 
@@ -67,7 +79,10 @@ def environment(service: Service, context: int) -> dict[str, int]:
 
 
 def _state_strategy(service: Service) -> Options:
-    """Left to itself, it takes pages of one token on Blackwell, which decode does not. 0.5.10 does so everywhere."""
+    """How the states of linear attention are cached.
+
+    Left to itself, SGLang takes pages of one token on Blackwell, which decode does not. 0.5.10 does so everywhere.
+    """
     if "linear" not in service.system.model.attention_kinds or service.on_amd:
         return {}
     is_oldest = service.system.engine.version == "0.5.10"
@@ -77,14 +92,15 @@ def _state_strategy(service: Service) -> Options:
 
 
 def _host_cache(service: Service) -> Options:
-    """Each GPU's process has its own, in whole GB."""
-    if not (size := service.pool.host_gib_per_gpu * GIB):
+    """The options of the host cache. Each GPU's process has its own, in whole GB."""
+    size = service.pool.host_gib_per_gpu * GIB
+    if not size:
         return {}
     ratio = size / (service.shares.cache_allocated * service.system.gpu.memory_bytes)
     by_ratio = service.support.host_cache_by_ratio
     return {
         F.HOST_CACHE: True,
-        F.HOST_CACHE_GB: not by_ratio and max(1, int(size / 1e9)),
-        F.HOST_CACHE_RATIO: by_ratio and round(ratio, 2),
+        F.HOST_CACHE_GB: None if by_ratio else max(1, int(size / 1e9)),
+        F.HOST_CACHE_RATIO: round(ratio, 2) if by_ratio else None,
         "--hicache-write-policy": "write_through",
     }

@@ -15,7 +15,7 @@ from moeplan.launch.process import File, Options, Port, Process, Text, Value, Va
 from moeplan.launch.service import ROUTER_PORT, SERVER_PORT, Instance, Service, fraction, round_up
 
 MAX_CACHE_FRACTION = 0.95  # of the memory that is left; CUDA graphs are captured after the cache is made
-CACHE_EVENTS = 16384  # that wait for the router to fetch them
+CACHE_EVENTS = 16384  # how many events may wait for the router to fetch them
 KV_DTYPES = {"bf16": "auto", "fp8": "fp8", "fp4": "nvfp4"}
 COUNTERS = Counters("/prometheus/metrics", "trtllm_prompt_tokens_total", "trtllm_prompt_cached_tokens_total")
 
@@ -108,7 +108,7 @@ class Trtllm(Launcher):
         return "the engine chooses the rank by its load"
 
     def client(self) -> Client:
-        """It records its backend as `openai`, so the result has to name the engine itself."""
+        """vLLM's client. It records its backend as `openai`, so the result has to name the engine itself."""
         return vllm_client(self.deployment, COUNTERS, {"--metadata": "engine=trtllm"})
 
     def left_open_by_servers(self) -> Iterator[str]:
@@ -119,7 +119,8 @@ class Trtllm(Launcher):
         yield f"The router asks for no key.{risk} Put a gateway before it if others can reach it."
 
     def notes(self, service: Service) -> Iterator[str]:
-        system, model = service.system, service.system.model
+        system = service.system
+        model = service.system.model
         if service.balanced_online:
             yield (
                 f"The online balancer keeps all experts in /dev/shm on each node: {service.expert_gib:,} GiB for "
@@ -136,7 +137,7 @@ class Trtllm(Launcher):
 
 
 def _cache_options(service: Service) -> dict[str, int]:
-    """Its own router learns from events which blocks an instance has."""
+    """The further keys of `kv_cache_config`. The engine's router learns from events which blocks an instance has."""
     options = {
         "tokens_per_block": service.support.page_tokens,
         F.HOST_CACHE_BYTES.key: int(service.pool.host_gib_per_gpu * GIB),

@@ -15,7 +15,8 @@ from moeplan.launch.service import RENDEZVOUS_PORT, ROUTER_PORT, SERVER_PORT, Se
 MAX_UTILIZATION = 0.98  # vLLM needs this share to be free, and its CUDA context has already taken some
 BACKENDS = {"none": "allgather_reducescatter", "nvlink": "flashinfer_nvlink_one_sided", "deepep-v2": "deepep_v2"}
 DBO_THRESHOLDS = {"decode": 32, "prefill": 512}  # by default, steps with fewer tokens are not overlapped
-USUAL_REBALANCE_STEPS, USUAL_WINDOW_STEPS = 3000, 1000
+USUAL_REBALANCE_STEPS = 3000
+USUAL_WINDOW_STEPS = 1000
 MASTER_PORT = Port("master", RENDEZVOUS_PORT.base + 1, RENDEZVOUS_PORT.stride)
 SIDE_CHANNEL_PORT = Port("side-channel", 5600)  # vLLM adds each rank's number
 # In an instance that prefills, the external hits are those of the host cache.
@@ -33,17 +34,18 @@ class Vllm(Launcher):
     def leader(self, service: Service) -> Process:
         workers = service.front_end_workers  # by default one for each attention rank, all on this node
         listening: Options = {"--host": Variable.SERVER_ADDRESS, F.PORT: SERVER_PORT}
-        return self._process(service, listening | {"--api-server-count": workers != service.pool.dp and workers})
+        api_servers = workers if workers != service.pool.dp else None
+        return self._process(service, listening | {"--api-server-count": api_servers})
 
     def worker(self, service: Service) -> Process:
         local = _ranks_per_node(service)
-        return self._process(service, {F.HEADLESS: True, F.START_RANK: local > 0 and StartRank(local)})
+        return self._process(service, {F.HEADLESS: True, F.START_RANK: StartRank(local) if local > 0 else None})
 
     def _process(self, service: Service, node_options: Options) -> Process:
         options = node_options | self._api() | _layout(service) | self._limits(service)
         options |= _experts(service, self.early_rebalance(service, USUAL_REBALANCE_STEPS)) | _overlap(service)
         options["--enable-scale-out"] = service.prompts_repeat and service.role.prefills  # renders chats for the router
-        options["--stream-interval"] = service.stream_interval > 1 and service.stream_interval
+        options["--stream-interval"] = service.stream_interval if service.stream_interval > 1 else None
         if service.drafts:
             drafting = _drafter(service) | {F.DRAFTS.key: service.drafts}
             if accept_length := self.forced_acceptance(service):
@@ -64,13 +66,14 @@ class Vllm(Launcher):
         }
 
     def _limits(self, service: Service) -> Options:
-        shares, system = service.shares, service.system
+        shares = service.shares
+        system = service.system
         auto_is_fp8 = system.model.kv_dtype or "sparse" in system.model.attention_kinds  # as for GLM-5 on Blackwell
         bf16 = "bfloat16" if auto_is_fp8 else "auto"
         return {
             F.REQUESTS: service.requests,
             F.TOKENS: _token_budget(service),
-            F.GRAPH: service.role.decodes and service.decode_tokens,
+            F.GRAPH: service.decode_tokens if service.role.decodes else None,
             F.CONTEXT: self.deployment.context,
             F.KV_DTYPE: {"bf16": bf16, "fp8": "fp8", "fp4": "nvfp4"}[system.kv_dtype],
             "--gpu-memory-utilization": min(
@@ -113,13 +116,14 @@ def _ranks_per_node(service: Service) -> int:
 
 
 def _layout(service: Service) -> Options:
-    pool, local = service.pool, _ranks_per_node(service)
+    pool = service.pool
+    local = _ranks_per_node(service)
     options: Options = {
         F.TP: pool.attention_tp,
         F.DP: pool.dp,
-        F.PP: pool.pp > 1 and pool.pp,  # the stages before the last take the layers left over
-        F.PREFILL_CP: service.prefill_cp > 1 and pool.cp,
-        F.DECODE_CP: service.decode_cp > 1 and pool.cp,
+        F.PP: pool.pp if pool.pp > 1 else None,  # the stages before the last take the layers left over
+        F.PREFILL_CP: pool.cp if service.prefill_cp > 1 else None,
+        F.DECODE_CP: pool.cp if service.decode_cp > 1 else None,
     }
     if pool.dp > 1:
         options |= {
@@ -144,12 +148,14 @@ def _drafter(service: Service) -> dict[str, Any]:
 
 
 def _connector(service: Service) -> dict[str, Any] | None:
-    """To the other phase and to the host cache. --kv-offloading-size would replace the former."""
-    pool, connectors = service.pool, list[dict[str, Any]]()
+    """The connector to the other phase and to the host cache. --kv-offloading-size would replace the former."""
+    pool = service.pool
+    connectors: list[dict[str, Any]] = []
     kv_role = "kv_producer" if service.role.sends_cache else "kv_consumer"
     if service.role.disaggregated:
         connectors.append({"kv_connector": "NixlConnector", "kv_role": kv_role})
-    if rank_bytes := int(pool.host_gib_per_gpu * GIB) * pool.gpus // pool.dp:
+    rank_bytes = int(pool.host_gib_per_gpu * GIB) * pool.gpus // pool.dp
+    if rank_bytes:
         size = {"kv_connector_extra_config": {"cpu_bytes_to_use": rank_bytes}}
         connectors.append({"kv_connector": "OffloadingConnector", "kv_role": "kv_both", **size})
     if len(connectors) < 2:
@@ -166,7 +172,10 @@ def _low_latency(service: Service) -> bool:
 
 
 def _token_budget(service: Service) -> int:
-    """In low-latency mode it also sizes DeepEP's buffer, whose tokens over all ranks must be a multiple of 4."""
+    """The most tokens in a step.
+
+    In low-latency mode it also sizes DeepEP's buffer, whose tokens over all ranks must be a multiple of 4.
+    """
     tokens = max(service.step_tokens, service.requests)
     return round_up(tokens, 4) if _low_latency(service) and tokens * service.pool.ep % 4 else tokens
 
@@ -179,19 +188,20 @@ def _experts(service: Service, steps: int | None) -> Options:
         balancer |= {"step_interval": steps, "window_size": min(steps, USUAL_WINDOW_STEPS)}
     return {
         F.EP: pool.ep > 1,
-        F.ALL_TO_ALL: pool.dp * service.prefill_cp > 1 and BACKENDS.get(service.library, with_mode),
+        F.ALL_TO_ALL: BACKENDS.get(service.library, with_mode) if pool.dp * service.prefill_cp > 1 else None,
         F.BALANCER: service.balanced_online,
-        F.BALANCING: service.balanced_online and balancer,
+        F.BALANCING: balancer if service.balanced_online else None,
     }
 
 
 def _overlap(service: Service) -> Options:
     if service.pool.microbatches == 1:
         return {}
-    phase, half_full = "prefill" if service.role.prefills else "decode", max(2, service.step_tokens // 2)
+    phase = "prefill" if service.role.prefills else "decode"
+    half_full = max(2, service.step_tokens // 2)
     return {
         F.OVERLAP: True,
-        f"--dbo-{phase}-token-threshold": half_full < DBO_THRESHOLDS[phase] and half_full,
+        f"--dbo-{phase}-token-threshold": half_full if half_full < DBO_THRESHOLDS[phase] else None,
     }
 
 

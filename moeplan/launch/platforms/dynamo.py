@@ -27,8 +27,8 @@ def _sglang(process: Process, service: Service) -> Process:
             "from decode's. Plan with equal ones, or export with --target lws."
         )
     options: Options = {
-        "--disaggregation-transfer-backend": service.role.disaggregated and "nixl",
-        "--kv-events-config": _publishes_prefixes(service) and EVENTS,
+        "--disaggregation-transfer-backend": "nixl" if service.role.disaggregated else None,
+        "--kv-events-config": EVENTS if _publishes_prefixes(service) else None,
     }
     return process.without("--port", *SGLANG_JOINING).changed(options)
 
@@ -40,8 +40,8 @@ def _vllm(process: Process, service: Service) -> Process:
             f"a {service.name} instance. Pin prefill.cp=1, or export with --target lws."
         )
     options: Options = {
-        "--disaggregation-mode": service.role.disaggregated and service.pool.phase,
-        "--kv-events-config": _publishes_prefixes(service) and EVENTS | {"enable_kv_cache_events": True},
+        "--disaggregation-mode": service.pool.phase if service.role.disaggregated else None,
+        "--kv-events-config": EVENTS | {"enable_kv_cache_events": True} if _publishes_prefixes(service) else None,
     }
     process = replace(process, arguments=(("--model", Variable.MODEL), *process.arguments[1:]))
     return process.without("--host", "--port", "--api-server-count", *VLLM_JOINING).changed(options)
@@ -56,7 +56,7 @@ def _trtllm(process: Process, service: Service) -> Process:
         "--model-path": Variable.MODEL,
         "--extra-engine-args": File(config.name, config.content | trust),
         "--publish-metrics": True,
-        "--disaggregation-mode": service.role.disaggregated and service.pool.phase,
+        "--disaggregation-mode": service.pool.phase if service.role.disaggregated else None,
         "--publish-kv-events": _publishes_prefixes(service),
     }
     return replace(process, arguments=flags(options), mpi_wrapper=None)
@@ -67,8 +67,8 @@ def _publishes_prefixes(service: Service) -> bool:
 
 
 class Backend(NamedTuple):
-    version: str  # of the engine, as Dynamo pins it
-    dialect: str | None  # the launcher's version with the same flags; None: its default
+    version: str  # the engine's version, as Dynamo pins it
+    dialect: str | None  # the launcher's version with the same flags; None for its default
     image: str
     adapt: Callable[[Process, Service], Process]
 

@@ -7,8 +7,9 @@ from moeplan.launch.engines.launcher import Launcher
 from moeplan.launch.process import Options, Process, StartRank, Variable
 from moeplan.launch.service import Service
 
-FIRST_PORT, FIRST_PORT_BEHIND_SIDECAR = 8000, 8200
-MAX_PORTS = 8  # that the router can list; vLLM's supervisor takes the next one
+FIRST_PORT = 8000
+FIRST_PORT_BEHIND_SIDECAR = 8200
+MAX_PORTS = 8  # the most that the router can list; vLLM's supervisor takes the next one
 CONNECTORS = {"sglang": "sglang", "vllm": "nixlv2"}
 
 
@@ -20,12 +21,12 @@ class Servers(NamedTuple):
 
 
 def ranks_per_pod(service: Service) -> int:
-    """Attention ranks; 0 if one spans several pods, and only the instance's first pod takes requests."""
+    """The attention ranks in a pod; 0 if one spans several pods, and only the instance's first pod takes requests."""
     return 0 if service.pool.dp % service.nodes else service.pool.dp // service.nodes
 
 
 def ports(service: Service) -> range:
-    """Those that the router calls."""
+    """The ports of a pod that the router calls."""
     return range(FIRST_PORT, FIRST_PORT + max(1, ranks_per_pod(service)))
 
 
@@ -52,8 +53,10 @@ def _sglang(launcher: Launcher, service: Service, port: int) -> Servers:
         )
     options: Options = {
         "--port": port,
-        "--disaggregation-bootstrap-port": service.role.sends_cache and port,  # this server has both on one port
-        "--load-balance-method": service.role.sends_cache and "round_robin",
+        "--disaggregation-bootstrap-port": port
+        if service.role.sends_cache
+        else None,  # this server has both on one port
+        "--load-balance-method": "round_robin" if service.role.sends_cache else None,
     }
     process = launcher.leaders[service.name].without("--kv-events-config")  # sgl-router's
     process = process.changed(options, SGLANG_RUST_SERVER=1)
@@ -61,7 +64,8 @@ def _sglang(launcher: Launcher, service: Service, port: int) -> Servers:
 
 
 def _vllm(launcher: Launcher, service: Service, port: int) -> Servers:
-    leader, ranks = launcher.leaders[service.name].changed({"--port": port}), ranks_per_pod(service)
+    leader = launcher.leaders[service.name].changed({"--port": port})
+    ranks = ranks_per_pod(service)
     if service.pool.dp == 1 or not ranks:
         return Servers(leader, launcher.worker(service), port)
     leader = leader.without("--api-server-count")  # each rank has its own
@@ -76,7 +80,7 @@ def _vllm(launcher: Launcher, service: Service, port: int) -> Servers:
 
 
 def sidecar(engine: str, service: Service) -> Process:
-    """Its image names the program."""
+    """The process of a decode pod's sidecar. Its image names the program."""
     options = {"port": FIRST_PORT, "data-parallel-size": len(ports(service)), "kv-connector": CONNECTORS[engine]}
     arguments = tuple((f"--{name}={value}",) for name, value in options.items())
     env = {"SGLANG_BOOTSTRAP_PORT": FIRST_PORT} if engine == "sglang" else {}

@@ -33,7 +33,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 
 def calculate(text: str, value_of: Callable[[str], str], assign: Callable[[str, str], None]) -> str:
-    """`text` has had its `$` expansions."""
+    """The value of an expression whose `$` expansions have been made."""
     text = re.sub(r"^\s*(?:(\w+)\s*(\+|-)\2|(\+|-)\3(\w+))\s*$", r"\1\4 \2\3= 1", text)
     if assignment := re.fullmatch(r"\s*(\w+)\s*([-+*/]?)=(?!=)(.*)", text, re.DOTALL):
         name, sign, rest = assignment.groups()

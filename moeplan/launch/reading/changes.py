@@ -23,14 +23,15 @@ SIZING = f"phase {LAYOUT} a2a_library microbatches draft_tokens batch_per_gpu to
 
 
 def flag_changes(pool: RunningPool, wanted: Settings, gpu: Gpu, experts: int | None = None) -> FlagChanges:
-    """`experts` are those of a layer. TensorRT-LLM's balancer needs their number, if no preset has the model."""
+    """The flags to add, change and remove.
+
+    `experts` is their number in a layer. TensorRT-LLM's balancer needs it, if no preset has the model.
+    """
     before = pool.line or Line(DIALECTS[pool.engine].table, "", pool.where, [])
     line = replace(before, given=deepcopy(before.given), notes=[])
-    dialect, wanted, experts = (
-        DIALECTS[pool.engine](line, gpu),
-        _as_flags_give(wanted),
-        experts or experts_of(pool.model),
-    )
+    dialect = DIALECTS[pool.engine](line, gpu)
+    wanted = _as_flags_give(wanted)
+    experts = experts or experts_of(pool.model)
     notes: list[str] = []
 
     def missed() -> list[str]:
@@ -38,7 +39,8 @@ def flag_changes(pool: RunningPool, wanted: Settings, gpu: Gpu, experts: int | N
 
     changed = set(missed())
     for names, edits in dialect.steps(wanted, pool.engine_version, experts):
-        remarks, line.notes = line.notes, []
+        remarks = line.notes
+        line.notes = []
         if set(names.split()) & set(missed()):
             notes += [remark.removeprefix(f"{line.where}: ") for remark in remarks if "version" in remark]
             for flag, value in edits.items():
@@ -47,9 +49,11 @@ def flag_changes(pool: RunningPool, wanted: Settings, gpu: Gpu, experts: int | N
         for flag, value in dialect.buffers(wanted, changed).items():
             _edit(line, flag, value)
 
-    old, new = ({given.spelled: given for given in own.given} for own in (before, line))
+    old = {given.spelled: given for given in before.given}
+    new = {given.spelled: given for given in line.given}
     added = [given for name, given in new.items() if name not in old]
-    if before.module and any(own.style == "yaml" for own in added) and all(own.style != "yaml" for own in before.given):
+    adds_yaml = any(given.style == "yaml" for given in added)
+    if before.module and adds_yaml and all(given.style != "yaml" for given in before.given):
         notes.append("Put the keys into a YAML file, and give it with --config, or --extra-engine-args under Dynamo.")
     if max(wanted.gpus, pool.settings.gpus) > gpu.gpus_per_node and wanted.gpus != pool.settings.gpus:
         notes.append(f"An instance then takes {wanted.gpus} GPUs, so its nodes and their ranks change too.")
@@ -67,14 +71,15 @@ def flag_changes(pool: RunningPool, wanted: Settings, gpu: Gpu, experts: int | N
 
 
 def _as_flags_give(wanted: Settings) -> Settings:
-    """Limits are whole numbers for an attention rank, and each role has only its own."""
-    role, library = ROLES[wanted.phase], wanted.a2a_library
+    """The settings as flags can give them: limits are whole for an attention rank, and only those of the role."""
+    role = ROLES[wanted.phase]
+    library = wanted.a2a_library
     return wanted.replace(
         batch_per_gpu=_whole(wanted, wanted.batch_per_gpu) if role.decodes else None,
         tokens_per_gpu=_whole(wanted, wanted.tokens_per_gpu) if role.prefills else None,
         cuda_graphs=wanted.cuda_graphs or not role.decodes,
         comm_sms=wanted.comm_sms or None,
-        a2a_library=library and (LIBRARIES[library].interface or library),
+        a2a_library=(LIBRARIES[library].interface or library) if library else None,
     )
 
 
@@ -83,14 +88,16 @@ def _whole(settings: Settings, per_gpu: float | None) -> float | None:
 
 
 def _reading(dialect: Dialect, pool: RunningPool, wanted: Settings, experts: int | None) -> Settings:
-    """A role that only a label gave stays, as long as the line may have one."""
-    phase, line = dialect.role(), dialect.line
+    """The settings that the line gives now. A role that only a label gave stays, as long as the line may have one."""
+    phase = dialect.role()
+    line = dialect.line
     was_labelled = pool.line and type(dialect)(pool.line, dialect.gpu).role() is None
     if not phase:
         is_untouched = pool.line and pool.line.given == line.given
         phase = pool.settings.phase if was_labelled and (is_untouched or wanted.phase != "aggregated") else "aggregated"
     settings = dialect.settings(phase)
-    if line.table is TrtllmFlag and (slots := line.number(TrtllmFlag.SLOTS, 0)):
+    slots = line.number(TrtllmFlag.SLOTS, 0) if line.table is TrtllmFlag else 0
+    if slots:
         redundant = max(0, slots - experts) if experts else pool.settings.redundant_experts
         settings = settings.replace(redundant_experts=redundant)
     line.notes.clear()
@@ -99,21 +106,20 @@ def _reading(dialect: Dialect, pool: RunningPool, wanted: Settings, experts: int
 
 def _differences(settings: Settings, wanted: Settings) -> list[str]:
     def differs(name: str) -> bool:
-        own, other = getattr(settings, name), getattr(wanted, name)
-        if name in ("batch_per_gpu", "tokens_per_gpu") and own and other:
-            return per_rank(settings, own) != per_rank(wanted, other) or rank_gpus(settings) != rank_gpus(wanted)
-        if name == "host_cache_gib" and own and other:
-            return not math.isclose(own, other, abs_tol=4)  # SGLang takes whole GB for each GPU
-        return own != other
+        value, target = getattr(settings, name), getattr(wanted, name)
+        if name in ("batch_per_gpu", "tokens_per_gpu") and value and target:
+            is_same_limit = per_rank(settings, value) == per_rank(wanted, target)
+            return not is_same_limit or rank_gpus(settings) != rank_gpus(wanted)
+        if name == "host_cache_gib" and value and target:
+            return not math.isclose(value, target, abs_tol=4)  # SGLang takes whole GB for each GPU
+        return value != target
 
-    def is_open(name: str) -> bool:
-        """Only SGLang's balancer has a flag for the groups; None leaves the library to the engine."""
-        pair = getattr(settings, name), getattr(wanted, name)
-        return (name == "node_limited" and pair == (None, False) and not wanted.balancer) or (
-            name == "a2a_library" and pair[1] is None and pair[0] == "none"
-        )
+    def is_left_to_engine(name: str) -> bool:
+        if name == "node_limited":  # only SGLang's balancer has a flag for the groups
+            return settings.node_limited is None and wanted.node_limited is False and not wanted.balancer
+        return name == "a2a_library" and wanted.a2a_library is None and settings.a2a_library == "none"
 
-    return [name for name in Settings.model_fields if differs(name) and not is_open(name)]
+    return [name for name in Settings.model_fields if differs(name) and not is_left_to_engine(name)]
 
 
 def _edit(line: Line, flag: Flag, value: Any) -> None:
@@ -123,15 +129,15 @@ def _edit(line: Line, flag: Flag, value: Any) -> None:
     for given, path, old in places:
         if given not in line.given or (value is not None and str(old).lower() == str(value).lower()):
             continue
-        at = line.given.index(given)
+        index = line.given.index(given)
         if path:
             _put(given.value, path, value)
             if not given.value:
-                del line.given[at]
+                del line.given[index]
         elif value is None or (isinstance(value, bool) and given.style == "flag"):
-            del line.given[at]
+            del line.given[index]
         else:
-            line.given[at] = given._replace(value=value)
+            line.given[index] = given._replace(value=value)
     is_default = value is False and flag.name != "PREFIX_CACHE"
     if value is not None and not is_default and not line.has(flag):
         _add(line, flag, value)
@@ -147,11 +153,12 @@ def _put(table: dict[str, Any], path: list[str], value: Any) -> None:
 
 
 def _add(line: Line, flag: Flag, value: Any) -> None:
-    """In the style of its neighbours."""
+    """Adds a flag to the line, in the style of its neighbours."""
     styles = [given.style for given in line.given if given.style != "env" and given.value is not True]
     head, _, inner = flag.partition(".")
-    parents = [given for own in line.table if own == head for given, _, _ in line.find(own)]
-    as_flag = next((own for own in flag.spellings if own.startswith("--")), None)
+    parents = [given for outer in line.table if outer == head for given, _, _ in line.find(outer)]
+    siblings = [given for given in line.given if inner and given.key.startswith(key_of(head) + ".")]
+    as_flag = next((spelling for spelling in flag.spellings if spelling.startswith("--")), None)
     if line.table is TrtllmFlag and line.module.startswith("dynamo"):
         as_flag = flag.spellings[-1] if flag is TrtllmFlag.ROLE else None
     in_yaml = not as_flag or not line.module or (not flag.startswith("-") and "yaml" in styles)
@@ -159,7 +166,7 @@ def _add(line: Line, flag: Flag, value: Any) -> None:
         line.given.append(Given(str(flag), value, "env"))
     elif inner and parents and isinstance(parents[-1].value, dict):
         parents[-1].value[inner] = value
-    elif siblings := [given for given in line.given if inner and given.key.startswith(key_of(head) + ".")]:
+    elif siblings:
         prefix = siblings[-1].spelled.partition(".")[0]
         line.given.append(Given(f"{prefix}.{inner}", value, siblings[-1].style))
     elif in_yaml or not as_flag:
@@ -177,7 +184,7 @@ def _removed(name: str, left: dict[str, Given]) -> str:
     parts = name.split(".")
     objects = [".".join(parts[:end]) for end in range(1, len(parts))]
     is_whole = ("speculative-config", "moe-config.load-balancer")
-    emptied = (own for own in objects if key_of(own) in is_whole and not any(key.startswith(own) for key in left))
+    emptied = (path for path in objects if key_of(path) in is_whole and not any(key.startswith(path) for key in left))
     return name if name.startswith("-") else next(emptied, name)
 
 
@@ -187,7 +194,7 @@ def _written(given: Given) -> str:
     if given.style == "yaml":
         return f"{given.spelled}: {text}"
     if isinstance(given.value, list) and "." not in given.spelled:  # a flag that takes several words
-        return " ".join([given.spelled, *(shlex.quote(unknown.shown(str(own))) for own in given.value)])
+        return " ".join([given.spelled, *(shlex.quote(unknown.shown(str(word))) for word in given.value)])
     if given.value is True and given.style == "flag":
         return given.spelled
     return f"{given.spelled}{' ' if given.style == 'flag' else '='}{shlex.quote(text)}"

@@ -21,7 +21,8 @@ class Leave(Exception):
     """`exit`, `return`, `break` or `continue`."""
 
     def __init__(self, word: str, succeeds: bool = True) -> None:
-        self.word, self.succeeds = word, succeeds
+        self.word = word
+        self.succeeds = succeeds
 
 
 def run(shell: Shell, words: list[str]) -> Status:
@@ -63,7 +64,7 @@ def run(shell: Shell, words: list[str]) -> Status:
 
 
 def declare(shell: Shell, words: list[str], assigned: list[str]) -> None:
-    """`export`, `local`, `unset` and the like, before their assignments."""
+    """Runs `export`, `local`, `unset` and the like, without their assignments."""
     if words[0] == "local" and shell.locals:
         for name in (*words[1:], *assigned):
             shell.locals[-1].setdefault(name, shell.variables.get(name, {}))
@@ -91,10 +92,13 @@ def _call(shell: Shell, name: str, arguments: list[str]) -> Status:
 
 
 def _source(shell: Shell, name: str, arguments: list[str]) -> None:
-    if not (source := programs.script_named(shell, name)):
+    source = programs.script_named(shell, name)
+    if not source:
         return
-    hidden = {"@": shell.variables.get("@", {})} if arguments else {}
-    shell.variables.update({"@": array(arguments)} if arguments else {})
+    hidden = {}
+    if arguments:
+        hidden["@"] = shell.variables.get("@", {})
+        shell.variables["@"] = array(arguments)
     try:
         shell.run_file(source)
     except Leave as leave:
@@ -104,18 +108,24 @@ def _source(shell: Shell, name: str, arguments: list[str]) -> None:
 
 
 def _read(shell: Shell, words: list[str], by_line: bool) -> Status:
-    names, text = [word for word in words if word.isidentifier()], shell.input
+    names = [word for word in words if word.isidentifier()]
+    text = shell.input
     if text is None or not unknown.is_known(text):
         for name in names:
             shell.words.set(name, shell.named(name, unknown.marks(text or "")))
         return unknown.opaque()
     separator = shell.variables.get("IFS", {}).get("0", " ")
-    fields = text.splitlines() if by_line else text.split(separator.strip() or None) if separator else [text]
+    if by_line:
+        fields = text.splitlines()
+    elif separator:
+        fields = text.split(separator.strip() or None)
+    else:
+        fields = [text]
     if names and (by_line or any(re.fullmatch(r"-\w*a", word) for word in words)):
         shell.variables[names[-1]] = array(fields)
     else:
-        for at, name in enumerate(names):
-            shell.words.set(name, " ".join(fields[at : None if name == names[-1] else at + 1]))
+        for index, name in enumerate(names):
+            shell.words.set(name, " ".join(fields[index : None if name == names[-1] else index + 1]))
     return True
 
 
@@ -140,7 +150,7 @@ def _printed(shell: Shell, words: list[str]) -> str | None:
         case ["printf", form, *rest] if form != "-v":
             pieces = re.split(r"%[sd]", form.replace("\\n", "\n"))
             slots = max(len(pieces) - 1, 1)
-            rounds = [rest[at : at + slots] + [""] * len(pieces) for at in range(0, len(rest) or 1, slots)]
+            rounds = [rest[start : start + slots] + [""] * len(pieces) for start in range(0, len(rest) or 1, slots)]
             return "".join(piece + value for values in rounds for piece, value in zip(pieces, values, strict=False))
         case ["cat"] | ["cat", "-"]:
             return shell.input
@@ -163,5 +173,6 @@ def _printed(shell: Shell, words: list[str]) -> str | None:
 def _sequence(bounds: list[str], separator: str) -> str:
     if not (bounds and all(re.fullmatch(r"-?[0-9]{1,9}", bound) for bound in bounds)):
         return unknown.marks("".join(bounds))
-    first, step = int(bounds[0]) if bounds[1:] else 1, int(bounds[1]) if bounds[2:] else 1
+    first = int(bounds[0]) if bounds[1:] else 1
+    step = int(bounds[1]) if bounds[2:] else 1
     return separator.join(map(str, range(first, int(bounds[-1]) + (1 if step > 0 else -1), step or 1)[:MAX_ITEMS]))

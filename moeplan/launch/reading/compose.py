@@ -20,8 +20,9 @@ def read_compose(sources: Sources, document: Table, path: Path) -> None:
     profiles = known.get("COMPOSE_PROFILES")
     for name in table(document, "services"):
         service = _service(document, name)
-        where, own_profiles = f"{path}, service {name}", list(map(text, _list(service.get("profiles"))))
-        if own_profiles and profiles is not None and not set(own_profiles) & set(profiles.split(",")):
+        where = f"{path}, service {name}"
+        service_profiles = list(map(text, _list(service.get("profiles"))))
+        if service_profiles and profiles is not None and not set(service_profiles) & set(profiles.split(",")):
             continue
         replicas = table(service, "deploy").get("replicas", service.get("scale", 1))
         labels = _pairs(service.get("labels"), known)
@@ -39,34 +40,37 @@ def read_compose(sources: Sources, document: Table, path: Path) -> None:
         for file in _list(service.get("env_file")):
             env |= env_file(sources.find(text(table(file).get("path", file)), context, {}), known)
         env |= _pairs(service.get("environment"), known)
-        shell, found = Shell(sources, context, {}), len(sources.commands)
+        shell = Shell(sources, context, {})
+        found = len(sources.commands)
         for config in map(table, _list(service.get("configs"))):
             if content := table(document, "configs", text(config.get("source"))).get("content"):
                 shell.written[text(config.get("target"))] = Source(Path(where), interpolated(text(content), known))
         entrypoint = _words(service["entrypoint"], known, where) if "entrypoint" in service else None
         start_container(shell, entrypoint, _words(service.get("command"), known, where), env)
-        if own_profiles and profiles is None and len(sources.commands) > found:
+        if service_profiles and profiles is None and len(sources.commands) > found:
             sources.notes.append(f"{where} has a profile, and was counted. Choose with --set COMPOSE_PROFILES=NAMES.")
 
 
 def _service(document: Table, name: str) -> Table:
-    """With what it extends in the same file."""
+    """A service, with what it extends in the same file."""
     service = table(document, "services", name)
     base = table(document, "services", text(table(service, "extends").get("service", service.get("extends"))))
     return base | service
 
 
 def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _pairs(value: Any, known: Mapping[str, str]) -> dict[str, str]:
     if not isinstance(value, dict):
         parts = (text(item).partition("=") for item in _list(value))
-        value = {name: own if has_value else None for name, has_value, own in parts}
+        value = {name: given if has_value else None for name, has_value, given in parts}
     return {
-        str(name): known.get(name, unknown.unset(name)) if own is None else interpolated(text(own), known)
-        for name, own in value.items()
+        str(name): known.get(name, unknown.unset(name)) if given is None else interpolated(text(given), known)
+        for name, given in value.items()
     }
 
 
@@ -76,7 +80,7 @@ def _mounts(service: Table, known: Mapping[str, str]) -> list[tuple[str, str]]:
         for volume in _list(service.get("volumes"))
     ]
     parts = [interpolated(volume, known).split(":") for volume in volumes]
-    return [(own[1], own[0]) for own in parts if len(own) > 1]
+    return [(paths[1], paths[0]) for paths in parts if len(paths) > 1]
 
 
 def _words(value: Any, known: Mapping[str, str], where: str) -> list[str]:

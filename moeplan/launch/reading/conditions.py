@@ -16,7 +16,7 @@ def negated(status: Status) -> Status:
 
 
 def joined(statuses: list[Status], decisive: bool) -> Status:
-    """`or` if True decides, and `and` if False does."""
+    """Joins statuses with `or` if `decisive` is True, and with `and` if it is False."""
     if decisive in statuses:
         return decisive
     return "".join(status for status in statuses if isinstance(status, str)) or not decisive
@@ -24,9 +24,9 @@ def joined(statuses: list[Status], decisive: bool) -> Status:
 
 def holds(words: list[str], exists: Callable[[str], bool]) -> Status:
     for signs, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
-        for at, word in enumerate(words):
-            if word in signs and words[:at].count("(") == words[:at].count(")"):
-                return joined([holds(words[:at], exists), holds(words[at + 1 :], exists)], decisive)
+        for index, word in enumerate(words):
+            if word in signs and words[:index].count("(") == words[:index].count(")"):
+                return joined([holds(words[:index], exists), holds(words[index + 1 :], exists)], decisive)
     match words:
         case ["!", *rest]:
             return negated(holds(rest, exists))

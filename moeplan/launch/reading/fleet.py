@@ -1,4 +1,4 @@
-"""From servers to pools: which role each has, which are nodes of one instance, and how many instances there are."""
+"""Groups servers into pools: which role each has, which are nodes of one instance, and how many instances there are."""
 
 import math
 import re
@@ -19,7 +19,7 @@ def pools_of(servers: list[Server], routers: list[Listed], gpu: Gpu) -> list[Run
     placed = list(zip(servers, _phases(servers, routers), strict=True))
     leaders = [(server, phase) for server, phase in placed if not server.dialect.is_follower()]
     for server, phase in placed:
-        if not any(own == phase or not server.dialect.role() for _, own in leaders):
+        if not any(leader_phase == phase or not server.dialect.role() for _, leader_phase in leaders):
             server.line.note("this is not its instance's first node. Assumed that the first has the same flags.")
             leaders.append((server, phase))
 
@@ -37,20 +37,21 @@ def pools_of(servers: list[Server], routers: list[Listed], gpu: Gpu) -> list[Run
 
 
 def _phases(servers: list[Server], routers: list[Listed]) -> list[Phase]:
-    """A label alone makes no decode pool: llm-d gives that one to aggregated servers too."""
-    said = [server.dialect.role() or _hinted(server, routers) for server in servers]
+    """Each server's phase. A label alone makes no decode pool: llm-d gives that one to aggregated servers too."""
+    stated = [server.dialect.role() or _hinted(server, routers) for server in servers]
     phases: list[Phase] = []
-    for server, phase in zip(servers, said, strict=True):
-        dialect, is_open = server.dialect, server.dialect.role() is None
-        if is_open and phase == "decode" and not dialect.transfers() and "prefill" not in said:
+    for server, phase in zip(servers, stated, strict=True):
+        dialect = server.dialect
+        has_no_role_flag = server.dialect.role() is None
+        if has_no_role_flag and phase == "decode" and not dialect.transfers() and "prefill" not in stated:
             server.line.note("it is marked as decode, but nothing sends it caches. Took it as aggregated.")
             phase = "aggregated"
-        elif not phase and "prefill" in said and (dialect.transfers() or server.command.module.startswith("dynamo")):
+        elif not phase and "prefill" in stated and (dialect.transfers() or server.command.module.startswith("dynamo")):
             phase = dialect.likely_role() if dialect.transfers() else None
             phase = phase or "decode"
             server.line.note(f"nothing gives its role. Took it as {phase}.")
         elif not phase and dialect.transfers() and not dialect.is_follower():
-            has_partner = len({own.dialect.likely_role() for own in servers if own.dialect.transfers()}) > 1
+            has_partner = len({other.dialect.likely_role() for other in servers if other.dialect.transfers()}) > 1
             phase = dialect.likely_role() if has_partner else "aggregated"
             server.line.note(f"it can transfer caches, but nothing gives its role. Took it as {phase}.")
         phases.append(phase or "aggregated")
@@ -64,14 +65,17 @@ def _hinted(server: Server, routers: list[Listed]) -> Phase | None:
     if len(routed) == 1:
         return routed.pop()
     may_transfer = server.dialect.transfers() or server.command.module.startswith("dynamo")
-    return ROLES[role].phase if may_transfer and (role := role_in(*server.names)) else None
+    role = role_in(*server.names)
+    return ROLES[role].phase if may_transfer and role else None
 
 
 def _pool(server: Server, phase: Phase, gpu: Gpu) -> RunningPool:
-    line, settings = server.line, server.dialect.settings(phase)
+    line = server.line
+    settings = server.dialect.settings(phase)
     model = line.label(line.table["MODEL"])
-    slots = line.number(TrtllmFlag.SLOTS, 0) or None if line.table is TrtllmFlag else None
-    if slots and (experts := experts_of(model)):
+    slots = (line.number(TrtllmFlag.SLOTS, 0) or None) if line.table is TrtllmFlag else None
+    experts = experts_of(model) if slots else None
+    if slots and experts:
         settings = settings.replace(redundant_experts=max(0, slots - experts))
     return RunningPool(
         engine=server.command.program,
@@ -89,8 +93,9 @@ def _pool(server: Server, phase: Phase, gpu: Gpu) -> RunningPool:
 
 
 def _instances(server: Server, gpus: int, gpu: Gpu) -> int:
-    """That the copies of one command make up, where it takes this many GPUs."""
-    context, line = server.command.context, server.line
+    """How many instances the copies of one command make up, where the command takes this many GPUs."""
+    context = server.command.context
+    line = server.line
     nodes = math.ceil(gpus / (context.pod_gpus or gpu.gpus_per_node))
     if "NODES" in line.table.__members__:
         nodes = line.hint(line.table["NODES"]) or nodes
@@ -112,25 +117,23 @@ def _instances(server: Server, gpus: int, gpu: Gpu) -> int:
 
 def _is_alternative(server: Server, pool: RunningPool, other: Server, counted: RunningPool) -> bool:
     """Whether it is started in the other's place. Branches that start different roles both count."""
-    if pool.settings.phase != counted.settings.phase and "aggregated" not in (
-        pool.settings.phase,
-        counted.settings.phase,
-    ):
+    phases = {pool.settings.phase, counted.settings.phase}
+    if len(phases) > 1 and "aggregated" not in phases:
         return False
-    for own, others in zip(server.command.context.choices, other.command.context.choices, strict=False):
-        if own.condition != others.condition:
+    for choice, other_choice in zip(server.command.context.choices, other.command.context.choices, strict=False):
+        if choice.condition != other_choice.condition:
             break
-        if own.branch == others.branch:
+        if choice.branch == other_choice.branch:
             continue
-        if is_per_node(own.depends_on):  # each runs somewhere, but one of unknown rank is then a further node
-            return pool.settings == counted.settings and (_has_open_rank(server) or _has_open_rank(other))
+        if is_per_node(choice.depends_on):  # each runs somewhere, but one of unknown rank is then a further node
+            return pool.settings == counted.settings and (_has_unknown_rank(server) or _has_unknown_rank(other))
         if (pool.settings, pool.engine) != (counted.settings, counted.engine):
-            raise unknown.needed("which server starts", own.depends_on, pool.where)
+            raise unknown.needed("which server starts", choice.depends_on, pool.where)
         return True
     return False
 
 
-def _has_open_rank(server: Server) -> bool:
+def _has_unknown_rank(server: Server) -> bool:
     line = server.line
     return any(line.has(flag) and line.hint(flag) is None for flag in line.table if flag.name.endswith("_RANK"))
 
@@ -138,10 +141,10 @@ def _has_open_rank(server: Server) -> bool:
 def _as_routed(
     pool: RunningPool, pools: list[RunningPool], routers: list[Listed], gpu: Gpu, notes: list[str]
 ) -> RunningPool:
-    """One script often serves for all the instances that a router lists."""
+    """The pool with as many instances as a router lists, since one script often serves for all of them."""
     phase = pool.settings.phase
-    listed = max((len(own.get(phase, ())) for own in routers), default=0)
-    if listed <= pool.instances or sum(own.settings.phase == phase for own in pools) > 1:
+    listed = max((len(router.get(phase, ())) for router in routers), default=0)
+    if listed <= pool.instances or sum(other.settings.phase == phase for other in pools) > 1:
         return pool
     if pool.line and pool.line.table is VllmFlag and pool.settings.gpus > gpu.gpus_per_node:  # each node may listen
         notes.append(f"A router lists {listed} {phase} addresses, which may be nodes. Counted {pool.instances}.")

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 
 def _tested(shell: Shell, nodes: Sequence[Node]) -> Status:
-    before, shell.testing = shell.testing, True
+    before = shell.testing
+    shell.testing = True
     try:
         return shell.run_all(nodes)
     finally:
@@ -46,12 +47,14 @@ def run_if(shell: Shell, clauses: list[Node]) -> Status:
 
 
 def run_case(shell: Shell, value: str, items: list[Node]) -> Status:
-    """A loop and not a chain of branches, since there may be an item for each of many nodes."""
+    """Runs a `case`. It loops rather than chains branches, since there may be an item for each of many nodes."""
     bodies = []
     for item in items:
         patterns = item.children_by_field_name("value")
         body = partial(shell.run_all, [child for child in item.children if child not in patterns])
-        if unknown.is_known(value) and any(fnmatchcase(value, shell.words.text(text_of(own))) for own in patterns):
+        if unknown.is_known(value) and any(
+            fnmatchcase(value, shell.words.text(text_of(pattern))) for pattern in patterns
+        ):
             return body()
         bodies.append(body)
     return True if unknown.is_known(value) or not items else _each(shell, items[0], unknown.marks(value), bodies)
@@ -66,9 +69,11 @@ def branch(
 
 
 def _each(shell: Shell, node: Node, depends_on: str, bodies: Sequence[Callable[[], Status]]) -> Status:
-    before, outcomes = shell.variables, []
+    before = shell.variables
+    outcomes = []
     for index, body in enumerate(bodies):
-        shell.words.variables, start = dict(before), len(shell.output)
+        shell.words.variables = dict(before)
+        start = len(shell.output)
         choice = Choice(f"{shell.place(node)}:{node.start_byte}", index, depends_on)
         with shell.within(choices=(*shell.context.choices, choice)), suppress(Leave):
             body()
@@ -81,7 +86,7 @@ def _each(shell: Shell, node: Node, depends_on: str, bodies: Sequence[Callable[[
         if all(value == values[0] for value in values):
             before[name] = values[0]
         else:
-            before[name] = {key: shell.named(name, own) for key, own in _either(values, depends_on).items()}
+            before[name] = {key: shell.named(name, word) for key, word in _either(values, depends_on).items()}
     return depends_on
 
 
@@ -103,7 +108,7 @@ def run_loop(shell: Shell, node: Node) -> None:
 
 
 def _rounds(shell: Shell, node: Node) -> Iterator[Status]:
-    """Before each round, whether it runs. A loop that waits or restarts is followed once."""
+    """Yields before each round whether it runs. A loop that waits or restarts is followed once."""
     fields = node.children_by_field_name
     if node.type == "for_statement":
         for item in [word for source in sources_of(fields("value")) or ['"$@"'] for word in shell.words.split(source)]:
@@ -119,17 +124,23 @@ def _rounds(shell: Shell, node: Node) -> Iterator[Status]:
     else:
         before = None
         while before != shell.variables:
-            before, status = dict(shell.variables), _tested(shell, fields("condition"))
+            before = dict(shell.variables)
+            status = _tested(shell, fields("condition"))
             yield negated(status) if node.children[0].type == "until" else status
             if text_of(fields("condition")[0]) in ("true", ":"):
                 return
 
 
 def _either(values: list[dict[str, str]], depends_on: str) -> dict[str, str]:
-    """The words that all start with; and then the others, each marked, since most of those flags will not matter."""
+    """Merges the values that a variable has in several branches.
+
+    It keeps the words that all start with, and then the others, each marked, since most of those flags will not matter.
+    """
     is_array = any(len(value) > 1 for value in values)
     lists = [list(value.values()) if is_array else "".join(value.values()).split() for value in values]
     shared = len(list(takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False))))
-    rest = [word if depends_on in word else word + depends_on for own in lists for word in own[shared:]]
+    rest = [
+        word if depends_on in word else word + depends_on for branch_words in lists for word in branch_words[shared:]
+    ]
     words = lists[0][:shared] + list(dict.fromkeys(rest))
     return array(words if is_array else [" ".join(words)])

@@ -24,7 +24,7 @@ class Given(NamedTuple):
     spelled: str  # the flag, the variable, or the dotted path of a YAML key
     value: Any  # a flag's JSON is a dict
     style: Style
-    in_full: str = ""  # of a flag that was cut short
+    in_full: str = ""  # the whole name of a flag that was cut short
 
     @property
     def key(self) -> str:
@@ -32,7 +32,7 @@ class Given(NamedTuple):
 
 
 def key_of(spelling: str) -> str:
-    """The same for `--max-num-seqs`, `max_num_seqs` and `maxNumSeqs`."""
+    """A spelling's key, which is the same for `--max-num-seqs`, `max_num_seqs` and `maxNumSeqs`."""
     return re.sub(r"_|(?<=[a-z])(?=[A-Z])", "-", spelling.lstrip("-")).lower()
 
 
@@ -44,7 +44,7 @@ def keys_of(table: type[Flag]) -> dict[str, Flag]:
 @dataclass
 class Line:
     table: type[Flag]
-    module: str  # that starts it
+    module: str  # the program or Python module that starts the server
     where: str
     given: list[Given]  # the last one counts
     notes: list[str] = field(default_factory=list)
@@ -74,7 +74,7 @@ class Line:
         return places[-1] if places else str(flag)
 
     def value(self, flag: Flag) -> Any:
-        """Of a flag that matters, so it must be known."""
+        """The value of a flag that matters, which must therefore be known."""
         value = self.raw(flag)
         if isinstance(value, str) and not unknown.is_known(value):
             raise unknown.needed(self.name(flag), value, self.where)
@@ -88,7 +88,8 @@ class Line:
         return default if value is None else str(value).lower() not in ("false", "0", "no", "off", "")
 
     def number(self, flag: Flag, default: int, least: int = 1) -> int:
-        if (value := self.value(flag)) is None:
+        value = self.value(flag)
+        if value is None:
             return default
         found = re.fullmatch(r"(-?[0-9]{1,15}(?:\.[0-9]+(?=[kmKM])|\.0)?)([kmKM]?)", str(value).strip())
         if not found or float(found[1]) * _UNITS[found[2]] < least:
@@ -97,7 +98,8 @@ class Line:
 
     def hint(self, flag: Flag) -> int | None:
         """A number that may be unknown, such as a rank or a port."""
-        return int(text) if re.fullmatch(r"[0-9]{1,9}", text := str(self.raw(flag))) else None
+        text = str(self.raw(flag))
+        return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else None
 
     def sizes(self, flag: Flag) -> list[int]:
         """A list of numbers; empty if any is unknown."""
@@ -123,9 +125,9 @@ def is_secret(key: str) -> bool:
 
 
 def masked(value: Any) -> Any:
-    """With a placeholder for each secret, so that a flag that is written again shows where they go."""
+    """The value with a placeholder for each secret, so that a flag that is written again shows where they go."""
     if isinstance(value, dict):
-        return {key: AS_BEFORE if is_secret(str(key)) else masked(own) for key, own in value.items()}
+        return {key: AS_BEFORE if is_secret(str(key)) else masked(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(masked, value))
     return _URL_SECRETS.sub(AS_BEFORE, value) if isinstance(value, str) else value
@@ -145,23 +147,29 @@ def from_yaml(table: Mapping[Any, Any]) -> list[Given]:
 
 def from_words(words: Sequence[str], table: type[Flag]) -> tuple[list[Given], list[str]]:
     """The flags, and the words that belong to none."""
-    given, loose, at, keys = [], [], 0, keys_of(table)
-    while at < len(words):
-        found, at = _FLAG.fullmatch(words[at].strip()), at + 1
+    given, loose = [], []
+    keys = keys_of(table)
+    index = 0
+    while index < len(words):
+        found = _FLAG.fullmatch(words[index].strip())
+        index += 1
         if not found:
-            loose.append(words[at - 1])
+            loose.append(words[index - 1])
             continue
-        spelled, doubt, sign, value = found.groups()
-        key, following = _completed(key_of(spelled), table), words[at] if at < len(words) else "--end"
+        spelled, condition, sign, value = found.groups()
+        key = _completed(key_of(spelled), table)
+        following = words[index] if index < len(words) else "--end"
         is_switch = _SWITCH.match(key_of(keys.get(key, key))) and following.lower() not in ("true", "false")
         is_hidden = _SECRET.search(key) and key_of(following.partition("=")[0]) not in keys
-        if not sign and not is_switch and at < len(words) and (is_hidden or not _FLAG.fullmatch(following)):
-            value, at = following, at + 1
+        if not sign and not is_switch and index < len(words) and (is_hidden or not _FLAG.fullmatch(following)):
+            value = following
+            index += 1
         if value and keys.get(key) is table["GRAPH_SIZES"] and not sign:  # it takes several words
-            while at < len(words) and (words[at].isdecimal() or unknown.is_mark(words[at])):
-                value, at = f"{value} {words[at]}", at + 1
-        if doubt:  # it is there only under a condition
-            given.append(Given(spelled, doubt, "flag", key))
+            while index < len(words) and (words[index].isdecimal() or unknown.is_mark(words[index])):
+                value = f"{value} {words[index]}"
+                index += 1
+        if condition:  # it is there only under a condition
+            given.append(Given(spelled, condition, "flag", key))
         else:
             given.append(
                 Given(spelled, True if value is None else _decoded(value), "equals" if sign == "=" else "flag", key)
@@ -170,14 +178,14 @@ def from_words(words: Sequence[str], table: type[Flag]) -> tuple[list[Given], li
 
 
 def _completed(key: str, table: type[Flag]) -> str:
-    """`argparse` takes the start of a flag for the whole. TensorRT-LLM's `click` does not."""
-    longer = {flag for own, flag in keys_of(table).items() if own.startswith(key) and flag.startswith("--")}
+    """The whole key of a flag that was cut short, which `argparse` accepts. TensorRT-LLM's `click` does not."""
+    longer = {flag for full_key, flag in keys_of(table).items() if full_key.startswith(key) and flag.startswith("--")}
     is_short = key not in keys_of(table) and len(key) > 6 and len(longer) == 1 and table is not TrtllmFlag
     return key_of(longer.pop()) if is_short else key
 
 
 def _decoded(value: Any) -> Any:
-    """JSON, in which an unknown value may stand without quotes."""
+    """The value decoded, if it is JSON. An unknown value may stand in it without quotes."""
     if not (isinstance(value, str) and value.lstrip().startswith("{")):
         return value
     for text in (value, re.sub(r'(?<=":)\s*((?:[\ue000\ue001][^\ue002]*\ue002)+)(?=\s*[,}])', r'"\1"', value)):

@@ -28,7 +28,9 @@ def tables(value: Any) -> list[Table]:
 
 
 def text(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
+    if value is None:
+        return ""
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def objects(documents: list[Any]) -> Iterator[Table]:
@@ -40,29 +42,30 @@ def objects(documents: list[Any]) -> Iterator[Table]:
 
 
 def add_config_maps(sources: Sources, documents: list[Any], path: Path) -> None:
-    for own in objects(documents):
-        if own["kind"] == "ConfigMap":
-            name = text(table(own, "metadata").get("name"))
-            data = table(own, "data").items()
+    for manifest in objects(documents):
+        if manifest["kind"] == "ConfigMap":
+            name = text(table(manifest, "metadata").get("name"))
+            data = table(manifest, "data").items()
             sources.config_maps[name] = {str(key): Source(Path(f"{path}, {key}"), text(value)) for key, value in data}
 
 
 def read_manifests(sources: Sources, documents: list[Any], path: Path) -> None:
     found = list(objects(documents))
-    names = {(text(own["kind"]), text(table(own, "metadata").get("name"))) for own in found}
-    for own in found:
-        metadata = table(own, "metadata")
+    names = {(text(manifest["kind"]), text(table(manifest, "metadata").get("name"))) for manifest in found}
+    for manifest in found:
+        metadata = table(manifest, "metadata")
         owners = {
             (text(owner.get("kind")), text(owner.get("name"))) for owner in tables(metadata.get("ownerReferences"))
         }
         if not owners & names:
-            where = f"{path}, {own['kind']} {metadata.get('name', '')}".strip()
+            where = f"{path}, {manifest['kind']} {metadata.get('name', '')}".strip()
             context = Context(where, path.parent, names=(path.name,), copies_are_pods=True)
-            _walk(sources, {"metadata": metadata, "spec": own.get("spec")}, context, [])
+            _walk(sources, {"metadata": metadata, "spec": manifest.get("spec")}, context, [])
 
 
 def _walk(sources: Sources, node: Table, context: Context, env: list[Table]) -> None:
-    context, env = _within(sources, node, context), env + tables(node.get("envs"))
+    context = _within(sources, node, context)
+    env = env + tables(node.get("envs"))
     if "leaderWorkerTemplate" in node or "leaderWorkerSet" in node or "multinode" in node:
         group = table(node, "leaderWorkerTemplate") or table(node, "leaderWorkerSet") or table(node, "multinode")
         size = sources.count(group.get("size", group.get("nodeCount")), "the size of a group", context.where)
@@ -76,7 +79,9 @@ def _walk(sources: Sources, node: Table, context: Context, env: list[Table]) -> 
         if key == "workerTemplate" and _starts_anything(node.get("leaderTemplate")):
             continue
         parts = [(text(item.get("name")), item) for item in tables(value)] if key in ("components", "roles") else []
-        for name, part in parts or (table(value).items() if key == "services" else ()):
+        if key == "services":
+            parts = list(table(value).items())
+        for name, part in parts:
             inner = replace(context, where=f"{context.where}, {name}", names=(name, *context.names))
             _walk(sources, table(part), replace(inner, copies_are_pods=False), env)
         if not parts and key != "services":
@@ -115,17 +120,16 @@ def _container(sources: Sources, container: Table, pod: Table, context: Context,
         data = sources.config_maps.get(text(table(origin, "configMapRef").get("name")), {})
         env |= {text(origin.get("prefix")) + key: source.text for key, source in data.items()}
     for variable in inherited + tables(container.get("env")):
-        name, reference = text(variable.get("name")), table(variable, "valueFrom", "configMapKeyRef")
+        name = text(variable.get("name"))
+        reference = table(variable, "valueFrom", "configMapKeyRef")
         source = sources.config_maps.get(text(reference.get("name")), {}).get(text(reference.get("key")))
         if "valueFrom" not in variable:
             env[name] = interpolated(_expanded(text(variable.get("value")), sources, env), {**sources.variables, **env})
         else:
             env[name] = source.text if source else sources.variables.get(name, unknown.opaque(name))
 
-    command, arguments = (
-        [_expanded(text(word), sources, env) for word in (own if isinstance(own, list) else [own] if own else [])]
-        for own in (container.get("command"), container.get("args"))
-    )
+    command = [_expanded(text(word), sources, env) for word in _words(container.get("command"))]
+    arguments = [_expanded(text(word), sources, env) for word in _words(container.get("args"))]
     known = {**sources.variables, **env}
     if not any(re.search(r"(^|/)(ba|z|da)?sh$", word) for word in command):  # a template for `envsubst`
         arguments = [word if " " in word and not command else interpolated(word, known) for word in arguments]
@@ -140,9 +144,16 @@ def _container(sources: Sources, container: Table, pod: Table, context: Context,
     start_container(shell, command or None, arguments, env)
 
 
+def _words(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
+
+
 def _expanded(word: str, sources: Sources, env: dict[str, str]) -> str:
     def value(found: re.Match[str]) -> str:
-        if not (name := found[1]):
+        name = found[1]
+        if not name:
             return "$"
         return env.get(name, sources.variables.get(name, unknown.opaque(name) if name.isupper() else found[0]))
 
@@ -152,7 +163,8 @@ def _expanded(word: str, sources: Sources, env: dict[str, str]) -> str:
 def _mounted(sources: Sources, container: Table, pod: Table) -> Iterator[tuple[str, Source]]:
     volumes = {text(volume.get("name")): table(volume, "configMap") for volume in tables(pod.get("volumes"))}
     for mount in tables(container.get("volumeMounts")):
-        volume, folder = volumes.get(text(mount.get("name")), {}), text(mount.get("mountPath")).rstrip("/")
+        volume = volumes.get(text(mount.get("name")), {})
+        folder = text(mount.get("mountPath")).rstrip("/")
         paths = {text(item.get("key")): item.get("path") for item in tables(volume.get("items"))}
         for key, source in sources.config_maps.get(text(volume.get("name")), {}).items():
             path = paths.get(key, key)

@@ -42,7 +42,8 @@ _WRAPPER = re.compile(
     r"|dumb-init|trtllm-llmapi-launch|nvidia_entrypoint\.sh|ssh|pdsh|tmux|screen|su"
 )
 _TAKES_SCRIPT = {"ssh", "pdsh", "tmux", "screen", "su", "sbatch"}
-_SHELLS, _CONTAINERS = {"bash", "sh", "zsh", "dash"}, {"docker", "podman", "nerdctl"}
+_SHELLS = {"bash", "sh", "zsh", "dash"}
+_CONTAINERS = {"docker", "podman", "nerdctl"}
 _SCRIPT = re.compile(r".*\.(sh|bash|sbatch|slurm)|\./[\w-]+")
 _LAYOUT_FLAG = re.compile(r"--(tp|tp.size|tensor.parallel.size)(=|$)")
 _DOCKER_SWITCH = re.compile(r"-[ditP]+|--(rm|detach|interactive|tty|privileged|init|read-only|no-healthcheck|replace)")
@@ -62,16 +63,18 @@ def start(shell: Shell, words: list[str]) -> None:
     first = PurePosixPath(words[0]).name
     is_wrapped = bool(_WRAPPER.fullmatch(first)) or not unknown.is_known(first)
     with shell.subshell():
-        for at, word in enumerate(words if is_wrapped else words[:1]):
-            name, rest = word.rpartition("/")[2], words[at + 1 :]
-            is_script = _SCRIPT.fullmatch(word) and (at == 0 or "." in name) and not _WRAPPER.fullmatch(name)
+        for index, word in enumerate(words if is_wrapped else words[:1]):
+            name = word.rpartition("/")[2]
+            rest = words[index + 1 :]
+            is_script = _SCRIPT.fullmatch(word) and (index == 0 or "." in name) and not _WRAPPER.fullmatch(name)
             if first in _TAKES_SCRIPT and " " in word:
-                shell.run_text(" ".join([word.removeprefix("--wrap="), *rest * (first == "ssh")]))
+                remote_words = rest if first == "ssh" else []
+                shell.run_text(" ".join([word.removeprefix("--wrap="), *remote_words]))
             elif assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", word, re.DOTALL):
                 shell.words.set(assignment[1], assignment[2])
                 continue
             elif name in _SHELLS or is_script:
-                _shell(shell, words[at:] if is_script else rest)
+                _shell(shell, words[index:] if is_script else rest)
             elif name in _CONTAINERS and "run" in rest[:2]:
                 _docker_run(shell, rest[rest.index("run") + 1 :])
             elif not _record(shell, [name, *rest]):
@@ -100,7 +103,8 @@ def _record(shell: Shell, words: list[str]) -> bool:
 
 def script_named(shell: Shell, name: str) -> Source | None:
     source = shell.sources.find(name, shell.context, shell.written, nearby=True)
-    if not source and (base := re.search(r"(?:^|/)([\w.-]*\.(?:sh|env))$", name)):
+    base = re.search(r"(?:^|/)([\w.-]*\.(?:sh|env))$", name)
+    if not source and base:
         shell.sources.notes.append(f"{base[1]} is not among the files, so what it sets or starts is not counted.")
     return source
 
@@ -110,8 +114,9 @@ def _shell(shell: Shell, words: list[str]) -> None:
     while words and words[0].startswith("-"):
         is_text |= re.fullmatch(r"-[a-z]*c[a-z]*", words[0]) is not None
         words = words[2 if re.fullmatch(r"-[a-z]*o", words[0]) else 1 :]
-    text, shell.input = shell.input, None
-    shell.variables["@"] = array(words[1 + is_text :])
+    text = shell.input
+    shell.input = None
+    shell.variables["@"] = array(words[2:] if is_text else words[1:])
     if is_text or not words:
         shell.run_text(words[0] if words else text or "")
     elif source := script_named(shell, words[0]):
@@ -124,12 +129,15 @@ def _docker_run(shell: Shell, words: list[str]) -> None:
         option, has_value, value = words[0].partition("=")
         takes_next = option.startswith("-") and not has_value and not _DOCKER_SWITCH.fullmatch(option)
         options.append((option, "".join(words[1:2]) if takes_next else value))
-        words = words[1 + takes_next :]
-    outer, env, mounts, names, entrypoint = environment(shell), dict[str, str](), [], [], None
+        words = words[2:] if takes_next else words[1:]
+    outer = environment(shell)
+    env: dict[str, str] = {}
+    mounts, names = [], []
+    entrypoint = None
     for option, value in options:
         if option in ("-e", "--env"):
-            name, has_value, own = value.partition("=")
-            env[name] = own if has_value else outer.get(name, unknown.unset(name))
+            name, has_value, given = value.partition("=")
+            env[name] = given if has_value else outer.get(name, unknown.unset(name))
         elif option == "--env-file":
             env |= env_file(shell.sources.find(value, shell.context, shell.written), {})
         elif option in ("-v", "--volume") and ":" in value:
@@ -144,13 +152,14 @@ def _docker_run(shell: Shell, words: list[str]) -> None:
 
 
 def _holds_options(words: list[str]) -> bool:
-    """A variable without a value, before the image."""
+    """Whether the first word is a variable without a value that stands before the image, and so holds options."""
     return unknown.is_mark(words[0]) and not re.search(r"(?i)im(a)?g|container|tag", words[0])
 
 
 def start_container(shell: Shell, entrypoint: list[str] | None, arguments: list[str], env: Mapping[str, str]) -> None:
-    """vLLM's images start the server themselves; the others start what they are given."""
-    words, image = (entrypoint or []) + arguments, shell.context.image
+    """Starts a container. vLLM's images start the server themselves; the others start what they are given."""
+    words = (entrypoint or []) + arguments
+    image = shell.context.image
     if not words:
         return
     with shell.subshell({**shell.sources.variables, **env}):
@@ -160,7 +169,7 @@ def start_container(shell: Shell, entrypoint: list[str] | None, arguments: list[
         if entrypoint is None and " " in words[0].strip() and not words[0].startswith("-"):
             shell.run_text(" ".join(words))
         elif entrypoint is None and is_vllm and "router" not in image and not is_program and _has_model(words):
-            start(shell, ["vllm", "serve", *words[words[0] == "serve" :]])
+            start(shell, ["vllm", "serve", *(words[1:] if words[0] == "serve" else words)])
         else:
             start(shell, words)
 

@@ -21,12 +21,14 @@ from moeplan.launch.reading.shell import Shell
 from moeplan.launch.reading.sources import Command, Context, Source, Sources, is_file
 from moeplan.launch.reading.values import values_in
 
-SCRIPTS, YAML = {".sh", ".bash", ".sbatch", ".slurm", ".service"}, {".yaml", ".yml"}
-MAX_FILES, MAX_BYTES = 2000, 2**22  # in a folder; of each file there
+SCRIPTS = {".sh", ".bash", ".sbatch", ".slurm", ".service"}
+YAML = {".yaml", ".yml"}
+MAX_FILES = 2000  # in a folder
+MAX_BYTES = 2**22  # the size from which a file in a folder is passed over
 
 
 def read_running(paths: Sequence[Path], variables: Mapping[str, str], gpu: Gpu) -> Running:
-    """`variables` stand for the environment in which the files are started."""
+    """The deployment that the files launch. `variables` stand for the environment in which they are started."""
     try:
         return _Reader(variables).read(paths, gpu)
     except RecursionError:
@@ -55,14 +57,12 @@ class _Reader:
         routers = [listed_by(command, sources) for command in commands if command.program == "router"]
         servers = [server_of(command, sources, gpu) for command in commands if command.program != "router"]
         for path in self.started:
-            for document in tables(self.documents.get(path)) if path.resolve() not in sources.used else ():
-                routers.append(listed_in(document))
-        for path in named if servers else ():
-            is_manifest = any("kind" in document for document in tables(self.documents.get(path)))
-            if not (self.started.get(path) or is_manifest or path.resolve() in sources.used):
-                sources.notes.append(f"{path} starts no server, and no command reads it.")
-        bare = [] if servers else self._bare_settings()
-        servers += [server_of(command, sources, gpu) for command in bare]
+            if path.resolve() not in sources.used:
+                routers += map(listed_in, tables(self.documents.get(path)))
+        if servers:
+            self._note_unused(named)
+        else:
+            servers = [server_of(command, sources, gpu) for command in self._bare_settings()]
         pools = pools_of(servers, routers, gpu) if servers else []
         if len({pool.settings.phase for pool in pools}) < len(pools):
             sources.notes.append("Servers of one role differ, and were taken to run together. Give only those in use.")
@@ -75,8 +75,14 @@ class _Reader:
         unread = [flag for server in servers for flag in server.unread_flags()]
         return Running(pools, list(dict.fromkeys(map(unknown.shown, unread))), notes)
 
+    def _note_unused(self, paths: list[Path]) -> None:
+        for path in paths:
+            is_manifest = any("kind" in document for document in tables(self.documents.get(path)))
+            if not (self.started.get(path) or is_manifest or path.resolve() in self.sources.used):
+                self.sources.notes.append(f"{path} starts no server, and no command reads it.")
+
     def _load(self, path: Path, is_named: bool) -> None:
-        """A file that is only in a folder may be anything, so a fault in it is a note."""
+        """Loads a file's YAML. One that is only in a folder may be anything, so a fault in it is a note."""
         try:
             if is_named or path.suffix in YAML:
                 source = self.sources.read(path)
@@ -89,10 +95,10 @@ class _Reader:
             self.sources.notes.append(f"Skipped: {error}")
 
     def _start_tree(self, tree: list[tuple[Path, list[Path]]]) -> None:
-        """A folder that starts servers hides its subfolders, which hold other versions of them."""
+        """Starts each folder's files. One that starts servers hides its subfolders, which hold other versions."""
         served: list[Path] = []
         for folder, files in tree:
-            if not any(folder.is_relative_to(own) for own in served):
+            if not any(folder.is_relative_to(parent) for parent in served):
                 self._start([path for path in files if path in self.documents or self._is_script(path)])
                 if any(command.program != "router" for path in files for command in self.started.get(path, ())):
                     served.append(folder)
@@ -114,7 +120,7 @@ class _Reader:
     def _start(self, paths: list[Path]) -> None:
         sources = self.sources
         for path in paths:
-            if any(path.resolve() == own.resolve() for own in self.started):
+            if any(path.resolve() == started.resolve() for started in self.started):
                 continue
             if path in self.documents:
                 for document in tables(self.documents[path]):
@@ -130,18 +136,19 @@ class _Reader:
                 documents = yaml_documents(manifest.text, manifest.path)
                 add_config_maps(sources, documents, path)
                 read_manifests(sources, documents, path)
-            self.started[path], sources.commands = sources.commands, []
+            self.started[path] = sources.commands
+            sources.commands = []
 
     def _commands(self) -> list[Command]:
-        """A file that another starts counts only there. What two files start through a third counts once."""
+        """All commands. A file that another starts counts only there, and what two start through a third, once."""
         entries = [path for path in self.started if path.resolve() not in self.sources.used] or list(self.started)
         commands: dict[object, list[Command]] = {}
         for path in entries:
-            own: dict[object, list[Command]] = {}
+            in_file: dict[object, list[Command]] = {}
             for command in self.started[path]:
                 key = command.context.where, command.words, command.env.get("CUDA_VISIBLE_DEVICES")
-                own.setdefault(key, []).append(command)
-            commands |= {key: same for key, same in own.items() if len(same) > len(commands.get(key, ()))}
+                in_file.setdefault(key, []).append(command)
+            commands |= {key: same for key, same in in_file.items() if len(same) > len(commands.get(key, ()))}
         return [command for same in commands.values() for command in same]
 
     def _bare_settings(self) -> list[Command]:
@@ -155,7 +162,7 @@ class _Reader:
 
 
 def _folders(root: Path) -> Iterator[tuple[Path, list[Path]]]:
-    """With their files, and each before its subfolders."""
+    """Each folder with its files, before its subfolders."""
     count = 0
     for folder, inner, names in os.walk(root):
         inner[:] = sorted(name for name in inner if not re.match(r"\.|venv$|node_modules$|__pycache__$", name))

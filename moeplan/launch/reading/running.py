@@ -9,7 +9,7 @@ from moeplan.launch.reading.line import Line
 
 
 class Settings(Spec):
-    """Of one instance, with the engine's defaults and what its flags imply. The layout's fields are a plan's."""
+    """One instance's settings, with the engine's defaults and what its flags imply. Layout fields are as in a plan."""
 
     phase: Phase
     gpus: int
@@ -18,20 +18,20 @@ class Settings(Spec):
     pp: int = 1
     cp: int = 1
     redundant_experts: int = 0
-    node_limited: bool | None = None  # None: the files do not say
+    node_limited: bool | None = None  # whether experts are balanced by node group; None if the files do not say
     microbatches: int = 1
-    comm_sms: int | None = None  # None: the engine's usual number
+    comm_sms: int | None = None  # None for the engine's usual number
     draft_tokens: int = 0  # as it is started; a prefill instance may have them too
     batch_per_gpu: float | None = None  # the limit on running requests; None if only memory limits them, or in prefill
     tokens_per_gpu: float | None = None  # the limit on a step's prompt tokens; None where it is unlimited, or in decode
     a2a_library: LibraryName | None = None  # "none" for ordinary collectives; None where the engine chooses
-    kv_dtype: KvDtype | None = None  # None: the checkpoint's
-    expert_dtype: WeightDtype | None = None  # None: the checkpoint's
+    kv_dtype: KvDtype | None = None  # None for the checkpoint's type
+    expert_dtype: WeightDtype | None = None  # None for the checkpoint's type
     combine_in_fp8: bool = False
     balancer: bool = False  # the engine's online balancer is on
     cuda_graphs: bool = True  # False only where an instance that decodes turns them off
     prefix_cache: bool = True
-    host_cache_gib: float | None = 0.0  # of each node; None where it is on, and the files do not give its size
+    host_cache_gib: float | None = 0.0  # the size on each node; None if it is on, with no size in the files
     max_context: int | None = None  # the engine's flag, as given
 
 
@@ -48,7 +48,7 @@ class RunningPool:
     draft_model: str | None = None
     engine_version: str | None = None  # where an image's tag or a header says
     placement: Path | None = None  # a fixed expert placement that it loads, if that file was found
-    expert_slots: int | None = None  # of a layer, where the files give them in place of the redundant experts
+    expert_slots: int | None = None  # a layer's slots, where the files give them in place of the redundant experts
     line: Line | None = field(default=None, repr=False, compare=False)  # the flags that were read, for `flag_changes`
 
 
@@ -60,7 +60,7 @@ class Running:
 
 
 class FlagChanges(Spec):
-    """For the user's own launch line, in its own spelling. A key of an engine's YAML is written `key: value`.
+    """Changes to the user's launch line, in its spelling. A key of an engine's YAML is written `key: value`.
 
     Dots lead into its objects, and an environment variable is written `NAME=value`.
     """

@@ -1,4 +1,4 @@
-"""From a command to the server that it starts: its flags with those of its YAML, and what else it says of itself."""
+"""Finds the server that a command starts: its flags with those of its YAML, and what else it says of itself."""
 
 import re
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ _TRANSFER_KEYS = {"kv_connector", "kv_role", "kv_connector_extra_config", "conne
 class Server:
     command: Command
     dialect: Dialect
-    names: tuple[str, ...]  # that may tell its role
+    names: tuple[str, ...]  # the names that may tell its role
     placement: Path | None
 
     @property
@@ -44,12 +44,15 @@ class Server:
 
     @property
     def version(self) -> str | None:
-        engine, context = self.command.program, self.command.context
+        engine = self.command.program
+        context = self.command.context
         if context.image.endswith(f"-runtime:{dynamo.VERSION}"):
             return dynamo.BACKENDS[engine].version
         tagged = re.search(rf"{_IMAGES[engine]}(?<!-runtime):v?(\d+\.\d+(\.\d+)?(\.?(rc|post)\d+)?)", context.image)
-        is_own_header = context.version.lower().replace("tensorrt-", "trt").startswith(engine)
-        return tagged[1] if tagged else context.version.split()[1].lstrip("v") if is_own_header else None
+        if tagged:
+            return tagged[1]
+        header_names_engine = context.version.lower().replace("tensorrt-", "trt").startswith(engine)
+        return context.version.split()[1].lstrip("v") if header_names_engine else None
 
     def unread_flags(self) -> list[str]:
         pattern = re.compile(f"(no-)?({HARMLESS}|{self.dialect.accepted})")
@@ -61,8 +64,9 @@ class Server:
         ]
 
     def kept_line(self) -> Line:
-        """Only the flags of the table, with nothing in them that could be a secret."""
-        table, kept = self.line.table, []
+        """The line with only the flags of the table, and with nothing in them that could be a secret."""
+        table = self.line.table
+        kept = []
         hidden = {"CONFIG", "OVERRIDES", "MODEL", "SERVED_NAME", "PORT", "PLACEMENT"}
         for given in self.line.given:
             flag = keys_of(table).get(given.key)
@@ -78,12 +82,13 @@ class Server:
 
 
 def _is_read(given: Given, line: Line) -> bool:
-    keys, parts = keys_of(line.table), given.key.removeprefix("no-").split(".")
+    keys = keys_of(line.table)
+    parts = given.key.removeprefix("no-").split(".")
     return any(".".join(parts[:end]) in keys for end in range(1, len(parts) + 1))
 
 
 def _tunes_compiler(given: Given, line: Line) -> bool:
-    """Of vLLM's --compilation-config, only the keys for CUDA graphs are read."""
+    """Whether it sets a key of vLLM's --compilation-config that is not read. Only those for CUDA graphs are."""
     keys = keys_of(line.table)
     if keys.get(given.key.partition(".")[0]) is not VllmFlag.COMPILATION:
         return False
@@ -93,12 +98,13 @@ def _tunes_compiler(given: Given, line: Line) -> bool:
 
 def _transfer_keys(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _transfer_keys(own) if key in _TRANSFER_KEYS else AS_BEFORE for key, own in value.items()}
+        return {key: _transfer_keys(inner) if key in _TRANSFER_KEYS else AS_BEFORE for key, inner in value.items()}
     return list(map(_transfer_keys, value)) if isinstance(value, list) else value
 
 
 def server_of(command: Command, sources: Sources, gpu: Gpu) -> Server:
-    kind, context = DIALECTS[command.program], command.context
+    kind = DIALECTS[command.program]
+    context = command.context
     table = kind.table
     flags, loose = from_words(command.words, table)
     line = Line(table, command.module, context.where, flags, sources.notes)
@@ -107,12 +113,14 @@ def server_of(command: Command, sources: Sources, gpu: Gpu) -> Server:
     if missing := unknown.names("".join(word for word in loose if unknown.is_mark(word))):
         line.note(f"assumed no flags in {' and '.join(missing)}. Otherwise give --set {missing[0]}=VALUE.")
 
-    names, config = context.names, from_yaml(command.config or {})
+    names = context.names
+    config = from_yaml(command.config or {})
     if line.has(table["CONFIG"]):
         source = _file(line, table["CONFIG"], command, sources)
         if not source:
             raise _not_found(line, table["CONFIG"])
-        names, config = (source.path.name, *names), config + from_yaml(source.table())
+        names = (source.path.name, *names)
+        config = config + from_yaml(source.table())
     environment = [
         Given(name, value, "env")
         for name, value in command.env.items()
@@ -137,7 +145,7 @@ def _not_found(line: Line, flag: Flag) -> InputError:
 
 
 def _placement(line: Line, flag: Flag, command: Command, sources: Sources) -> Path | None:
-    """It is not read here, since it may not be text."""
+    """The file of a fixed expert placement, if it is found. It is not read here, since it may not be text."""
     name = Path(str(line.raw(flag))).name
     found = [path for path in (command.context.folder / name, *sources.files) if path.name == name and is_file(path)]
     if not found:
@@ -147,14 +155,16 @@ def _placement(line: Line, flag: Flag, command: Command, sources: Sources) -> Pa
 
 def _trtllm_extras(line: Line, command: Command, sources: Sources) -> Path | None:
     """Adds Dynamo's overrides and the balancer's own file, and returns that file if it holds a placement."""
-    if isinstance(overrides := line.value(TrtllmFlag.OVERRIDES), dict):
+    overrides = line.value(TrtllmFlag.OVERRIDES)
+    if isinstance(overrides, dict):
         line.given += from_yaml(overrides)
     for flag in TrtllmFlag.TP, TrtllmFlag.EP, TrtllmFlag.PP, TrtllmFlag.REQUESTS, TrtllmFlag.TOKENS:
         if len({str(value) for _, _, value in line.find(flag)}) > 1:
             line.note(f"{flag} is given twice, with different values. Took the YAML's.")
     if not isinstance(line.raw(TrtllmFlag.BALANCING), str):
         return None
-    if not (source := _file(line, TrtllmFlag.BALANCING, command, sources)):
+    source = _file(line, TrtllmFlag.BALANCING, command, sources)
+    if not source:
         raise _not_found(line, TrtllmFlag.BALANCING)
     balancer = source.table()
     has_placement = balancer.pop("initial_global_assignments", None)
@@ -163,9 +173,9 @@ def _trtllm_extras(line: Line, command: Command, sources: Sources) -> Path | Non
 
 
 def experts_of(model: str | None) -> int | None:
-    """Of a layer, if a preset has the checkpoint's name, or that of its folder."""
+    """The experts in a layer, if a preset has the checkpoint's name, or that of its folder."""
     name = key_of((model or "").rstrip("/").rpartition("/")[2])
     for preset in map(catalog.model, catalog.names("models")):
-        if name in (key_of(own.rpartition("/")[2]) for own in (preset.name, *preset.hf_ids)):
+        if name in (key_of(known.rpartition("/")[2]) for known in (preset.name, *preset.hf_ids)):
             return preset.experts
     return None

@@ -1,7 +1,7 @@
 """Follows a script as bash would, without running anything, to find the commands that it starts."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -17,13 +17,16 @@ from moeplan.launch.reading.sources import Context, Source, Sources, is_file
 from moeplan.launch.reading.syntax import descendants, operands, parse, sources_of, text_of
 from moeplan.launch.reading.words import Variables, Words, array, variables_of
 
-MAX_STEPS, MAX_DEPTH, MAX_TEXT = 500_000, 24, 1_000_000
+MAX_STEPS = 500_000
+MAX_DEPTH = 24
+MAX_TEXT = 1_000_000
 _HEADER = re.compile(r"^#.*\b((?:SGLang|vLLM|TensorRT-LLM) v?\d+\.\d[\w.]*\w|TensorRT-LLM \d\.\d)", re.MULTILINE)
 
 
 class Shell:
     def __init__(self, sources: Sources, context: Context, env: Mapping[str, str]) -> None:
-        self.sources, self.context = sources, context
+        self.sources = sources
+        self.context = context
         self.words = Words(variables_of(env), self._output_of)
         self.written: dict[str, Source] = {}
         self.functions: dict[str, tuple[Node, Context]] = {}
@@ -39,7 +42,8 @@ class Shell:
 
     @contextmanager
     def within(self, **changes: Any) -> Iterator[None]:
-        before, self.context = self.context, replace(self.context, **changes)
+        before = self.context
+        self.context = replace(before, **changes)
         try:
             yield
         finally:
@@ -58,7 +62,8 @@ class Shell:
     def run_file(self, source: Source) -> None:
         header = _HEADER.search(source.text[:1000])
         folder = source.path.parent if is_file(source.path) else self.context.folder
-        names, version = (source.path.name, *self.context.names), header[1] if header else self.context.version
+        names = (source.path.name, *self.context.names)
+        version = header[1] if header else self.context.version
         with self.within(where=str(source.path), folder=folder, in_script=True, names=names, version=version):
             self._run_script(source.text)
 
@@ -67,11 +72,21 @@ class Shell:
             self._run_script(text)
 
     def _run_script(self, text: str) -> None:
-        script, found = parse(text), len(self.sources.commands)
+        script = parse(text)
+        found = len(self.sources.commands)
         self.call(script.root)
-        for node in descendants(script.root) if script.root.has_error else ():
-            if not (node.is_error or node.is_missing):
-                continue
+        if script.root.has_error:
+            faults = (node for node in descendants(script.root) if node.is_error or node.is_missing)
+            self._report_faults(faults, found)
+        if script.joined_lines:
+            self.sources.notes.append(
+                f"{self.context.where}: the flags on line {script.joined_lines[0]} were read as part of the command "
+                "above. Bash would drop them, since a backslash is missing or a comment comes between."
+            )
+
+    def _report_faults(self, faults: Iterable[Node], found: int) -> None:
+        """Reports bad syntax that touches a launch command. `found` commands were known before the script ran."""
+        for node in faults:
             before = node.parent if node.parent and node.parent.type == "command" else node.prev_sibling
             is_near = before and before.type == "command" and before.end_point.row >= node.start_point.row
             cuts_command = is_near and programs.MENTION.search(text_of(before))
@@ -80,11 +95,6 @@ class Shell:
                 if len(self.sources.commands) == found or cuts_command:
                     raise InputError(f"{problem}. Check its quotes and brackets, or give the launch command alone.")
                 self.sources.notes.append(f"{problem}, so a part was skipped.")
-        if script.joined_lines:
-            self.sources.notes.append(
-                f"{self.context.where}: the flags on line {script.joined_lines[0]} were read as part of the command "
-                "above. Bash would drop them, since a backslash is missing or a comment comes between."
-            )
 
     def call(self, body: Node) -> Status:
         self._depth += 1
@@ -98,7 +108,7 @@ class Shell:
         return f"{where.partition(', line ')[0]}, line {node.start_point.row + 1}" if self.context.in_script else where
 
     def run(self, node: Node, more: Sequence[Node] = ()) -> Status:
-        """`more` are words that follow a redirection."""
+        """Runs one node of the script. `more` are words that follow a redirection."""
         self._steps += 1
         if self._steps > MAX_STEPS:
             raise InputError(f"{self.context.where} is too long to follow. Give the launch commands alone.")
@@ -113,7 +123,8 @@ class Shell:
             case "redirected_statement":
                 return self._redirected(node)
             case "list":
-                status, goes_on = self.run(children[0]), any(child.type == "&&" for child in node.children)
+                status = self.run(children[0])
+                goes_on = any(child.type == "&&" for child in node.children)
                 rest = flow.branch(
                     self, node, status if goes_on else negated(status), partial(self.run, children[-1], more)
                 )
@@ -162,12 +173,12 @@ class Shell:
         parts = [child for child in node.children if child not in assignments and "redirect" not in child.type]
         words = [word for source in sources_of([*parts, *more]) for word in self.words.split(source)]
         if node.type != "command":
-            commands.declare(self, words, [text_of(own).partition("=")[0] for own in assignments])
+            commands.declare(self, words, [text_of(assignment).partition("=")[0] for assignment in assignments])
             return self.run_all(assignments)
         for child in node.children:
             if child.type == "herestring_redirect":
                 self.input = self.words.text(text_of(child)[3:].strip())
-        names = [text_of(own.child_by_field_name("name")) for own in assignments]
+        names = [text_of(assignment.child_by_field_name("name")) for assignment in assignments]
         hidden = {name: self.variables.get(name, {}) for name in names}
         self.run_all(assignments)
         try:
@@ -179,27 +190,29 @@ class Shell:
 
     def restore(self, hidden: Variables) -> None:
         self.words.variables = {
-            name: own for name, own in (self.variables | hidden).items() if own or name not in hidden
+            name: values for name, values in (self.variables | hidden).items() if values or name not in hidden
         }
 
     def _assign(self, node: Node) -> None:
         target, _, source = text_of(node).partition("=")
         name, _, index = target.rstrip("+").removesuffix("]").partition("[")
-        before, value = self.variables.get(name, {}), node.child_by_field_name("value")
+        before = self.variables.get(name, {})
+        value = node.child_by_field_name("value")
         if value and value.type == "array":
-            items = [word for own in sources_of(value.named_children) for word in self.words.split(own)]
-            pairs = [pair for item in items if (pair := re.fullmatch(r"\[(.+?)\]=(.*)", item, re.DOTALL))]
-            kept = list(before.values()) * target.endswith("+")
-            self.variables[name] = {pair[1]: pair[2] for pair in pairs} or array(kept + items)
+            items = [word for element in sources_of(value.named_children) for word in self.words.split(element)]
+            pairs = [re.fullmatch(r"\[(.+?)\]=(.*)", item, re.DOTALL) for item in items]
+            kept = list(before.values()) if target.endswith("+") else []
+            self.variables[name] = {pair[1]: pair[2] for pair in pairs if pair} or array(kept + items)
         else:
             key = self.words.key(index or "0", before)
-            text = before.get(key, "") * target.endswith("+") + self.words.text(source)
+            start = before.get(key, "") if target.endswith("+") else ""
+            text = start + self.words.text(source)
             self.variables[name] = before | {key: self.named(name, text)}
         if sum(map(len, self.variables[name].values())) > MAX_TEXT:
             raise InputError(f"{self.place(node)}: {name} grows too long to follow. Give the launch commands alone.")
 
     def named(self, name: str, value: str) -> str:
-        """An argument or a command's output is asked for by the name of the variable that takes it."""
+        """The value that a variable takes. An unknown argument or output is then asked for by the variable's name."""
         if unknown.is_known(value):
             return value
         if name in self.sources.variables:
@@ -210,14 +223,15 @@ class Shell:
 
     def _redirected(self, node: Node) -> Status:
         redirects = [child for child in node.children if child.type.endswith("_redirect")]
-        target, appends, more, following = None, False, list[Node](), list[Node]()
+        target = None
+        appends = False
+        more: list[Node] = []
+        following: list[Node] = []
         for redirect in redirects:
             parts = {child.type: child for child in redirect.children}
             if redirect.type == "heredoc_redirect":
-                body, is_literal = (
-                    text_of(parts.get("heredoc_body")),
-                    re.search("['\"\\\\]", text_of(parts["heredoc_start"])),
-                )
+                body = text_of(parts.get("heredoc_body"))
+                is_literal = re.search("['\"\\\\]", text_of(parts["heredoc_start"]))
                 indent = " " * parts["heredoc_body"].start_point.column if body and "<<-" not in parts else ""
                 body = re.sub(r"(?m)^\t+", "", body) if "<<-" in parts else indent + body
                 self.input = body if is_literal else self.words.document(body)
@@ -226,13 +240,15 @@ class Shell:
                 following += [parts["pipeline"]] if "pipeline" in parts else redirect.children_by_field_name("right")
             elif destinations := redirect.children_by_field_name("destination"):
                 path = sources_of(destinations)[0]
-                more += [
-                    own for own in destinations if own.start_byte >= destinations[0].start_byte + len(path.encode())
-                ]
+                path_end = destinations[0].start_byte + len(path.encode())
+                more += [word for word in destinations if word.start_byte >= path_end]
                 if (">" in parts or ">>" in parts) and "file_descriptor" not in parts:
-                    target, appends = self.words.text(path), ">>" in parts
-        body_node, start = node.child_by_field_name("body"), len(self.output)
-        with self.within(names=(*self.context.names, *filter(None, [target]))):
+                    target = self.words.text(path)
+                    appends = ">>" in parts
+        body_node = node.child_by_field_name("body")
+        start = len(self.output)
+        names = (*self.context.names, target) if target else self.context.names
+        with self.within(names=names):
             status = self.run(body_node, more) if body_node else True
         if target:
             self.write(target, self._taken(start), appends)
@@ -261,7 +277,8 @@ class Shell:
         return status
 
     def _output_of(self, text: str) -> str:
-        start, held = len(self.output), self.input
+        start = len(self.output)
+        held = self.input
         with self.subshell(), self.within(in_script=False):
             self.call(parse(text).root)
         self.input = held

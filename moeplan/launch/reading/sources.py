@@ -38,16 +38,16 @@ class Context:
     """What surrounds a command."""
 
     where: str
-    folder: Path  # of the file that it is in
+    folder: Path  # the folder of the file that it is in
     in_script: bool = False  # `where` then follows the lines
     image: str = ""
     version: str = ""  # what the script's header says of the engine
     role: str = ""  # from a label
-    names: tuple[str, ...] = ()  # of its files, objects and functions, the innermost first
+    names: tuple[str, ...] = ()  # the names of its files, objects and functions, the innermost first
     copies: int = 1
     copies_are_pods: bool = False  # several of them may then be one instance
     pod_gpus: int | None = None
-    group_pods: int = 1  # of one copy
+    group_pods: int = 1  # the pods of one copy
     choices: tuple[Choice, ...] = ()
     repeats: str = ""  # the marks of a loop of unknown length
     mounts: tuple[tuple[str, str], ...] = ()  # a path in the container, and the same outside it
@@ -69,7 +69,7 @@ class Sources:
     variables: Mapping[str, str]
     files: list[Path] = field(default_factory=list)
     config_maps: dict[str, dict[str, Source]] = field(default_factory=dict)
-    used: set[Path] = field(default_factory=set)  # by another file
+    used: set[Path] = field(default_factory=set)  # the files that another file reads or starts
     commands: list[Command] = field(default_factory=list)
     applied: list[Source] = field(default_factory=list)  # manifests within scripts
     notes: list[str] = field(default_factory=list)
@@ -81,7 +81,10 @@ class Sources:
         return Source(path, self._texts[path])
 
     def find(self, name: str, context: Context, written: Mapping[str, Source], nearby: bool = False) -> Source | None:
-        """A path on the nodes is looked for by ever shorter endings. `nearby` keeps to the files' own folders."""
+        """The file that a name stands for, if any.
+
+        A path on the nodes is looked for by ever shorter endings. `nearby` keeps to the files' own folders.
+        """
         if name in written:
             return written[name]
         for inside, outside in context.mounts:
@@ -91,10 +94,10 @@ class Sources:
         parts = PurePosixPath(name).parts
         if not parts:
             return None
-        for own, source in reversed(list(written.items())):
-            if PurePosixPath(own).name == parts[-1]:
+        for written_name, source in reversed(list(written.items())):
+            if PurePosixPath(written_name).name == parts[-1]:
                 return source
-        first = int(nearby and name.startswith("/"))
+        first = 1 if nearby and name.startswith("/") else 0
         paths = [context.folder.joinpath(*parts[start:]) for start in range(first, len(parts))]
         for path in paths + [path for path in self.files if path.name == parts[-1]]:
             if is_file(path):
@@ -124,10 +127,12 @@ def env_file(source: Source | None, known: Mapping[str, str]) -> dict[str, str]:
 
 
 def role_in(*names: str) -> str:
-    """The role that the first telling name has in it."""
+    """The role in the first name that holds exactly one, or an empty text."""
     for name in names:
         words = set(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
-        found = {role for role, own in _ROLE_WORDS.items() if any(re.fullmatch(own, word.lower()) for word in words)}
+        found = {
+            role for role, pattern in _ROLE_WORDS.items() if any(re.fullmatch(pattern, word.lower()) for word in words)
+        }
         if len(found) == 1:
             return found.pop()
     return ""

@@ -16,12 +16,14 @@ _TYPOGRAPHY = str.maketrans("“”‘’", "\"\"''")
 
 class Script(NamedTuple):
     root: Node
-    joined_lines: list[int]  # of flags that bash itself would have taken for commands
+    joined_lines: list[int]  # the lines of flags that bash itself would have taken for commands
 
 
 @lru_cache(256)
 def parse(text: str) -> Script:
-    parser, data, joined = Parser(Language(tree_sitter_bash.language())), _cleaned(text).encode(), []
+    parser = Parser(Language(tree_sitter_bash.language()))
+    data = _cleaned(text).encode()
+    joined = []
     root = parser.parse(data).root_node
     if any(map(_is_stray, descendants(root))):
         tokens = [node for node in descendants(root) if not node.children and node.type != "comment"]
@@ -38,7 +40,7 @@ def _is_stray(node: Node) -> bool:
 
 
 def _cleaned(text: str) -> str:
-    """Every line keeps its number."""
+    """The script without prompts, fences and typography. Every line keeps its number."""
     if re.search(r"^ExecStart=", text, re.MULTILINE):  # a systemd unit
         text = _from_unit(text)
     if re.search(r"^[ \t]*```", text, re.MULTILINE) and not text.startswith("#!"):
@@ -55,7 +57,7 @@ def _cleaned(text: str) -> str:
 
 
 def _from_unit(text: str) -> str:
-    """Its variables count wherever they stand, so they move to the first line."""
+    """A systemd unit as a script. Its variables count wherever they stand, so they move to the first line."""
     settings = re.findall(r"^Environment(File)?=-?(.*)", text, re.MULTILINE)
     start = "".join(f"{'source' if is_file else 'export'} {value}; " for is_file, value in settings)
     return start + re.sub(r"^(ExecStart=|(\[|\w+=).*)", "", text, flags=re.MULTILINE)
@@ -73,7 +75,8 @@ def text_of(node: Node | None) -> str:
 
 def sources_of(nodes: list[Node]) -> list[str]:
     """The text of each word. The grammar splits some words in two."""
-    words, end = list[str](), -1
+    words: list[str] = []
+    end = -1
     for node in nodes:
         if node.start_byte == end:
             words[-1] += text_of(node)

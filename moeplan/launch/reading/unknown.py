@@ -47,7 +47,8 @@ def shown(text: str) -> str:
 
 
 def needed(what: str, text: str, where: str) -> InputError:
-    if not (missing := names(text)):
+    missing = names(text)
+    if not missing:
         return InputError(f"{where}: {what} comes from a command, and moeplan runs none. Write its value in a copy.")
     return InputError(
         f"{where}: {what} depends on {' and '.join(missing)}, which the files do not define. "

@@ -35,7 +35,8 @@ def values_in(sources: Sources, document: Table, source: Source) -> list[Command
     model = next((value for path, value in everything if _MODEL.search(key_of(path)) and isinstance(value, str)), None)
     commands = []
     for name, found in (sections or {"": everything}).items():
-        if not (engine := _engine(found, source)):
+        engine = _engine(found, source)
+        if not engine:
             continue
         where = f"{source.path}, {name}" if name else str(source.path)
         counts = [value for path, value in found if name and _COUNT.fullmatch(key_of(path))]
@@ -56,11 +57,14 @@ def _sections(node: Table) -> Iterator[tuple[str, Table]]:
     for key, value in node.items():
         is_section = _SECTION.fullmatch(key_of(str(key)))
         for index, child in enumerate(tables(value if isinstance(value, list) else [value])):
-            yield from [(f"{key} {index + 1}" if index else str(key), child)] if is_section else _sections(child)
+            if is_section:
+                yield (f"{key} {index + 1}" if index else str(key)), child
+            else:
+                yield from _sections(child)
 
 
 def _leaves(node: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Also those of YAML within a text, and of containers."""
+    """Each value with its dotted path, also in YAML within a text, and in lists such as that of containers."""
     for path, value in leaves(node, prefix):
         if isinstance(value, str) and re.match(r"\s*(#.*\s*)*\w+:.*\n", value):
             with suppress(InputError):
@@ -83,17 +87,19 @@ def _settings(found: list[tuple[str, Any]], engine: str) -> Iterator[tuple[str, 
         parts = path.split(".")
         endings = [".".join(parts[start:]) for start in range(len(parts))]
         inner = [key for key in keys if key.endswith(f".{key_of(parts[-1])}") and "-" in key_of(parts[-1])]
-        if known := [ending for ending in endings if key_of(ending) in keys and len(key_of(ending)) > 2]:
+        known = [ending for ending in endings if key_of(ending) in keys and len(key_of(ending)) > 2]
+        short = [_SHORT_NAMES[key_of(ending)] for ending in endings if key_of(ending) in _SHORT_NAMES]
+        if known:
             if keys[key_of(known[0])].name != "CONFIG" and "graph" not in path.removesuffix(known[0]).lower():
                 yield known[0], value
-        elif short := [_SHORT_NAMES[key_of(ending)] for ending in endings if key_of(ending) in _SHORT_NAMES]:
+        elif short:
             yield str(table.__members__.get(short[0], short[0])).lstrip("-"), value
         elif inner:
             yield str(keys[inner[0]]).lstrip("-"), value
 
 
 def _engine(found: list[tuple[str, Any]], source: Source) -> str | None:
-    """The one that knows most of its keys, unless the file names just one."""
+    """The engine that knows most of the section's keys, unless the file names just one."""
     flags = {word.partition("=")[0] for _, value in found for word in map(text, _words(value)) if word[:2] == "--"}
     scores = {}
     for engine, dialect in DIALECTS.items():
@@ -101,8 +107,10 @@ def _engine(found: list[tuple[str, Any]], source: Source) -> str | None:
         names = {keys[key].name for key in map(key_of, [*dict(_settings(found, engine)), *flags]) if key in keys}
         scores[engine] = len(names) if names & {"TP", "DP", "EP", "REQUESTS"} else 0
     best = [engine for engine, score in scores.items() if score == max(scores.values()) > 0]
-    said = source.path.name + source.text
-    named = [engine for engine, pattern in _MENTIONS.items() if scores[engine] and re.search(f"(?i){pattern}", said)]
+    name_and_text = source.path.name + source.text
+    named = [
+        engine for engine, pattern in _MENTIONS.items() if scores[engine] and re.search(f"(?i){pattern}", name_and_text)
+    ]
     chosen = named if len(named) == 1 else best
     if len(chosen) > 1:
         raise InputError(

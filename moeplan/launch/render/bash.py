@@ -44,7 +44,10 @@ def key_argument(argument: Argument) -> str | None:
 
 
 def path_variable(file: File) -> str | None:
-    """A file with placeholders is written at start time, to the path in this variable. Others lie beside the script."""
+    """The variable that holds the path of a file with placeholders, which is written at start time.
+
+    None for any other file, which lies beside the script.
+    """
     return "path_" + re.sub(r"\W", "_", file.name, flags=re.ASCII) if placeholders(file.content) else None
 
 
@@ -57,7 +60,10 @@ def _expansion(placeholder: Placeholder) -> str:
         case Tokenizer(file):
             return f'"$MODEL$([[ $MODEL != [/.~]* && ! -d $MODEL ]] || echo /{file})"'
         case Port(_, base, stride):
-            return f"$(({base} + {f'{stride} * ' * (stride > 1)}first_gpu))" if stride else str(base)
+            if not stride:
+                return str(base)
+            offset = f"{stride} * first_gpu" if stride > 1 else "first_gpu"
+            return f"$(({base} + {offset}))"
         case StartRank(ranks_per_node):
             return f"$((rank * {ranks_per_node}))"
         case File(name):

@@ -16,7 +16,11 @@ MARKUP = re.compile(r"[\\`*\[\]<>&|~#$]|(?<![^\W_])_|_(?![^\W_])|^[-+]")
 
 def readme(launcher: Launcher, notes: Sequence[str], template: str, **values: Any) -> str:
     deployment = launcher.deployment
-    rows = [(i, service, number) for service in deployment.services for number, i in enumerate(service.instances)]
+    rows = [
+        (instance, service, number)
+        for service in deployment.services
+        for number, instance in enumerate(service.instances)
+    ]
     templates = environment(_escape)
     templates.filters.update(experts_text=experts_text, pool_text=pool_text, span=_span, number="{:,.0f}".format)
     templates.filters.update(percent="{:.0%}".format, rate=_rate)
@@ -27,7 +31,7 @@ def readme(launcher: Launcher, notes: Sequence[str], template: str, **values: An
         headline=headline(deployment.plan),
         notes=notes,
         rows=sorted(rows, key=lambda row: row[0]),
-        srun=any(s.nodes > 1 and launcher.leaders[s.name].mpi_wrapper for s in deployment.services),
+        srun=any(service.nodes > 1 and launcher.leaders[service.name].mpi_wrapper for service in deployment.services),
         gpus={service.system.gpu.name: service.system.gpu for service in deployment.services},
         used_nodes={node for instance in deployment.instances for node in instance.nodes},
         client=launcher.client(),

@@ -29,8 +29,13 @@ TEMPLATES.filters["code"] = Escaped
 
 
 def scripts(target: Target, srun_options: Mapping[str, str] | None = None) -> dict[str, str]:
-    """By file name. `srun_options` has, by pool, more options in bash for the `srun` that starts its MPI tasks."""
-    launcher, deployment, client = target.launcher, target.deployment, target.launcher.client()
+    """The scripts and their files, by name.
+
+    `srun_options` has, by pool, more options in bash for the `srun` that starts its MPI tasks.
+    """
+    launcher = target.launcher
+    deployment = target.deployment
+    client = target.launcher.client()
     first = type(launcher)(deployment.first_instances())
     workers = {service.name: launcher.worker(service) for service in deployment.services if service.nodes > 1}
 
@@ -42,17 +47,25 @@ def scripts(target: Target, srun_options: Mapping[str, str] | None = None) -> di
     def benchmark(name: str, runs: Sequence[Run], measured: Launcher, **values: Any) -> str:
         return script(name, process=client.process, runs=runs_script(client, runs, metrics_urls(measured)), **values)
 
-    texts = {f"{s.name}.sh": script("pool", service=s, worker=workers.get(s.name)) for s in deployment.services}
-    port, own_port = ROUTER_PORT.base, BENCHMARK_ROUTER_PORT.base
+    texts = {
+        f"{service.name}.sh": script("pool", service=service, worker=workers.get(service.name))
+        for service in deployment.services
+    }
+    port = ROUTER_PORT.base
+    benchmark_port = BENCHMARK_ROUTER_PORT.base
     texts["node.sh"] = script("node", runs=_runs(launcher))
     if launcher.has_router:
         texts["router.sh"] = script(
             "router", process=launcher.router(), port=port, listen=target.listen, of_benchmark=False
         )
         texts["benchmark-router.sh"] = script(
-            "router", process=first.router(BENCHMARK_ROUTER_PORT), port=own_port, listen=LOOPBACK, of_benchmark=True
+            "router",
+            process=first.router(BENCHMARK_ROUTER_PORT),
+            port=benchmark_port,
+            listen=LOOPBACK,
+            of_benchmark=True,
         )
-    texts["benchmark.sh"] = benchmark("benchmark", target.sweep, first, port=own_port)
+    texts["benchmark.sh"] = benchmark("benchmark", target.sweep, first, port=benchmark_port)
     texts["common.sh"] = script("common")
     if deployment.is_alone:
         programs = [process.program[0] for process in (*launcher.leaders.values(), client.process)]
@@ -72,15 +85,16 @@ def runs_script(client: Client, runs: Sequence[Run], metrics: Sequence[Value]) -
 
 
 def metrics_urls(launcher: Launcher) -> list[Value]:
-    """Of the instances that prefill, where the client does not record the cache hits itself."""
-    counters, deployment = launcher.client().counters, launcher.deployment
+    """The metrics of the instances that prefill, where the client does not record the cache hits itself."""
+    counters = launcher.client().counters
+    deployment = launcher.deployment
     if counters is None or not deployment.prompts_repeat:
         return []
     return [address(instance, path=counters.path) for instance in deployment.prefill_instances or deployment.instances]
 
 
 def _runs(launcher: Launcher) -> dict[int, list[tuple[str, int, int]]]:
-    """By node: each script to run there, with its instance and rank. Under MPI, the first node starts the others."""
+    """The scripts of each node, with their instances and ranks. Under MPI, the first node starts the others."""
     runs: dict[int, list[tuple[str, int, int]]] = {}
     for service in launcher.deployment.services:
         mpi = launcher.leaders[service.name].mpi_wrapper

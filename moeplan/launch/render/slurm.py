@@ -49,7 +49,10 @@ class Slurm(Target):
             parts=list(self._parts.values()),
             router_port=ROUTER_PORT.base,
         )
-        mpi = {s.name: self.step_options(s.instances[0].nodes[0], self.given_image(s)) for s in services}
+        mpi = {
+            service.name: self.step_options(service.instances[0].nodes[0], self.given_image(service))
+            for service in services
+        }
         return {JOB: job} | scripts(self, mpi)
 
     def _check(self) -> None:
@@ -62,7 +65,7 @@ class Slurm(Target):
         if site.prefill_partition and not self.two_gpu_kinds:
             raise InputError("--prefill-partition is for plans made with --prefill-gpu. Give only --partition.")
         for service in self.deployment.services:
-            if self.starts_itself(service) and len({self._part_of(n) for n in service.instances[0].nodes}) > 1:
+            if self.starts_itself(service) and len({self._part_of(node) for node in service.instances[0].nodes}) > 1:
                 raise InputError(
                     f"the {service.name} pool's MPI tasks would span racks of different sizes, which one job step "
                     f"cannot. Plan again with --max-instance-gpus {service.system.gpu.domain_gpus}."
@@ -78,7 +81,9 @@ class Slurm(Target):
         parts: dict[Kind, list[int]] = {}
         for service in self.deployment.services:
             gpu = service.system.gpu
-            partition = (service.role.sends_cache and self.site.prefill_partition) or self.site.partition
+            partition = self.site.partition
+            if service.role.sends_cache and self.site.prefill_partition:
+                partition = self.site.prefill_partition
             width = gpu.domain_gpus // gpu.gpus_per_node
             for instance in service.instances:
                 for start in range(0, service.nodes, width):
@@ -91,19 +96,27 @@ class Slurm(Target):
         return next(number for number, nodes in enumerate(self._parts.values()) if node in nodes)
 
     def _header(self, kind: Kind, nodes: list[int]) -> list[Escaped]:
-        """Slurm reads these lines without a shell, so every value in them has passed a pattern."""
-        own = [(s, i) for s in self.deployment.services for i in s.instances if i.nodes[0] in nodes]
-        gpus = max((i.first_gpu + s.node_gpus for s, i in own), default=kind.gpu.gpus_per_node)
+        """The #SBATCH options of one kind of node. Slurm reads them without a shell, so each has passed a pattern."""
+        placed = [
+            (service, instance)
+            for service in self.deployment.services
+            for instance in service.instances
+            if instance.nodes[0] in nodes
+        ]
+        gpus = max(
+            (instance.first_gpu + service.node_gpus for service, instance in placed), default=kind.gpu.gpus_per_node
+        )
+        has_host_cache = any(service.pool.host_gib_per_gpu for service, _ in placed)
         options = {
             "job-name": self.name,
             "account": self.site.account,
             "partition": kind.partition,
             "time": self.site.time,
             "nodes": len(nodes),
-            "segment": kind.segment > 1 and kind.segment,
-            "ntasks-per-node": gpus if any(self.starts_itself(service) for service, _ in own) else 1,
+            "segment": kind.segment if kind.segment > 1 else None,
+            "ntasks-per-node": gpus if any(self.starts_itself(service) for service, _ in placed) else 1,
             "gpus-per-node": f"{_gpu_type(kind.gpu)}:{gpus}" if self._names_gpu_types else gpus,
-            "mem": any(s.pool.host_gib_per_gpu for s, _ in own) and "0",  # all of it; --exclusive grants only the CPUs
+            "mem": "0" if has_host_cache else None,  # all of it; --exclusive grants only the CPUs
         }
         return [*(Escaped(f"--{name}={value}") for name, value in options.items() if value), Escaped("--exclusive")]
 
@@ -112,7 +125,7 @@ class Slurm(Target):
         return self.two_gpu_kinds and not self.site.prefill_partition
 
     def step_options(self, node: int, image: str | None) -> Escaped:
-        """For an `srun` that starts on this node of the plan, in bash."""
+        """The options, in bash, of an `srun` that starts on this node of the plan."""
         words = ["--overlap"]
         if len(self._parts) > 1:
             words.append(f"--het-group={self._part_of(node)}")
@@ -136,7 +149,8 @@ class Slurm(Target):
                 "Assumed that --image also has the router and the benchmark. "
                 "Otherwise give --router-image and --benchmark-image."
             )
-        if site.image and not site.weights and (folders := " and ".join(self.deployment.checkpoint_folders)):
+        folders = " and ".join(self.deployment.checkpoint_folders)
+        if site.image and not site.weights and folders:
             yield f"Assumed that the container has the checkpoint at {folders}. Otherwise give --weights-volume."
         if self._names_gpu_types:
             names = " and ".join(dict.fromkeys(kind.gpu.name for kind in self._parts))

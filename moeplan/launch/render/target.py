@@ -24,8 +24,10 @@ class Target(ABC):
     submits: ClassVar[bool] = False  # its scripts run as a job on other machines
 
     def __init__(self, launcher: Launcher, site: Site) -> None:
-        self.launcher, deployment = launcher, launcher.deployment
-        self.deployment, self.site = deployment, site
+        self.launcher = launcher
+        deployment = launcher.deployment
+        self.deployment = deployment
+        self.site = site
         self.name = self.fleet_name = site.name or DEFAULT_NAME
         if deployment.is_trial:  # it may run beside the fleet
             self.name = f"{self.name[: MAX_NAME - len(TRIAL) - 1].rstrip('-')}-{TRIAL}"
@@ -60,7 +62,8 @@ class Target(ABC):
     @property
     def cache_env(self) -> dict[str, str]:
         """A checkpoint that is named by its Hugging Face id is kept on the weights' volume."""
-        weights, by_id = self.site.weights, self.deployment.checkpoints != self.deployment.checkpoint_folders
+        weights = self.site.weights
+        by_id = self.deployment.checkpoints != self.deployment.checkpoint_folders
         return {"HF_HOME": weights.mount} if weights and by_id else {}
 
     @property
@@ -95,7 +98,9 @@ class Target(ABC):
         yield from self.launcher.left_open_by_servers()
 
     def given_image(self, service: Service) -> str | None:
-        return (service.role.sends_cache and self.site.prefill_image) or self.site.image
+        if service.role.sends_cache and self.site.prefill_image:
+            return self.site.prefill_image
+        return self.site.image
 
     def file_of(self, service: Service) -> str:
         return f"{service.name}.sh"
@@ -112,12 +117,13 @@ class Target(ABC):
     def ranks_unrouted(self, service: Service) -> str | None:
         """Why the router sends a prompt to the instance that has its prefix, but not to the attention rank."""
         fault = self.launcher.ranks_unrouted
-        return fault and f"{fault}. Pin dp=1 for this pool, or export with --target dynamo"
+        return f"{fault}. Pin dp=1 for this pool, or export with --target dynamo" if fault else None
 
     def notes(self) -> Iterator[str]:
         """What was assumed in place of an option, what the cluster must provide, and what the router cannot do."""
         for service in self.deployment.services:
-            ranks, fault = service.pool.dp, self.ranks_unrouted(service)
+            ranks = service.pool.dp
+            fault = self.ranks_unrouted(service)
             if not (service.prefix_cache and service.role.prefills) or self.deployment.is_alone:
                 continue
             if self.prefixes_unrouted and ranks * len(service.instances) > 1:
@@ -139,7 +145,7 @@ class Target(ABC):
 
     @abstractmethod
     def files(self) -> dict[str, str]:
-        """By name, all but the README and the trial's."""
+        """The files by name, all but the README and the trial's."""
 
 
 class Shell(Target):

@@ -28,6 +28,6 @@ def environment(escape: Callable[[Any], str]) -> Environment:
 
 
 def comment(paragraphs: Iterable[str]) -> Escaped:
-    """For bash or YAML. No character in the text can end the comment."""
+    """The paragraphs as a comment for bash or YAML. No character in the text can end it."""
     lines = (line for text in paragraphs for line in textwrap.wrap(one_line(text), 116, break_on_hyphens=False))
     return Escaped("\n".join(f"# {line}" for line in lines))

@@ -17,9 +17,12 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-JOB, KEY = json.loads(sys.argv[1]), os.environ.get("API_KEY")
-SET_INTERFACE_FLAGS, UP = 0x8914, 1
-served, answers_may_end = [], threading.Event()
+JOB = json.loads(sys.argv[1])
+KEY = os.environ.get("API_KEY")
+SET_INTERFACE_FLAGS = 0x8914
+UP = 1
+served = []
+answers_may_end = threading.Event()
 
 
 class Worker(BaseHTTPRequestHandler):
@@ -80,7 +83,8 @@ class Worker(BaseHTTPRequestHandler):
 def call(path, body=None, key=KEY):
     connection = HTTPConnection("127.0.0.1", 8000, timeout=20)
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-    connection.request("GET" if body is None else "POST", path, body and json.dumps(body), headers)
+    text = None if body is None else json.dumps(body)
+    connection.request("GET" if body is None else "POST", path, text, headers)
     return connection.getresponse()
 
 

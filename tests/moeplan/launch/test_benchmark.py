@@ -131,7 +131,8 @@ def test_the_fleet_gets_a_prefix_for_each_conversation_or_running_request(planne
 
 @pytest.mark.parametrize("capacity", [300, 1000, 2000, 10_000])
 def test_the_fleets_hit_rate_matches_a_simulated_cache(capacity):
-    load, order = Load(9, 1, 1, 1.0, 1.0), np.random.default_rng(0).permutation(np.arange(3000) % 100)
+    load = Load(9, 1, 1, 1.0, 1.0)
+    order = np.random.default_rng(0).permutation(np.arange(3000) % 100)
     sizes, hits = {}, 0
     for number, prefix in enumerate(order):
         hits += sizes.pop(prefix, 0)
@@ -146,7 +147,8 @@ def test_the_script_gathers_its_clients_results_and_the_engines_hits(planned, ex
     (fleet.root / "bin/vllm").write_text(CLIENT)
     (fleet.root / "bin/curl").write_text(METRICS)
     fleet.run("benchmark.sh")
-    runs, results = sweep(fleet.plan, False)[1:], read_bench_results(fleet.root / "benchmark.json")
+    runs = sweep(fleet.plan, False)[1:]
+    results = read_bench_results(fleet.root / "benchmark.json")
     assert [result.output_tok_s for result in results] == [5 * run.clients for run in runs]
     assert {result.cache_hit for result in results} == {0.3}
     assert "http://node0:30000/metrics" in (fleet.root / "calls/scrapes").read_text()
@@ -164,8 +166,10 @@ def test_a_run_without_one_of_its_clients_is_dropped(tmp_path):
 
 def as_predicted(plan, clients, slower):
     """The clients' results, from a run that fills and drains with the speeds that moeplan predicts at each load."""
-    first, hit = clients[0], float(clients[0]["--tag"].split("hit=")[1].split(":")[0])
-    input_len, output_len = first["--gsp-system-prompt-len"] + first["--gsp-question-len"], first["--gsp-output-len"]
+    first = clients[0]
+    hit = float(clients[0]["--tag"].split("hit=")[1].split(":")[0])
+    input_len = first["--gsp-system-prompt-len"] + first["--gsp-question-len"]
+    output_len = first["--gsp-output-len"]
     workload = Workload.fixed(input_len, output_len, hit)
     pools = [replace(pool, count=1) for pool in plan.deployment(tasks.systems(plan.problem)).pools]
     most = len(clients) * first["--max-concurrency"]
@@ -177,18 +181,22 @@ def as_predicted(plan, clients, slower):
         cases = [(Deployment((replace(pools[0], instance=instance),)), Traffic(workload)) for instance in instances]
     ttfts_s, tpots_s = slower * np.array([(each.ttft_s, each.tpot_s) for each in predict_all(cases)]).T
 
-    step_s, rate = plan.tpot_ms * output_len / 1e6, len(clients) * float(first["--request-rate"])
+    step_s = plan.tpot_ms * output_len / 1e6
+    rate = len(clients) * float(first["--request-rate"])
     prompts = len(clients) * first["--num-prompts"]
     sent = running = progress = duration_s = request_s = ttft_s = 0.0
     cohorts = deque()  # when each ends, and its requests
     while sent < prompts - 1e-6 or cohorts:
         ttft, tpot = (np.interp(running, streams, times) for times in (ttfts_s, tpots_s))
-        if (new := min(rate * (duration_s + step_s), prompts, sent + most - running) - sent) > 1e-9:
+        new = min(rate * (duration_s + step_s), prompts, sent + most - running) - sent
+        if new > 1e-9:
             cohorts.append((progress + 1, new))
             sent, running = sent + new, running + new
         lifetime_s = ttft + output_len * tpot
-        progress, duration_s = progress + step_s / lifetime_s, duration_s + step_s
-        request_s, ttft_s = request_s + running * step_s, ttft_s + running * step_s * ttft / lifetime_s
+        progress = progress + step_s / lifetime_s
+        duration_s = duration_s + step_s
+        request_s = request_s + running * step_s
+        ttft_s = ttft_s + running * step_s * ttft / lifetime_s
         while cohorts and cohorts[0][0] <= progress:
             running -= cohorts.popleft()[1]
     count = first["--num-prompts"]

@@ -79,7 +79,8 @@ def test_sglang_flags_follow_its_version(planned, exported, version, dp_flag, gr
 
 def test_sglang_loads_a_recorded_placement_and_leaves_its_balancer_off(planned, exported):
     fleet = exported(planned("shared node", recorded=True))
-    prefill, pool = fleet.call("prefill.sh", 0, 0), fleet.plan.pools[0]
+    prefill = fleet.call("prefill.sh", 0, 0)
+    pool = fleet.plan.pools[0]
     loaded = json.loads(Path(prefill["--init-expert-location"]).read_text())
     assert loaded == {"physical_to_logical_map": fleet.plan.placement(pool).physical_to_logical_map}
     assert prefill["--ep-num-redundant-experts"] == pool.redundant_experts

@@ -22,7 +22,12 @@ pytestmark = pytest.mark.usefixtures("without_fronts")
 def plan(prefill=None, decode=None, **options):
     """A value of None leaves a field to the search."""
     fields = {"prefill": PREFILL | (prefill or {}), "decode": DECODE | (decode or {})}
-    pins = tuple(f"{phase}.{name}={v}" for phase, own in fields.items() for name, v in own.items() if v is not None)
+    pins = tuple(
+        f"{phase}.{name}={value}"
+        for phase, pinned in fields.items()
+        for name, value in pinned.items()
+        if value is not None
+    )
     return _plan(pin=pins, **LONG | {"cache_hit": 0.8} | options)
 
 
@@ -111,13 +116,14 @@ def test_vllm_starts_a_pipeline_over_nodes(launch, target):
 def test_a_decode_pipeline_runs_a_batch_in_each_stage(launch):
     decode = first(launch(plan(decode={"gpus": 16, "pp": 2}, gpus=32)), "decode")
     assert values(decode, "--max-running-requests", "--pp-size") == [8, 2]
-    own = plan(ONE_STAGE, {"gpus": 16, "pp": 2}, engine="trtllm")
-    settings = first(launch(own), "decode").settings
+    pipelined = plan(ONE_STAGE, {"gpus": 16, "pp": 2}, engine="trtllm")
+    settings = first(launch(pipelined), "decode").settings
     assert [settings[key] for key in ("max_batch_size", "tensor_parallel_size", "pipeline_parallel_size")] == [4, 8, 2]
 
 
 def test_a_pipelines_placement_has_every_layer(launch, tmp_path):
-    np.save(loads := tmp_path / "loads.npy", np.random.default_rng(0).integers(100, 1000, (58, 256)))
+    loads = tmp_path / "loads.npy"
+    np.save(loads, np.random.default_rng(0).integers(100, 1000, (58, 256)))
     prefill = first(launch(plan({"redundant_experts": 8}, loads=(loads,))), "prefill")
     (placement,) = prefill.settings["--init-expert-location"]
     assert np.shape(json.loads(placement)["physical_to_logical_map"]) == (61, 264)
@@ -202,10 +208,15 @@ def test_routers_follow_prefixes_to_the_rank_or_say_that_they_cannot(launch):
 
     ranks = {"attention_tp": 1, "tokens_per_gpu": 2048}
     assert "--dp-aware" in first(launch(cached("sglang", ranks)), "router").argv
-    alike, unlike = cached("vllm", ranks, {"attention_tp": 1, "batch_per_gpu": 1}), cached("vllm", ranks)
-    assert values(first(launch(alike), "router"), "--intra-node-data-parallel-size") == [8]
-    assert "--intra-node-data-parallel-size" not in first(launch(unlike), "router").argv
-    assert not warned(alike, "shell")
-    assert [t for t in ("shell", "slurm", "lws", "dynamo", "llm-d") if warned(unlike, t)] == ["shell", "slurm", "lws"]
+    equal_ranks = cached("vllm", ranks, {"attention_tp": 1, "batch_per_gpu": 1})
+    unequal_ranks = cached("vllm", ranks)
+    assert values(first(launch(equal_ranks), "router"), "--intra-node-data-parallel-size") == [8]
+    assert "--intra-node-data-parallel-size" not in first(launch(unequal_ranks), "router").argv
+    assert not warned(equal_ranks, "shell")
+    assert [t for t in ("shell", "slurm", "lws", "dynamo", "llm-d") if warned(unequal_ranks, t)] == [
+        "shell",
+        "slurm",
+        "lws",
+    ]
     assert "kv_cache_aware" in (launch(cached("trtllm", ranks)) / "router.sh").read_text()
     assert warned(cached("trtllm", ranks), "shell")

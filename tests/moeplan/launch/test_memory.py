@@ -23,31 +23,35 @@ def plan(**options):
 @pytest.fixture
 def first(exported):
     """The command of a pool's first node."""
-    return lambda own, phase=None: exported(own, model_path="/m").call(f"{phase or own.pools[0].phase}.sh", 0, 0)
+    return lambda result, phase=None: exported(result, model_path="/m").call(
+        f"{phase or result.pools[0].phase}.sh", 0, 0
+    )
 
 
-def parts(own, pool=0):
+def parts(result, pool=0):
     """In bytes."""
-    return {name: gib * GIB for name, gib in own.explanation.pools[pool].breakdown.memory_gib.items()}
+    return {name: gib * GIB for name, gib in result.explanation.pools[pool].breakdown.memory_gib.items()}
 
 
 def test_the_context_limit_is_the_models_where_a_rank_holds_it(first):
-    own = plan(model="qwen3-30b-a3b", gpus=1, engine="vllm")
-    assert own.max_context == first(own)["--max-model-len"] == 40_960
+    result = plan(model="qwen3-30b-a3b", gpus=1, engine="vllm")
+    assert result.max_context == first(result)["--max-model-len"] == 40_960
 
 
 def test_and_else_most_of_what_a_rank_holds(first):
-    own = plan(model="qwen3-coder-480b-a35b", gpus=8, gpu="b200", engine="vllm", slo="none", pin=("aggregated.dp=8",))
-    held = parts(own)["kv_cache"] / (62 * 8 * 128 * 2 * 2)
-    assert 0.85 * held < own.max_context == first(own)["--max-model-len"] < held < 262_144
+    result = plan(
+        model="qwen3-coder-480b-a35b", gpus=8, gpu="b200", engine="vllm", slo="none", pin=("aggregated.dp=8",)
+    )
+    held = parts(result)["kv_cache"] / (62 * 8 * 128 * 2 * 2)
+    assert 0.85 * held < result.max_context == first(result)["--max-model-len"] < held < 262_144
 
 
 @pytest.mark.parametrize(("asked", "lifted"), [(100_001, False), (163_840, True)])
 def test_a_request_of_exactly_max_context_fits_beside_its_drafts(first, asked, lifted):
     """SGLang takes a prompt of its limit less 6 tokens and the drafts' slots, and the answer has at least one."""
-    own = plan(gpus=8, max_context=asked, pin=("aggregated.draft_tokens=2",))
-    call = first(own)
-    assert own.max_context == asked == call["--context-length"] - 6 - 3 + 1
+    result = plan(gpus=8, max_context=asked, pin=("aggregated.draft_tokens=2",))
+    call = first(result)
+    assert result.max_context == asked == call["--context-length"] - 6 - 3 + 1
     assert ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN" in call.env) == lifted
 
 
@@ -81,35 +85,37 @@ def test_a_stored_plan_gets_a_context_that_ordinary_requests_fit(exported):
 
 
 def test_sglang_keeps_five_states_for_each_request(first):
-    own = plan(model="qwen3.5-35b-a3b", gpus=1, input_len=1000, output_len=1000, pin=("aggregated.draft_tokens=0",))
-    call, state = first(own), 30 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)
+    result = plan(model="qwen3.5-35b-a3b", gpus=1, input_len=1000, output_len=1000, pin=("aggregated.draft_tokens=0",))
+    call = first(result)
+    state = 30 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)
     requests, slots = call["--max-running-requests"], call["--max-mamba-cache-size"]
-    assert requests == own.pools[0].batch_per_gpu == slots // 5
+    assert requests == result.pools[0].batch_per_gpu == slots // 5
     assert call["--mamba-radix-cache-strategy"] == "extra_buffer"
-    weights = parts(own)["expert_weights"] + parts(own)["other_weights"]
+    weights = parts(result)["expert_weights"] + parts(result)["other_weights"]
     for_tokens = float(call["--mem-fraction-static"]) * (catalog.gpu("h200").memory_gib - 1) * GIB - weights
     assert 1 <= (for_tokens - slots * state) / (requests * 1500 * 10 * 2 * 256 * 2 * 2) < 1.2
 
 
 def test_vllm_keeps_a_state_for_each_draft():
     options = {"model": "qwen3.5-122b-a10b", "gpu": "h100", "gpus": 4, "engine": "vllm", "slo": "40tps"}
-    own = plan(**options, input_len=500, output_len=2000, pin=("aggregated.draft_tokens=2", "aggregated.dp=1"))
-    states = 4 * own.pools[0].batch_per_gpu * 3 * 23.0 * GIB / (214 * 3)  # 214 requests take 23.0 GiB
-    assert 1.2 < parts(own)["kv_cache"] / states < 1.5
+    result = plan(**options, input_len=500, output_len=2000, pin=("aggregated.draft_tokens=2", "aggregated.dp=1"))
+    states = 4 * result.pools[0].batch_per_gpu * 3 * 23.0 * GIB / (214 * 3)  # 214 requests take 23.0 GiB
+    assert 1.2 < parts(result)["kv_cache"] / states < 1.5
 
 
 def test_vllm_pages_the_compressor_states_of_two_steps(first):
     options = {"model": "deepseek-v4-flash", "gpu": "h20", "gpus": 8, "engine": "vllm", "mode": "disaggregated"}
-    own = plan(**options, slo="30tps", input_len=30_000, output_len=1000, max_context=131_072)
-    in_flight = 2 * first(own)["--max-num-batched-tokens"]
-    assert parts(own)["kv_cache"] > 407_160 * in_flight + 3_915 * 131_072
+    result = plan(**options, slo="30tps", input_len=30_000, output_len=1000, max_context=131_072)
+    in_flight = 2 * first(result)["--max-num-batched-tokens"]
+    assert parts(result)["kv_cache"] > 407_160 * in_flight + 3_915 * 131_072
 
 
 def test_sglangs_window_pool_holds_each_requests_window_and_two_chunks(first):
-    own = plan(model="gpt-oss-120b", gpus=1, slo="none", input_len=300, output_len=300)
-    call, pair = first(own), 18 * 8 * 64 * 2 * 2
+    result = plan(model="gpt-oss-120b", gpus=1, slo="none", input_len=300, output_len=300)
+    call = first(result)
+    pair = 18 * 8 * 64 * 2 * 2
     ratio = float(call["--swa-full-tokens-ratio"])
-    window_tokens = parts(own)["kv_cache"] / pair * ratio / (1 + ratio)
+    window_tokens = parts(result)["kv_cache"] / pair * ratio / (1 + ratio)
     needed = 383 * call["--max-running-requests"] + 2 * call["--chunked-prefill-size"]
     assert 1 <= window_tokens / needed < 1.02
 
@@ -151,9 +157,9 @@ UNEQUAL = ("prefill.attention_tp=1", "decode.attention_tp=4")
 
 @pytest.mark.parametrize("options", [GPT_OSS, QWEN])
 def test_sglang_gets_equal_attention_tps_where_gpus_divide_the_heads(first, options):
-    own = plan(**options)
-    assert own.pools[0].attention_tp == own.pools[1].attention_tp > 1
-    assert "SGLANG_DISAGG_STAGING_BUFFER" not in first(own).env
+    result = plan(**options)
+    assert result.pools[0].attention_tp == result.pools[1].attention_tp > 1
+    assert "SGLANG_DISAGG_STAGING_BUFFER" not in first(result).env
 
 
 def test_unequal_ones_that_are_pinned_get_staging_buffers(first):
@@ -197,6 +203,6 @@ def test_a_fleet_that_was_replayed_for_its_first_tokens_takes_turns(exported):
 
 
 def test_every_target_exports_a_model_without_a_checkpoint():
-    own = plan(model="qwen3-30b-a3b", gpus=2, expert_dtype="fp8")
+    result = plan(model="qwen3-30b-a3b", gpus=2, expert_dtype="fp8")
     for target in ("shell", "slurm", "lws", "dynamo", "llm-d"):
-        assert json.loads(moeplan.export(own, target=target).to_json())["model_path"] is None
+        assert json.loads(moeplan.export(result, target=target).to_json())["model_path"] is None

@@ -35,8 +35,8 @@ def test_a_vllm_worker_differs_from_its_leader_only_in_not_serving(planned):
     service = launcher.deployment.services[1]
     leader, worker = launcher.leader(service).arguments, launcher.worker(service).arguments
     assert [argument[0] for argument in leader if argument not in worker] == ["--host", "--port", "--api-server-count"]
-    own = [argument for argument in worker if argument not in leader]
-    assert own == [("--headless",), ("--data-parallel-start-rank", StartRank(8))]
+    worker_only = [argument for argument in worker if argument not in leader]
+    assert worker_only == [("--headless",), ("--data-parallel-start-rank", StartRank(8))]
 
 
 def test_placeholders_inside_json_are_filled_in_and_the_rest_stays_text():

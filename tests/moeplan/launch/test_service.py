@@ -81,13 +81,19 @@ def test_bad_options_are_refused(planned, options):
 def test_a_network_policy_lets_in_only_the_deployment_and_the_scraper(planned, exported, target, folder):
     documents = manifests(exported(planned("wide"), target=target, name="chat").folder / folder)
     (policy,) = (document["spec"] for document in documents if document["kind"] == "NetworkPolicy")
-    own = {"app.kubernetes.io/instance": "chat-trial" if folder else "chat"}
-    assert all(document["metadata"]["labels"] == own for document in documents)
-    assert (policy["policyTypes"], policy["podSelector"]["matchLabels"]) == (["Ingress"], own)
+    labels = {"app.kubernetes.io/instance": "chat-trial" if folder else "chat"}
+    assert all(document["metadata"]["labels"] == labels for document in documents)
+    assert (policy["policyTypes"], policy["podSelector"]["matchLabels"]) == (["Ingress"], labels)
     assert policy["podSelector"]["matchExpressions"][0]["values"] == ["prefill", "decode"]
-    ((rule,), scraper) = policy["ingress"], {"moeplan/metrics-scraper": "true"}
-    router = [{"moeplan/router-of": own["app.kubernetes.io/instance"]}] if target == "llm-d" else []
-    assert [peer["matchLabels"] for each in rule["from"] for peer in each.values()] == [own, scraper, scraper, *router]
+    (rule,) = policy["ingress"]
+    scraper = {"moeplan/metrics-scraper": "true"}
+    router = [{"moeplan/router-of": labels["app.kubernetes.io/instance"]}] if target == "llm-d" else []
+    assert [peer["matchLabels"] for each in rule["from"] for peer in each.values()] == [
+        labels,
+        scraper,
+        scraper,
+        *router,
+    ]
 
 
 # The key
@@ -145,7 +151,7 @@ def test_only_kimi_and_those_who_ask_run_the_checkpoints_code(planned, engine):
     kimi = with_model(plan, vocab=catalog.model("kimi-k2").vocab)
     assert [trusts(plan), trusts(plan, trust_remote_code=True), trusts(kimi)] == [False, True, True]
     models = map(catalog.model, catalog.names("models"))
-    assert {m.name for m in models if chat_format(m, [m.name]).has_own_tokenizer} == {"kimi-k2", "kimi-k2.5"}
+    assert {m.name for m in models if chat_format(m, [m.name]).has_custom_tokenizer} == {"kimi-k2", "kimi-k2.5"}
 
 
 @pytest.mark.parametrize(
@@ -198,12 +204,12 @@ def test_an_older_sglang_is_told_no_rank_between_prefill_and_decode(planned, exp
 
 
 def test_a_long_context_limit_sizes_no_timeout_and_no_buffer(planned, exported):
-    def at(engine, context, target="shell"):
+    def with_context(engine, context, target="shell"):
         plan = planned("plain", engine)
         longer = plan.model_copy(update={"problem": plan.problem.replace(max_context=context)})
         return exported(longer, target=target)
 
-    timeouts = [at("sglang", n).call("router.sh")["--stale-request-timeout-secs"] for n in (65_536, 131_072)]
+    timeouts = [with_context("sglang", n).call("router.sh")["--stale-request-timeout-secs"] for n in (65_536, 131_072)]
     assert timeouts[0] == timeouts[1]
-    server = started(at("trtllm", 131_072).folder)[0]
+    server = started(with_context("trtllm", 131_072).folder)[0]
     assert server.settings["cache_transceiver_config"]["max_tokens_in_buffer"] < 8192 < server.settings["max_seq_len"]

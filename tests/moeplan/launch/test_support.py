@@ -11,9 +11,10 @@ from costmodel import catalog
 
 
 def plan(phase="decode", gpus=8, pins=None, **options):
-    """One instance with attention DP and full EP; a decode instance gets a like one for prefill."""
+    """One instance with attention DP and full EP; a decode instance gets an equal one for prefill."""
     phases = ["prefill", "decode"] if phase == "decode" else [phase]
-    pin = {f"{own}.{name}": v for own in phases for name, v in {"gpus": gpus, "ep": gpus, "attention_tp": 1}.items()}
+    layout = {"gpus": gpus, "ep": gpus, "attention_tp": 1}
+    pin = {f"{pool}.{name}": value for pool in phases for name, value in layout.items()}
     options = {"gpu": "h200", "slo": "5tps", "gpus": gpus * len(phases)} | options
     return moeplan.optimize(moeplan.Problem(pin=pin | (pins or {}), search="exhaustive", **options))
 
@@ -29,11 +30,11 @@ def launched(exported, plan):
 
 
 def test_gpt_oss_gets_no_placement_on_sglang(cli, exported):
-    own = plan(model="gpt-oss-120b", gpus=4, loads=loads("gpt-oss-120b"))
-    pool = own.pools[-1]
+    result = plan(model="gpt-oss-120b", gpus=4, loads=loads("gpt-oss-120b"))
+    pool = result.pools[-1]
     assert (pool.balancing, pool.redundant_experts, pool.all_to_all) == ("none", 0, False)
     assert pool.packing > 1.03
-    assert not {"--init-expert-location", "--enable-eplb"} & set(launched(exported, own).argv)
+    assert not {"--init-expert-location", "--enable-eplb"} & set(launched(exported, result).argv)
     place = ("place", "loads.npy", "--gpus", 4, "--format", "sglang", "--time-limit", 0)
     assert "wrong ones" in cli(*place, "--model", "gpt-oss-120b", status=2).stderr
     assert "look like gpt-oss-120b's" in cli(*place).stderr
@@ -63,12 +64,11 @@ def test_an_aggregated_pool_with_deepep_is_balanced_only_by_recorded_loads(cli, 
     ],
 )
 def test_the_library_is_the_first_that_runs_there(exported, options, libraries):
-    own = plan(**options)
-    assert [pool.a2a_library for pool in own.pools] == libraries
-    assert ("--moe-a2a-backend" in exported(own, model_path="/m").call("decode.sh", 0, 0).argv) == own.pools[
-        1
-    ].all_to_all
-    assert any("Unconfirmed" in note for note in own.assumptions) == ("allow_unconfirmed" in options)
+    result = plan(**options)
+    assert [pool.a2a_library for pool in result.pools] == libraries
+    decode = exported(result, model_path="/m").call("decode.sh", 0, 0)
+    assert ("--moe-a2a-backend" in decode.argv) == result.pools[1].all_to_all
+    assert any("Unconfirmed" in note for note in result.assumptions) == ("allow_unconfirmed" in options)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +94,8 @@ def test_what_the_engine_refuses_is_not_planned(options, reason):
 @pytest.mark.parametrize(("gpus", "copied"), [(8, False), (16, True)])
 def test_a_shared_expert_that_does_not_split_is_copied(exported, gpus, copied):
     """V4-Pro's is 24 blocks wide."""
-    own = plan("aggregated", gpus, {"aggregated.attention_tp": gpus}, model="deepseek-v4-pro")
-    assert ("SGLANG_SHARED_EXPERT_TP1" in launched(exported, own).env) == copied
+    result = plan("aggregated", gpus, {"aggregated.attention_tp": gpus}, model="deepseek-v4-pro")
+    assert ("SGLANG_SHARED_EXPERT_TP1" in launched(exported, result).env) == copied
 
 
 def test_v4_gets_the_cache_that_the_engine_has(exported):
@@ -106,9 +106,9 @@ def test_v4_gets_the_cache_that_the_engine_has(exported):
 
 
 def test_the_export_follows_the_planned_version(exported):
-    own = plan(model="qwen3-30b-a3b", engine_version="0.5.21")
-    assert own.problem.engine_version == "0.5.20"
-    assert "--enable-dp-attention" in launched(exported, own).argv
+    result = plan(model="qwen3-30b-a3b", engine_version="0.5.21")
+    assert result.problem.engine_version == "0.5.20"
+    assert "--enable-dp-attention" in launched(exported, result).argv
 
 
 def test_the_margin_stays_free():
@@ -119,10 +119,10 @@ def test_the_margin_stays_free():
 
 
 def test_a_wide_instance_gets_a_front_end_and_only_its_trial_an_early_first_rebalance(exported):
-    own = plan(gpus=32, slo="20tps", pins={"prefill.tokens_per_gpu": 16384})
-    fleet = exported(own)
+    result = plan(gpus=32, slo="20tps", pins={"prefill.tokens_per_gpu": 16384})
+    fleet = exported(result)
     prefill, decode = (fleet.call(f"{phase}.sh", 0, 0) for phase in ("prefill", "decode"))
-    step_s = 16384 / own.pools[0].tok_s_per_gpu
+    step_s = 16384 / result.pools[0].tok_s_per_gpu
     in_trial = fleet.call("trial/prefill.sh", 0, 0)
     assert in_trial["--eplb-rebalance-num-iterations"] * step_s == pytest.approx(90, rel=0.05)
     assert "--eplb-rebalance-num-iterations" not in prefill.argv + decode.argv
@@ -156,33 +156,34 @@ def test_an_edited_plan_is_checked(cli, planned, changes, message):
 
 
 def test_a_plan_from_older_rules_is_exported_as_it_can_run(planned, exported):
-    own = planned("wide", "vllm")
-    fleet = exported(own.model_copy(update={"pools": [own.pools[0].replace(comm_sms=12), own.pools[1]]}))
+    stored = planned("wide", "vllm")
+    fleet = exported(stored.model_copy(update={"pools": [stored.pools[0].replace(comm_sms=12), stored.pools[1]]}))
     assert fleet.call("prefill.sh", 0, 0).env["VLLM_DBO_COMM_SMS"] == "20"
     assert any("comm_sms 20" in note and "plan again" in note for note in fleet.notes)
 
 
 @pytest.mark.parametrize("phase", [0, 1])
 def test_a_stored_batch_that_does_not_fit_is_cut(planned, exported, phase):
-    own = planned("plain")
-    pools, field = list(own.pools), own.pools[phase].role.batch_field
+    stored = planned("plain")
+    pools = list(stored.pools)
+    field = stored.pools[phase].role.batch_field
     pools[phase] = pools[phase].replace(**{field: 200_000})
-    fleet = exported(own.model_copy(update={"pools": pools}))
+    fleet = exported(stored.model_copy(update={"pools": pools}))
     assert float(fleet.call(f"{pools[phase].phase}.sh", 0, 0)["--mem-fraction-static"]) < 0.96
     assert any(f"so it gets {field}" in note for note in fleet.notes)
 
 
 def test_an_edit_that_still_runs_is_told_from_the_plan(planned, exported):
-    own = planned("plain")
-    assert not any("do not hold" in note for note in exported(own).notes)
-    halved = own.pools[1].replace(batch_per_gpu=own.pools[1].batch_per_gpu // 2)
-    notes = exported(own.model_copy(update={"pools": [own.pools[0], halved]})).notes
+    stored = planned("plain")
+    assert not any("do not hold" in note for note in exported(stored).notes)
+    halved = stored.pools[1].replace(batch_per_gpu=stored.pools[1].batch_per_gpu // 2)
+    notes = exported(stored.model_copy(update={"pools": [stored.pools[0], halved]})).notes
     assert any(note.startswith("decode: The pool is now predicted") for note in notes)
 
 
 def test_a_stored_plan_that_counted_on_a_balancer_says_that_it_has_none(exported):
-    own = plan("aggregated", model="qwen3-30b-a3b")
-    notes = exported(own.model_copy(update={"pools": [own.pools[0].replace(balancing=None)]})).notes
+    stored = plan("aggregated", model="qwen3-30b-a3b")
+    notes = exported(stored.model_copy(update={"pools": [stored.pools[0].replace(balancing=None)]})).notes
     assert any("planned with balanced experts" in note for note in notes)
 
 

@@ -42,8 +42,9 @@ def templates(document):
     """Every pod template in a manifest."""
     if isinstance(document, dict) and "containers" in document.get("spec", {}):
         return [document]
-    children = document.values() if isinstance(document, dict) else document if isinstance(document, list) else []
-    return [pod for child in children for pod in templates(child)]
+    if isinstance(document, dict):
+        document = list(document.values())
+    return [pod for child in document for pod in templates(child)] if isinstance(document, list) else []
 
 
 def pods(folder, component):
@@ -72,7 +73,8 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "engine", "target", "recorded"), CASES)
 def test_a_target_starts_the_scripts_servers_on_the_plans_gpus(planned, written, name, engine, target, recorded):
-    plan, servers = planned(name, engine, recorded), started(written(name, engine, target, recorded))
+    plan = planned(name, engine, recorded)
+    servers = started(written(name, engine, target, recorded))
     version = "0.5.20" if (target, engine) == ("dynamo", "sglang") else None
     assert (
         differences(started(written(name, engine, "shell", recorded, engine_version=version)), servers, target) == set()
@@ -95,8 +97,9 @@ def test_pods_and_built_in_kinds_pass_kubernetes_schemas(written, target):
         document for document in documents if "." not in document["apiVersion"].replace("networking.k8s.io", "")
     ]
     assert {"ConfigMap", "Job", "NetworkPolicy"} <= {document["kind"] for document in built_in}
-    for pod in templates([document for document in documents if document not in built_in])[-1:]:
-        built_in.append({"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "pod"}, "template": pod})
+    pods_in_custom_kinds = templates([document for document in documents if document not in built_in])
+    pod = pods_in_custom_kinds[-1]
+    built_in.append({"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "pod"}, "template": pod})
     for document in built_in:
         assert kubernetes_validate.validate(document, "1.33", strict=True)
 
@@ -171,7 +174,8 @@ def test_llm_d_has_a_port_for_each_rank_and_a_sidecar_before_decode(written):
         assert (server.settings["--port"], "--headless" in server.argv) == ([str(port)], False)
         assert server.settings["--data-parallel-supervisor-port"] == [str(port + 8)]
         assert (
-            pods(folder, server.pool)[server.rank > 0]["containers"][0]["readinessProbe"]["httpGet"]["port"] == port + 8
+            pods(folder, server.pool)[min(server.rank, 1)]["containers"][0]["readinessProbe"]["httpGet"]["port"]
+            == port + 8
         )
     for pod in pods(folder, "decode"):
         assert {"--port=8000", "--data-parallel-size=8"} <= set(pod["initContainers"][0]["args"])
@@ -278,7 +282,8 @@ def test_a_slurm_job_says_why_it_ends(planned, exported):
 )
 def test_names_stay_text(planned, tmp_path, monkeypatch, name, target):
     monkeypatch.chdir(tmp_path)
-    plan, image = planned(name, "vllm"), "a/$(touch${IFS}pwned)'`id`<b>"
+    plan = planned(name, "vllm")
+    image = "a/$(touch${IFS}pwned)'`id`<b>"
     problem = plan.problem.replace(model=plan.problem.model_spec().replace(name=f"{HOSTILE}<b>"))
     launch_files(plan.model_copy(update={"problem": problem}), None, HOSTILE, target, image=image).save(tmp_path)
     folder = tmp_path / "launch"
@@ -383,7 +388,9 @@ def test_an_instance_larger_than_a_rack_is_for_slurm(planned):
 
 
 def test_pods_get_the_shell_scripts_steps_to_record_loads(planned):
-    shell, lws = (launch_files(planned("plain"), target=own).files["launch/README.md"] for own in ("shell", "lws"))
+    shell, lws = (
+        launch_files(planned("plain"), target=target).files["launch/README.md"] for target in ("shell", "lws")
+    )
     assert "kubectl port-forward" in lws
     assert shell.split("## Record expert loads")[1].strip() in lws
 
@@ -396,5 +403,5 @@ def test_pods_get_the_shell_scripts_steps_to_record_loads(planned):
     ],
 )
 def test_a_checkpoint_that_the_engine_may_not_find_gets_a_note(planned, options, note):
-    assert any(note in own for own in launch_files(planned("plain"), **options).notes)
-    assert not any(note in own for own in launch_files(planned("plain"), **options | {"model_path": "a/m"}).notes)
+    assert any(note in text for text in launch_files(planned("plain"), **options).notes)
+    assert not any(note in text for text in launch_files(planned("plain"), **options | {"model_path": "a/m"}).notes)

@@ -39,11 +39,12 @@ class Dialect(ABC):
     accepted: ClassVar[str]  # keys that change no speed, or that `export` derives from the settings
 
     def __init__(self, line: Line, gpu: Gpu) -> None:
-        self.line, self.gpu = line, gpu
+        self.line = line
+        self.gpu = gpu
 
     @abstractmethod
     def role(self) -> Phase | None:
-        """As its flags say."""
+        """The role that its flags give, if any."""
 
     def transfers(self) -> bool:
         """Whether it is set up to send or receive caches, in a role that its flags may not say."""
@@ -57,7 +58,7 @@ class Dialect(ABC):
         return False
 
     def replicas(self) -> int:
-        """The instances that it starts."""
+        """How many instances the line starts."""
         return 1
 
     @abstractmethod
@@ -71,11 +72,14 @@ class Dialect(ABC):
         """What must grow to hold a step, once the line gives the wanted settings."""
 
     def settings(self, phase: Phase) -> Settings:
-        read, role = self._read(phase), ROLES[phase]
+        read = self._read(phase)
+        role = ROLES[phase]
         if read["gpus"] > MAX_INSTANCE_GPUS:
             raise InputError(f"{self.line.where}: its sizes come to over {MAX_INSTANCE_GPUS:,} GPUs. Correct them.")
-        read |= {} if role.decodes else {"batch_per_gpu": None, "cuda_graphs": True}
-        read |= {} if role.prefills else {"tokens_per_gpu": None}
+        if not role.decodes:
+            read |= {"batch_per_gpu": None, "cuda_graphs": True}
+        if not role.prefills:
+            read["tokens_per_gpu"] = None
         return Settings(phase=phase, **read)
 
     def _divided(self, whole: int, part: int, flag: Flag) -> int:
@@ -95,29 +99,32 @@ class Dialect(ABC):
         return found
 
     def _expert_dtype(self, flag: Flag) -> WeightDtype | None:
-        return next((own for name, own in _EXPERT_DTYPES.items() if re.fullmatch(name, self.line.text(flag))), None)
+        text = self.line.text(flag)
+        return next((dtype for pattern, dtype in _EXPERT_DTYPES.items() if re.fullmatch(pattern, text)), None)
 
     def _quantization(self, flag: Flag, wanted: Settings) -> Iterator[Step]:
-        """The engines make FP8 weights as they load. Other types need another checkpoint."""
+        """The step that sets the experts' type. The engines make FP8 as they load; others need another checkpoint."""
         if wanted.expert_dtype in (None, "fp8"):
             yield "expert_dtype", {flag: wanted.expert_dtype}
 
     def _library(self, flag: Flag, names: Mapping[str, LibraryName]) -> LibraryName:
-        """`names` are patterns; the first that matches counts."""
-        found = next((own for name, own in names.items() if re.match(name, self.line.text(flag))), None)
+        """The all-to-all library that the flag names. The keys of `names` are patterns, and the first match counts."""
+        found = next((library for pattern, library in names.items() if re.match(pattern, self.line.text(flag))), None)
         if not found:
             self.line.note(f"moeplan does not know this {self.line.name(flag)}, and took it for DeepEP.")
         return found or "deepep"
 
     def _size(self, flag: Flag, value: int, default: int = 1) -> Edits:
-        """A default is written only over a flag that is there."""
+        """The edit that sets a size. A default is written only over a flag that is there."""
         return {flag: value if value != default or self.line.has(flag) else None}
 
     def _graphs(self, largest: int) -> Edits:
-        """Graph sizes that the line gives must reach `largest`. A list goes on in powers of two."""
-        limit, listed = self.table["GRAPH"], self.table["GRAPH_SIZES"]
+        """The edits that make the line's graph sizes reach `largest`. A list goes on in powers of two."""
+        limit = self.table["GRAPH"]
+        listed = self.table["GRAPH_SIZES"]
         edits: Edits = {limit: largest} if largest > (self.line.hint(limit) or largest) else {}
-        if (sizes := self.line.sizes(listed)) and largest > max(sizes):
+        sizes = self.line.sizes(listed)
+        if sizes and largest > max(sizes):
             powers = (2**exponent for exponent in range(max(sizes).bit_length(), (largest - 1).bit_length()))
             edits[listed] = [*sorted(sizes), *powers, largest]
         return edits
@@ -134,7 +141,7 @@ class Dialect(ABC):
 
 
 def rank_gpus(settings: Settings) -> int:
-    """Of an attention rank in one stage."""
+    """The GPUs of an attention rank in one stage."""
     return settings.attention_tp * (settings.cp if ROLES[settings.phase].sends_cache else 1)
 
 

@@ -18,7 +18,8 @@ from moeplan.launch.reading.running import Settings
 from moeplan.launch.service import round_up
 
 DEFAULT_CHUNKS = {35: 2048, 60: 4096, 160: 8192, 10**6: 16384}  # by the GiB of a GPU that each is below
-DEFAULT_DRAFTS, REQUESTS_WITH_DRAFTS = 3, 48
+DEFAULT_DRAFTS = 3
+REQUESTS_WITH_DRAFTS = 48
 DEFAULT_DISPATCH_TOKENS = {F.DEEPEP_TOKENS: 128, F.DEEPEP_V2_TOKENS: 128, F.MORI_TOKENS: 4096, F.NVLINK_TOKENS: 1024}
 LIBRARIES: dict[str, LibraryName] = {
     "(none)?$": "none",
@@ -51,7 +52,9 @@ class Sglang(Dialect):
         return 1 if self.line.switch(F.DP_ATTENTION) else self.line.number(F.DP, 1)
 
     def _read(self, phase: Phase) -> dict[str, Any]:
-        line, tp, pp = self.line, self.line.number(F.TP, 1), self.line.number(F.PP, 1)
+        line = self.line
+        tp = self.line.number(F.TP, 1)
+        pp = self.line.number(F.PP, 1)
         dp_flag = F.DP if line.switch(F.DP_ATTENTION) and not line.has(F.ATTENTION_DP) else F.ATTENTION_DP
         dp = line.number(dp_flag, 1)
         if dp == 1 and line.switch(F.DP_ATTENTION):
@@ -80,7 +83,7 @@ class Sglang(Dialect):
             "cp": max(prefill_cp, line.number(F.DECODE_CP, 1)),
             "redundant_experts": line.number(F.REDUNDANT, 0, least=0),
             "node_limited": None if algorithm in ("", "auto") else "hierarchical" in algorithm,
-            "microbatches": 1 + line.switch(F.OVERLAP),
+            "microbatches": 2 if line.switch(F.OVERLAP) else 1,
             "comm_sms": line.number(F.DEEPEP_V2_SMS if library == "deepep-v2" else F.DEEPEP_SMS, 0, least=0) or None,
             "draft_tokens": drafts,
             "batch_per_gpu": max(1, requests // dp) / rank_gpus / pp if requests else None,
@@ -96,7 +99,7 @@ class Sglang(Dialect):
         }
 
     def _without_graphs(self) -> list[F]:
-        """The flags that turn them off."""
+        """The flags of the line that turn CUDA graphs off."""
         backend = [F.GRAPH_BACKEND] if self.line.text(F.GRAPH_BACKEND) == "disabled" else []
         return [*filter(self.line.switch, (F.NO_GRAPHS, F.OLD_NO_GRAPHS)), *backend]
 
@@ -115,7 +118,9 @@ class Sglang(Dialect):
         return line.number(F.DRAFT_BLOCK, line.number(F.DRAFT_STEPS, verified - 1))
 
     def steps(self, wanted: Settings, version: str | None, experts: int | None) -> Iterator[Step]:
-        line, role, dp = self.line, ROLES[wanted.phase], ranks(wanted)
+        line = self.line
+        role = ROLES[wanted.phase]
+        dp = ranks(wanted)
         yield "phase", {F.ROLE: wanted.phase if role.disaggregated else None}
         if wanted.a2a_library:
             yield "a2a_library", self._all_to_all(wanted.a2a_library, version)
@@ -128,7 +133,8 @@ class Sglang(Dialect):
         if line.text(F.ALL_TO_ALL) == "deepep_v2":
             yield "comm_sms", {F.DEEPEP_V2_SMS: wanted.comm_sms}
         else:
-            yield "comm_sms", {F.DEEPEP_CONFIG: wanted.comm_sms and deepep.normal_config(wanted.ep, wanted.comm_sms)}
+            config = deepep.normal_config(wanted.ep, wanted.comm_sms) if wanted.comm_sms else None
+            yield "comm_sms", {F.DEEPEP_CONFIG: config}
         yield "draft_tokens", self._drafting(wanted.draft_tokens)
         requests = per_rank(wanted, wanted.batch_per_gpu) * wanted.pp * dp
         yield "batch_per_gpu", {F.REQUESTS: requests or None} | self._states(requests)
@@ -136,19 +142,29 @@ class Sglang(Dialect):
         is_held_back = chunk > line.number(F.PREFILL_TOKENS, DEFAULT_PREFILL_TOKENS)
         yield "tokens_per_gpu", {F.CHUNK: chunk * dp or -1, **({F.PREFILL_TOKENS: chunk} if is_held_back else {})}
         kv_dtypes = {None: None, "bf16": "bf16", "fp8": "fp8_e4m3", "fp4": "nvfp4"}
-        kv_dtypes |= {"fp4": "fp4_e2m1"} if self._is_before(version, (0, 5, 20)) else {}
+        if self._is_before(version, (0, 5, 20)):
+            kv_dtypes["fp4"] = "fp4_e2m1"
         yield "kv_dtype", {F.KV_DTYPE: kv_dtypes[wanted.kv_dtype]}
         yield from self._quantization(F.QUANTIZATION, wanted)
         yield "prefix_cache", {F.NO_PREFIX_CACHE: not wanted.prefix_cache or None}
-        size = wanted.host_cache_gib and max(1, round(wanted.host_cache_gib * GIB / 1e9 / self._node_gpus(wanted.gpus)))
-        host_cache: Edits = {F.HOST_CACHE: size != 0 or None, F.HOST_CACHE_GB: size or None}
-        yield "host_cache_gib", host_cache | ({} if size is None else {F.HOST_CACHE_RATIO: None})
+        yield "host_cache_gib", self._host_cache(wanted)
         yield "max_context", {F.CONTEXT: wanted.max_context}
         no_graphs = F.OLD_NO_GRAPHS if self._is_before(version, (0, 5, 20)) else F.NO_GRAPHS
         yield "cuda_graphs", dict.fromkeys(self._without_graphs()) if wanted.cuda_graphs else {no_graphs: True}
 
+    def _host_cache(self, wanted: Settings) -> Edits:
+        if wanted.host_cache_gib is None:  # it is on, with no size given
+            return {F.HOST_CACHE: True, F.HOST_CACHE_GB: None}
+        if not wanted.host_cache_gib:
+            return dict.fromkeys((F.HOST_CACHE, F.HOST_CACHE_GB, F.HOST_CACHE_RATIO))
+        size_gb = max(1, round(wanted.host_cache_gib * GIB / 1e9 / self._node_gpus(wanted.gpus)))
+        return {F.HOST_CACHE: True, F.HOST_CACHE_GB: size_gb, F.HOST_CACHE_RATIO: None}
+
     def _is_before(self, version: str | None, release: tuple[int, ...]) -> bool:
-        """Without a version, the old program or a flag that 1.0 refuses is taken for an old release."""
+        """Whether the engine is older than `release`.
+
+        Without a version, the old program or a flag that 1.0 refuses is taken for an old release.
+        """
         if version:
             return tuple(map(int, re.findall(r"\d+", version)[:3])) < release
         old = map(key_of, (F.OLD_NO_GRAPHS, F.GRAPH.spellings[1], F.GRAPH_SIZES.spellings[1]))
@@ -165,7 +181,9 @@ class Sglang(Dialect):
         return edits
 
     def _layout(self, wanted: Settings, version: str | None) -> Edits:
-        line, stage, dp = self.line, wanted.gpus // wanted.pp, ranks(wanted)
+        line = self.line
+        stage = wanted.gpus // wanted.pp
+        dp = ranks(wanted)
         prefill_cp = wanted.cp if ROLES[wanted.phase].sends_cache else 1
         edits = self._size(F.TP, stage) | self._size(F.PP, wanted.pp) | self._size(F.DECODE_CP, wanted.cp // prefill_cp)
         if ROLES[wanted.phase].sends_cache:
@@ -182,9 +200,13 @@ class Sglang(Dialect):
             return edits | kept | dict.fromkeys((F.DP_ATTENTION, F.ATTENTION_DP, F.DP_HEAD))
         is_old = line.has(F.DP_ATTENTION) or (not line.has(F.ATTENTION_DP) and self._is_before(version, (0, 5, 23)))
         if not (version or line.has(F.DP_ATTENTION) or line.has(F.ATTENTION_DP)):
-            old, new = f"{F.DP} {dp} {F.DP_ATTENTION}", f"{F.ATTENTION_DP} {dp}"
-            other = f"From SGLang 1.0 on, write {new} for {old}"
-            other = other if is_old else f"Before SGLang 0.5.23, write {old} for {new}"
+            old = f"{F.DP} {dp} {F.DP_ATTENTION}"
+            new = f"{F.ATTENTION_DP} {dp}"
+            other = (
+                f"From SGLang 1.0 on, write {new} for {old}"
+                if is_old
+                else f"Before SGLang 0.5.23, write {old} for {new}"
+            )
             line.note(f"{other}; the files name no version.")
         if is_old:
             return edits | {F.DP: dp, F.DP_ATTENTION: True, F.ATTENTION_DP: None}
@@ -200,8 +222,9 @@ class Sglang(Dialect):
         return {F.DRAFTER: drafter, F.DRAFT_STEPS: drafts, F.DRAFT_BRANCHES: 1, F.VERIFIED_TOKENS: drafts + 1}
 
     def _states(self, requests: int) -> Edits:
-        """The states of linear attention limit the requests too, so they grow alike."""
-        states, before = self.line.hint(F.STATES), self.line.hint(F.REQUESTS)
+        """Grows the states of linear attention with the requests, since they limit those too."""
+        states = self.line.hint(F.STATES)
+        before = self.line.hint(F.REQUESTS)
         return {F.STATES: math.ceil(states * requests / before)} if states and before and requests > before else {}
 
     def buffers(self, wanted: Settings, changed: set[str]) -> Edits:
@@ -223,5 +246,6 @@ class Sglang(Dialect):
         edits = self._graphs(batch)
         if backend in needs:
             flag, tokens = needs[backend]
-            edits |= {flag: tokens} if tokens > (line.hint(flag) or DEFAULT_DISPATCH_TOKENS[flag]) else {}
+            if tokens > (line.hint(flag) or DEFAULT_DISPATCH_TOKENS[flag]):
+                edits[flag] = tokens
         return edits

@@ -22,7 +22,8 @@ from moeplan.launch.reading.line import key_of
 from moeplan.launch.reading.running import Settings
 from moeplan.launch.reading.sources import role_in
 
-DEFAULT_REQUESTS, DEFAULT_TOKENS = 2048, 8192
+DEFAULT_REQUESTS = 2048
+DEFAULT_TOKENS = 8192
 LIBRARIES: dict[str, LibraryName] = {"nvlink": "nvlink", "deepep": "deepep", "allgather": "none"}
 
 
@@ -38,7 +39,8 @@ class Trtllm(Dialect):
         text = self.line.text(F.ROLE)
         if text in ("prefill_and_decode", "agg", "aggregated"):
             return "aggregated"
-        return ROLES[role].phase if (role := role_in(text)) else None
+        role = role_in(text)
+        return ROLES[role].phase if role else None
 
     def transfers(self) -> bool:
         return any(given.key.startswith("cache-transceiver-config.") for given in self.line.given)
@@ -83,8 +85,11 @@ class Trtllm(Dialect):
         }
 
     def steps(self, wanted: Settings, version: str | None, experts: int | None) -> Iterator[Step]:
-        line, role = self.line, ROLES[wanted.phase]
-        named = wanted.phase if self._under_dynamo else "context" if role.sends_cache else "generation"
+        line = self.line
+        role = ROLES[wanted.phase]
+        named = "context" if role.sends_cache else "generation"
+        if self._under_dynamo:
+            named = wanted.phase
         transfer: Edits = {F.ROLE: named, F.TRANSFER: line.raw(F.TRANSFER) or "NIXL"}
         yield "phase", transfer if role.disaggregated else dict.fromkeys(transfer)
         yield LAYOUT, self._layout(wanted)
@@ -94,7 +99,7 @@ class Trtllm(Dialect):
         if not (wanted.balancer or wanted.redundant_experts):
             yield "redundant_experts balancer", {F.BALANCING: None}
         elif experts:
-            updates = line.number(F.BALANCER, 0, least=0) or 1 if wanted.balancer else 0
+            updates = (line.number(F.BALANCER, 0, least=0) or 1) if wanted.balancer else 0
             yield "redundant_experts balancer", {F.SLOTS: experts + wanted.redundant_experts, F.BALANCER: updates}
         drafting: Edits = {F.DRAFTER: line.raw(F.DRAFTER) or "MTP", F.DRAFTS: wanted.draft_tokens}
         yield "draft_tokens", drafting if wanted.draft_tokens else {F.DRAFTING: None}
@@ -104,7 +109,7 @@ class Trtllm(Dialect):
             yield "tokens_per_gpu", self._budget(wanted, step_tokens(wanted))
         if wanted.cuda_graphs:
             yield "cuda_graphs", {F.GRAPHS: None}
-        yield "kv_dtype", {F.KV_DTYPE: wanted.kv_dtype and KV_DTYPES[wanted.kv_dtype]}
+        yield "kv_dtype", {F.KV_DTYPE: KV_DTYPES[wanted.kv_dtype] if wanted.kv_dtype else None}
         yield "combine_in_fp8", {F.FP8_COMBINE: wanted.combine_in_fp8}
         yield "prefix_cache", {F.PREFIX_CACHE: wanted.prefix_cache}
         if wanted.host_cache_gib is not None:
@@ -125,7 +130,7 @@ class Trtllm(Dialect):
         return self._budget(wanted, needed) if needed > self.line.number(F.TOKENS, DEFAULT_TOKENS) else {}
 
     def _budget(self, wanted: Settings, tokens: int) -> Edits:
-        """Without chunks, the engine rejects a prompt that is longer than the budget."""
+        """Sets a step's token budget. Without chunks, the engine rejects a prompt that is longer than that."""
         return {F.TOKENS: tokens, **({F.CHUNKED: True} if ROLES[wanted.phase].prefills else {})}
 
     def _layout(self, wanted: Settings) -> Edits:

@@ -47,24 +47,29 @@ class Vllm(Dialect):
     )
 
     def _transfer(self) -> dict[str, Any]:
-        """However it was written: as JSON, with dots, or in YAML."""
+        """The keys of --kv-transfer-config, however it was written: as JSON, with dots, or in YAML."""
         whole = self.line.raw(F.TRANSFER)
         if isinstance(whole, str):
             if not unknown.is_known(whole):
                 raise unknown.needed(self.line.name(F.TRANSFER), whole, self.line.where)
             raise InputError(f"{self.line.where}: {F.TRANSFER} is not valid JSON. Put it in single quotes.")
         prefix = "kv-transfer-config."
-        parts = {own.key.removeprefix(prefix): own.value for own in self.line.given if own.key.startswith(prefix)}
+        parts = {
+            given.key.removeprefix(prefix): given.value for given in self.line.given if given.key.startswith(prefix)
+        }
         found = dict(leaves(whole if isinstance(whole, dict) else {})) | parts
         return {key.replace("-", "_"): value for key, value in found.items()}
 
     def _connectors(self) -> list[dict[str, Any]]:
         inner = self._transfer().get("kv_connector_extra_config.connectors")
-        several = [dict(leaves(own)) for own in inner if isinstance(own, dict)] if isinstance(inner, list) else []
-        return several or [own for own in [self._transfer()] if own]
+        several = [dict(leaves(item)) for item in inner if isinstance(item, dict)] if isinstance(inner, list) else []
+        if several:
+            return several
+        return [self._transfer()] if self._transfer() else []
 
     def role(self) -> Phase | None:
-        line, kv_role = self.line, str(self._transfer().get("kv_role"))
+        line = self.line
+        kv_role = str(self._transfer().get("kv_role"))
         if line.switch(F.IS_PREFILL) or line.switch(F.IS_DECODE):
             return "prefill" if line.switch(F.IS_PREFILL) else "decode"
         if line.text(F.ROLE) in ROLES:
@@ -74,7 +79,7 @@ class Vllm(Dialect):
         return KV_ROLES.get(kv_role)
 
     def transfers(self) -> bool:
-        return any(not _keeps_on_host(own) for own in self._connectors())
+        return any(not _keeps_on_host(connector) for connector in self._connectors())
 
     def is_follower(self) -> bool:
         return self.line.raw(F.HEADLESS) is True or any(map(self.line.hint, (F.NODE_RANK, F.START_RANK, F.DP_RANK)))
@@ -82,10 +87,12 @@ class Vllm(Dialect):
     def _read(self, phase: Phase) -> dict[str, Any]:
         line = self.line
         tp, dp, pp, prefill_cp = (line.number(flag, 1) for flag in (F.TP, F.DP, F.PP, F.PREFILL_CP))
-        rank_gpus, gpus = tp * prefill_cp, tp * prefill_cp * dp * pp
+        rank_gpus = tp * prefill_cp
+        gpus = tp * prefill_cp * dp * pp
         if prefill_cp > 1 and not ROLES[phase].sends_cache:
             line.note("moeplan models context parallelism of prompts only in a prefill pool, and took it for TP.")
-            tp, prefill_cp = rank_gpus, 1
+            tp = rank_gpus
+            prefill_cp = 1
         if isinstance(line.value(F.DRAFTING), str) or isinstance(line.value(F.BALANCING), str):
             flag = F.DRAFTING if isinstance(line.value(F.DRAFTING), str) else F.BALANCING
             raise InputError(f"{line.where}: {line.name(flag)} is not valid JSON. Put it in single quotes.")
@@ -106,7 +113,7 @@ class Vllm(Dialect):
             "pp": pp,
             "cp": max(prefill_cp, line.number(F.DECODE_CP, 1)),
             "redundant_experts": line.number(F.REDUNDANT, 0, least=0),
-            "microbatches": 1 + line.switch(F.OVERLAP),
+            "microbatches": 2 if line.switch(F.OVERLAP) else 1,
             "comm_sms": line.number(F.COMM_SMS, 0, least=0) or None,
             "draft_tokens": drafts,
             "batch_per_gpu": requests / rank_gpus / pp,
@@ -122,8 +129,9 @@ class Vllm(Dialect):
         }
 
     def _without_graphs(self) -> list[F]:
-        """The flags that turn them off."""
-        line, mode = self.line, str(self.line.raw(F.GRAPH_MODE)).lower()
+        """The flags of the line that turn CUDA graphs off."""
+        line = self.line
+        mode = str(self.line.raw(F.GRAPH_MODE)).lower()
         is_off = {
             F.NO_GRAPHS: line.switch(F.NO_GRAPHS),
             F.GRAPH_MODE: line.has(F.GRAPH_MODE) and mode in ("none", "0"),
@@ -135,13 +143,17 @@ class Vllm(Dialect):
         return self.line.text(F.ALL_TO_ALL) == "deepep_low_latency" and self.line.switch(F.EP)
 
     def _defaults(self) -> tuple[int, int]:
-        """Requests and tokens, as `get_batch_defaults` has them."""
+        """The default limits on requests and tokens, as `get_batch_defaults` has them."""
         is_large = self.gpu.memory_gib >= 70 and "a100" not in self.gpu.name
-        tokens = 16384 if self.gpu.memory_gib >= 160 else 8192 if is_large else 2048
-        return 1024 if is_large else 256, LOW_LATENCY_TOKENS if self._is_low_latency() else tokens
+        requests = 1024 if is_large else 256
+        if self._is_low_latency():
+            return requests, LOW_LATENCY_TOKENS
+        if self.gpu.memory_gib >= 160:
+            return requests, 16384
+        return requests, 8192 if is_large else 2048
 
     def _host_cache_gib(self, node_ranks: float) -> float | None:
-        on_host = [own for own in self._connectors() if _keeps_on_host(own)]
+        on_host = [connector for connector in self._connectors() if _keeps_on_host(connector)]
         size = on_host[0].get("kv_connector_extra_config.cpu_bytes_to_use") if on_host else 0
         try:
             return float(self.line.text(F.HOST_CACHE_GIB) or float(str(size)) / GIB) * node_ranks
@@ -149,7 +161,8 @@ class Vllm(Dialect):
             return None
 
     def steps(self, wanted: Settings, version: str | None, experts: int | None) -> Iterator[Step]:
-        line, role = self.line, ROLES[wanted.phase]
+        line = self.line
+        role = ROLES[wanted.phase]
         roles: Edits = dict.fromkeys((F.IS_PREFILL, F.IS_DECODE))
         roles[F.ROLE] = wanted.phase if self._under_dynamo and role.disaggregated else None
         yield "phase", roles | self._connecting(wanted)
@@ -181,13 +194,16 @@ class Vllm(Dialect):
 
     def buffers(self, wanted: Settings, changed: set[str]) -> Edits:
         """The graphs count tokens. In low-latency mode, the budget sizes DeepEP's buffer and its queue."""
-        line, edits, is_low_latency = self.line, Edits(), self._is_low_latency()
+        line = self.line
+        edits = Edits()
+        is_low_latency = self._is_low_latency()
         budget = given = line.number(F.TOKENS, self._defaults()[1])
         if line.has(F.REQUESTS) and not ROLES[wanted.phase].prefills:
             is_new = is_low_latency and line.has(F.TOKENS) and bool(changed & {"phase", "a2a_library"})
             budget = max(batch_tokens(wanted), line.number(F.REQUESTS, 1), 0 if is_new else given)
             budget = round_up(budget, 4) if is_low_latency and budget * wanted.ep % 4 else budget
-            edits |= self._budget(budget) if budget != given else {}
+            if budget != given:
+                edits |= self._budget(budget)
         depth = deepep.queue_depth(budget)
         if is_low_latency and depth > (line.hint(F.QUEUE_DEPTH) or deepep.DEFAULT_QUEUE_DEPTH):
             edits[F.QUEUE_DEPTH] = depth
@@ -197,11 +213,13 @@ class Vllm(Dialect):
         return edits
 
     def _budget(self, tokens: int) -> Edits:
-        """Without chunks, the engine refuses a budget below the longest context."""
+        """Sets a step's token budget. Without chunks, the engine refuses one below the longest context."""
         return {F.TOKENS: tokens, **({} if self.line.switch(F.CHUNKED, default=True) else {F.CHUNKED: None})}
 
     def _layout(self, wanted: Settings) -> Edits:
-        line, dp, nodes = self.line, ranks(wanted), self._nodes(wanted.gpus)
+        line = self.line
+        dp = ranks(wanted)
+        nodes = self._nodes(wanted.gpus)
         prefill_cp = wanted.cp if ROLES[wanted.phase].sends_cache else 1
         edits = self._size(F.TP, wanted.attention_tp) | self._size(F.DP, dp) | self._size(F.PP, wanted.pp)
         edits |= self._size(F.PREFILL_CP, prefill_cp) | self._size(F.DECODE_CP, wanted.cp // prefill_cp)
@@ -213,20 +231,21 @@ class Vllm(Dialect):
         return edits
 
     def _connecting(self, wanted: Settings) -> Edits:
-        """--kv-offloading-size would replace the connector to the other phase."""
+        """Sets the transfer and the host cache together, since --kv-offloading-size would replace the former."""
         role = ROLES[wanted.phase]
         rank_gib = (wanted.host_cache_gib or 0) * wanted.gpus / self._node_gpus(wanted.gpus) / ranks(wanted)
         if not role.disaggregated:
             return {F.TRANSFER: None, F.HOST_CACHE_GIB: f"{rank_gib:.6g}" if rank_gib else None}
-        names = [own.get("kv_connector") for own in self._connectors() if not _keeps_on_host(own)]
+        names = [connector.get("kv_connector") for connector in self._connectors() if not _keeps_on_host(connector)]
         kv_role = "kv_producer" if role.sends_cache else "kv_consumer"
-        whole = raw if isinstance(raw := self.line.raw(F.TRANSFER), dict) else {}
+        raw = self.line.raw(F.TRANSFER)
+        whole = raw if isinstance(raw, dict) else {}
         inner = _extras(whole).get("connectors")
-        before = [own for own in inner if isinstance(own, dict)] if isinstance(inner, list) else [whole]
-        config = next((own for own in before if not _keeps_on_host(own)), {})  # its other keys stay
+        before = [item for item in inner if isinstance(item, dict)] if isinstance(inner, list) else [whole]
+        config = next((connector for connector in before if not _keeps_on_host(connector)), {})  # its other keys stay
         config = config | {"kv_connector": next(iter(names), "NixlConnector"), "kv_role": kv_role}
         if rank_gib:
-            on_host = next((own for own in before if own.get("kv_connector") == "OffloadingConnector"), {})
+            on_host = next((item for item in before if item.get("kv_connector") == "OffloadingConnector"), {})
             size = _extras(on_host) | {"cpu_bytes_to_use": int(rank_gib * GIB)}
             on_host = on_host | {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", EXTRAS: size}
             outer = whole if inner else {}
@@ -236,7 +255,8 @@ class Vllm(Dialect):
 
 
 def _extras(connector: dict[str, Any]) -> dict[str, Any]:
-    return extras if isinstance(extras := connector.get(EXTRAS), dict) else {}
+    extras = connector.get(EXTRAS)
+    return extras if isinstance(extras, dict) else {}
 
 
 def _keeps_on_host(connector: dict[str, Any]) -> bool:

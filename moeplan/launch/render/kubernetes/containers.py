@@ -35,18 +35,19 @@ REFERENCES = {
 class Filler:
     """Fills placeholders with what is known now, or with references that Kubernetes expands in each pod."""
 
-    model: str | None  # None: the key MODEL of `model_map` has it
+    model: str | None  # None if the key MODEL of `model_map` has it
     model_map: str
     key_secret: str  # its key API_KEY is the API key, if the Secret exists
     router_url: str
     addresses: Mapping[int, str] = field(default_factory=dict)  # by node
 
     def container(self, name: str, image: str, process: Process) -> Manifest:
-        """Kubernetes has no arithmetic and no conditions, so a shell adds the arguments that need them."""
+        """The container of a process. Kubernetes has no arithmetic or conditions, so a shell adds what needs them."""
         computed = [argument for argument in process.arguments if self._in_shell(argument)]
         args = [self.word(value) for argument in process.arguments if argument not in computed for value in argument]
         command = list(process.program)
-        lines = [" ".join(['exec "$@"', *filter(None, map(self._in_shell, computed))])]
+        shell_words = [word for word in map(self._in_shell, computed) if word]
+        lines = [" ".join(['exec "$@"', *shell_words])]
         if process.program_with_key:
             lines.insert(0, f'[[ -z $API_KEY ]] || set -- {shlex.join(process.program_with_key)} "${{@:2}}"')
         if computed or process.program_with_key:
@@ -80,13 +81,15 @@ class Filler:
             yield {"name": name, **(key if value is Variable.API_KEY else {"value": self.word(value)})}
 
     def word(self, value: Value) -> str:
-        """Kubernetes reads `$$` as `$`, so that text cannot become a reference."""
+        """A value as a word of a container. Kubernetes reads `$$` as `$`, so that text cannot become a reference."""
         return "".join(
-            REFERENCES[piece] if isinstance(piece, Variable) and self._is_late(piece) else self.text(piece, "$$")
+            REFERENCES[piece]
+            if isinstance(piece, Variable) and self._is_known_only_in_pod(piece)
+            else self.text(piece, "$$")
             for piece in pieces(value)
         )
 
-    def _is_late(self, variable: Variable) -> bool:
+    def _is_known_only_in_pod(self, variable: Variable) -> bool:
         return variable in REFERENCES and not (variable is Variable.MODEL and self.model)
 
     def text(self, value: Value, dollar: str = "$") -> str:

@@ -17,7 +17,11 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
-    style = "|" if "\n" in text else '"' if LOOKS_TYPED.match(text) else None
+    style = None
+    if "\n" in text:
+        style = "|"
+    elif LOOKS_TYPED.match(text):
+        style = '"'
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
@@ -29,5 +33,5 @@ def dump(manifests: Iterable[Manifest]) -> str:
 
 
 def present(**fields: Any) -> Manifest:
-    """Without the fields that are empty."""
+    """A manifest of the fields that are not empty."""
     return {name: value for name, value in fields.items() if value}

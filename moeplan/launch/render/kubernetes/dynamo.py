@@ -40,7 +40,7 @@ class Dynamo(Kubernetes):
         )
 
     def port(self, instance: Instance) -> None:
-        """Instances have no HTTP server of their own."""
+        """None, since instances have no HTTP server of their own."""
 
     def default_image(self, service: Service) -> str:
         if service.on_amd:
@@ -52,7 +52,7 @@ class Dynamo(Kubernetes):
 
     def servers(self) -> list[Manifest]:
         for option, checkpoint in self.deployment.checkpoints.items():
-            if shlex.quote(checkpoint) != checkpoint and any(s.nodes > 1 for s in self.deployment.services):
+            if shlex.quote(checkpoint) != checkpoint and any(service.nodes > 1 for service in self.deployment.services):
                 raise InputError(
                     f"across nodes Dynamo's operator may pass {checkpoint!r} through a shell, where it would not stay "
                     f"text. Give {option} a path of letters, digits and / . _ -, or export with --target lws."
@@ -68,7 +68,7 @@ class Dynamo(Kubernetes):
             name=service.name,
             type=service.pool.phase if service.role.disaggregated else "worker",
             replicas=len(service.instances),
-            multinode=service.nodes > 1 and {"nodeCount": service.nodes},
+            multinode={"nodeCount": service.nodes} if service.nodes > 1 else None,
             sharedMemorySize=needs.shared_memory(service),
             podTemplate=self.server_pod(service, dynamo.server(self.engine, self.launcher, service)),
         )
@@ -78,10 +78,10 @@ class Dynamo(Kubernetes):
 
     @property
     def prefixes_unrouted(self) -> None:
-        """It has a router of its own."""
+        """None, since Dynamo has a router of its own."""
 
     def ranks_unrouted(self, service: Service) -> None:
-        """Each rank publishes its own prefixes."""
+        """None, since each rank publishes its own prefixes."""
 
     def left_open(self) -> Iterator[str]:
         yield "Dynamo's frontend and workers ask for no key. Put a gateway before the frontend if others can reach it."

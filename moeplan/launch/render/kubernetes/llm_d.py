@@ -11,7 +11,7 @@ from moeplan.launch.service import Instance, Service
 
 MAX_ROLES = 10
 SIDECAR_IMAGE = "ghcr.io/llm-d/llm-d-router-disagg-sidecar:v0.11.0"
-CHART_PORT = 8081  # of the standalone router
+CHART_PORT = 8081  # the port of the standalone router
 ACTIVE_PORTS = "llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports"  # the second for older routers
 
 
@@ -74,13 +74,15 @@ class LlmD(Lws):
         pods = self.server_pod(service, servers.leader), self.server_pod(service, servers.worker)
         for pod in pods:
             main(pod)["securityContext"]["capabilities"]["add"].append("SYS_RAWIO")
-        for pod in pods if llm_d.ranks_per_pod(service) else pods[:1]:
+        serving_pods = pods if llm_d.ranks_per_pod(service) else pods[:1]
+        for pod in serving_pods:
             main(pod).update(probes(servers.health_port, servers.ready_path))
             self._offer_to_router(pod, service)
         return pods
 
     def _offer_to_router(self, pod: Manifest, service: Service) -> None:
-        role, ports = "prefill" if service.role.sends_cache else "decode", ",".join(map(str, llm_d.ports(service)))
+        role = "prefill" if service.role.sends_cache else "decode"
+        ports = ",".join(map(str, llm_d.ports(service)))
         pod["metadata"]["labels"] |= {"llm-d.ai/guide": self.name, "llm-d.ai/role": role}
         pod["metadata"]["labels"]["llm-d.ai/engine-type"] = self.engine  # or the router looks for vLLM's metrics
         pod["metadata"]["annotations"] = dict.fromkeys(ACTIVE_PORTS, ports)

@@ -15,7 +15,8 @@ from moeplan.launch.render.kubernetes.target import Kubernetes, main, mount
 from moeplan.launch.render.scripts import metrics_urls
 from moeplan.launch.service import ROUTER_PORT, SERVER_PORT, Instance, Service
 
-START_S, PROBE_PERIOD_S = 7200, 10  # loading the weights and capturing graphs may take long
+START_S = 7200  # loading the weights and capturing graphs may take long
+PROBE_PERIOD_S = 10
 WAIT_FOR_URLS = "for url; do until curl -sf --noproxy '*' -m 30 -o /dev/null \"$url\"; do sleep 10; done; done"
 # Extra pods would wait for GPUs that the plan has already taken.
 ROLLOUT = {"type": "RollingUpdate", "rollingUpdateConfiguration": {"maxSurge": 0, "maxUnavailable": 1}}
@@ -41,7 +42,7 @@ class Lws(Kubernetes):
         return {"replicas": len(service.instances), "rolloutStrategy": ROLLOUT, "leaderWorkerTemplate": group}
 
     def pods(self, service: Service) -> tuple[Manifest, Manifest]:
-        """Of an instance's first node, and of its others."""
+        """The pod of an instance's first node, and that of its other nodes."""
         process = self.launcher.leaders[service.name]
         if process.mpi_wrapper and service.nodes > 1:
             raise InputError(
@@ -70,7 +71,7 @@ class Lws(Kubernetes):
 
     @cached_property
     def filler(self) -> Filler:
-        """A set's headless Service has its name, and gives its leaders theirs."""
+        """The filler, with each leader's address under its set's headless Service, which has the set's name."""
         addresses = {
             instance.nodes[0]: f"{self.name}-{service.name}-{number}.{self.name}-{service.name}"
             for service in self._in_pods.services
@@ -87,11 +88,12 @@ class Lws(Kubernetes):
         return type(self.launcher)(self._in_pods).router()
 
     def router(self) -> list[Manifest]:
-        """It starts when all instances are up, since a router gives up on those that take long."""
+        """The router's manifests. It starts when all instances are up, since it gives up on those that take long."""
         pod = self.pod("router", self.router_image, self._router)
         main(pod)["readinessProbe"] = {"tcpSocket": {"port": ROUTER_PORT.base}}
         urls = [f"http://{address}:{SERVER_PORT.base}/health" for address in self.filler.addresses.values()]
-        image, command = self.image(self.deployment.services[-1]), ["bash", "-c", WAIT_FOR_URLS, "bash"]
+        image = self.image(self.deployment.services[-1])
+        command = ["bash", "-c", WAIT_FOR_URLS, "bash"]
         pod["spec"]["initContainers"] = [present(name="wait", image=image, command=command, args=urls)]
         spec = {"replicas": 1, "selector": {"matchLabels": self.labels("router")}, "template": pod}
         return [self.manifest("apps/v1", "Deployment", "router", spec=spec), self.router_service()]
@@ -109,7 +111,7 @@ class Lws(Kubernetes):
 
 
 def probes(port: int, ready_path: str = "/health") -> Manifest:
-    """None for liveness: a slow answer under load would restart the whole instance."""
+    """The startup and readiness probes. A liveness probe would restart an instance that is slow under load."""
     timing = {"periodSeconds": PROBE_PERIOD_S, "timeoutSeconds": 30}
     start = {"httpGet": {"path": "/health", "port": port}, "failureThreshold": START_S // PROBE_PERIOD_S}
     ready = {"httpGet": {"path": ready_path, "port": port}, "failureThreshold": 6}

@@ -20,7 +20,8 @@ def fills_node(service: Service) -> bool:
 
 
 def shared_memory(service: Service) -> str:
-    return f"{_other_shared_gib(service) + service.node_host_cache_gib * service.system.engine.host_cache_in_shm}Gi"
+    cache_gib = service.node_host_cache_gib if service.system.engine.host_cache_in_shm else 0
+    return f"{_other_shared_gib(service) + cache_gib}Gi"
 
 
 def host_memory(service: Service) -> dict[str, str]:
@@ -30,9 +31,9 @@ def host_memory(service: Service) -> dict[str, str]:
 
 
 def _other_shared_gib(service: Service) -> int:
-    """TensorRT-LLM's online balancer keeps all experts there, on each node."""
+    """The shared memory besides the host cache. TensorRT-LLM's online balancer keeps all experts in each node's."""
     keeps_experts = service.system.engine.launcher == "trtllm" and service.balanced_online
-    return SHARED_GIB_PER_GPU * service.node_gpus + service.expert_gib * keeps_experts
+    return SHARED_GIB_PER_GPU * service.node_gpus + (service.expert_gib if keeps_experts else 0)
 
 
 def uses_rdma(service: Service) -> bool:

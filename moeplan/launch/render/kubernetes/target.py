@@ -21,7 +21,9 @@ from moeplan.launch.site import Site
 
 MAX_CONFIG_MAP_BYTES = 2**20
 PHASE_LABEL = "moeplan/phase"  # on nodes, where the plan has two kinds of GPU and the user names no labels
-SCRAPER_LABEL, ROUTER_LABEL = "moeplan/metrics-scraper", "moeplan/router-of"  # what else may reach the servers
+# The labels of what else may reach the servers.
+SCRAPER_LABEL = "moeplan/metrics-scraper"
+ROUTER_LABEL = "moeplan/router-of"
 # By engine, and whether it runs on AMD GPUs.
 IMAGES = {
     ("sglang", False): "lmsysorg/sglang:v{}",
@@ -57,7 +59,7 @@ class Kubernetes(Target):
         return "servers.yaml"
 
     def files(self) -> dict[str, str]:
-        """kubectl applies them in the order of their names, so that pods find what they refer to."""
+        """The files, by name. kubectl applies them in the order of their names, so pods find what they refer to."""
         running = {"servers": self.servers(), "router": self.router(), "benchmark": [self._benchmark()]}
         files = running | {"config-maps": list(self._config_maps.values()), "compute-domain": self.compute_domain}
         files["network-policy"] = [self._network_policy()]
@@ -92,8 +94,8 @@ class Kubernetes(Target):
 
     @property
     def benchmark_image(self) -> str:
-        own = VLLM_CLIENT_IMAGE if self.engine == "trtllm" else self.image(self.deployment.services[-1])
-        return self.site.benchmark_image or own
+        default = VLLM_CLIENT_IMAGE if self.engine == "trtllm" else self.image(self.deployment.services[-1])
+        return self.site.benchmark_image or default
 
     # Pods
 
@@ -122,7 +124,8 @@ class Kubernetes(Target):
         return pod
 
     def server_pod(self, service: Service, process: Process) -> Manifest:
-        joins, gpu = self._joins_domain(service), needs.gpu_resource(service)
+        joins = self._joins_domain(service)
+        gpu = needs.gpu_resource(service)
         process = replace(process, env=needs.network_env(service, joins) | dict(process.env))
         pod = self.pod(service.name, self.image(service), process)
         limits = {gpu: str(service.node_gpus)}
@@ -130,30 +133,32 @@ class Kubernetes(Target):
             resource, _, devices = self.site.rdma.partition("=")
             limits[resource] = devices or "1"
         main(pod)["resources"] = present(
-            limits=limits, requests=needs.host_memory(service), claims=joins and [{"name": "nvlink"}]
+            limits=limits, requests=needs.host_memory(service), claims=[{"name": "nvlink"}] if joins else None
         )
         main(pod)["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
         pod["spec"] |= present(
             nodeSelector=self._node_selector(service),
             tolerations=[{"key": gpu, "operator": "Exists", "effect": "NoSchedule"}],
             affinity=needs.affinity(service, self.labels(), self.labels(service.name)),
-            resourceClaims=joins and [{"name": "nvlink", "resourceClaimTemplateName": f"{self.name}-nvlink"}],
+            resourceClaims=[{"name": "nvlink", "resourceClaimTemplateName": f"{self.name}-nvlink"}] if joins else None,
         )
         return pod
 
     def _node_selector(self, service: Service) -> dict[str, str]:
-        own, prefill = self.site.values("node_selector"), self.site.values("prefill_node_selector")
-        if self.two_gpu_kinds and not (own or prefill):
+        general = self.site.values("node_selector")
+        prefill = self.site.values("prefill_node_selector")
+        if self.two_gpu_kinds and not (general or prefill):
             return {PHASE_LABEL: service.pool.phase}
-        if self.two_gpu_kinds and not (own and prefill):
+        if self.two_gpu_kinds and not (general and prefill):
             raise InputError("the plan has two kinds of GPU. Give both --node-selector and --prefill-node-selector.")
-        pairs = [label.split("=") for label in (service.role.sends_cache and prefill) or own]
+        labels = prefill if service.role.sends_cache and prefill else general
+        pairs = [label.split("=") for label in labels]
         if len(dict(pairs)) < len(pairs):
             raise InputError("a node selector names one label twice, and a node has one value for it. Give it once.")
         return dict(pairs)
 
     def _joins_domain(self, service: Service) -> bool:
-        """A node has one channel to the domain, so pods that share a node stay out."""
+        """Whether the pool's pods join the ComputeDomain. A node has one channel, so pods that share one stay out."""
         needed = any(other.spans_rack for other in self.deployment.services)
         return needed and "rack" in service.system.tags and needs.fills_node(service)
 
@@ -166,7 +171,7 @@ class Kubernetes(Target):
         return [domain] if any(map(self._joins_domain, self.deployment.services)) else []
 
     def _config_map(self, component: str, files: list[File]) -> str:
-        """Its name, which changes with its content, so that new content restarts the pods."""
+        """Adds a ConfigMap and returns its name, which changes with the content, so that new content restarts pods."""
         data = {
             file.name: self.filler.text(file.content)
             if placeholders(file.content)
@@ -191,11 +196,11 @@ class Kubernetes(Target):
     def peers(self) -> list[Manifest]:
         """Who may reach the servers. Kubernetes always lets in their own node, and so the probes."""
         scraper = {"matchLabels": {SCRAPER_LABEL: "true"}}
-        own = {"matchLabels": self.labels()}
-        return [{"podSelector": own}, {"podSelector": scraper}, {"namespaceSelector": scraper}]
+        plan_pods = {"matchLabels": self.labels()}
+        return [{"podSelector": plan_pods}, {"podSelector": scraper}, {"namespaceSelector": scraper}]
 
     def _network_policy(self) -> Manifest:
-        """It leaves the router open to clients, and the servers' own calls free, as those to Dynamo's discovery."""
+        """The servers' policy. It leaves the router open to clients, and outgoing calls free, as Dynamo's discovery."""
         pools = [service.name for service in self.deployment.services]
         in_pools = {"key": "app.kubernetes.io/component", "operator": "In", "values": pools}
         servers = {"matchLabels": self.labels(), "matchExpressions": [in_pools]}
@@ -208,7 +213,7 @@ class Kubernetes(Target):
         return []
 
     def _benchmark(self) -> Manifest:
-        """The clients run first. The log of the container after them is the result file and nothing else."""
+        """The benchmark's Job. The clients run first, and the next container's log is only the result file."""
         program = self.launcher.client()
         pod = self.pod("benchmark", self.benchmark_image, program.process)
         mount(pod, "result", "/result", {"emptyDir": {}})
@@ -221,7 +226,9 @@ class Kubernetes(Target):
 
     def notes(self) -> Iterator[str]:
         yield from super().notes()
-        site, services, checkpoint = self.site, self.deployment.services, self.deployment.checkpoint
+        site = self.site
+        services = self.deployment.services
+        checkpoint = self.deployment.checkpoint
         if not site.namespace:
             yield "Assumed kubectl's current namespace. Otherwise give --namespace."
         for image in dict.fromkeys(self.image(service) for service in services if not self.given_image(service)):
@@ -240,7 +247,9 @@ class Kubernetes(Target):
         if not site.rdma and any(map(needs.uses_rdma, services)):
             yield "Assumed that pods reach the RDMA devices without asking. Most clusters need --rdma, such as rdma/ib."
         if self.two_gpu_kinds and not site.node_selector:
-            kinds = dict.fromkeys(f"{PHASE_LABEL}={s.pool.phase} on {s.system.gpu.name}" for s in services)
+            kinds = dict.fromkeys(
+                f"{PHASE_LABEL}={service.pool.phase} on {service.system.gpu.name}" for service in services
+            )
             yield (
                 f"Assumed the node labels {' and '.join(kinds)}. Set them with `kubectl label node`, "
                 "or give --node-selector and --prefill-node-selector."

@@ -20,12 +20,16 @@ def read(tmp_path_factory):
     return written
 
 
+def pool_text(pool):
+    settings = pool.settings
+    return f"{pool.instances} {settings.phase} {settings.gpus}/{settings.ep}/{settings.attention_tp}"
+
+
 @pytest.fixture
 def fleet(read):
     """The pools, each like `2 decode 16/16/1`."""
 
     def described(files, **options):
-        pools = [(pool.instances, pool.settings) for pool in read(files, **options).pools]
-        return ", ".join(f"{count} {own.phase} {own.gpus}/{own.ep}/{own.attention_tp}" for count, own in pools)
+        return ", ".join(map(pool_text, read(files, **options).pools))
 
     return described

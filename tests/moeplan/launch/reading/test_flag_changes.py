@@ -47,30 +47,39 @@ LINES = {  # a program, its flags, and its YAML
 
 def files(program, flags, config):
     variables = [flag for flag in flags if not flag.startswith("-")]
-    words = [*variables, program, *(flag for flag in flags if flag not in variables), "--config c.yaml" * bool(config)]
+    words = [*variables, program, *(flag for flag in flags if flag not in variables)]
+    if config:
+        words.append("--config c.yaml")
     return {"run.sh": " ".join(words), "c.yaml": yaml.safe_dump(config)}
 
 
 def applied(changes, flags, config):
     """As a user would make them."""
-    flags, config = {re.split("[ =]", flag)[0]: flag for flag in flags}, yaml.safe_load(yaml.safe_dump(config))
+    flags = {re.split("[ =]", flag)[0]: flag for flag in flags}
+    config = yaml.safe_load(yaml.safe_dump(config))
     for kind in ("remove", "change", "add"):
         for item in getattr(changes, kind):
             name = re.split("[ =:]", item)[0]
             table, key, value = flags, name, item
             if not (name.startswith("-") or name.isupper()):
-                table, (*path, key), value = config, name.split("."), yaml.safe_load(item.partition(": ")[2])
+                table = config
+                *path, key = name.split(".")
+                value = yaml.safe_load(item.partition(": ")[2])
                 for part in path:
                     table = table.setdefault(part, {})
             assert (key in table) == (kind != "add"), item
-            table.pop(key) if kind == "remove" else table.update({key: value})
+            if kind == "remove":
+                del table[key]
+            else:
+                table[key] = value
     return list(flags.values()), config
 
 
-def other_settings(rng, own, engine):
+def other_settings(rng, settings, engine):
     gpus, pp = rng.choice([4, 8, 32]), rng.choice([1, 1, 2])
     stage = gpus // pp
-    ep, attention_tp = rng.choice([1, stage]), rng.choice([1, stage] + [2] * (engine != "trtllm"))
+    ep = rng.choice([1, stage])
+    attention_tp = rng.choice([1, stage] if engine == "trtllm" else [1, stage, 2])
     library = rng.choice(["none", "deepep", "nvlink"]) if ep > 1 else "none"
     groups = [
         {"gpus": gpus, "pp": pp, "ep": ep, "attention_tp": attention_tp, "a2a_library": library},
@@ -81,10 +90,10 @@ def other_settings(rng, own, engine):
         {"kv_dtype": rng.choice([None, "fp8", "fp4"])},
         {"prefix_cache": rng.random() < 0.5, "max_context": rng.choice([None, 9000])},
     ]
-    wanted = own.replace(**{name: value for group in rng.sample(groups, 3) for name, value in group.items()})
+    wanted = settings.replace(**{name: value for group in rng.sample(groups, 3) for name, value in group.items()})
     batch, tokens = rng.choice([8, 300]), rng.choice([512, 20_000])
     return wanted.replace(
-        cuda_graphs=wanted.phase == "prefill" or rng.random() < 0.5 or (engine == "trtllm" and own.cuda_graphs),
+        cuda_graphs=wanted.phase == "prefill" or rng.random() < 0.5 or (engine == "trtllm" and settings.cuda_graphs),
         batch_per_gpu=None if wanted.phase == "prefill" else batch,
         tokens_per_gpu=None if wanted.phase == "decode" else tokens,
     )
@@ -93,7 +102,8 @@ def other_settings(rng, own, engine):
 @pytest.mark.parametrize("name", LINES)
 def test_the_changed_line_reads_as_wanted(read, name):
     program, flags, config = LINES[name]
-    (pool,), rng = read(files(program, flags, config)).pools, random.Random(0)
+    (pool,) = read(files(program, flags, config)).pools
+    rng = random.Random(0)
     nothing = flag_changes(pool, pool.settings, GPU)
     assert nothing.add == nothing.change == nothing.remove == nothing.unmet == []
     for _ in range(15):
@@ -243,7 +253,7 @@ def test_trtllms_graphs_are_off_with_null(advice):
 def test_without_a_version_a_note_gives_the_other_spelling(advice, program, flag, note):
     found = advice(program, ["--tp 8"], attention_tp=1)
     assert flag in found
-    assert any(own.startswith(note) for own in found)
+    assert any(text.startswith(note) for text in found)
 
 
 def test_a_rewritten_flag_shows_where_its_secrets_go(advice):

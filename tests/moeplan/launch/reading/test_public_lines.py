@@ -76,9 +76,14 @@ def test_deepep_implies_expert_parallelism(read, fleet):
         f"{SGLANG} --model-path zai-org/GLM-5.2-FP8 --tp-size=8 --dp-size=8 --enable-dp-attention "
         "--moe-a2a-backend=deepep --mem-fraction-static=0.85 --max-running-requests=256 --kv-cache-dtype=fp8_e4m3"
     )
-    own = read(line).pools[0].settings
+    settings = read(line).pools[0].settings
     assert fleet(line) == "1 aggregated 8/8/1"
-    assert (own.kv_dtype, own.batch_per_gpu, own.tokens_per_gpu, own.a2a_library) == ("fp8", 32, 1024, "deepep")
+    assert (settings.kv_dtype, settings.batch_per_gpu, settings.tokens_per_gpu, settings.a2a_library) == (
+        "fp8",
+        32,
+        1024,
+        "deepep",
+    )
     assert fleet(f"{SGLANG} --tp-size=8 --enable-dp-attention") == "1 aggregated 8/1/8"
 
 
@@ -91,7 +96,7 @@ def test_four_servers_on_one_node(fleet, prefills):
         for n, role in enumerate(roles)
     ]
     listed = " ".join(
-        f"--{role} http://127.0.0.1:3000{n} {'8998' * (role == 'prefill')}" for n, role in enumerate(roles)
+        f"--{role} http://127.0.0.1:3000{n} {'8998' if role == 'prefill' else ''}" for n, role in enumerate(roles)
     )
     router = f"python -m sglang_router.launch_router --pd-disaggregation {listed} --policy round_robin"
     expected = f"{prefills} prefill 2/1/2, {4 - prefills} decode 2/1/2"
@@ -106,26 +111,36 @@ def test_unchunked_prefill(read, fleet):
         "--disaggregation-ib-device ib.json --disaggregation-mode "
     )
     files = {"d.sh": line + "decode", "p.sh": line + "prefill"}
-    own = read(files).pools[0].settings
+    settings = read(files).pools[0].settings
     assert fleet(files) == "1 prefill 8/1/8, 1 decode 8/1/8"
-    assert (own.tokens_per_gpu, own.prefix_cache) == (None, False)
+    assert (settings.tokens_per_gpu, settings.prefix_cache) == (None, False)
 
 
 def test_a_role_that_is_only_in_a_label(read, fleet):
     running = read({"a.yaml": WIDE_EP})
-    own = running.pools[0].settings
+    settings = running.pools[0].settings
     assert fleet({"a.yaml": WIDE_EP}) == "1 decode 16/16/1"
-    assert (own.redundant_experts, own.microbatches, own.batch_per_gpu, own.balancer) == (32, 2, 256, True)
+    assert (settings.redundant_experts, settings.microbatches, settings.batch_per_gpu, settings.balancer) == (
+        32,
+        2,
+        256,
+        True,
+    )
     assert running.unread_flags == running.notes == []
 
 
 def test_a_charts_values(read, fleet):
     files = {"values.yaml": VALUES % (1, 32, 32, "true")}
     prefill, decode = read(files, gpu="gb300").pools
-    own = decode.settings
+    settings = decode.settings
     assert fleet(files) == "4 prefill 2/2/1, 1 decode 32/32/1"
     assert (decode.engine, decode.model, prefill.settings.tokens_per_gpu) == ("trtllm", "deepseek-r1", 16640)
-    assert (own.draft_tokens, own.batch_per_gpu, own.kv_dtype, own.combine_in_fp8) == (3, 4, "fp8", True)
+    assert (settings.draft_tokens, settings.batch_per_gpu, settings.kv_dtype, settings.combine_in_fp8) == (
+        3,
+        4,
+        "fp8",
+        True,
+    )
     assert fleet({"values.yaml": VALUES % (4, 8, 8, "false")}) == "4 prefill 2/2/1, 4 decode 8/8/8"
 
 

@@ -11,7 +11,8 @@ FIELDS = "phase", "gpus", "ep", "attention_tp", "pp", "cp", "microbatches", "red
 @pytest.mark.parametrize("engine", LAUNCHERS)
 @pytest.mark.parametrize("name", ["plain", "shared node", "tp over nodes"])
 def test_an_export_gives_back_the_plans_pools(planned, tmp_path, name, engine):
-    plan, exported = planned(name, engine), 0
+    plan = planned(name, engine)
+    exported = 0
     for target in TARGETS:
         try:
             launch_files(plan, target=target).save(tmp_path / target)
@@ -21,7 +22,8 @@ def test_an_export_gives_back_the_plans_pools(planned, tmp_path, name, engine):
         running = read_running([tmp_path / target], {}, catalog.gpu("h200"))
         assert running.unread_flags == []
         for read, pool in zip(running.pools, plan.pools, strict=True):
-            fields = (*FIELDS, *("batch_per_gpu", "draft_tokens") * pool.role.decodes)
+            fields = (*FIELDS, "batch_per_gpu", "draft_tokens") if pool.role.decodes else FIELDS
             assert (read.engine, read.instances) == (engine, pool.instances)
-            assert [getattr(read.settings, own) for own in fields] == [getattr(pool, own) for own in fields], target
+            expected = [getattr(pool, field) for field in fields]
+            assert [getattr(read.settings, field) for field in fields] == expected, target
     assert exported >= 3
