@@ -29,10 +29,10 @@ def test_help_imports_nothing_heavy(tmp_path):
     assert not re.findall(r"\b(numpy|pydantic|polars|optuna|ortools|plotly)\b", imported)
 
 
-def test_a_plan_without_files_to_read_imports_no_table_library(tmp_path):
+def test_the_first_command_imports_no_slow_library(tmp_path):
     imported = python("-X", "importtime", "-m", "moeplan", "optimize", "--slo=20tps", "--gpus=226", cwd=tmp_path).stderr
-    assert "ortools" in imported
-    assert not re.findall(r"\b(pandas|polars)\b", imported)
+    assert "numpy" in imported
+    assert not re.findall(r"\b(pandas|polars|ortools|optuna|numba)\b", imported)
 
 
 @pytest.mark.parametrize("name", ["optimizer", "constraints"])
