@@ -9,6 +9,7 @@ from costmodel.specs import Trace, Workload
 
 # How a trace is brought to another rate. `rate` keeps its clock, and so its bursts' length; `clock` rescales time.
 Scale = Literal["rate", "clock"]
+SHARED_PREFIX = 1  # as the count of conversations: all prompts start alike, so their hits need next to no room
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,25 @@ class Traffic:
         curve = None
         if trace and trace.blocks and trace.cached_len.any():
             curve = HitCurve.of_trace(trace, trace.blocks)
-        elif conversations and not trace:
+        elif conversations and conversations != SHARED_PREFIX and not trace:
             curve = HitCurve.of_conversations(conversations, workload)
         return cls(workload, trace, conversations, curve, scale)
 
     @property
     def requests_differ(self) -> bool:
         """In their lengths, or in being warm or cold."""
-        return bool(self.trace or self.hit_curve)
+        return bool(self.trace or (self.hit_curve and self.conversations))
 
     def at(self, rate: float) -> Self:
         return replace(self, rate=rate)
+
+    def answered_at(self, tpot_s: float) -> Self:
+        """With room for the prefix of every request that is being answered at this pace.
+
+        A conversation waits for its answer, so a rate takes at least that many of them, however few were given.
+        """
+        if self.trace or self.conversations == SHARED_PREFIX or not (self.workload.cache_hit and tpot_s):
+            return self
+        curve = self.hit_curve or HitCurve.of_one_prefix(self.workload)
+        own_rate = (self.conversations or 1) / (tpot_s * self.workload.output_len)
+        return replace(self, hit_curve=replace(curve, own_rate=own_rate))

@@ -70,7 +70,10 @@ def _cause(search: Search, question: Question) -> str:
     if math.isinf(quickest(search, budget, "tpot_s", slo)):
         return f"no plan {where} both {speed} and {first_token}."
     if search.task.traffic.hit_curve:
-        return "the SLOs can be met only with more cache hits than the fleet has room for. Raise --host-cache-gib."
+        fix = "Raise --host-cache-gib."
+        if not search.task.traffic.requests_differ:
+            fix += " If all prompts share one prefix, give --conversations 1."
+        return f"the SLOs can be met only with more cache hits than the fleet has room for. {fix}"
     return f"the instances do not fit the racks of {budget.total:,} GPUs."
 
 

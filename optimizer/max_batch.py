@@ -9,7 +9,7 @@ A prefill instance's TTFT first falls with its chunk and then rises, so it bars 
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -67,18 +67,28 @@ class Batcher:
         """`batch` may be [probe, layout]; what depends on the layout alone is then computed once.
 
         Where prefixes would be evicted too soon, a prefill instance gets fewer prompts, and others a lower cap.
+        Under a limit on TTFT it gets a smaller chunk instead, since at full load it would lose hits and miss the limit.
         """
         system, c = self.system, self.with_batch(c.compact(), batch)
         e = estimate(system, c)
+        if warmest := self._warmest(c, slo):
+            e = replace(e, ttft_s=np.maximum(e.ttft_s, warmest.ttft_s))
         checks, rate = batch_checks(system, c, e, slo), requests_per_gpu_s(system, c, e)
         if not self.hit_curve or math.isinf(self.hit_curve.own_rate):
             return Scored(e, checks, rate)
         held = prefix_tokens_per_gpu(system, c, e.memory) / np.maximum(self._tokens_needed(c), 1e-9)
         most_rate = held * self.hit_curve.own_rate
-        if not system.role.decodes:
+        if not (system.role.decodes or warmest):
             return Scored(e, checks, np.minimum(rate, most_rate))
         message = "serves {need:.3g} requests/s per GPU, and keeps their prefixes long enough only at {limit:.3g}"
         return Scored(e, [*checks, at_most("prefix_cache", rate, most_rate + 1e-12, message)], rate)
+
+    def _warmest(self, c: Candidates, slo: Slo) -> Estimates | None:
+        """With all the hits, where a lighter load would give it more of them, and those could make it miss the TTFT."""
+        curve = self.hit_curve
+        if not curve or curve.source == "trace" or math.isinf(curve.own_rate) or math.isinf(slo.ttft_s) or self.pinned:
+            return None
+        return estimate(self.system, curve.at_hits(c, curve.ceiling))
 
     def fewest_instances(self, c: Candidates, batch: Floats) -> Values:
         """That hold the prefixes for the candidates' hit rates."""

@@ -77,7 +77,8 @@ def _serving(system: System, c: Candidates, task: Task) -> Candidates:
 
 def router_bars_layouts(task: Task, system: System) -> bool:
     """Hits that follow from the caches' capacity need a router that reaches each cache."""
-    counts_on_router = bool(task.traffic.hit_curve) and system.role.prefills and not system.allow_unconfirmed
+    knows_prefixes = bool(task.traffic.hit_curve) and task.traffic.requests_differ
+    counts_on_router = knows_prefixes and system.role.prefills and not system.allow_unconfirmed
     return counts_on_router and system.plainest.follows_prefix_to != "rank"
 
 

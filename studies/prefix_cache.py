@@ -1,5 +1,6 @@
 """What a plan says of its prefix cache."""
 
+import math
 from typing import Literal, Self
 
 import numpy as np
@@ -7,14 +8,13 @@ import numpy as np
 from costmodel.arrays import one
 from costmodel.delivery import Delivery, predict
 from costmodel.deployment import Deployment
-from costmodel.hits.curve import HitCurve
 from costmodel.memory import memory
 from costmodel.prefix_cache import prefix_tokens_per_gpu
 from costmodel.specs import GIB, Spec, Workload
 from costmodel.traffic import Traffic
 
 CURVE_POINTS = 60
-SHORT = 0.9  # of the capacity that is needed; less is worth a warning
+SHORT = 0.98  # of the capacity that is needed; less does not hold the hits
 
 
 class PrefixCache(Spec):
@@ -27,27 +27,30 @@ class PrefixCache(Spec):
     ceiling: float  # the hit rate if nothing were ever evicted
     prompts: float  # of the mean length, that the capacity holds
     cold_ttft_ms: float  # of the mean prompt with nothing cached, without queueing
-    curve: list[tuple[float, float]] = []  # GiB and the hit rate with them, at the plan's rate; none if it was given
+    curve: list[tuple[float, float]] = []  # GiB and the hit rate with them, at the plan's rate; none if it is as given
+    conversations: int | None = None  # that it is sized for: those given, or more if the plan's rate takes more
 
     @property
     def is_short(self) -> bool:
         return self.capacity_gib < SHORT * self.needed_gib
 
     @classmethod
-    def of(cls, deployment: Deployment, delivery: Delivery, rate: float, curve: HitCurve | None) -> Self | None:
-        """Without a curve, the least that is needed: the reused part of every request that is being answered."""
+    def of(cls, deployment: Deployment, delivery: Delivery, rate: float, traffic: Traffic) -> Self | None:
+        """None where no prompt repeats."""
         w, system = delivery.workload, deployment.pools[0].system
+        curve = _as_planned(traffic, delivery).hit_curve
         if not (ceiling := curve.ceiling if curve else w.cache_hit):
             return None
         gib_per_token = one(system.model.kv_bytes(w.input_len, system.kv_dtype)) / w.input_len / GIB
-        tokens, points = capacity_tokens(deployment, w), []
-        if curve:
-            needed = one(curve.tokens_for(w.cache_hit, rate))
+        tokens = capacity_tokens(deployment, w)
+        needed = one(curve.tokens_for(w.cache_hit, rate)) if curve else w.input_len * w.cache_hit
+        points = []
+        if curve and traffic.hit_curve:
             sizes = np.linspace(0, 1, CURVE_POINTS) ** 2 * one(curve.tokens_for(ceiling, rate))
             points = list(zip((sizes * gib_per_token).round(1), curve.hit_with(sizes, rate).round(4), strict=True))
-        else:
-            running = rate * w.output_len * delivery.tpot_s
-            needed = running * w.input_len * w.cache_hit
+        conversations = traffic.conversations
+        if curve and conversations:
+            conversations = round(conversations * one(curve.copies(rate)))
         all_cold = predict(deployment, Traffic(Workload.fixed(w.input_len, w.output_len)))
         return cls(
             hit=w.cache_hit,
@@ -58,7 +61,14 @@ class PrefixCache(Spec):
             prompts=tokens / w.input_len,
             cold_ttft_ms=1e3 * max(all_cold.ttft_s, delivery.ttft_s),  # a cold prompt also shares passes with warm ones
             curve=points,
+            conversations=conversations,
         )
+
+
+def _as_planned(traffic: Traffic, delivery: Delivery) -> Traffic:
+    """At the pace that its hits were planned for, if they were; else at the delivery's."""
+    is_paced = traffic.hit_curve and math.isfinite(traffic.hit_curve.own_rate)
+    return traffic if is_paced else traffic.answered_at(delivery.tpot_s)
 
 
 def capacity_tokens(deployment: Deployment, workload: Workload) -> float:

@@ -20,10 +20,10 @@ POWERS = (1, 2, 3)  # of the sums that `contexts` takes
 class HitCurve:
     """Arrays are [step] of capacity, from none to where the hits stop rising.
 
-    Past its own rate, a trace stands for several like it that share no prompt, and needs as many times the capacity.
+    Past its own rate, traffic stands for several like it that share no prompt, and needs as many times the capacity.
     """
 
-    source: Literal["trace", "conversations"]
+    source: Literal["given", "trace", "conversations"]
     step_tokens: float
     hit: Floats
     prefill_context: Floats  # of the tokens that are left to compute
@@ -47,6 +47,13 @@ class HitCurve:
         left = (workload.input_len**power / power * (1 - warm * share**power) for power in POWERS)
         context, spread = map(np.asarray, contexts(*left))
         return cls("conversations", count * workload.input_len / CONVERSATION_STEPS, warm * share, context, spread)
+
+    @classmethod
+    def of_one_prefix(cls, workload: Workload) -> Self:
+        """The cached part of one prompt. A cache that is too small drops its tail, so all requests stay alike."""
+        hit = np.linspace(0, workload.cache_hit, CONVERSATION_STEPS + 1)
+        step_tokens = workload.input_len * workload.cache_hit / CONVERSATION_STEPS
+        return cls("given", step_tokens, hit, workload.input_len * (1 + hit) / 2, np.zeros_like(hit))
 
     @property
     def ceiling(self) -> float:

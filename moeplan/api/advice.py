@@ -18,6 +18,7 @@ from optimizer.goal import Goal
 from optimizer.promise import Promise
 from optimizer.search import Search
 from studies.advice import LEAST_GAIN, Advice
+from studies.held_hits import lacks_room
 from studies.outlook import Promised, chances_of_first, outlooks
 from studies.rivals import Rival, Rivals
 
@@ -53,6 +54,9 @@ def advice(problem: Problem, search: Search, goal: Goal, tok_s: float) -> list[A
 
 def _best(search: Search, goal: Goal) -> Rival | None:
     best = Rivals(search, goal, None).best(lambda _: True)
+    if best and lacks_room(best.fleet.deployment, best.delivery, best.delivery.requests_per_s, search.task.traffic):
+        task = replace(search.task, traffic=search.task.traffic.answered_at(best.delivery.tpot_s))
+        best = Rivals(Search.start(task, search.seed).at_full_load(), goal, None).best(lambda _: True)
     return best if best and best.surviving_tok_s else None
 
 

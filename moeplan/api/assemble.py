@@ -75,7 +75,7 @@ def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Lab
         shortlist=list(shortlist.values()),
         sizing=_sizing(outcome, pools, outlook, goal.demand or problem.demand) if problem.demand else None,
         goodput=goodput,
-        prefix_cache=PrefixCache.of(fleet.deployment, delivery, rate, task.traffic.hit_curve),
+        prefix_cache=PrefixCache.of(fleet.deployment, delivery, rate, task.traffic),
         attention_ffn=AttentionFfn.of(rivals) if problem.attention_ffn else None,
         idle_slo_misses=_idle_slo_misses(task, fleet, rate, problem.seed),
         assumptions=notes.assumptions(task, pools, delivery.workload),

@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from costmodel.errors import Infeasible
-from moeplan.api.compare_cases import Case, cases
+from moeplan.api.compare_cases import cases
 from moeplan.api.comparison import Comparison, RankedPlan, Unmet
 from moeplan.api.optimize import plan_for
 from moeplan.api.ranking import ranked, ranked_by
-from moeplan.documents import tasks
 from moeplan.documents.problem import Problem
 from moeplan.documents.problem_file import config_files, merged_options
 from optimizer.progress import Progress
@@ -33,7 +32,7 @@ def compare(
         if progress:
             progress(done, len(rows))
         try:
-            plans.append(_planned(case))
+            plans.append(RankedPlan.of(case.label, plan_for(case.problem), case.lowered))
         except Infeasible as error:
             infeasible.append(Unmet(label=case.label, reason=str(error)))
     if not plans:
@@ -41,10 +40,3 @@ def compare(
     result = Comparison(ranked_by=ranked_by(rows[0].problem), plans=ranked(plans), infeasible=infeasible)
     result._inputs = config_files(config)
     return result
-
-
-def _planned(case: Case) -> RankedPlan:
-    for system in tasks.systems(case.problem).values():
-        if system.vendor_fault:
-            raise Infeasible(f"{system.vendor_fault}. Give another --engine or --gpu.")
-    return RankedPlan.of(case.label, plan_for(case.problem), case.lowered)

@@ -19,7 +19,8 @@ from optimizer.progress import Progress
 from optimizer.search import Search
 from optimizer.storage import open_study
 from optimizer.trials import Trials
-from studies.shortlist import label_of, shortlist
+from studies.held_hits import MOST_SEARCHES, tpot_with_a_free_chunk, tpot_without_room
+from studies.shortlist import Label, Outcome, label_of, shortlist
 
 Narrow = Callable[[Search], Search]
 
@@ -48,6 +49,7 @@ def swept(given: Problem, goal: Goal | None = None) -> Swept:
     problem = tasks.with_a_cache_that_runs(given.resolved())
     goal = goal or tasks.goal(problem)
     task = tasks.task(problem, tasks.trace(problem))
+    tasks.check_library(task)
 
     # 2. Sweep every layout.
     return Swept(given, problem, goal, start(task, goal, problem.seed, problem.demand))
@@ -57,12 +59,10 @@ def finished(
     begun: Swept, progress: Progress | None = None, narrow: Narrow = lambda search: search, advises: bool = False
 ) -> Plan:
     """`narrow` may keep the plan to some of the layouts. Its front and its rivals may still have any."""
-    given, problem, goal, search = begun
+    given, problem, goal, _ = begun
 
     # 3. Propose, place and judge fleets, until each preference has its best.
-    profile_file = given.calibration if isinstance(given.calibration, str) else None
-    with with_trials(search, problem, progress, profile_file) as search:
-        outcomes = shortlist(narrow(search), goal)
+    search, outcomes = _shortlist_with_held_hits(begun, progress, narrow)
     if label_of(goal.preference) not in outcomes:
         raise Infeasible(diagnose(search, goal, problem.demand))
 
@@ -74,9 +74,29 @@ def finished(
     plan._inputs = given.input_files
 
     # 5. Warn of what looks wrong in the problem.
-    for message in doubts(plan, given):
+    for message in doubts(plan):
         warnings.warn(message, InputWarning, stacklevel=3)
     return plan
+
+
+def _shortlist_with_held_hits(
+    begun: Swept, progress: Progress | None, narrow: Narrow
+) -> tuple[Search, dict[Label, Outcome]]:
+    """If a fleet counts on more cache hits than it has room for, searches again with the hits that each can hold."""
+    given, problem, goal, search = begun
+    profile_file = given.calibration if isinstance(given.calibration, str) else None
+    for attempt in range(1, MOST_SEARCHES + 1):
+        with with_trials(search, problem, progress, profile_file) as search:
+            outcomes = shortlist(narrow(search), goal)
+        if outcomes:
+            tpot_s = tpot_without_room(outcomes.values(), search.task, goal.lost_nodes)
+        else:
+            tpot_s = tpot_with_a_free_chunk(search, goal)
+        if tpot_s is None or attempt == MOST_SEARCHES:
+            break
+        task = replace(search.task, traffic=search.task.traffic.answered_at(tpot_s))
+        search = start(task, goal, problem.seed, problem.demand)
+    return search, outcomes
 
 
 @contextmanager

@@ -225,7 +225,7 @@ def _cache_notes(simulated: bool, cache_hit: float) -> list[str]:
             "Each attention rank keeps an LRU cache, and a prompt goes to the rank that has its prefix. Below the "
             "plan's rate, as many conversations are taken to be live as at that rate."
         ]
-    return ["Cache hits are taken as given, as if nothing were evicted."] * bool(cache_hit)
+    return ["Every request has the plan's cache hits, at any rate."] * bool(cache_hit)
 
 
 def _caveats(plan: Plan, limits: Slo, judged: Slo) -> list[str]:

@@ -41,7 +41,9 @@ def traffic_of(plan: Plan, trace: Trace | None, scale: Scale) -> Traffic:
         return Traffic.of(Workload.of_trace(trace), trace, scale=scale)
     cache_hit = (problem.cache_hit or 0.0) if problem.conversations else planned.cache_hit
     workload = Workload.fixed(planned.input_len, planned.output_len, cache_hit)
-    return Traffic.of(workload.replace(longest=max(workload.longest, planned.longest)), None, problem.conversations)
+    conversations = plan.prefix_cache and plan.prefix_cache.conversations
+    workload = workload.replace(longest=max(workload.longest, planned.longest))
+    return Traffic.of(workload, None, conversations or problem.conversations)
 
 
 def promised_rate(plan: Plan) -> float | None:

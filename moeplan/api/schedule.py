@@ -36,6 +36,7 @@ from optimizer.progress import Progress
 from optimizer.remedies import Question
 from optimizer.search import Search
 from studies.day import Changes, Day, DayGoal, Timetable, best_timetables
+from studies.held_hits import lacks_room
 from studies.pools import PoolSummary, describe
 
 TOO_LARGE = f"the peak needs more GPUs than the limit of {MAX_GPUS:,}. Give a lower --peak."
@@ -81,6 +82,9 @@ def schedule(
     curve, problem = day_of(path, rates, given, settings)
 
     timetables, peak_fleet = _timetables(problem, curve, settings, progress)
+    if tpot_s := _pace_without_room(curve, timetables[0], peak_fleet):
+        curve = replace(curve, tpot_s=tpot_s)
+        timetables, peak_fleet = _timetables(problem, curve, settings, progress)
     plan = _peak_plan(problem, curve, peak_fleet)
     windows = _windows(rates, settings, timetables)
     used = {own.option.phase: float(own.gpu_hours.sum()) for own in timetables}
@@ -114,6 +118,7 @@ def _timetables(
     """One for each pool, with its spare instances, and the fleet that has each pool at its largest."""
     systems = tasks.systems(problem, day.workload(day.busiest))
     task = replace(tasks.task(problem, day.trace), systems=systems, traffic=day.traffic(day.busiest))
+    tasks.check_library(task)
     busiest = tasks.goal(problem)
     changes = Changes(60 * settings.start_minutes, settings.change_cost)
     goal = DayGoal(busiest.budget, busiest.preference, busiest.demand, day=day, changes=changes)
@@ -124,6 +129,14 @@ def _timetables(
     if not (peak := goal.peak_fleet(timetables)) or peak.gpus > MAX_GPUS:
         raise InputError(TOO_LARGE)
     return goal.with_spares(timetables, peak), peak
+
+
+def _pace_without_room(day: Day, prefilling: Timetable, fleet: Fleet) -> float | None:
+    """The fleet's TPOT, if the instances that prefill lack the room for their hits at their highest load."""
+    traffic = day.traffic(day.busiest)
+    rate = float(prefilling.load.max()) * prefilling.option.capacity * fleet.counts[0]
+    delivery = predict(fleet.deployment, traffic.at(rate))
+    return delivery.tpot_s if lacks_room(fleet.deployment, delivery, rate, traffic) else None
 
 
 def _why_none(search: Search, goal: DayGoal) -> str:

@@ -12,7 +12,7 @@ from costmodel.context import kept_context
 from costmodel.errors import Infeasible, InputError, InputWarning
 from costmodel.limits import MAX_GPUS
 from costmodel.roles import DECODE, PREFILL, Phase
-from costmodel.specs import Model, Trace, Workload
+from costmodel.specs import LIBRARIES, Model, Trace, Workload
 from costmodel.system import System
 from costmodel.traffic import Traffic
 from moeplan.documents.migrations import released_study_texts
@@ -114,8 +114,7 @@ def task(problem: Problem, trace: Trace | None) -> Task:
     own = systems(problem, workload)
     for system in own.values():
         if system.vendor_fault:
-            warnings.warn(f"{system.vendor_fault}, so this plan cannot be launched.", InputWarning, stacklevel=2)
-            break
+            raise Infeasible(f"{system.vendor_fault}. Give another --engine or --gpu.")
     if problem.prefill_gpu and (fault := pairing_fault(own[PREFILL.phase], own[DECODE.phase])):
         raise Infeasible(fault)
     made: dict[tuple[Path, ...], Placer] = {}
@@ -135,6 +134,27 @@ def task(problem: Problem, trace: Trace | None) -> Task:
         max_instance_gpus=problem.max_instance_gpus,
         attention_ffn=problem.attention_ffn,
     )
+
+
+def check_library(task: Task) -> None:
+    """A library that was asked for must run in some layout. Else the search would be left with those that need none."""
+    if task.attention_ffn or any(any(pins.get("expert_gpus", ())) for pins in task.pins.values()):
+        return  # no engine's rules apply to expert GPUs
+    faults = [_library_fault(system) for system in task.systems.values()]
+    if all(faults):
+        raise Infeasible(f"{faults[0]}. Drop --a2a-library, or give another.")
+
+
+def _library_fault(system: System) -> str | None:
+    name, engine = system.a2a_library, system.engine.name
+    if name is None or name == "none" or system.plainest.refuses:
+        return None
+    if name == "m2n":
+        return "m2n is for experts on GPUs of their own, which take --attention-ffn"
+    if (vendor := LIBRARIES[name].vendor) not in (None, system.vendor):
+        return f"{engine} runs {name} only on {vendor} GPUs"
+    refusals = [support.refuses for support in system.support_by_case.distinct if support.library_name == name]
+    return f"{engine} {refusals[0]}" if refusals and all(refusals) else None
 
 
 def _placer(paths: tuple[Path, ...], model: Model, seed: int) -> Placer:

@@ -183,12 +183,16 @@ def _cache(plan: PlanDocument) -> list[str]:
     if not (cache := plan.prefix_cache):
         return []
     where = "host memory" if any(pool.host_gib_per_gpu for pool in plan.pools) else "GPU memory"
-    hits = f"{cache.hit:.1%} hits" + " (as given)" * (cache.source == "given")
+    hits = f"{cache.hit:.1%} hits" + " (as given)" * (cache.source == "given" and cache.ceiling - cache.hit <= 0.005)
     text = f"Prefix cache: {hits} take {cache.needed_gib:,.0f} of {cache.capacity_gib:,.0f} GiB in {where}"
     if cache.is_short:
         text += f", which holds only {cache.prompts:,.0f} prompts; do not count on them"
     elif cache.ceiling - cache.hit > 0.005:
         text += f", which holds {cache.prompts:,.0f} prompts; more would give up to {cache.ceiling:.1%}"
+        if cache.source == "given":
+            text += ". If all prompts share one prefix, give --conversations 1"
+    if cache.conversations and cache.conversations > (plan.problem.conversations or 0):
+        text += f". It is sized for {cache.conversations:,} conversations, since fewer cannot make the plan's rate"
     over = ", over the SLO" * (cache.cold_ttft_ms > 1e3 * plan.problem.ttft_s)
     cold = f" Cold TTFT {cache.cold_ttft_ms:,.0f} ms{over}." * (round(cache.cold_ttft_ms) > round(plan.ttft_ms))
     return [f"{text}.{cold}"]

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from costmodel.arrays import one
 from costmodel.hits.lru import through_ranks
 from costmodel.specs import Blocks, Trace, Workload
 from costmodel.traffic import Traffic
@@ -20,13 +21,17 @@ MEASURED_REQUESTS = 20_000
 BLOCKS_PER_PROMPT = 16
 
 
-def sample_of(traffic: Traffic, prefilling: Stage, rate: float, seed: int) -> Trace:
-    """The traffic's requests, with what they find cached in these instances at this rate."""
+def sample_of(traffic: Traffic, predicted: Workload, prefilling: Stage, rate: float, seed: int) -> Trace:
+    """The traffic's requests, with what they find cached in these instances at this rate.
+
+    Where nothing tells their prefixes apart, each has the predicted hits.
+    """
     if traffic.hit_curve and traffic.trace and traffic.trace.blocks:
         return Reuse(traffic.trace, traffic.trace.blocks).through(prefilling, rate, seed)
     if traffic.hit_curve and traffic.conversations:
-        return Reuse.of_conversations(traffic.conversations, traffic.workload, seed).through(prefilling, rate, seed)
-    return traffic.trace or mean_request(traffic.workload)
+        live = round(traffic.conversations * one(traffic.hit_curve.copies(rate)))
+        return Reuse.of_conversations(live, traffic.workload, seed).through(prefilling, rate, seed)
+    return traffic.trace or mean_request(predicted)
 
 
 @dataclass(frozen=True)

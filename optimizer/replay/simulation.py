@@ -64,7 +64,8 @@ class Simulation:
 
     def _requests(self, seed: int) -> Requests:
         rate = min(self.traffic.rate, self.predicted.requests_per_s)
-        return Requests(sample_of(self.traffic, self.cluster.stages[0], rate, seed), seed, self.traffic.scale)
+        sample = sample_of(self.traffic, self.predicted.workload, self.cluster.stages[0], rate, seed)
+        return Requests(sample, seed, self.traffic.scale)
 
     @cached_property
     def delivery(self) -> Delivery:

@@ -25,7 +25,8 @@ class Day:
     max_context: int = 0  # the longest request that is promised, if any is
     conversations: int | None = None  # that are live in every window
     scale: Scale = "rate"
-    _traffic: dict[int, Traffic] = field(default_factory=dict)
+    tpot_s: float | None = None  # the pace of the answers, where the caches must make room for those that run
+    _traffic: dict[int, Traffic] = field(default_factory=dict, init=False)
 
     @property
     def hours(self) -> float:
@@ -62,7 +63,8 @@ class Day:
         """At any rate."""
         if (lengths := int(self.workload_of[window])) not in self._traffic:
             trace = self.trace and _stretched(self.trace, *self._distinct[0][lengths])
-            self._traffic[lengths] = Traffic.of(self.workload(window), trace, self.conversations, self.scale)
+            traffic = Traffic.of(self.workload(window), trace, self.conversations, self.scale)
+            self._traffic[lengths] = traffic.answered_at(self.tpot_s) if self.tpot_s else traffic
         return self._traffic[lengths]
 
     @cached_property

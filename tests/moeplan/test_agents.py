@@ -62,15 +62,6 @@ def test_the_report_draws_the_curve(by_conversations):
     assert "Cache hits against capacity" in plan_report(by_conversations[3000])
 
 
-def test_a_given_hit_rate_stays_and_a_fleet_that_lacks_the_room_warns():
-    pins = ["prefill.attention_tp=4", "prefill.pp=1"]
-    with pytest.warns(InputWarning, match="cache hits take at least"):
-        own = plan(**AGENTS, host_cache_gib=0, pin=pins)
-    assert own.prefix_cache.hit == own.workload.cache_hit == 0.9
-    assert own.prefix_cache.capacity_gib < own.prefix_cache.needed_gib
-    assert not any(pool.host_gib_per_gpu for pool in own.pools)
-
-
 def test_attention_tp_keeps_copies_of_a_latent_cache():
     def gib_per_gpu(tp):
         own = plan(slo="20tps", gpus=64, host_cache_gib=800, pin=[f"prefill.attention_tp={tp}"], search="exhaustive")
@@ -137,13 +128,9 @@ def test_each_mode_and_each_objective_has_its_own_hit_rate():
     assert own.shortlist[0].tok_s == pytest.approx(plan(**options, prefer="peak").tok_s, rel=0.01)
 
 
-@pytest.mark.parametrize(
-    ("options", "doubt"),
-    [({"conversations": 10}, "requests in flight"), ({"host_cache_gib": 4000}, "usual gb200 node")],
-)
-def test_traffic_and_host_memory_that_cannot_be_are_doubted(options, doubt):
-    with pytest.warns(InputWarning, match=doubt):
-        plan(**AGENTS | options)
+def test_more_host_memory_than_a_usual_node_has_is_doubted():
+    with pytest.warns(InputWarning, match="usual h800 node"):
+        plan(slo="20tps", gpus=1, model="qwen3-30b-a3b", host_cache_gib=4000)
 
 
 def test_vllm_keeps_one_copy_of_a_latent_cache_in_the_host():

@@ -226,3 +226,17 @@ def test_a_checkpoint_is_known_by_its_name(name, model, expert_dtype):
 )
 def test_what_the_files_leave_open_is_asked_for(cli, line, arguments, message):
     assert message in cli("audit", script(line), *arguments, status=2).stderr
+
+
+def test_hits_must_fit_the_cache_unless_they_were_measured():
+    launch, options = split(1, 3), {"gpu": "h100", "slo": "50ms", "host_cache_gib": 0}
+    assumed = moeplan.audit(launch, **options, **TRAFFIC | {"output_len": 2000, "cache_hit": 0.9})
+    assert assumed.workload.cache_hit < 0.8
+
+    prefill = Path(scrape(0, 10, role="prefill", name="prefill.prom"))
+    labels = '{model_name="Qwen/Qwen3-30B-A3B",engine_type="prefill"}'
+    prefill.write_text(prefill.read_text() + f"sglang:cached_tokens_total{labels} 1.8e6\n")
+    metrics = [prefill, scrape(8, 10, role="decode")]
+    measured = moeplan.audit(launch, **options, metrics=metrics, output_len=2000)
+    assert measured.workload.cache_hit == measured.plan.workload.cache_hit == pytest.approx(0.9)
+    assert moeplan.optimize(measured.plan.problem).workload.cache_hit == pytest.approx(0.9)

@@ -118,7 +118,14 @@ def test_a_version_1_plan_opens_and_runs_again(cli):
 def test_every_preset_model_gets_a_plan(model):
     turn = catalog.names("models").index(model)
     gpu, engine = ("h200", "b200", "mi355x", "h20")[turn % 4], catalog.names("engines")[turn % 6]
+    gpu = {"amd": "mi355x", "nvidia": "h200"}.get(catalog.engine(engine).vendor, gpu)
     assert_sound(optimize(Problem(slo="15tps", gpus=64, model=model, gpu=gpu, engine=engine)))
+
+
+@pytest.mark.parametrize(("engine", "gpu"), [("trtllm", "mi355x"), ("atom", "h200")])
+def test_an_engine_gets_no_plan_on_another_vendors_gpu(cli, engine, gpu):
+    result = cli("optimize", "--slo", "20tps", "--gpus", 16, "--engine", engine, "--gpu", gpu, status=1)
+    assert f"{engine} does not run on {gpu}" in result.stderr
 
 
 def test_deepseeks_own_fleet():

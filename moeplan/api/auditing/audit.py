@@ -11,6 +11,7 @@ from pydantic import SkipValidation
 from constraints import Slo
 from costmodel.errors import Infeasible, InputError, warn
 from costmodel.roles import MODES, ROLES
+from costmodel.traffic import SHARED_PREFIX
 from moeplan.api.arguments import checked
 from moeplan.api.auditing import health
 from moeplan.api.auditing.changes import advice
@@ -35,6 +36,10 @@ from studies.calibration.data import Data
 from studies.calibration.profiles import calibrate
 from studies.outlook import Promised, outlooks
 
+MEASURED_HITS = (
+    "The measured cache hits are taken to come from a prefix that all prompts share, and so to last at any load. "
+    "If they come from conversations, this cache would lose some of them at full load; give --conversations."
+)
 Texts = str | Path | Sequence[str | Path]
 
 
@@ -84,6 +89,13 @@ def audit(
 
     # 3. Find what it can take, and what would take more.
     bench = _workbench(problem, running)
+    if not seen.cache_hit or "cache_hit" in given:
+        bench = bench.with_hits_that_fit()
+        full = _at_full_load(bench)
+    elif not problem.conversations and (bench.today or full).lacks_room_for_hits:
+        problem = problem.replace(conversations=SHARED_PREFIX)
+        bench = _workbench(problem, running)
+        assumed.append(MEASURED_HITS)
     today, is_whole = bench.today, len(bench.pools) == len(MODES[full.fleet.mode])
     best = _best_plan(problem) if is_whole else None
     placements = placement_changes(bench, full)

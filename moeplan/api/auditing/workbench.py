@@ -33,6 +33,7 @@ from optimizer.search import Search
 from optimizer.space import Space
 from optimizer.sweep import Sweep
 from optimizer.task import Pins, Task
+from studies.held_hits import lacks_room
 from studies.points import Point, batches
 from studies.pools import PoolSummary, describe
 
@@ -49,6 +50,10 @@ class Variant(NamedTuple):
     def of(cls, search: Search, fleet: Fleet) -> Self:
         delivery = predict(fleet.deployment, search.task.traffic)
         return cls(search, fleet, delivery, describe([fleet], [delivery])[0])
+
+    @property
+    def lacks_room_for_hits(self) -> bool:
+        return lacks_room(self.fleet.deployment, self.delivery, self.delivery.requests_per_s, self.search.task.traffic)
 
 
 @dataclass(frozen=True)
@@ -123,6 +128,14 @@ class Workbench:
         """With our placement of the experts in that pool."""
         systems = {**self.task.systems, phase: self.task.systems[phase].replace(balancing="placement")}
         return replace(self, task=replace(self.task, systems=systems))
+
+    def with_hits_that_fit(self) -> Self:
+        """For cache hits that were not measured."""
+        variant = self.today or self.full
+        if not (variant and variant.lacks_room_for_hits):
+            return self
+        traffic = self.task.traffic.answered_at(variant.delivery.tpot_s)
+        return replace(self, task=replace(self.task, traffic=traffic))
 
     def with_tpot(self, tpot_s: float) -> Self:
         return replace(self, task=replace(self.task, promise=Promise(Slo(tpot_s, self.task.slo.ttft_s))))

@@ -17,6 +17,7 @@ def fleet_run(plan: PlanDocument) -> Run:
     if cache and load.cached_len:
         # What a trace needs includes the parts of its prompts that never come again.
         filling = cache.prompts * cache.needed_gib / cache.capacity_gib
+        conversations = cache.conversations or conversations
         prefixes = conversations or max(1, round(filling / load.shared if cache.source == "given" else filling))
         prompts = max(prompts, prefixes * math.ceil(load.shared / COLD_POINTS))
 

@@ -186,6 +186,19 @@ def test_a_stored_plan_that_counted_on_a_balancer_says_that_it_has_none(exported
     assert any("planned with balanced experts" in note for note in notes)
 
 
-def test_a_library_that_no_pool_can_use_is_not_dropped_silently():
-    with pytest.warns(moeplan.InputWarning, match="no pool of the plan uses mori"):
-        moeplan.optimize(moeplan.Problem(slo="20tps", gpus=4, model="qwen3-30b-a3b", a2a_library="mori"))
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"a2a_library": "mori"}, "mori only on amd"),
+        ({"a2a_library": "m2n"}, "take --attention-ffn"),
+        ({"a2a_library": "deepep-v2", "engine_version": "0.5.10"}, "V2 only from 0.5.20"),
+    ],
+)
+def test_a_library_that_cannot_run_is_refused(options, reason):
+    with pytest.raises(moeplan.Infeasible, match=reason):
+        moeplan.optimize(moeplan.Problem(slo="20tps", gpus=4, model="qwen3-30b-a3b", **options))
+
+
+def test_a_library_that_no_pool_needs_is_not_dropped_silently():
+    with pytest.warns(moeplan.InputWarning, match="no pool of the plan uses deepep"):
+        moeplan.optimize(moeplan.Problem(slo="20tps", gpus=1, model="qwen3-30b-a3b", a2a_library="deepep"))

@@ -1,0 +1,63 @@
+"""Whether a fleet has room for the cache hits that it counts on.
+
+Most have, so a search first takes the hits as given, which is much quicker. Only if its answer lacks the room is it
+repeated for `Traffic.answered_at` that answer's TPOT. Each layout then has the hits that it can hold.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from costmodel.arrays import one
+from costmodel.delivery import Delivery
+from costmodel.deployment import Deployment
+from costmodel.roles import PREFILL
+from costmodel.traffic import Traffic
+from optimizer.goal import Goal
+from optimizer.search import Search
+from optimizer.task import Task
+from studies.prefix_cache import SHORT, capacity_tokens
+from studies.rivals import Rivals
+from studies.shortlist import Outcome
+
+MOST_SEARCHES = 4  # a third is needed only if the second finds slower answers, which keep their prefixes longer
+
+
+def lacks_room(deployment: Deployment, delivery: Delivery, rate: float, traffic: Traffic) -> bool:
+    """With all the requests that this rate keeps running. A trace's hits always follow from the capacity."""
+    curve = traffic.answered_at(delivery.tpot_s).hit_curve
+    if traffic.trace or not curve or not deployment.pools[0].role.prefills:
+        return False
+    needed = one(curve.tokens_for(delivery.workload.cache_hit, rate))
+    return capacity_tokens(deployment, delivery.workload) < SHORT * needed
+
+
+def tpot_without_room(outcomes: Iterable[Outcome], task: Task, lost_nodes: int) -> float | None:
+    """The slowest TPOT of the fleets that lack the room, with or without the nodes that they must survive."""
+
+    def is_short(outcome: Outcome) -> bool:
+        deployment, delivery = outcome.verdict.fleet.deployment, outcome.delivery
+        rate = outcome.verdict.rate if task.promise.share else delivery.requests_per_s
+        if lacks_room(deployment, delivery, rate, task.traffic):
+            return True
+        if task.traffic.hit_curve or not outcome.surviving_tok_s:  # with a curve, the survivors have their own hits
+            return False
+        rate = min(rate, outcome.surviving_tok_s / delivery.workload.output_len)
+        return lacks_room(deployment.without(lost_nodes), delivery, rate, task.traffic)
+
+    return max((outcome.delivery.tpot_s for outcome in outcomes if is_short(outcome)), default=None)
+
+
+def tpot_with_a_free_chunk(search: Search, goal: Goal) -> float | None:
+    """Of a search that found nothing: the TPOT without its pinned prefill chunk, if that fleet lacks the room.
+
+    With fewer hits a chunk holds fewer prompts, so one that does not fit with all the hits may fit with those.
+    """
+    task = search.task
+    pins = dict(task.pins.get(PREFILL.phase, {}))
+    if task.traffic.hit_curve or not pins.pop(PREFILL.batch_field, None):
+        return None
+    freed = Search.start(replace(task, pins={**task.pins, PREFILL.phase: pins}), search.seed).at_full_load()
+    best = Rivals(freed, goal, None).best(lambda _: True)
+    if best and lacks_room(best.fleet.deployment, best.delivery, best.delivery.requests_per_s, task.traffic):
+        return best.delivery.tpot_s
+    return None

@@ -1,0 +1,98 @@
+"""A plan counts only on the cache hits that its caches can hold."""
+
+import polars as pl
+import pytest
+
+import moeplan
+from moeplan.documents.wording import remarks
+from moeplan.launch.benchmark.fleet import fleet_run
+
+pytestmark = pytest.mark.usefixtures("without_fronts")
+# Each prefill instance is one GPU, which has room for about 35 of these prompts.
+TRAFFIC = {"input_len": 8000, "output_len": 2000, "cache_hit": 0.9, "host_cache_gib": 0}
+PINS = ["prefill.gpus=1", "decode.gpus=2"]
+SMALL_CACHE = {"model": "qwen3-30b-a3b", "gpu": "h100", "slo": "20tps", "search": "exhaustive", "pin": PINS} | TRAFFIC
+
+
+def plan(**options):
+    return moeplan.optimize(moeplan.Problem(**SMALL_CACHE | options))
+
+
+def running_requests(own, rate):
+    return rate * own.workload.output_len * own.tpot_ms / 1e3
+
+
+def assert_holds_its_hits(own, rate):
+    assert running_requests(own, rate) * own.workload.cache_hit <= 1.03 * own.prefix_cache.prompts
+
+
+@pytest.fixture(scope="module")
+def short():
+    return plan(gpus=8)
+
+
+def test_a_plan_has_the_hits_that_its_cache_holds(short):
+    assert short.prefix_cache.hit == short.workload.cache_hit < 0.5
+    assert short.prefix_cache.ceiling == short.problem.cache_hit == 0.9
+    assert_holds_its_hits(short, short.requests_per_s)
+    assert "--conversations 1" in " ".join(remarks(short))
+
+
+def test_it_is_as_good_as_a_plan_that_was_asked_for_those_hits(short):
+    asked = plan(gpus=8, cache_hit=short.workload.cache_hit, conversations=1)
+    assert short.tok_s == pytest.approx(asked.tok_s, rel=0.02)
+
+
+def test_replay_sends_the_hits_that_the_plan_got(short):
+    replayed = moeplan.replay(short, requests=2000, search=False)
+    assert replayed.cache_hit == pytest.approx(short.workload.cache_hit, abs=1e-3)
+    assert replayed.saturated_rate == pytest.approx(short.requests_per_s, rel=0.03)
+
+
+def test_prompts_that_share_one_prefix_keep_their_hits():
+    shared = plan(gpus=8, conversations=1)
+    assert shared.workload.cache_hit == 0.9
+    assert not shared.prefix_cache.is_short
+
+
+def test_a_cache_that_is_large_enough_changes_nothing():
+    ample, shared = (plan(gpus=8, host_cache_gib=1700, conversations=count) for count in (None, 1))
+    assert (ample.workload.cache_hit, ample.pools) == (0.9, shared.pools)
+
+
+def test_the_default_hit_rate_must_fit_too():
+    own = plan(gpus=8, input_len=None, output_len=None, cache_hit=None)
+    assert own.workload.cache_hit < own.problem.cache_hit - 0.05
+    assert_holds_its_hits(own, own.requests_per_s)
+
+
+def test_a_demand_is_served_with_the_hits_that_fit():
+    assert_holds_its_hits(plan(demand=10), rate=10)
+
+
+def test_the_first_token_is_in_time_with_the_hits_that_fit():
+    pins = ["prefill.gpus=32", "prefill.dp=32", "prefill.redundant_experts=0", "decode.gpus=40", "decode.dp=40"]
+    pins += ["decode.redundant_experts=24"]
+    own = plan(model="deepseek-v3", gpu="gb200", gpus=72, pin=pins, input_len=30_000, cache_hit=0.95, ttft="1s")
+    assert own.workload.cache_hit < 0.9
+    assert own.ttft_ms <= 1000
+
+
+def test_a_fleet_that_is_picked_keeps_its_hits(short):
+    picked = moeplan.pick(short, "peak")
+    assert picked.tok_s == pytest.approx(short.shortlist[0].tok_s, rel=0.02)
+
+
+def test_too_few_conversations_for_the_rate_become_as_many_as_it_takes():
+    own = plan(gpus=8, conversations=5)
+    live = own.prefix_cache.conversations
+    assert live == pytest.approx(running_requests(own, own.requests_per_s), rel=0.1)
+    assert own.workload.cache_hit == pytest.approx(0.9 * own.prefix_cache.prompts / live, rel=0.05)
+    assert fleet_run(own).clients * fleet_run(own).client_prefixes == pytest.approx(live, rel=0.05)
+    assert moeplan.replay(own, requests=2000, search=False).cache_hit < 0.5
+
+
+def test_a_schedule_pays_for_the_hits_that_do_not_fit():
+    day = pl.DataFrame({"start_s": [0, 3600], "requests_per_s": [20, 40]})
+    short, shared = (moeplan.schedule(day, **SMALL_CACHE, headroom=0, conversations=count) for count in (None, 1))
+    assert short.gpu_hours > shared.gpu_hours
