@@ -67,7 +67,6 @@ class Batcher:
         """`batch` may be [probe, layout]; what depends on the layout alone is then computed once.
 
         Where prefixes would be evicted too soon, a prefill instance gets fewer prompts, and others a lower cap.
-        Under a limit on TTFT it gets a smaller chunk instead, since at full load it would lose hits and miss the limit.
         """
         system, c = self.system, self.with_batch(c.compact(), batch)
         e = estimate(system, c)
@@ -78,7 +77,7 @@ class Batcher:
             return Scored(e, checks, rate)
         held = prefix_tokens_per_gpu(system, c, e.memory) / np.maximum(self._tokens_needed(c), 1e-9)
         most_rate = held * self.hit_curve.own_rate
-        if not (system.role.decodes or warmest):
+        if not system.role.decodes:
             return Scored(e, checks, np.minimum(rate, most_rate))
         message = "serves {need:.3g} requests/s per GPU, and keeps their prefixes long enough only at {limit:.3g}"
         return Scored(e, [*checks, at_most("prefix_cache", rate, most_rate + 1e-12, message)], rate)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from costmodel.arrays import one
-from costmodel.delivery import Delivery
+from costmodel.delivery import Delivery, predict
 from costmodel.deployment import Deployment
 from costmodel.roles import PREFILL
 from costmodel.traffic import Traffic
@@ -45,6 +45,20 @@ def tpot_without_room(outcomes: Iterable[Outcome], task: Task, lost_nodes: int) 
         return lacks_room(deployment.without(lost_nodes), delivery, rate, task.traffic)
 
     return max((outcome.delivery.tpot_s for outcome in outcomes if is_short(outcome)), default=None)
+
+
+def within_ttft(outcome: Outcome, task: Task, lost_nodes: int) -> Outcome:
+    """A fleet that could take more, but would then lose hits and miss the TTFT, promises the rate that keeps it."""
+    traffic, fleet = task.traffic, outcome.verdict.fleet
+    if traffic.trace or not traffic.hit_curve or task.promise.share or outcome.delivery.ttft_s <= task.slo.ttft_s:
+        return outcome
+    rate = min(fleet.rate(), outcome.delivery.requests_per_s)
+    delivery = replace(predict(fleet.deployment, traffic.at(rate)), requests_per_s=rate)
+    surviving_tok_s = outcome.surviving_tok_s
+    if surviving_tok_s:
+        surviving_tok_s = min(surviving_tok_s, fleet.rate(lost_nodes) * traffic.workload.output_len)
+    node_loss = outcome.node_loss.replace(tok_s=outcome.node_loss.share * delivery.tok_s)
+    return outcome._replace(delivery=delivery, surviving_tok_s=surviving_tok_s, node_loss=node_loss)
 
 
 def tpot_with_a_free_chunk(search: Search, goal: Goal) -> float | None:

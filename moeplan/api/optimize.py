@@ -19,7 +19,7 @@ from optimizer.progress import Progress
 from optimizer.search import Search
 from optimizer.storage import open_study
 from optimizer.trials import Trials
-from studies.held_hits import MOST_SEARCHES, tpot_with_a_free_chunk, tpot_without_room
+from studies.held_hits import MOST_SEARCHES, tpot_with_a_free_chunk, tpot_without_room, within_ttft
 from studies.shortlist import Label, Outcome, label_of, shortlist
 
 Narrow = Callable[[Search], Search]
@@ -96,7 +96,7 @@ def _shortlist_with_held_hits(
             break
         task = replace(search.task, traffic=search.task.traffic.answered_at(tpot_s))
         search = start(task, goal, problem.seed, problem.demand)
-    return search, outcomes
+    return search, {label: within_ttft(outcome, search.task, goal.lost_nodes) for label, outcome in outcomes.items()}
 
 
 @contextmanager

@@ -70,12 +70,16 @@ def test_a_demand_is_served_with_the_hits_that_fit():
     assert_holds_its_hits(plan(demand=10), rate=10)
 
 
-def test_the_first_token_is_in_time_with_the_hits_that_fit():
+@pytest.mark.parametrize("ttft_ms", [500, 2000])
+def test_the_first_token_is_in_time_with_the_hits_that_fit(ttft_ms):
     pins = ["prefill.gpus=32", "prefill.dp=32", "prefill.redundant_experts=0", "decode.gpus=40", "decode.dp=40"]
     pins += ["decode.redundant_experts=24"]
-    own = plan(model="deepseek-v3", gpu="gb200", gpus=72, pin=pins, input_len=30_000, cache_hit=0.95, ttft="1s")
-    assert own.workload.cache_hit < 0.9
-    assert own.ttft_ms <= 1000
+    own = plan(
+        model="deepseek-v3", gpu="gb200", gpus=72, pin=pins, input_len=30_000, cache_hit=0.95, ttft=f"{ttft_ms}ms"
+    )
+    assert own.workload.cache_hit < 0.94
+    assert own.ttft_ms <= ttft_ms
+    assert_holds_its_hits(own, own.requests_per_s)
 
 
 def test_a_fleet_that_is_picked_keeps_its_hits(short):
