@@ -18,7 +18,7 @@ from costmodel.specs import Spec, Workload
 from costmodel.system import System
 from moeplan.api.notes import APART_NOTE
 from moeplan.api.plan import Plan
-from moeplan.api.rows import as_fleets, as_points, rows_to_estimate, warn_of_other_caches
+from moeplan.api.rows import as_fleets, as_points, rows_with_a_cache, warn_of_other_caches
 from moeplan.documents import tasks
 from moeplan.documents.profile import resolve_profile
 from moeplan.files.points import POINTS
@@ -42,7 +42,7 @@ def estimate(rows: pl.DataFrame | Plan, *, calibration: ProfileSource = None) ->
     import polars as pl
 
     if isinstance(rows, pl.DataFrame):
-        scores = scored_rows(rows_to_estimate(rows, {}, POINTS), calibration)
+        scores = scored_rows(rows_with_a_cache(rows, {}, POINTS), calibration)
     elif isinstance(rows, Plan):
         scores = detailed_pools(rows, {}, calibration)
     else:

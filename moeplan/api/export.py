@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field, PrivateAttr
 
 from costmodel import catalog
+from costmodel.delivery import Delivery, predict
+from costmodel.deployment import Deployment
 from costmodel.errors import InputError, unknown
+from costmodel.traffic import Traffic
 from moeplan.api.plan import Plan, as_plan
 from moeplan.api.results import frame
 from moeplan.documents.versions import Document
@@ -25,6 +28,7 @@ from moeplan.launch.render.kubernetes.llm_d import LlmD
 from moeplan.launch.render.kubernetes.lws import Lws
 from moeplan.launch.render.slurm import Slurm
 from moeplan.launch.render.target import Shell, Target
+from moeplan.launch.runnable import SAME_FIGURE
 from moeplan.launch.site import Site, option
 
 if TYPE_CHECKING:
@@ -143,7 +147,26 @@ def launch_files(
             raise
         ExportedDeployment.of(plan, model_path)  # raises what is wrong under the plan's own version too
         raise InputError(f"{error} --target {target} needs a plan that runs with --engine-version {version}.") from None
+    if version != engine_version:
+        _check_speed(deployment, ExportedDeployment.of(plan, model_path), target, version)
     return _rendered(deployment.serving(served_name, trust_remote_code), target, site)
+
+
+def _check_speed(exported: ExportedDeployment, planned: ExportedDeployment, target: str, version: str | None) -> None:
+    """A target that brings its own release of the engine may not make the plan slower, unless that is asked for."""
+    before, after = map(_delivery, (planned, exported))
+    loss = max(1 - after.tok_s / before.tok_s, 1 - max(before.tpot_s, exported.plan.problem.tpot_s) / after.tpot_s)
+    if loss > SAME_FIGURE:
+        raise InputError(
+            f"--target {target} runs an older {exported.plan.problem.engine}, on which this plan is {loss:.0%} slower. "
+            f"Plan for it with `moeplan optimize --config PLAN --engine-version {version}`, or export with "
+            f"--target lws. To export it as it is, add --engine-version {version}."
+        )
+
+
+def _delivery(deployment: ExportedDeployment) -> Delivery:
+    pools = (service.pool.pool(service.system) for service in deployment.services)
+    return predict(Deployment(tuple(pools)), Traffic(deployment.plan.workload))
 
 
 def lone_launch_files(

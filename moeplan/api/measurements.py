@@ -9,7 +9,7 @@ import polars as pl
 from costmodel.errors import InputError, warn
 from costmodel.roles import DECODE
 from moeplan.api.benchmark_rows import benchmark_rows, planned_row
-from moeplan.api.rows import FRAME, as_fleets, as_points, table_rows, warn_of_other_caches
+from moeplan.api.rows import FRAME, as_fleets, as_points, rows_with_a_cache, warn_of_other_caches
 from moeplan.documents.plan import PlanDocument
 from moeplan.files.points import FLEETS, POINTS, holds_fleets
 from moeplan.files.results.reader import holds_results, read_bench_results
@@ -42,14 +42,15 @@ def _read(source: Path | pl.DataFrame, layout: Mapping[str, Any], plan: PlanDocu
     if holds_results(content):
         if plan:
             return [planned_row(plan, run) for run in read_bench_results(path)]
-        parsed = as_points(benchmark_rows(path, layout), measured=True)
+        runs = as_points(benchmark_rows(path, layout), measured=True)
+        parsed = [(id_, run if isinstance(run, str) else _with_the_engines_cache(run)) for id_, run in runs]
     elif holds_fleets(content):
-        parsed = as_fleets(table_rows(source, layout, True, FLEETS), measured=True)
+        parsed = as_fleets(rows_with_a_cache(source, layout, FLEETS, measured=True), measured=True)
         if open_loop := [own for own in parsed if own[1] == "concurrency is missing."]:
             warn(f"{path}: left out {len(open_loop):,} rows without a concurrency; only closed loops are modelled.")
             parsed = [own for own in parsed if own not in open_loop]
     else:
-        parsed = as_points(table_rows(source, layout, True, POINTS), measured=True)
+        parsed = as_points(rows_with_a_cache(source, layout, POINTS, measured=True), measured=True)
     for id_, row in parsed:
         if isinstance(row, str):
             raise InputError(f"{path}, row {id_}: {row}")
@@ -58,6 +59,11 @@ def _read(source: Path | pl.DataFrame, layout: Mapping[str, Any], plan: PlanDocu
     if odd := [row.id for row in rows if isinstance(row, Point) and _contradicts_itself(row)]:
         warn(f"{path}, row {odd[0]}: batch_per_gpu over tpot_ms is far from tok_s_per_gpu. Only tpot_ms is used.")
     return rows
+
+
+def _with_the_engines_cache(run: Point) -> Point:
+    """A server that was given no cache dtype has the checkpoint's, or else BF16."""
+    return run if run.kv_dtype or run.model.kv_dtype else run.replace(cache_as_planned=True)
 
 
 def _contradicts_itself(p: Point) -> bool:

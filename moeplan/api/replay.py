@@ -130,7 +130,7 @@ def replay(
     notes = [origin, f"The fleet starts empty{again}. The steady output {measured}"]
     seen = whole.run
     if completed and math.isfinite(rate):
-        seen, why = _representative(simulation, whole.run, rate, lap, is_whole_trace=bool(sample and not requests))
+        seen, why = _representative(simulation, whole.run, rate, lap, count_is_given=requests is not None)
         notes += why
 
     return Replay(
@@ -172,7 +172,7 @@ def _steady_output(simulation: Simulation, whole: Replayed, rate: float, sees_a_
 
 
 def _representative(
-    simulation: Simulation, run: Run, rate: float, lap: int, is_whole_trace: bool
+    simulation: Simulation, run: Run, rate: float, lap: int, count_is_given: bool
 ) -> tuple[Run, list[str]]:
     """The requests to take the percentiles from, and a note if they are not the run's own.
 
@@ -184,7 +184,7 @@ def _representative(
         return simulation.measured(rate), [f"{count:,} requests see only a part of the trace's rate curve, {longer}"]
     if turnover > max(1, count / FILLING_TURNOVERS):
         short = f"{count:,} requests barely fill a fleet that holds {turnover:,} at once"
-        if is_whole_trace:
+        if not count_is_given:
             return simulation.measured(rate), [f"{short}, {longer}"]
         if turnover > count / LONG.fill_turnovers:
             warn(f"{short}, so the percentiles are better than a long run's. Raise --requests.")

@@ -39,12 +39,14 @@ def table_rows(
     return _filled_rows(_table(source, measured, columns), defaults)
 
 
-def rows_to_estimate(
-    source: Path | pl.DataFrame, defaults: Mapping[str, Any], columns: Columns
+def rows_with_a_cache(
+    source: Path | pl.DataFrame, defaults: Mapping[str, Any], columns: Columns, measured: bool = False
 ) -> Iterator[dict[str, Any]]:
     """The same. A table without a column for the cache's dtype gets the one that `optimize` plans with."""
-    table = _table(source, False, columns)
-    return _filled_rows(table, {**defaults, "cache_as_planned": "kv_dtype" not in table.columns})
+    table = _table(source, measured, columns)
+    if "kv_dtype" not in table.columns:
+        defaults = {**defaults, "cache_as_planned": True}
+    return _filled_rows(table, defaults)
 
 
 def _table(source: Path | pl.DataFrame, measured: bool, columns: Columns) -> pl.DataFrame:
@@ -137,9 +139,9 @@ def warn_of_other_caches(points: Iterable[Point]) -> None:
     others = {f"{dtype} on {p.gpu.name}" for p in points if not p.kv_dtype and (dtype := usual_kv_dtype(p)) != "bf16"}
     if others:
         message = (
-            "a measurement or a blank cell that gives no kv_dtype has the cache of the checkpoint or of the engines' "
-            f"recipes: {', '.join(sorted(others))}. `optimize` plans with bf16 where it runs, and so does `estimate` "
-            "without that column. Give --kv-dtype, or fill the cells in."
+            "a row with a blank kv_dtype has the cache of the checkpoint or of the engines' recipes: "
+            f"{', '.join(sorted(others))}. Without that column it has bf16 where that runs, as in a plan. "
+            "Give --kv-dtype, or fill the cells in."
         )
         warnings.warn(message, InputWarning, stacklevel=4)
 

@@ -59,12 +59,12 @@ def command(
 
 def _many(path: Path, of_fleets: bool, given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
     from moeplan.api.estimate import scored_fleets, scored_rows
-    from moeplan.api.rows import rows_to_estimate
+    from moeplan.api.rows import rows_with_a_cache
     from moeplan.documents.versions import json_by_rows
     from moeplan.files.points import FLEETS, POINTS
 
     scored, columns = (scored_fleets, FLEETS) if of_fleets else (scored_rows, POINTS)
-    rows = scored(rows_to_estimate(path, given, columns), calibration)
+    rows = scored(rows_with_a_cache(path, given, columns), calibration)
     failed = [row for row in rows if "error" in row]
     if failed:
         first = failed[0]

@@ -33,8 +33,11 @@ def test_a_missing_column_is_a_plans_cache_and_a_blank_cell_a_benchmarks(cli, op
     assert "fp8 on b200" in blank.stderr
 
 
-def test_a_measurement_that_names_no_cache_is_fitted_with_fp8():
+def test_measurements_have_the_same_cache_as_their_estimates():
     measured = pl.DataFrame(POINT | {"tpot_ms": 10.0})
+    with warnings.catch_warnings(action="error"):
+        missing = moeplan.validate(measured)
     with pytest.warns(moeplan.InputWarning, match="fp8 on b200"):
-        unnamed = moeplan.validate(measured)
-    assert unnamed.to_json() == moeplan.validate(measured, kv_dtype="fp8").to_json()
+        blank = moeplan.validate(measured.with_columns(kv_dtype=None))
+    assert missing.to_json() == moeplan.validate(measured, kv_dtype="bf16").to_json()
+    assert blank.to_json() == moeplan.validate(measured, kv_dtype="fp8").to_json() != missing.to_json()

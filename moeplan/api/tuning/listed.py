@@ -9,7 +9,7 @@ from costmodel import catalog
 from costmodel.errors import InputError
 from costmodel.roles import DECODE
 from costmodel.specs import Spec
-from moeplan.api.rows import as_fleets, as_points, table_rows
+from moeplan.api.rows import as_fleets, as_points, rows_with_a_cache
 from moeplan.files.points import FLEETS, POINTS, Columns, holds_fleets
 from moeplan.files.text import named_path, read_text
 from studies.calibration.data import Row
@@ -43,7 +43,7 @@ def read_list(path: Path, options: Mapping[str, Any]) -> list[ListedRow]:
     defaults = {name: options[name] for name in (*SHARED, *SHARED_TRAFFIC) if options.get(name) is not None}
     if specs := [name for name, value in defaults.items() if not isinstance(value, str | int | float)]:
         raise InputError(f"the candidates cannot take their {specs[0]} from a plan. Give its file with --{specs[0]}.")
-    rows = [_with_absolute_paths(cells) for cells in table_rows(path, defaults, False, columns)]
+    rows = [_with_absolute_paths(cells) for cells in rows_with_a_cache(path, defaults, columns)]
     if not all("id" in cells for cells in rows):
         raise InputError(f"{path}: every candidate needs an id. Add that column, and fill it in.")
     [(commonest, times)] = Counter(cells["id"] for cells in rows).most_common(1)

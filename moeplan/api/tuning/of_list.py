@@ -99,6 +99,7 @@ class ListSubject:
         """The row as it was given, with what the options add to it."""
         listed = self.listed[benchmark.parameters["row"]]
         added = {name: value for name, value in listed.cells.items() if listed.as_given.get(name) is None}
+        added.pop("cache_as_planned", None)  # the missing kv_dtype column says the same
         return {"points.csv": csv_text([listed.as_given | added])}
 
     def understood(self, benchmark: Benchmark, result: Result) -> tuple[Cells, Figures]:
