@@ -128,7 +128,7 @@ problem_options = together(
     click.option(
         "--conversations",
         type=int,
-        help="How many are live at once. --cache-hit is then what each has sent before, and hits follow from capacity.",
+        help="How many are live at once; --cache-hit is what each has sent before. 1: all prompts share one prefix.",
     ),
     host_cache_option,
     click.option(

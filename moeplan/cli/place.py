@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,7 @@ _BY_DECODER_LAYER = ["sglang", "trtllm"]
 @click.option(
     "--dispatch",
     type=click.Choice(["even", "nearest"], case_sensitive=False),
-    help="How the engine shares tokens among replicas; SGLang uses nearest.  [default: even]",
+    help="How the engine shares tokens among replicas.  [default: even; nearest for --format sglang across nodes]",
 )
 @click.option(
     "--time-limit",
@@ -92,6 +93,8 @@ def command(
     if format:
         check_engine_takes(format, loads)
         _check_layers(format, loads, draft_layers)
+    if format == "sglang":
+        options = _as_sglang_dispatches(options) | options
     with progress_bar("Placing") as progress:
         placement = place(loads, progress=progress, **options)
 
@@ -99,8 +102,6 @@ def command(
     if format:
         texts.update([engine_placement(placement, format, loads.model, draft_layers)])
     write_files(out, "place", texts, inputs=[*files, start] if start else files)
-    if format == "sglang" and "dispatch" not in options and placement.redundant and not placement.groups:
-        warn("SGLang sends tokens to the nearest replica. Across nodes, add --dispatch nearest and --nodes.")
     if as_json:
         click.echo(texts["placement.json"], nl=False)
     else:
@@ -119,6 +120,18 @@ def _continuing(running: Running, path: Path, options: dict[str, Any]) -> dict[s
             )
         stated["gpus"] = running.gpus
     return stated | options | {"start": running.slots}
+
+
+def _as_sglang_dispatches(options: dict[str, Any]) -> dict[str, Any]:
+    """To the nearest replica, which matters across nodes. Without --nodes, they are those of --gpu."""
+    from moeplan.documents.hardware import resolve_gpu
+
+    gpus = options.get("gpus", 1)
+    node_gpus = resolve_gpu(options.get("gpu", "h800")).gpus_per_node
+    nodes = options.get("nodes", gpus // math.gcd(gpus, node_gpus) if gpus > node_gpus else 1)
+    if nodes <= 1 or options.keys() & {"dispatch", "groups"}:
+        return {}
+    return {"dispatch": "nearest", "nodes": nodes}
 
 
 def _check_layers(format: str, loads: Loads, draft_layers: int) -> None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import ClassVar, Self
 
 from costmodel.errors import InputError
+from costmodel.traffic import SHARED_PREFIX
 from moeplan.launch.benchmark.fleet import fleet_run
 from moeplan.launch.benchmark.runs import Run
 from moeplan.launch.benchmark.sweep import sweep
@@ -119,6 +120,8 @@ class Target(ABC):
         for service in self.deployment.services:
             ranks, fault = service.pool.dp, self.ranks_unrouted(service)
             if not (service.prefix_cache and service.role.prefills) or self.deployment.is_alone:
+                continue
+            if service.prefix_cache.conversations == SHARED_PREFIX:  # every rank has it
                 continue
             if self.prefixes_unrouted and ranks * len(service.instances) > 1:
                 yield f"{service.name}: The hit rate will be far lower than planned: {self.prefixes_unrouted}."

@@ -39,6 +39,16 @@ def test_an_engines_file_is_a_start_for_the_next_run(place, format):
     assert running.exists()
 
 
+@pytest.mark.parametrize(
+    ("options", "topology"),
+    [([], ("nearest", 2)), (["--gpu", "gb200"], ("nearest", 4)), (["--dispatch", "even"], ("even", 1))],
+)
+def test_sglangs_file_is_placed_for_its_dispatch(place, options, topology):
+    printed = place("monday.npy", "--gpus", 16, "--redundant", 16, "--format", "sglang", *options, "--json").stdout
+    document = json.loads(printed)
+    assert (document["dispatch"], document["nodes"]) == topology
+
+
 def test_our_own_file_lends_its_topology_and_is_kept(place):
     first = place("monday.npy", "--gpus", 4, "--redundant", 4, "--nodes", 2, "--groups", 4, "--json").stdout
     summary = place("tuesday.npy", "--from", OUT / "placement.json", "--max-moves", 2).stdout

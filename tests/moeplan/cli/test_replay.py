@@ -142,6 +142,13 @@ def test_a_short_trace_does_not_flatter_and_a_compressed_clock_warns(replay, pla
     assert "clock" not in replay(*options).stderr
 
 
+def test_the_default_run_does_not_flatter_a_fleet_that_it_barely_fills(replay, monkeypatch):
+    monkeypatch.setattr("moeplan.api.replay_traffic.DEFAULT_REQUESTS", 40)
+    default, long = (replay("--no-search", "--json", *own) for own in ([], ["--requests", 30_000]))
+    assert not default.stderr
+    assert json.loads(default.stdout)["tpot_ms"] == pytest.approx(json.loads(long.stdout)["tpot_ms"], rel=0.05)
+
+
 def test_a_long_run_in_parts_gives_the_figures_of_one_run(monkeypatch):
     plan = moeplan.optimize(moeplan.Problem(slo="20tps", gpus=8, model="qwen3-30b-a3b", search="exhaustive"))
     whole = moeplan.replay(plan, requests=200_000, search=False)

@@ -5,6 +5,7 @@ import pytest
 from costmodel.errors import InputError, InputWarning
 from moeplan.api.measurements import read_measurements
 from moeplan.files.results.reader import read_bench_results
+from studies.points import usual_kv_dtype
 
 # Ten users each send ten requests in turn; a request takes 0.5 s + 100 × 20 ms.
 RUN = {"duration": 25, "completed": 100, "total_input_tokens": 50_000, "total_output_tokens": 10_100}
@@ -79,6 +80,12 @@ def test_a_run_calibrates_only_the_engine_that_served_it(tmp_path):
     assert read_measurements([path], LAYOUT)[0].engine.name == "trtllm"
     with pytest.raises(InputError, match="measured on trtllm, and says nothing about vllm"):
         read_measurements([path], LAYOUT | {"engine": "vllm"})
+
+
+def test_a_run_that_names_no_cache_had_the_engines_default(tmp_path):
+    (tmp_path / "bench.json").write_text(json.dumps(RUN | {"total_token_throughput": 2404}))
+    [run] = read_measurements([tmp_path / "bench.json"], LAYOUT | {"gpu": "b200"})
+    assert usual_kv_dtype(run) == "bf16"
 
 
 def test_an_engine_that_is_assumed_is_named(tmp_path):

@@ -9,6 +9,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+import moeplan
 from costmodel.errors import InputError
 from engine_check import manifests as cluster
 from engine_check.manifests import MODEL, differences, manifests
@@ -367,6 +368,14 @@ def test_what_a_target_cannot_run_writes_nothing(cli, planned, tmp_path, name, e
     (tmp_path / "plan.json").write_text(planned(name, engine, False).to_json())
     assert message in cli("export", "plan.json", "--target", *options.split(" "), status=2).stderr
     assert not (tmp_path / "moeplan-out").exists()
+
+
+def test_a_plan_that_dynamos_release_would_slow_is_exported_only_when_asked(without_fronts):
+    pins = ["prefill.gpus=8", "prefill.dp=8", "decode.gpus=8", "decode.dp=8"]
+    plan = moeplan.optimize(moeplan.Problem(slo="20tps", gpus=16, gpu="h200", model="qwen3.5-397b-a17b", pin=pins))
+    with pytest.raises(InputError, match=r"% slower.*--engine-version 0\.5\.20"):
+        moeplan.export(plan, target="dynamo")
+    assert any("too large" in note for note in moeplan.export(plan, target="dynamo", engine_version="0.5.20").notes)
 
 
 def test_an_instance_larger_than_a_rack_is_for_slurm(planned):

@@ -38,6 +38,14 @@ def test_it_finds_the_best_instance_of_a_cluster_that_the_model_misjudges(cluste
     assert (pool.gpus, pool.batch_per_gpu) == (int(best["gpus"]), float(best["batch_per_gpu"]))
 
 
+def test_a_candidate_without_a_cache_has_that_of_a_plan(cluster, tmp_path, out):
+    table = cluster.write(tmp_path / "points.csv", [POINTS[0] | {"gpu": "b200"}])
+    moeplan.tune(candidates=table, slo="16ms", out=out, run=cluster(1.0))
+    assert moeplan.load_plan(out).problem.kv_dtype == "bf16"
+    [points] = out.glob("*/**/points.csv")
+    assert points_in(points.parent)[0].keys() == POINTS[0].keys() | {"tok_s_per_gpu", "ttft_ms"}
+
+
 def test_it_finds_the_best_fleet(cluster, tmp_path, out):
     def measured(rows):
         pairs = zip(rows, scored_fleets(rows, None), strict=True)
