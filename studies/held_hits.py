@@ -15,10 +15,11 @@ from costmodel.traffic import Traffic
 from optimizer.goal import Goal
 from optimizer.search import Search
 from optimizer.task import Task
-from studies.prefix_cache import SHORT, capacity_tokens
+from studies.prefix_cache import capacity_tokens
 from studies.rivals import Rivals
 from studies.shortlist import Outcome
 
+ENOUGH = 0.98  # of the capacity that is needed
 MOST_SEARCHES = 4  # a third is needed only if the second finds slower answers, which keep their prefixes longer
 
 
@@ -28,7 +29,7 @@ def lacks_room(deployment: Deployment, delivery: Delivery, rate: float, traffic:
     if traffic.trace or not curve or not deployment.pools[0].role.prefills:
         return False
     needed = one(curve.tokens_for(delivery.workload.cache_hit, rate))
-    return capacity_tokens(deployment, delivery.workload) < SHORT * needed
+    return capacity_tokens(deployment, delivery.workload) < ENOUGH * needed
 
 
 def tpot_without_room(outcomes: Iterable[Outcome], task: Task, lost_nodes: int) -> float | None:

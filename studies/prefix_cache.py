@@ -14,7 +14,7 @@ from costmodel.specs import GIB, Spec, Workload
 from costmodel.traffic import Traffic
 
 CURVE_POINTS = 60
-SHORT = 0.98  # of the capacity that is needed; less does not hold the hits
+SHORT = 0.9  # of the capacity that is needed; a plan of an earlier release may have less
 
 
 class PrefixCache(Spec):

@@ -77,7 +77,7 @@ def test_the_first_token_is_in_time_with_the_hits_that_fit(ttft_ms):
     own = plan(
         model="deepseek-v3", gpu="gb200", gpus=72, pin=pins, input_len=30_000, cache_hit=0.95, ttft=f"{ttft_ms}ms"
     )
-    assert own.workload.cache_hit < 0.94
+    assert own.workload.cache_hit < 0.95
     assert own.ttft_ms <= ttft_ms
     assert_holds_its_hits(own, own.requests_per_s)
 

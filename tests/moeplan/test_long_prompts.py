@@ -67,7 +67,7 @@ def test_no_ttft_under_the_shortest_that_is_named_has_a_plan():
 @pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
 def test_the_first_token_waits_for_a_slow_receiver():
     options = {"model": "qwen3-235b-a22b-fp8", "gpu": "h200", "gpus": 32, "slo": "20tps", "mode": "disaggregated"}
-    options |= {"input_len": 100_000, "output_len": 1000, "cache_hit": 0.98}
+    options |= {"input_len": 100_000, "output_len": 1000, "cache_hit": 0.98, "conversations": 1}
     one_nic_ms, one_nic = 100_000 * 94 * 4 * 128 * 2 * 2 / 50e6, ["decode.attention_tp=1"]
     slow = plan(**options, pin=[*one_nic, "prefill.attention_tp=4", "prefill.tokens_per_gpu=512"])
     assert slow.ttft_ms > replay(slow, requests=200, rate=0.01, search=False).ttft_ms.p50 > one_nic_ms

@@ -119,7 +119,8 @@ def test_every_preset_model_gets_a_plan(model):
     turn = catalog.names("models").index(model)
     gpu, engine = ("h200", "b200", "mi355x", "h20")[turn % 4], catalog.names("engines")[turn % 6]
     gpu = {"amd": "mi355x", "nvidia": "h200"}.get(catalog.engine(engine).vendor, gpu)
-    assert_sound(optimize(Problem(slo="15tps", gpus=64, model=model, gpu=gpu, engine=engine)))
+    shared_prefix = {"cache_hit": 0.563, "conversations": 1}  # so that all points of the front have the plan's hits
+    assert_sound(optimize(Problem(slo="15tps", gpus=64, model=model, gpu=gpu, engine=engine, **shared_prefix)))
 
 
 @pytest.mark.parametrize(("engine", "gpu"), [("trtllm", "mi355x"), ("atom", "h200")])

@@ -7,6 +7,7 @@ import pytest
 from moeplan import Infeasible, Problem, load_plan, optimize, replay
 
 SMALL = {"slo": "20tps", "model": "qwen3-30b-a3b", "gpu": "h100", "max_instance_gpus": 4}
+SAME_HITS = {"cache_hit": 0.563, "conversations": 1}  # whatever nodes are lost
 pytestmark = pytest.mark.usefixtures("without_fronts")
 
 
@@ -32,7 +33,7 @@ def left_without(plan, node):
     ids=["shared nodes", "trays of a rack"],
 )
 def test_a_demand_is_met_without_any_node_and_one_node_fewer_fails(options, node):
-    options = options | {"prefer": "peak", "headroom": 0}
+    options = options | {"prefer": "peak", "headroom": 0} | SAME_HITS
     plan = planned(survive=1, **options)
     demand, nodes = options["demand"] * plan.workload.output_len, {n for p in plan.pools for o in p.nodes for n in o}
     assert min(left_without(plan, lost) for lost in nodes) == pytest.approx(plan.surviving_tok_s, rel=1e-4)
