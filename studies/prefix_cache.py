@@ -27,7 +27,7 @@ class PrefixCache(Spec):
     ceiling: float  # the hit rate if nothing were ever evicted
     prompts: float  # of the mean length, that the capacity holds
     cold_ttft_ms: float  # of the mean prompt with nothing cached, without queueing
-    curve: list[tuple[float, float]] = []  # GiB and the hit rate with them, at the plan's rate; none if it is as given
+    curve: list[tuple[float, float]] = []  # GiB and the hit rate with them, at the plan's rate; none if it was given
     conversations: int | None = None  # that it is sized for: those given, or more if the plan's rate takes more
 
     @property
@@ -45,7 +45,7 @@ class PrefixCache(Spec):
         tokens = capacity_tokens(deployment, w)
         needed = one(curve.tokens_for(w.cache_hit, rate)) if curve else w.input_len * w.cache_hit
         points = []
-        if curve and traffic.hit_curve:
+        if curve and curve.source != "given":
             sizes = np.linspace(0, 1, CURVE_POINTS) ** 2 * one(curve.tokens_for(ceiling, rate))
             points = list(zip((sizes * gib_per_token).round(1), curve.hit_with(sizes, rate).round(4), strict=True))
         conversations = traffic.conversations

@@ -4,8 +4,8 @@ import polars as pl
 import pytest
 
 import moeplan
-from moeplan.documents.wording import remarks
 from moeplan.launch.benchmark.fleet import fleet_run
+from moeplan.report import plan_report
 
 pytestmark = pytest.mark.usefixtures("without_fronts")
 # Each prefill instance is one GPU, which has room for about 35 of these prompts.
@@ -35,7 +35,7 @@ def test_a_plan_has_the_hits_that_its_cache_holds(short):
     assert short.prefix_cache.hit == short.workload.cache_hit < 0.5
     assert short.prefix_cache.ceiling == short.problem.cache_hit == 0.9
     assert_holds_its_hits(short, short.requests_per_s)
-    assert "--conversations 1" in " ".join(remarks(short))
+    assert "--conversations 1" in plan_report(short)
 
 
 def test_it_is_as_good_as_a_plan_that_was_asked_for_those_hits(short):
