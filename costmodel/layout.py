@@ -46,25 +46,25 @@ class Layout(Generic[Count, Switch, Size]):
     gpus: Count = declare(int, 1, MAX_INSTANCE_GPUS,
         help="GPUs of the instance, in all its pipeline stages.")
     ep: Count = declare(int, 1, MAX_INSTANCE_GPUS,
-        help="Expert parallelism; a stage's GPUs over this split each expert.  [default: a stage's GPUs]")
+        help="Expert parallelism. Below a stage's GPUs, TP splits each expert too.  [default: a stage's GPUs]")
     attention_tp: Count = declare(int, 1, MAX_INSTANCE_GPUS, default=1,
-        help="Attention DP takes the rest of a stage's GPUs.  [default: 1]")
-    redundant_experts: Count = declare(int, 0, MAX_EXPERTS, default=0, label="Redundant",
-        help="Extra slots per layer.  [default: the fewest that divide]")
+        help="Tensor parallelism of attention. DP attention takes the rest of a stage's GPUs.  [default: 1]")
+    redundant_experts: Count = declare(int, 0, MAX_EXPERTS, default=0, label="Redundant experts",
+        help="Extra copies of experts in each layer.  [default: the fewest that divide evenly]")
     node_limited: Switch = declare(bool, 0, 1, default=False,
         help="Each routing group lives on one node.",
         tried=lambda system: (0, 1))
-    microbatches: Count = declare(int, 1, 4, default=1, label="Microbatches",
+    microbatches: Count = declare(int, 1, 4, default=1, label="Two-batch overlap",
         help="2 means two-batch overlap; with --expert-gpus, up to 4.",
         tried=lambda system: (1, 2))
-    comm_sms: Count = declare(int, 0, 512, default=0, label="Comm SMs",
+    comm_sms: Count = declare(int, 0, 512, default=0, label="Communication SMs",
         help="SMs for prefill's all-to-all.",
         tried=lambda system: system.engine.comm_sm_choices(system.role))
-    draft_tokens: Count = declare(int, 0, 16, default=0, label="Drafts", roles=(DECODE, AGGREGATED),
-        help="Speculative tokens per step.  [default: 0]",
+    draft_tokens: Count = declare(int, 0, 16, default=0, label="MTP tokens", roles=(DECODE, AGGREGATED),
+        help="MTP or EAGLE-3 draft tokens per step.  [default: 0]",
         tried=lambda system: range(1 + system.engine.max_drafts if system.model.mtp_layers else 1))
     batch_per_gpu: Size = declare(float, 1 / MAX_INSTANCE_GPUS, MAX_TOKENS, default=0.0, roles=(DECODE, AGGREGATED),
-        help="Running requests over --gpus; decode and aggregated need it.")
+        help="Running requests per GPU. Decode and aggregated instances need it.")
     tokens_per_gpu: Size = declare(float, 1, MAX_TOKENS, default=0.0, roles=(PREFILL, AGGREGATED),
         help="New prompt tokens per GPU in one prefill step of one stage.")
     pp: Count = declare(int, 1, 64, default=1,

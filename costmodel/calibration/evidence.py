@@ -157,8 +157,11 @@ class _Nearest:
         different = [name for name in WORDS if getattr(nearest, name) != getattr(kind, name)]
         reasons = []
         if set(different) - {"gpus"} or terms["size_doubling"] > 1:
-            parts = (f"{WORDS[name]} {getattr(nearest, name)} (not {getattr(kind, name)})" for name in different)
-            reasons.append(f"the nearest measurement to this {kind.gpus}-GPU {kind.phase} layout is {', '.join(parts)}")
+            is_pipeline = "pipeline" in kind.path  # its `gpus` are those of one stage
+            words = WORDS | {"gpus": "at a GPU count per stage of"} if is_pipeline else WORDS
+            layout = f"{kind.phase} pipeline" if is_pipeline else f"{kind.gpus}-GPU {kind.phase} layout"
+            parts = (f"{words[name]} {getattr(nearest, name)} (not {getattr(kind, name)})" for name in different)
+            reasons.append(f"the nearest measurement to this {layout} is {', '.join(parts)}")
         elif abs(error := nearest.error) > KNOWN_ERROR:
             terms["known_error"] = error**2
             reasons.append(

@@ -9,10 +9,10 @@ from pydantic import PrivateAttr, SkipValidation
 from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError, InputWarning
 from costmodel.roles import ROLES, Phase
-from moeplan.api.arguments import Seed, checked
+from moeplan.api.arguments import Seed, checked, known_keywords
 from moeplan.api.measurements import Measurements, read_measurements, sources
 from moeplan.api.plan import Plan, as_plan
-from moeplan.api.rows import checked_layout
+from moeplan.api.rows import LAYOUT_OPTIONS, checked_layout
 from moeplan.documents.profile import resolve_profile
 from moeplan.documents.versions import Document
 from moeplan.files.output import write_files
@@ -40,6 +40,7 @@ class Calibration(Profile, Document):
         return f"{self._rows:,} rows, median error {before:.1%} before and {after:.1%} after"
 
 
+@known_keywords(LAYOUT_OPTIONS)
 @checked
 def calibrate(
     measurements: SkipValidation[Measurements],

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from costmodel.errors import Infeasible
+from moeplan.api.arguments import known_keywords
 from moeplan.api.compare_cases import Case, cases
 from moeplan.api.comparison import Comparison, RankedPlan, Unmet
 from moeplan.api.optimize import plan_for
@@ -14,6 +15,7 @@ from moeplan.documents.problem_file import config_files, merged_options
 from optimizer.progress import Progress
 
 
+@known_keywords(Problem.model_fields)
 def compare(
     config: Problem | str | Path | None = None,
     *,

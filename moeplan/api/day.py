@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, ValidationError
 
 from costmodel.arrays import Floats
-from costmodel.errors import InputError, InputWarning, unknown
+from costmodel.errors import InputError, InputWarning
 from costmodel.specs import Spec
 from moeplan.documents import tasks
 from moeplan.documents.problem import TRACE_OPTIONS, Problem
@@ -38,8 +38,6 @@ class Settings(Spec):
 def checked_problem(options: Mapping[str, Any]) -> Problem:
     """Its demand is a placeholder, until the table has been read."""
     for name, value in options.items():
-        if name not in Problem.model_fields:
-            raise unknown("option", name, sorted(Problem.model_fields.keys() - REFUSED | Settings.model_fields.keys()))
         if name in REFUSED and value is not None:
             raise InputError(refusal(name))
     problem = Problem(**{**options, "demand": 1})

@@ -16,6 +16,7 @@ from costmodel.errors import InputError
 from costmodel.layout import BATCH_FIELDS, FIELDS
 from costmodel.specs import Spec, Workload
 from costmodel.system import System
+from moeplan.api.arguments import known_keywords
 from moeplan.api.notes import APART_NOTE
 from moeplan.api.plan import Plan
 from moeplan.api.rows import as_fleets, as_points, rows_to_estimate, warn_of_other_caches
@@ -34,6 +35,7 @@ T = TypeVar("T")
 ProfileSource = str | Path | Profile | None
 
 
+@known_keywords()
 def estimate(rows: pl.DataFrame | Plan, *, calibration: ProfileSource = None) -> pl.DataFrame:
     """Score each row of a frame with the columns of a points file, or each pool of a plan.
 

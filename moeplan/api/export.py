@@ -10,6 +10,7 @@ from pydantic import Field, PrivateAttr
 
 from costmodel import catalog
 from costmodel.errors import InputError, unknown
+from moeplan.api.arguments import known_keywords
 from moeplan.api.plan import Plan, as_plan
 from moeplan.api.results import frame
 from moeplan.documents.versions import Document
@@ -76,6 +77,7 @@ class Export(Document):
         )
 
 
+@known_keywords(field.name for field in fields(Site))
 def export(
     plan: Plan | str | Path,
     *,
@@ -165,10 +167,7 @@ def _rendered(deployment: ExportedDeployment, target: str, site: Site) -> Launch
 def site_of(target: str, options: dict[str, Any]) -> Site:
     if target not in TARGETS:
         raise unknown("target", target, TARGETS)
-    known = [field.name for field in fields(Site)]
     for name, value in options.items():
-        if name not in known:
-            raise unknown("option", name, known)
         if not isinstance(value, str | list | tuple | None):
             raise InputError(f"{option(name)} is {value!r:.60}. Give it as text.")
     site = Site(**options)

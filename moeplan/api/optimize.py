@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from costmodel.errors import Infeasible, InputWarning
 from moeplan.api.advice import advice
+from moeplan.api.arguments import known_keywords
 from moeplan.api.assemble import assemble
 from moeplan.api.doubts import doubts
 from moeplan.api.plan import Plan
@@ -33,6 +34,7 @@ class Swept(NamedTuple):
     search: Search
 
 
+@known_keywords()
 def optimize(problem: Problem, *, progress: Progress | None = None) -> Plan:
     """The best plan for the problem. `progress` is called with the trials done and their limit."""
     return finished(swept(problem), progress, advises=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from costmodel.errors import Infeasible, InputError, unknown
 from costmodel.roles import MODES
+from moeplan.api.arguments import known_keywords
 from moeplan.api.optimize import plan_for
 from moeplan.api.plan import Plan, as_plan
 from moeplan.documents.units import NO_SLO, pins_of
@@ -24,6 +25,7 @@ PREFERENCES: dict[str, dict[str, Any]] = {  # the options behind each label of a
 Fleet = tuple[Sequence[PoolSummary], dict[str, Any]]  # its pools, and the options that differ from the plan's
 
 
+@known_keywords()
 def pick(plan: Plan | str | Path, choice: str | int) -> Plan:
     """`choice` is a label of the plan's shortlist, or the number of a point of its front.
 

@@ -11,7 +11,7 @@ from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS
 from costmodel.specs import Gpu, Model
-from moeplan.api.arguments import Seed, checked
+from moeplan.api.arguments import Seed, checked, known_keywords
 from moeplan.api.placement_before import placement_before
 from moeplan.documents.hardware import resolve_gpu
 from moeplan.documents.placement import Before, Move, Placement
@@ -25,6 +25,7 @@ MAX_SLOTS = 2 * MAX_EXPERTS  # in one layer
 MAX_TIME_LIMIT = 1_000_000
 
 
+@known_keywords()
 @checked
 def place(
     loads: SkipValidation[ArrayLike | Loads],

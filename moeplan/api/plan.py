@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from costmodel.errors import InputError
+from moeplan.api.arguments import known_keywords
 from moeplan.api.results import html_table
 from moeplan.documents.migrations import current_plan
 from moeplan.documents.plan import PlanDocument
@@ -69,6 +70,7 @@ def as_plan(given: Plan | str | Path) -> Plan:
     return given
 
 
+@known_keywords()
 def load_plan(path: str | Path) -> Plan:
     """Open a plan.json, or the one in a folder."""
     path = Path(path)

@@ -15,7 +15,7 @@ from costmodel.limits import MAX_GPUS, MAX_REQUESTS
 from costmodel.roles import MODES
 from costmodel.specs import Spec
 from costmodel.traffic import Scale
-from moeplan.api.arguments import Seed, checked
+from moeplan.api.arguments import Seed, checked, known_keywords
 from moeplan.api.notes import describe_trace
 from moeplan.api.plan import Plan, as_plan
 from moeplan.api.replay_traffic import arrivals_of, promised_rate, trace_of, traffic_of
@@ -74,6 +74,7 @@ class Replay(Document):
         return f"{self.requests:,} requests, {self.tok_s:,.0f} tok/s, {self.slo_attainment:.2%} within the SLOs"
 
 
+@known_keywords()
 @checked
 def replay(
     plan: SkipValidation[Plan | str | Path],

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from costmodel import catalog
-from costmodel.errors import InputError, InputWarning, unknown
+from costmodel.errors import InputError, InputWarning
 from costmodel.layout import FIELDS
 from costmodel.roles import DECODE, PREFILL
 from moeplan.documents.hardware import resolve_gpu
@@ -146,10 +146,7 @@ def warn_of_other_caches(points: Iterable[Point]) -> None:
 
 def checked_layout(layout: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were given to describe an instance."""
-    known = [*Point.model_fields, "draft_model"]
     for name, value in layout.items():
-        if name not in known:
-            raise unknown("option", name, known)
         if value != value:  # in a row, NaN is a blank cell
             raise InputError(f"{name} is {value}. Give a number, or leave it out.")
     if (gpus := layout.get("gpus")) is not None and not (isinstance(gpus, Integral) and int(gpus) >= 1):

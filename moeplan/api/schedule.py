@@ -14,6 +14,7 @@ from costmodel.delivery import predict
 from costmodel.errors import Infeasible, InputError
 from costmodel.limits import MAX_GPUS
 from costmodel.roles import Phase
+from moeplan.api.arguments import known_keywords
 from moeplan.api.day import Settings, checked_problem, day_of, demand
 from moeplan.api.optimize import plan_for, with_trials
 from moeplan.api.plan import Plan
@@ -59,6 +60,7 @@ class Schedule(ScheduleDocument):
         write_files(Path(out), "schedule", self.plan.files() | own | {"schedule.json": self.to_json()}, self._inputs)
 
 
+@known_keywords(Problem.model_fields)
 def schedule(
     day: str | Path | pl.DataFrame,
     *,

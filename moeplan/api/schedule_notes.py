@@ -14,27 +14,29 @@ from studies.day import Day, Timetable
 def assumptions(
     given: Problem, settings: Settings, rates: Rates, timetables: Sequence[Timetable], plan: Plan
 ) -> list[str]:
-    day, task = timetables[0].day, timetables[0].option.space.task
-    requests, *system, _ = notes.assumptions(task, plan.pools, plan.workload)
+    day = timetables[0].day
+    task = timetables[0].option.space.task
+    requests, *system_notes, _ = notes.assumptions(task, plan.pools, plan.workload)
     return [
         _headroom(given, timetables),
-        _changes(settings, max(own.drain_s for own in timetables)),
+        _changes(settings, max(timetable.drain_s for timetable in timetables)),
         _lengths(given, rates, day),
         f"The static fleet holds each pool at its largest, {plan.gpus.used:,} GPUs in all; it is the one in plan.json.",
         f"The window with the most output, at {clock(rates.start_s[day.busiest])}, sets the batch caps. {requests}",
-        *system,
+        *system_notes,
         "The curve is known in advance, and repeats. Predicted and simulated, not measured on a cluster.",
     ]
 
 
 def _headroom(given: Problem, timetables: Sequence[Timetable]) -> str:
-    loads = " and ".join(f"{own.load.max():.0%} in {own.option.phase}" for own in timetables)
+    loads = " and ".join(f"{timetable.load.max():.0%} in {timetable.option.phase}" for timetable in timetables)
     promise = timetables[0].option.space.task.promise
     if not promise.share:
         return f"Load reaches {loads}, with no room for queues, as --headroom 0 asks."
     requests = "the requests that an idle fleet would" if promise.of_idle else "all requests"
     text = f"Load stays within {loads}, so that replay serves {100 * promise.share:.6g}% of {requests} in time"
-    text += ", with the spare instances lost" * bool(given.survive)
+    if given.survive:
+        text += ", with the spare instances lost"
     if given.headroom:
         return f"{text}. That leaves at least {given.headroom:.0%} of headroom."
     return f"{text}. For an error in the forecast, add --headroom 0.2."

@@ -10,10 +10,10 @@ from pydantic import Field, SkipValidation
 from costmodel.calibration.profile import Profile
 from costmodel.errors import InputError
 from costmodel.specs import Spec
-from moeplan.api.arguments import Seed, checked
+from moeplan.api.arguments import Seed, checked, known_keywords
 from moeplan.api.measurements import Measurements, read_measurements, sources
 from moeplan.api.results import frame
-from moeplan.api.rows import checked_layout
+from moeplan.api.rows import LAYOUT_OPTIONS, checked_layout
 from moeplan.documents.profile import resolve_profile
 from moeplan.documents.versions import Document
 from moeplan.files.csv_output import csv_text
@@ -69,6 +69,7 @@ class Validation(Document):
         return next(overall, f"{self.pairs.compared:,} pairs")
 
 
+@known_keywords(LAYOUT_OPTIONS)
 @checked
 def validate(
     measurements: SkipValidation[Measurements],

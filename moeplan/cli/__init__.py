@@ -14,26 +14,17 @@ from typing import Any
 import click
 
 from costmodel.errors import Infeasible, InputError, InputWarning
-from moeplan.cli.common import tell, warn
+from moeplan.cli.common import WIDTH, tell, warn
 from moeplan.version import __version__
 
-COMMANDS = [
-    "optimize",
-    "tune",
-    "audit",
-    "pick",
-    "estimate",
-    "place",
-    "compare",
-    "replay",
-    "schedule",
-    "export",
-    "report",
-    "validate",
-    "calibrate",
-    "reproduce",
-    "list",
-]
+TOPICS = {
+    "From a question to a launch": ("optimize", "tune", "export", "pick"),
+    "For a deployment that already runs": ("audit", "place"),
+    "Further questions": ("compare", "schedule", "replay", "estimate"),
+    "Checking the predictions": ("validate", "calibrate", "reproduce"),
+    "Other commands": ("report", "list"),
+}
+COMMANDS = [name for names in TOPICS.values() for name in names]
 
 
 class Commands(click.Group):
@@ -43,7 +34,15 @@ class Commands(click.Group):
         return COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"moeplan.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        return _command(cmd_name) if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        name_width = max(map(len, COMMANDS))
+        for heading, names in TOPICS.items():
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [(name.ljust(name_width), _command(name).get_short_help_str(WIDTH)) for name in names]
+                )
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _exit_codes(ctx):  # --help and --version print here
@@ -55,6 +54,11 @@ class Commands(click.Group):
             warn_once = cache(warn)
             warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
             return super().invoke(ctx)
+
+
+def _command(name: str) -> click.Command:
+    command: click.Command = importlib.import_module(f"moeplan.cli.{name}").command
+    return command
 
 
 @contextmanager
@@ -73,7 +77,7 @@ def _exit_codes(ctx: click.Context) -> Iterator[None]:
         ctx.exit(2)
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": WIDTH})
 @click.version_option(__version__, prog_name="moeplan")
 def main() -> None:
     """Plan how to serve a Mixture-of-Experts model.
@@ -81,6 +85,8 @@ def main() -> None:
     \b
     Example:
       moeplan optimize --slo 20tps --gpus 226
+
+    `moeplan COMMAND --help` shows a command's options, with examples.
     """
     gc.set_threshold(500_000)  # imports make many lasting objects, and scanning them again and again takes time
     atexit.register(gc.freeze)  # likewise at the exit

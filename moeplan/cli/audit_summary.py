@@ -1,25 +1,27 @@
 """An audit on one screen."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from moeplan.api.auditing.changes import AuditAdvice
-from moeplan.api.auditing.health import Speed
+from moeplan.api.auditing.health import Pace, Speed
 from moeplan.api.auditing.outcome import Audit
 from moeplan.api.auditing.proposals import BEST_FOLDER
-from moeplan.cli.common import table
-from moeplan.cli.summary import wrapped
+from moeplan.cli.common import WIDTH, listed, paragraphs, table, wrapped
 from moeplan.documents.tuning_words import instance_text
 from moeplan.documents.units import NO_SLO
-from moeplan.documents.wording import chance_text, figure_text
+from moeplan.documents.wording import chance_text, figure_text, plural
 
+CHANGES_SHOWN = 2  # without --verbose; the best plan is shown as well
+INDENT = " " * 5
 LIMITS = {
     "batch_limit": "its batch limit",
-    "chunk": "its speed at its chunk size",
+    "chunk": "its chunk size",
     "memory": "the memory for its KV cache",
     "tpot": "the SLO",
     "ttft": "the limit on TTFT",
-    "max_chunk": "its speed on full passes",
+    "max_chunk": "its speed on the largest chunks",
     "max_batch": "its speed on the largest batch",
 }
 PACES = {
@@ -30,44 +32,49 @@ PACES = {
 }
 
 
-def summary(audit: Audit, out: Path) -> str:
-    w = audit.workload
-    running = [f"{audit.model} with {audit.engine} on {sum(p.instances * p.gpus for p in audit.pools):,} x {audit.gpu}"]
-    running += [f"  {p.phase} {p.instances:,} x {instance_text(p)}, from {p.where}" for p in audit.pools]
-    running.append(f"Requests: {w.input_len:,.0f} tokens in ({w.cache_hit:.0%} cached), {w.output_len:,.0f} out")
-    advice = [line for number, own in enumerate(audit.advice, 1) for line in _advice(number, own, out)]
-    notes = [*audit.assumptions]
+def summary(audit: Audit, out: Path, verbose: bool) -> str:
+    notes = list(audit.assumptions)
     if audit.unread_flags:
         notes.append(f"These flags are unknown to moeplan, and do not count: {', '.join(audit.unread_flags)}.")
-    parts = [
-        running,
-        [_speeds(audit), *map(wrapped, _health(audit))],
-        ["What to change", *advice] if advice else ["No change is predicted to give 2% more."],
-        list(map(wrapped, _placements(audit, out))),
-        ["Assumptions", *(wrapped(note, "  ") for note in notes)],
-        [f"Wrote audit.json{', and plan.json for the deployment as it runs,' if audit.plan else ''} to {out}"],
+    files = "audit.json, and plan.json for the deployment as it runs," if audit.plan else "audit.json"
+    return paragraphs(
+        _running(audit),
+        "\n".join([_speeds(audit), *map(wrapped, _health(audit))]),
+        _changes(audit, out, verbose),
+        "\n".join(map(wrapped, _placements(audit, out))),
+        listed("Assumptions", notes),
+        f"Wrote {files} to {out}",
+    )
+
+
+def _running(audit: Audit) -> str:
+    gpus = sum(pool.instances * pool.gpus for pool in audit.pools)
+    workload = audit.workload
+    lines = [
+        f"{audit.model} with {audit.engine} on {gpus:,} x {audit.gpu}",
+        *(f"  {pool.phase} {pool.instances:,} x {instance_text(pool)}, from {pool.where}" for pool in audit.pools),
+        f"Requests: {workload.input_len:,.0f} tokens in ({workload.cache_hit:.0%} cached), "
+        f"{workload.output_len:,.0f} out",
     ]
-    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+    return "\n".join(lines)
 
 
 def _speeds(audit: Audit) -> str:
     def row(name: str, speed: Speed) -> list[str | None]:
-        return [name, *(figure_text(own) if own else None for own in (speed.tok_s, speed.tpot_ms, speed.ttft_ms))]
+        return [name, *(figure_text(value) if value else None for value in (speed.tok_s, speed.tpot_ms, speed.ttft_ms))]
 
-    if audit.measured is None:
-        return table([["At full load", "tok/s", "TPOT ms", "TTFT ms"], row("Predicted", audit.predicted)])
-    is_loaded = audit.measured.tok_s and audit.measured.tpot_ms
-    predicted = row("Predicted" if is_loaded else "Predicted at full load", audit.predicted)
-    return table([["", "tok/s", "TPOT ms", "TTFT ms"], row("Measured", audit.measured), predicted])
+    rows: list[list[str | None]] = [["", "tok/s", "TPOT ms", "TTFT ms"]]
+    if audit.measured:
+        rows.append(row("Measured", audit.measured))
+    is_loaded = audit.measured and audit.measured.tok_s and audit.measured.tpot_ms
+    rows.append(row("Predicted at that load" if is_loaded else "Predicted at full load", audit.predicted))
+    return table(rows)
 
 
 def _health(audit: Audit) -> Iterator[str]:
     yield from audit.findings
-    if pace := audit.pace:
-        yield (
-            f"By the {pace.of}, it takes {pace.slowdown:.2f} times the predicted time; "
-            f"80% of clusters take {pace.low:.2f} to {pace.high:.2f}. {PACES[pace.verdict]}"
-        )
+    if audit.pace:
+        yield _pace(audit.pace)
     limit = audit.limited_by
     if not audit.tok_s:
         yield f"The {limit.pool} pool misses {LIMITS[limit.by]} at any load."
@@ -78,38 +85,84 @@ def _health(audit: Audit) -> Iterator[str]:
     elif audit.headroom is not None:
         capacity += f", which is {abs(audit.headroom):.0%} {'more' if audit.headroom > 0 else 'less'} than its load"
     yield f"{'It' if audit.slo == NO_SLO else 'Within the SLO it'} can deliver {capacity}."
-    yield (
-        f"The {limit.pool} pool limits it, by {LIMITS.get(limit.by, limit.by)}. "
-        f"Most of that pool's time goes to {limit.bottleneck.replace('_', ' ')}."
+    cause = f"is limited by {LIMITS.get(limit.by, limit.by)}, and most of its time goes to"
+    subject = f"The {limit.pool} pool fills first. It" if len(audit.pools) > 1 else "It"
+    yield f"{subject} {cause} {limit.bottleneck.replace('_', ' ')}."
+
+
+def _pace(pace: Pace) -> str:
+    def more_or_less(slowdown: float) -> str:
+        return f"{abs(slowdown - 1):.0%} {'more' if slowdown >= 1 else 'less'}"
+
+    return (
+        f"It takes {more_or_less(pace.slowdown)} time than predicted, going by the {pace.of}. Four clusters in five "
+        f"take between {more_or_less(pace.low)} and {more_or_less(pace.high)}. {PACES[pace.verdict]}"
     )
 
 
-def _advice(number: int, advice: AuditAdvice, out: Path) -> Iterator[str]:
-    gain = "" if advice.gain is None else f" ({advice.gain:+.0%})"
-    chance = "" if advice.chance is None else f"; the chance of a gain is {chance_text(advice.chance)}"
-    yield f"{number:>3}. {advice.change[0].upper()}{advice.change[1:]}: {advice.tok_s:,.0f} tok/s{gain}{chance}"
-    yield wrapped(advice.note, " " * 5)
-    if advice.options.startswith("--config"):
-        yield f"     Next: moeplan tune --config {out / BEST_FOLDER}, or moeplan export {out / BEST_FOLDER}"
+def _changes(audit: Audit, out: Path, verbose: bool) -> str:
+    if not audit.advice:
+        return "No change is predicted to give 2% more."
+    shown = [
+        advice for rank, advice in enumerate(audit.advice) if verbose or rank < CHANGES_SHOWN or _is_best_plan(advice)
+    ]
+    lines = ["What to change"]
+    for number, advice in enumerate(shown, 1):
+        lines += [f"{number:>3}. {_title(advice)}", wrapped(advice.note, INDENT)]
+        if _is_best_plan(advice):
+            best = shlex.quote(str(out / BEST_FOLDER))
+            lines.append(f"{INDENT}Next: moeplan tune --config {best} --out {shlex.quote(str(out / 'tuned'))}")
+            lines.append(f"{INDENT}  or: moeplan export {best} --out {best}")
+        if verbose or not _is_best_plan(advice) or len(shown) == 1:
+            lines += _flags(advice)
+    if not verbose and len(audit.advice) > 1:
+        lines.append(f"--verbose shows the flags of all {plural(len(audit.advice), 'change')}.")
+    return "\n".join(lines)
+
+
+def _is_best_plan(advice: AuditAdvice) -> bool:
+    return advice.options.startswith("--config")
+
+
+def _title(advice: AuditAdvice) -> str:
+    title = f"{advice.change[0].upper()}{advice.change[1:]}: {advice.tok_s:,.0f} tok/s"
+    if advice.gain is not None:
+        title += f" ({advice.gain:+.0%})"
+    if advice.chance is not None:
+        title += f"; the chance of a gain is {chance_text(advice.chance)}"
+    return title
+
+
+def _flags(advice: AuditAdvice) -> Iterator[str]:
     if advice.flags_of and len(advice.pools) > 1:
-        yield f"     In the {advice.flags_of} pool's line:"
+        yield f"{INDENT}In the {advice.flags_of} pool's launch command:"
     if advice.flags is None:
         return
     for verb in ("add", "change", "remove"):
-        if flags := getattr(advice.flags, verb):
-            yield f"     {verb.capitalize():<7}" + f"\n{' ' * 12}".join(flags)
+        yield from _filled(f"{INDENT}{verb.capitalize():<6}", getattr(advice.flags, verb))
     if advice.flags.unmet:
-        yield wrapped(
-            f"The checkpoint or the installation, and no flag, sets {', '.join(advice.flags.unmet)}.", " " * 5
-        )
-    yield from (wrapped(note, " " * 5) for note in advice.flags.notes)
+        yield wrapped(f"The checkpoint or the installation, and no flag, sets {', '.join(advice.flags.unmet)}.", INDENT)
+    for note in advice.flags.notes:
+        yield wrapped(note, INDENT)
+
+
+def _filled(label: str, flags: list[str]) -> list[str]:
+    """Lines with as many flags as fit. A flag is never parted from its value."""
+    lines: list[str] = []
+    for flag in flags:
+        if lines and len(lines[-1]) + len(flag) < WIDTH:
+            lines[-1] += f" {flag}"
+        else:
+            lines.append(f"{' ' * len(label) if lines else label} {flag}")
+    return lines
 
 
 def _placements(audit: Audit, out: Path) -> Iterator[str]:
-    for own in audit.placements:
-        speeds = f", and {own.tok_s_before:,.0f} tok/s to {own.tok_s:,.0f}" if own.tok_s_before and own.tok_s else ""
-        yield (
-            f"Experts in {own.pool}: from {own.today} to our placement, the imbalance goes from "
-            f"{own.imbalance_before:.2f} to {own.imbalance:.2f}{speeds}. {own.experts_moved:,} experts move; "
-            f"{out / own.file} lists them."
+    for change in audit.placements:
+        text = (
+            f"Experts in {change.pool}: from {change.today} to our placement, the imbalance goes from "
+            f"{change.imbalance_before:.2f} to {change.imbalance:.2f}"
         )
+        if change.tok_s_before and change.tok_s:
+            text += f", and {change.tok_s_before:,.0f} tok/s to {change.tok_s:,.0f}"
+        yield f"{text}. {change.experts_moved:,} experts move; {out / change.file} lists them."

@@ -5,21 +5,31 @@ from typing import Any
 
 import click
 
-from moeplan.cli.common import json_option, out_option, progress_bar, table
-from moeplan.cli.options import problem_options
+from moeplan.cli.common import json_option, out_option, progress_bar, verbose_option
+from moeplan.cli.help import Command
+from moeplan.cli.options import PROBLEM_TOPICS, problem_options, text
+
+REWORDED = {
+    "gpu": "The GPUs to compare, such as h100,h200: presets or hardware files.  [default: h800]",
+    "engine": "The engines to compare, such as sglang,vllm.  [default: sglang]",
+    "model": "The models to compare: presets, Hugging Face ids or config.json files.  [default: deepseek-v3]",
+}
 
 
-@click.command("compare")
+@click.command(
+    "compare", cls=Command, first=("slo", "gpus", "gpu", "engine", "price"), topics=PROBLEM_TOPICS, reworded=REWORDED
+)
 @problem_options
-@click.option("--price", metavar="GPU=PRICE,...", help="Price of a GPU for an hour: one for all, or one for each.")
+@text("--price", "GPU=PRICE,...", "The price of a GPU for an hour: one for all, or one for each. Ranks by cost.")
 @click.option(
     "--lower-precision/--no-lower-precision",
     default=True,
-    help="Also show each in the lowest precision that it runs, but for dtypes that are given.  [default: on]",
+    help="Also rank each in the lowest precision that it runs. A dtype that you give is kept.  [default: on]",
 )
 @out_option
 @json_option
-def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
+@verbose_option
+def command(config: str | None, out: Path, as_json: bool, verbose: bool, **flags: Any) -> None:
     """Rank GPUs, engines or models on one workload.
 
     Runs `optimize` for every combination of comma lists in --gpu, --engine and --model. Writes compare.json, and
@@ -32,29 +42,9 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
       moeplan compare --slo 20tps --demand 500 --gpu h200,b200 --expert-dtype b200=nvfp4 --kv-dtype fp8
     """
     from moeplan.api.compare import compare
-    from moeplan.api.comparison import FIRST_WINS, ranking_notes, ranking_rows
-    from moeplan.documents.wording import compared_shortlists, slow_end_warning
+    from moeplan.cli.comparison_summary import summary
 
     with progress_bar("plans") as progress:
         result = compare(config, progress=progress, **flags)
     result.save(out)
-    if as_json:
-        click.echo(result.to_json().rstrip())
-        return
-    plans, shortlists = result.plans, compared_shortlists([(plan.label, plan) for plan in result.plans])
-    for plan in plans:
-        if warning := slow_end_warning(plan):
-            click.echo(click.wrap_text(f"{plan.label}: {warning}", 110) + "\n")
-    click.echo(table(ranking_rows(result), left=2))
-    for note in ranking_notes(result):
-        click.echo(note)
-    click.echo(f"\n{table(shortlists, left=3)}")
-    for unmet in result.infeasible_rows:
-        click.echo(f"{unmet.label}: {unmet.reason}")
-    figures = "goodput" if any(plan.goodput for plan in plans) else "throughput"
-    click.echo(f"\nPredicted {figures}. {FIRST_WINS}")
-    if any(plan.extrapolations for plan in plans):
-        click.echo("* has a wider interval: it is far from the measurements, or the model is known to be off there.")
-    if any(not plan.problem.loads for plan in plans):
-        click.echo("Expert loads are synthetic: the figures assume a placement made from your own.")
-    click.echo(f"Wrote compare.json and compare.html to {out}")
+    click.echo(result.to_json().rstrip() if as_json else summary(result, out, verbose))

@@ -6,31 +6,41 @@ from typing import Any
 import click
 
 from costmodel.errors import InputError
-from moeplan.cli.common import echo_json, json_option, table, warn
-from moeplan.cli.options import calibration_option, instance_options, layout_option
+from moeplan.cli.common import WIDTH, echo_json, json_option, table, warn, wrapped
+from moeplan.cli.help import Command
+from moeplan.cli.options import (
+    INSTANCE_TOPICS,
+    calibration_option,
+    instance_options,
+    layout_option,
+    length_options,
+    number,
+)
+
+FILE = click.Path(path_type=Path)
 
 
-@click.command("estimate")
+@click.command(
+    "estimate",
+    cls=Command,
+    first=("model", "gpu", "gpus", "phase", "batch_per_gpu"),
+    topics={"Many instances at once": ("points", "fleets", "plan"), **INSTANCE_TOPICS},
+)
 @instance_options
 @layout_option("batch_per_gpu")
-@click.option("--input-len", type=float, help="Mean prompt tokens.  [default: 4383]")
-@click.option("--output-len", type=float, help="Mean output tokens.  [default: 1210]")
-@click.option("--context", type=float, help="Decode: mean cached tokens per request. Prefill: the cached prefix.")
-@click.option("--points", type=click.Path(path_type=Path), help="Score every row of a CSV; options fill its blanks.")
-@click.option("--fleets", type=click.Path(path_type=Path), help="The same for whole fleets, each at a concurrency.")
-@click.option(
-    "--plan",
-    type=click.Path(path_type=Path),
-    help="Score a plan's pools, or those of --phase; the batch may be changed.",
-)
+@length_options
+@number("--context", "TOKENS", "In decode, the mean tokens in a request's KV cache. In prefill, the cached prefix.")
+@click.option("--points", type=FILE, help="A CSV file with an instance in each row. The options fill its blank cells.")
+@click.option("--fleets", type=FILE, help="A CSV file with a whole fleet and its concurrency in each row.")
+@click.option("--plan", type=FILE, help="A plan, to predict its pools, or that of --phase. You may change the batch.")
 @calibration_option
 @json_option
 def command(
     points: Path | None, fleets: Path | None, plan: Path | None, calibration: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Score one given instance, a file of them, a file of whole fleets, or a plan's pools.
+    """Predict the speed and memory of a layout that you give.
 
-    Shows time per operator and memory per part. What is not given takes the engine's usual value.
+    It shows the time of each operator and what fills the memory. What is not given takes the engine's usual value.
 
     \b
     Examples:
@@ -46,15 +56,21 @@ def command(
     given = checked_layout(options)
     if sum(map(bool, (points, fleets, plan))) > 1:
         raise InputError("--points, --fleets and --plan give different instances. Run estimate once for each.")
-    if path := points or fleets:
+    path = points or fleets
+    if path:
         _many(path, bool(fleets), given, calibration, as_json)
-    elif plan:
+        return
+    if plan:
         rows = detailed_pools(load_plan(plan), given, calibration)
+        document: dict[str, Any] = {"rows": rows}
         text = "\n\n".join(f"Pool {row['id']}\n{_description(row)}" for row in rows)
-        echo_json({"format_version": 1, "rows": rows}) if as_json else click.echo(text)
     else:
-        result = detailed(given, calibration)
-        echo_json({"format_version": 1} | result) if as_json else click.echo(_description(result))
+        document = detailed(given, calibration)
+        text = _description(document)
+    if as_json:
+        echo_json({"format_version": 1} | document)
+    else:
+        click.echo(text)
 
 
 def _many(path: Path, of_fleets: bool, given: dict[str, Any], calibration: str | None, as_json: bool) -> None:
@@ -75,7 +91,9 @@ def _many(path: Path, of_fleets: bool, given: dict[str, Any], calibration: str |
     if as_json:
         click.echo(json_by_rows({"format_version": 1, "rows": rows}), nl=False)
         return
-    header = ["id", "tok/s" if of_fleets else "tok/s/GPU", "80% interval", "TPOT ms", *["TTFT ms"] * of_fleets]
+    header = ["id", "tok/s" if of_fleets else "tok/s/GPU", "80% interval", "TPOT ms"]
+    if of_fleets:
+        header.append("TTFT ms")
     lines = table([header, *(_cells(row)[: len(header)] for row in rows)]).splitlines()
     remarks = ["", *(row.get("error") or row["reason"] or "" for row in rows)]
     click.echo("\n".join(f"{line}  {remark}".rstrip() for line, remark in zip(lines, remarks, strict=True)))
@@ -84,8 +102,9 @@ def _many(path: Path, of_fleets: bool, given: dict[str, Any], calibration: str |
 def _cells(row: dict[str, Any]) -> list[str | None]:
     if "error" in row:
         return [row["id"], None, None, None, None]
-    times = (row["tpot_ms"] and f"{row['tpot_ms']:.1f}", row["ttft_ms"] and f"{row['ttft_ms']:,.0f}")
-    return [row["id"], f"{row.get('output_tok_s') or row['tok_s_per_gpu']:,.0f}", _interval(row), *times]
+    tpot = f"{row['tpot_ms']:.1f}" if row["tpot_ms"] else None
+    ttft = f"{row['ttft_ms']:,.0f}" if row["ttft_ms"] else None
+    return [row["id"], f"{row.get('output_tok_s') or row['tok_s_per_gpu']:,.0f}", _interval(row), tpot, ttft]
 
 
 def _interval(row: dict[str, Any]) -> str:
@@ -106,16 +125,19 @@ def _description(result: dict[str, Any]) -> str:
         f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"
         for name, value in result["instance"].items()
     )
+    speed = f"{result['tok_s_per_gpu']:,.0f} tok/s per GPU (80% interval {_interval(result)})"
     lines = [
-        click.wrap_text(settings, 110),
-        f"\n{result['tok_s_per_gpu']:,.0f} tok/s per GPU (80% interval {_interval(result)}), {', '.join(times)}",
-        f"A step takes {result['step_ms']:,.1f} ms: {causes}. Imbalance {result['imbalance']:.2f}.\n",
-        table([["Operator", "Bound by", "us per call", "ms per step"], *operators], left=2),
+        click.wrap_text(settings, WIDTH),
+        f"\nPredicted: {speed}, {', '.join(times)}",
+        f"A step takes {result['step_ms']:,.1f} ms: {causes}.",
+        f"The busiest GPU's experts get {result['imbalance']:.2f} times the mean load.\n",
+        table([["Operator", "Limited by", "us per call", "ms per step"], *operators], left=2),
         "",
         table([["Memory per GPU", "GiB"], *memory, ["total", f"{result['memory_gib']:.1f}"]]),
-        *([f"An expert GPU uses {result['expert_gpu_gib']:.1f} GiB."] if result["expert_gpu_gib"] else []),
-        "\nIt fits." if result["fits"] else f"\nIt would not run as given: {result['reason']}.",
-        *([f"The interval is wider: {result['extrapolation']}."] if result["extrapolation"] else []),
-        *result["assumptions"],
     ]
-    return "\n".join(lines)
+    if result["expert_gpu_gib"]:
+        lines.append(f"An expert GPU uses {result['expert_gpu_gib']:.1f} GiB.")
+    lines.append("\nIt fits." if result["fits"] else f"\nIt would not run as given: {result['reason']}.")
+    if result["extrapolation"]:
+        lines.append(wrapped(f"The interval is wider: {result['extrapolation']}."))
+    return "\n".join([*lines, *map(wrapped, result["assumptions"])])

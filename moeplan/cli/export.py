@@ -6,9 +6,18 @@ from typing import Any
 import click
 
 from moeplan.cli.common import json_option, out_option, table, warn
+from moeplan.cli.help import Command
+from moeplan.cli.options import text
+
+TOPICS = {
+    "The model and its clients": ("served_name", "trust_remote_code"),
+    "Containers": ("image", "prefill_image", "router_image", "benchmark_image", "weights_volume"),
+    "Slurm": ("account", "partition", "prefill_partition", "time"),
+    "Kubernetes": ("namespace", "rdma", "node_selector", "prefill_node_selector", "router_url"),
+}
 
 
-@click.command("export")
+@click.command("export", cls=Command, first=("target", "model_path", "engine_version", "listen", "out"), topics=TOPICS)
 @click.argument("plan", type=click.Path(path_type=Path))
 @click.option(
     "--target",
@@ -17,42 +26,39 @@ from moeplan.cli.common import json_option, out_option, table, warn
     show_default=True,
     help="Shell scripts, a Slurm job, or Kubernetes manifests for LeaderWorkerSet, Dynamo or llm-d.",
 )
+@text("--engine-version", "VERSION", "SGLang's release: 1.0, 0.5.23, 0.5.20 or 0.5.10.  [default: the plan's]")
+@text("--model-path", "PATH", "The checkpoint on the nodes.  [default: the model's Hugging Face id]")
+@text("--served-name", "NAME", "The model's name for clients.  [default: --model-path]")
 @click.option(
-    "--engine-version", metavar="VERSION", help="For SGLang: 1.0, 0.5.23, 0.5.20 or 0.5.10.  [default: the plan's]"
+    "--trust-remote-code", is_flag=True, help="Let the engine run the checkpoint's code. Kimi gets this by itself."
 )
-@click.option(
-    "--model-path", metavar="PATH", help="The checkpoint on the nodes.  [default: the model's Hugging Face id]"
-)
-@click.option("--served-name", metavar="NAME", help="The model's name for clients.  [default: --model-path]")
-@click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own code. Kimi gets this by itself.")
-@click.option(
-    "--listen", metavar="ADDRESS", help="Shell and Slurm: where clients reach the router.  [default: 127.0.0.1]"
-)
-@click.option("--name", metavar="NAME", help="Of the job or the Kubernetes objects.  [default: moeplan]")
-@click.option("--image", metavar="IMAGE", help="The engine's container.  [default: its own; on Slurm, none]")
-@click.option("--prefill-image", metavar="IMAGE", help="The same for prefill.  [default: --image]")
-@click.option("--router-image", metavar="IMAGE", help="For the router, or llm-d's sidecar.  [default: --image]")
-@click.option("--benchmark-image", metavar="IMAGE", help="For the benchmark.  [default: --image]")
-@click.option(
+@text("--listen", "ADDRESS", "Where clients reach the router, for shell and Slurm.  [default: 127.0.0.1]")
+@text("--name", "NAME", "The name of the Slurm job or the Kubernetes objects.  [default: moeplan]")
+@text("--image", "IMAGE", "The engine's container image.  [default: the engine's own; on Slurm, none]")
+@text("--prefill-image", "IMAGE", "The image for prefill.  [default: --image]")
+@text("--router-image", "IMAGE", "The image for the router, or for llm-d's sidecar.  [default: --image]")
+@text("--benchmark-image", "IMAGE", "The image for the benchmark.  [default: --image]")
+@text(
     "--weights-volume",
-    metavar="SOURCE[:MOUNT]",
-    help="A volume claim, mounted at /models, or a folder on the nodes, mounted at its own path.",
+    "SOURCE[:MOUNT]",
+    "Where the weights are: a volume claim, mounted at /models, or a folder on the nodes, mounted at its own path.",
 )
-@click.option("--namespace", metavar="NAME", help="Kubernetes: the namespace.  [default: kubectl's]")
-@click.option("--rdma", metavar="RESOURCE[=COUNT]", help="Kubernetes: each pod's RDMA devices, such as rdma/ib=8.")
-@click.option("--node-selector", metavar="KEY=VALUE", multiple=True, help="Kubernetes: a label of the GPU nodes.")
-@click.option("--prefill-node-selector", metavar="KEY=VALUE", multiple=True, help="Kubernetes: the same for prefill.")
-@click.option("--router-url", metavar="URL", help="llm-d: where the benchmark finds the router.")
-@click.option("--account", metavar="NAME", help="Slurm: the account.")
-@click.option("--partition", metavar="NAME", help="Slurm: the partition.")
-@click.option("--prefill-partition", metavar="NAME", help="Slurm: that of a plan's --prefill-gpu.")
-@click.option("--time", metavar="HH:MM:SS", help="Slurm: the time limit.")
+@text("--namespace", "NAME", "The namespace.  [default: kubectl's]")
+@text("--rdma", "RESOURCE[=COUNT]", "Each pod's RDMA devices, such as rdma/ib=8.")
+@text("--node-selector", "KEY=VALUE", "A label of the GPU nodes; may be repeated.", multiple=True)
+@text("--prefill-node-selector", "KEY=VALUE", "A label of the nodes for prefill.", multiple=True)
+@text("--router-url", "URL", "Where the benchmark finds llm-d's router.")
+@text("--account", "NAME", "The account to charge.")
+@text("--partition", "NAME", "The partition to run in.")
+@text("--prefill-partition", "NAME", "The partition of a plan's --prefill-gpu.")
+@text("--time", "HH:MM:SS", "The job's time limit.")
 @out_option
 @json_option
 def command(plan: Path, out: Path, as_json: bool, **options: Any) -> None:
-    """Write the scripts or manifests that launch a plan on SGLang, vLLM or TensorRT-LLM.
+    """Write the scripts or manifests that launch a plan.
 
-    PLAN is a plan.json or its folder. The files go under launch/, whose README says how to start them.
+    PLAN is a plan.json or its folder, for SGLang, vLLM or TensorRT-LLM.
+    The files go under launch/, whose README says how to start them.
     Set API_KEY when you start them, and clients need that key.
 
     \b
@@ -79,6 +85,6 @@ def command(plan: Path, out: Path, as_json: bool, **options: Any) -> None:
         (s.name + suffix, pool_text(s.pool), experts_text(s), s.pool.instances, s.pool.gpus, s.nodes)
         for s in target.deployment.services
     ]
-    click.echo(table([(heading, "Layout", "Experts", "Instances", "GPUs each", "Nodes each"), *rows], left=3))
+    click.echo(table([(heading, "Layout", "Expert placement", "Instances", "GPUs each", "Nodes each"), *rows], left=3))
     click.echo(f"\n{target.disclaimer}")
     click.echo(f"Wrote {len(result.files)} files; start with {out / FOLDER / 'README.md'}")

@@ -5,21 +5,20 @@ from typing import Any
 
 import click
 
-from moeplan.cli.common import json_option, out_option, progress_bar
-from moeplan.cli.options import problem_options
+from moeplan.cli.common import json_option, out_option, progress_bar, verbose_option
+from moeplan.cli.help import Command
+from moeplan.cli.options import PROBLEM_TOPICS, price_option, problem_options, storage_options
 
 
-@click.command("optimize")
+@click.command("optimize", cls=Command, first=("slo", "gpus", "demand", "model", "gpu"), topics=PROBLEM_TOPICS)
 @problem_options
-@click.option("--price", type=float, help="Price of one GPU for an hour; shows the cost per million tokens.")
-@click.option(
-    "--storage", metavar="URL", help="Keep the study in a journal file or at postgresql://..., to resume or share."
-)
-@click.option("--study", metavar="NAME", help="The study's name there.  [default: derived from the problem]")
+@price_option
+@storage_options
 @out_option
 @json_option
-def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
-    """Find the plan with the most throughput at a promised speed.
+@verbose_option
+def command(config: str | None, out: Path, as_json: bool, verbose: bool, **flags: Any) -> None:
+    """Find the best way to serve a model at a given speed per user.
 
     Writes plan.json, front.csv, the expert placements and report.html.
 
@@ -40,4 +39,4 @@ def command(config: str | None, out: Path, as_json: bool, **flags: Any) -> None:
         plan = optimize(problem, progress=progress)
     plan._inputs += config_files(config)
     plan.save(out)
-    show(plan, out, as_json)
+    show(plan, out, as_json, verbose)

@@ -10,6 +10,31 @@ from costmodel.roles import DECODE, ROLES
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+TRACE_FORMAT = ("trace_block_size", "trace_clock", "trace_columns")
+SYSTEM_TOPICS = {
+    "Model and precision": ("model", "expert_dtype", "kv_dtype", "combine_dtype", "draft_model"),
+    "Hardware": ("gpu", "network", "host_cache_gib", "prefill_gpu", "prefill_gpus", "price", "prefill_price"),
+    "Engine": ("engine", "engine_version", "a2a_library", "memory_margin", "allow_unconfirmed"),
+}
+TARGET_TOPICS = {
+    "Targets and budget": ("slo", "ttft", "attain", "gpus", "nodes", "demand", "headroom"),
+    "Node failures": ("prefer", "survive", "max_instance_gpus"),
+}
+TRAFFIC_TOPICS = {
+    "Traffic": (
+        *("input_len", "output_len", "cache_hit", "conversations", "max_context", "acceptance"),
+        *("loads", "prefill_loads"),
+    ),
+    "Recorded requests": ("trace", "scale_trace", *TRACE_FORMAT),
+}
+SEARCH_TOPICS = {"Search": ("mode", "pin", "attention_ffn", "search", "trials", "storage", "study", "seed")}
+PROBLEM_TOPICS = {**TARGET_TOPICS, **TRAFFIC_TOPICS, **SYSTEM_TOPICS, **SEARCH_TOPICS}
+INSTANCE_TOPICS = {
+    "Layout of an instance": ("phase", *FIELDS, "expert_gpu", "shared_expert_gpus"),
+    "Traffic": ("input_len", "output_len", "context", "cache_hit", "accept_length", "arrivals", "packing", "balanced"),
+    **SYSTEM_TOPICS,
+}
+
 
 def together(*options: Decorator) -> Decorator:
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -22,139 +47,164 @@ def together(*options: Decorator) -> Decorator:
 
 def layout_option(name: str) -> Decorator:
     declared = FIELDS[name]
-    kind = (
-        click.IntRange(1, int(declared.most)) if name == "gpus" else declared.type
-    )  # benchmark results are divided by it
-    metavar = "0|1" if declared.type is bool else None
+    kind: Any = declared.type
+    if name == "gpus":  # benchmark results are divided by it, before any layout is checked
+        kind = click.IntRange(1, int(declared.most))
+    metavar = "0|1" if declared.type is bool else "N"
     return click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=declared.help)
 
 
-calibration_option = click.option("--calibration", metavar="FILE", help="A profile from `moeplan calibrate`.")
-host_cache_option = click.option(
+def text(flag: str, metavar: str, help: str, multiple: bool = False) -> Decorator:
+    return click.option(flag, metavar=metavar, help=help, multiple=multiple)
+
+
+def count(flag: str, help: str) -> Decorator:
+    return click.option(flag, type=int, metavar="N", help=help)
+
+
+def number(flag: str, metavar: str, help: str) -> Decorator:
+    return click.option(flag, type=float, metavar=metavar, help=help)
+
+
+def switch(flag: str, help: str) -> Decorator:
+    return click.option(flag, is_flag=True, default=None, help=help)
+
+
+calibration_option = text("--calibration", "FILE", "A calibration.json from `moeplan tune` or `moeplan calibrate`.")
+price_option = number("--price", "PRICE", "The price of one GPU for an hour, to show costs.")
+host_cache_option = number(
     "--host-cache-gib",
-    type=float,
-    help="Host memory per node for prefixes; 0 for none.  [default: 70% of the GPU's usual node]",
+    "GIB",
+    "Host memory per node for the prefix cache; 0 for none.  [default: 70% of a usual node's]",
+)
+length_options = together(
+    number("--input-len", "TOKENS", "The mean length of a prompt.  [default: 4383]"),
+    number("--output-len", "TOKENS", "The mean length of an answer.  [default: 1210]"),
+)
+storage_options = together(
+    text("--storage", "URL", "Keep the search in a journal file or at postgresql://..., to resume or share it."),
+    text("--study", "NAME", "The search's name in that storage.  [default: derived from the problem]"),
 )
 
 system_options = together(
-    click.option("--model", help="A preset, a Hugging Face id, a config.json or its folder.  [default: deepseek-v3]"),
-    click.option("--draft-model", metavar="CHECKPOINT", help="An EAGLE-3 head, for a model without MTP."),
-    click.option("--gpu", help="A preset or a hardware file.  [default: h800]"),
-    click.option("--engine", help="See `moeplan list engines`.  [default: sglang]"),
-    click.option("--network", metavar="NAME", help="infiniband, roce or efa.  [default: the GPU's]"),
-    click.option(
+    text("--model", "MODEL", "A preset, a Hugging Face id, or a config.json or its folder.  [default: deepseek-v3]"),
+    text("--draft-model", "CHECKPOINT", "An EAGLE-3 draft model, for a model without MTP."),
+    text("--gpu", "GPU", "A preset (see `moeplan list gpus`) or a hardware file.  [default: h800]"),
+    text("--engine", "ENGINE", "The serving engine (see `moeplan list engines`).  [default: sglang]"),
+    text("--network", "NAME", "The network between nodes: infiniband, roce or efa.  [default: the GPU's usual one]"),
+    text(
         "--a2a-library",
-        metavar="NAME",
-        help="deepep, deepep-v2, deepep-v2-proxy, uccl, mori, nvlink or none.  [default: the best that runs there]",
+        "NAME",
+        "The all-to-all library: deepep, deepep-v2, deepep-v2-proxy, uccl, mori, nvlink or none.  "
+        "[default: the best that runs there]",
     ),
-    click.option(
-        "--expert-dtype", metavar="DTYPE", help="bf16, fp8, nvfp4, mxfp4, int4 or int8.  [default: the model's]"
+    text(
+        "--expert-dtype",
+        "DTYPE",
+        "The experts' weights: bf16, fp8, nvfp4, mxfp4, int4 or int8.  [default: the model's]",
     ),
-    click.option(
+    text(
         "--kv-dtype",
-        metavar="DTYPE",
-        help="bf16, fp8 or fp4.  [default: bf16 where it runs; fp8 for a measurement on a GPU with FP4]",
+        "DTYPE",
+        "The KV cache: bf16, fp8 or fp4.  [default: bf16 where it runs; fp8 for a measurement on a GPU with FP4]",
     ),
-    click.option("--combine-dtype", metavar="DTYPE", help="bf16 or fp8.  [default: bf16]"),
+    text("--combine-dtype", "DTYPE", "The experts' outputs in the all-to-all: bf16 or fp8.  [default: bf16]"),
 )
 
 instance_options = together(
     system_options,
-    click.option("--phase", type=click.Choice(list(ROLES), case_sensitive=False), help="[default: decode]"),
-    *(layout_option(name) for name in FIELDS if name != DECODE.batch_field),
-    click.option("--expert-gpu", help="Another kind of GPU for the --expert-gpus, which are then reached over NICs."),
-    click.option("--shared-expert-gpus", type=int, help="GPUs whose redundant slots hold a routed shared expert."),
-    click.option("--accept-length", type=float, help="Mean tokens that a step yields."),
-    click.option("--cache-hit", type=float, help="Share of prompt tokens cached.  [default: 0]"),
-    host_cache_option,
-    click.option("--packing", type=float, help="The placement's imbalance.  [default: ours, on synthetic loads]"),
     click.option(
-        "--arrivals",
-        metavar="HOW",
-        help="Aggregated: staggered or in waves, as in benchmarks; or poisson, as in a plan.  [default: staggered]",
+        "--phase",
+        type=click.Choice(list(ROLES), case_sensitive=False),
+        metavar="PHASE",
+        help="What the instance does: prefill, decode, or aggregated for both.  [default: decode]",
     ),
-    click.option("--balanced", is_flag=False, flag_value=True, type=bool, metavar="[0|1]", help="Routing is uniform."),
+    *(layout_option(name) for name in FIELDS if name != DECODE.batch_field),
+    text("--expert-gpu", "GPU", "Another kind of GPU for the --expert-gpus, which are then reached over NICs."),
+    count("--shared-expert-gpus", "GPUs that hold the shared expert in a redundant slot, so that it is routed."),
+    number("--accept-length", "TOKENS", "With MTP, the mean tokens that a decode step yields."),
+    number("--cache-hit", "SHARE", "The share of prompt tokens that are cached, from 0 to 1.  [default: 0]"),
+    host_cache_option,
+    number(
+        "--packing",
+        "RATIO",
+        "The expert load on the busiest GPU over the mean.  [default: that of our placement, on synthetic loads]",
+    ),
+    text(
+        "--arrivals",
+        "HOW",
+        "How requests reach an aggregated instance: staggered or waves, as in benchmarks; or poisson, as in a plan.  "
+        "[default: staggered]",
+    ),
+    click.option(
+        "--balanced", is_flag=False, flag_value=True, type=bool, metavar="[0|1]", help="All experts get equal loads."
+    ),
 )
 
 trace_options = together(
-    click.option("--trace-block-size", type=int, metavar="TOKENS", help="Per block id.  [default: from the file]"),
-    click.option("--trace-clock", metavar="UNIT", help="s, ms, us, ns or days.  [default: from the file]"),
-    click.option(
-        "--trace-columns", metavar="ROLE=NAME,...", help="For any other table: time=ts,input=prompt,output=answer."
-    ),
+    count("--trace-block-size", "The tokens that each block id of the trace stands for.  [default: from the file]"),
+    text("--trace-clock", "UNIT", "The unit of the trace's times: s, ms, us, ns or days.  [default: from the file]"),
+    text("--trace-columns", "ROLE=NAME,...", "The trace's column names, such as time=ts,input=prompt,output=answer."),
 )
 
 problem_options = together(
-    click.option("--config", metavar="FILE", help="A TOML file of these options, or an earlier plan.json; flags win."),
-    click.option("--slo", help="Least speed per user (20tps), most time per token (50ms), or none.  [required]"),
-    click.option("--ttft", help="Most time to first token, such as 2s."),
-    click.option("--gpus", type=int, help="The budget in GPUs."),
-    click.option("--nodes", type=int, help="The budget in nodes."),
-    click.option("--demand", type=float, help="Requests per second; finds the fewest GPUs that serve them."),
-    click.option(
+    text("--config", "FILE", "Take the options from a TOML file or an earlier plan. Those given here win."),
+    text("--slo", "SPEED", "The least speed per user (20tps), the most time per token (50ms), or none.  [required]"),
+    text("--ttft", "TIME", "The most time to the first token, such as 2s."),
+    count("--gpus", "How many GPUs you have. Give this, --nodes or --demand."),
+    count("--nodes", "How many nodes you have."),
+    number("--demand", "RATE", "Requests per second to serve. Finds the fewest GPUs that serve them."),
+    number(
         "--headroom",
-        type=float,
-        help="Capacity to spare over --demand, such as 0.2; 0 for a full fleet.  [default: what serving it takes]",
+        "SHARE",
+        "Spare capacity over --demand, such as 0.2; 0 for none.  [default: as much as the SLOs need]",
     ),
-    click.option("--attain", type=float, help="The share of all requests to keep within the SLOs, such as 0.99."),
-    click.option(
+    number(
+        "--attain", "SHARE", "Keep this share of all requests within the SLOs, such as 0.99, and not only the mean."
+    ),
+    text(
         "--scale-trace",
-        metavar="HOW",
-        help="rate keeps the trace's clock and scales its arrivals; clock compresses time.  [default: rate]",
+        "HOW",
+        "How to change a trace's load: rate adds or drops requests, and clock speeds up time.  [default: rate]",
     ),
-    click.option(
+    text(
         "--prefer",
-        metavar="WHAT",
-        help="dependable gives up some throughput to lose less with a node; peak gives up none.  [default: dependable]",
+        "WHAT",
+        "dependable gives up a little throughput to lose less when a node fails; peak takes the most throughput.  "
+        "[default: dependable]",
     ),
-    click.option("--survive", type=int, metavar="N", help="Count only the output left when any N nodes are lost."),
-    click.option("--max-instance-gpus", type=int, help="Caps what one failed node can take down."),
+    count("--survive", "Plan for the throughput that is left when any N nodes have failed."),
+    count("--max-instance-gpus", "The most GPUs in one instance. A failed node stops its whole instance."),
     system_options,
-    click.option("--engine-version", metavar="VERSION", help="Plan by that release's rules.  [default: the newest]"),
-    click.option(
-        "--allow-unconfirmed", is_flag=True, default=None, help="Also try what nothing confirms that the engine runs."
+    text("--engine-version", "VERSION", "Use only what this release of the engine runs.  [default: the newest]"),
+    switch("--allow-unconfirmed", "Also try layouts that the engine is not known to run."),
+    number("--memory-margin", "SHARE", "The share of GPU memory to leave free.  [default: the engine's]"),
+    text("--prefill-gpu", "GPU", "Another kind of GPU for prefill. --gpu and --gpus are then for decode."),
+    count("--prefill-gpus", "How many of --prefill-gpu you have."),
+    text("--acceptance", "P[,P...]", "The acceptance rate of MTP's draft tokens, or one rate for each position."),
+    length_options,
+    number(
+        "--cache-hit",
+        "SHARE",
+        "The share of prompt tokens that are cached.  [default: 0.563, or 0 if you give a length]",
     ),
-    click.option("--memory-margin", type=float, help="Share of GPU memory to leave free.  [default: the engine's]"),
-    click.option("--prefill-gpu", help="Another GPU for prefill; --gpu and its budget are then decode's."),
-    click.option("--prefill-gpus", type=int, help="The budget of --prefill-gpu."),
-    click.option(
-        "--acceptance", metavar="P[,P...]", help="Chance that a draft token is accepted, or one per position."
-    ),
-    click.option("--input-len", type=float, help="Mean prompt tokens.  [default: 4383]"),
-    click.option("--output-len", type=float, help="Mean output tokens.  [default: 1210]"),
-    click.option(
-        "--cache-hit", type=float, help="Share of prompt tokens cached.  [default: 0.563; 0 with own lengths]"
-    ),
-    click.option(
+    count(
         "--conversations",
-        type=int,
-        help="How many are live at once. --cache-hit is then what each has sent before, and hits follow from capacity.",
+        "How many conversations are open at once. --cache-hit is then the share of a prompt that was sent before, "
+        "and the real hits follow from the size of the cache.",
     ),
     host_cache_option,
-    click.option(
-        "--max-context", type=int, help="The longest request to take.  [default: the model's limit, if it fits]"
-    ),
-    click.option(
-        "--trace", metavar="FILE", help="Recorded requests, as a table or JSON lines, instead of those three."
-    ),
+    count("--max-context", "The most tokens in one request.  [default: the model's limit, if it fits]"),
+    text("--trace", "FILE", "Recorded requests, as a table or JSON lines. They give the lengths and the cache hits."),
     trace_options,
-    click.option(
-        "--loads", metavar="FILE", multiple=True, help="Recorded expert loads; repeatable.  [default: synthetic]"
-    ),
-    click.option("--prefill-loads", metavar="FILE", multiple=True, help="Prefill's own loads."),
-    click.option("--mode", help="auto, disaggregated or aggregated.  [default: auto]"),
-    click.option(
-        "--attention-ffn",
-        is_flag=True,
-        default=None,
-        help="Also try decode with attention and experts on separate GPUs, which no released engine runs.",
-    ),
-    click.option(
-        "--pin", metavar="PHASE.FIELD=VALUE", multiple=True, help="Fix a pool field, such as decode.ep=72,144."
-    ),
-    click.option("--search", help="optuna or exhaustive.  [default: optuna]"),
-    click.option("--trials", type=int, help="Most Optuna trials; it stops earlier at the bound.  [default: 200]"),
-    click.option("--prefill-price", type=float, help="Price of one --prefill-gpu for an hour."),
+    text("--loads", "FILE", "Recorded expert loads; may be repeated.  [default: synthetic]", multiple=True),
+    text("--prefill-loads", "FILE", "Recorded expert loads for prefill, if they differ.", multiple=True),
+    text("--mode", "MODE", "disaggregated, aggregated, or auto to try both.  [default: auto]"),
+    switch("--attention-ffn", "Also try attention and experts on separate GPUs, which no released engine runs."),
+    text("--pin", "PHASE.FIELD=VALUE", "Fix a setting, such as decode.ep=72,144; may be repeated.", multiple=True),
+    text("--search", "METHOD", "optuna or exhaustive.  [default: optuna]"),
+    count("--trials", "The most Optuna trials. The search stops earlier once nothing can be better.  [default: 200]"),
+    number("--prefill-price", "PRICE", "The price of one --prefill-gpu for an hour."),
     calibration_option,
-    click.option("--seed", type=int, help="The same seed repeats a run.  [default: 0]"),
+    count("--seed", "The same seed gives the same answer.  [default: 0]"),
 )

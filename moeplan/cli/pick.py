@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from moeplan.cli.common import json_option, out_option
+from moeplan.cli.common import json_option, out_option, verbose_option
 
 
 @click.command("pick")
@@ -12,11 +12,12 @@ from moeplan.cli.common import json_option, out_option
 @click.argument("choice")
 @out_option
 @json_option
-def command(path: Path, choice: str, out: Path, as_json: bool) -> None:
-    """Make a whole plan of one fleet on a plan's front or shortlist.
+@verbose_option
+def command(path: Path, choice: str, out: Path, as_json: bool, verbose: bool) -> None:
+    """Turn one of a plan's alternatives into a plan.
 
-    PLAN is a plan.json or its folder. CHOICE is a label of its shortlist, or the number of a point in front.csv.
-    Writes what `optimize` does.
+    PLAN is a plan.json or its folder. CHOICE is a label of its shortlist, such as peak, or the number of a point in
+    front.csv. `optimize --verbose` and report.html show both. It writes the same files as `optimize`.
 
     \b
     Examples:
@@ -30,4 +31,4 @@ def command(path: Path, choice: str, out: Path, as_json: bool) -> None:
     plan = pick(path, choice)
     plan._inputs += config_files(path)
     plan.save(out)
-    show(plan, out, as_json)
+    show(plan, out, as_json, verbose)

@@ -1,4 +1,4 @@
-"""moeplan place"""
+"""`moeplan place`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import click
 from costmodel.errors import InputError
 from costmodel.limits import MAX_LAYERS
 from moeplan.cli.common import json_option, out_option, progress_bar, seed_option, warn
+from moeplan.cli.help import Command
+from moeplan.cli.options import count, text
 
 if TYPE_CHECKING:
     from moeplan.documents.engine_placements import Running
@@ -18,14 +20,20 @@ if TYPE_CHECKING:
 
 _FORMATS = ["sglang", "trtllm", "vllm-ascend", "vllm-ascend-legacy"]
 _BY_DECODER_LAYER = ["sglang", "trtllm"]
+TOPICS = {
+    "How tokens reach the experts": ("nodes", "groups", "dispatch"),
+    "Reading loads and writing an engine's file": ("read_as", "draft_layers"),
+    "Predicting the throughput": ("gpu", "engine"),
+    "Search": ("max_moves", "time_limit", "seed"),
+}
 
 
-@click.command("place")
+@click.command("place", cls=Command, first=("gpus", "redundant", "model", "format", "start"), topics=TOPICS)
 @click.argument("files", metavar="LOADS...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--gpus", type=int, help="GPUs that the experts are spread over.  [required, unless --from states it]")
-@click.option("--redundant", type=int, help="Extra slots per layer.  [default: the fewest that divide evenly]")
-@click.option("--nodes", type=int, help="Nodes that the GPUs are in; --groups and nearest dispatch need it.")
-@click.option("--groups", type=int, help="Keep each of so many routing groups, with its replicas, on one node.")
+@count("--gpus", "The GPUs that the experts are spread over.  [required, unless --from states it]")
+@count("--redundant", "Redundant experts in each layer.  [default: the fewest that divide evenly]")
+@count("--nodes", "The nodes that the GPUs are in. --groups and --dispatch nearest need it.")
+@count("--groups", "The model's routing groups, to keep each one with its replicas on one node.")
 @click.option(
     "--dispatch",
     type=click.Choice(["even", "nearest"], case_sensitive=False),
@@ -35,21 +43,30 @@ _BY_DECODER_LAYER = ["sglang", "trtllm"]
     "--time-limit",
     type=float,
     metavar="SECONDS",
-    help="Solver effort over all layers, in deterministic work; 0 skips it.  [default: 0.04 a layer, at least 1]",
+    help="The solver's budget for all layers, counted in work so that runs repeat; 0 skips the solver.  "
+    "[default: 0.04 a layer, at least 1]",
 )
-@click.option("--from", "start", type=click.Path(path_type=Path), help="A running placement, ours or an engine's.")
-@click.option("--max-moves", type=int, help="With --from, the most new experts to load per layer.")
-@click.option("--format", type=click.Choice(_FORMATS, case_sensitive=False), help="Also write this engine's file.")
-@click.option("--model", help="A preset, Hugging Face id or config.json; gives dense layers, sizes and throughput.")
-@click.option("--gpu", help="For the throughput: a preset or a hardware file.  [default: h800]")
-@click.option("--engine", help="For the throughput.  [default: sglang]")
+@click.option("--from", "start", type=click.Path(path_type=Path), help="Start from the placement that runs now.")
+@count("--max-moves", "With --from, the most new experts to load per layer.")
+@click.option(
+    "--format",
+    type=click.Choice(_FORMATS, case_sensitive=False),
+    help="Also write the placement as this engine loads it.",
+)
+@text("--model", "MODEL", "A preset, Hugging Face id or config.json. With it, the throughput is predicted too.")
+@text("--gpu", "GPU", "A preset or a hardware file.  [default: h800]")
+@text("--engine", "ENGINE", "The serving engine.  [default: sglang]")
 @click.option(
     "--read-as",
     type=click.Choice(["by-expert", "by-rank", "expert-ids", "numbered-rows"], case_sensitive=False),
-    help="What loads hold that can be read in two ways.  [default: as the file or --model shows]",
+    help="What the numbers in LOADS are, where that is unclear.  [default: as the file or --model shows]",
 )
 @click.option(
-    "--draft-layers", type=click.IntRange(0, MAX_LAYERS), default=0, help="MTP layers that the engine will run."
+    "--draft-layers",
+    type=click.IntRange(0, MAX_LAYERS),
+    default=0,
+    metavar="N",
+    help="The MTP layers that the engine will run.",
 )
 @seed_option
 @out_option

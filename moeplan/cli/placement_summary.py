@@ -2,27 +2,32 @@
 
 import click
 
-from moeplan.cli.common import table
+from moeplan.cli.common import WIDTH, table
 from moeplan.documents.placement import Before, Move, Placement, Throughput
+from moeplan.documents.wording import plural
 
 _MOVES_SHOWN = 5
 
 
 def summary(placement: Placement, windows: int) -> str:
     p = placement
+    groups = f"{p.groups} routing groups on {p.nodes} nodes" if p.groups else "any expert may go on any node"
     rows = [
-        ("Loads", f"{len(p.layers)} MoE layers of {p.num_experts} experts, {windows:,} window{'s' * (windows > 1)}"),
-        ("Slots", f"{p.slots_per_gpu} on each of {p.gpus} GPUs, {p.redundant} redundant"),
-        ("Rules", f"{p.dispatch} dispatch, " + (f"{p.groups} groups on {p.nodes} nodes" if p.groups else "global")),
+        ("Loads", f"{len(p.layers)} MoE layers of {p.num_experts} experts, {plural(windows, 'window')}"),
+        ("Slots", f"{p.slots_per_gpu} on each of {p.gpus} GPUs, with {plural(p.redundant, 'redundant expert')}"),
+        ("Rules", f"{p.dispatch} dispatch among replicas; {groups}"),
         ("Imbalance", f"{p.imbalance:.4f}  (busiest GPU over the mean, on these loads)"),
-        ("Lower bound", f"{p.lower_bound:.4f}  (proven; the gap is {p.imbalance / p.lower_bound - 1:.2%})"),
+        (
+            "Lower bound",
+            f"{p.lower_bound:.4f}  (no placement can do better; the gap is {p.imbalance / p.lower_bound - 1:.2%})",
+        ),
     ]
     if p.before:
         rows += _before_rows(p.before)
     rows.append(("Throughput", _throughput_text(p.throughput)))
     parts = [table(rows, left=2)]
     if p.throughput:
-        parts.append(click.wrap_text(_assumptions(p.throughput, p.gpus), 110))
+        parts.append(click.wrap_text(_assumptions(p.throughput, p.gpus), WIDTH))
     if p.moves:
         parts.append(_first_moves(p.moves))
     return "\n\n".join(parts)
@@ -37,7 +42,8 @@ def _before_rows(before: Before) -> list[tuple[str, str]]:
 def _throughput_text(throughput: Throughput | None) -> str:
     if throughput is None:
         return "give --model, with your --gpu and --engine, for tok/s before and after"
-    before, after = throughput.tok_s_before, throughput.tok_s
+    before = throughput.tok_s_before
+    after = throughput.tok_s
     if before is None or after is None:
         return "not predicted"
     return f"{before:,.0f} tok/s before, {after:,.0f} after ({after / before - 1:+.1%})"
@@ -46,10 +52,10 @@ def _throughput_text(throughput: Throughput | None) -> str:
 def _assumptions(throughput: Throughput, gpus: int) -> str:
     instance = f"decode instance of {gpus:,} x {throughput.gpu} with {throughput.engine}"
     if throughput.kv_dtype is None:
-        return f"A {instance} would not run so: {throughput.note}. Check --gpu and --engine."
+        return f"A {instance} would not run with this placement: {throughput.note}. Check --gpu and --engine."
     text = (
         f"Predicted for one {instance}: a batch of {throughput.batch_per_gpu:,} per GPU, {throughput.context:,} tokens "
-        f"of context, {throughput.kv_dtype.upper()} cache, attention DP and no drafts."
+        f"of context, {throughput.kv_dtype.upper()} cache, DP attention and no MTP."
     )
     return f"{text} But {throughput.note}." if throughput.note else text
 

@@ -12,7 +12,7 @@ from moeplan.cli.common import echo_json, json_option
 @click.option("--out", type=click.Path(path_type=Path), help="Folder for report.html.  [default: the plan's]")
 @json_option
 def command(plan: Path, out: Path | None, as_json: bool) -> None:
-    """Draw a plan's report.html again.
+    """Write a plan's report.html again.
 
     PLAN is a plan.json, or its folder. The report is one file that works offline.
 

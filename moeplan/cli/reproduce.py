@@ -20,7 +20,7 @@ WIDTH = 100
 @click.argument("analysis", required=False)
 @json_option
 def command(analysis: str | None, as_json: bool) -> None:
-    """Print the figures of four published analyses beside ours.
+    """Compare our figures with those of four published analyses.
 
     \b
     ANALYSIS picks one of them:
@@ -63,7 +63,8 @@ def _section(section: Section) -> str:
 def _row(f: Figure, mark: str) -> list[str | None]:
     published = None if f.published is None else f"{f.published:,g}"
     ours = f"{f.ours:,.0f}" if f.ours >= 1000 else f"{f.ours:.4g}"
-    return [f.name + "*" * (not f.planner), published, ours, None if f.gap is None else f"{f.gap:+z.1%}", f.basis, mark]
+    gap = None if f.gap is None else f"{f.gap:+z.1%}"
+    return [f.name if f.planner else f"{f.name}*", published, ours, gap, f.basis, mark]
 
 
 def _summary(result: Reproduction) -> str:
@@ -73,7 +74,10 @@ def _summary(result: Reproduction) -> str:
     for basis, meaning in MEANING.items():
         if gaps := result.gaps(basis):
             rows.append([basis, meaning, len(gaps), f"{statistics.median(gaps):.1%}", f"{max(gaps):.1%}"])
+    lines = [table(rows, left=2)]
+    if not all(f.planner for f in result.figures):
+        lines.append("* is the source's formula on our presets. The planner's own cost model does not compute it.")
     slips = sum(f.slip is not None for f in result.figures)
-    star = "\n* is the source's formula on our presets. The planner's own cost model does not compute it."
-    star *= not all(f.planner for f in result.figures)
-    return table(rows, left=2) + star + f"\nThat leaves out {slips} figures in which a source slipped." * (slips > 0)
+    if slips:
+        lines.append(f"That leaves out {slips} figures in which a source slipped.")
+    return "\n".join(lines)

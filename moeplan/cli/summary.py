@@ -1,117 +1,134 @@
-"""A plan on one screen."""
+"""A plan at a glance: what to run, what it delivers, what limits it, and what to do next."""
 
-import textwrap
+import shlex
 from pathlib import Path
 
 import click
 
+from moeplan.api.notes import UNCONFIRMED
 from moeplan.api.plan import Plan
-from moeplan.cli.common import table
+from moeplan.cli.common import DEFAULT_OUT, labelled, paragraphs, table, wrapped
+from moeplan.cli.details import details
+from moeplan.documents import remarks
 from moeplan.documents.wording import (
-    advice_rows,
+    batch_limit_text,
+    batch_size_text,
+    chance_text,
+    feature_words,
     figure_text,
-    fleet_text,
-    goodput_text,
     headline,
-    layout_labels,
-    remarks,
-    shortlist_rows,
-    slow_end_warning,
+    parallelism_words,
+    plural,
+    precisions,
     speed_text,
 )
-from studies.pools import FrontPoint, PlannedPool
+from studies.advice import Advice
+from studies.pools import PoolSummary
 
-WIDTH = 110
-SHOWN_POINTS = 5
+ADVICE_SHOWN = 3
+MANY_IDLE = 0.05  # of the budget
 
 
-def show(plan: Plan, out: Path, as_json: bool) -> None:
-    """Of a plan that was just saved."""
-    wrote = f"Wrote the plan, placements and report.html to {out}"
-    click.echo(plan.to_json().rstrip() if as_json else f"{summary(plan)}\n\n{wrote}")
+def show(plan: Plan, out: Path, as_json: bool, verbose: bool) -> None:
+    """Print a plan that was just saved in `out`."""
+    if as_json:
+        click.echo(plan.to_json().rstrip())
+        return
+    more = "its report.html" if verbose else "its report.html, or add --verbose"
+    click.echo(details(plan) if verbose else summary(plan))
+    click.echo(f"\nWrote the plan to {out}. For more, see {more}.")
+    click.echo(_next_commands(plan, out))
 
 
 def summary(plan: Plan) -> str:
-    figures = (
-        f"{plan.tok_s:,.0f} tok/s (80% interval {plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f}), "
-        f"{figure_text(plan.tok_s_per_gpu)} per GPU, {figure_text(plan.requests_per_s)} requests/s"
-        f"{f' of up to {plan.max_context:,} tokens' if plan.max_context else ''}\n"
-        f"{speed_text(plan.tok_s_per_user)} tok/s per user, TPOT {plan.tpot_ms:.1f} ms, TTFT {plan.ttft_ms:,.0f} ms"
+    warning = remarks.slow_end_warning(plan)
+    cache = plan.prefix_cache
+    cache_matters = cache and (cache.source != "given" or cache.is_short or cache.hit < cache.ceiling - 0.005)
+    has_many_idle = plan.gpus.idle > MANY_IDLE * plan.gpus.budget
+    topics = {
+        "Run": [pool_line(plan, pool) for pool in plan.pools],
+        "Assumed": [assumed(plan)],
+        "Predicted": _predicted(plan),
+        "Demand": [remarks.demand_served(plan)],
+        "Cost": [remarks.cost(plan)],
+        "Limit": [_limit(plan), f"GPUs: {remarks.gpus_used(plan)}" if has_many_idle else None],
+        "Cache": [remarks.prefix_cache(plan) if cache_matters else None],
+        "Failure": [remarks.failure(plan), remarks.given_up(plan)],
+        "Split": [remarks.attention_ffn(plan)],
+        "Caution": [remarks.tail(plan), remarks.extrapolation(plan), *cautions(plan)],
+    }
+    advice = {"Advice": [_advice(advice) for advice in plan.advice[:ADVICE_SHOWN]]}
+    return paragraphs(wrapped(warning or ""), wrapped(headline(plan)), labelled(topics), labelled(advice))
+
+
+def pool_line(plan: Plan, pool: PoolSummary) -> str:
+    instances = f"{plural(pool.instances, f'{pool.phase} instance')} of {plural(pool.gpus, 'GPU')}"
+    settings = parallelism_words(pool) + feature_words(pool, "EAGLE-3" if plan.problem.draft_model else "MTP")
+    return f"{instances}: {', '.join(settings)}" if settings else instances
+
+
+def assumed(plan: Plan) -> str:
+    experts, cache = precisions(plan)
+    return f"{traffic_text(plan)}; {loads_text(plan)}; {experts.upper()} experts, {cache.upper()} KV cache"
+
+
+def traffic_text(plan: Plan) -> str:
+    workload = plan.workload
+    text = f"{workload.input_len:,.0f} tokens in ({workload.cache_hit:.0%} cached), {workload.output_len:,.0f} out"
+    return f"{text} (the trace's means)" if plan.problem.trace else text
+
+
+def loads_text(plan: Plan) -> str:
+    synthetic = [pool.phase for pool in plan.pools if not plan.problem.loads_of(pool.phase)]
+    if len(synthetic) == len(plan.pools):
+        return "synthetic expert loads"
+    return f"synthetic expert loads in {synthetic[0]}" if synthetic else "your expert loads"
+
+
+def cautions(plan: Plan) -> list[str]:
+    """The assumptions under which the plan may not run as predicted, or at all."""
+    caveat = plan.problem.model_spec().caveat
+    return [note for note in plan.assumptions if note.startswith(UNCONFIRMED) or note == caveat]
+
+
+def _predicted(plan: Plan) -> list[str | None]:
+    output = (
+        f"{plan.tok_s:,.0f} tok/s (80% interval {plan.tok_s_low:,.0f} to {plan.tok_s_high:,.0f}) on "
+        f"{plural(plan.gpus.used, 'GPU')}, {figure_text(plan.tok_s_per_gpu)} per GPU, "
+        f"{figure_text(plan.requests_per_s)} requests/s"
     )
-    if goodput := goodput_text(plan):
-        figures = f"{wrapped(goodput)}\n{figures}"
-    else:
-        figures += f"; optimality gap {plan.optimality_gap:.1%} to the peak"
-    assumed = "\n".join(wrapped(note, "  ") for note in plan.assumptions)
-    parts = [f"{headline(plan)}\n{figures}", _pools(plan), "\n".join(map(wrapped, remarks(plan)))]
-    parts += [table(shortlist_rows(plan), left=2), _front(plan)]
-    if plan.advice:
-        parts.append(_advice(plan))
-    if warning := slow_end_warning(plan):
-        parts.insert(0, wrapped(warning))
-    return "\n\n".join([*parts, f"Assumptions\n{assumed}"])
-
-
-def _advice(plan: Plan) -> str:
-    """Each note follows its row."""
-    rows = advice_rows(plan)
-    heading, *lines = table([[options, *figures] for options, _, *figures in rows]).splitlines()
-    return "\n".join(
-        [heading, *(f"{line}\n{wrapped(own.note, '  ')}" for line, own in zip(lines, plan.advice, strict=True))]
+    if plan.goodput:
+        output = f"At full load, {output}"
+    speed = (
+        f"{speed_text(plan.tok_s_per_user)} tok/s per user (TPOT {plan.tpot_ms:.1f} ms), TTFT {plan.ttft_ms:,.0f} ms"
     )
+    if plan.max_context:
+        speed += f", for requests of up to {plan.max_context:,} tokens"
+    return [remarks.goodput(plan), output, speed]
 
 
-def wrapped(text: str, indent: str = "") -> str:
-    return textwrap.fill(text, WIDTH, initial_indent=indent, subsequent_indent=indent + "  ")
+def _limit(plan: Plan) -> str:
+    pool = max(plan.pools, key=lambda pool: pool.utilization)
+    batch = f"batch of {batch_size_text(pool)} per GPU is limited by {batch_limit_text(pool)}."
+    return f"{pool.phase.capitalize()} fills first. Its {batch}" if len(plan.pools) > 1 else f"The {batch}"
 
 
-def _pools(plan: Plan) -> str:
-    def batch(pool: PlannedPool) -> str:
-        return f"{pool.batch_per_gpu:g} req" if pool.batch_per_gpu else f"{pool.tokens_per_gpu:g} tok"
-
-    labels = layout_labels(plan.pools)
-    layout = [["Pool", "Instances", "EP", "DP x TP", *labels.values(), "Batch/GPU", "Nodes"]]
-    result = [["Pool", "tok/s/GPU", "Used", "Imbalance", "Memory GiB", "Most time in", "Batch limited by"]]
-    for p in plan.pools:
-        layout.append(
-            [
-                *(p.phase, f"{p.instances:,} x {p.gpus}", str(p.ep), f"{p.dp} x {p.attention_tp}"),
-                *(str(getattr(p, name) or "-") for name in labels),
-                *(batch(p), _ranges(sorted({node for nodes in p.nodes for node in nodes}))),
-            ]
-        )
-        result.append(
-            [
-                *(p.phase, f"{p.tok_s_per_gpu:,.0f}", f"{p.utilization:.0%}", f"{p.imbalance:.2f}"),
-                *(f"{p.memory_gib:.1f} / {p.memory_limit_gib:.1f}", p.bottleneck.replace("_", " "), p.batch_limited_by),
-            ]
-        )
-    return f"{table(layout)}\n\n{table(result)}"
+def _advice(advice: Advice) -> str:
+    change = advice.gain or 0.0
+    text = f"{advice.options} gives {abs(change):.0%} {'more' if change > 0 else 'fewer'} tok/s"
+    if advice.chance:
+        text += f" (chance of a gain: {chance_text(advice.chance)})"
+    return f"{text}. {advice.note}"
 
 
-def _ranges(nodes: list[int]) -> str:
-    """Such as 0-3,8-11, cut short where there are many."""
-    present = set(nodes)
-    starts, ends = [n for n in nodes if n - 1 not in present], [n for n in nodes if n + 1 not in present]
-    runs = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
-    return ",".join(runs[:2]) + ",..." * (len(runs) > 2)
-
-
-def _front(plan: Plan) -> str:
-    def is_plan(point: FrontPoint) -> bool:
-        return (point.tok_s, point.tok_s_per_user) == (plan.tok_s, plan.tok_s_per_user)
-
-    picks = {round(i * (len(plan.points) - 1) / (SHOWN_POINTS - 1)) for i in range(SHOWN_POINTS)}
-    rows = [
-        [
-            str(i),
-            fleet_text(p.pools) + "  <- plan" * is_plan(p),
-            speed_text(p.tok_s_per_user),
-            f"{p.tok_s:,.0f}",
-            figure_text(p.tok_s_per_gpu),
+def _next_commands(plan: Plan, out: Path) -> str:
+    folder = shlex.quote(str(out))
+    same_out = "" if out == Path(DEFAULT_OUT) else f" --out {folder}"
+    if plan.problem.engine_spec().launcher and not any(pool.expert_gpus for pool in plan.pools):
+        commands = [
+            (f"moeplan tune --config {folder} --out {shlex.quote(str(out / 'tuned'))}", "# check it with benchmarks"),
+            (f"moeplan export {folder}{same_out}", "# write its launch scripts"),
         ]
-        for i, p in enumerate(plan.points)
-        if i in picks or is_plan(p)
-    ]
-    title = f"Front ({len(rows)} of {len(plan.points)} points; see `moeplan pick`)"
-    return table([["Point", title, "tok/s/user", "tok/s", "tok/s/GPU"], *rows], left=2)
+    else:  # no engine launches it
+        commands = [(f"moeplan replay {folder}{same_out}", "# simulate traffic against it")]
+    return labelled({"Next": table(commands, left=2).splitlines()}, wrap=False)

@@ -6,47 +6,75 @@ from typing import Any
 import click
 
 from moeplan.cli.common import json_option, out_option, progress_bar, tell
-from moeplan.cli.options import problem_options
+from moeplan.cli.help import Command
+from moeplan.cli.options import (
+    PROBLEM_TOPICS,
+    count,
+    price_option,
+    problem_options,
+    storage_options,
+    switch,
+    text,
+)
 
 FILE = click.Path(dir_okay=False, path_type=Path)
+TOPICS = {
+    "Benchmarks": ("failed", "benchmark_gpus", "candidates"),
+    "Launching a benchmark": ("target", "model_path", "trust_remote_code"),
+    "Slurm": ("account", "partition", "prefill_partition", "time", "image", "weights_volume"),
+    **PROBLEM_TOPICS,
+}
+REWORDED = {
+    "config": "The plan to tune, or a TOML file of options. Only the first call needs it.",
+    "slo": "The least speed per user (20tps), the most time per token (50ms), or none.  [default: the plan's]",
+    "storage": "A journal file or postgresql://... that several workers share.",
+}
 
 
-@click.command("tune")
+@click.command(
+    "tune",
+    cls=Command,
+    first=("config", "out", "results", "run", "benchmarks"),
+    topics=TOPICS,
+    hidden=("attention_ffn",),  # no engine could launch its benchmarks
+    reworded=REWORDED,
+)
 @click.argument("more_results", nargs=-1, type=click.Path(path_type=Path), metavar="")
-@click.option("--results", multiple=True, type=FILE, metavar="FILE...", help="A client's results, or measured.csv.")
-@click.option("--failed", metavar="REASON", help="In place of --results: the instance did not start, or stopped.")
 @click.option(
-    "--run",
-    metavar="PROGRAM",
-    help="Do the whole loop: with `local`, `slurm`, or a program of your own that takes a benchmark's folder.",
+    "--results",
+    multiple=True,
+    type=FILE,
+    metavar="FILE...",
+    help="The last benchmark's results: the client's files, or measured.csv.",
 )
-@click.option("--benchmarks", type=int, metavar="N", help="The most that it may ask for.  [default: 4]")
-@click.option("--benchmark-gpus", type=int, metavar="N", help="The most GPUs that one may take.  [default: the budget]")
-@click.option("--candidates", type=FILE, help="Tune over this table of points or fleets, each with an id.")
-@click.option("--storage", metavar="URL", help="A journal file or postgresql://... that several workers share.")
-@click.option("--study", metavar="NAME", help="The study's name there.  [default: derived from the problem]")
+@text("--failed", "REASON", "In place of --results: the instance did not start, or it stopped.")
+@text("--run", "PROGRAM", "Run every benchmark with local, slurm, or a program of yours that takes its folder.")
+@count("--benchmarks", "The most benchmarks to ask for.  [default: 4]")
+@count("--benchmark-gpus", "The most GPUs that one benchmark may take.  [default: the plan's budget]")
+@click.option("--candidates", type=FILE, help="Choose among the rows of this table of layouts, each with an id.")
 @click.option(
-    "--target", type=click.Choice(["shell", "slurm"]), help="Of a benchmark's launch files.  [default: shell]"
+    "--target", type=click.Choice(["shell", "slurm"]), help="The kind of launch files to write.  [default: shell]"
 )
-@click.option("--model-path", metavar="PATH", help="The checkpoint on the nodes.  [default: its Hugging Face id]")
-@click.option("--trust-remote-code", is_flag=True, default=None, help="Run the checkpoint's own code.")
-@click.option("--account", metavar="NAME", help="Slurm: the account.")
-@click.option("--partition", metavar="NAME", help="Slurm: the partition.")
-@click.option("--prefill-partition", metavar="NAME", help="Slurm: that of a plan's --prefill-gpu.")
-@click.option("--time", metavar="HH:MM:SS", help="Slurm: the time limit of a benchmark.")
-@click.option("--image", metavar="IMAGE", help="Slurm: the engine's container.")
-@click.option("--weights-volume", metavar="FOLDER[:MOUNT]", help="Slurm: a folder to mount in that container.")
+@text("--model-path", "PATH", "The checkpoint on the nodes.  [default: its Hugging Face id]")
+@switch("--trust-remote-code", "Let the engine run the code that comes with the checkpoint.")
+@text("--account", "NAME", "The account to charge.")
+@text("--partition", "NAME", "The partition to run in.")
+@text("--prefill-partition", "NAME", "The partition of a plan's --prefill-gpu.")
+@text("--time", "HH:MM:SS", "The time limit of a benchmark.")
+@text("--image", "IMAGE", "The engine's container image.")
+@text("--weights-volume", "FOLDER[:MOUNT]", "A folder to mount in that container.")
 @problem_options
-@click.option("--price", type=float, help="Price of one GPU for an hour; shows the cost per million tokens.")
+@price_option
+@storage_options
 @out_option
 @json_option
 def command(
     config: str | None, results: tuple[Path, ...], more_results: tuple[Path, ...], as_json: bool, **options: Any
 ) -> None:
-    """Turn a predicted plan into a measured one, with a few small benchmarks.
+    """Check and improve a plan with a few small benchmarks.
 
     It asks for the benchmark that is expected to improve the plan most, takes its result, and plans again.
-    --out always holds the best plan.json so far, and calibration.json.
+    --out always holds the best plan.json so far, and calibration.json. It takes the options of `optimize` too.
 
     \b
     Examples:
@@ -65,9 +93,11 @@ def command(
         raise click.UsageError(f"give {more_results[0]} after --results; or, if it is a plan, after --config.")
 
     def show(outcome: Tuning) -> None:
-        if text := step_text(outcome, is_running=options["run"] is not None):
+        step = step_text(outcome, is_running=options["run"] is not None)
+        echo = tell if as_json else click.echo
+        if step:
             with tqdm.external_write_mode():
-                (tell if as_json else click.echo)(f"{text}\n")
+                echo(f"{step}\n")
 
     with progress_bar("benchmarks", delay_s=0 if options["run"] else 1) as progress:
         outcome = tune(config, results=results + more_results, progress=progress, on_step=show, **options)

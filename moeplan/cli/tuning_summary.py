@@ -4,10 +4,9 @@ import shlex
 from pathlib import Path
 
 from moeplan.api.tuning.outcome import Tuning
-from moeplan.cli.common import table
-from moeplan.cli.summary import wrapped
+from moeplan.cli.common import table, wrapped
 from moeplan.documents.tuning_words import evidence, layout_text, result_rows
-from moeplan.documents.wording import figure_text
+from moeplan.documents.wording import figure_text, plural
 from studies.tune.benchmark import Benchmark
 from studies.tune.record import Standing
 
@@ -23,29 +22,32 @@ def step_text(outcome: Tuning, is_running: bool) -> str:
         parts.append(_plan(outcome.standings[-1], earlier))
     elif outcome._is_new:
         parts.append("No row has been measured within the SLOs.")
-    if is_running and (waiting := _waiting(outcome)):
+    waiting = _waiting(outcome)
+    if is_running and waiting:
         parts.append(wrapped(f"Running {_purpose(waiting)}"))
     return "\n".join(parts)
 
 
 def closing_text(outcome: Tuning, out: Path) -> str:
-    at = shlex.quote(str(out))
-    if waiting := _waiting(outcome):
+    quoted_out = shlex.quote(str(out))
+    waiting = _waiting(outcome)
+    if waiting:
         folder = out / Path(waiting.folder).name
         readme = folder / "launch/README.md"
         how = f"Run it as {readme} says" if readme.exists() else f"Measure the rows of {folder / 'points.csv'}"
-        then = f"  moeplan tune --out {at} --results FILE    # or --failed REASON"
+        then = f"  moeplan tune --out {quoted_out} --results FILE    # or --failed REASON"
         return f"{wrapped(f'Next: {_purpose(waiting)}')}\n{how}, and then:\n{then}"
     lines = [f"Done. {outcome.reason}"]
-    if others := [str(own.number) for own in outcome.benchmarks if own.status == "waiting"]:
+    others = [str(benchmark.number) for benchmark in outcome.benchmarks if benchmark.status == "waiting"]
+    if others:
         lines.append(f"Other workers still have benchmark {' and '.join(others)}. Call tune again when they are done.")
     if not outcome.plan:
         return "\n".join(map(wrapped, lines))
     lines += evidence(outcome.plan)[:-1]
     if outcome.unmeasured:
         lines.append(f"Not measured: {'; '.join(outcome.unmeasured)}.")
-    wrote = f"Wrote the plan, calibration.json and report.html to {out}. Next: moeplan export {at} --out {at}"
-    return "\n".join([*map(wrapped, lines), wrote])
+    wrote = f"Wrote the plan, calibration.json and report.html to {out}."
+    return "\n".join([*map(wrapped, lines), wrote, f"Next: moeplan export {quoted_out} --out {quoted_out}"])
 
 
 def _waiting(outcome: Tuning) -> Benchmark | None:
@@ -53,7 +55,7 @@ def _waiting(outcome: Tuning) -> Benchmark | None:
 
 
 def _purpose(benchmark: Benchmark) -> str:
-    text = f"benchmark {benchmark.number}, {layout_text(benchmark)}: {benchmark.gpus:,} GPU{'s' * (benchmark.gpus > 1)}"
+    text = f"benchmark {benchmark.number}, {layout_text(benchmark)}: {plural(benchmark.gpus, 'GPU')}"
     if benchmark.pool:
         text += f" for about {5 * round(12 * benchmark.hours):,} minutes"
     return f"{text}. It repeats benchmark {benchmark.repeats}." if benchmark.repeats else f"{text}."
@@ -67,7 +69,7 @@ def _ended(benchmark: Benchmark) -> str:
         return wrapped(f"{title}, was refused: {benchmark.reason}")
     lines = [f"{title}:", *(f"  {line}" for line in table(result_rows(benchmark), left=0).splitlines())]
     if benchmark.is_wild:
-        lines.append("A wild run is far outside its interval, or far from the other runs. Only the others count.")
+        lines.append("An outlier is far outside its predicted interval, or far from the other runs. It is ignored.")
     return "\n".join(lines)
 
 
@@ -76,11 +78,14 @@ def _plan(now: Standing, before: Standing | None) -> str:
         f"{now.tok_s:,.0f} tok/s (80% interval {now.tok_s_low:,.0f} to {now.tok_s_high:,.0f}) on {now.gpus:,} GPUs"
     )
     if before is None:
-        return "\n".join([f"Plan: {figures}", *(f"  {pool}" for pool in now.fleet.split("; "))])
-    lines = [f"Plan: {figures}; it was {before.tok_s:,.0f} on {before.gpus:,}"]
-    old, new = before.fleet.split("; "), now.fleet.split("; ")
+        return "\n".join([f"Plan: predicted {figures}", *(f"  {pool}" for pool in now.fleet.split("; "))])
+    lines = [f"Plan: predicted {figures}; it was {before.tok_s:,.0f} on {before.gpus:,}"]
+    old = before.fleet.split("; ")
+    new = now.fleet.split("; ")
     lines += [f"  {pool}" for pool in new if pool in old]
     lines += [f"- {pool}" for pool in old if pool not in new] + [f"+ {pool}" for pool in new if pool not in old]
     if abs(now.node_loss - before.node_loss) >= 0.05:
-        lines.append(f"One lost node now costs {now.node_loss:.0%} of the throughput; it was {before.node_loss:.0%}.")
+        lines.append(
+            f"If a node fails, {now.node_loss:.0%} of the throughput is now lost; it was {before.node_loss:.0%}."
+        )
     return "\n".join(lines)

@@ -8,19 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from moeplan.cli.common import json_option, out_option, progress_bar, seed_option, table
-from moeplan.cli.options import calibration_option, instance_options
+from moeplan.cli.common import WIDTH, json_option, out_option, progress_bar, seed_option, table
+from moeplan.cli.help import Command
+from moeplan.cli.options import INSTANCE_TOPICS, calibration_option, instance_options
 
 if TYPE_CHECKING:
     from studies.calibration.validation import Accuracy
 
 
-@click.command("validate")
+@click.command(
+    "validate", cls=Command, first=("calibration", "leave_out", "model", "gpu", "engine"), topics=INSTANCE_TOPICS
+)
 @click.argument("points", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option(
     "--leave-out",
     type=click.Choice(["origin", "layout", "model", "gpu", "engine"]),
-    help="Cross-validate: refit from scratch without each origin, fold of layouts, model, GPU or engine.",
+    help="Cross-validate: predict each source, group of layouts, model, GPU or engine from a fit that leaves it out.",
 )
 @calibration_option
 @instance_options
@@ -28,10 +31,11 @@ if TYPE_CHECKING:
 @out_option
 @json_option
 def command(points: tuple[Path, ...], out: Path, as_json: bool, **options: Any) -> None:
-    """Compare predictions with measurements.
+    """Compare the predictions with your measurements.
 
-    POINTS are CSV files of points or fleets, or benchmark results with their layout given. A point is scored on
-    tpot_ms where it has one, else on tok_s_per_gpu. Writes validation.html and validation.csv.
+    POINTS are CSV files with a measured instance or fleet in each row, or a benchmark client's results. The options
+    give what the files do not say. A row is judged by its tpot_ms, or else by its tok_s_per_gpu.
+    Writes validation.html and validation.csv.
 
     \b
     Example:
@@ -48,13 +52,14 @@ def command(points: tuple[Path, ...], out: Path, as_json: bool, **options: Any) 
     click.echo(accuracy_table("Group", result.group_rows))
     if len(result.origin_rows) > 1:
         click.echo(f"\n{accuracy_table('Origin', result.origin_rows)}")
-    if compared := result.pairs.compared:
+    compared = result.pairs.compared
+    if compared:
         right = result.pairs.ranked_rightly
         click.echo(f"\nThe model names the faster row in {right:,} of {compared:,} pairs that differ by over 5%.")
         click.echo(
             f"It is at least 80% sure of {result.pairs.sure:,}, and right in {result.pairs.sure_and_right:,} of those."
         )
-    click.echo(f"\n{click.wrap_text(result.remark, 110)}\nWrote validation.html and validation.csv to {out}")
+    click.echo(f"\n{click.wrap_text(result.remark, WIDTH)}\nWrote validation.html and validation.csv to {out}")
 
 
 def accuracy_table(title: str, groups: Sequence[Accuracy]) -> str:
@@ -69,4 +74,4 @@ def accuracy_table(title: str, groups: Sequence[Accuracy]) -> str:
         ]
         for g in groups
     ]
-    return table([[title, "Rows", "Median error", "Mean error", "Too fast by", "In 80% interval"], *cells])
+    return table([[title, "Rows", "Median error", "Mean error", "Predicted too fast by", "In 80% interval"], *cells])

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator, mo
 
 from costmodel import catalog
 from costmodel.calibration.profile import Profile
-from costmodel.errors import InputError
+from costmodel.errors import InputError, unknown
 from costmodel.limits import MAX_GPUS, MAX_TOKENS
 from costmodel.roles import AGGREGATED, DECODE, MODES, PREFILL, ROLES, Phase
 from costmodel.specs import (
@@ -100,6 +100,9 @@ class Problem(Spec):
     seed: int = Field(0, ge=0, lt=2**31)
 
     def __init__(self, **options: Any) -> None:
+        for name in options:
+            if name not in Problem.model_fields:
+                raise unknown("option", name, Problem.model_fields)
         try:
             super().__init__(**{name: value for name, value in options.items() if value is not None})
         except ValidationError as error:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from moeplan.documents.plan import PlanDocument
-from moeplan.documents.wording import figure_text, pool_text
+from moeplan.documents.wording import feature_words, figure_text, plural, pool_text
 from studies.pools import MeasuredPool, PlannedPool, PoolSummary
 from studies.tune.benchmark import Benchmark, Figures, unconfirmed
 
@@ -11,14 +11,9 @@ FIGURES = {"tpot_ms": "TPOT ms", "tok_s_per_gpu": "tok/s/GPU", "output_tok_s": "
 
 
 def instance_text(pool: PoolSummary) -> str:
-    """With all that tells it from another layout of its size."""
-    settings = [
-        (pool.draft_tokens, f"MTP {pool.draft_tokens}"),
-        (pool.microbatches > 1, "two-batch overlap"),
-        (pool.redundant_experts, f"{pool.redundant_experts} redundant experts"),
-    ]
-    used = ", ".join(text for applies, text in settings if applies)
-    return f"{pool_text(pool)} ({used})" if used else pool_text(pool)
+    """A layout's name, with all that tells it from another layout of its size."""
+    features = ", ".join(feature_words(pool))
+    return f"{pool_text(pool)} ({features})" if features else pool_text(pool)
 
 
 def layout_text(benchmark: Benchmark) -> str:
@@ -28,36 +23,34 @@ def layout_text(benchmark: Benchmark) -> str:
 
 
 def fleet_text(pools: Sequence[PoolSummary]) -> str:
-    return "; ".join(f"{p.phase} {p.instances:,} x {instance_text(p)} at {_limit_text(p)}" for p in pools)
+    return "; ".join(f"{p.phase} {p.instances:,} x {instance_text(p)} at {batch_text(p, p.gpus)}" for p in pools)
 
 
-def _limit_text(pool: PoolSummary) -> str:
-    if pool.batch_per_gpu and pool.batch_per_gpu % 1:
-        return f"{pool.batch_per_gpu * pool.gpus:,.0f} requests each"
-    return _batch_text(pool)
-
-
-def _batch_text(own: PoolSummary | MeasuredPool) -> str:
-    return (
-        f"{own.batch_per_gpu:.4g} requests per GPU" if own.batch_per_gpu else f"{own.tokens_per_gpu:,g} tokens per GPU"
-    )
+def batch_text(pool: PoolSummary | MeasuredPool, gpus: int) -> str:
+    """Requests are counted for a whole instance of so many GPUs, as a benchmark's concurrency is."""
+    if pool.batch_per_gpu:
+        return f"{plural(round(pool.batch_per_gpu * gpus), 'request')} per instance"
+    return f"{pool.tokens_per_gpu:,g} tokens per GPU"
 
 
 def result_rows(benchmark: Benchmark) -> list[list[str]]:
     """A table with its heading: each run as predicted and as measured."""
     runs = [(run, run.measured or Figures()) for run in benchmark.rows]
     shown = [name for name in FIGURES if any(getattr(measured, name) for _, measured in runs)]
-    rows = [["Streams", *(title for name in shown for title in (f"{FIGURES[name]} predicted", "measured")), ""]]
+    rows = [["Concurrency", *(title for name in shown for title in (f"{FIGURES[name]} predicted", "measured")), ""]]
     for run, measured in runs:
         columns = run.columns
-        streams = columns.get("concurrency") or columns["batch_per_gpu"] * (columns.get("gpus") or benchmark.gpus)
+        concurrency = columns.get("concurrency") or columns["batch_per_gpu"] * (columns.get("gpus") or benchmark.gpus)
         figures = (getattr(side, name) for name in shown for side in (run.predicted, measured))
-        rows.append([f"{streams:,.0f}", *(figure_text(own) if own else "-" for own in figures), "wild" * run.wild])
+        cells = [figure_text(figure) if figure else "-" for figure in figures]
+        rows.append([f"{concurrency:,.0f}", *cells, "outlier" if run.wild else ""])
     return rows
 
 
 def mark(pool: PlannedPool) -> str:
-    if not (measured := pool.measured):
+    """Whether the pool was measured, as a table's cell."""
+    measured = pool.measured
+    if not measured:
         return "no"
     return f"in benchmark {measured.benchmark}" + ("" if measured.covers_batch else ", at other batches")
 
@@ -67,11 +60,15 @@ def evidence(plan: PlanDocument) -> list[str]:
     notes = []
     for pool in plan.pools:
         if measured := pool.measured:
-            figures = [f"{figure_text(measured.tok_s_per_gpu)} tok/s per GPU"] if measured.tok_s_per_gpu else []
-            figures += [f"TPOT {measured.tpot_ms:.1f} ms"] if measured.tpot_ms else []
-            figures += [f"TTFT {measured.ttft_ms:,.0f} ms"] if measured.ttft_ms and not figures else []
+            figures = []
+            if measured.tok_s_per_gpu:
+                figures.append(f"{figure_text(measured.tok_s_per_gpu)} tok/s per GPU")
+            if measured.tpot_ms:
+                figures.append(f"TPOT {measured.tpot_ms:.1f} ms")
+            if measured.ttft_ms and not figures:
+                figures.append(f"TTFT {measured.ttft_ms:,.0f} ms")
             notes.append(
-                f"Measured in benchmark {measured.benchmark}: one {pool.phase} instance at {_batch_text(measured)}, "
+                f"Measured in benchmark {measured.benchmark}: {pool.phase} at {batch_text(measured, pool.gpus)}, "
                 f"{', '.join(figures)}."
             )
     if not notes:
@@ -80,6 +77,7 @@ def evidence(plan: PlanDocument) -> list[str]:
 
 
 def unmeasured(plan: PlanDocument, most_gpus: int | None) -> list[str]:
+    """What a tuned plan relies on that no benchmark has measured."""
     benchmarks = plan.tuning.benchmarks if plan.tuning else []
     if any(benchmark.pool is None for benchmark in benchmarks):  # a candidate is measured whole
         return []
@@ -92,9 +90,10 @@ def unmeasured(plan: PlanDocument, most_gpus: int | None) -> list[str]:
             found.append(layout)
         elif not pool.measured.covers_batch:
             found.append(f"{layout} at its planned batch")
-    found += [f"the wild runs of benchmark {own.number}, which count for nothing" for own in unconfirmed(benchmarks)]
+    for benchmark in unconfirmed(benchmarks):
+        found.append(f"the outliers of benchmark {benchmark.number}, which are ignored")
     if plan.mode == "disaggregated":
         found.append("the KV transfer and the router")
     if any(pool.draft_tokens for pool in plan.pools):
-        found.append("the drafts' acceptance on your prompts")
+        found.append("the MTP acceptance rate on your prompts")
     return found

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from moeplan.documents import tuning_words, wording
+from moeplan.documents import remarks, tuning_words, wording
 from moeplan.documents.plan import PlanDocument
 from moeplan.report import instance, tuning
 from moeplan.report.figures import duration
@@ -12,8 +12,17 @@ from moeplan.report.prefix_cache import hits_figure
 from studies.explain.alternatives import Instances
 from studies.explain.regimes import REGIMES
 
-LIMITS = {"tpot": "speed SLO", "ttft": "TTFT SLO", "max_chunk": "chunk cap", "max_batch": "batch cap", "attain": "tail"}
-HELPERS = {"wording": wording, "figures": instance, "duration": duration, "settings": settings, "regimes": REGIMES}
+HELPERS = {  # what the templates call
+    "wording": wording,
+    "remarks": remarks,
+    "tuning_words": tuning_words,
+    "figures": instance,
+    "tuning": tuning,
+    "hits_figure": hits_figure,
+    "duration": duration,
+    "settings": settings,
+    "regimes": REGIMES,
+}
 
 
 def plan_report(plan: PlanDocument) -> str:
@@ -24,18 +33,12 @@ def plan_report(plan: PlanDocument) -> str:
     phases = [[pair for pair in largest_first if pair[0].role is role] for role in roles]
     widest = max([0.1, *(abs(other.tok_s / plan.tok_s - 1) for other in (*why.choices, *why.upgrades) if other.tok_s)])
     values = {"plan": plan, "front": front_figure(plan), "phases": phases, "widest_change": widest}
-    values |= {
-        "labels": wording.layout_labels(plan.pools),
-        "limits": LIMITS,
-        "tuning": tuning,
-        "tuning_words": tuning_words,
-    }
-    return render("plan.html", **values, **HELPERS, sizes_text=_sizes_text, hits_figure=hits_figure)
+    return render("plan.html", **values, **HELPERS, labels=wording.layout_labels(plan.pools), sizes_text=_sizes_text)
 
 
 def _sizes_text(fleet: Sequence[Instances]) -> str:
     phases: dict[str, list[str]] = {}
     for group in fleet:
-        split = f" (EP{group.ep})" * (group.ep < group.gpus)
+        split = f" (EP{group.ep})" if group.ep < group.gpus else ""
         phases.setdefault(group.phase, []).append(f"{group.instances:,} × {group.gpus}{split}")
     return ", ".join(f"{phase} {' + '.join(sizes)}" for phase, sizes in phases.items())

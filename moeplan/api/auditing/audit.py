@@ -11,7 +11,7 @@ from pydantic import SkipValidation
 from constraints import Slo
 from costmodel.errors import Infeasible, InputError, warn
 from costmodel.roles import MODES, ROLES
-from moeplan.api.arguments import checked
+from moeplan.api.arguments import checked, known_keywords
 from moeplan.api.auditing import health
 from moeplan.api.auditing.changes import advice
 from moeplan.api.auditing.loads import Seen, seen_in_metrics, seen_in_results
@@ -38,6 +38,7 @@ from studies.outlook import Promised, outlooks
 Texts = str | Path | Sequence[str | Path]
 
 
+@known_keywords(Problem.model_fields)
 @checked
 def audit(
     paths: Texts,

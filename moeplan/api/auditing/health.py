@@ -142,7 +142,7 @@ def pace_of(rows: Sequence[Row], profile: Profile) -> Pace | None:
     observation = before.data.observations[worst]
     figure = "TPOT" if observation.figure == "tpot_ms" else "throughput"
     return Pace(
-        of=f"{observation.point.phase} {figure} in {observation.point.id}",
+        of=f"{figure} of the {observation.point.phase} pool in {observation.point.id}",
         slowdown=np.exp(error),
         low=ends[0],
         high=ends[1],

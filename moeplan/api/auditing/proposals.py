@@ -27,7 +27,7 @@ class Setting(NamedTuple):
 
 
 SETTINGS = (
-    Setting("attention DP", ("attention_tp",), FOLLOWING),
+    Setting("DP attention", ("attention_tp",), FOLLOWING),
     Setting("expert parallelism", ("ep",), FOLLOWING),
     Setting("the all-to-all", ("a2a_library",), ("ep", *FOLLOWING), {"a2a_library": None}),
     Setting("MTP", ("draft_tokens",)),

@@ -10,14 +10,15 @@ from filelock import FileLock, Timeout
 from pydantic import SkipValidation
 
 from costmodel.errors import InputError, warn
-from moeplan.api.arguments import checked
+from moeplan.api.arguments import checked, known_keywords
 from moeplan.api.tuning.of_list import ListSubject
 from moeplan.api.tuning.of_problem import ProblemSubject
 from moeplan.api.tuning.outcome import Tuning
 from moeplan.api.tuning.program import Program, check_program, ready_target
 from moeplan.api.tuning.session import Session
-from moeplan.api.tuning.setup import Config, setup_of, stored_setup
+from moeplan.api.tuning.setup import Config, Settings, setup_of, stored_setup
 from moeplan.documents import tasks
+from moeplan.documents.problem import Problem
 from moeplan.documents.problem_file import config_files
 from optimizer.progress import Progress
 from optimizer.storage import open_study
@@ -26,6 +27,7 @@ from studies.tune.study import Worker
 LOCK = ".moeplan-tune-lock"
 
 
+@known_keywords(Settings.model_fields, Problem.model_fields)
 @checked
 def tune(
     config: SkipValidation[Config] = None,
