@@ -71,7 +71,7 @@ class Point(_PointLayout):
     network: Network | None = None
     a2a_library: LibraryName | None = None
     gpus: int = Field(gt=0, le=MAX_INSTANCE_GPUS)
-    shared_expert_gpus: int = Field(0, ge=0)
+    shared_expert_gpus: int = Field(0, ge=0, le=MAX_INSTANCE_GPUS)
     accept_length: float | None = Field(None, ge=1)
     expert_dtype: WeightDtype | None = None
     kv_dtype: KvDtype | None = None

@@ -75,7 +75,7 @@ def place(
     if time_limit is None:
         time_limit = default_effort(layers)
     if not 0 <= time_limit <= MAX_TIME_LIMIT:
-        raise InputError(f"the time limit is {time_limit!r}. Give a number of seconds, from 0 to {MAX_TIME_LIMIT:,}.")
+        raise InputError(f"--time-limit is {time_limit!r}. Give a number of seconds, from 0 to {MAX_TIME_LIMIT:,}.")
 
     if running is None:
         if max_moves is not None:

@@ -29,6 +29,7 @@ RATIO_DRAFTS = 5  # a `ratio_only` row speculates without saying how far; DSpark
 _RESOLVERS: dict[str, Callable[[str], Any]] = {"model": resolve_model, "engine": catalog.engine}
 _RESOLVERS |= {"gpu": resolve_gpu, "expert_gpu": resolve_gpu}
 _POINT_FIELDS = frozenset(Point.model_fields)
+LAYOUT_OPTIONS = (*Point.model_fields, "draft_model")
 T = TypeVar("T")
 
 

@@ -26,7 +26,7 @@ def test_one_declaration_reaches_pins_options_plans_tables_and_studies(tmp_path)
         return subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
 
     problem = "--slo 20tps --gpus 4 --model qwen3-30b-a3b --pin decode.lanes=3"
-    assert "Lanes" in moeplan(f"optimize {problem} --storage study.journal --out .")
+    assert "Lanes" in moeplan(f"optimize {problem} --storage study.journal --out . --verbose")
     pools = json.loads((tmp_path / "plan.json").read_text())["pools"]
     assert {pool["phase"]: pool["lanes"] for pool in pools} == {"prefill": 1, "decode": 3}
     assert (tmp_path / "front.csv").read_text().splitlines()[0].split(",").index("pool_lanes") > 28

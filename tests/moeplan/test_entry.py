@@ -6,10 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
 
 import moeplan
-from moeplan.cli import COMMANDS
+from moeplan.cli import COMMANDS, main
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,6 +22,32 @@ def python(*arguments, cwd):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example(cli, command):
     assert f"moeplan {command}" in cli(command, "--help").stdout.partition("Example")[2]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_each_option_once_and_starts_a_long_list_with_five(cli, command):
+    options = [param for param in main.get_command(None, command).params if isinstance(param, click.Option)]
+    sections = cli(command, "--help").stdout.split("\n\n")
+    listed = [re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE) for text in sections if text[0] != " "]
+    shown = [option.opts[0] for option in options if not option.hidden]
+    assert sorted(flag for flags in listed for flag in flags) == sorted([*shown, "--help"])
+    if len(shown) > 5:
+        assert len(listed[1]) == 5
+        assert max(map(len, listed)) <= 16
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"), [("audit", "--demand"), ("schedule", "--gpus"), ("tune", "--attention-ffn")]
+)
+def test_help_leaves_out_what_a_command_has_no_use_for(cli, command, flag):
+    assert f"\n  {flag} " in cli("optimize", "--help").stdout
+    assert f"\n  {flag} " not in cli(command, "--help").stdout
+
+
+def test_the_list_of_commands_cuts_no_description_off(cli):
+    listed = cli("--help").stdout
+    for command in COMMANDS:
+        assert main.get_command(None, command).help.splitlines()[0] in listed
 
 
 def test_help_imports_nothing_heavy(tmp_path):

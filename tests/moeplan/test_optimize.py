@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -193,12 +194,24 @@ def test_long_tailed_traffic_costs_more_than_its_means(tmp_path):
 
 
 def test_the_screen_and_the_files(cli):
-    screen = cli("optimize", "--slo", "20 tok/s", "--gpus", 16, *SMALL).stdout
-    assert len(screen.splitlines()) <= 45
-    assert all(
-        words in screen for words in ("80% interval", "Batch limited by", "synthetic", "<- plan", "moeplan replay")
-    )
-    assert {"plan.json", "front.csv", "report.html"} < {path.name for path in Path("moeplan-out").iterdir()}
+    question = ["optimize", "--slo", "20 tok/s", "--gpus", 16, *SMALL, "--out", "my plan"]
+    screen = cli(*question).stdout
+    lines = screen.splitlines()
+    assert len(lines) <= 25 and max(map(len, lines)) <= 110
+    for words in ("Predicted", "80% interval", "limited by", "4,383 tokens in", "synthetic", "If a node fails"):
+        assert words in screen
+    plan = moeplan.load_plan("my plan")
+    assert plan.advice and all(advice.note in " ".join(screen.split()) for advice in plan.advice[:3])
+    assert {"plan.json", "front.csv", "report.html"} < {path.name for path in Path("my plan").iterdir()}
+
+    tune, export = (shlex.split(line.partition("moeplan ")[2], comments=True) for line in lines[-2:])
+    cli(*tune, "--benchmarks", 0)
+    cli(*export)
+    assert Path("my plan/launch").is_dir() and not Path("moeplan-out").exists()
+
+    verbose = " ".join(cli(*question, "--verbose").stdout.split())
+    for words in ("Batch limited by", "Two-batch overlap", "Shortlist", "<- plan", *plan.assumptions):
+        assert words in verbose
 
 
 def test_too_few_gpus_names_the_shortfall_and_the_budget_that_works(cli):

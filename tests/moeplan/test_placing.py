@@ -49,7 +49,7 @@ def test_the_moves_lead_from_the_running_placement_and_have_a_size():
         ({"redundant": 1}, "Use 0 or 2"),
         ({"groups": 2}, "--nodes"),
         ({"dispatch": "nearest"}, "--nodes"),
-        ({"time_limit": float("nan")}, "time limit is nan"),
+        ({"time_limit": float("nan")}, "time-limit is nan"),
         ({"max_moves": 2}, "needs the running placement"),
         ({"start": [[0, 1, 2, 3]], "max_moves": -1}, "max_moves is -1"),
         ({"start": [[0, 1, 2, 3]], "redundant": 2}, "has 0 redundant experts, not 2"),

@@ -1,5 +1,6 @@
 """The Python functions give what their commands print, and show themselves briefly."""
 
+import inspect
 import json
 import re
 from pathlib import Path
@@ -103,16 +104,39 @@ def test_a_running_placement_gives_its_topology():
         (lambda plan: moeplan.replay(plan, seed=-1), "seed"),
         (lambda plan: moeplan.replay(plan, scale_trace="rates"), "scale_trace is 'rates'"),
         (lambda plan: moeplan.export(plan, target="k8s"), "unknown target"),
-        (lambda plan: moeplan.export(plan, acount="ml"), "account"),
         (lambda plan: moeplan.compare(plan.problem, gpu=[]), "0 cases"),
         (lambda plan: moeplan.validate(ROWS.to_dicts()), "polars frame"),
-        (lambda plan: moeplan.validate(ROWS, modle="kimi-k2"), "model"),
         (lambda plan: moeplan.calibrate(ROWS, plan=plan, gpus=8), "drop --gpus"),
     ],
 )
 def test_bad_arguments_are_input_errors(plan, call, message):
     with pytest.raises(moeplan.InputError, match=message):
         call(plan)
+
+
+MISSPELT = {  # for each exported function: a keyword of its signature, and one of its `**` if it has any
+    "Problem": {"gpuz": "gpus"},
+    "audit": {"metrcs": "metrics", "gpuu": "gpu"},
+    "calibrate": {"from_scrach": "from_scratch", "modle": "model"},
+    "compare": {"lower_precison": "lower_precision", "sloo": "slo"},
+    "estimate": {"calibraton": "calibration"},
+    "export": {"targt": "target", "acount": "account"},
+    "load_plan": {"pth": "path"},
+    "optimize": {"progres": "progress"},
+    "pick": {"choise": "choice"},
+    "place": {"redundent": "redundant"},
+    "replay": {"request": "requests"},
+    "schedule": {"peek": "peak", "head_room": "headroom"},
+    "tune": {"result": "results", "benchmark": "benchmarks", "tfft": "ttft"},
+    "validate": {"leaveout": "leave_out", "modle": "model"},
+}
+
+
+@pytest.mark.parametrize("name", ["Problem", *(n for n in moeplan.__all__ if inspect.isfunction(getattr(moeplan, n)))])
+def test_a_wrong_keyword_is_named_with_its_near_miss_before_any_other_fault(name):
+    for wrong, right in MISSPELT[name].items():
+        with pytest.raises(moeplan.InputError, match=f"^unknown option '{wrong}'. Did you mean '{right}'"):
+            getattr(moeplan, name)(**{wrong: None})
 
 
 def test_a_model_without_a_known_checkpoint_exports_and_asks_for_one():
