@@ -14,7 +14,7 @@ VERBOSE_COLUMNS = ("GPUs used", "tok/s/GPU", "Cost/hour")
 
 def summary(comparison: Comparison, out: Path, verbose: bool) -> str:
     plans = comparison.plans
-    warnings = [f"{plan.label}: {warning}" for plan in plans if (warning := slow_end_warning(plan))]
+    warnings = [f"{plan.label}: {slow_end_warning(plan)}" for plan in plans if slow_end_warning(plan)]
     infeasible = [f"{row.label}: {row.reason}" for row in comparison.infeasible_rows]
     wrote = f"Wrote compare.json and compare.html to {out}."
     return paragraphs(
@@ -48,7 +48,7 @@ def _fleets(plans: Sequence[RankedPlan], verbose: bool) -> str:
 def _notes(plans: Sequence[RankedPlan]) -> list[str]:
     figures = "goodput" if any(plan.goodput for plan in plans) else "throughput"
     traffic = " or ".join(dict.fromkeys(map(traffic_text, plans)))
-    notes = [f"Predicted {figures}, for {traffic}."]
+    notes = [f"The figures are predicted {figures} for {traffic}."]
     if len(plans) > 1:
         notes.append(FIRST_WINS)
     if any(plan.extrapolations for plan in plans):

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-FIRST_TOPIC, LAST_TOPIC = "Start with these", "Output and other options"
+FIRST_TOPIC = "Start with these"
+LAST_TOPIC = "Output and other options"
 Topics = Mapping[str, Sequence[str]]  # the names of the options under each heading
 
 
@@ -33,8 +34,11 @@ class Command(click.Command):
             options[name].help = text
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        options = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
-        unlisted = {str(option.name): row for option in options if (row := option.get_help_record(ctx))}
+        unlisted = {}
+        for param in self.get_params(ctx):
+            row = param.get_help_record(ctx)
+            if row and isinstance(param, click.Option):
+                unlisted[str(param.name)] = row
         for heading, names in {**self.topics, LAST_TOPIC: list(unlisted)}.items():
             rows = [unlisted.pop(name) for name in names if name in unlisted]
             if rows:

@@ -24,7 +24,7 @@ def summary(schedule: Schedule, out: Path, verbose: bool) -> str:
     )
     if schedule.cost:
         saving += f"; the cost is {schedule.cost:,.0f} instead of {schedule.static_cost:,.0f}"
-    topics = {
+    topics: dict[str, list[str | None]] = {
         "Traffic": [windows],
         "Assumed": [
             assumed(plan),

@@ -42,17 +42,15 @@ def show(plan: Plan, out: Path, as_json: bool, verbose: bool) -> None:
 
 def summary(plan: Plan) -> str:
     warning = remarks.slow_end_warning(plan)
-    cache = plan.prefix_cache
-    cache_matters = cache and (cache.source != "given" or cache.is_short or cache.hit < cache.ceiling - 0.005)
     has_many_idle = plan.gpus.idle > MANY_IDLE * plan.gpus.budget
-    topics = {
-        "Run": [pool_line(plan, pool) for pool in plan.pools],
+    topics: dict[str, list[str | None]] = {
+        "Run": [_pool_line(plan, pool) for pool in plan.pools],
         "Assumed": [assumed(plan)],
         "Predicted": _predicted(plan),
         "Demand": [remarks.demand_served(plan)],
         "Cost": [remarks.cost(plan)],
         "Limit": [_limit(plan), f"GPUs: {remarks.gpus_used(plan)}" if has_many_idle else None],
-        "Cache": [remarks.prefix_cache(plan) if cache_matters else None],
+        "Cache": [remarks.prefix_cache(plan) if remarks.cache_is_notable(plan) else None],
         "Failure": [remarks.failure(plan), remarks.given_up(plan)],
         "Split": [remarks.attention_ffn(plan)],
         "Caution": [remarks.tail(plan), remarks.extrapolation(plan), *cautions(plan)],
@@ -61,7 +59,7 @@ def summary(plan: Plan) -> str:
     return paragraphs(wrapped(warning or ""), wrapped(headline(plan)), labelled(topics), labelled(advice))
 
 
-def pool_line(plan: Plan, pool: PoolSummary) -> str:
+def _pool_line(plan: Plan, pool: PoolSummary) -> str:
     instances = f"{plural(pool.instances, f'{pool.phase} instance')} of {plural(pool.gpus, 'GPU')}"
     settings = parallelism_words(pool) + feature_words(pool, "EAGLE-3" if plan.problem.draft_model else "MTP")
     return f"{instances}: {', '.join(settings)}" if settings else instances
@@ -69,7 +67,7 @@ def pool_line(plan: Plan, pool: PoolSummary) -> str:
 
 def assumed(plan: Plan) -> str:
     experts, cache = precisions(plan)
-    return f"{traffic_text(plan)}; {loads_text(plan)}; {experts.upper()} experts, {cache.upper()} KV cache"
+    return f"{traffic_text(plan)}; {_loads_text(plan)}; {experts.upper()} experts, {cache.upper()} KV cache"
 
 
 def traffic_text(plan: Plan) -> str:
@@ -78,7 +76,7 @@ def traffic_text(plan: Plan) -> str:
     return f"{text} (the trace's means)" if plan.problem.trace else text
 
 
-def loads_text(plan: Plan) -> str:
+def _loads_text(plan: Plan) -> str:
     synthetic = [pool.phase for pool in plan.pools if not plan.problem.loads_of(pool.phase)]
     if len(synthetic) == len(plan.pools):
         return "synthetic expert loads"

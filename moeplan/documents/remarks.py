@@ -3,6 +3,7 @@
 from moeplan.documents.plan import PlanDocument
 from moeplan.documents.wording import LEAST_SHOWN, batch_limit_text, chance_text, fleet_text, plural
 from studies.attention_ffn import AttentionFfn
+from studies.prefix_cache import PrefixCache
 from studies.shortlist import Shortlisted
 
 NEARLY_FULL = 0.95
@@ -10,7 +11,7 @@ SURVIVE_HINT = "--survive 1 plans for that."
 
 
 def remarks(plan: PlanDocument) -> list[str]:
-    """All of them, each after its topic."""
+    """Every remark on the plan, each after its topic."""
     by_topic = {
         "GPUs": gpus_used(plan),
         "Sizing": sizing(plan),
@@ -118,17 +119,29 @@ def prefix_cache(plan: PlanDocument) -> str | None:
     if not cache:
         return None
     where = "host memory" if any(pool.host_gib_per_gpu for pool in plan.pools) else "GPU memory"
-    hits = f"{cache.hit:.1%} hits (as given)" if cache.source == "given" else f"{cache.hit:.1%} hits"
+    is_as_given = cache.source == "given" and not _has_fewer_hits(cache)
+    hits = f"{cache.hit:.1%} hits (as given)" if is_as_given else f"{cache.hit:.1%} hits"
     text = f"{hits} take {cache.needed_gib:,.0f} of {cache.capacity_gib:,.0f} GiB in {where}"
     if cache.is_short:
         text += f", which holds only {cache.prompts:,.0f} prompts; do not count on them"
-    elif cache.ceiling - cache.hit > 0.005:
+    elif _has_fewer_hits(cache):
         text += f", which holds {cache.prompts:,.0f} prompts; more would give up to {cache.ceiling:.1%}"
     if round(cache.cold_ttft_ms) > round(plan.ttft_ms):
         text += f". Without a hit, TTFT is {cache.cold_ttft_ms:,.0f} ms"
         if cache.cold_ttft_ms > 1e3 * plan.problem.ttft_s:
             text += ", over the SLO"
     return f"{text}."
+
+
+def cache_is_notable(plan: PlanDocument) -> bool:
+    """Whether the plan's hits are anything but those that were given, with room for them."""
+    cache = plan.prefix_cache
+    return cache is not None and (cache.source != "given" or cache.is_short or _has_fewer_hits(cache))
+
+
+def _has_fewer_hits(cache: PrefixCache) -> bool:
+    """Whether a larger cache would have more hits."""
+    return cache.ceiling - cache.hit > 0.005
 
 
 def attention_ffn(plan: PlanDocument) -> str | None:
@@ -216,7 +229,7 @@ def _promised_tok_s(entry: Shortlisted) -> float:
     return entry.surviving_tok_s or entry.tok_s
 
 
-def cache_limits_the_plan(plan: PlanDocument) -> bool:
+def _cache_is_full(plan: PlanDocument) -> bool:
     """Whether the plan's hits follow from the size of its cache, and fill it."""
     cache = plan.prefix_cache
     if not cache or cache.source == "given" or plan.goodput:
@@ -225,7 +238,7 @@ def cache_limits_the_plan(plan: PlanDocument) -> bool:
 
 
 def spare_prefill(plan: PlanDocument) -> str | None:
-    if cache_limits_the_plan(plan) and all(p.utilization < NEARLY_FULL for p in plan.pools if p.role.prefills):
+    if _cache_is_full(plan) and all(p.utilization < NEARLY_FULL for p in plan.pools if p.role.prefills):
         return "It is not fully used, but its cache is: fewer GPUs would have fewer hits."
     is_at_full_load = not (plan.goodput or plan.sizing)
     if is_at_full_load and any(pool.role.sends_cache and pool.utilization < 0.5 for pool in plan.pools):

@@ -109,7 +109,7 @@ def test_compare_ranks_by_cost_and_lists_what_has_no_plan(cli):
 
 def test_compare_takes_a_precision_for_each_gpu_and_shows_the_shortlists(cli):
     common = ("compare", "--slo", "20tps", "--gpus", 2, "--gpu", "h200,b200", "--model", "qwen3-30b-a3b")
-    screen = cli(*common, "--expert-dtype", "b200=nvfp4", "--kv-dtype", "bf16,fp8").stdout
+    screen = cli(*common, "--expert-dtype", "b200=nvfp4", "--kv-dtype", "bf16,fp8", "--verbose").stdout
     rows = re.findall(r"^(\w+(?: \(lower precision\))?)\*? +(\w+, \w+) +\d", screen, re.MULTILINE)
     assert dict(rows) == {"b200": "nvfp4, fp8", "h200 (lower precision)": "fp8, bf16", "h200": "bf16, bf16"}
     assert RISKS["expert_dtype"] in screen and RISKS["kv_dtype"] not in screen

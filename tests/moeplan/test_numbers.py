@@ -21,7 +21,7 @@ RUNS = [
     f"tune {SMALL} --gpus 1 --benchmarks 0",
     "audit serve.sh --gpu h200 --search exhaustive",
     INSTANCE,
-    "place loads.npy --gpus 4",
+    "place loads.npy --gpus 4 --nodes 2",
     "replay PLAN --trace trace.jsonl --requests 200 --no-search",
     "validate rows.csv",
     "calibrate rows.csv",

@@ -115,7 +115,7 @@ def test_bad_arguments_are_input_errors(plan, call, message):
 
 
 MISSPELT = {  # for each exported function: a keyword of its signature, and one of its `**` if it has any
-    "Problem": {"gpuz": "gpus"},
+    "Problem": {"demnad": "demand"},
     "audit": {"metrcs": "metrics", "gpuu": "gpu"},
     "calibrate": {"from_scrach": "from_scratch", "modle": "model"},
     "compare": {"lower_precison": "lower_precision", "sloo": "slo"},

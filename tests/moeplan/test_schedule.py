@@ -91,7 +91,7 @@ def test_the_command_takes_lengths_from_its_options_and_says_what_it_assumed(cli
     DAY["start_s", "requests"].write_csv("day.csv")
     Path("old.toml").write_text("gpus = 8\nheadroom = 1\nmode = 'disaggregated'")
     flags = *FLAGS, "--peak=60", "--input-len=3000", "--output-len=20", "--attain=0.9", "--config=old.toml"
-    screen = " ".join(cli("schedule", "day.csv", *flags).stdout.split())
+    screen = " ".join(cli("schedule", "day.csv", *flags, "--verbose").stdout.split())
     assert "10 minutes before it serves (assumed; set --start-minutes)" in screen
     document = json.loads(Path("moeplan-out/schedule.json").read_text())
     assert (document["format_version"], document["cost"], document["peak_requests_per_s"]) == (1, None, 60)
