@@ -112,7 +112,8 @@ def test_compare_takes_a_precision_for_each_gpu_and_shows_the_shortlists(cli):
     screen = cli(*common, "--expert-dtype", "b200=nvfp4", "--kv-dtype", "bf16,fp8", "--verbose").stdout
     rows = re.findall(r"^(\w+(?: \(lower precision\))?)\*? +(\w+, \w+) +\d", screen, re.MULTILINE)
     assert dict(rows) == {"b200": "nvfp4, fp8", "h200 (lower precision)": "fp8, bf16", "h200": "bf16, bf16"}
-    assert RISKS["expert_dtype"] in screen and RISKS["kv_dtype"] not in screen
+    unwrapped = " ".join(screen.split())
+    assert RISKS["expert_dtype"] in unwrapped and RISKS["kv_dtype"] not in unwrapped
     assert screen.count("dependable (plan)") == 3
     assert "--kv-dtype: " in cli(*common, "--kv-dtype", "h100=fp8", status=2).stderr
 

@@ -66,7 +66,7 @@ def test_the_throughput_is_what_estimate_gives_for_the_stated_instance():
         ("--model deepseek-v3 --gpu h200", "16 x h200 with sglang: a batch of"),
         ("--model deepseek-v3 --gpu h200 --engine vllm", "But vllm takes no placement"),
         ("--model deepseek-v3 --gpu mi355x --engine trtllm", "trtllm does not run on mi355x"),
-        ("--model deepseek-v3 --gpus 8", "would not run so: memory"),
+        ("--model deepseek-v3 --gpus 8", "would not run with this placement: memory"),
     ],
 )
 def test_the_command_says_what_it_assumed_or_lacks(cli, options, shown):

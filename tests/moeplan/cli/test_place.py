@@ -42,7 +42,7 @@ def test_an_engines_file_is_a_start_for_the_next_run(place, format):
 def test_our_own_file_lends_its_topology_and_is_kept(place):
     first = place("monday.npy", "--gpus", 4, "--redundant", 4, "--nodes", 2, "--groups", 4, "--json").stdout
     summary = place("tuesday.npy", "--from", OUT / "placement.json", "--max-moves", 2).stdout
-    assert "4 groups on 2 nodes" in summary
+    assert "4 routing groups on 2 nodes" in summary
     assert "New expert" in summary
     assert (OUT / "placement.previous.json").read_text() == first
     assert (
