@@ -11,7 +11,7 @@ from costmodel.arrays import Ints
 from costmodel.errors import InputError
 from costmodel.limits import MAX_EXPERTS
 from costmodel.specs import Gpu, Model
-from moeplan.api.arguments import Seed, checked
+from moeplan.api.arguments import Seed, checked, known_keywords
 from moeplan.api.placement_before import placement_before
 from moeplan.documents.hardware import resolve_gpu
 from moeplan.documents.placement import Before, Move, Placement
@@ -25,6 +25,7 @@ MAX_SLOTS = 2 * MAX_EXPERTS  # in one layer
 MAX_TIME_LIMIT = 1_000_000
 
 
+@known_keywords()
 @checked
 def place(
     loads: SkipValidation[ArrayLike | Loads],
@@ -74,7 +75,7 @@ def place(
     if time_limit is None:
         time_limit = default_effort(layers)
     if not 0 <= time_limit <= MAX_TIME_LIMIT:
-        raise InputError(f"the time limit is {time_limit!r}. Give a number of seconds, from 0 to {MAX_TIME_LIMIT:,}.")
+        raise InputError(f"--time-limit is {time_limit!r}. Give a number of seconds, from 0 to {MAX_TIME_LIMIT:,}.")
 
     if running is None:
         if max_moves is not None:

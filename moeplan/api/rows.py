@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from costmodel import catalog
-from costmodel.errors import InputError, InputWarning, unknown
+from costmodel.errors import InputError, InputWarning
 from costmodel.layout import FIELDS
 from costmodel.roles import DECODE, PREFILL
 from moeplan.documents.hardware import resolve_gpu
@@ -29,6 +29,7 @@ RATIO_DRAFTS = 5  # a `ratio_only` row speculates without saying how far; DSpark
 _RESOLVERS: dict[str, Callable[[str], Any]] = {"model": resolve_model, "engine": catalog.engine}
 _RESOLVERS |= {"gpu": resolve_gpu, "expert_gpu": resolve_gpu}
 _POINT_FIELDS = frozenset(Point.model_fields)
+LAYOUT_OPTIONS = (*Point.model_fields, "draft_model")
 T = TypeVar("T")
 
 
@@ -148,10 +149,7 @@ def warn_of_other_caches(points: Iterable[Point]) -> None:
 
 def checked_layout(layout: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were given to describe an instance."""
-    known = [*Point.model_fields, "draft_model"]
     for name, value in layout.items():
-        if name not in known:
-            raise unknown("option", name, known)
         if value != value:  # in a row, NaN is a blank cell
             raise InputError(f"{name} is {value}. Give a number, or leave it out.")
     if (gpus := layout.get("gpus")) is not None and not (isinstance(gpus, Integral) and int(gpus) >= 1):
