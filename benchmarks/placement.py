@@ -1,4 +1,4 @@
-"""Expert placement beside EPLB, on recorded DeepSeek-V3 loads. Prints the tables of docs/placement.md.
+"""Expert placement beside EPLB, on recorded DeepSeek-V3 loads. Prints the tables of docs/benchmarks.md.
 
     pip install torch && pip download --no-deps sglang==1.0.1
     python benchmarks/placement.py DATA/loads sglang-1.0.1-*.whl [PART...]
@@ -102,7 +102,7 @@ def scaling(loads: Floats, _sglang: Sglang) -> Table:
 
 def one_window(loads: Floats, sglang: Sglang) -> Table:
     """Planned and scored on window 1."""
-    yield ["GPUs + redundant", "EPLB", "Limit 0", "Seconds", "Default", "Seconds"]
+    yield ["GPUs + redundant", "EPLB", "No solver", "Seconds", "Default", "Seconds"]
     for topology in ROWS:
         eplb = imbalance(loads[1:2], sglang.eplb(loads[1], topology), topology)
         (fast, fast_s), (usual, usual_s) = timed(loads[1:2], topology, 0), timed(loads[1:2], topology)
@@ -120,7 +120,7 @@ def proof(loads: Floats, _sglang: Sglang) -> Table:
 
 def left_out(loads: Floats, sglang: Sglang) -> Table:
     """Planned on all windows but one and scored on that one, averaged over every choice."""
-    yield ["GPUs + redundant", "EPLB", "Limit 0", "Seconds", "Default", "Seconds"]
+    yield ["GPUs + redundant", "EPLB", "No solver", "Seconds", "Default", "Seconds"]
     for topology in ROWS:
         scores, seconds = [], []
         for window in range(len(loads)):

@@ -1,1 +1,1 @@
-"""Puts exported plans through the engines' own code, without a GPU. See docs/engine-check.md."""
+"""Puts exported plans through the engines' own code, without a GPU. See docs/internals/engine-check.md."""

@@ -2,7 +2,7 @@
 
     python benchmarks/architectures PYTHON [NAME ...]
 
-PYTHON has PyTorch and transformers; docs/checkpoints.md says how to install them.
+PYTHON has PyTorch and transformers; docs/internals/engine-check.md says how to install them.
 Each config is read as transformers saves it.
 """
 

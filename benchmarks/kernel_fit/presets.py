@@ -60,7 +60,7 @@ def toml(preset: str, fits: Mapping[Key, Fit]) -> str:
     lines = [
         f"# {about.about}",
         f"# Written by benchmarks/fit_kernels.py. A value is {fitted} unless a comment names it.",
-        "# docs/model.md gives the forms and the sources of the timings.",
+        "# docs/internals/cost-model.md gives the forms and the sources of the timings.",
         f'tags = ["nvidia", "{about.generation}"]',
     ]
     for key in keys(preset):

@@ -1,6 +1,6 @@
 """Dispatch, combine, all-reduce, all-gather and a pipeline's sends, over the scale-up link and the NIC.
 
-The constants come from DeepEP timings on H100 and H800 clusters; docs/model.md names the sources.
+The constants come from DeepEP timings on H100 and H800 clusters; docs/internals/cost-model.md names the sources.
 """
 
 from typing import NamedTuple

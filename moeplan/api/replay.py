@@ -45,7 +45,7 @@ class Percentiles(Spec):
 
 
 class Replay(Document):
-    """As replay.json stores it; docs/replay.md defines the fields."""
+    """As replay.json stores it; docs/reference/outputs.md defines the fields."""
 
     format_version: Literal[1] = 1
     requests: int

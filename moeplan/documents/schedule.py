@@ -1,4 +1,4 @@
-"""The answer of `schedule`, as schedule.json stores it; docs/schedule.md defines the fields."""
+"""The answer of `schedule`, as schedule.json stores it; docs/reference/outputs.md defines the fields."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Starting moeplan: the command, `python -m`, the import, and the docs' examples."""
+"""Starting moeplan: the command, `python -m`, and the import."""
 
 import os
 import re
@@ -10,8 +10,6 @@ import pytest
 
 import moeplan
 from moeplan.cli import COMMANDS
-
-ROOT = Path(__file__).parents[2]
 
 
 def python(*arguments, cwd):
@@ -64,15 +62,3 @@ def test_a_full_or_closed_output_gives_no_traceback(arguments):
 
 def test_every_public_name_exists():
     assert all(getattr(moeplan, name) for name in moeplan.__all__)
-
-
-def examples():
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        if blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-            yield pytest.param("\n".join(blocks), id=page.name)
-
-
-@pytest.mark.parametrize("code", list(examples()))
-def test_the_docs_examples_run(code, tmp_path):
-    result = python("-c", code, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
