@@ -72,11 +72,13 @@ def first_plan():
 
 
 def write_the_readers_files(first_plan):
-    """What a how-to page takes its reader to have already. The expert loads are synthetic."""
+    """What a how-to page takes its reader to have already. The expert loads and the trace are synthetic."""
     first_plan.save("moeplan-out")
-    loads = np.random.default_rng(0).lognormal(sigma=0.5, size=(2, 58, 256))
-    np.save("loads.npy", loads[0])
-    np.save("today.npy", loads[1])
+    rng = np.random.default_rng(0)
+    for file in ("loads.npy", "today.npy"):
+        np.save(file, rng.lognormal(sigma=0.5, size=(58, 256)))
+    requests = (f"{second},{rng.integers(500, 4000)},{rng.integers(50, 300)}" for second in range(200))
+    Path("requests.csv").write_text("\n".join(["arrived_at,num_prefill_tokens,num_decode_tokens", *requests]))
 
 
 @for_pages_with("sh")
