@@ -18,7 +18,7 @@ from costmodel.system import System
 from studies.fleets import FleetPoint, cases
 from studies.points import Point, batches
 
-STEP = 1e-4  # of a parameter's log, for derivatives
+STEP = 1e-4  # the nudge to a parameter's log from which its derivative is taken
 T = TypeVar("T")
 Row = Point | FleetPoint
 Figure = Literal["tpot_ms", "tok_s_per_gpu", "output_tok_s", "ttft_ms"]
@@ -29,7 +29,7 @@ class Observation(NamedTuple):
 
     row: Row
     figure: Figure
-    point: Point  # the row's instance; of a fleet, its decode instance
+    point: Point  # the row's instance; for a fleet's row, its decode instance
     probe: int  # that instance's place among the probes; a fleet's prefill instance comes just before
 
     @property
@@ -51,7 +51,9 @@ def _figures(row: Row) -> list[Figure]:
         return [name for name in names if getattr(row, name)]
     if row.ttft_ms and row.role.sends_cache and row.splits_requests:  # its throughput is that of a lone prompt
         return ["ttft_ms"]
-    return ["tpot_ms"] if row.tpot_ms and row.role.decodes else ["tok_s_per_gpu"] if row.tok_s_per_gpu else []
+    if row.tpot_ms and row.role.decodes:
+        return ["tpot_ms"]
+    return ["tok_s_per_gpu"] if row.tok_s_per_gpu else []
 
 
 class Data:
@@ -91,7 +93,7 @@ class Data:
         return len(self.observations)
 
     def subset(self, observations: Flags) -> "Data":
-        """Of whole rows."""
+        """The data of the chosen observations, which must make up whole rows."""
         return Data([o.row for o in itertools.compress(self.observations, observations & self.first_of_row)])
 
     @property
@@ -99,7 +101,7 @@ class Data:
         return [self.batches[number].system for number in self._batch_of[self.probe_of]]
 
     def predict(self, profile: Profile) -> Floats:
-        """In the units of `measured`."""
+        """The prediction of each observation, in the units of `measured`."""
         fitted = under(profile)
         return self._observed(fitted, fitted)
 
@@ -134,23 +136,24 @@ class Data:
 
     def _slopes(self, logs: Floats, observed: Flags, probes: Ints) -> list[Slopes]:
         """`logs` is [nudge, observation], and `probes` are the instances that were nudged."""
-        return [
-            Slopes(batch.system.tags, rows, (logs[1:, rows] - logs[0, rows]).T / STEP)
-            for number, batch in enumerate(self.batches)
-            if len(rows := np.flatnonzero(observed & (self._batch_of[probes] == number)))
-        ]
+        slopes = []
+        for number, batch in enumerate(self.batches):
+            rows = np.flatnonzero(observed & (self._batch_of[probes] == number))
+            if len(rows):
+                slopes.append(Slopes(batch.system.tags, rows, (logs[1:, rows] - logs[0, rows]).T / STEP))
+        return slopes
 
-    def _observed(self, of_instances: Adjust, of_fleets: Adjust) -> Floats:
-        """[..., observation]"""
-        alone = speeds(self.batches, of_instances)
+    def _observed(self, adjust_instances: Adjust, adjust_fleets: Adjust) -> Floats:
+        """The predicted value of each observation: [..., observation]."""
+        alone = speeds(self.batches, adjust_instances)
         result = self._figure(self.probe_of, alone.tok_s_per_gpu, alone.tpot_s, alone.ttft_s)
         if not self.loops:
             return result
-        fleets = self._figure(self.fleet_of, *self.loops.solve(of_fleets))
+        fleets = self._figure(self.fleet_of, *self.loops.solve(adjust_fleets))
         return np.where(self.of_fleet, fleets * np.where(self.timed, 1.0, self._output_len), result)
 
     def _figure(self, index: Ints, rate: Floats, tpot_s: Floats, ttft_s: Floats) -> Floats:
-        """Of the three, the one that each observation measured."""
+        """Picks the rate, the TPOT or the TTFT, whichever each observation measured."""
         time_ms = 1e3 * np.where(self.figures == "ttft_ms", ttft_s[..., index], tpot_s[..., index])
         return np.where(self.timed, time_ms, rate[..., index])
 
@@ -168,7 +171,7 @@ def under(profile: Profile) -> Adjust:
 
 
 def _nudged(system: System) -> System:
-    """With an array [nudge, 1] for each parameter: first as it is, and then with each parameter nudged in turn."""
+    """The system with an array [nudge, 1] for each parameter: first unchanged, then with each one nudged in turn."""
     nudges = np.exp(STEP * np.eye(len(SPREAD) + 1))[1:, :, None]
     values = vars(system.parameters).values()
     return system.replace(trial_parameters=Parameters(*(v * nudge for v, nudge in zip(values, nudges, strict=True))))

@@ -15,8 +15,8 @@ from studies.calibration.data import Data, Slopes
 
 NOISE = 0.06  # errors beyond this count less and less, as in a Cauchy loss; repeated runs differ by about as much
 TTFT_NOISE = 0.4  # a benchmark's TTFT is mostly queueing
-TRUST = 0.375  # in the mean row, against the spreads; rows are far from independent
-STIFFNESS = 1e5  # of a bound, once it is passed
+TRUST = 0.375  # the weight of the mean row against the spreads; rows are far from independent
+STIFFNESS = 1e5  # the weight of the penalty on a bound that is passed
 
 
 def weights(data: Data, rows: Flags) -> Floats:
@@ -34,7 +34,7 @@ class Bounds(NamedTuple):
     """Limits on sums of the coefficients' logs."""
 
     sums: Floats  # [bound, coefficient]
-    most: Floats  # [bound]: in either direction
+    most: Floats  # [bound]: the limit on each sum, in either direction
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Fit:
     spreads: dict[str, float]  # the coefficients to fit, and how far each may plausibly lie from 1, in logs
     base: Profile
     bounds: Bounds | None = None
-    origin_spread: float = 0.0  # of a pace for each origin and phase, which is fitted too and then dropped
+    origin_spread: float = 0.0  # the spread of a pace for each origin and phase, which is fitted too and then dropped
 
     def __post_init__(self) -> None:
         self.logs: Floats = np.zeros(len(self.spreads))
@@ -66,7 +66,8 @@ class Fit:
 
     @property
     def profile(self) -> Profile:
-        base, fitted = self.base.coefficients, zip(self.spreads, np.exp(self.logs), strict=True)
+        base = self.base.coefficients
+        fitted = zip(self.spreads, np.exp(self.logs), strict=True)
         factors = base | {name: base.get(name, 1.0) * factor for name, factor in fitted}
         return self.base.replace(coefficients={name: float(f"{factors[name]:.4g}") for name in sorted(factors)})
 
@@ -80,10 +81,12 @@ class Fit:
 
     def step(self, reweightings: int = 4, most: float = 0.6, robust: bool = True) -> None:
         """Solves the linearized problem, and moves each log by at most `most`."""
-        start, size = self.logs, len(self.logs)
+        start = self.logs
+        size = len(self.logs)
         for _ in range(reweightings):
             solution = np.linalg.solve(*self.normal_equations(robust))
-            self.logs, self.pace_logs = start + np.clip(solution[:size] - start, -most, most), solution[size:]
+            self.logs = start + np.clip(solution[:size] - start, -most, most)
+            self.pace_logs = solution[size:]
 
     def run(self, steps: int, most: float = 0.6, robust: bool = True) -> None:
         for _ in range(steps):
@@ -92,15 +95,20 @@ class Fit:
 
     def keep(self, kept: Flags) -> None:
         self.spreads = dict(itertools.compress(self.spreads.items(), kept))
-        self.logs, self.jacobian = self.logs[kept], self.jacobian[:, kept]
-        self.bounds = self.bounds and self.bounds._replace(sums=self.bounds.sums[:, kept])
+        self.logs = self.logs[kept]
+        self.jacobian = self.jacobian[:, kept]
+        if self.bounds is not None:
+            self.bounds = self.bounds._replace(sums=self.bounds.sums[:, kept])
 
     def normal_equations(self, robust: bool = True) -> tuple[Floats, Floats]:
-        """Over the coefficients and then the paces."""
-        used, size = self.weights > 0, len(self.logs)
-        columns, target = np.hstack([self.jacobian, self.paces])[used], self.target[used]
+        """The least-squares matrix and vector. The unknowns are the coefficients' logs, and then the paces'."""
+        used = self.weights > 0
+        size = len(self.logs)
+        columns = np.hstack([self.jacobian, self.paces])[used]
+        target = self.target[used]
         residual = columns @ np.concatenate([self.logs, self.pace_logs]) - target
-        root = np.sqrt(TRUST * self.weights[used] / (self.noise[used] ** 2 + robust * residual**2))
+        variance = self.noise[used] ** 2 + (residual**2 if robust else 0.0)
+        root = np.sqrt(TRUST * self.weights[used] / variance)
         weighted = columns * root[:, None]
         spreads = np.array([*self.spreads.values(), *[self.origin_spread] * len(self.pace_logs)])
         matrix, vector = weighted.T @ weighted + np.diag(1 / spreads**2), weighted.T @ (target * root)
@@ -122,7 +130,8 @@ class Fit:
 @lru_cache(1024)
 def scaling(names: tuple[str, ...], tags: frozenset[str]) -> Floats:
     """[parameter, coefficient]: 1 where the coefficient scales the parameter on a system with these tags."""
-    result, rows = np.zeros((len(SPREAD), len(names))), {name: row for row, name in enumerate(SPREAD)}
+    result = np.zeros((len(SPREAD), len(names)))
+    rows = {name: row for row, name in enumerate(SPREAD)}
     for column, name in enumerate(names):
         for parameter in scaled_parameters(name, tags):
             result[rows[parameter], column] = 1

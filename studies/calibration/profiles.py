@@ -18,10 +18,10 @@ Fold = tuple[Flags, Profile]  # the observations that were left out, and a profi
 
 
 def calibrate(data: Data, base: Profile) -> Profile:
-    """`base`, with these rows among its own. A measurement that is given twice counts once."""
-    own = dict.fromkeys([*base.own, *(residual.row for residual in residuals(data, base))])
+    """`base`, with these rows added to the user's measurements. A measurement that is given twice counts once."""
+    user_rows = dict.fromkeys([*base.own, *(residual.row for residual in residuals(data, base))])
     profile = with_measured(data, np.ones(len(data), bool), base)
-    return profile.replace(own=tuple(own), own_rows=base.own_rows + len(data.rows))
+    return profile.replace(own=tuple(user_rows), own_rows=base.own_rows + len(data.rows))
 
 
 def from_scratch(data: Data, seed: int = 0, progress: Progress | None = None) -> Profile:
@@ -29,7 +29,8 @@ def from_scratch(data: Data, seed: int = 0, progress: Progress | None = None) ->
 
     A few origins cannot tell how others differ, so their profile has no centre, and the shipped sizes.
     """
-    trainer, every_row = Trainer(data), np.ones(len(data), bool)
+    trainer = Trainer(data)
+    every_row = np.ones(len(data), bool)
     profile = trainer.train(every_row).replace(error_sizes=catalog.profile().error_sizes)
     if len(set(data.origins)) >= FOLDS:
         fold_of = folds(data, "origin", seed)
@@ -39,7 +40,7 @@ def from_scratch(data: Data, seed: int = 0, progress: Progress | None = None) ->
 
 
 def refit(trainer: Trainer, left_out: Flags) -> Fold:
-    """Its profile has no centre."""
+    """Fits on all observations but those that are left out. The profile has no centre."""
     return left_out, with_evidence(trainer.data, ~left_out, trainer.train(~left_out).replace(error_sizes=USUAL))
 
 
@@ -49,20 +50,20 @@ def refits(trainer: Trainer, fold_of: Ints) -> Iterator[Fold]:
 
 def left_out_residuals(data: Data, fitted: Iterable[Fold]) -> list[Residual]:
     return [
-        own._replace(observation=np.flatnonzero(rows)[own.observation])
+        residual._replace(observation=np.flatnonzero(rows)[residual.observation])
         for rows, profile in fitted
-        for own in residuals(data.subset(rows), profile)
+        for residual in residuals(data.subset(rows), profile)
     ]
 
 
 def with_error(data: Data, profile: Profile, left_out: Sequence[Residual]) -> Profile:
-    centre, sizes = fit_error(left_out, [data.origins[own.observation] for own in left_out])
+    centre, sizes = fit_error(left_out, [data.origins[residual.observation] for residual in left_out])
     return profile.replace(centre=centre, error_sizes=sizes)
 
 
 def with_errors_of_others(data: Data, fitted: Sequence[Fold]) -> Iterator[Fold]:
-    """For folds of origins: each with the centre and the sizes that the other origins show."""
+    """Gives each fold of origins the centre and the sizes of the error that the other origins show."""
     left_out = left_out_residuals(data, fitted)
     for rows, profile in fitted:
-        others = [own for own in left_out if not rows[own.observation]]
+        others = [residual for residual in left_out if not rows[residual.observation]]
         yield rows, with_evidence(data, ~rows, with_error(data, profile, others))

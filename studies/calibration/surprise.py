@@ -5,7 +5,7 @@ import numpy as np
 from costmodel.errors import InputError
 from studies.calibration.validation import Predictions
 
-MOST_FASTER = 10  # times; past that, no hardware could have run it
+MOST_FASTER = 10  # times the predicted speed; past that, no hardware could have run it
 FAR = 1.5  # times the distance to the end of the 80% interval
 SLOWER = (
     "an old engine release, or CUDA graphs, FP8 kernels or the all-to-all library switched off",
@@ -30,8 +30,12 @@ def refuse_impossible(before: Predictions) -> None:
 
 
 def surprise(before: Predictions) -> str | None:
-    """In words, of predictions that had not seen these rows. A fleet's TTFT has no interval."""
-    data, errors = before.data, before.too_fast
+    """Describes the rows that lie far outside their interval, if any do.
+
+    `before` holds predictions that had not seen these rows. A fleet's TTFT has no interval.
+    """
+    data = before.data
+    errors = before.too_fast
     fast, slow = FAR * before.interval
     is_far = data.absolute & ~data.queued & ((errors < fast) | (errors > slow))
     if not is_far.any():

@@ -15,7 +15,7 @@ MAX_COEFFICIENTS = 100
 MIN_MODELS, MIN_LAYOUTS = 2, 3  # among the rows that a coefficient moves, lest it stand for one of them
 ORIGIN_SPREAD = 0.07  # how much clusters and builds differ in their overall pace, in logs
 GROUP_SPREAD = {"fused": 0.3, "grouped": 0.2, "attention": 0.3, "host": 0.4}  # each is one family of operators
-SHRINKAGE = {0: 0.4, 1: 0.5, 2: 0.5}  # of the spread, by the number of tags in the scope; chosen by leaving origins out
+SHRINKAGE = {0: 0.4, 1: 0.5, 2: 0.5}  # a factor on the spread, by the number of tags in the scope; cross-validated
 LEAST_TOTAL_WEIGHT = 300  # in rows. The shrinkage suits thousands, and would drown a user's few.
 UNTIMED = 0.8  # the least spread where no kernel timings lie behind a scope
 
@@ -72,12 +72,13 @@ class Trainer:
     """Fits on any subset of the observations. All fits start from the same run of the cost model."""
 
     def __init__(self, data: Data) -> None:
-        self.data, self.spreads = data, _plausible(data)
+        self.data = data
+        self.spreads = _plausible(data)
         self.start = data.linearize(Profile())
         self.bounds = _bounds(data, tuple(self.spreads))
 
     def train(self, rows: Flags) -> Profile:
-        """From the chosen observations alone; those also decide which offsets stay."""
+        """Fits a profile to the chosen observations alone. They also decide which offsets stay."""
         row_weights = weights(self.data, rows) * max(1, LEAST_TOTAL_WEIGHT / rows.sum())
         fit = Fit(self.data, row_weights, self.spreads, Profile(), self.bounds, ORIGIN_SPREAD)
         fit.linearize(self.start)
@@ -93,13 +94,14 @@ class Trainer:
 
 def _plausible(data: Data) -> dict[str, float]:
     """Every parameter, and every offset that applies to some system, with their spreads."""
-    spreads, own_spread = {name: SHRINKAGE[0] * spread for name, spread in SPREAD.items()}, SPREAD | GROUP_SPREAD
+    spreads = {name: SHRINKAGE[0] * spread for name, spread in SPREAD.items()}
+    usual_spread = SPREAD | GROUP_SPREAD
     for system in (batch.system for batch in data.batches):
         for traits, targets in OFFSETS.items():
             for target, *scope in itertools.product(targets, *(system.traits[trait] for trait in traits)):
                 borrowed = system.kernels.like and set(scope) & set(system.kernels.tags)
                 untimed = borrowed or {"widened", "int4"} & set(scope)
-                spread = max(own_spread[target], UNTIMED) if untimed else own_spread[target]
+                spread = max(usual_spread[target], UNTIMED) if untimed else usual_spread[target]
                 spreads[f"{target}@{'+'.join(scope)}"] = spread * SHRINKAGE[len(scope)]
     return spreads
 
@@ -107,7 +109,8 @@ def _plausible(data: Data) -> dict[str, float]:
 def _supported(fit: Fit) -> Flags:
     """[coefficient]: whether it moves the rows of enough models and layouts."""
     used = fit.weights > 0
-    moves, points = np.abs(fit.jacobian[used]) > 1e-3, list(itertools.compress(fit.data.points, used))
+    moves = np.abs(fit.jacobian[used]) > 1e-3
+    points = list(itertools.compress(fit.data.points, used))
 
     unscoped = np.array(["@" not in name for name in fit.spreads])
 
@@ -120,7 +123,7 @@ def _supported(fit: Fit) -> Flags:
 
 
 def timed_parameters(system: System) -> list[str]:
-    """Those whose kernels were timed on this system's GPU."""
+    """The parameters whose kernels were timed on this system's GPU."""
     if system.kernels.like:
         return []
     native = "widened" not in system.tags
@@ -129,13 +132,14 @@ def timed_parameters(system: System) -> list[str]:
 
 
 def _bounds(data: Data, names: tuple[str, ...]) -> Bounds:
-    """For every timed GPU with every engine and model among the rows, measured together or not."""
+    """The bounds for every timed GPU with every engine and model among the rows, measured together or not."""
     systems = [batch.system for batch in data.batches]
-    gpus, engines = {s.gpu.name: s.gpu for s in systems}, {s.engine.name: s.engine for s in systems}
+    gpus = {s.gpu.name: s.gpu for s in systems}
+    engines = {s.engine.name: s.engine for s in systems}
     models = {(s.model.name, s.precision.experts): s for s in systems}
     rows = {}
-    for gpu, engine, like in itertools.product(gpus.values(), engines.values(), models.values()):
-        system = like.replace(gpu=gpu, engine=engine)
+    for gpu, engine, model_system in itertools.product(gpus.values(), engines.values(), models.values()):
+        system = model_system.replace(gpu=gpu, engine=engine)
         if timed := timed_parameters(system):
             sums = dict(zip(SPREAD, scaling(names, system.tags - {f"gpu={gpu.name}"}), strict=True))
             for name in timed:
@@ -147,13 +151,16 @@ def _bounds(data: Data, names: tuple[str, ...]) -> Bounds:
 def _prune(fit: Fit, count: int) -> None:
     """Drop, one at a time, the coefficient whose loss the others can best make up for."""
     matrix, vector = fit.normal_equations()
-    inverse, size = np.linalg.inv(matrix), len(fit.logs)
-    logs, kept = (inverse @ vector)[:size], np.ones(size, bool)
+    inverse = np.linalg.inv(matrix)
+    size = len(fit.logs)
+    logs = (inverse @ vector)[:size]
+    kept = np.ones(size, bool)
     inverse = inverse[:size, :size].copy()
     while kept.sum() > count:
         drop = np.flatnonzero(kept)[np.argmin(logs[kept] ** 2 / inverse.diagonal()[kept])]
         column = inverse[:, drop] / inverse[drop, drop]
-        logs, kept[drop] = logs - column * logs[drop], False
+        logs = logs - column * logs[drop]
+        kept[drop] = False
         inverse -= np.outer(column, inverse[drop])
     fit.logs = logs
     fit.keep(kept)

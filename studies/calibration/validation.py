@@ -22,9 +22,9 @@ from studies.calibration.data import Data
 from studies.points import Point
 
 LeftOut = Literal["origin", "layout", "model", "gpu", "engine"]
-PairKey = Callable[[Point], object]  # rows of one origin that have the same are compared
+PairKey = Callable[[Point], object]  # rows of one origin that have the same key are compared
 FOLDS = 5
-SURE = 0.8  # a chance
+SURE = 0.8  # the chance from which a ranking counts as sure
 CLEAR_PAIR = 0.05  # two measurements that differ by less do not say which layout is faster
 UNITS = {"tpot_ms": "ms", "ttft_ms": "ms", "tok_s_per_gpu": "tok/s/GPU", "output_tok_s": "tok/s"}
 FLEET_GROUPS = {"output_tok_s": "fleet throughput", "tpot_ms": "fleet TPOT", "ttft_ms": "fleet TTFT"}
@@ -45,8 +45,8 @@ class Predictions:
 
     data: Data
     predicted: Floats  # in the units of data.measured
-    interval: Floats  # of `too_fast`: [end, observation]
-    chances: dict[tuple[int, int], float]  # for each clear pair, that the first is the faster
+    interval: Floats  # the 80% interval of `too_fast`: [end, observation]
+    chances: dict[tuple[int, int], float]  # for each clear pair, the chance that the first is the faster
 
     @property
     def too_fast(self) -> Floats:
@@ -59,17 +59,23 @@ class Predictions:
     def rows(self) -> list[dict[str, Any]]:
         columns = self.data.observations, self.groups.tolist(), self.data.measured.tolist(), self.predicted.tolist()
         return [
-            {"id": o.point.id, "group": group, "measured": real, "predicted": ours, "unit": UNITS[o.figure]}
-            for o, group, real, ours in zip(*columns, strict=True)
+            {"id": o.point.id, "group": group, "measured": measured, "predicted": predicted, "unit": UNITS[o.figure]}
+            for o, group, measured, predicted in zip(*columns, strict=True)
             if not o.point.ratio_only
         ]
 
     def accuracy(self) -> list[Accuracy]:
-        """Over all rows, by group, and by vendor where there are several. A fleet counts once, by its first figure."""
-        data, masks = self.data, {"all": self.data.first_of_row}
-        if len(groups := sorted(set(self.groups.tolist()))) > 1:
+        """The accuracy over all rows, by group, and by vendor where there are several.
+
+        A fleet counts once, by its first figure.
+        """
+        data = self.data
+        masks = {"all": self.data.first_of_row}
+        groups = sorted(set(self.groups.tolist()))
+        if len(groups) > 1:
             masks |= {group: self.groups == group for group in groups}
-        if len(set(vendors := np.array([system.vendor for system in data.systems]))) > 1:
+        vendors = np.array([system.vendor for system in data.systems])
+        if len(set(vendors)) > 1:
             masks |= {vendor: data.first_of_row & (vendors == vendor) for vendor in sorted(set(vendors.tolist()))}
         return [self.summary(name, mask) for name, mask in masks.items() if np.any(mask & data.absolute)]
 
@@ -79,7 +85,8 @@ class Predictions:
 
     def summary(self, name: str, rows: Flags) -> Accuracy:
         rows = rows & self.data.absolute
-        errors, too_fast = np.abs(self.predicted / self.data.measured - 1)[rows], self.too_fast[rows]
+        errors = np.abs(self.predicted / self.data.measured - 1)[rows]
+        too_fast = self.too_fast[rows]
         fast, slow = self.interval[:, rows]
         has_interval = not np.all(self.data.queued[rows])
         return Accuracy(
@@ -93,9 +100,10 @@ class Predictions:
 
     def ranked_pairs(self) -> list[tuple[float, bool]]:
         """For each clear pair, how sure the model is of the row that it names as faster, and whether it is right."""
-        real, ours = np.log(self.data.measured), self.predicted
+        measured = np.log(self.data.measured)
+        predicted = self.predicted
         return [
-            (max(chance, 1 - chance), bool((real[i] - real[j]) * (ours[i] - ours[j]) > 0))
+            (max(chance, 1 - chance), bool((measured[i] - measured[j]) * (predicted[i] - predicted[j]) > 0))
             for (i, j), chance in self.chances.items()
         ]
 
@@ -110,9 +118,9 @@ def clear_pairs(data: Data, key: PairKey) -> list[tuple[int, int]]:
     for i, o in enumerate(data.observations):
         if key(o.point) and not o.of_fleet:
             members[o.point.origin, key(o.point), o.figure].append(i)
-    real = np.log(data.measured)
+    measured = np.log(data.measured)
     pairs = (pair for rows in members.values() for pair in itertools.combinations(rows, 2))
-    return [(i, j) for i, j in pairs if abs(real[i] - real[j]) > np.log1p(CLEAR_PAIR)]
+    return [(i, j) for i, j in pairs if abs(measured[i] - measured[j]) > np.log1p(CLEAR_PAIR)]
 
 
 def with_profile(data: Data, profile: Profile, pair_key: PairKey = _pair) -> Predictions:
@@ -128,8 +136,8 @@ def with_profile(data: Data, profile: Profile, pair_key: PairKey = _pair) -> Pre
 
 
 def _single_sites(system: System, c: Candidates) -> list[tuple[System, Sites]]:
-    at = sites(system, c)
-    return [(system, at.take(slice(i, i + 1))) for i in range(len(c))]
+    all_sites = sites(system, c)
+    return [(system, all_sites.take(slice(i, i + 1))) for i in range(len(c))]
 
 
 def with_evidence(data: Data, rows: Flags, profile: Profile) -> Profile:
@@ -139,13 +147,15 @@ def with_evidence(data: Data, rows: Flags, profile: Profile) -> Profile:
     """
     tuned, ordinary = (profile.replace(evidence=(), centre=centre) for centre in (Centre(), profile.centre))
     errors_of_both = [data.too_fast(data.predict(either)) for either in (tuned, ordinary)]
-    by_probe, too_fast = data.by_probe(profile, kinds), np.median([*errors_of_both, np.zeros(len(data))], axis=0)
+    by_probe = data.by_probe(profile, kinds)
+    too_fast = np.median([*errors_of_both, np.zeros(len(data))], axis=0)
     errors: dict[Evidence, list[float]] = {}
     for i in np.flatnonzero(rows & data.absolute):
         o = data.observations[i]
         for probe in range(o.probe - o.of_fleet, o.probe + 1):
-            speaks_for_it = probe == o.probe and (o.figure == "tpot_ms" or not o.of_fleet)
-            errors.setdefault(by_probe[probe], []).extend([too_fast[i]] * speaks_for_it)
+            kind_errors = errors.setdefault(by_probe[probe], [])
+            if probe == o.probe and (o.figure == "tpot_ms" or not o.of_fleet):
+                kind_errors.append(too_fast[i])
     evidence = [kind.replace(error=round(float(np.median(logs or 0.0)), 2)) for kind, logs in errors.items()]
     return with_measured(data, rows, profile).replace(evidence=tuple(sorted(evidence, key=str)))
 
@@ -167,8 +177,12 @@ def rows_in_seen_settings(data: Data, profile: Profile) -> int:
 
 
 def folds(data: Data, left_out: LeftOut, seed: int = 0) -> Ints:
-    """[observation]. Layouts go into five random folds, a fleet with its decode layout; others one to a fold."""
-    keys = [str(value) if isinstance(value := getattr(p, left_out), str | tuple) else value.name for p in data.points]
+    """The fold of each observation.
+
+    Layouts go into five random folds, a fleet with its decode layout. Any other kind has a fold for each value.
+    """
+    values = [getattr(point, left_out) for point in data.points]
+    keys = [str(value) if isinstance(value, str | tuple) else value.name for value in values]
     distinct, index = np.unique(keys, return_inverse=True)
     if len(distinct) < 2:
         raise InputError(f"leaving one {left_out} out needs rows of at least two. Add measurements of another.")
@@ -177,10 +191,12 @@ def folds(data: Data, left_out: LeftOut, seed: int = 0) -> Ints:
 
 def cross_validate(data: Data, fitted: Iterable[tuple[Flags, Profile]], pair_key: PairKey = _pair) -> Predictions:
     """Each profile predicts the observations that it left out."""
-    predicted, interval = np.zeros(len(data)), np.zeros((2, len(data)))
+    predicted = np.zeros(len(data))
+    interval = np.zeros((2, len(data)))
     chances: dict[tuple[int, int], float] = {}
     for rows, profile in fitted:
-        own, index = with_profile(data.subset(rows), profile, pair_key), np.flatnonzero(rows).tolist()
-        predicted[rows], interval[:, rows] = own.predicted, own.interval
-        chances |= {(index[i], index[j]): chance for (i, j), chance in own.chances.items()}
+        fold = with_profile(data.subset(rows), profile, pair_key)
+        index = np.flatnonzero(rows).tolist()
+        predicted[rows], interval[:, rows] = fold.predicted, fold.interval
+        chances |= {(index[i], index[j]): chance for (i, j), chance in fold.chances.items()}
     return Predictions(data, predicted, interval, chances)

@@ -29,10 +29,14 @@ TRAFFIC = (
 
 
 def capacities(options: Sequence[Option], day: Day) -> Floats:
-    """Of one instance at full load, for options of one space: [option, workload]. 0 where it misses the SLOs."""
-    space, workloads = options[0].space, day.workloads
+    """The requests per second of one instance at full load: [option, workload]. 0 where it misses the SLOs.
+
+    The options must all be of one space.
+    """
+    space = options[0].space
+    workloads = day.workloads
     option, workload = np.divmod(np.arange(len(options) * len(workloads)), len(workloads))
-    traffic = {name: np.array([getattr(own, name) for own in workloads])[workload] for name in TRAFFIC}
+    traffic = {name: np.array([getattr(mix, name) for mix in workloads])[workload] for name in TRAFFIC}
     c = instances_of(options)[option]
     if space.hit_curve:  # each option keeps the hits that it counts on
         longer = traffic["input_len"] / c.input_len
@@ -50,20 +54,23 @@ def _within_cap(system: System, c: Candidates, slo: Slo) -> Floats:
 
     Buffers are sized at launch, for the cap, so a smaller batch frees only its cache.
     """
-    field, at_cap = system.role.batch_field, memory(system, c)
+    field = system.role.batch_field
+    at_cap = memory(system, c)
 
     def rate(batch: Floats) -> Floats:
-        own = c.replace(**{field: batch})
-        e = estimate(system, own)
+        at_batch = c.replace(**{field: batch})
+        e = estimate(system, at_batch)
         held = replace(e, memory=at_cap._replace(kv_cache=e.memory.kv_cache))
-        checks = [memory_check(system, held), *slo_checks(system, own, e, slo)]
-        return requests_per_gpu_s(system, own, e) * passing(checks, len(c))
+        checks = [memory_check(system, held), *slo_checks(system, at_batch, e, slo)]
+        return requests_per_gpu_s(system, at_batch, e) * passing(checks, len(c))
 
     one_per_rank = (c.microbatches if system.role.decodes else c.new_len) / c.rank_gpus
     high = c.column(field)
     low = np.minimum(one_per_rank, high)
     best = np.maximum(rate(low), rate(high))
     for _ in range(HALVINGS):
-        tried = rate(middle := np.sqrt(low * high))
-        low, high, best = np.where(tried, middle, low), np.where(tried, high, middle), np.maximum(best, tried)
+        middle = np.sqrt(low * high)
+        tried = rate(middle)
+        low, high = np.where(tried, middle, low), np.where(tried, high, middle)
+        best = np.maximum(best, tried)
     return best

@@ -25,7 +25,7 @@ class Changes:
 
 
 def cheapest_counts(needed: Ints, gpus: int, window_s: float, changes: Changes) -> Ints:
-    """[window] -> [window], for instances of `gpus`."""
+    """The cheapest counts of instances of `gpus` GPUs that cover `needed`: [window] -> [window]."""
     restart_s = changes.start_s + changes.drain_s + 2 * changes.gpu_hours * 3600 / gpus
     lull = int(min(restart_s // window_s + 1, len(needed)))  # the fewest windows that are worth a stop
     return np.roll(-trailing_max(-trailing_max(needed, lull), lull), 1 - lull)

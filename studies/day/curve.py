@@ -9,7 +9,7 @@ from costmodel.arrays import Floats, Ints
 from costmodel.specs import Trace, Workload
 from costmodel.traffic import Scale, Traffic
 
-MOST_LENGTHS = 600  # pairs of them, at each of which every layout is timed
+MOST_LENGTHS = 600  # the most pairs of mean lengths; every layout is timed at each pair
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Day:
 
     @cached_property
     def workloads(self) -> list[Workload]:
-        """One for each pair of mean lengths that is told apart."""
+        """One workload for each distinct pair of mean lengths."""
         if self.trace:
             return [Workload.of_trace(_stretched(self.trace, *means)) for means in self._distinct[0]]
         return [Workload.fixed(prompt, output, self.cache_hit) for prompt, output in self._distinct[0]]
@@ -54,14 +54,15 @@ class Day:
         return self._distinct[1]
 
     def workload(self, window: int) -> Workload:
-        """As an instance must be set up for it: with room for the longest request of the whole day."""
+        """The window's workload as an instance must be set up for it: with room for the day's longest request."""
         longest = self.max_context or max(w.longest for w in self.workloads)
         return self.workloads[self.workload_of[window]].replace(longest=longest)
 
     def traffic(self, window: int) -> Traffic:
-        """At any rate."""
-        if (lengths := int(self.workload_of[window])) not in self._traffic:
-            trace = self.trace and _stretched(self.trace, *self._distinct[0][lengths])
+        """The window's traffic, which does not depend on its rate."""
+        lengths = int(self.workload_of[window])
+        if lengths not in self._traffic:
+            trace = _stretched(self.trace, *self._distinct[0][lengths]) if self.trace else None
             self._traffic[lengths] = Traffic.of(self.workload(window), trace, self.conversations, self.scale)
         return self._traffic[lengths]
 
@@ -100,5 +101,7 @@ def _stretched(trace: Trace, input_len: float, output_len: float) -> Trace:
     prompt = np.rint(trace.input_len * longer).astype(np.int64).clip(1)
     output = np.rint(trace.output_len * output_len / trace.output_len.mean()).astype(np.int64).clip(1)
     cached = np.minimum(np.rint(trace.cached_len * longer).astype(np.int64), prompt - 1)
-    blocks = trace.blocks and replace(trace.blocks, tokens=max(1, round(trace.blocks.tokens * longer)))
+    blocks = trace.blocks
+    if blocks:
+        blocks = replace(blocks, tokens=max(1, round(blocks.tokens * longer)))
     return Trace(trace.arrival_s, prompt, output, cached, blocks)

@@ -50,7 +50,7 @@ class DayGoal(Goal):
         return peak._replace(counts=tuple(int(self.timetable(o).needed[self.day.busiest]) for o in peak.options))
 
     def timetable(self, option: Option) -> Timetable:
-        """At the option's load in every window, and without spare instances."""
+        """The option's timetable at its load in every window, and without spare instances."""
         capacity = self._capacities[option._replace(load=1.0)][self.day.workload_of]
         return Timetable(option, self.day, capacity, np.full(len(capacity), option.load), self.changes)
 

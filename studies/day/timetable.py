@@ -34,23 +34,28 @@ class Timetable:
     @cached_property
     def tpot_s(self) -> float:
         """The slowest that its answers run: the SLO, or without one, its pace at full load. 0 in prefill."""
-        system, limit_s = self.option.space.system, one(self.option.space.task.slo.tpot_s)
+        system = self.option.space.system
+        limit_s = one(self.option.space.task.slo.tpot_s)
         if not system.role.decodes:
             return 0.0
         return limit_s if math.isfinite(limit_s) else one(estimate(system, instances_of([self.option])).tpot_s)
 
     @property
     def drain_s(self) -> float:
-        """It is paid for this long after its last request came."""
+        """How long an instance is still paid for after its last request came."""
         return self.day.longest_output * self.tpot_s
 
     @cached_property
     def needed(self) -> Ints:
-        """An instance's batch empties at the pace of the answers that it holds, which may be of an earlier window."""
+        """The fewest instances in each window.
+
+        An instance's batch empties at the pace of the answers that it holds, which may be of an earlier window.
+        """
         day = self.day
         reach = min(1 + math.ceil(day.output_len.max() * self.tpot_s / day.window_s), len(self.capacity))
         for_the_rate = day.requests_per_s * trailing_max(1 / self.capacity, reach) / self.most_load
-        for_the_prefixes = (self.option.fewest > 1) * self.option.fewest * day.input_len / day.input_len[day.busiest]
+        fewest = self.option.fewest if self.option.fewest > 1 else 0
+        for_the_prefixes = fewest * day.input_len / day.input_len[day.busiest]
         instances = np.maximum(for_the_rate, for_the_prefixes) * (1 - 1e-9)
         return np.ceil(instances.clip(1, MAX_GPUS + 1)).astype(np.int64)
 
@@ -65,13 +70,13 @@ class Timetable:
 
     @property
     def gpu_hours(self) -> Floats:
-        """With the starts that a window needs, and the drains that begin with it."""
+        """The GPU-hours of each window, with the starts that it needs and the drains that begin with it."""
         idle_s = started(self.counts) * self.changes.start_s + stopped(self.counts) * self.drain_s
         return self.option.gpus * (self.counts * self.day.window_s + idle_s) / 3600
 
     @property
     def starts(self) -> int:
-        """There are as many stops."""
+        """The number of instance starts. There are as many stops."""
         return int(started(self.counts).sum())
 
     @property

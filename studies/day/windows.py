@@ -14,17 +14,18 @@ from studies.day.curve import Day, grouped
 from studies.day.goal import DayGoal
 from studies.day.timetable import Timetable
 
-MOST_KINDS = 16  # of windows
+MOST_KINDS = 16  # the most groups into which the windows are sorted
 RATE_WIDTH = 3  # a kind's range of rates over its range of lengths, in logs
 
 
 def best_timetables(search: Search, goal: DayGoal, progress: Progress | None = None) -> list[Timetable] | None:
-    """One for each pool, without spare instances. If some window rules its layouts out, the search goes on."""
+    """One timetable for each pool, without spare instances. If a window rules its layouts out, the search goes on."""
     kinds = _kinds(goal.day)
     while verdict := search.best(goal):
         timetables: list[Timetable] | None = list(map(goal.timetable, verdict.fleet.options))
         for windows in reporting(kinds, len(kinds), progress):
-            timetables = timetables and _with_headroom(search, goal, timetables, windows)
+            if timetables:
+                timetables = _with_headroom(search, goal, timetables, windows)
         if timetables:
             return timetables
     return None
@@ -41,10 +42,15 @@ def _kinds(day: Day) -> list[Ints]:
 def _with_headroom(
     search: Search, goal: DayGoal, timetables: Sequence[Timetable], windows: Ints
 ) -> list[Timetable] | None:
-    """With loads that hold in these windows. None if there are none; the search's judge then learns that."""
-    judge, day = search.judge.fork(), goal.day
+    """The timetables with loads that hold in these windows. None if no load does; the search's judge learns that."""
+    judge = search.judge.fork()
+    day = goal.day
     findings: list[dict[str, Any]] = []
-    while menus := list(filter(all, judge.menus([[t.option] for t in timetables], by_family=True, hopeful=True))):
+    while True:
+        judged = judge.menus([[t.option] for t in timetables], by_family=True, hopeful=True)
+        menus = [menu for menu in judged if all(menu)]
+        if not menus:
+            break
         choices = ([t.with_load(o.load, windows) for t, [o] in zip(timetables, menu, strict=True)] for menu in menus)
         timetables = min(choices, key=lambda choice: sum(timetable.cost for timetable in choice))
         for window in _tightest(timetables, windows):
@@ -62,11 +68,14 @@ def _with_headroom(
 
 
 def _tightest(timetables: Sequence[Timetable], windows: Ints) -> Iterator[int]:
-    """Where each pool has its highest load. Few instances need more headroom, so each range of counts has its own."""
+    """The windows where each pool has its highest load.
+
+    Few instances need more headroom, so each range of counts has its own window.
+    """
     found = []
     for timetable in timetables:
         needed = timetable.needed[windows]
         load = timetable.day.requests_per_s[windows] / (needed * timetable.capacity[windows])
         ranges = np.ceil(np.log2(needed))
-        found += [int(windows[np.argmax(load * (ranges == own))]) for own in np.unique(ranges)]
+        found += [int(windows[np.argmax(load * (ranges == count_range))]) for count_range in np.unique(ranges)]
     return iter(dict.fromkeys(found))

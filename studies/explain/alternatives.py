@@ -68,11 +68,11 @@ class Rule(NamedTuple):
 class Alternatives:
     search: Search  # at full load, in the plan's mode
     goal: Goal  # for the plan's budget
-    fleet: Fleet  # the plan's
-    tok_s: float  # what that delivers
+    fleet: Fleet  # the plan's fleet
+    tok_s: float  # what that fleet delivers
 
     def other_choices(self) -> list[Alternative]:
-        """Those that the engine, the pins and the budget leave open."""
+        """The best fleet under each other choice that the engine, the pins and the budget leave open."""
         found = []
         for rule in _rules(self.fleet):
             if np.any(rule.allowed & _affordable(rule.space, self.fleet)):
@@ -90,7 +90,9 @@ class Alternatives:
             for way in self.search.arrangements
         ]
         return [
-            self._alternative(name, self.goal.best_fleet([[_upgraded(own, doubled) for own in menu] for menu in menus]))
+            self._alternative(
+                name, self.goal.best_fleet([[_upgraded(options, doubled) for options in menu] for menu in menus])
+            )
             for name, doubled in UPGRADES.items()
             if not (self.search.task.traffic.hit_curve and "memory_gib" in doubled)
         ]
@@ -100,7 +102,7 @@ class Alternatives:
 
     @cached_property
     def _plans_rate(self) -> float:
-        """Of the plan's fleet; where replays chose that, of the fleet that full load would have chosen."""
+        """The rate of the plan's fleet; where replays chose that, of the fleet that full load would have chosen."""
         fleet = self.search.propose_placed(self.goal) if self.search.task.promise.share else None
         return (fleet or self.fleet).capacity()
 
@@ -121,7 +123,9 @@ def _affordable(space: Space, fleet: Fleet) -> Flags:
 def _rules(fleet: Fleet) -> Iterator[Rule]:
     chosen = {option.space: [option.row] for option in fleet.options}
     for space, rows in chosen.items():
-        eps, sms, phase = space.layouts.column("ep"), space.layouts.column("comm_sms"), space.phase.capitalize()
+        eps = space.layouts.column("ep")
+        sms = space.layouts.column("comm_sms")
+        phase = space.phase.capitalize()
         for ep, side, words in _neighbours(eps[_affordable(space, fleet)], eps[rows]):
             yield Rule(f"{phase} at EP{ep:g}{words}", space, side(eps, ep))
         if sms[rows].any():
@@ -131,21 +135,23 @@ def _rules(fleet: Fleet) -> Iterator[Rule]:
         for space, rows in chosen.items():
             on = space.layouts.column(field) != FIELDS[field].default
             name, allowed = (without, ~on) if on[rows].any() else (with_it, on)
-            yield Rule(name + f" in {space.phase}" * (len(chosen) > 1), space, allowed)
+            yield Rule(f"{name} in {space.phase}" if len(chosen) > 1 else name, space, allowed)
 
 
-def _neighbours(values: Floats, own: Floats) -> Iterator[tuple[float, np.ufunc, str]]:
-    """The next value below all of a fleet's own and the next above, each with the comparison that leads away."""
-    if (below := values[values < own.min()]).size:
+def _neighbours(values: Floats, chosen: Floats) -> Iterator[tuple[float, np.ufunc, str]]:
+    """The next value below all the chosen ones and the next above, each with the comparison that leads away."""
+    below, above = values[values < chosen.min()], values[values > chosen.max()]
+    if below.size:
         yield below.max(), np.less_equal, " or less" if below.min() < below.max() else ""
-    if (above := values[values > own.max()]).size:
+    if above.size:
         yield above.min(), np.greater_equal, " or more" if above.min() < above.max() else ""
 
 
 def _upgraded(options: Sequence[Option], doubled: Sequence[str]) -> list[Option]:
     if not options:
         return []
-    space, gpu = options[0].space, options[0].space.system.gpu
+    space = options[0].space
+    gpu = options[0].space.system.gpu
     gpu = gpu.replace(**{field: 2 * value for field in doubled if (value := getattr(gpu, field))})
     batcher = replace(space.batcher_with_hits, system=space.system.replace(gpu=gpu))
     near = np.array([option.batch for option in options], float)

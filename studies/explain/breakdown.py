@@ -18,7 +18,7 @@ class OperatorTime(Spec):
 
 
 class Breakdown(Spec):
-    """Of a prefill pass or a decode step; of an aggregated instance, its decode step."""
+    """The time and memory of a prefill pass or a decode step. For an aggregated instance it is the decode step."""
 
     step_ms: float
     operators: list[OperatorTime]
@@ -28,7 +28,7 @@ class Breakdown(Spec):
 
 
 def breakdown(e: Estimates) -> Breakdown:
-    """Of one candidate. Operators of one name in different kinds of layer are merged."""
+    """The breakdown of one candidate. Operators of one name in different kinds of layer are merged."""
 
     def bound(op: Op) -> Cause:
         if op.on_link:
@@ -45,11 +45,13 @@ def breakdown(e: Estimates) -> Breakdown:
             )
     operators = []
     for name, parts in named.items():
-        total_s, calls = sum(part[0] for part in parts), sum(part[1] for part in parts)
+        total_s = sum(part[0] for part in parts)
+        calls = sum(part[1] for part in parts)
         operators.append(
             OperatorTime(name=name, call_us=total_s / calls * 1e6, step_ms=total_s * 1e3, bound=max(parts)[2])
         )
-    system, c = e.step.work.system, e.step.work.c
+    system = e.step.work.system
+    c = e.step.work.c
     return Breakdown(
         expert_gpu_gib=one(expert_side_memory(system, c).total) / GIB if one(c.expert_gpus) else None,
         step_ms=one(e.step.time_s) * 1e3,

@@ -46,9 +46,9 @@ class Explanation(Spec):
 def explain(
     fleet: Fleet, pools: Sequence[PoolSummary], workload: Workload, alternatives: Alternatives | None
 ) -> Explanation:
-    each = [_pool(option, pool, workload) for option, pool in zip(fleet.options, pools, strict=True)]
+    explained = [_pool(option, pool, workload) for option, pool in zip(fleet.options, pools, strict=True)]
     return Explanation(
-        pools=[_rounded(pool.model_dump()) for pool in each],
+        pools=[_rounded(pool.model_dump()) for pool in explained],
         choices=alternatives.other_choices() if alternatives else [],
         upgrades=alternatives.upgrades() if alternatives else [],
     )
@@ -68,7 +68,8 @@ def _pool(option: Option, pool: PoolSummary, workload: Workload) -> PoolExplanat
 
 
 def _balance(option: Option) -> Balance:
-    placer, topology = option.space.placer, option.placing.topology
+    placer = option.space.placer
+    topology = option.placing.topology
 
     def ranked(packing: Packing) -> list[float]:
         loads = gpu_loads(placer.loads, packing.slots, topology).reshape(-1, topology.gpus)

@@ -18,12 +18,14 @@ class Pipeline(Spec):
     length_ms: list[list[float]]  # [chunk, stage]
 
 
-def pipeline(each: Pass) -> Pipeline:
-    """`each` is the mean chunk's pass. A chunk enters a stage when it has left the last one, and this is free."""
-    w, c = each.work, each.work.c
-    layers, passes = stage_layers(w.system, int(one(c.pp))), max(1.0, one(c.new_len / c.chunk))
+def pipeline(mean_pass: Pass) -> Pipeline:
+    """Schedules the chunks. A chunk enters a stage when it has left the one before, and this stage is free."""
+    w = mean_pass.work
+    c = mean_pass.work.c
+    layers = stage_layers(w.system, int(one(c.pp)))
+    passes = max(1.0, one(c.new_len / c.chunk))
     chunks = min(round(passes), MOST_CHUNKS)
-    position = ((np.arange(chunks) + 0.5) / chunks - 0.5) * (w.system.engine.first_chunk == 1)
+    position = (np.arange(chunks) + 0.5) / chunks - 0.5 if w.system.engine.first_chunk == 1 else np.zeros(chunks)
     chunk_s = Pass(replace(w, context=np.maximum(w.context + position * c.new_len, 1))).time_s * passes / chunks
     length_ms = np.outer(chunk_s, layers) / sum(layers) * 1e3
     end_ms = np.zeros((chunks + 1, len(layers) + 1))

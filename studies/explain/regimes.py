@@ -28,16 +28,20 @@ class RegimeMap(Spec):
 
 
 def regime_map(work: Work) -> RegimeMap:
-    """Around the work of one instance, whose other choices stay: precision, redundancy, SMs and tensor parallelism."""
+    """The map around one instance's work. Its other choices stay: precision, redundancy, SMs and tensor parallelism."""
     c = work.c[0]
-    own_tokens = one(work.instance_tokens / c.routed_gpus)
+    planned_tokens = one(work.instance_tokens / c.routed_gpus)
     widest = MAX_GPUS_PER_EXPERT * work.system.model.experts
     eps = sorted({int(c.ep), *(ep for ep in EP_SIZES if ep <= widest)})
-    low, high = STEPS_PER_DOUBLING * np.log2([min(1, own_tokens) / own_tokens, max(MOST_TOKENS / own_tokens, 1)])
-    loads = own_tokens * 2 ** (np.arange(np.floor(low) - 1, np.ceil(high) + 2) / STEPS_PER_DOUBLING)
+    low, high = STEPS_PER_DOUBLING * np.log2(
+        [min(1, planned_tokens) / planned_tokens, max(MOST_TOKENS / planned_tokens, 1)]
+    )
+    loads = planned_tokens * 2 ** (np.arange(np.floor(low) - 1, np.ceil(high) + 2) / STEPS_PER_DOUBLING)
 
-    ep, tokens = np.repeat(np.array(eps, float), len(loads)), np.tile(loads, len(eps))
-    gpus, larger = ep * c.routed_gpus / c.ep, ep / c.ep
+    ep = np.repeat(np.array(eps, float), len(loads))
+    tokens = np.tile(loads, len(eps))
+    gpus = ep * c.routed_gpus / c.ep
+    larger = ep / c.ep
     grid = c.replace(ep=ep, gpus=c.gpus * larger, expert_gpus=c.expert_gpus * larger)
     grid = grid.replace(attention_tp=np.minimum(c.attention_tp, grid.attention_gpus))
     on_grid = replace(work, c=grid, groups=gpu_groups(work.system, grid))
@@ -46,13 +50,13 @@ def regime_map(work: Work) -> RegimeMap:
         eps=eps,
         tokens=loads.tolist(),
         binds=times_s.argmax(axis=0).reshape(len(eps), -1).tolist(),
-        own_tokens=own_tokens,
-        own_us=(times_s[:, np.argmax((ep == c.ep) & (tokens == own_tokens))] * 1e6).tolist(),
+        own_tokens=planned_tokens,
+        own_us=(times_s[:, np.argmax((ep == c.ep) & (tokens == planned_tokens))] * 1e6).tolist(),
     )
 
 
 def _times_s(work: Work) -> Floats:
-    """[regime, candidate]."""
+    """The expert layer's time in compute, weight reads and communication: [regime, candidate]."""
     step = Pass(work)
     ops = step.ops
     experts = next(op for op in ops if op.stage == "experts")

@@ -32,17 +32,19 @@ class Timeline(Spec):
 
 
 def timeline(step: Pass) -> Timeline:
-    """Of a pass of one candidate."""
+    """The timeline of a pass of one candidate."""
     microbatches = int(one(step.work.c.microbatches))
     if np.any(step.work.c.apart):
         layer_us = one(step.moe_layer_s) * _to_us(step)
         return Timeline(prefill=False, microbatches=microbatches, layer_us=layer_us, spans=list(_ping_pong(step)))
-    spans, slot_start_us = [], 0.0
+    spans = []
+    slot_start_us = 0.0
     for slot in step.schedule(microbatches):
         for side in (slot.compute, slot.transfers):
             start_us = slot_start_us
             for stage in side:
-                owner = (slot.microbatch + (stage == "shared" or stage in slot.transfers)) % microbatches
+                is_other_microbatch = stage == "shared" or stage in slot.transfers
+                owner = (slot.microbatch + 1 if is_other_microbatch else slot.microbatch) % microbatches
                 for lane, length_us in _pieces(step, stage):
                     spans.append(Span(lane=lane, stage=stage, microbatch=owner, start_us=start_us, length_us=length_us))
                     start_us += length_us
@@ -52,7 +54,8 @@ def timeline(step: Pass) -> Timeline:
 
 def _ping_pong(step: Pass) -> Iterator[Span]:
     """Microbatches start at even intervals. What runs past the layer's end comes round, as the last layer's did."""
-    microbatches, layer_us = int(one(step.work.c.microbatches)), one(step.moe_layer_s) * _to_us(step)
+    microbatches = int(one(step.work.c.microbatches))
+    layer_us = one(step.moe_layer_s) * _to_us(step)
     us = {stage: one(seconds) * _to_us(step) for stage, seconds in step.stage_s.items()}
     us["experts"] = one(step.sides_s["experts"]) * _to_us(step)
     lanes: dict[Stage, Lane] = dict.fromkeys(SIDES["attention"], "compute")
@@ -73,10 +76,11 @@ def _pieces(step: Pass, stage: Stage) -> Iterator[tuple[Lane, float]]:
     """A stage's microseconds, cut where it moves between the SMs and a link."""
     link: Lane = "all-to-all" if stage in ("dispatch", "combine") else "all-reduce"
     for on_link, ops in groupby((op for op in step.ops if op.stage == stage), key=lambda op: op.on_link):
-        if length_us := sum(one(op.time_s) * op.layer_share for op in ops) * _to_us(step):
+        length_us = sum(one(op.time_s) * op.layer_share for op in ops) * _to_us(step)
+        if length_us:
             yield link if on_link else "compute", length_us
 
 
 def _to_us(step: Pass) -> float:
-    """From an operator's seconds."""
+    """The factor that turns an operator's seconds into calibrated microseconds."""
     return 1e6 * one(step.calibrated)

@@ -112,7 +112,8 @@ def _times(title: str, step: Pass, rows: tuple[Row, ...], origin: str) -> Sectio
 
 
 def _prefill_pass(e: Estimates) -> Section:
-    w, model = e.step.work, e.step.work.system.model
+    w = e.step.work
+    model = e.step.work.system.model
     other_nodes = w.c.gpus / w.system.gpu.gpus_per_node - 1
     dispatch_bytes = bounds.exchange_bytes(model, w.tokens * other_nodes, "fp8", scales=False)
     network = bounds.network_ceiling(model, other_nodes * model.moe_layers, "bf16", PREFILL_BYTES_PER_S)
@@ -133,7 +134,8 @@ def _prefill_pass(e: Estimates) -> Section:
 
 
 def _decode_step(e: Estimates) -> Section:
-    w, model = e.step.work, e.step.work.system.model
+    w = e.step.work
+    model = e.step.work.system.model
 
     def layer_us(stage_us: dict[Stage, float]) -> Values:
         return sum(slot_s(slot, defaultdict(float, stage_us)) for slot in DECODE_OVERLAP)
@@ -215,7 +217,7 @@ def _options() -> list[Option]:
 
 
 def _tokens(option: Option) -> float:
-    """Of a request, that its phase counts."""
+    """The tokens of a request that the option's phase counts."""
     return DEFAULT_WORKLOAD.output_len if option.space.system.role.decodes else DEFAULT_WORKLOAD.new_len
 
 

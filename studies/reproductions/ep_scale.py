@@ -71,9 +71,10 @@ def _thresholds() -> Section:
         ("h100", "fp8", "fp8", 295, 74),
         ("b200", "mxfp4", "fp4", 299, None),
     ]
-    alone = _step(1, DECODE_TOKENS).work
-    rows_per_ep = alone.mean_rows / alone.slots
-    thresholds, crossings = [], []
+    one_gpu = _step(1, DECODE_TOKENS).work
+    rows_per_ep = one_gpu.mean_rows / one_gpu.slots
+    thresholds = []
+    crossings = []
     for gpu, weights, math, rows, ep in cases:
         name = f"{gpu}, {weights} × {math}".upper()
         ours = bounds.reuse_threshold(_system(gpu).gpu, weights, math)
@@ -88,9 +89,10 @@ def _thresholds() -> Section:
 
 
 def _copies() -> Section:
-    top_k, figures = _system("b200").model.top_k, []
-    for ep, each, deduplicated in ((4, 4.50, 2.47), (64, 5.91, 5.68)):
-        figures.append(figure(f"EP{ep}, one per expert", each, routing.copies(top_k, ep)))
+    top_k = _system("b200").model.top_k
+    figures = []
+    for ep, per_expert, deduplicated in ((4, 4.50, 2.47), (64, 5.91, 5.68)):
+        figures.append(figure(f"EP{ep}, one per expert", per_expert, routing.copies(top_k, ep)))
         figures.append(figure(f"EP{ep}, one per GPU", deduplicated, routing.deduplicated_copies(top_k, ep)))
     return Section(title="Copies of a token that leave its GPU", figures=figures)
 
@@ -146,7 +148,8 @@ def _map(link: str, bytes_per_s: float, part: str, published: tuple[int, ...]) -
 
 
 def _curves() -> Section:
-    variants, figures = [{"batch_per_gpu": batch} for batch in BATCHES], []
+    variants = [{"batch_per_gpu": batch} for batch in BATCHES]
+    figures = []
     for ep, redundant in ((8, 0), (64, 64)):
         e = predict(_system("gb200"), variants, gpus=ep, redundant_experts=redundant, balanced=True, **BENCHMARK)
         figures += [

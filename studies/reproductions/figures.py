@@ -66,4 +66,4 @@ def figure(name: str, published: float | None, ours: Values, basis: Basis = "exa
 
 def by_planner(figures: Iterable[Figure]) -> list[Figure]:
     """Marks exact figures that come from the code that plans use."""
-    return [own.replace(planner=True) for own in figures]
+    return [figure.replace(planner=True) for figure in figures]

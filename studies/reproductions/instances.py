@@ -13,7 +13,7 @@ from studies.points import Point, batches
 
 
 def preset(model: str, gpu: str, engine: str, phase: Phase, **dtypes: Any) -> System:
-    """The analyses describe tuned clusters, so it is not slowed to an ordinary one."""
+    """A system from the presets. The analyses describe tuned clusters, so it is not slowed to an ordinary one."""
     profile = catalog.profile()
     tuned = profile.replace(centre=Centre(caution=profile.centre.caution))
     return System(catalog.model(model), catalog.gpu(gpu), catalog.engine(engine), phase, tuned, **dtypes)

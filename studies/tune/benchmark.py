@@ -16,7 +16,7 @@ LAYOUT = tuple(name for name in FIELDS if name not in BATCH_FIELDS)
 NEAR_LENGTH, NEAR_HIT = 0.25, 0.15  # by so much may a run's traffic differ, and still speak for the plan's
 OUT_OF_MEMORY = re.compile(r"(?i)out.?of.?memory|\bOOM(killed)?\b|(not enough|no available|insufficient) memory")
 START_HOURS = 0.25  # to load the weights, compile and warm up. Assumed.
-PAYBACK_HOURS = 72  # of service, in which a benchmark's gain must repay its GPU time. A judgement.
+PAYBACK_HOURS = 72  # the hours of service in which a benchmark's gain must repay its GPU time. A judgement.
 
 
 class Figures(Spec):
@@ -44,7 +44,7 @@ class Benchmark(Spec):
     expected_gain: float | None  # as a share of the plan's throughput; None for a repeat
     repeats: int | None = None  # the number of a benchmark that was wild
     reason: str | None = None  # why it failed, or why its result was refused
-    parameters: dict[str, int]  # of its trial
+    parameters: dict[str, int]  # the parameters of its Optuna trial
     pool: PoolSummary | None = None  # the instance to start; None for a row of the user's own list
     asked: list[Run]
     rows: list[Run] = []  # as they were measured, which may differ from what was asked
@@ -66,14 +66,14 @@ class Benchmark(Spec):
     @property
     def supporting(self) -> list[Run]:
         """The trusted runs that had the formats and about the traffic that were asked for, on whatever layout."""
-        return [run for run in self.trusted if _is_like(run.columns, self.asked[0].columns)]
+        return [run for run in self.trusted if _has_similar_setting(run.columns, self.asked[0].columns)]
 
     @property
     def ran_out_of_memory(self) -> bool:
         return bool(OUT_OF_MEMORY.search(self.reason or ""))
 
 
-def _is_like(run: Cells, asked: Cells) -> bool:
+def _has_similar_setting(run: Cells, asked: Cells) -> bool:
     formats = ("expert_dtype", "kv_dtype", "combine_dtype", "a2a_library")
     lengths = ("input_len", "output_len")
     return (
@@ -84,11 +84,11 @@ def _is_like(run: Cells, asked: Cells) -> bool:
 
 
 def net_gain(gain: float, fleet_gpus: float, gpus: float, hours: float) -> float:
-    """In GPU-hours, of a benchmark that is expected to add this share to a fleet's throughput."""
+    """The GPU-hours that a benchmark gains, less its cost, if it adds the share `gain` to a fleet's throughput."""
     return gain * fleet_gpus * PAYBACK_HOURS - gpus * hours
 
 
 def unconfirmed(benchmarks: Sequence[Benchmark]) -> list[Benchmark]:
-    """The wild ones that nobody has been asked to repeat."""
+    """The wild benchmarks that nobody has been asked to repeat."""
     repeated = {benchmark.repeats for benchmark in benchmarks}
     return [benchmark for benchmark in benchmarks if benchmark.is_wild and benchmark.number not in repeated]

@@ -26,7 +26,8 @@ DECODE_SHARES = (np.arange(41) + 0.5) / 41  # the quantiles of an instance's err
 PREFILL_SHARES = (np.arange(7) + 0.5) / 7
 NORMALS = np.array([NormalDist().inv_cdf(share) for share in PREFILL_SHARES])
 # The deviations that are left once the instances' speeds are known, in logs. Assumed; TTFT is mostly queueing.
-THROUGHPUT_NOISE, TTFT_NOISE = 0.07, 0.6
+THROUGHPUT_NOISE = 0.07
+TTFT_NOISE = 0.6
 
 
 class Outcomes(NamedTuple):
@@ -61,7 +62,12 @@ class Candidate(NamedTuple):
         tok_s = figures.output_tok_s or (figures.tok_s_per_gpu or 0) * self.gpus
         ttft_s = (figures.ttft_ms or 0) / 1e3
         waiting_s = ttft_s / decoder.workload.output_len  # for each token
-        tpot_s = figures.tpot_ms / 1e3 if figures.tpot_ms else in_flight / tok_s - waiting_s if tok_s else math.inf
+        if figures.tpot_ms:
+            tpot_s = figures.tpot_ms / 1e3
+        elif tok_s:
+            tpot_s = in_flight / tok_s - waiting_s
+        else:
+            tpot_s = math.inf
         tok_s = tok_s or in_flight / (tpot_s + waiting_s)
         return tok_s / self.gpus if tpot_s <= slo.tpot_s and ttft_s <= slo.ttft_s else 0.0
 
@@ -69,12 +75,13 @@ class Candidate(NamedTuple):
 def best_measured(
     candidates: Sequence[Candidate], benchmarks: Sequence[Benchmark], slo: Slo
 ) -> tuple[Candidate | None, float]:
-    """Within the SLOs, with its tok/s per GPU."""
+    """The fastest candidate that was measured within the SLOs, with its tok/s per GPU."""
     best, highest = None, 0.0
     for benchmark in benchmarks:
         candidate = candidates[benchmark.parameters["row"]]
         for run in benchmark.trusted:
-            if run.measured and (tok_s_per_gpu := candidate.achieved(run.measured, slo)) > highest:
+            tok_s_per_gpu = candidate.achieved(run.measured, slo) if run.measured else 0.0
+            if tok_s_per_gpu > highest:
                 best, highest = candidate, tok_s_per_gpu
     return best, highest
 
@@ -96,10 +103,10 @@ class CandidatePrior(NamedTuple):
         _, to_beat = best_measured(self.candidates, benchmarks, self.slo)
         improvements = self._improvements(to_beat, benchmarks)
         gains = improvements / (to_beat or max(improvements[is_open].max(initial=0.0), 1e-9))
-        worth = np.where(is_open, [net_gain(g, gpus.max(), n, HOURS) for g, n in zip(gains, gpus, strict=True)], -1)
-        if worth.max() <= 0:
+        net_gains = np.where(is_open, [net_gain(g, gpus.max(), n, HOURS) for g, n in zip(gains, gpus, strict=True)], -1)
+        if net_gains.max() <= 0:
             return None
-        index = int(worth.argmax())
+        index = int(net_gains.argmax())
         columns, row = self.candidates[index]
         return Benchmark(
             gpus=gpus[index],
@@ -114,43 +121,50 @@ class CandidatePrior(NamedTuple):
         rows = [candidate.row for candidate in self.candidates]
         points = [row.decode if isinstance(row, FleetPoint) else row for row in rows]
         groups = batches(points, self.profile)
-        runs = np.empty(len(rows))
-        for system, instances, own in groups:
-            runs[own] = chance_of_running(system, instances)
+        running_chance = np.empty(len(rows))
+        for system, instances, indices in groups:
+            running_chance[indices] = chance_of_running(system, instances)
         fleets = [row for row in rows if isinstance(row, FleetPoint)]
-        tok_s_per_gpu, tpot_s, ttft_s = _of_fleets(fleets, self.profile) if fleets else _of_instances(groups)
+        tok_s_per_gpu, tpot_s, ttft_s = _fleet_outcomes(fleets, self.profile) if fleets else _instance_outcomes(groups)
         ttft_s = ttft_s * _ttft_factor(np.median(ttft_s, axis=0), benchmarks)
         noise = NORMALS[:, None, None]
         gains = np.maximum(tok_s_per_gpu * np.exp(THROUGHPUT_NOISE * noise) - to_beat, 0).mean(axis=0)
         in_time = (ttft_s * np.exp(TTFT_NOISE * noise) <= self.slo.ttft_s).mean(axis=0)
-        return runs * (gains * in_time * (tpot_s <= self.slo.tpot_s)).mean(axis=0)
+        return running_chance * (gains * in_time * (tpot_s <= self.slo.tpot_s)).mean(axis=0)
 
 
 def _ttft_factor(predicted_s: Floats, benchmarks: Sequence[Benchmark]) -> float:
-    """The instances' speeds leave much of the queueing unexplained. The model itself counts as one more row."""
-    runs = ((own.parameters["row"], run.measured) for own in benchmarks for run in own.trusted)
-    ratios = [own.ttft_ms / 1e3 / predicted_s[row] for row, own in runs if own and own.ttft_ms and predicted_s[row]]
+    """The factor by which the measured TTFTs exceed the predicted ones. The model itself counts as one more row.
+
+    The instances' speeds leave much of the queueing unexplained.
+    """
+    runs = ((benchmark.parameters["row"], run.measured) for benchmark in benchmarks for run in benchmark.trusted)
+    ratios = [
+        measured.ttft_ms / 1e3 / predicted_s[row]
+        for row, measured in runs
+        if measured and measured.ttft_ms and predicted_s[row]
+    ]
     return math.prod(ratios) ** (1 / (len(ratios) + 1))
 
 
 def _slowdowns(groups: Sequence[Group], shares: Floats) -> Floats:
-    """[share, row]"""
+    """The factor on each row's time at these quantiles of its error: [share, row]."""
     errors = np.empty((len(shares), sum(len(group.rows) for group in groups)))
     for system, instances, rows in groups:
         errors[:, rows] = system.posterior.quantiles(sites(system, instances), shares.tolist())
     return np.exp(errors)
 
 
-def _of_instances(groups: Sequence[Group]) -> Outcomes:
+def _instance_outcomes(groups: Sequence[Group]) -> Outcomes:
     slowed = speeds(groups, lambda system: system).slowed(_slowdowns(groups, DECODE_SHARES))
     return Outcomes(slowed.tok_s_per_gpu, slowed.tpot_s, slowed.ttft_s)
 
 
-def _of_fleets(fleets: Sequence[FleetPoint], profile: Profile) -> Outcomes:
+def _fleet_outcomes(fleets: Sequence[FleetPoint], profile: Profile) -> Outcomes:
     loops = ClosedLoops(cases(fleets, profile))
     prefill, decode = loops.speeds()
-    of_prefill = _slowdowns(loops.prefill, PREFILL_SHARES)
-    of_decode = _slowdowns(decoding(loops, loops.settle(prefill, decode)), DECODE_SHARES)
-    settled = loops.settle(prefill.slowed(of_prefill[:, None]), decode.slowed(of_decode[..., None]))
+    prefill_slowdowns = _slowdowns(loops.prefill, PREFILL_SHARES)
+    decode_slowdowns = _slowdowns(decoding(loops, loops.settle(prefill, decode)), DECODE_SHARES)
+    settled = loops.settle(prefill.slowed(prefill_slowdowns[:, None]), decode.slowed(decode_slowdowns[..., None]))
     rate, tpot_s, ttft_s = (figure.reshape(-1, len(fleets)) for figure in settled)
     return Outcomes(rate * loops.output_len / (loops.prefill_gpus + loops.decode_gpus), tpot_s, ttft_s)

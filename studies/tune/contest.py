@@ -28,7 +28,7 @@ Allowed = Mapping[Phase, Flags]  # [layout] for each phase
 
 
 def layouts_of(search: Search, rows: Sequence[Mapping[str, object]]) -> dict[Phase, Flags]:
-    """Those that some rows were run on, or that some pools have."""
+    """Flags the layouts that some rows were run on, or that some pools have."""
     flags = {phase: np.zeros(len(sweep.rows), bool) for phase, sweep in search.sweeps.items()}
     for columns, (phase, sweep) in itertools.product(rows, search.sweeps.items()):
         flags[phase] |= same_layout(sweep.space, columns)
@@ -49,51 +49,67 @@ class Contest:
     def of(
         cls, search: Search, goal: Goal, workload: Workload, measured: Allowed, also: Allowed, most_gpus: float
     ) -> Self:
-        """Among the measured layouts, those of `also`, and those that may beat them. All get real placements."""
+        """A contest of the measured layouts, those in `also`, and those that may beat them. All get real placements."""
         entrants = {phase: measured[phase] | also[phase] for phase in search.sweeps}
         for phase, row in _contenders(search, goal, measured, most_gpus):
             entrants[phase][row] = True
         for phase, sweep in search.sweeps.items():
             sweep.place(np.flatnonzero(entrants[phase]).tolist(), Effort.QUICK)
-        every = ([part.options(part.rows) for part in way.parts] for way in search.within(entrants).arrangements)
-        menus = [own for menu in _usable(list(every)) for own in search.judge.menus(menu, True, hopeful=False)]
+        all_menus = ([part.options(part.rows) for part in way.parts] for way in search.within(entrants).arrangements)
+        menus = [
+            judged for menu in _usable(list(all_menus)) for judged in search.judge.menus(menu, True, hopeful=False)
+        ]
 
-        slowest_first = sorted((o for menu in menus for own in menu for o in own), key=lambda option: option.capacity)
+        slowest_first = sorted(
+            (o for menu in menus for options in menu for o in options), key=lambda option: option.capacity
+        )
         fastest_variants = {(option.phase, option.row): option for option in slowest_first}
         options = [option for _, option in sorted(fastest_variants.items())]
         return cls(goal, menus, Doubts.of(options, workload, measured))
 
     def winner(self, factors: Factors) -> Fleet | None:
-        """With its options as they are predicted."""
+        """The best fleet under these factors. Its options keep their predicted rates."""
         originals = {scaled(option, factors): option for menu in self.menus for options in menu for option in options}
         menus = [[[scaled(option, factors) for option in options] for options in menu] for menu in self.menus]
         fleet = self.goal.best_fleet(_usable(menus))
-        return fleet and fleet._replace(options=tuple(originals[option] for option in fleet.options))
+        if fleet is None:
+            return None
+        return fleet._replace(options=tuple(originals[option] for option in fleet.options))
 
     def worth(self, fleet: Fleet | None, factors: Factors) -> float:
         return self.goal.preference.score(scaled_fleet(fleet, factors)) if fleet else 0.0
 
 
 def supported(search: Search, goal: Goal, benchmarks: Sequence[Benchmark]) -> Search:
-    """Kept to the layouts that can be counted on for the most. Before any benchmark, those are the model's best."""
-    if not (any(own.trusted or own.status == "failed" for own in benchmarks) and (free := search.best(goal))):
+    """The search, kept to the layouts that can be counted on for the most.
+
+    Before any benchmark, those are the model's best.
+    """
+    if not any(benchmark.trusted or benchmark.status == "failed" for benchmark in benchmarks):
         return search
-    workload = predict(free.fleet.deployment, search.task.traffic).workload
-    measured, in_budget = measured_layouts(search, benchmarks), Goal(free.fleet.budget, goal.preference)
-    contest = Contest.of(search, in_budget, workload, measured, _layouts_in(search, free.fleet), math.inf)
+    unrestricted = search.best(goal)
+    if not unrestricted:
+        return search
+    workload = predict(unrestricted.fleet.deployment, search.task.traffic).workload
+    measured = measured_layouts(search, benchmarks)
+    in_budget = Goal(unrestricted.fleet.budget, goal.preference)
+    contest = Contest.of(search, in_budget, workload, measured, _layouts_in(search, unrestricted.fleet), math.inf)
     winner = contest.winner(contest.doubts.factors())
 
     def counted_on(narrowed: Search) -> float:
-        """The contest goes by beliefs, so the search's judge has the last word. Per GPU, for the sake of a demand."""
+        """The cautious rate of a search's best fleet, per GPU so that the fleets for a demand compare too.
+
+        The contest goes by beliefs, so the search's judge has the last word.
+        """
         if not (verdict := narrowed.best(goal)):
             return 0.0
         fleet = verdict.fleet
         cautious = scaled_fleet(fleet, Doubts.of(fleet.options, workload, measured).factors())
         return verdict.rate * cautious.rate() / fleet.rate() * goal.preference.discount(fleet) / fleet.budget.total
 
-    fleets = [winner, free.fleet] if winner else [free.fleet]
+    fleets = [winner, unrestricted.fleet] if winner else [unrestricted.fleet]
     all_measured = search.within(measured)
-    return max([all_measured, *(search.within(_layouts_in(search, own)) for own in fleets)], key=counted_on)
+    return max([all_measured, *(search.within(_layouts_in(search, fleet)) for fleet in fleets)], key=counted_on)
 
 
 def _layouts_in(search: Search, fleet: Fleet) -> dict[Phase, Flags]:
@@ -106,21 +122,23 @@ def _layouts_in(search: Search, fleet: Fleet) -> dict[Phase, Flags]:
 def _contenders(search: Search, goal: Goal, measured: Allowed, most_gpus: float) -> Iterator[Key]:
     """The layouts of the best fleet, then of the best without its layout in one phase, and so on."""
     spaces = {phase: sweep.space for phase, sweep in search.sweeps.items()}
-    chances = {phase: chance_of_running(own.system, own.layouts) for phase, own in spaces.items()}
+    chances = {phase: chance_of_running(space.system, space.layouts) for phase, space in spaces.items()}
 
     def discounted(option: Option) -> Option:
         return option._replace(capacity=option.capacity * chances[option.phase][option.row])
 
-    every = search.menus(by_family=True, min_effort=Effort.BOUND, hopeful=False)
+    all_menus = search.menus(by_family=True, min_effort=Effort.BOUND, hopeful=False)
     for phase, space in spaces.items():
-        menus = [[list(map(discounted, own)) for own in menu] for menu in every if _has(menu, phase)]
+        menus = [[list(map(discounted, options)) for options in menu] for menu in all_menus if _has(menu, phase)]
         sites = layout_of(space.layouts)
-        like_measured = (sites[:, None] == sites[measured[phase]]).all(axis=-1).any(axis=-1)
+        at_measured_site = (sites[:, None] == sites[measured[phase]]).all(axis=-1).any(axis=-1)
         is_new = np.ones(len(sites), bool)
-        for kind in (is_new.copy(), space.gpus <= most_gpus, like_measured):
+        for kind in (is_new.copy(), space.gpus <= most_gpus, at_measured_site):
             for _ in range(CONTENDERS):
                 allowed = kind & is_new
-                left = [[[o for o in own if o.phase != phase or allowed[o.row]] for own in menu] for menu in menus]
+                left = [
+                    [[o for o in options if o.phase != phase or allowed[o.row]] for options in menu] for menu in menus
+                ]
                 if not (fleet := goal.best_fleet(_usable(left))):
                     break
                 is_new[[option.row for option in fleet.options if option.phase == phase]] = False
@@ -132,6 +150,6 @@ def _has(menu: Menu, phase: Phase) -> bool:
 
 
 def _usable(menus: Sequence[Menu]) -> list[Menu]:
-    """Without the options that serve nothing, and the menus that then lack a phase."""
+    """The menus without the options that serve nothing, and without those menus that then lack a phase."""
     serving = ([[option for option in options if option.rate > 0] for options in menu] for menu in menus)
     return [menu for menu in serving if all(menu)]

@@ -24,7 +24,7 @@ RISK = 0.5  # standard deviations. A judgement.
 NEVER_STARTED = 0.98  # the chance that a layout runs, where nothing has failed. Assumed.
 
 Key = tuple[Phase, int]  # a layout, by its row in its phase's space
-Factors = Mapping[Key, float]  # on the layouts' predicted rates
+Factors = Mapping[Key, float]  # a factor on each of the layouts' predicted rates
 
 
 class Doubts(NamedTuple):
@@ -40,7 +40,9 @@ class Doubts(NamedTuple):
         instances = [instances_of([option]) for option in options]
         systems = [option.space.system for option in options]
         pools = (Pool(system, c.single(0), 1) for system, c in zip(systems, instances, strict=True))
-        cases = [Promised(Deployment((pool,)), workload, own.slo) for pool, own in zip(pools, options, strict=True)]
+        cases = [
+            Promised(Deployment((pool,)), workload, option.slo) for pool, option in zip(pools, options, strict=True)
+        ]
         responses = [outlook.responses[0] for outlook in outlooks(cases)]
 
         covariance = np.zeros((len(options), len(options)))
@@ -55,7 +57,7 @@ class Doubts(NamedTuple):
         return cls(options, responses, covariance, np.array(chances))
 
     def factors(self, shifts: Floats | float = 0.0) -> Factors:
-        """If the layouts' mean errors have moved by `shifts`."""
+        """The factor on each layout's predicted rate, if the layouts' mean errors have moved by `shifts`."""
         errors = shifts + RISK * np.sqrt(np.diagonal(self.covariance).clip(0))
         return {
             (option.phase, option.row): chance * float(response.share(error))
@@ -63,7 +65,7 @@ class Doubts(NamedTuple):
         }
 
     def after(self, index: int) -> tuple[Self, Floats]:
-        """Once that layout has run; and how far a result of one standard deviation moves each layout's mean error."""
+        """The doubts once that layout has run, and how far a result of one standard deviation moves each mean error."""
         noise = self.options[index].space.system.profile.error_sizes.row ** 2 / RUNS + 1e-6
         pull = self.covariance[index] / math.sqrt(self.covariance[index, index] + noise)
         chances = np.where(np.arange(len(pull)) == index, 1.0, self.chances)

@@ -44,28 +44,32 @@ class LayoutPrior:
 
         The last benchmarks are kept for the plan's own pools, so that it does not end as a guess.
         """
-        search, finished = self.search, {benchmark.number for benchmark in self.known}
+        search = self.search
+        finished = {benchmark.number for benchmark in self.known}
         running = [benchmark for benchmark in benchmarks if benchmark.number not in finished]
-        entered = layouts_of(search, [*map(dict, self.pools), *(own.asked[0].columns for own in running)])
+        entered = layouts_of(search, [*map(dict, self.pools), *(benchmark.asked[0].columns for benchmark in running)])
         measured = measured_layouts(search, self.known)
         contest = Contest.of(search, self.goal, self.workload, measured, entered, self.most_gpus)
 
-        doubts, planned = contest.doubts, layouts_of(search, [dict(pool) for pool in self.pools])
-        eligible, owed = [], []
+        doubts = contest.doubts
+        planned = layouts_of(search, [dict(pool) for pool in self.pools])
+        eligible = []
+        owed = []
         for index, option in enumerate(doubts.options):
-            if any(sweep.parameters_of(option) == own.parameters for own in running):
+            if any(sweep.parameters_of(option) == benchmark.parameters for benchmark in running):
                 doubts, _ = doubts.after(index)
             elif option.gpus <= self.most_gpus:
                 is_planned = planned[option.phase][option.row]
                 if not self._is_measured(doubts.responses[index].pool, LAYOUT if is_planned else SITE):
                     eligible.append(index)
-                    owed += [index] * bool(is_planned)
+                    if is_planned:
+                        owed.append(index)
         eligible = _one_of_each_site(doubts, eligible, owed)
         leader = contest.winner(doubts.factors())
         now = contest.worth(leader, doubts.factors())
 
         def gain_of(index: int) -> float:
-            """For each result: the best fleet then, less today's best on the same cluster with today's doubts."""
+            """The mean rise from today's best fleet, with today's doubts, to the best fleet after each result."""
             later, pull = doubts.after(index)
             rises = []
             for result in RESULTS:
@@ -85,10 +89,12 @@ class LayoutPrior:
             return sweep.benchmark_of(doubts.options[i], doubts.responses[i], self.workload, self.goal.budget, gains[i])
 
         owed_phases = {doubts.options[index].phase for index in owed}
-        return (best_of(owed) if left <= len(owed_phases) else None) or best_of(eligible)
+        if left <= len(owed_phases) and (planned_benchmark := best_of(owed)):
+            return planned_benchmark
+        return best_of(eligible)
 
     def _is_measured(self, pool: Pool, fields: Sequence[str]) -> bool:
-        """With these fields alike, and around this batch. The same runs again would repeat their own errors."""
+        """Whether a run had the same `fields` and about this batch. The same runs again would repeat their errors."""
         measured = measured_pool(vars(pool.instance) | {"phase": pool.role.phase}, self.known, fields)
         return measured is not None and measured.covers_batch
 

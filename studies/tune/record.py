@@ -29,7 +29,7 @@ class Curve(Spec):
     """The predictions around one benchmark's runs. Lists are [point]."""
 
     benchmark: int
-    field: str  # that rises along it: batch_per_gpu, tokens_per_gpu or concurrency
+    field: str  # the column that rises along the curve: batch_per_gpu, tokens_per_gpu or concurrency
     loads: list[float]
     before: list[Figures]  # by the model alone
     after: list[Figures]  # with all the measurements
@@ -44,8 +44,12 @@ class TuningRecord(Spec):
 def measured_pool(
     pool: Mapping[str, Any], benchmarks: Sequence[Benchmark], fields: Sequence[str] = LAYOUT
 ) -> MeasuredPool | None:
-    """`pool` has a phase, a layout and a batch. `benchmarks` must all be for the plan's own system and traffic."""
-    layout, field = {name: pool[name] for name in ("phase", *fields)}, ROLES[pool["phase"]].batch_field
+    """What was measured of this pool's layout, at the nearest batch. None if no run had that layout.
+
+    `pool` has a phase, a layout and a batch. `benchmarks` must all be for the plan's own system and traffic.
+    """
+    layout = {name: pool[name] for name in ("phase", *fields)}
+    field = ROLES[pool["phase"]].batch_field
     runs = [
         (benchmark.number, run.columns, run.measured)
         for benchmark in benchmarks

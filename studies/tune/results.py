@@ -20,16 +20,18 @@ from studies.tune.record import Curve
 RowOf = Callable[[Cells], Row]
 CURVE_POINTS = 12
 LEAST_WILD = math.log(1.5)  # a run that is nearer to its prediction is believed, however narrow the interval was
-OUT_OF_LINE = math.log(1.3)  # from the other runs of its sweep
+OUT_OF_LINE = math.log(1.3)  # a run whose error is further from the median of its sweep is not believed
 
 
 def predicted(rows: Sequence[Row], profile: Profile) -> list[Figures]:
-    """Of instances, or else of fleets."""
+    """The predicted figures of rows that are all instances or all fleets."""
     if fleets := [row for row in rows if isinstance(row, FleetPoint)]:
-        scores = [own.model_dump() for own in score_fleets(fleets, profile)]
+        scores = [row_score.model_dump() for row_score in score_fleets(fleets, profile)]
     else:
-        scores = [own.model_dump() for own in score([row for row in rows if isinstance(row, Point)], profile)]
-    return [Figures(**{name: own.get(name) for name in Figures.model_fields}) for own in scores]
+        scores = [
+            row_score.model_dump() for row_score in score([row for row in rows if isinstance(row, Point)], profile)
+        ]
+    return [Figures(**{name: row_score.get(name) for name in Figures.model_fields}) for row_score in scores]
 
 
 def figures_of(row: Row) -> Figures:
@@ -48,7 +50,7 @@ def measured(
     before = with_profile(Data(rows), profile)
     refuse_impossible(before)
     expected = predicted(rows, profile)
-    errors = np.array([_error(ours, figures) for ours, (_, figures) in zip(expected, results, strict=True)])
+    errors = np.array([_error(prediction, figures) for prediction, (_, figures) in zip(expected, results, strict=True)])
     fast, slow = FAR * before.interval[:, before.data.first_of_row]
     wild = (errors < np.minimum(fast, -LEAST_WILD)) | (errors > np.maximum(slow, LEAST_WILD))
     if wild.mean() >= 0.5:
@@ -56,19 +58,19 @@ def measured(
     elif len(rows) >= 3:
         wild = np.abs(errors - np.median(errors)) > OUT_OF_LINE
     runs = [
-        Run(columns=cells, predicted=ours, measured=figures, wild=is_wild and not benchmark.repeats)
-        for (cells, figures), ours, is_wild in zip(results, expected, wild.tolist(), strict=True)
+        Run(columns=cells, predicted=prediction, measured=figures, wild=is_wild and not benchmark.repeats)
+        for (cells, figures), prediction, is_wild in zip(results, expected, wild.tolist(), strict=True)
     ]
     return benchmark.replace(status="measured", rows=runs)
 
 
-def _error(ours: Figures, real: Figures) -> float:
-    """In log time, by the figure that is furthest off. TTFT is mostly queueing, so it counts only where it is alone."""
+def _error(prediction: Figures, measurement: Figures) -> float:
+    """The error in log time of the figure that is furthest off. TTFT is mostly queueing, so it counts only alone."""
     signs = {"tpot_ms": 1, "tok_s_per_gpu": -1, "output_tok_s": -1}
-    pairs = [(sign, getattr(real, name), getattr(ours, name)) for name, sign in signs.items()]
+    pairs = [(sign, getattr(measurement, name), getattr(prediction, name)) for name, sign in signs.items()]
     errors = [sign * math.log(value / expected) for sign, value, expected in pairs if value and expected]
-    if not errors and real.ttft_ms and ours.ttft_ms:
-        return math.log(real.ttft_ms / ours.ttft_ms)
+    if not errors and measurement.ttft_ms and prediction.ttft_ms:
+        return math.log(measurement.ttft_ms / prediction.ttft_ms)
     return max(errors, key=abs, default=0.0)
 
 
@@ -77,7 +79,11 @@ def learnt(base: Profile, benchmarks: Sequence[Benchmark], row_of: RowOf) -> Pro
     runs = (run for benchmark in benchmarks for run in benchmark.trusted)
     rows = [with_figures(row_of(run.columns), run.measured) for run in runs if run.measured]
     profile = calibrate(Data(rows), base) if rows else base
-    failed = [_failed_run(own, row_of(own.asked[0].columns), base) for own in benchmarks if own.status == "failed"]
+    failed = [
+        _failed_run(benchmark, row_of(benchmark.asked[0].columns), base)
+        for benchmark in benchmarks
+        if benchmark.status == "failed"
+    ]
     return profile.replace(failed=(*base.failed, *failed))
 
 
@@ -95,10 +101,13 @@ def _failed_run(benchmark: Benchmark, row: Row, profile: Profile) -> FailedRun:
 
 def curves(benchmarks: Sequence[Benchmark], row_of: RowOf, before: Profile, after: Profile) -> list[Curve]:
     found = []
-    for benchmark in (own for own in benchmarks if own.rows):
+    for benchmark in benchmarks:
+        if not benchmark.rows:
+            continue
         rows = [row_of(run.columns) for run in benchmark.rows]
         field = _load_field(rows[0])
-        if not (measured := [load for row in rows if (load := getattr(row, field, None))]):
+        measured = [load for row in rows if (load := getattr(row, field, None))]
+        if not measured:
             continue
         loads = np.linspace(min(measured) / 2, 1.2 * max(measured), CURVE_POINTS).tolist()
         along = [rows[0].replace(**{field: max(load, 1) if field == "concurrency" else load}) for load in loads]

@@ -16,7 +16,7 @@ from constraints import Slo
 from studies.tune.benchmark import Benchmark, unconfirmed
 from studies.tune.record import Standing
 
-MOST_VALUE = 2**31  # of any parameter
+MOST_VALUE = 2**31  # the largest value of any parameter
 CHOOSING_S = 30  # a worker that takes longer to choose a benchmark is taken to have been killed
 
 
@@ -28,7 +28,7 @@ class Prior(Protocol):
         """The names of the whole numbers that describe a benchmark."""
 
     def choose(self, benchmarks: Sequence[Benchmark], left: int) -> Benchmark | None:
-        """The one that is worth the most beside these, if any is worth its GPU time. So many may still be asked for."""
+        """The next benchmark that gains the most, if any is worth its GPU time. `left` more may still be asked for."""
 
 
 class CostModelSampler(optuna.samplers.BaseSampler):
@@ -90,7 +90,7 @@ def _choosing(study: optuna.Study) -> list[FrozenTrial]:
 
 
 def _trials_in(study: optuna.Study) -> dict[int, FrozenTrial]:
-    """By the number of their benchmark."""
+    """The trials that hold a benchmark, by its number."""
     trials = (trial for trial in study.get_trials(deepcopy=False) if "benchmark" in trial.user_attrs)
     return {trial.user_attrs["benchmark"]["number"]: trial for trial in trials}
 
@@ -99,7 +99,7 @@ def benchmarks_in(study: optuna.Study) -> list[Benchmark]:
     """A finished trial cannot change, so results that come late are kept in the study's own attributes."""
     late = study.user_attrs
     latest = (late.get(f"benchmark {n}", trial.user_attrs["benchmark"]) for n, trial in _trials_in(study).items())
-    stored = (Benchmark.parse(own, "the study") for own in latest)
+    stored = (Benchmark.parse(fields, "the study") for fields in latest)
     return [benchmark for benchmark in stored if benchmark.status != "withdrawn"]
 
 
@@ -111,26 +111,29 @@ class Worker:
 
     @property
     def benchmarks(self) -> list[Benchmark]:
-        """Of all workers."""
+        """The benchmarks of all workers."""
         return benchmarks_in(self.study)
 
     @property
-    def own(self) -> list[Benchmark]:
+    def claimed(self) -> list[Benchmark]:
+        """The benchmarks that this worker asked for."""
         trials = _trials_in(self.study)
-        return [own for own in self.benchmarks if trials[own.number].user_attrs["worker"] == self.name]
+        return [
+            benchmark for benchmark in self.benchmarks if trials[benchmark.number].user_attrs["worker"] == self.name
+        ]
 
     @property
     def waiting(self) -> Benchmark | None:
-        return next((benchmark for benchmark in self.own if benchmark.status == "waiting"), None)
+        return next((benchmark for benchmark in self.claimed if benchmark.status == "waiting"), None)
 
     @property
     def standings(self) -> list[Standing]:
-        """In the order in which they were noted."""
-        stored = (own for key, own in sorted(self.study.user_attrs.items()) if key.startswith("standing"))
-        return [Standing.parse(own, "the study") for own in stored]
+        """The plan's standings, in the order in which they were noted."""
+        stored = (fields for key, fields in sorted(self.study.user_attrs.items()) if key.startswith("standing"))
+        return [Standing.parse(fields, "the study") for fields in stored]
 
     def note(self, standing: Standing, finished: int) -> None:
-        """The plan after so many finished benchmarks."""
+        """Stores the plan's standing after `finished` benchmarks."""
         key = f"standing {finished:06}"
         noted = self.study.user_attrs.get(key)
         if not noted or noted | {"after": standing.after} != standing.model_dump():
@@ -142,12 +145,12 @@ class Worker:
             if trial.user_attrs.get("worker") == self.name:
                 self.study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
         trials = _trials_in(self.study)
-        for benchmark in self.own:
+        for benchmark in self.claimed:
             if benchmark.status != "waiting" and not trials[benchmark.number].state.is_finished():
                 self.tell(benchmark)
 
     def ask(self, prior: Prior, limit: int, folder_of: Callable[[int], object] = str) -> Benchmark | None:
-        """None if `limit` benchmarks were asked for, or if no other is worth its GPU time."""
+        """The next benchmark. None if `limit` benchmarks were asked for, or if no other is worth its GPU time."""
         self.study.sampler = sampler = CostModelSampler(prior, limit)
         trial = self.study.ask()
         trial.set_user_attr("worker", self.name)

@@ -26,9 +26,10 @@ from studies.tune.results import predicted
 
 PARAMETERS = ("phase", *LAYOUT)
 RUNS = 5
-LEAST_SPAN, MOST_SPAN = 1.5, 6  # of the largest batch over the smallest
+LEAST_SPAN, MOST_SPAN = 1.5, 6  # limits on the ratio of the largest batch to the smallest
 WAITING_PASSES = (2, 3, 4)  # a prefill instance gets prompts for so many passes at once, so that each pass is full
-ROUNDS, PREFILL_PASSES = 2, 30  # of a run: full sets of streams; or a prefill instance's passes
+ROUNDS = 2  # the full sets of streams in a run that decodes
+PREFILL_PASSES = 30  # the passes in a run of a prefill instance
 LONGEST_ANSWER_S = 120  # a decode instance gets shorter answers than that, at the same mean context
 
 
@@ -43,14 +44,14 @@ def same_layout(space: Space, columns: Mapping[str, Any]) -> Flags:
 
 
 def point_of(system: System, columns: Cells) -> Point:
-    own = {name: value for name, value in columns.items() if name in Point.model_fields}
+    fields = {name: value for name, value in columns.items() if name in Point.model_fields}
     return Point.parse(
-        own | {"model": system.model, "gpu": system.gpu, "engine": system.engine}, str(own.get("id", "a run"))
+        fields | {"model": system.model, "gpu": system.gpu, "engine": system.engine}, str(fields.get("id", "a run"))
     )
 
 
 def hours_of(response: Response, workload: Workload) -> float:
-    """Each run also takes a round to drain."""
+    """The hours that a benchmark of this pool takes. Each run also takes a round to drain."""
     pool = response.pool
     if not pool.role.decodes:
         pass_s = (
@@ -65,8 +66,8 @@ def hours_of(response: Response, workload: Workload) -> float:
 def benchmark_of(option: Option, response: Response, workload: Workload, budget: Budget, gain: float) -> Benchmark:
     """The instance is started with the largest batch that is measured."""
     system = option.space.system
-    units = _units(option, response) if system.role.decodes else [option.batch]
-    fleets = [Fleet((option._replace(batch=batch),), (1,), budget) for batch in units]
+    batches = _batches_to_measure(option, response) if system.role.decodes else [option.batch]
+    fleets = [Fleet((option._replace(batch=batch),), (1,), budget) for batch in batches]
     deliveries = [predict(fleet.deployment, Traffic(workload)) for fleet in fleets]
     pools = [pool for [pool] in describe(fleets, deliveries)]
     shared = _system_columns(system) | _traffic_columns(pools[-1], workload)
@@ -87,17 +88,17 @@ def benchmark_of(option: Option, response: Response, workload: Workload, budget:
         expected_gain=gain,
         parameters=parameters_of(option),
         pool=pools[-1],
-        asked=[Run(columns=columns, predicted=ours) for columns, ours in zip(asked, figures, strict=True)],
+        asked=[Run(columns=columns, predicted=prediction) for columns, prediction in zip(asked, figures, strict=True)],
     )
 
 
 def prompts_per_pass(pool: PoolSummary, new_len: float) -> int:
-    """That fill every attention rank of a prefill instance, in every stage."""
+    """The number of prompts that fill every attention rank of a prefill instance, in every stage."""
     return pool.dp * math.ceil(pool.pp * pool.chunk / new_len)
 
 
-def _units(option: Option, response: Response) -> list[int]:
-    """Rising: from the batch that keeps the SLO at the slow end of the interval, to that at the fast end."""
+def _batches_to_measure(option: Option, response: Response) -> list[int]:
+    """Rising batches, from the one that keeps the SLO at the slow end of the interval to the one at the fast end."""
     if option.space.batcher.pinned:
         return [option.batch]
     errors = response.pool.system.posterior.quantiles(response.site, ENDS)[:, 0]

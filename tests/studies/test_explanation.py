@@ -69,10 +69,8 @@ def test_the_breakdown_adds_up_to_the_pool(case):
 def test_a_timeline_holds_every_stage_of_every_microbatch_within_the_models_layer(case):
     task, _, pools, explanation = case
     for pool, why in zip(pools, explanation.pools, strict=True):
-        step, timeline = (
-            estimate(task.systems[pool.phase], pool.candidate(task.traffic.workload)).step,
-            why.timelines[0],
-        )
+        step = estimate(task.systems[pool.phase], pool.candidate(task.traffic.workload)).step
+        timeline = why.timelines[0]
         assert timeline.layer_us == pytest.approx((step.moe_layer_s * step.calibrated).item() * 1e6, rel=1e-4)
         for microbatch in range(pool.microbatches):
             for stage in ("qkv", "attention", "shared", "dispatch", "experts", "combine", "reduce"):
@@ -89,10 +87,12 @@ def test_a_lane_does_one_thing_at_a_time_and_overlap_is_between_microbatches(cas
             spans = [s for s in timeline.spans if s.lane == lane]
             assert all(a.start_us + a.length_us <= b.start_us + slack for a, b in pairwise(spans))
         for sent in (s for s in timeline.spans if s.lane == "all-to-all" and timeline.microbatches > 1):
-            own = [s for s in timeline.spans if s.microbatch == sent.microbatch and s.stage in ("attention", "experts")]
+            computing = [
+                s for s in timeline.spans if s.microbatch == sent.microbatch and s.stage in ("attention", "experts")
+            ]
             assert all(
                 min(s.start_us + s.length_us, sent.start_us + sent.length_us) <= max(s.start_us, sent.start_us) + slack
-                for s in own
+                for s in computing
             )
 
 
@@ -123,7 +123,8 @@ def test_the_checkpoint_order_is_less_even_than_the_placement():
 def test_the_map_holds_the_pool_and_agrees_with_its_timeline(case):
     *_, pools, explanation = case
     for pool, why in zip(pools, explanation.pools, strict=True):
-        regimes, spans = why.regimes, why.timelines[0].spans
+        regimes = why.regimes
+        spans = why.timelines[0].spans
         assert regimes.binds[regimes.eps.index(pool.ep)][regimes.tokens.index(regimes.own_tokens)] == np.argmax(
             regimes.own_us
         )

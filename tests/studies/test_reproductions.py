@@ -166,6 +166,7 @@ def test_command_picks_one_analysis_as_json(cli):
 
 
 def test_help_and_errors_name_every_analysis(cli):
-    error, usage = cli("reproduce", "celings", status=2).stderr, cli("reproduce", "--help").stdout
+    error = cli("reproduce", "celings", status=2).stderr
+    usage = cli("reproduce", "--help").stdout
     assert "Did you mean 'ceilings'?" in error
     assert all(name in error and f" {name} " in usage for name in ANALYSES)

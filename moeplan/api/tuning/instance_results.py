@@ -16,14 +16,15 @@ from studies.points import Point
 from studies.tune.benchmark import LAYOUT, Benchmark, Cells, Figures
 from studies.tune.sweep import prompts_per_pass
 
-MODEL_FILE, GPU_FILE = "specs/moeplan-model.json", "specs/moeplan-gpu.toml"
+MODEL_FILE = "specs/moeplan-model.json"
+GPU_FILE = "specs/moeplan-gpu.toml"
 ELSEWHERE = "Run this benchmark's own launch files, or give that result to `moeplan calibrate`."
 _SYSTEM = ("model", "gpu", "engine", "network", "draft_model")
 _NOT_OF_THE_RUN = {*_SYSTEM, *Figures.model_fields, "group", "origin", "pair"}
 
 
 def of_row(benchmark: Benchmark, asked: Point, cells: Cells) -> tuple[Cells, Figures]:
-    """A row of measured.csv. Its blank cells are as they were asked for."""
+    """The columns and figures of a row of measured.csv. Its blank cells are as they were asked for."""
     id_ = cells.get("id", "without an id")
     _check_system(cells, asked, f"row {id_}")
     by_id = {run.columns["id"]: run.columns for run in benchmark.asked}
@@ -31,20 +32,23 @@ def of_row(benchmark: Benchmark, asked: Point, cells: Cells) -> tuple[Cells, Fig
         raise InputError(f"row {id_} is of no benchmark that this folder asked for. {ELSEWHERE}")
     if id_ not in by_id and asked.role.batch_field not in cells:
         raise InputError(f"row {id_} is none of points.csv's. Give it an id from there, or {asked.role.batch_field}.")
-    usual = by_id.get(id_) or {name: value for name, value in benchmark.asked[0].columns.items() if name != "id"}
-    own = {name: value for name, value in cells.items() if name in Point.model_fields.keys() - _NOT_OF_THE_RUN}
-    own |= _load_of(cells, usual, asked)
-    own = {name: usual[name] if value == usual.get(name) else value for name, value in own.items()}
-    columns = usual | own
-    if columns["phase"] != usual["phase"]:
-        raise InputError(f"row {id_} is of phase {columns['phase']}, and {usual['phase']} was asked for. {ELSEWHERE}")
-    if changed := [name for name in usual if name != "id" and not _is_near(columns[name], usual[name])]:
+    as_asked = by_id.get(id_) or {name: value for name, value in benchmark.asked[0].columns.items() if name != "id"}
+    given = {name: value for name, value in cells.items() if name in Point.model_fields.keys() - _NOT_OF_THE_RUN}
+    given |= _load_of(cells, as_asked, asked)
+    given = {name: as_asked[name] if value == as_asked.get(name) else value for name, value in given.items()}
+    columns = as_asked | given
+    if columns["phase"] != as_asked["phase"]:
+        raise InputError(
+            f"row {id_} is of phase {columns['phase']}, and {as_asked['phase']} was asked for. {ELSEWHERE}"
+        )
+    if changed := [name for name in as_asked if name != "id" and not _is_near(columns[name], as_asked[name])]:
         warn(f"some rows differ from what was asked in {', '.join(changed)}. They count for what they say.")
     if set(changed) & set(LAYOUT):  # what followed from the layout no longer holds, unless it was changed too
         followed = {"packing", *(["accept_length"] if "draft_tokens" in changed else [])}
         columns = {name: value for name, value in columns.items() if name in changed or name not in followed}
     figures = figures_in(cells)
-    if asked.role.decodes and figures.tpot_ms and (tok_s_per_gpu := figures.tok_s_per_gpu):
+    tok_s_per_gpu = figures.tok_s_per_gpu
+    if asked.role.decodes and figures.tpot_ms and tok_s_per_gpu:
         implied = 1e3 * columns["batch_per_gpu"] / figures.tpot_ms
         if tok_s_per_gpu > 2 * implied or (asked.role.receives_cache and tok_s_per_gpu < implied / 2):
             raise InputError(
@@ -54,14 +58,14 @@ def of_row(benchmark: Benchmark, asked: Point, cells: Cells) -> tuple[Cells, Fig
     return columns, figures
 
 
-def _load_of(cells: Cells, usual: Cells, asked: Point) -> Cells:
-    """Where only one of the concurrency and the batch was changed, the other follows."""
-    gpus, streams, batch = ((usual | cells).get(name, 0.0) for name in ("gpus", "concurrency", "batch_per_gpu"))
+def _load_of(cells: Cells, as_asked: Cells, asked: Point) -> Cells:
+    """A row's concurrency and batch. Where only one of them was changed, the other follows."""
+    gpus, streams, batch = ((as_asked | cells).get(name, 0.0) for name in ("gpus", "concurrency", "batch_per_gpu"))
     if not asked.role.decodes:
         if streams < asked.gpus * (asked.tokens_per_gpu or 0) / asked.workload.new_len:
             raise InputError(f"a concurrency of {streams:g} does not fill a pass of prefill. Use that of points.csv.")
         return {"concurrency": streams}
-    if _is_near(batch, usual["batch_per_gpu"]) and streams != usual["concurrency"]:
+    if _is_near(batch, as_asked["batch_per_gpu"]) and streams != as_asked["concurrency"]:
         batch = streams / gpus
     return {"batch_per_gpu": batch, "concurrency": round(batch * gpus, 1)}
 
@@ -73,9 +77,9 @@ def _is_near(value: object, asked: object) -> bool:
 
 
 def _check_system(cells: Cells, asked: Point, where: str) -> None:
-    """Our own copies of a model or a GPU are known by their names, since the folder may have moved."""
-    ours = {Path(MODEL_FILE).name, Path(GPU_FILE).name}
-    given = {name: str(cells[name]) for name in _SYSTEM if name in cells and Path(cells[name]).name not in ours}
+    """Refuses a row of another system. Our copies of a model or a GPU go by file name, since the folder may move."""
+    our_files = {Path(MODEL_FILE).name, Path(GPU_FILE).name}
+    given = {name: str(cells[name]) for name in _SYSTEM if name in cells and Path(cells[name]).name not in our_files}
     is_same: dict[str, Callable[[str], bool]] = {
         "model": lambda text: resolve_model(text).with_draft_model(asked.model.draft_model) == asked.model,
         "gpu": lambda text: resolve_gpu(text).name == asked.gpu.name,
@@ -112,7 +116,7 @@ def of_run(benchmark: Benchmark, asked: Point, run: BenchResult) -> tuple[Cells,
 
 
 def check_run(run: BenchResult, asked: Point) -> None:
-    """Against all that it records of its server. A prefill instance is started with decode's drafts."""
+    """Refuses a run whose recorded server is not the one asked for. A prefill instance starts with decode's drafts."""
     check_engine(run, asked.engine.name, ELSEWHERE)
     check_model(run, asked.model, ELSEWHERE)
     layout = asked.model_dump(include={*FIELDS, "phase", "kv_dtype"}, exclude_none=True)
@@ -125,7 +129,8 @@ def check_run(run: BenchResult, asked: Point) -> None:
 def _cache_hit(run: BenchResult, asked: Point) -> float:
     if run.tag:
         return run.tag.hit if run.cache_hit is None else run.cache_hit
-    if (hit := recorded_hit(run)) is not None:
+    hit = recorded_hit(run)
+    if hit is not None:
         return hit
     if asked.cache_hit:
         raise InputError(
@@ -136,12 +141,13 @@ def _cache_hit(run: BenchResult, asked: Point) -> float:
 
 
 def _of_prefill(benchmark: Benchmark, columns: Cells, run: BenchResult) -> tuple[Cells, Figures]:
-    """Its TTFT is left out, since the prompts queue on purpose."""
+    """The columns and figures of a prefill run. Its TTFT is left out, since the prompts queue on purpose."""
     assert benchmark.pool
     new_len = run.input_len * (1 - columns["cache_hit"])
     if run.output_len > 2:
         raise InputError(f"{run.source} has answers of {run.output_len:,.0f} tokens. Run prefill with answers of one.")
-    if run.concurrency < (full := prompts_per_pass(benchmark.pool, new_len)):
+    full = prompts_per_pass(benchmark.pool, new_len)
+    if run.concurrency < full:
         raise InputError(
             f"{run.source} had {run.concurrency:,.0f} prompts in flight, and a full pass takes {full:,}. "
             "Run it with the concurrency in points.csv."

@@ -35,7 +35,7 @@ def parsed(rows: Sequence[Cells]) -> list[tuple[str, Row | str]]:
 
 
 def read_list(path: Path, options: Mapping[str, Any]) -> list[ListedRow]:
-    """Any measurements in it are not read: they may be from another cluster."""
+    """The candidates in a table. Any measurements in it are not read: they may be from another cluster."""
     from moeplan.files.tables import read_whole_table
 
     text = read_text(path)
@@ -60,15 +60,15 @@ def read_list(path: Path, options: Mapping[str, Any]) -> list[ListedRow]:
     blank = dict.fromkeys(columns.measured)
     as_given = read_whole_table(text, path, ["id", *columns.counts, *columns.measured]).frame
     return [
-        ListedRow(as_given={"id": None} | own | blank, cells=cells)
-        for own, cells in zip(as_given.iter_rows(named=True), rows, strict=True)
+        ListedRow(as_given={"id": None} | texts | blank, cells=cells)
+        for texts, cells in zip(as_given.iter_rows(named=True), rows, strict=True)
     ]
 
 
 def _with_absolute_paths(cells: Cells) -> Cells:
-    """A later call may be made from another folder."""
+    """The cells with absolute paths for a model's or a GPU's file, since a later call may be from another folder."""
     kinds = {"model": "models", "gpu": "gpus"}
     texts = {name: str(cells[name]) for name in kinds if name in cells}
     files = {name: text for name, text in texts.items() if not catalog.find(kinds[name], text.strip())}
-    found = {name: path for name, text in files.items() if (path := named_path(text)) and path.exists()}
-    return cells | {name: str(path.absolute()) for name, path in found.items()}
+    paths = {name: named_path(text) for name, text in files.items()}
+    return cells | {name: str(path.absolute()) for name, path in paths.items() if path and path.exists()}

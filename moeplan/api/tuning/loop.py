@@ -56,7 +56,8 @@ def tune(
     setup, storage = setup_of(stored, out, config, candidates, options)
 
     with _alone_in(out):
-        if (latest := stored_setup(out)) != stored:  # another call wrote it while this one waited
+        latest = stored_setup(out)
+        if latest != stored:  # another call wrote it while this one waited
             stored = latest
             setup, storage = setup_of(stored, out, config, candidates, options)
         most_gpus = setup.settings.benchmark_gpus
@@ -83,10 +84,12 @@ def _loop(
         outcome = session.step()
         if on_step:
             on_step(outcome)
-        if run is None or not (waiting := session.waiting):
+        waiting = None if run is None else session.waiting
+        if run is None or waiting is None:
             return outcome
         if progress:
-            progress(sum(own.status != "waiting" for own in outcome.benchmarks), session.setup.settings.benchmarks)
+            done = sum(benchmark.status != "waiting" for benchmark in outcome.benchmarks)
+            progress(done, session.setup.settings.benchmarks)
         session.run(run, waiting)
 
 

@@ -39,7 +39,7 @@ class ListSubject:
         self.listed = setup.candidates or []
         self.columns = columns_of(self.listed[0].cells)
         self.candidates = []
-        for listed, (id_, row) in zip(self.listed, parsed([own.cells for own in self.listed]), strict=True):
+        for listed, (id_, row) in zip(self.listed, parsed([listed.cells for listed in self.listed]), strict=True):
             if isinstance(row, str):
                 raise InputError(f"candidate {id_}: {row}")
             self.candidates.append(Candidate(listed.cells, row))
@@ -56,10 +56,12 @@ class ListSubject:
         return Assessment(self._plan(best, profile), prior, Best(best.columns["id"], tok_s_per_gpu))
 
     def _plan(self, best: Candidate, profile: Profile) -> Plan | None:
-        """In the user's budget, or else on the row's own GPUs."""
-        row, problem = best.row, self.setup.problem
+        """The plan of the best row, in the user's budget, or else on the row's GPUs."""
+        row = best.row
+        problem = self.setup.problem
         points = [row.prefill, row.decode] if isinstance(row, FleetPoint) else [row]
-        decoder, workload = points[-1], points[0].workload
+        decoder = points[-1]
+        workload = points[0].workload
         options: dict[str, Any] = problem.model_dump(include={"slo", "ttft", "price", "seed", "loads"})
         options |= problem.model_dump(include=set(BUDGETS)) if self.setup.has_budget else {"gpus": best.gpus}
         options |= {name: getattr(decoder, name) for name in ("model", "gpu", "network", "a2a_library", "expert_dtype")}
@@ -84,11 +86,14 @@ class ListSubject:
             return None
 
     def marked(self, plan: Plan, done: Sequence[Benchmark]) -> list[PlannedPool]:
-        """A fleet's figures are of no single pool, so its pools stay unmarked."""
+        """The plan's pools, with the best row's measurement. A fleet's figures are of no single pool, and mark none."""
         best, _ = best_measured(self.candidates, done, tasks.promise(self.setup.problem).slo)
-        if not (best and isinstance(row := best.row, Point)):
+        if not (best and isinstance(best.row, Point)):
             return plan.pools
-        runs = ((own.number, run) for own in done for run in own.trusted if run.columns["id"] == row.id)
+        row = best.row
+        runs = (
+            (benchmark.number, run) for benchmark in done for run in benchmark.trusted if run.columns["id"] == row.id
+        )
         number, run = next(runs)
         figures = (run.measured or Figures()).model_dump(exclude={"output_tok_s"})
         loads = row.model_dump(include={"batch_per_gpu", "tokens_per_gpu"})
@@ -102,24 +107,26 @@ class ListSubject:
         return {"points.csv": csv_text([listed.as_given | added])}
 
     def understood(self, benchmark: Benchmark, result: Result) -> tuple[Cells, Figures]:
-        """Any other run than the row's is refused, since it is no candidate."""
+        """What a result measured. Any other run than the row's is refused, since it is no candidate."""
         candidate = self.candidates[benchmark.parameters["row"]]
-        asked, fix = candidate.columns, f"Measure the row of points.csv, {candidate.columns['id']}."
+        asked = candidate.columns
+        fix = f"Measure the row of points.csv, {candidate.columns['id']}."
         if isinstance(result, BenchResult):
             return asked, _of_run(candidate, result, fix)
         for name in sorted(asked.keys() & result.keys() - _FREE - {"model", "gpu"}, key=lambda name: name != "id"):
-            value, wanted = result[name], asked[name]
+            value = result[name]
+            wanted = asked[name]
             tolerance = NEAR if name in ("input_len", "output_len", "context") else 1e-3
             if value != wanted and not (isinstance(value, float) and abs(value - wanted) <= tolerance * wanted):
                 raise InputError(f"the result has {name} {value}, and {wanted} was asked for. {fix}")
-        [(_, own)] = parsed([asked | {name: result[name] for name in ("model", "gpu") if name in result}])
-        if own != candidate.row:
+        [(_, measured_row)] = parsed([asked | {name: result[name] for name in ("model", "gpu") if name in result}])
+        if measured_row != candidate.row:
             raise InputError(f"the result is of another model or GPU than was asked for. {fix}")
         return asked, figures_in(result)
 
 
 def _pins(point: Point) -> dict[str, Any]:
-    given = point.model_dump(include={name for name, own in FIELDS.items() if point.role in own.roles})
+    given = point.model_dump(include={name for name, declared in FIELDS.items() if point.role in declared.roles})
     sizes = {"ep": point.ep_size, "attention_tp": point.tp_size, "redundant_experts": point.redundant}
     usual = {"pp": 1, "cp": 1} | ({"draft_tokens": 0} if point.role.decodes else {})
     return usual | {name: value for name, value in given.items() if value and name != "batch_per_gpu"} | sizes

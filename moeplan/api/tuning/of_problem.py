@@ -46,10 +46,11 @@ class ProblemSubject:
         self.settings = setup.settings
 
     def row_of(self, columns: Cells) -> Point:
-        problem, own = self.problem, {name: value for name, value in columns.items() if name in Point.model_fields}
+        problem = self.problem
+        fields = {name: value for name, value in columns.items() if name in Point.model_fields}
         gpu = problem.gpu_spec(columns["phase"]).on(problem.network)
         specs = {"model": problem.model_spec(), "gpu": gpu, "engine": problem.engine_spec()}
-        return Point.parse(own | specs, f"row {columns.get('id')}")
+        return Point.parse(fields | specs, f"row {columns.get('id')}")
 
     def assess(self, profile: Profile, done: Sequence[Benchmark]) -> Assessment:
         begun = swept(self.problem.replace(calibration=profile) if done else self.problem)
@@ -68,9 +69,11 @@ class ProblemSubject:
         return self._launch_files(benchmark, benchmark.pool, plan) | files | {"points.csv": csv_text(rows)}
 
     def _named_system(self, phase: Phase, folder: Path) -> tuple[Cells, dict[str, str]]:
-        """Its columns; and a file for a model or a GPU that is no preset."""
-        problem, files = self.problem, {}
-        model, gpu = problem.model, problem.prefill_gpu if phase == "prefill" and problem.prefill_gpu else problem.gpu
+        """The columns that name the system, and a file for a model or a GPU that is no preset."""
+        problem = self.problem
+        files = {}
+        model = problem.model
+        gpu = problem.prefill_gpu if phase == "prefill" and problem.prefill_gpu else problem.gpu
         if not isinstance(model, str):
             files[MODEL_FILE] = json.dumps({AS_READ: model.model_dump(mode="json")}, indent=1)
             model = str(folder / MODEL_FILE)
@@ -81,7 +84,8 @@ class ProblemSubject:
         return names | problem.model_dump(include={"draft_model", "network"}, exclude_none=True), files
 
     def _launch_files(self, benchmark: Benchmark, pool: PoolSummary, plan: Plan) -> dict[str, str]:
-        problem, settings = self.problem, self.settings
+        problem = self.problem
+        settings = self.settings
         if pool.expert_gpus or not problem.engine_spec().launcher:
             warn("moeplan knows no launcher for this instance, so a benchmark has only its points.csv.")
             return {}
@@ -110,13 +114,15 @@ class ProblemSubject:
 
 
 def _in_budget(begun: Swept, plan: Plan) -> Goal:
-    """Under a demand, that is the nodes which the plan buys."""
+    """The goal for the plan's budget. Under a demand, the budget is the nodes that the plan buys."""
     goal = begun.goal
     if goal.demand is None:
         return goal
 
     def gpus_in(supply: Supply) -> int:
-        nodes = [node for pool in plan.pools if pool.phase in supply.phases for own in pool.nodes for node in own]
+        nodes = [
+            node for pool in plan.pools if pool.phase in supply.phases for instance in pool.nodes for node in instance
+        ]
         return (1 + max(nodes) - min(nodes)) * supply.node_gpus
 
     return Goal(goal.budget.resized(*map(gpus_in, goal.budget.supplies)), goal.preference)

@@ -23,7 +23,7 @@ class ListedBenchmark(Spec):
     status: Status
     reason: str | None
     repeats: int | None
-    rows: list[dict[str, Any]]  # a row's columns, with `predicted`, `measured` and `wild`
+    rows: list[dict[str, Any]]  # each row's columns, with `predicted`, `measured` and `wild`
 
     @classmethod
     def of(cls, benchmark: Benchmark) -> Self:
@@ -49,7 +49,7 @@ class Tuning(Document):
 
     @property
     def plan(self) -> Plan | None:
-        """The best so far. Under --candidates there is none until a row has been measured within the SLOs."""
+        """The best plan so far. Under --candidates there is none until a row has been measured within the SLOs."""
         return self._plan
 
     def _brief(self) -> str:

@@ -14,7 +14,8 @@ from studies.tune.benchmark import OUT_OF_MEMORY
 
 Program = str | Path | Callable[[Path], int | None]  # a function returns what a program exits with
 READY = {"local": "shell", "slurm": "slurm"}  # each is launch/run.sh, as it is written for that target
-LOG, LOG_TAIL_BYTES = "run.log", 2**16
+LOG = "run.log"
+LOG_TAIL_BYTES = 2**16
 SET_PARENT_DEATH_SIGNAL = 1  # an option of Linux's prctl
 
 
@@ -36,15 +37,16 @@ def _path(program: str | Path) -> str:
 
 
 def _end_with_us() -> None:
-    """In the program's process. If we are killed, it must not keep its GPUs beside the program of the next call."""
+    """Runs in the program's process, so that it ends if we are killed, and frees its GPUs for the next call."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
 
 
 def failure_of(program: Program, folder: Path) -> str | None:
-    """Runs it to its end, and says why the layout failed, if it did."""
+    """Runs the program to its end, and says why the layout failed, if it did."""
     if callable(program):
-        return f"exit status {status}" if (status := program(folder)) else None
+        status = program(folder)
+        return f"exit status {status}" if status else None
     is_ready = ready_target(program) is not None
     if is_ready and not (folder / "launch/run.sh").exists():
         raise InputError(

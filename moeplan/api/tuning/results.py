@@ -20,19 +20,22 @@ PATTERNS = ("measured.csv", "[!.]*.json", "[!.]*.jsonl", "launch/benchmark.json*
 
 
 def result_files(folder: Path) -> list[Path]:
-    """That a program has left in a benchmark's folder. A table wins, since it was probably made from the others."""
+    """The results that a program left in a benchmark's folder. A table wins: it was probably made from the rest."""
     table, *others = (sorted(folder.glob(pattern)) for pattern in PATTERNS)
     return table or [path for paths in others for path in paths]
 
 
 def new_results(
-    paths: Sequence[Path], columns: Columns, own: Sequence[Benchmark], others: Sequence[Benchmark]
+    paths: Sequence[Path], columns: Columns, claimed: Sequence[Benchmark], earlier: Sequence[Benchmark]
 ) -> dict[int | None, list[Result]]:
-    """By the number of their benchmark; None where they name none. `others` are those that may have had them."""
-    seen = {digest for benchmark in others for digest in benchmark.digests}
+    """The results that were not given before, by the number of their benchmark, or None where they name none.
+
+    `claimed` are this worker's benchmarks, and `earlier` those that may already have these results.
+    """
+    seen = {digest for benchmark in earlier for digest in benchmark.digests}
     by_benchmark = defaultdict(list)
     for result in (result for path in paths for result in _read(path, columns)):
-        owner = next((benchmark for benchmark in reversed(own) if _is_of(result, benchmark)), None)
+        owner = next((benchmark for benchmark in reversed(claimed) if _is_of(result, benchmark)), None)
         id_ = result.get("id") if isinstance(result, dict) else None
         has_that_row = owner and id_ in [run.columns.get("id") for run in owner.rows if id_]
         if not (has_that_row or digests_of(result)[0] in seen):
@@ -62,13 +65,13 @@ def _read(path: Path, columns: Columns) -> Sequence[Result]:
 
 
 def digests_of(result: Result) -> list[str]:
-    """A row has a second one without its id, by which a copy without ids is known."""
+    """The digests by which a result is known again. A row has a second without its id, to match a copy without ids."""
     if isinstance(result, BenchResult):
         versions = [[result.completed, result.output_tok_s, result.tpot_ms, result.ttft_ms]]
     else:
         figures = [result.get(name) for name in Figures.model_fields]
         versions = [[result.get("id"), *figures], [None, *figures]]
-    return [hashlib.sha256(repr(own).encode()).hexdigest()[:16] for own in versions]
+    return [hashlib.sha256(repr(version).encode()).hexdigest()[:16] for version in versions]
 
 
 def figures_in(cells: Cells) -> Figures:
@@ -83,7 +86,8 @@ def figures_in(cells: Cells) -> Figures:
 
 def usable(results: Iterable[Result], understand: Callable[[Result], T]) -> list[T]:
     """What can be understood of them. If nothing can, the first fault is the error."""
-    kept, faults = [], []
+    kept = []
+    faults = []
     for result in results:
         try:
             _check_requests(result)
@@ -102,7 +106,8 @@ def _check_requests(result: Result) -> None:
     if not isinstance(result, BenchResult):
         return
     sent = max(result.completed + result.failed, result.tag.prompts if result.tag else 0)
-    if (failed := sent - result.completed) > MOST_FAILED * sent:
+    failed = sent - result.completed
+    if failed > MOST_FAILED * sent:
         raise InputError(
             f"{result.source}: {failed:,} of {sent:,} requests failed. "
             "Run it again; or, if the instance cannot take that load, give --failed."

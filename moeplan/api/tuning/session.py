@@ -32,9 +32,9 @@ class Session:
     subject: Subject
     worker: Worker
     out: Path  # absolute
-    most_gpus: int | None  # of one benchmark
-    inputs: Sequence[Path] = ()  # that the first files must not replace without keeping them
-    ended: list[int] = field(default_factory=list)  # since the last step
+    most_gpus: int | None  # the limit on one benchmark
+    inputs: Sequence[Path] = ()  # the user's files; the first write keeps a copy of any that it replaces
+    ended: list[int] = field(default_factory=list)  # the numbers of the benchmarks that ended since the last step
 
     def folder_of(self, number: int) -> Path:
         return self.out / f"benchmark-{number}"
@@ -58,7 +58,7 @@ class Session:
     def take_failure(self, reason: str) -> None:
         if benchmark := self.waiting:
             self._end(benchmark.replace(status="failed", reason=reason))
-        elif reason not in [own.reason for own in self.worker.own]:
+        elif reason not in [earlier.reason for earlier in self.worker.claimed]:
             raise InputError(f"no benchmark in {self.out} waits for its result. {TUNE_AGAIN}")
 
     def _end(self, benchmark: Benchmark) -> None:
@@ -67,26 +67,28 @@ class Session:
 
     def _measured(self, paths: Sequence[Path]) -> list[Benchmark]:
         """The benchmarks that have new results here, each with them. Those that name none are the waiting one's."""
-        waiting, earlier = self.waiting, self.worker.benchmarks
+        waiting = self.waiting
+        earlier = self.worker.benchmarks
         if waiting and all(path.resolve().is_relative_to(self.folder_of(waiting.number).resolve()) for path in paths):
-            earlier = [own for own in earlier if own.parameters != waiting.parameters]  # a repeat may agree exactly
-        own = {benchmark.number: benchmark for benchmark in self.worker.own}
-        new = new_results(paths, self.subject.columns, list(own.values()), earlier)
+            # A repeat may agree exactly with the benchmark that it repeats.
+            earlier = [benchmark for benchmark in earlier if benchmark.parameters != waiting.parameters]
+        claimed = {benchmark.number: benchmark for benchmark in self.worker.claimed}
+        new = new_results(paths, self.subject.columns, list(claimed.values()), earlier)
         if None in new:
             if not waiting:
                 raise InputError(f"no benchmark in {self.out} waits for its result. {TUNE_AGAIN}")
             new[waiting.number] = [*new.get(waiting.number, ()), *new.pop(None)]
-        return [self._with_results(own[number], given) for number, given in new.items() if number]
+        return [self._with_results(claimed[number], given) for number, given in new.items() if number]
 
     def _with_results(self, benchmark: Benchmark, given: Sequence[Result]) -> Benchmark:
-        """They add to any that it has, and overrule a failure."""
+        """The benchmark with these results. They add to any that it has, and overrule a failure."""
         runs = usable(given, partial(self.subject.understood, benchmark))
         measured = results.measured(benchmark, runs, self.subject.row_of, self._profile(self.worker.benchmarks))
         digests = [*benchmark.digests, *(digest for result in given for digest in digests_of(result))]
         return measured.replace(rows=[*benchmark.rows, *measured.rows], digests=digests, reason=None)
 
     def run(self, program: Program, benchmark: Benchmark) -> None:
-        """A second result in a row that is refused ends the loop, since the fault is then probably the program's."""
+        """Runs a benchmark. Two refused results in a row end the loop, since the fault is probably the program's."""
         left = self._left_in_its_folder(benchmark)  # by a call that was killed
         if len(left.rows) >= len(benchmark.asked):
             self._end(left)
@@ -100,7 +102,8 @@ class Session:
 
     def _as_the_program_left_it(self, benchmark: Benchmark) -> Benchmark:
         folder = self.folder_of(benchmark.number)
-        if not (paths := result_files(folder)):
+        paths = result_files(folder)
+        if not paths:
             raise InputError(f"the program left no result in {folder}. It must write measured.csv or a client's JSON.")
         try:
             for measured in self._measured(paths):
@@ -108,16 +111,18 @@ class Session:
                     return measured
             raise InputError(f"the results in {folder} are those of an earlier benchmark.")
         except InputError as fault:
-            if [own.status for own in self.worker.own[-2:]] == ["refused", "waiting"]:
+            if [latest.status for latest in self.worker.claimed[-2:]] == ["refused", "waiting"]:
                 raise
             return benchmark.replace(status="refused", reason=str(fault))
 
     def _left_in_its_folder(self, benchmark: Benchmark) -> Benchmark:
-        """With the results that a program wrote whole before it stopped, if any."""
+        """The benchmark with the results that a program wrote whole before it stopped, if any."""
         paths = result_files(self.folder_of(benchmark.number))
         if paths and all(path.read_bytes().endswith((b"\n", b"}")) for path in paths):
             with suppress(InputError):
-                return next((own for own in self._measured(paths) if own.number == benchmark.number), benchmark)
+                for measured in self._measured(paths):
+                    if measured.number == benchmark.number:
+                        return measured
         return benchmark
 
     def step(self) -> Tuning:
@@ -131,7 +136,7 @@ class Session:
                 raise
             self._write(self._outcome(None, None, "No plan meets the limits."), profile)
             raise Infeasible(f"with what was measured, {fault} {self.out} keeps the measurements.") from None
-        plan = assessment.plan and self._marked(assessment.plan, done, profile)
+        plan = self._marked(assessment.plan, done, profile) if assessment.plan else None
         if self.setup != self.stored:
             self.setup.save(self.out)
         waiting = self._next(assessment)
@@ -152,7 +157,7 @@ class Session:
         return outcome
 
     def _next(self, assessment: Assessment) -> Benchmark | None:
-        """One that the limits no longer allow is withdrawn."""
+        """The benchmark to wait for. One that the limits no longer allow is withdrawn first."""
         waiting = self.worker.waiting
         if waiting and waiting.gpus > (self.most_gpus or waiting.gpus):
             warn(f"benchmark {waiting.number} takes more than {self.most_gpus:,} GPUs, so it is withdrawn.")
@@ -160,7 +165,8 @@ class Session:
         return self.worker.waiting or self.worker.ask(assessment.prior, self.setup.settings.benchmarks, self.folder_of)
 
     def _why_done(self) -> str:
-        asked, most = len(self.worker.benchmarks), self.setup.settings.benchmarks
+        asked = len(self.worker.benchmarks)
+        most = self.setup.settings.benchmarks
         if asked >= most:
             return f"--benchmarks allows no more than {most:,}."
         if self.most_gpus and not asked:
@@ -173,9 +179,10 @@ class Session:
         return f" of up to {self.most_gpus:,} GPUs" if self.most_gpus else ""
 
     def _marked(self, plan: Plan, done: Sequence[Benchmark], profile: Profile) -> Plan:
-        """With what was measured of it."""
+        """The plan with what was measured of it."""
         figures = plan.model_dump(include={"tok_s", "tok_s_low", "tok_s_high"}) | {"node_loss": plan.node_loss.share}
-        last = self.ended[-1] if self.ended else done[-1].number if done else 0
+        finished = self.ended or [benchmark.number for benchmark in done]
+        last = finished[-1] if finished else 0
         self.worker.note(
             Standing(after=last, fleet=words.fleet_text(plan.pools), gpus=plan.gpus.used, **figures), len(done)
         )
@@ -186,22 +193,26 @@ class Session:
 
     def _outcome(self, assessment: Assessment | None, waiting: Benchmark | None, reason: str | None) -> Tuning:
         plan, best = (assessment.plan, assessment.best) if assessment else (None, None)
-        own = {benchmark.number for benchmark in self.worker.own}
+        claimed = {benchmark.number for benchmark in self.worker.claimed}
         benchmarks = [
-            benchmark.replace(folder=str(self.folder_of(benchmark.number))) if benchmark.number in own else benchmark
+            benchmark.replace(folder=str(self.folder_of(benchmark.number)))
+            if benchmark.number in claimed
+            else benchmark
             for benchmark in self.worker.benchmarks
         ]
         outcome = Tuning(
             done=waiting is None,
             reason=reason,
-            next=waiting and waiting.number,
+            next=waiting.number if waiting else None,
             benchmarks=[ListedBenchmark.of(benchmark) for benchmark in benchmarks],
             standings=self.worker.standings,
             unmeasured=words.unmeasured(plan, self.most_gpus) if plan else [],
-            best_id=best and best.id,
-            best_tok_s_per_gpu=best and best.tok_s_per_gpu,
+            best_id=best.id if best else None,
+            best_tok_s_per_gpu=best.tok_s_per_gpu if best else None,
         )
-        outcome._plan, outcome._benchmarks, outcome._is_new = plan, benchmarks, self.ended
+        outcome._plan = plan
+        outcome._benchmarks = benchmarks
+        outcome._is_new = self.ended
         self.ended = []
         return outcome
 

@@ -23,7 +23,8 @@ from moeplan.files.output import write_files
 from moeplan.launch.site import Site
 from optimizer.storage import without_password
 
-FILE, JOURNAL = "tune-setup.json", "tune.journal"
+FILE = "tune-setup.json"
+JOURNAL = "tune.journal"
 Config = Problem | Plan | str | Path | None
 
 
@@ -74,11 +75,12 @@ def stored_setup(out: Path) -> Setup | None:
 def setup_of(
     stored: Setup | None, out: Path, config: Config, candidates: Path | None, options: Mapping[str, Any]
 ) -> tuple[Setup, str]:
-    """The stored one under these options, or else a new one; and the storage of its study."""
+    """The stored setup under these options, or else a new one; and the storage of its study."""
     given = {name: value for name, value in options.items() if value is not None and value != ()}
     settings = {name: given.pop(name) for name in Settings.model_fields if name in given}
     settings = {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
-    storage, study = (None if (own := given.pop(name, None)) is None else str(own) for name in ("storage", "study"))
+    storage = str(given.pop("storage")) if "storage" in given else None
+    study = str(given.pop("study")) if "study" in given else None
     config = config.problem if isinstance(config, Plan) else config
     if stored and (out / "plan.json").resolve() in [path.resolve() for path in config_files(config)]:
         config = None  # it has been tuned since
@@ -119,7 +121,11 @@ def _storage_in(config: Problem | str | Path | None) -> str | None:
 
 def _new(stored: Setup | None, config: Problem | str | Path | None, table: Path | None, given: dict[str, Any]) -> Setup:
     options = merged_options(config or (stored.problem if stored else None), given) | {"storage": None, "study": None}
-    candidates = read_list(table, options) if table else stored.candidates if stored and not config else None
+    candidates = None
+    if table:
+        candidates = read_list(table, options)
+    elif stored and not config:
+        candidates = stored.candidates
     has_budget = any(options.get(name) for name in BUDGETS)
     unplanned = Problem(**options | ({"gpus": 1} if candidates and not has_budget else {}))
     problem = tasks.with_a_cache_that_runs(unplanned.resolved())

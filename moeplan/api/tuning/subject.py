@@ -15,7 +15,7 @@ from studies.tune.study import Prior
 
 
 class Best(NamedTuple):
-    """Of the candidates that were measured within the SLOs."""
+    """The best of the candidates that were measured within the SLOs."""
 
     id: str
     tok_s_per_gpu: float
@@ -30,18 +30,18 @@ class Assessment(NamedTuple):
 class Subject(Protocol):
     @property
     def columns(self) -> Columns:
-        """Of its tables."""
+        """The columns of its tables of results."""
 
     def row_of(self, columns: Cells) -> Row: ...
 
     def assess(self, profile: Profile, done: Sequence[Benchmark]) -> Assessment:
-        """`profile` has learnt from those benchmarks."""
+        """The plan and the prior under `profile`, which has learnt from the benchmarks in `done`."""
 
     def marked(self, plan: Plan, done: Sequence[Benchmark]) -> list[PlannedPool]:
         """The plan's pools, each with what was measured of it."""
 
     def files(self, benchmark: Benchmark, plan: Plan | None, folder: Path) -> dict[str, str]:
-        """Of a benchmark's folder, by name. points.csv comes last."""
+        """The files of a benchmark's folder, by name. points.csv comes last."""
 
     def understood(self, benchmark: Benchmark, result: Result) -> tuple[Cells, Figures]:
         """What a result really measured. It raises InputError where that cannot be told, or is of no use."""

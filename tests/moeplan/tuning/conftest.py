@@ -31,7 +31,7 @@ class Cluster:
             assert not score["error"], score["error"]
             slowdown = self.slowdown(row)
             row["tok_s_per_gpu"] = score["tok_s_per_gpu"] / slowdown
-            row["tpot_ms"] = score["tpot_ms"] and score["tpot_ms"] * slowdown
+            row["tpot_ms"] = score["tpot_ms"] * slowdown if score["tpot_ms"] else None
         return rows
 
     @staticmethod
@@ -43,7 +43,8 @@ class Cluster:
         return path
 
     def __call__(self, folder):
-        self.asked.append(rows := self.rows(folder))
+        rows = self.rows(folder)
+        self.asked.append(rows)
         self.write(Path(folder) / "measured.csv", rows)
 
 
@@ -73,10 +74,8 @@ def client_result():
         tags = [line.split()[1] for line in script.splitlines() if line.startswith("run moeplan:alone")]
         lines = []
         for number, (tag, row) in enumerate(zip(tags, benchmark.rows, strict=True)):
-            prompts, tok_s = (
-                int(tag.split("prompts=")[1].split(":")[0]),
-                row["predicted"]["tok_s_per_gpu"] * row["gpus"],
-            )
+            prompts = int(tag.split("prompts=")[1].split(":")[0])
+            tok_s = row["predicted"]["tok_s_per_gpu"] * row["gpus"]
             tokens = row["output_len"] if row["phase"] != "prefill" else row["input_len"] * (1 - row["cache_hit"])
             run = {"tag": f"{tag}{number}", "completed": prompts, "duration": prompts * tokens / tok_s}
             run |= {"concurrency": row["concurrency"], "mean_tpot_ms": row["predicted"]["tpot_ms"] or 0}

@@ -29,7 +29,8 @@ def points_in(folder):
 
 @pytest.mark.parametrize("slowdown", [0.8, 1.3])
 def test_it_finds_the_best_instance_of_a_cluster_that_the_model_misjudges(cluster, tmp_path, out, slowdown):
-    table, truth = cluster.write(tmp_path / "points.csv", POINTS), cluster(slowdown)
+    table = cluster.write(tmp_path / "points.csv", POINTS)
+    truth = cluster(slowdown)
     within = [row for row in truth.rows(tmp_path) if row["tpot_ms"] <= 16]
     best = max(within, key=lambda row: row["tok_s_per_gpu"])
     tuning = moeplan.tune(candidates=table, slo="16ms", out=out, run=truth)
@@ -42,7 +43,8 @@ def test_it_finds_the_best_fleet(cluster, tmp_path, out):
     def measured(rows):
         pairs = zip(rows, scored_fleets(rows, None), strict=True)
         return [
-            row | {"output_tok_s": own["output_tok_s"] / 1.3, "tpot_ms": own["tpot_ms"] * 1.3} for row, own in pairs
+            row | {"output_tok_s": score["output_tok_s"] / 1.3, "tpot_ms": score["tpot_ms"] * 1.3}
+            for row, score in pairs
         ]
 
     truth = {row["id"]: row for row in measured(FLEETS)}
@@ -81,7 +83,7 @@ def test_a_benchmark_has_the_rows_own_columns_and_none_of_its_measurements(cli, 
 def test_a_row_that_misses_the_ttft_is_not_the_best(cluster, tmp_path, out):
     def program(folder):
         [row] = points_in(folder)
-        [ours] = scored_fleets([next(own for own in FLEETS if own["id"] == row["id"])], None)
+        [ours] = scored_fleets([next(fleet for fleet in FLEETS if fleet["id"] == row["id"])], None)
         late = int(row["concurrency"]) > 64
         cluster.write(folder / "measured.csv", [row | {"tpot_ms": ours["tpot_ms"], "ttft_ms": 5000 if late else 200}])
 

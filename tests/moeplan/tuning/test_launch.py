@@ -63,7 +63,8 @@ def ready(problem, out, tmp_path, isolated):
 
     def start(target, **programs):
         launch = Path(moeplan.tune(problem.replace(gpus=2), out=out, target=target).benchmarks[0].folder) / "launch"
-        (folder := tmp_path / "bin").mkdir()
+        folder = tmp_path / "bin"
+        folder.mkdir()
         for name, text in programs.items():
             (folder / name).write_text(f"#!/bin/bash\n{text}\n")
             (folder / name).chmod(0o755)
@@ -140,7 +141,8 @@ def test_a_fault_of_the_machine_is_not_held_against_the_layout(problem, out, mon
 
 
 def test_a_program_ends_with_the_call_that_started_it(out, tmp_path):
-    (program := tmp_path / "program").write_text(f"#!/bin/sh\necho $$ >{tmp_path}/pid; exec sleep 600")
+    program = tmp_path / "program"
+    program.write_text(f"#!/bin/sh\necho $$ >{tmp_path}/pid; exec sleep 600")
     program.chmod(0o755)
     options = ["--slo", "50tps", "--gpus", "1", "--model", "qwen3-30b-a3b", "--gpu", "h200", "--run", program]
     call = subprocess.Popen(

@@ -12,13 +12,14 @@ from costmodel import catalog
 from engine_check.checkpoints import checkpoint
 
 
-def layout(own):
+def layout(pool):
     fields = ("phase", "gpus", "ep", "attention_tp", "microbatches", "redundant_experts", "draft_tokens")
-    return tuple(str((own if isinstance(own, dict) else dict(own))[name]) for name in fields)
+    return tuple(str((pool if isinstance(pool, dict) else dict(pool))[name]) for name in fields)
 
 
 def test_a_slower_cluster_gets_the_plan_that_it_can_keep(problem, cluster, out):
-    before, slow = moeplan.optimize(problem), cluster(1.25)
+    before = moeplan.optimize(problem)
+    slow = cluster(1.25)
     tuning = moeplan.tune(problem, out=out, run=slow)
     plan = moeplan.load_plan(out)
     assert tuning.done and len(tuning.benchmarks) <= 4 and plan.tok_s == tuning.plan.tok_s
@@ -30,7 +31,7 @@ def test_a_slower_cluster_gets_the_plan_that_it_can_keep(problem, cluster, out):
     assert {layout(pool) for pool in plan.pools} <= {layout(rows[0]) for rows in slow.asked}
     assert all(pool.measured.covers_batch for pool in plan.pools)
     assert sum("Measured in benchmark" in note for note in plan.assumptions) == 2
-    assert [own.after for own in plan.tuning.standings] == list(range(len(tuning.benchmarks) + 1))
+    assert [standing.after for standing in plan.tuning.standings] == list(range(len(tuning.benchmarks) + 1))
     assert plan.tuning.standings[0].tok_s == before.tok_s
 
     assert not [note for note in moeplan.export(plan).notes if "do not hold" in note]
@@ -51,10 +52,12 @@ def test_a_benchmark_is_one_instance_around_the_slo(out):
 def test_points_name_a_users_own_model_and_gpu(cluster, tmp_path, out):
     model = catalog.model("qwen3-30b-a3b")
     config = checkpoint(model, model.precision.experts, tmp_path).folder / "config.json"
-    (gpu := tmp_path / "mine.toml").write_text('base = "h200"\nhbm_tb_s = 3.1\nnic_latency_us = 11')
+    gpu = tmp_path / "mine.toml"
+    gpu.write_text('base = "h200"\nhbm_tb_s = 3.1\nnic_latency_us = 11')
     options = {"slo": "40tps", "gpus": 2, "model": config, "gpu": gpu, "mode": "aggregated", "output_len": 1000}
     first = moeplan.tune(out=out, **options)
-    config.unlink(), gpu.unlink()
+    config.unlink()
+    gpu.unlink()
     rows = cluster().rows(first.benchmarks[0].folder)
     assert [row["tpot_ms"] for row in rows] == pytest.approx(
         [r["predicted"]["tpot_ms"] for r in first.benchmarks[0].rows]

@@ -18,7 +18,7 @@ def first(problem, out):
     return tuning
 
 
-def own_rows(out):
+def learnt_rows(out):
     return json.loads((out / "calibration.json").read_text())["own"]
 
 
@@ -28,7 +28,7 @@ def test_a_result_given_twice_counts_once(first, cluster, out, tmp_path):
     once = moeplan.tune(out=out, results=[path, path])
     with pytest.warns(InputWarning, match="count once"):
         twice = moeplan.tune(out=out, results=cluster.write(tmp_path / "copy.csv", rows[::-1]))
-    assert twice.to_json() == once.to_json() and len(own_rows(out)) == len(rows)
+    assert twice.to_json() == once.to_json() and len(learnt_rows(out)) == len(rows)
 
     rounded = [row | {"tpot_ms": round(row["tpot_ms"], 1)} for row in rows]
     without_ids = [{name: row[name] for name in ("batch_per_gpu", "tok_s_per_gpu", "tpot_ms")} for row in rows]
@@ -44,7 +44,7 @@ def test_results_that_come_late_add_to_their_own_benchmark_and_overrule_its_fail
     for part in (rows[:2], rows):
         tuning = moeplan.tune(out=out, results=cluster.write(tmp_path / "a.csv", part))
         assert [benchmark.status for benchmark in tuning.benchmarks] == ["measured", "waiting"]
-        assert len(own_rows(out)) == len(part) and tuning.standings[-1].tok_s == tuning.plan.tok_s
+        assert len(learnt_rows(out)) == len(part) and tuning.standings[-1].tok_s == tuning.plan.tok_s
 
 
 def test_a_changed_concurrency_is_the_batch_that_ran(first, cluster, out, tmp_path):
@@ -56,9 +56,8 @@ def test_a_changed_concurrency_is_the_batch_that_ran(first, cluster, out, tmp_pa
 
 def test_the_runs_before_memory_ran_out_count(first, cluster, out, tmp_path):
     cluster.write(tmp_path / "early.csv", cluster(1.1).rows(out / "benchmark-1")[:-1])
-    (program := tmp_path / "program").write_text(
-        f'#!/bin/sh\ncp {tmp_path}/early.csv "$1/measured.csv"; echo OOM; exit 1'
-    )
+    program = tmp_path / "program"
+    program.write_text(f'#!/bin/sh\ncp {tmp_path}/early.csv "$1/measured.csv"; echo OOM; exit 1')
     program.chmod(0o755)
     tuning = moeplan.tune(out=out, run=program, benchmarks=1)
     assert tuning.benchmarks[0].reason == "exit status 1, out of memory" and tuning.plan.pools[-1].measured
@@ -67,7 +66,7 @@ def test_the_runs_before_memory_ran_out_count(first, cluster, out, tmp_path):
 @pytest.mark.parametrize("slowdown", [3.0, 0.4])
 def test_a_wild_run_is_measured_again_before_it_moves_the_plan(first, cluster, out, tmp_path, slowdown):
     wild = moeplan.tune(out=out, results=cluster.write(tmp_path / "a.csv", cluster(slowdown).rows(out / "benchmark-1")))
-    assert wild.plan.tok_s == first.plan.tok_s and not own_rows(out)
+    assert wild.plan.tok_s == first.plan.tok_s and not learnt_rows(out)
     assert (wild.benchmarks[1].repeats, wild.benchmarks[1].layout) == (1, wild.benchmarks[0].layout)
     calm = moeplan.tune(out=out, run=cluster(), benchmarks=2)
     assert calm.plan.tok_s == pytest.approx(first.plan.tok_s, rel=0.02)
@@ -84,13 +83,13 @@ def test_one_run_out_of_line_is_left_out(first, cluster, out, tmp_path):
     rows[1]["tpot_ms"] *= 1.45
     tuning = moeplan.tune(out=out, results=cluster.write(tmp_path / "a.csv", rows))
     assert [row["wild"] for row in tuning.benchmarks[0].rows] == [False, True, False, False, False]
-    assert len(own_rows(out)) == 4 and tuning.benchmarks[1].repeats == 1
+    assert len(learnt_rows(out)) == 4 and tuning.benchmarks[1].repeats == 1
 
 
 def test_a_cluster_that_cannot_keep_the_slo_gets_no_plan(problem, cluster, out):
     with pytest.raises(moeplan.Infeasible, match="with what was measured"):
         moeplan.tune(problem.replace(pin=ONE_DECODE), out=out, run=cluster(6))
-    assert own_rows(out) and not (out / "plan.json").exists()
+    assert learnt_rows(out) and not (out / "plan.json").exists()
 
 
 def test_a_layout_that_fails_and_its_like_are_avoided(problem, cluster, out):
@@ -115,7 +114,7 @@ def test_running_out_of_memory_widens_the_margin(problem, out):
     first = moeplan.tune(problem, out=out)
     phase = first.benchmarks[0].rows[0]["phase"]
     tuning = moeplan.tune(out=out, failed="CUDA OOM.")
-    before, after = ({pool.phase: pool for pool in own.plan.pools}[phase] for own in (first, tuning))
+    before, after = ({pool.phase: pool for pool in outcome.plan.pools}[phase] for outcome in (first, tuning))
     assert after.memory_limit_gib == pytest.approx(before.memory_limit_gib - 0.05 * 140, abs=0.5)
     assert tuning.benchmarks[1].layout != tuning.benchmarks[0].layout
 
@@ -126,7 +125,7 @@ def test_rows_count_for_what_they_say(first, cluster, out):
     cluster.write(folder / "points.csv", other)
     with pytest.warns(InputWarning, match="differ from what was asked in input_len"):
         tuning = moeplan.tune(out=out, results=cluster.write(folder / "measured.csv", cluster().rows(folder)))
-    assert max(abs(row["error"]) for row in own_rows(out)) < 0.01
+    assert max(abs(row["error"]) for row in learnt_rows(out)) < 0.01
     assert tuning.plan.pools[-1].measured is None
 
 
@@ -154,8 +153,8 @@ def test_a_clients_results_as_predicted_move_nothing(first, client_result, out, 
     tuning = first
     for number in range(2):
         tuning = moeplan.tune(out=out, results=client_result(tuning, tmp_path / f"{number}.jsonl"))
-    assert {row["decodes"] for row in own_rows(out)} == {True, False}
-    assert max(abs(row["error"]) for row in own_rows(out)) < 0.005
+    assert {row["decodes"] for row in learnt_rows(out)} == {True, False}
+    assert max(abs(row["error"]) for row in learnt_rows(out)) < 0.005
     with pytest.raises(InputError, match="Give it to `tune --results`"):
         moeplan.calibrate(tmp_path / "0.jsonl", plan=out)
 

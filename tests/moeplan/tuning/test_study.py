@@ -24,7 +24,8 @@ def study_in(journal):
 
 def test_trials_have_the_layout_the_throughput_and_the_slos(problem, cluster, out):
     tuning = moeplan.tune(problem.replace(pin=PINS), out=out, run=cluster(1.1), benchmarks=1)
-    rows, trial = tuning.benchmarks[0].rows, study_in(out / "tune.journal").best_trial
+    rows = tuning.benchmarks[0].rows
+    trial = study_in(out / "tune.journal").best_trial
     within = max(
         (row["measured"] for row in rows if row["measured"]["tpot_ms"] <= 1e3 / 60), key=lambda m: m["tpot_ms"]
     )
@@ -34,7 +35,8 @@ def test_trials_have_the_layout_the_throughput_and_the_slos(problem, cluster, ou
 
 def test_a_kill_at_any_write_loses_no_measurement(problem, cluster, tmp_path):
     """The journal is cut after each of its lines, and in the middle of the next. The benchmark's folder stays."""
-    problem, out = problem.replace(pin=("aggregated.gpus=1",), mode="aggregated", gpus=2), tmp_path / "out"
+    problem = problem.replace(pin=("aggregated.gpus=1",), mode="aggregated", gpus=2)
+    out = tmp_path / "out"
     problem = problem.replace(output_len=4000, slo="20ms")
     whole = moeplan.tune(problem, out=out, run=cluster(1.2), benchmarks=1)
     lines = (out / "tune.journal").read_bytes().splitlines(keepends=True)
@@ -68,7 +70,8 @@ def test_workers_get_different_benchmarks_and_share_their_results(problem, clust
     storage = str(tmp_path / "shared.journal") if kind == "journal" else os.environ.get("MOEPLAN_TEST_POSTGRES")
     if not storage:
         pytest.skip("MOEPLAN_TEST_POSTGRES names no database")
-    problem, outs = problem.replace(pin=PINS), [tmp_path / name for name in "abc"]
+    problem = problem.replace(pin=PINS)
+    outs = [tmp_path / name for name in "abc"]
     shared = {"storage": storage, "study": tmp_path.name, "benchmarks": 2}
     moeplan.tune(problem, out=tmp_path / "first", **shared | {"benchmarks": 0})
     with ThreadPoolExecutor() as pool:

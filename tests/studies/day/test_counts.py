@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from studies.day.counts import Changes, cheapest_counts
 
-GPUS, WINDOW_S = 4, 600
+GPUS = 4
+WINDOW_S = 600
 
 
 def cost(counts, changes):
