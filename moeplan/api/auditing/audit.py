@@ -63,15 +63,18 @@ def audit(
     live, notes = _live(running, _listed(metrics), prometheus, window, _listed(metrics_label))
     seen = live or (runs[-1] if runs else Seen())
     problem, assumed = problem_of(running.pools, seen, {"slo": NO_SLO} | given, list(map(Path, _listed(paths))))
-    for run in (own.run for own in runs if own.run):
-        check_engine(run, problem.engine, "Give a benchmark of this deployment.")
-        check_model(run, problem.model_spec(), "Give a benchmark of this deployment.")
+    for load in runs:
+        if load.run:
+            check_engine(load.run, problem.engine, "Give a benchmark of this deployment.")
+            check_model(load.run, problem.model_spec(), "Give a benchmark of this deployment.")
 
     # 2. Compare that with the prediction, and learn from it.
     ordinary = problem.profile()
     full = _at_full_load(_workbench(problem, running))
-    rows = [row for own in (*runs, *filter(None, [live])) for row in health.rows_of(full, own)]
-    pace, predicted = health.pace_of(rows, ordinary), health.predicted_speed(full, seen, ordinary)
+    loads = [*runs, live] if live else runs
+    rows = [row for load in loads for row in health.rows_of(full, load)]
+    pace = health.pace_of(rows, ordinary)
+    predicted = health.predicted_speed(full, seen, ordinary)
     if rows:
         problem = problem.replace(calibration=calibrate(Data(rows), ordinary))
         full = _at_full_load(_workbench(problem, running))
@@ -84,14 +87,18 @@ def audit(
 
     # 3. Find what it can take, and what would take more.
     bench = _workbench(problem, running)
-    today, is_whole = bench.today, len(bench.pools) == len(MODES[full.fleet.mode])
+    today = bench.today
+    is_whole = len(bench.pools) == len(MODES[full.fleet.mode])
     best = _best_plan(problem) if is_whole else None
     placements = placement_changes(bench, full)
     tok_s = today.delivery.tok_s if today else 0.0
     low, high = _interval(today, bench.task.slo)
     at_full_load = (today or full).delivery
     slo = bench.task.slo if has_slo else Slo(ttft_s=problem.ttft_s)
-    limit = health.limit_of(today if has_slo else full, seen) if today else health.missed_slo(full, bench.task.slo)
+    if today is None:
+        limit = health.missed_slo(full, bench.task.slo)
+    else:
+        limit = health.limit_of(today if has_slo else full, seen)
     result = Audit(
         model=problem.model_spec().name,
         engine=problem.engine,
@@ -120,7 +127,8 @@ def audit(
             _calibration_note(bool(rows), bool(live or runs)),
         ],
     )
-    result._plan, result._best = running_plan(bench, full, best) if is_whole else None, best
+    result._plan = running_plan(bench, full, best) if is_whole else None
+    result._best = best
     result._files = {change.file: placement.to_json() for change, placement in placements}
     result._files["calibration.json"] = Calibration(**dict(problem.profile())).to_json()
     result._inputs = (*config_files(config), *problem.input_files)
@@ -141,7 +149,7 @@ def _variables(given: Mapping[str, str | int] | Texts) -> dict[str, str]:
 
 
 def _options(config: Problem | str | Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """A file of options may have no SLO."""
+    """The options that have a value, from the file and the flags. Unlike elsewhere, the SLO may be missing."""
     options = merged_options(config, flags, needs_slo=False)
     options = {name: value for name, value in options.items() if value is not None and value not in ((), [])}
     if "gpu" not in options:
@@ -198,7 +206,8 @@ def _interval(today: Variant | None, slo: Slo) -> tuple[float, float]:
 def _pools(bench: Workbench, full: Variant) -> list[AuditedPool]:
     pools = []
     for pool in full.pools:
-        running, field = bench.pools[pool.phase], ROLES[pool.phase].batch_field
+        running = bench.pools[pool.phase]
+        field = ROLES[pool.phase].batch_field
         limit = {field: getattr(running.settings, field) or getattr(pool, field)}
         pools.append(AuditedPool(**dict(pool) | limit, full_batch=getattr(pool, field), where=running.where))
     return pools

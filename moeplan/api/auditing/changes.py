@@ -22,29 +22,31 @@ class AuditAdvice(Advice):
     change: str  # in a few words
     pools: list[PoolSummary]
     flags: FlagChanges | None  # None for another mode
-    flags_of: Phase | None  # the pool whose line they are for. Where two change, each flag starts with its pool.
+    flags_of: Phase | None  # the pool that the flags are for. Where two change, each flag starts with its pool.
 
 
 def advice(bench: Workbench, best: Plan | None, has_slo: bool) -> list[AuditAdvice]:
     """The changes of one setting, best first; and last the best plan, if it beats those that cost nothing."""
     today_tok_s = bench.today.delivery.tok_s if bench.today else 0.0
-    found = [*proposals.single_changes(bench), *([] if has_slo else proposals.at_a_usual_speed(bench))]
-    distinct = {(own.price, *own.pools): own for own in reversed(found)}
-    singles = sorted(distinct.values(), key=lambda own: -own.tok_s)
-    to_beat = (1 + LEAST_GAIN) * max([today_tok_s, *(own.tok_s for own in singles if not own.price)])
-    listed = [*singles, *(own for own in proposals.whole_plans(bench, best) if own.tok_s > to_beat)]
+    found = list(proposals.single_changes(bench))
+    if not has_slo:
+        found += proposals.at_a_usual_speed(bench)
+    distinct = {(proposal.price, *proposal.pools): proposal for proposal in reversed(found)}
+    singles = sorted(distinct.values(), key=lambda proposal: -proposal.tok_s)
+    to_beat = (1 + LEAST_GAIN) * max([today_tok_s, *(proposal.tok_s for proposal in singles if not proposal.price)])
+    listed = [*singles, *(proposal for proposal in proposals.whole_plans(bench, best) if proposal.tok_s > to_beat)]
 
     result = []
-    for own, chance in zip(listed, _chances(bench, listed), strict=True):
-        by_phase = _flags_by_phase(bench, own)
+    for proposal, chance in zip(listed, _chances(bench, listed), strict=True):
+        by_phase = _flags_by_phase(bench, proposal)
         entry = AuditAdvice(
-            change=own.change,
-            options=own.options,
-            tok_s=own.tok_s,
-            gain=own.tok_s / today_tok_s - 1 if today_tok_s else None,
+            change=proposal.change,
+            options=proposal.options,
+            tok_s=proposal.tok_s,
+            gain=proposal.tok_s / today_tok_s - 1 if today_tok_s else None,
             chance=chance,
-            note=_note(bench, own, today_tok_s),
-            pools=own.pools,
+            note=_note(bench, proposal, today_tok_s),
+            pools=proposal.pools,
             flags=None if by_phase is None else _together(by_phase),
             flags_of=next(iter(by_phase)) if by_phase and len(by_phase) == 1 else None,
         )
@@ -55,9 +57,11 @@ def advice(bench: Workbench, best: Plan | None, has_slo: bool) -> list[AuditAdvi
 def _note(bench: Workbench, proposal: Proposal, today_tok_s: float) -> str:
     sentences = [f"Run {fleet_text(proposal.pools)}."]
     for pool in proposal.pools:
-        if pool.phase in bench.pools and pool.instances != (running := bench.pools[pool.phase].instances):
-            sentences.append(f"The {pool.phase} instances go from {running:,} to {pool.instances:,}.")
-    if today_tok_s and (alone := proposal.batch_alone_tok_s) > (1 + LEAST_GAIN) * today_tok_s:
+        running = bench.pools.get(pool.phase)
+        if running and pool.instances != running.instances:
+            sentences.append(f"The {pool.phase} instances go from {running.instances:,} to {pool.instances:,}.")
+    alone = proposal.batch_alone_tok_s
+    if today_tok_s and alone > (1 + LEAST_GAIN) * today_tok_s:
         rest = proposal.tok_s / alone - 1
         sentences.append(
             f"A new batch limit alone gives {alone / today_tok_s - 1:+.0%}, and this adds {rest:.0%} to that."
@@ -66,25 +70,33 @@ def _note(bench: Workbench, proposal: Proposal, today_tok_s: float) -> str:
 
 
 def _chances(bench: Workbench, listed: Sequence[Proposal]) -> list[float | None]:
-    """None for one that changes the SLO, and for all if nothing keeps it today."""
+    """The chance that each proposal beats today's deployment.
+
+    It is None for one that changes the SLO, and for all if nothing keeps the SLO today.
+    """
     if not bench.today:
         return [None] * len(listed)
     compared = [Proposal.of(bench.today, "", ""), *listed]
-    each = outlooks([Promised(own.deployment, own.workload, bench.task.slo) for own in compared])
-    _, *todays = chances_of_first(each, [own.tok_s for own in compared])
+    compared_outlooks = outlooks(
+        [Promised(proposal.deployment, proposal.workload, bench.task.slo) for proposal in compared]
+    )
+    _, *chances_of_today = chances_of_first(compared_outlooks, [proposal.tok_s for proposal in compared])
     return [
-        None if "--slo" in own.options else round(1 - chance, 2) for own, chance in zip(listed, todays, strict=True)
+        None if "--slo" in proposal.options else round(1 - chance, 2)
+        for proposal, chance in zip(listed, chances_of_today, strict=True)
     ]
 
 
 def _flags_by_phase(bench: Workbench, proposal: Proposal) -> dict[Phase, FlagChanges] | None:
-    """Of the pools whose lines change."""
+    """The flag changes of each pool whose launch line changes. None if the proposal has another mode."""
     if [pool.phase for pool in proposal.pools] != list(bench.pools):
         return None
     by_phase = {}
     for pool, instance in zip(proposal.pools, proposal.deployment.pools, strict=True):
-        running, system = bench.pools[pool.phase], instance.system
-        if (wanted := _wanted(bench, proposal, pool, system)) != running.settings:
+        running = bench.pools[pool.phase]
+        system = instance.system
+        wanted = _wanted(bench, proposal, pool, system)
+        if wanted != running.settings:
             by_phase[pool.phase] = flag_changes(running, wanted, system.gpu, experts=system.model.experts)
     return by_phase
 
@@ -93,24 +105,28 @@ def _together(by_phase: dict[Phase, FlagChanges]) -> FlagChanges:
     if len(by_phase) == 1:
         return next(iter(by_phase.values()))
     named = {
-        name: [f"{phase}: {text}" for phase, own in by_phase.items() for text in getattr(own, name)]
+        name: [f"{phase}: {text}" for phase, flags in by_phase.items() for text in getattr(flags, name)]
         for name in ("add", "change", "remove")
     }
-    shared = {name: [text for own in by_phase.values() for text in getattr(own, name)] for name in ("unmet", "notes")}
+    shared = {
+        name: [text for flags in by_phase.values() for text in getattr(flags, name)] for name in ("unmet", "notes")
+    }
     return FlagChanges(**named, **{name: list(dict.fromkeys(texts)) for name, texts in shared.items()})
 
 
 def _wanted(bench: Workbench, proposal: Proposal, pool: PoolSummary, system: System) -> Settings:
-    """What stays as it runs today keeps its flags, or its lack of them."""
-    settings, was = bench.pools[pool.phase].settings, bench.task.systems[pool.phase]
-    before = next((own for own in (bench.today.pools if bench.today else ()) if own.phase == pool.phase), None)
+    """The pool's settings under the proposal. What stays as it runs today keeps its flags, or its lack of them."""
+    settings = bench.pools[pool.phase].settings
+    running_system = bench.task.systems[pool.phase]
+    todays_pools = bench.today.pools if bench.today else []
+    before = next((running for running in todays_pools if running.phase == pool.phase), None)
     names = [name for name, declared in FIELDS.items() if pool.role in declared.roles and name in Settings.model_fields]
     new = {name: getattr(pool, name) for name in (*names, "a2a_library")}
     changes = {name: value for name, value in new.items() if before is None or value != getattr(before, name)}
     if changes:  # a batch that nothing limited would now grow past the SLO
         changes[pool.role.batch_field] = new[pool.role.batch_field]
-    changes |= {name: getattr(system, name) for name in RISKS if getattr(system, name) != getattr(was, name)}
-    if pool.ep > 1 and pool.balancing != "none" and was.balancing == "none":
+    changes |= {name: getattr(system, name) for name in RISKS if getattr(system, name) != getattr(running_system, name)}
+    if pool.ep > 1 and pool.balancing != "none" and running_system.balancing == "none":
         changes["balancer"] = True
     if pool.role.prefills and proposal.workload.cache_hit:
         changes["prefix_cache"] = True

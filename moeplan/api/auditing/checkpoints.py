@@ -19,15 +19,8 @@ DTYPES: dict[str, WeightDtype] = {  # by a part of the name
     "int8": "int8",
     "bf16": "bf16",
 }
-OTHER_MODELS = {
-    "distill",
-    "reap",
-    "lite",
-    "air",
-    "vl",
-    "flash",
-    "mini",
-}  # after a preset's name, they mean another shape
+# After a preset's name, these words mean a model of another shape.
+OTHER_MODELS = {"distill", "reap", "lite", "air", "vl", "flash", "mini"}
 
 
 class Checkpoint(NamedTuple):
@@ -37,7 +30,10 @@ class Checkpoint(NamedTuple):
 
 
 def checkpoint_of(names: Sequence[str], folders: Sequence[Path] = ()) -> Checkpoint:
-    """`names` are the checkpoint's, and then those that it is served under. A relative path starts in `folders`."""
+    """The model behind a checkpoint's own name, or else behind the names that it is served under.
+
+    `names` are in that order. A relative path starts in one of `folders`.
+    """
     for name in names:
         if catalog.find("models", name):
             return Checkpoint(name)
@@ -53,10 +49,12 @@ def checkpoint_of(names: Sequence[str], folders: Sequence[Path] = ()) -> Checkpo
 
 
 def _preset_in(text: str) -> Checkpoint | None:
-    """That whose name starts the text, the longest first."""
+    """The preset with the longest name that starts the text."""
     presets = map(catalog.model, catalog.names("models"))
     by_name = {
-        name.rpartition("/")[2].lower(): own for own in presets for name in (own.name, *own.aliases, *own.hf_ids)
+        name.rpartition("/")[2].lower(): preset
+        for preset in presets
+        for name in (preset.name, *preset.aliases, *preset.hf_ids)
     }
     for name in sorted(by_name, key=len, reverse=True):
         if text == name:

@@ -57,7 +57,7 @@ def limit_of(variant: Variant, seen: Seen) -> Limit:
 
 
 def missed_slo(full: Variant, slo: Slo) -> Limit:
-    """Of a deployment that keeps the SLOs at no load."""
+    """The SLO that a deployment misses at every load, and the pool that misses it."""
     is_too_slow = full.delivery.tpot_s > slo.tpot_s
     pool = full.pools[-1] if is_too_slow else full.pools[0]
     return Limit(pool=pool.phase, by="tpot" if is_too_slow else "ttft", bottleneck=pool.bottleneck)
@@ -67,7 +67,8 @@ def troubles(seen: Seen, slo: Slo) -> list[str]:
     """What was measured that the SLOs do not allow, and the queues behind it."""
     times = {"TPOT": (seen.tpot_ms, slo.tpot_s), "TTFT": (seen.ttft_ms, slo.ttft_s)}
     missed = [
-        f"It misses its SLO: the mean {name} is {figure_text(measured_ms)} ms, not {figure_text(1e3 * float(limit_s))} ms."
+        f"It misses its SLO: the mean {name} is {figure_text(measured_ms)} ms, "
+        f"not {figure_text(1e3 * float(limit_s))} ms."
         for name, (measured_ms, limit_s) in times.items()
         if measured_ms and measured_ms > (1 + LEAST_GAIN) * 1e3 * limit_s
     ]
@@ -95,7 +96,10 @@ def missing_cuda_graphs(bench: Workbench) -> list[str]:
 
 
 def headroom(today: Variant | None, seen: Seen, slo: Slo) -> float | None:
-    """A deployment in trouble has none, whatever the model says. A full one shows only the load that it completes."""
+    """The share by which the load may grow.
+
+    A deployment in trouble has none, whatever the model says. A full one shows only the load that it completes.
+    """
     if not (today and seen.requests_per_s):
         return None
     predicted_share = today.delivery.requests_per_s / seen.requests_per_s - 1
@@ -120,7 +124,8 @@ def rows_of(variant: Variant, seen: Seen) -> list[Row]:
     rows: list[Row] = []
     if last.role.decodes and seen.tpot_ms:
         rows.append(_decoding(variant, seen).replace(tpot_ms=seen.tpot_ms))
-    if (first := variant.pools[0]).role.sends_cache and first.phase in seen.overloaded:
+    first = variant.pools[0]
+    if first.role.sends_cache and first.phase in seen.overloaded:
         point = _point(variant, first, seen)
         tok_s = seen.requests_per_s * point.workload.new_len
         rows.append(point.replace(tok_s_per_gpu=tok_s / (first.instances * first.gpus)))
@@ -128,17 +133,21 @@ def rows_of(variant: Variant, seen: Seen) -> list[Row]:
 
 
 def pace_of(rows: Sequence[Row], profile: Profile) -> Pace | None:
-    """By the figure that is furthest outside its interval."""
+    """How the rows compare with an ordinary cluster, by the figure furthest outside its interval."""
     if not rows:
         return None
     before = with_profile(Data(rows), profile)
     refuse_impossible(before)
-    errors, (fast, slow) = before.too_fast, before.interval
+    errors = before.too_fast
+    fast, slow = before.interval
     worst = int(np.argmax(np.where(before.data.queued, -1, errors / np.where(errors > 0, slow, fast))))
-    error, ends = errors[worst], np.exp(before.interval[:, worst]).tolist()
-    verdict: Literal["slower", "usual", "faster"] = (
-        "slower" if error > slow[worst] else "faster" if error < fast[worst] else "usual"
-    )
+    error = errors[worst]
+    ends = np.exp(before.interval[:, worst]).tolist()
+    verdict: Literal["slower", "usual", "faster"] = "usual"
+    if error > slow[worst]:
+        verdict = "slower"
+    elif error < fast[worst]:
+        verdict = "faster"
     observation = before.data.observations[worst]
     figure = "TPOT" if observation.figure == "tpot_ms" else "throughput"
     return Pace(
@@ -151,19 +160,20 @@ def pace_of(rows: Sequence[Row], profile: Profile) -> Pace | None:
 
 
 def predicted_speed(variant: Variant, seen: Seen, profile: Profile) -> Speed | None:
-    """With as many requests in flight as were seen. None where that is not known."""
+    """The predicted speed with as many requests in flight as were seen. None if that number is not known."""
     *prefill, last = variant.pools
     if not (seen.tok_s and seen.tpot_ms and last.role.decodes):
         return None
     if prefill:
         fleet = _fleet(variant, seen)
-        [own] = predicted([fleet], profile)
+        [figures] = predicted([fleet], profile)
         busy = min(1.0, _in_flight(seen) / fleet.concurrency)
-        return Speed(tok_s=busy * (own.output_tok_s or 0), tpot_ms=own.tpot_ms, ttft_ms=own.ttft_ms)
-    [own] = predicted([point := _decoding(variant, seen)], profile)
+        return Speed(tok_s=busy * (figures.output_tok_s or 0), tpot_ms=figures.tpot_ms, ttft_ms=figures.ttft_ms)
+    point = _decoding(variant, seen)
+    [figures] = predicted([point], profile)
     running = seen.tok_s * seen.tpot_ms / 1e3
-    tok_s = running * (own.tok_s_per_gpu or 0) / (point.batch_per_gpu or 1)
-    return Speed(tok_s=tok_s, tpot_ms=own.tpot_ms, ttft_ms=own.ttft_ms)
+    tok_s = running * (figures.tok_s_per_gpu or 0) / (point.batch_per_gpu or 1)
+    return Speed(tok_s=tok_s, tpot_ms=figures.tpot_ms, ttft_ms=figures.ttft_ms)
 
 
 def _point(variant: Variant, pool: PoolSummary, seen: Seen) -> Point:
@@ -179,8 +189,12 @@ def _point(variant: Variant, pool: PoolSummary, seen: Seen) -> Point:
 
 
 def _decoding(variant: Variant, seen: Seen) -> Point:
-    """By Little's law. An instance that is often idle still has one request whenever it takes a step."""
-    pool, running = variant.pools[-1], (seen.tok_s or 0) * (seen.tpot_ms or 0) / 1e3
+    """The decoding instance, at the batch that Little's law gives.
+
+    An instance that is often idle still has one request whenever it takes a step.
+    """
+    pool = variant.pools[-1]
+    running = (seen.tok_s or 0) * (seen.tpot_ms or 0) / 1e3
     return _point(variant, pool, seen).replace(batch_per_gpu=max(running / pool.instances, 1) / pool.gpus)
 
 

@@ -12,13 +12,14 @@ from moeplan.files.metrics.observed import Observed, PoolLoad
 from moeplan.files.results.reader import BenchResult, read_bench_results
 from moeplan.launch.reading.running import RunningPool
 
-# A pool never idles if so many requests wait for each attention rank, and so many for each one that runs.
-SATURATED_QUEUE, LONG_QUEUE = 2.0, 0.25
+# A pool never idles if its queue is at least as long as both of these.
+SATURATED_QUEUE = 2.0  # waiting requests for each attention rank
+LONG_QUEUE = 0.25  # waiting requests for each running one
 OVER_THE_LIMIT = 1.5  # times the batch limits; a gauge may count a few requests that are only passing through
 
 
 class Seen(NamedTuple):
-    """Of the whole deployment. A figure is None where nothing says it."""
+    """What was measured of the whole deployment. A figure is None where no source gives it."""
 
     input_len: float | None = None
     output_len: float | None = None
@@ -37,19 +38,19 @@ class Seen(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """Of a pool, that its metrics speak for."""
+    """The shares of a pool that its metrics cover."""
 
     instances: float  # whose requests are counted
     ranks: float  # whose load is shown
 
 
 def seen_in_metrics(observed: Observed, pools: Sequence[RunningPool]) -> tuple[Seen, list[str]]:
-    """With notes. Metrics of a part of a pool stand for all of it."""
+    """The load that the metrics show, and notes on it. Metrics of a part of a pool stand for all of it."""
     shares = {phase: _shares(load, phase, pools) for phase, load in observed.pools.items()}
     notes = [
-        f"The metrics cover {min(own):.0%} of the {phase} pool; the rest is taken to have the same load."
-        for phase, own in shares.items()
-        if min(own) < 1
+        f"The metrics cover {min(covered):.0%} of the {phase} pool; the rest is taken to have the same load."
+        for phase, covered in shares.items()
+        if min(covered) < 1
     ]
     rate = observed.whole_requests_per_s or next(_rates(observed, shares), None)
     queues = {phase: (load.queued or 0) / shares[phase].ranks for phase, load in observed.pools.items()}
@@ -66,8 +67,8 @@ def seen_in_metrics(observed: Observed, pools: Sequence[RunningPool]) -> tuple[S
 
 
 def _check_running(running: float, phase: Phase, pools: Sequence[RunningPool]) -> None:
-    own = [pool for pool in pools if pool.settings.phase == phase]
-    most = sum(pool.instances * pool.settings.gpus * (pool.settings.batch_per_gpu or math.inf) for pool in own)
+    phase_pools = [pool for pool in pools if pool.settings.phase == phase]
+    most = sum(pool.instances * pool.settings.gpus * (pool.settings.batch_per_gpu or math.inf) for pool in phase_pools)
     if running > OVER_THE_LIMIT * most:
         raise InputError(
             f"the metrics show {running:,.0f} running requests, and the {phase} instances of the launch files take "
@@ -76,7 +77,7 @@ def _check_running(running: float, phase: Phase, pools: Sequence[RunningPool]) -
 
 
 def _rates(observed: Observed, shares: Mapping[Phase, Shares]) -> Iterator[float]:
-    """The surest first: counted requests, and then those in flight, by Little's law."""
+    """Estimates of the request rate, the surest first: from counted requests, then by Little's law."""
     decoding_first = sorted(observed.pools.items(), key=lambda item: not ROLES[item[0]].decodes)
     yield from (load.requests_per_s / shares[phase].instances for phase, load in decoding_first if load.requests_per_s)
     if not (observed.tpot_ms and observed.output_len):
@@ -91,22 +92,24 @@ def _rates(observed: Observed, shares: Mapping[Phase, Shares]) -> Iterator[float
 
 def _shares(load: PoolLoad, phase: Phase, pools: Sequence[RunningPool]) -> Shares:
     instances = sum(pool.instances for pool in pools if pool.settings.phase == phase)
-    of_servers = min(1.0, (load.servers or load.targets) / instances)
-    of_ranks = min(1.0, load.ranks / _ranks(phase, pools)) if load.ranks else of_servers
+    server_share = min(1.0, (load.servers or load.targets) / instances)
+    rank_share = min(1.0, load.ranks / _ranks(phase, pools)) if load.ranks else server_share
     counts_whole_instances = pools[0].engine != "vllm"  # vLLM counts requests by rank
-    return Shares(of_servers if counts_whole_instances else of_ranks, of_ranks)
+    return Shares(server_share if counts_whole_instances else rank_share, rank_share)
 
 
 def _ranks(phase: Phase, pools: Sequence[RunningPool]) -> int:
-    def of_instance(pool: RunningPool) -> int:
-        own = pool.settings
-        return max(1, own.gpus // own.pp // own.attention_tp // (own.cp if phase == PREFILL.phase else 1))
+    def instance_ranks(pool: RunningPool) -> int:
+        settings = pool.settings
+        return max(
+            1, settings.gpus // settings.pp // settings.attention_tp // (settings.cp if phase == PREFILL.phase else 1)
+        )
 
-    return sum(pool.instances * of_instance(pool) for pool in pools if pool.settings.phase == phase)
+    return sum(pool.instances * instance_ranks(pool) for pool in pools if pool.settings.phase == phase)
 
 
 def seen_in_results(paths: Sequence[Path]) -> list[Seen]:
-    """By rising load."""
+    """The runs in these result files, by rising concurrency."""
     runs = [run for path in paths for run in read_bench_results(path)]
     if parts := [run for run in runs if run.tag and run.tag.scope != "fleet"]:
         raise InputError(f"{parts[0].source} is of single instances. Give it to `moeplan calibrate`, or to `tune`.")

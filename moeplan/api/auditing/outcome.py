@@ -19,7 +19,7 @@ from studies.pools import PoolSummary
 
 
 class AuditedPool(PoolSummary):
-    """Its batch is the limit that its flags set. Its figures are for `full_batch`, which memory may keep below that."""
+    """A running pool. Its batch is its flags' limit; its figures are for `full_batch`, which memory may keep lower."""
 
     full_batch: float
     where: str

@@ -20,7 +20,7 @@ from optimizer.task import Task
 
 
 class PlacementChange(Spec):
-    """On the recorded loads, with the same redundant experts."""
+    """What our placement gains on the recorded loads, with the same redundant experts."""
 
     pool: Phase
     today: Literal["checkpoint order", "its placement file", "a greedy balancer"]
@@ -39,7 +39,8 @@ def _loads(problem: Problem, phase: Phase) -> Loads:
 def with_running_placements(task: Task, problem: Problem, pools: Sequence[RunningPool]) -> Task:
     placers = dict(task.placers)
     for pool in pools:
-        if pool.placement and problem.loads_of(phase := pool.settings.phase):
+        phase = pool.settings.phase
+        if pool.placement and problem.loads_of(phase):
             placers[phase] = replace(
                 placers[phase], running=read_running(pool.placement, _loads(problem, phase)).slots, _made={}
             )
@@ -49,12 +50,14 @@ def with_running_placements(task: Task, problem: Problem, pools: Sequence[Runnin
 def placement_changes(bench: Workbench, full: Variant) -> list[tuple[PlacementChange, Placement]]:
     found = []
     for option in full.fleet.options:
-        phase, placer, topology = option.phase, option.space.placer, option.placing.topology
+        phase = option.phase
+        placer = option.space.placer
+        topology = option.placing.topology
         if not placer.recorded or topology.gpus == 1:
             continue
         before = placer.packing(option.placing, Effort.QUICK)
         loads = _loads(bench.problem, phase)
-        ours = place(
+        placement = place(
             loads,
             gpus=topology.gpus,
             gpu=option.space.system.gpu,
@@ -68,13 +71,13 @@ def placement_changes(bench: Workbench, full: Variant) -> list[tuple[PlacementCh
             pool=phase,
             today=_name(option.placing.balancing, placer.running is not None),
             imbalance_before=before.imbalance,
-            imbalance=ours.imbalance,
-            tok_s_before=bench.today and bench.today.delivery.tok_s,
-            tok_s=better and better.delivery.tok_s,
-            experts_moved=len(ours.moves or ()),
+            imbalance=placement.imbalance,
+            tok_s_before=bench.today.delivery.tok_s if bench.today else None,
+            tok_s=better.delivery.tok_s if better else None,
+            experts_moved=len(placement.moves or ()),
             file=f"new-placement-{phase}.json",
         )
-        found.append((change, ours))
+        found.append((change, placement))
     return found
 
 

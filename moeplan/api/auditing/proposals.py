@@ -16,13 +16,14 @@ from studies.pools import PoolSummary
 
 BEST_FOLDER = "best"
 FOLLOWING = ("node_limited", "comm_sms")  # they follow from how the experts are spread
-USUAL_SLO, USUAL_TPOT_S = "20tps", 0.05
+USUAL_SLO = "20tps"
+USUAL_TPOT_S = 0.05
 
 
 class Setting(NamedTuple):
     name: str
-    fields: tuple[str, ...]  # of a pool
-    following: tuple[str, ...] = ()  # that may have to change with it
+    fields: tuple[str, ...]  # the fields of a pool that make up the setting
+    following: tuple[str, ...] = ()  # the fields that may have to change with it
     system: Mapping[str, Any] = {}
 
 
@@ -50,29 +51,33 @@ class Proposal(NamedTuple):
 
     @classmethod
     def of(cls, variant: Variant, change: str, options: str, batch_alone_tok_s: float = 0.0, price: str = "") -> Self:
-        delivery, deployment = variant.delivery, variant.fleet.deployment
+        delivery = variant.delivery
+        deployment = variant.fleet.deployment
         return cls(
             change, options, deployment, delivery.workload, variant.pools, delivery.tok_s, batch_alone_tok_s, price
         )
 
 
 def single_changes(bench: Workbench) -> Iterator[Proposal]:
-    """Any change also gets the batch limit that suits it, so it must beat that limit alone."""
+    """The changes of one setting. Each also gets the batch limit that suits it, so it must beat that limit alone."""
     for phase in bench.pools:
-        yield from _of_one_pool(bench, phase)
+        yield from _changes_in_pool(bench, phase)
     every_batch = dict.fromkeys(bench.pools, ())
     batch_alone = max(_tok_s(bench.best_with(every_batch)), _tok_s(bench.today))
     counts = dict.fromkeys(bench.pools, ("instances",))
-    if len(bench.pools) > 1 and (variant := _if_better(bench.best_with(counts), batch_alone)):
-        yield Proposal.of(variant, "the ratio of prefill to decode", _pins(variant, counts), batch_alone)
+    if len(bench.pools) > 1:
+        variant = _if_better(bench.best_with(counts), batch_alone)
+        if variant:
+            yield Proposal.of(variant, "the ratio of prefill to decode", _pins(variant, counts), batch_alone)
     for name, dtype in lower_precisions(bench.problem).items():
         if variant := _if_better(bench.best_with(every_batch, **{name: dtype}), batch_alone):
             change = f"{dtype.upper()} {'KV cache' if name == 'kv_dtype' else 'experts'}"
             yield Proposal.of(variant, change, f"--{name.replace('_', '-')} {dtype}", batch_alone, RISKS[name])
 
 
-def _of_one_pool(bench: Workbench, phase: Phase) -> Iterator[Proposal]:
-    role, in_pool = ROLES[phase], f" in {phase}" * (len(bench.pools) > 1)
+def _changes_in_pool(bench: Workbench, phase: Phase) -> Iterator[Proposal]:
+    role = ROLES[phase]
+    in_pool = f" in {phase}" if len(bench.pools) > 1 else ""
     refitted = _if_better(bench.best_with({phase: ()}), _tok_s(bench.today))
     if refitted:
         name = f"the batch limit{in_pool}" if role.decodes else "the prefill chunk"
@@ -90,21 +95,22 @@ def _of_one_pool(bench: Workbench, phase: Phase) -> Iterator[Proposal]:
 
 
 def at_a_usual_speed(bench: Workbench) -> Iterator[Proposal]:
-    """For a user who gave no SLO, and whose batch limit keeps the deployment far faster than a usual one."""
+    """A higher batch limit, for a user who gave no SLO and whose deployment answers far faster than a usual one."""
     if not bench.today or not 0 < bench.today.delivery.tpot_s < USUAL_TPOT_S:
         return
     slower = bench.with_tpot(USUAL_TPOT_S).best_with(dict.fromkeys(bench.pools, ()))
     if variant := _if_better(slower, _tok_s(bench.today)):
-        speeds = (f"{1 / own.delivery.tpot_s:.3g}" for own in (variant, bench.today))
+        speeds = (f"{1 / compared.delivery.tpot_s:.3g}" for compared in (variant, bench.today))
         price = "When it is full, each user then gets {} tok/s, not {}.".format(*speeds)
         yield Proposal.of(variant, "a higher batch limit", f"--slo {USUAL_SLO}", price=price)
 
 
 def whole_plans(bench: Workbench, best: Plan | None) -> Iterator[Proposal]:
-    """Of a deployment that has only one of its two phases, the best layout for that phase."""
+    """The best plan; or, for a deployment that has only one of its two phases, the best layout for that phase."""
     if best:
         deployment = best.deployment(tasks.systems(best.problem, best.workload))
-        change, options = f"the best plan on {best.gpus.budget:,} GPUs", f"--config {BEST_FOLDER}/plan.json"
+        change = f"the best plan on {best.gpus.budget:,} GPUs"
+        options = f"--config {BEST_FOLDER}/plan.json"
         yield Proposal(change, options, deployment, best.workload, best.pools, best.tok_s)
         return
     everything = dict.fromkeys(bench.pools, (*FIELDS, "instances"))

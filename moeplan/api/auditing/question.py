@@ -16,28 +16,34 @@ from moeplan.documents import tasks
 from moeplan.documents.problem import BUDGETS, LENGTHS, Problem
 from moeplan.launch.reading.running import RunningPool
 
-ONE_AT_A_TIME = "Give the files of one deployment."
+GIVE_ONE_DEPLOYMENT = "Give the files of one deployment."
 
 
 def problem_of(
     pools: Sequence[RunningPool], seen: Seen, options: Mapping[str, Any], paths: Sequence[Path]
 ) -> tuple[Problem, list[str]]:
-    """With notes. Its budget is the GPUs that run, unless the options give another. `paths` are the launch files."""
+    """The problem, and notes on what was assumed. `paths` are the launch files.
+
+    Its budget is the GPUs that run, unless the options give another.
+    """
     roles = {ROLES[pool.settings.phase] for pool in pools}
-    if not any(roles <= set(own) for own in MODES.values()):
-        raise InputError(f"the files start aggregated instances beside prefill or decode ones. {ONE_AT_A_TIME}")
+    if not any(roles <= set(mode_roles) for mode_roles in MODES.values()):
+        raise InputError(f"the files start aggregated instances beside prefill or decode ones. {GIVE_ONE_DEPLOYMENT}")
     if "prefill_gpu" in options and len(roles) == 1:
         raise InputError("--prefill-gpu is for files that start both prefill and decode instances. Drop it.")
-    said, notes = _system(pools), []
+    from_files = _system(pools)
+    notes = []
     if not (pools[0].settings.prefix_cache or seen.cache_hit) and ROLES[pools[0].settings.phase].prefills:
         notes.append("The prefix cache is off, so today no prompt counts as cached.")
-    for name in said.keys() & options.keys():
-        if str(options[name]).strip().lower() != said[name]:
+    for name in from_files.keys() & options.keys():
+        if str(options[name]).strip().lower() != from_files[name]:
             flag = f"--{name.replace('_', '-')}"
-            raise InputError(f"{flag} is {options[name]}, but the launch files say {said[name]}. Drop {flag}.")
-    usual, assumed = _model(pools, options, paths)
-    problem = Problem(**usual | said | _traffic(seen, options) | _budget(pools, options) | dict(options)).resolved()
-    if "kv_dtype" not in said | dict(options):
+            raise InputError(f"{flag} is {options[name]}, but the launch files say {from_files[name]}. Drop {flag}.")
+    defaults, assumed = _model(pools, options, paths)
+    problem = Problem(
+        **defaults | from_files | _traffic(seen, options) | _budget(pools, options) | dict(options)
+    ).resolved()
+    if "kv_dtype" not in from_files | dict(options):
         problem = problem.replace(kv_dtype=problem.model_spec().kv_dtype or "bf16")
     drafts = max(pool.settings.draft_tokens for pool in pools)
     if drafts and seen.accept_length and not problem.acceptance:
@@ -60,40 +66,42 @@ def _system(pools: Sequence[RunningPool]) -> dict[str, str]:
         "kv_dtype": {pool.settings.kv_dtype for pool in pools},
         "expert_dtype": {pool.settings.expert_dtype for pool in pools},
     }
-    for name, own in values.items():
-        if len(own - {None}) > 1:
-            raise InputError(f"the instances differ in {name}: {' and '.join(sorted(map(str, own)))}. {ONE_AT_A_TIME}")
-    said = {name: value for name, own in values.items() for value in own if value}
+    for name, distinct in values.items():
+        if len(distinct - {None}) > 1:
+            raise InputError(
+                f"the instances differ in {name}: {' and '.join(sorted(map(str, distinct)))}. {GIVE_ONE_DEPLOYMENT}"
+            )
+    options = {name: value for name, distinct in values.items() for value in distinct if value}
     if pools[-1].settings.combine_in_fp8:
-        said["combine_dtype"] = "fp8"
-    return said
+        options["combine_dtype"] = "fp8"
+    return options
 
 
 def _model(
     pools: Sequence[RunningPool], options: Mapping[str, Any], paths: Sequence[Path]
 ) -> tuple[dict[str, Any], list[str]]:
-    """And what else the options may replace."""
+    """The defaults that the launch files give, such as the model, and notes on them. Options may replace these."""
     prefilling = pools[0].settings
-    usual: dict[str, Any] = {"draft_model": pools[-1].draft_model, "host_cache_gib": prefilling.host_cache_gib}
+    defaults: dict[str, Any] = {"draft_model": pools[-1].draft_model, "host_cache_gib": prefilling.host_cache_gib}
     with suppress(InputError):  # a release that moeplan has no rules for gets those of the newest
-        usual["engine_version"] = (
-            pools[-1].engine_version and catalog.engine(pools[-1].engine).at(pools[-1].engine_version).version
-        )
+        version = pools[-1].engine_version
+        defaults["engine_version"] = catalog.engine(pools[-1].engine).at(version).version if version else None
     if not prefilling.prefix_cache and "trace" not in options:
-        usual["cache_hit"] = 0.0
+        defaults["cache_hit"] = 0.0
     if "model" in options:
-        return usual, []
-    if len(checkpoints := {pool.model for pool in pools if pool.model}) > 1:
+        return defaults, []
+    checkpoints = {pool.model for pool in pools if pool.model}
+    if len(checkpoints) > 1:
         raise InputError(
             f"the files name the models {' and '.join(sorted(checkpoints))}. Give --model if they are one."
         )
     names = [*checkpoints, *(pool.served_name for pool in pools if pool.served_name)]
     found = checkpoint_of(names, [path if path.is_dir() else path.parent for path in paths])
-    usual |= {"model": found.model, "expert_dtype": found.expert_dtype}
+    defaults |= {"model": found.model, "expert_dtype": found.expert_dtype}
+    if not found.is_guessed:
+        return defaults, []
     experts = f" with {found.expert_dtype} experts" if found.expert_dtype else ""
-    return usual, [
-        f"By its name, {names[0]} is taken to be {found.model}{experts}. If not, give --model."
-    ] * found.is_guessed
+    return defaults, [f"By its name, {names[0]} is taken to be {found.model}{experts}. If not, give --model."]
 
 
 def _traffic(seen: Seen, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,12 +119,12 @@ def _budget(pools: Sequence[RunningPool], options: Mapping[str, Any]) -> dict[st
             "audit asks what these GPUs can do. For a --demand, run `moeplan optimize` with its calibration."
         )
     apart = "prefill_gpu" in options
-    own = [(pool.instances * pool.settings.gpus, apart and pool.settings.phase == PREFILL.phase) for pool in pools]
-    budget = {} if options.keys() & set(BUDGETS) else {"gpus": sum(gpus for gpus, is_apart in own if not is_apart)}
-    return budget | ({"prefill_gpus": sum(gpus for gpus, is_apart in own if is_apart)} if apart else {})
+    sizes = [(pool.instances * pool.settings.gpus, apart and pool.settings.phase == PREFILL.phase) for pool in pools]
+    budget = {} if options.keys() & set(BUDGETS) else {"gpus": sum(gpus for gpus, is_apart in sizes if not is_apart)}
+    return budget | ({"prefill_gpus": sum(gpus for gpus, is_apart in sizes if is_apart)} if apart else {})
 
 
 def _acceptance(accept_length: float, drafts: int) -> float:
-    """The chance for each draft in turn at which a step yields so many tokens."""
+    """The chance of accepting each draft at which a step yields `accept_length` tokens."""
     chances = np.linspace(0, 1, 1001)
     return round(float(np.interp(accept_length, sum(chances**n for n in range(drafts + 1)), chances)), 4)

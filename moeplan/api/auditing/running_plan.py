@@ -15,11 +15,12 @@ AS_IT_RUNS = (
 
 
 def running_plan(bench: Workbench, full: Variant, best: Plan | None) -> Plan:
-    """With the largest batches that keep the SLOs. Its problem is free to choose other layouts.
+    """The running layouts, at the largest batches that keep the SLOs. The plan's problem may choose other layouts.
 
     If no batch keeps them, it is at full load, and its problem has no SLOs.
     """
-    variant, problem = bench.today or full, bench.problem
+    variant = bench.today or full
+    problem = bench.problem
     libraries = {pool.settings.a2a_library for pool in bench.pools.values()}
     changes = {"prefer": "peak", "survive": 0, "attain": None, "scale_trace": None, "attention_ffn": False}
     changes |= {

@@ -59,12 +59,14 @@ class Workbench:
 
     @classmethod
     def of(cls, problem: Problem, free: Task, running: Sequence[RunningPool]) -> Self:
-        """A phase's largest pool stands for all of its GPUs."""
-        pools, systems, pins = {}, {}, {}
+        """The workbench of the running pools. A phase's largest pool stands for all of its GPUs."""
+        pools = {}
+        systems = {}
+        pins = {}
         for phase in dict.fromkeys(pool.settings.phase for pool in running):
-            own = [pool for pool in running if pool.settings.phase == phase]
-            pool = max(own, key=lambda pool: pool.instances * pool.settings.gpus)
-            instances = sum(pool.instances * pool.settings.gpus for pool in own) // pool.settings.gpus
+            phase_pools = [pool for pool in running if pool.settings.phase == phase]
+            pool = max(phase_pools, key=lambda pool: pool.instances * pool.settings.gpus)
+            instances = sum(pool.instances * pool.settings.gpus for pool in phase_pools) // pool.settings.gpus
             if pool.expert_slots:  # the files could not tell how many of those are redundant
                 redundant = max(pool.expert_slots - free.systems[phase].model.experts, 0)
                 pool = replace(pool, settings=pool.settings.replace(redundant_experts=redundant))
@@ -81,18 +83,19 @@ class Workbench:
 
     @cached_property
     def today(self) -> Variant | None:
-        """Within the SLOs and its own batch limits. None if no batch keeps them."""
+        """The deployment within the SLOs and its batch limits. None if no batch keeps them."""
         return self._within(self.task.slo)
 
     @cached_property
     def full(self) -> Variant | None:
-        """At its batch limits, or where its memory is full. None if it does not fit."""
+        """The deployment at its batch limits, or where its memory is full. None if it does not fit."""
         return self._within(Slo())
 
     def _within(self, slo: Slo) -> Variant | None:
-        """With the largest batches that keep these SLOs and that its flags allow."""
+        """The deployment at the largest batches that keep these SLOs and that its flags allow."""
         task = replace(self.task, promise=Promise(slo))
-        if not (unlimited := self._as_pinned(task)):
+        unlimited = self._as_pinned(task)
+        if not unlimited:
             return None
         pins = dict(task.pins)
         for option in unlimited.fleet.options:
@@ -103,24 +106,24 @@ class Workbench:
         return self._as_pinned(replace(task, pins=pins))
 
     def _as_pinned(self, task: Task) -> Variant | None:
-        """On as many GPUs as its instances need in their racks."""
+        """The task's pinned fleet, on as many GPUs as its instances need in their racks."""
         search = _search(task, self.problem.seed)
         for sweep in search.sweeps.values():
             sweep.place(sweep.rows.tolist(), Effort.QUICK)
         menu = [part.leaders(Effort.QUICK, by_family=False) for part in search.arrangements[0].parts]
         if not all(menu):
             return None
-        options = tuple(max(own, key=lambda option: -option.fewest)._replace(fewest=1) for own in menu)
+        options = tuple(max(leaders, key=lambda option: -option.fewest)._replace(fewest=1) for leaders in menu)
         fleet = smallest_with(
             options,
             [pool.instances for pool in self.pools.values()],
             tasks.budget(self.problem.replace(mode="auto", pin=())),
             0,
         )
-        return fleet and Variant.of(search, fleet)
+        return Variant.of(search, fleet) if fleet else None
 
     def with_placement(self, phase: Phase) -> Self:
-        """With our placement of the experts in that pool."""
+        """The workbench with our placement of the experts in that pool."""
         systems = {**self.task.systems, phase: self.task.systems[phase].replace(balancing="placement")}
         return replace(self, task=replace(self.task, systems=systems))
 
@@ -128,17 +131,20 @@ class Workbench:
         return replace(self, task=replace(self.task, promise=Promise(Slo(tpot_s, self.task.slo.ttft_s))))
 
     def best_with(self, freed: Mapping[Phase, Collection[str]], **changes: Any) -> Variant | None:
-        """With these fields free in these phases, and their systems changed so. Their batches are free too."""
-        task, today = self.task, self.today or self.full
+        """The best fleet when these phases' `freed` fields and batches are free, and their systems have `changes`."""
+        task = self.task
+        today = self.today or self.full
         if today is None:
             return None
         pins = {**today.search.task.pins}
-        systems = {phase: own.replace(**changes) if phase in freed else own for phase, own in task.systems.items()}
+        systems = {
+            phase: system.replace(**changes) if phase in freed else system for phase, system in task.systems.items()
+        }
         for phase, fields in freed.items():
-            pins[phase] = {name: own for name, own in task.pins[phase].items() if name not in fields}
+            pins[phase] = {name: values for name, values in task.pins[phase].items() if name not in fields}
         is_new = {phase for phase, fields in freed.items() if changes or set(fields) & set(FIELDS)}
         if any("attention_tp" in fields for fields in freed.values()):
-            systems = {phase: own.replace(unequal_tp=True) for phase, own in systems.items()}
+            systems = {phase: system.replace(unequal_tp=True) for phase, system in systems.items()}
         try:
             search = _search(
                 replace(task, systems=systems, pins=pins, running=task.running - is_new), self.problem.seed
@@ -158,35 +164,36 @@ def point_of(system: System, settings: Mapping[str, Any]) -> Point:
 
 
 def _pins(system: System, settings: Settings) -> dict[str, tuple[float, ...]]:
-    """All but the batch."""
-    own = [name for name, declared in FIELDS.items() if system.role in declared.roles]
-    given = settings.model_dump(include=set(own)) | {"batch_per_gpu": 1 if system.role.decodes else None}
+    """Pins that fix every field of a running pool but its batch."""
+    names = [name for name, declared in FIELDS.items() if system.role in declared.roles]
+    given = settings.model_dump(include=set(names)) | {"batch_per_gpu": 1 if system.role.decodes else None}
     [(_, c, _)] = batches([point_of(system, given)], system.profile)
-    return {name: (one(c.column(name)),) for name in own if name != system.role.batch_field}
+    return {name: (one(c.column(name)),) for name in names if name != system.role.batch_field}
 
 
 def _balancing(pool: RunningPool, is_placement_read: bool, has_loads: bool) -> Balancing | None:
-    """None where it is as good as a plan assumes, for all that is known."""
+    """How a running pool balances its experts. None where it is as good as a plan assumes, for all that is known."""
     if pool.settings.balancer:
         return "balancer" if has_loads else None
     return None if pool.placement and not is_placement_read else "none"
 
 
 def _search(task: Task, seed: int) -> Search:
-    """At full load, with one part for each pool that runs, even if that is only one of two phases."""
+    """A search at full load, with one part for each pool that runs, even if that is only one of two phases."""
     sweeps = {phase: Sweep(Space(task, phase)) for phase in task.systems}
     parts = [Part(sweep, sweep.rows) for sweep in sweeps.values()]
     mode: Mode = "disaggregated" if parts[0].space.system.role.disaggregated else "aggregated"
-    ways = [Arrangement(mode, own) for own in _paired(parts, task.pins)]
+    ways = [Arrangement(mode, pair) for pair in _paired(parts, task.pins)]
     return Search(task, sweeps, ways, Judge(), seed)
 
 
 def _paired(parts: Sequence[Part], pins: Mapping[Phase, Pins]) -> list[tuple[Part, ...]]:
     """Attention TPs that run together are known to pair. Others must pass the engine's rules."""
-    if len(parts) == 1 or all("attention_tp" in own for own in pins.values()):
+    if len(parts) == 1 or all("attention_tp" in phase_pins for phase_pins in pins.values()):
         return [tuple(parts)]
     prefill, decode = parts
-    senders, tps = prefill.space.layouts, decode.space.layouts.column("attention_tp")
+    senders = prefill.space.layouts
+    tps = decode.space.layouts.column("attention_tp")
     return [
         (
             prefill.only(passing(attention_tp_checks(prefill.space.system, senders, tp), len(senders))),
