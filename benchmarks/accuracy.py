@@ -33,21 +33,25 @@ def refits(trainer: Trainer, fold_of: Ints) -> list[Fold]:
 
 
 def by_origin(title: str, result: Predictions, rows: Flags) -> None:
-    """With each origin's figures, and then with origins weighed alike."""
-    each, widths = result.by_origin(rows), np.diff(result.interval, axis=0)[0] / 2
-    click.echo(accuracy_table(f"{title}, each origin left out", each))
-    biases = np.log1p([own.bias for own in each])
-    width = np.median([np.median(widths[rows & (result.data.origins == own.group)]) for own in each])
+    """Prints each origin's figures, and then those with origins weighed alike."""
+    origins = result.by_origin(rows)
+    widths = np.diff(result.interval, axis=0)[0] / 2
+    click.echo(accuracy_table(f"{title}, each origin left out", origins))
+    biases = np.log1p([origin.bias for origin in origins])
+    width = np.median([np.median(widths[rows & (result.data.origins == origin.group)]) for origin in origins])
+    error = np.mean([origin.median_error for origin in origins])
+    coverage = np.mean([origin.coverage for origin in origins])
     click.echo(
-        f"Over {len(each)} origins: mean of the median errors {np.mean([own.median_error for own in each]):.1%}; "
+        f"Over {len(origins)} origins: mean of the median errors {error:.1%}; "
         f"bias {np.expm1(biases.mean()):+.1%} in the mean and {np.expm1(np.median(biases)):+.1%} in the median; "
-        f"{np.mean([own.coverage for own in each]):.0%} in the interval, a factor of {np.exp(width):.2f} each way\n"
+        f"{coverage:.0%} in the interval, a factor of {np.exp(width):.2f} each way\n"
     )
 
 
 def pairs(title: str, result: Predictions) -> None:
     chances, right = np.array(result.ranked_pairs()).T
-    origins, sure = result.data.origins[[first for first, _ in result.chances]], chances >= SURE
+    origins = result.data.origins[[first for first, _ in result.chances]]
+    sure = chances >= SURE
     alike = np.mean([right[sure & (origins == origin)].mean() for origin in set(origins[sure])])
     click.echo(
         f"{title}: {right.sum():,.0f} of {len(right):,} ranked rightly; "
@@ -70,7 +74,8 @@ def same_load(point: Point) -> object:
 
 def calibrated(data: Data, fitted: list[Fold], count: int, is_checked: Callable[[Point, Point], bool]) -> list[str]:
     """Gives `calibrate` so many rows of one layout of a left-out origin, and predicts some of its other rows."""
-    rng, by_origin = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    by_origin = []
     for left_out, profile in fitted:
         points = [data.points[i] for i in np.flatnonzero(left_out & ~data.of_fleet & data.absolute)]
         draws = []
@@ -80,10 +85,9 @@ def calibrated(data: Data, fitted: list[Fold], count: int, is_checked: Callable[
             checked = [p for p in shuffled if is_checked(p, given[0]) and p not in given][:MOST_CHECKED]
             if len(given) == count and checked:
                 both = profile, profiles.calibrate(Data(given), profile)
-                before, after = (validation.with_profile(Data(checked), own, lambda _: None) for own in both)
-                draws.append(
-                    (before.accuracy()[0].median_error, (now := after.accuracy()[0]).median_error, now.coverage)
-                )
+                predictions = (validation.with_profile(Data(checked), either, lambda _: None) for either in both)
+                before, after = (prediction.accuracy()[0] for prediction in predictions)
+                draws.append((before.median_error, after.median_error, after.coverage))
             if len(draws) == DRAWS:
                 break
         if draws:
@@ -113,7 +117,7 @@ def timed_kernels(data: Data) -> None:
     for system in (batch.system.replace(profile=catalog.profile()) for batch in data.batches):
         for name in timed_parameters(system):
             factors[name].append(getattr(system.parameters, name))
-    rows = [[name, f"{min(own):.2f}", f"{max(own):.2f}"] for name, own in factors.items()]
+    rows = [[name, f"{min(values):.2f}", f"{max(values):.2f}"] for name, values in factors.items()]
     click.echo(table([["Factor on a timed kernel", "Least", "Most"], *rows]) + "\n")
 
 
@@ -141,7 +145,8 @@ def report(data: Data, fitted: list[Fold]) -> None:
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--without-inferencex", type=click.Path(path_type=Path), help="Write that profile here, for promise.py.")
 def main(folder: Path, without_inferencex: Path | None) -> None:
-    trainer = Trainer(data := public_rows(folder))
+    data = public_rows(folder)
+    trainer = Trainer(data)
     timed_kernels(data)
     fitted = list(profiles.with_errors_of_others(data, refits(trainer, validation.folds(data, "origin"))))
     if without_inferencex:

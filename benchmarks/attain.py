@@ -45,19 +45,21 @@ PROBLEMS = [
 ]
 REPLAYS = {101: 30_000, 102: 60_000, 103: 100_000, 104: 200_000, 105: 500_000}  # requests, by seed
 LOWER_RATES = (0.95, 0.8, 0.65, 0.5, 0.3, 0.1)
-LEAST_HELD, SIZINGS = 95, 10
+LEAST_HELD = 95
+SIZINGS = 10
 DEMAND_SHARE = 0.95  # of a budget's goodput
 
 
 class Checked(NamedTuple):
-    held: int  # fresh replays
+    held: int  # the fresh replays that reach the share
     lower_rates_hold: bool
     agrees: bool | None  # the demand and the day need no more GPUs than the budget's plan
 
 
 def options_of(row: tuple[Any, ...], traces: Path) -> dict[str, Any]:
     options = {name: value for name, value in zip(COLUMNS, row, strict=True) if value}
-    traffic, size = options.pop("traffic"), options.pop("size")
+    traffic = options.pop("traffic")
+    size = options.pop("size")
     if isinstance(traffic, str):
         return options | size | {"trace": traces / traffic}
     return options | size | {"input_len": traffic[0], "output_len": traffic[1]}
@@ -72,23 +74,25 @@ def sizes(options: dict[str, Any], demand: float) -> tuple[int, int]:
 
 def check(number: int, traces: Path) -> Checked:
     warnings.simplefilter("ignore")
-    options, start_s = options_of(PROBLEMS[number], traces), time.process_time()
+    options = options_of(PROBLEMS[number], traces)
+    start_s = time.process_time()
     plan = moeplan.optimize(moeplan.Problem(**options))
-    seconds, share = time.process_time() - start_s, options["attain"]
+    seconds = time.process_time() - start_s
+    share = options["attain"]
     rate = plan.goodput.requests_per_s if plan.goodput else 0.0
 
     replay = partial(moeplan.replay, plan, search=False)
     fresh = [replay(seed=seed, requests=requests).slo_attainment for seed, requests in REPLAYS.items()]
     lower = min(replay(seed=106, rate=part * rate, requests=30_000).slo_attainment for part in LOWER_RATES)
     bought = sizes(options, DEMAND_SHARE * rate) if number < SIZINGS else None
+    shares = " ".join(f"{attained:.2%}" for attained in fresh)
+    sized = f"; GPUs for the demand and the day: {bought}" if bought else ""
     click.echo(
         f"{problems.flags(options)}\n  {fleet_text(plan.pools)}: {rate:.4g} requests/s on {plan.gpus.used} GPUs, in "
-        f"{seconds:.0f} CPU s\n  fresh: {' '.join(f'{own:.2%}' for own in fresh)}; at lower rates: {lower:.2%} or more"
-        + f"; GPUs for the demand and the day: {bought}"
-        * bool(bought)
+        f"{seconds:.0f} CPU s\n  fresh: {shares}; at lower rates: {lower:.2%} or more{sized}"
     )
     agrees = max(bought) <= plan.gpus.budget if bought else None
-    return Checked(sum(own >= share for own in fresh), lower >= share, agrees)
+    return Checked(sum(attained >= share for attained in fresh), lower >= share, agrees)
 
 
 @click.command(help=__doc__)
@@ -96,7 +100,9 @@ def check(number: int, traces: Path) -> Checked:
 def main(traces: Path) -> None:
     with ProcessPoolExecutor() as pool:
         plans = list(pool.map(partial(check, traces=traces), range(len(PROBLEMS))))
-    held, lower, agree = (sum(filter(None, column)) for column in zip(*plans, strict=True))
+    held = sum(plan.held for plan in plans)
+    lower = sum(plan.lower_rates_hold for plan in plans)
+    agree = sum(1 for plan in plans if plan.agrees)
     click.echo(f"\n{held} of {len(plans) * len(REPLAYS)} fresh replays reach the share.")
     click.echo(f"{lower} of {len(plans)} plans reach it at every lower rate.")
     click.echo(f"{agree} of {SIZINGS} demands and days need no more GPUs than the budget had.")

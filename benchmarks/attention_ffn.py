@@ -16,8 +16,10 @@ FACTORS = np.geomspace(0.2, 3, 25)  # on `fused_leak`, the one parameter that on
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(folder: Path) -> None:
     """The shipped coefficients saw none of these rows. The parameter is fitted on the other models' decode rows."""
-    data, profile = attention_ffn_rows(folder), catalog.profile()
-    models, kinds = (np.array(own) for own in zip(*((p.model.name, p.group) for p in data.points), strict=True))
+    data = attention_ffn_rows(folder)
+    profile = catalog.profile()
+    models = np.array([point.model.name for point in data.points])
+    kinds = np.array([point.group for point in data.points])
     trials = (profile.replace(coefficients=profile.coefficients | {"fused_leak": factor}) for factor in FACTORS)
     errors = np.array([data.predict(trial) / data.measured - 1 for trial in trials])  # [factor, row]
     left_out = np.zeros(len(data))
@@ -28,8 +30,8 @@ def main(folder: Path) -> None:
     groups |= {f"decode, {model}": (kinds == "decode") & (models == model) for model in sorted(set(models))}
     shipped = data.predict(profile) / data.measured - 1
     rows = [
-        [name, str(own.sum()), *(f"{np.median(np.abs(each[own])):.1%}" for each in (left_out, shipped))]
-        for name, own in groups.items()
+        [name, str(mask.sum()), *(f"{np.median(np.abs(error[mask])):.1%}" for error in (left_out, shipped))]
+        for name, mask in groups.items()
     ]
     click.echo(table([["Median error of the step", "Rows", "Model left out", "As shipped"], *rows]))
 

@@ -35,17 +35,19 @@ def cases(data: Data, prior: Profile, key: PairKey) -> Iterator[Case]:
         for today, other in ((first, second), (second, first)):
             rows = [data.points[today], data.points[other]]
             learnt = prior if rows[0].ratio_only else profiles.calibrate(Data(rows[:1]), prior)
-            result = validation.with_profile(pair := Data(rows), learnt, lambda _: True)
+            pair = Data(rows)
+            result = validation.with_profile(pair, learnt, lambda _: True)
             sign = -1 if pair.timed[0] else 1
-            gains = (sign * np.log(own[1] / own[0]) for own in (result.predicted, pair.measured))
-            yield Case(rows[0].origin, next(gains), 1 - result.chances[0, 1], next(gains))
+            predicted_gain = sign * np.log(result.predicted[1] / result.predicted[0])
+            real_gain = sign * np.log(pair.measured[1] / pair.measured[0])
+            yield Case(rows[0].origin, predicted_gain, 1 - result.chances[0, 1], real_gain)
 
 
 def row(title: str, found: list[Case]) -> list[str]:
     advised = [case for case in found if case.predicted_gain >= np.log1p(LEAST_GAIN)]
     sure = [case for case in advised if case.chance >= SURE]
     origins = {case.origin for case in advised}
-    alike = np.mean([np.mean([case.real_gain > 0 for case in advised if case.origin == own]) for own in origins])
+    alike = np.mean([np.mean([case.real_gain > 0 for case in advised if case.origin == origin]) for origin in origins])
 
     def right(some: list[Case]) -> str:
         return f"{sum(case.real_gain > 0 for case in some):,} of {len(some):,}"

@@ -43,7 +43,8 @@ NOT_IN_A_CONFIG = {"name", "hf_ids", "aliases", "acceptance", "caveat"}
 
 
 def figures(model: Model) -> tuple[float, ...]:
-    per_token, context = model.kv_bytes_per_token("bf16"), 2**20
+    per_token = model.kv_bytes_per_token("bf16")
+    context = 2**20
     fixed = model.kv_bytes(context, "bf16") - per_token * context
     values = model.total_params / 1e9, model.active_params / 1e9, per_token, model.kv_bytes_per_token("fp8"), fixed
     return tuple(round(float(value), 2) for value in values)
@@ -62,7 +63,8 @@ def main(folder: Path) -> None:
     if not configs:
         raise click.UsageError(f"no subfolder of {folder} has a config.json.")
     rows: list[list[object]] = [["Checkpoint", "Family", "Experts", *COLUMNS, "As expected", "Equals preset"]]
-    refusals, wrong = [], []
+    refusals = []
+    wrong = []
     for config in configs:
         owner, _, name = config.parent.name.rpartition("--")
         try:

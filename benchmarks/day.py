@@ -29,10 +29,13 @@ from optimizer.replay.cluster import Cluster
 from optimizer.replay.requests import subset
 
 DAY, FORTNIGHT = "servegen_deepseek_r1_day.csv", "servegen_m_large_14_days.csv"
-SLOS, PEAK = {"slo": "20tps", "ttft": "5s"}, 500
-LEAST_SAVING, SEED = 1 / 3, 1
+SLOS = {"slo": "20tps", "ttft": "5s"}
+PEAK = 500
+LEAST_SAVING = 1 / 3
+SEED = 1
 STRETCH = 18  # windows that are replayed at once, to bound the memory
-HEAVY_WINDOWS, SAMPLE_STEP = 3, 12
+HEAVY_WINDOWS = 3
+SAMPLE_STEP = 12
 OVERLOAD = 1.2  # times the forecast, which the schedule should not hold
 
 
@@ -40,17 +43,19 @@ def replay_windows(s: Schedule, first: int, count: int, load: float = 1.0, sprea
     """Each window's requests, and those within the SLOs. The window before and the one after run too, uncounted."""
     windows = [s.window_rows[i % len(s.window_rows)] for i in range(first - 1, first + count + 1)]
     requests, window_of = _arrivals(s, windows, load, spread, np.random.default_rng([SEED, first]))
-    problem, ready_s, rest_s = s.plan.problem, requests.arrival_s.copy(), np.zeros(len(requests))
+    problem = s.plan.problem
+    ready_s = requests.arrival_s.copy()
+    rest_s = np.zeros(len(requests))
     for index, pool in enumerate(s.plan.deployment(tasks.systems(problem)).pools):  # prefill comes first
         instance = Cluster.of(Deployment((replace(pool, count=1),)), s.plan.workload)
         counts = np.array([window.pools[index].instances for window in windows])
-        for seed, own in enumerate(_round_robin(ready_s, counts, s.window_s)):
-            run = instance.run(subset(replace(requests, arrival_s=ready_s), own), seed)
-            ready_s[own] += run.ttft_s
-            rest_s[own] += run.rest_s
+        for seed, routed in enumerate(_round_robin(ready_s, counts, s.window_s)):
+            run = instance.run(subset(replace(requests, arrival_s=ready_s), routed), seed)
+            ready_s[routed] += run.ttft_s
+            rest_s[routed] += run.rest_s
     whole = replace(run, output_len=requests.output_len, ttft_s=ready_s - requests.arrival_s, rest_s=rest_s)
     within = whole.within(Slo(problem.tpot_s, problem.ttft_s))
-    offered, kept = (np.bincount(own, minlength=len(windows))[1:-1] for own in (window_of, window_of[within]))
+    offered, kept = (np.bincount(indices, minlength=len(windows))[1:-1] for indices in (window_of, window_of[within]))
     return offered, kept
 
 
@@ -75,7 +80,8 @@ def _round_robin(ready_s: Floats, counts: Ints, window_s: float) -> list[Ints]:
 
 
 def replay_day(s: Schedule) -> tuple[Ints, Ints]:
-    stretches, size = [], len(s.window_rows)
+    stretches = []
+    size = len(s.window_rows)
     with progress_bar("windows") as progress:
         for first in range(0, size, STRETCH):
             progress(first, size)
@@ -96,7 +102,7 @@ def least_static_gpus(s: Schedule) -> int:
     """No static fleet is smaller than what `optimize` needs for one heavy window, with any layouts and no headroom."""
     heavy = sorted(s.window_rows, key=lambda window: -window.gpus)[:HEAVY_WINDOWS]
     traffic = ({"demand": w.requests_per_s, "input_len": w.input_len, "output_len": w.output_len} for w in heavy)
-    return max(optimize(Problem(**SLOS, **own, headroom=0, prefer="peak")).gpus.used for own in traffic)
+    return max(optimize(Problem(**SLOS, **options, headroom=0, prefer="peak")).gpus.used for options in traffic)
 
 
 def share_within(s: Schedule, windows: Iterable[int], **traffic: Any) -> float:
@@ -108,16 +114,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help=f"the folder with {DAY} and {FORTNIGHT}")
     folder = parser.parse_args().data
-    (s, day), (_, fortnight) = timed_schedule(folder / DAY), timed_schedule(folder / FORTNIGHT)
+    s, day = timed_schedule(folder / DAY)
+    _, fortnight = timed_schedule(folder / FORTNIGHT)
     header = ["Curve", "Replicas", "GPU-hours", "Static", "Saving", "Least headroom", "CPU s"]
     print(table([header, day, fortnight], left=2))
 
     start_s = time.process_time()
     offered, kept = replay_day(s)
-    missed, seconds = (offered - kept).sum(), time.process_time() - start_s
+    missed = (offered - kept).sum()
+    seconds = time.process_time() - start_s
     print(f"\nReplayed {offered.sum():,} requests in {seconds:.0f} CPU s; {missed:,} missed an SLO.\n")
-    overall, worst, tightest = kept.sum() / offered.sum(), (kept / offered).min(), s.windows["headroom"].arg_min()
-    overloaded, floor = share_within(s, [tightest], load=OVERLOAD), least_static_gpus(s)
+    overall = kept.sum() / offered.sum()
+    worst = (kept / offered).min()
+    tightest = s.windows["headroom"].arg_min()
+    overloaded = share_within(s, [tightest], load=OVERLOAD)
+    floor = least_static_gpus(s)
     spread = share_within(s, range(0, len(s.window_rows), SAMPLE_STEP), spread=True)
     checks = [
         ("GPU-hours saved against the static fleet", s.saving, s.saving >= LEAST_SAVING),

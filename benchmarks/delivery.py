@@ -45,7 +45,7 @@ def check(plan: moeplan.Plan) -> Checked:
     attainment = None
     if plan.goodput or (plan.sizing and plan.problem.headroom != 0):
         promised = plan.problem.attain or SERVED_SHARE * (1 - (plan.idle_slo_misses or 0))
-        attainment = replayed.slo_attainment / promised * bool(replayed.stable)
+        attainment = replayed.slo_attainment / promised if replayed.stable else 0.0
 
     number = int(np.random.default_rng(round(plan.tok_s)).integers(len(plan.points)))
     picked = moeplan.pick(plan, number)
@@ -58,13 +58,14 @@ def check(plan: moeplan.Plan) -> Checked:
 
 
 def _export_notes(plan: moeplan.Plan) -> list[str]:
-    """Of every target that runs the planned release. All but the scripts may refuse a plan, with advice."""
+    """The notes of every target that runs the planned release. All but the scripts may refuse a plan, with advice."""
     scripts = moeplan.export(plan)
     notes = list(scripts.notes)
     for target in TARGETS:
         try:
             exported = moeplan.export(plan, target=target)
-            notes += exported.notes if exported.engine_version == scripts.engine_version else []
+            if exported.engine_version == scripts.engine_version:
+                notes += exported.notes
         except moeplan.InputError as refusal:
             if not re.search("--target|--max-instance-gpus|--image", str(refusal)):
                 raise
@@ -72,7 +73,7 @@ def _export_notes(plan: moeplan.Plan) -> list[str]:
 
 
 def attempt(seed: int, traces: list[Path]) -> tuple[Checked, float] | None:
-    """With the CPU seconds that planning took. None if the problem has no plan."""
+    """Plans and checks one problem, with the CPU seconds that planning took. None if the problem has no plan."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         options = problems.problem(seed, Path(folder), traces)
         start_s = time.process_time()

@@ -25,8 +25,9 @@ def main(folder: Path, write: bool) -> None:
     for preset in PRESETS:
         print(f"\n{preset}")
         for key in presets.keys(preset):
-            found, given = fits[key], RECIPES[key].given
-            values = " ".join(f"{name}={x:g}{'*' * (name in given)}" for name, x in found.values.items())
+            found = fits[key]
+            given = RECIPES[key].given
+            values = " ".join(f"{name}={x:g}{'*' if name in given else ''}" for name, x in found.values.items())
             changes = presets.changes(folder, key, found.values)
             by_family.setdefault(key.family, []).extend(changes)
             error = solve.describe(found) if found.errors.size else ""

@@ -79,8 +79,9 @@ CASES: list[dict[str, Any]] = [
 
 
 def plans(work: Path) -> Iterator[moeplan.Plan]:
-    """Of each case on each engine that can run it."""
-    np.save(loads := work / "loads.npy", np.random.default_rng(0).lognormal(5, 0.65, (48, 128)))
+    """The plan of each case on each engine that can run it."""
+    loads = work / "loads.npy"
+    np.save(loads, np.random.default_rng(0).lognormal(5, 0.65, (48, 128)))
     for engine in LAUNCHERS:
         for case in CASES:
             options = case | {"loads": loads if case.get("loads") else None}
@@ -101,7 +102,8 @@ def exports(plan: moeplan.Plan) -> list[LaunchFiles]:
 def calls(export: LaunchFiles, work: Path) -> Iterator[list[str]]:
     """The program, arguments and engine variables of each pool's first and last node, the router and the benchmark."""
     export.save(work)
-    launcher, folder = export.launcher, work / "launch"
+    launcher = export.launcher
+    folder = work / "launch"
     (folder / "hosts.txt").write_text("".join(f"node{n}\n" for n in range(launcher.deployment.nodes)))
     runs = [["router.sh"], ["benchmark-fleet.sh"]]
     for service in launcher.deployment.services:
@@ -141,7 +143,8 @@ def main(folder: Path, wheels: tuple[Path, ...]) -> None:
     if missing := [name for name in LISTS.values() if not (folder / name).is_file()]:
         raise click.UsageError(f"{folder} lacks {', '.join(missing)}.")
     lists = {program: (name, set((folder / name).read_text().split())) for program, name in LISTS.items()}
-    used, exported = defaultdict[str, set[str]](set), []
+    used = defaultdict[str, set[str]](set)
+    exported = []
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
         (work / "bin").mkdir()
@@ -160,11 +163,15 @@ def main(folder: Path, wheels: tuple[Path, ...]) -> None:
                     }
                     used[f"{plan.problem.engine} variables {version}"] |= {w for w in words if re.match("[A-Z]+_", w)}
 
-    rows, checked, unknown = [], 0, 0
+    rows = []
+    checked = 0
+    unknown = 0
     for program, flags in sorted(used.items()):
         source, known = lists.get(program) or in_wheel(program, wheels) or (None, set())
         rows.append((program, source or "unchecked", len(flags), " ".join(sorted(flags - known))))
-        checked, unknown = checked + len(flags) * bool(source), unknown + len(flags - known) * bool(source)
+        if source:
+            checked += len(flags)
+            unknown += len(flags - known)
     click.echo(table([("Program", "Checked against", "Flags", "Not found"), *rows], left=4))
     click.echo(f"\n{sum(map(bool, exported))} plans, {sum(map(len, exported))} exports.")
     click.echo(f"{checked} flags and variables checked, {unknown} unknown.")

@@ -60,7 +60,8 @@ def is_valid(manifest: dict[str, Any], schemas: Path) -> bool:
 
 def has_the_gpus(plan: moeplan.Plan, folder: Path) -> bool:
     """A Slurm job takes whole nodes, so there it is the plan's nodes that must match."""
-    if not (job := folder / "job.sbatch").exists():
+    job = folder / "job.sbatch"
+    if not job.exists():
         return sum(process.gpus for process in started(folder)) == plan.gpus.used
     nodes = {node for pool in plan.pools for instance in pool.nodes for node in instance}
     return sum(map(int, re.findall(r"^#SBATCH --nodes=(\d+)", job.read_text(), re.MULTILINE))) == len(nodes)
@@ -95,7 +96,7 @@ def main(schema_folder: Path) -> None:
                     counts[target]["Refused"] += 1
                     click.echo(f"Refused for {target}: {error}", err=True)
     counts["All"] = total = sum(counts.values(), Counter[str]())
-    click.echo(table([("Target", *COLUMNS), *((name, *(own[c] for c in COLUMNS)) for name, own in counts.items())]))
+    click.echo(table([("Target", *COLUMNS), *((name, *(count[c] for c in COLUMNS)) for name, count in counts.items())]))
     sys.exit(total["Valid"] < total["Manifests"] or min(total["Same GPUs"], total["Same arguments"]) < total["Exports"])
 
 

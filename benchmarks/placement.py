@@ -61,7 +61,8 @@ class Sglang:
 
     def eplb(self, load: Floats, topology: Topology) -> Ints:
         """[layer, expert] -> [layer, slot]."""
-        slots, groups = load.shape[1] + topology.redundant, topology.groups
+        slots = load.shape[1] + topology.redundant
+        groups = topology.groups
         weight = self._eplb["torch"].from_numpy(load)
         return self._eplb["rebalance_experts"](
             weight, slots, groups or 1, topology.nodes, topology.gpus, groups is not None
@@ -69,8 +70,11 @@ class Sglang:
 
     def routed_imbalance(self, load: Floats, slots: Ints, topology: Topology) -> float:
         """With each sending GPU given its one replica by SGLang's own code, so with its rounding."""
-        per_gpu, per_node = topology.slots_per_gpu(load.shape[1]), topology.gpus_per_node
-        nearest, deal, rng = self._dispatch["_find_nearest_expert"], self._dispatch["_fair_choices"], random.Random(42)
+        per_gpu = topology.slots_per_gpu(load.shape[1])
+        per_node = topology.gpus_per_node
+        nearest = self._dispatch["_find_nearest_expert"]
+        deal = self._dispatch["_fair_choices"]
+        rng = random.Random(42)
         tokens = np.zeros((len(load), topology.gpus))
         for (layer, expert), count in np.ndenumerate(load):
             held = np.flatnonzero(slots[layer] == expert).tolist()
@@ -105,7 +109,8 @@ def one_window(loads: Floats, sglang: Sglang) -> Table:
     yield ["GPUs + redundant", "EPLB", "Limit 0", "Seconds", "Default", "Seconds"]
     for topology in ROWS:
         eplb = imbalance(loads[1:2], sglang.eplb(loads[1], topology), topology)
-        (fast, fast_s), (usual, usual_s) = timed(loads[1:2], topology, 0), timed(loads[1:2], topology)
+        fast, fast_s = timed(loads[1:2], topology, 0)
+        usual, usual_s = timed(loads[1:2], topology)
         yield [label(topology), eplb, fast.imbalance, f"{fast_s:.2f}", usual.imbalance, f"{usual_s:.1f}"]
 
 
@@ -122,7 +127,8 @@ def left_out(loads: Floats, sglang: Sglang) -> Table:
     """Planned on all windows but one and scored on that one, averaged over every choice."""
     yield ["GPUs + redundant", "EPLB", "Limit 0", "Seconds", "Default", "Seconds"]
     for topology in ROWS:
-        scores, seconds = [], []
+        scores = []
+        seconds = []
         for window in range(len(loads)):
             known = np.delete(loads, window, axis=0)
             mixes = known.sum(axis=0), (known / known.sum(axis=2, keepdims=True)).mean(axis=0)
@@ -130,7 +136,8 @@ def left_out(loads: Floats, sglang: Sglang) -> Table:
             placements = [sglang.eplb(mix, topology) for mix in mixes] + [packing.slots for packing, _ in runs]
             scores.append([imbalance(loads[window : window + 1], slots, topology) for slots in placements])
             seconds.append([taken for _, taken in runs])
-        (on_sum, on_mean, fast, usual), (fast_s, usual_s) = np.mean(scores, axis=0), np.max(seconds, axis=0)
+        on_sum, on_mean, fast, usual = np.mean(scores, axis=0)
+        fast_s, usual_s = np.max(seconds, axis=0)
         yield [label(topology), min(on_sum, on_mean), fast, f"{fast_s:.2f}", usual, f"{usual_s:.1f}"]
 
 
@@ -139,14 +146,16 @@ def nearest(loads: Floats, sglang: Sglang) -> Table:
     yield ["GPUs + redundant", "EPLB", "Default", "Seconds", "EPLB, rounded", "Default, rounded"]
     for topology in Topology(32, 32), Topology(64, 64), Topology(72, 32):
         topology = replace(topology, nodes=topology.gpus // GPUS_PER_NODE, dispatch="nearest")
-        eplb, (packing, seconds) = sglang.eplb(loads[1], topology), timed(loads[1:2], topology)
+        eplb = sglang.eplb(loads[1], topology)
+        packing, seconds = timed(loads[1:2], topology)
         rounded = [sglang.routed_imbalance(loads[1], slots, topology) for slots in (eplb, packing.slots)]
         yield [label(topology), imbalance(loads[1:2], eplb, topology), packing.imbalance, f"{seconds:.1f}", *rounded]
 
 
 def moves(loads: Floats, sglang: Sglang) -> Table:
     """From a placement for window 0 to window 3, at 72 + 32. A move puts an expert on a GPU that lacked it."""
-    topology, layers = Topology(72, 32), loads.shape[1]
+    topology = Topology(72, 32)
+    layers = loads.shape[1]
 
     def copies(before: Ints, after: Ints) -> str:
         pairs = zip(*(slots.reshape(layers * topology.gpus, -1).tolist() for slots in (before, after)), strict=True)
@@ -171,8 +180,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"unknown parts {sorted(unknown)}; valid: {', '.join(parts)}")
-    loads, sglang = np.load(arguments.data / "dsv3_decode.npy").astype(float), Sglang(arguments.wheel)
-    for name in filter(arguments.parts.__contains__, parts):
+    loads = np.load(arguments.data / "dsv3_decode.npy").astype(float)
+    sglang = Sglang(arguments.wheel)
+    for name in [name for name in parts if name in arguments.parts]:
         print(f"\n{parts[name].__doc__}\n")
         for index, row in enumerate(parts[name](loads, sglang)):
             print(

@@ -77,5 +77,5 @@ def recorded_traces(folder: Path | None) -> list[Path]:
 
 
 def flags(options: dict[str, Any]) -> str:
-    """As on the command line, with a trace by its name alone."""
+    """The options as on the command line, with a trace by its name alone."""
     return " ".join(f"--{name.replace('_', '-')} {getattr(value, 'name', value)}" for name, value in options.items())

@@ -19,7 +19,7 @@ from studies.fleets import FleetPoint
 from studies.points import Point, usual_kv_dtype
 from studies.pools import FrontPoint
 
-WORTH_READING = 1.5
+LISTED_ABOVE = 1.5  # a plan that promises so many times the measured throughput is listed by itself
 
 
 class Promise(NamedTuple):
@@ -41,11 +41,12 @@ def measured_fronts(fleets: list[FleetPoint]) -> list[FleetPoint]:
             key = d.model.name, d.gpu.name, d.engine.name, d.expert_dtype, d.input_len, bool(d.draft_tokens)
             workloads[key].append((f.tpot_ms, f.output_tok_s / gpus(f), f))
     front = []
-    for own in workloads.values():
+    for entries in workloads.values():
         best = 0.0
-        for _, per_gpu, fleet in sorted(own, key=lambda entry: (entry[0], -entry[1])):
+        for _, per_gpu, fleet in sorted(entries, key=lambda entry: (entry[0], -entry[1])):
             if per_gpu > best:
-                front, best = [*front, fleet], per_gpu
+                front.append(fleet)
+                best = per_gpu
     return front
 
 
@@ -100,17 +101,17 @@ def main(folder: Path, every: int, calibration: Path | None) -> None:
     decoders = [pool for r in results if r.free for pool in r.free.pools if pool.role.decodes]
     odd = sum(pool.dp > 1 and pool.ep < pool.gpus for pool in decoders)
     click.echo(f"\n{odd} of {len(decoders)} decode pools run attention DP over tensor-parallel experts.\n")
-    lines = [[f"Above {WORTH_READING}", "Vendor", "Plan", "Free", "Pinned"]]
-    for f, own, same in results:
-        d, real = f.decode, f.output_tok_s or 0.0
-        if own and own.tok_s > WORTH_READING * real:
-            name = f"{d.id} {d.gpu.name} {d.engine.name} {d.input_len:g} in, {f.tpot_ms:.0f} ms" + ", MTP" * bool(
-                d.draft_tokens
-            )
+    lines = [[f"Above {LISTED_ABOVE}", "Vendor", "Plan", "Free", "Pinned"]]
+    for f, free_plan, pinned_plan in results:
+        d = f.decode
+        real = f.output_tok_s or 0.0
+        if free_plan and free_plan.tok_s > LISTED_ABOVE * real:
+            name = f"{d.id} {d.gpu.name} {d.engine.name} {d.input_len:g} in, {f.tpot_ms:.0f} ms"
+            if d.draft_tokens:
+                name += ", MTP"
             vendor = f"{pool_text(f.prefill_instances, f.prefill)}, {pool_text(f.decode_instances, d)}"
-            lines.append(
-                [name, vendor, fleet_text(own.pools), *(f"{p.tok_s / real:.2f}" if p else "-" for p in (own, same))]
-            )
+            ratios = [f"{plan.tok_s / real:.2f}" if plan else "-" for plan in (free_plan, pinned_plan)]
+            lines.append([name, vendor, fleet_text(free_plan.pools), *ratios])
     click.echo(table(lines, left=3))
 
 

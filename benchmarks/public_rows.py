@@ -34,7 +34,8 @@ def attention_ffn_rows(folder: Path) -> Data:
     """FastAFD's runs on GB200, but for the one in which the CPU did not run ahead. Answers grow to 512 tokens."""
 
     def point(row: dict) -> Point:
-        gpus, drafts = row["attention_gpus"] + row["expert_gpus"], row["draft_tokens"]
+        gpus = row["attention_gpus"] + row["expert_gpus"]
+        drafts = row["draft_tokens"]
         return Point(
             **{name: row[name] for name in ("expert_gpus", "microbatches", "draft_tokens", "accept_length")},
             model=catalog.model(row["model"]).with_draft_model("eagle3" if drafts else None),

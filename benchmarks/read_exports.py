@@ -34,14 +34,16 @@ def fleet(pools: Iterable[tuple[Any, int, int]]) -> Counter[tuple[Any, ...]]:
     counts = Counter[tuple[Any, ...]]()
     for pool, instances, slots in pools:
         role = ROLES[pool.phase]
-        limits = (pool.batch_per_gpu or 0) * role.decodes, (pool.tokens_per_gpu or 0) * role.prefills
+        batch = round(pool.batch_per_gpu or 0, 6) if role.decodes else 0
+        tokens = round(pool.tokens_per_gpu or 0, 6) if role.prefills else 0
+        drafts = pool.draft_tokens if role.decodes else 0
         layout = (getattr(pool, name) for name in LAYOUT)
-        counts[*layout, slots, pool.draft_tokens * role.decodes, *(round(own, 6) for own in limits)] += instances
+        counts[*layout, slots, drafts, batch, tokens] += instances
     return counts
 
 
 def difference(plan: moeplan.Plan, written: list[PlannedPool], folder: Path) -> str | None:
-    """Between the pools that were written and the files in a folder."""
+    """How the files in a folder differ from the pools that were written. None if they agree."""
     experts = plan.problem.model_spec().experts
     try:
         running = read_running([folder], {}, catalog.gpu(str(plan.problem.gpu)))
@@ -72,21 +74,22 @@ def main(first: int, seeds: int) -> None:
                 except (InputError, Infeasible):
                     continue
                 for target in TARGETS:
-                    own, out = counts[engine, target], Path(folder, engine, target)
-                    own["Plans"] += 1
+                    count = counts[engine, target]
+                    out = Path(folder, engine, target)
+                    count["Plans"] += 1
                     try:
                         launch = launch_files(plan, target=target)
                     except InputError:
-                        own["Refused"] += 1
+                        count["Refused"] += 1
                         continue
                     launch.save(out)
                     written = [service.pool for service in launch.target.deployment.services]
                     fault = difference(plan, written, out)
                     before, after = (fleet((pool, 1, 0) for pool in pools) for pools in (plan.pools, written))
-                    own.update({"Exports": 1, "Resized": before != after, "Same pools": fault is None})
+                    count.update({"Exports": 1, "Resized": before != after, "Same pools": fault is None})
                     if fault:
                         click.echo(f"{seed} {target} {flags(options | {'engine': engine})}: {fault}", err=True)
-    rows = [[*key, *(str(own[column]) for column in COLUMNS)] for key, own in sorted(counts.items())]
+    rows = [[*key, *(str(count[column]) for column in COLUMNS)] for key, count in sorted(counts.items())]
     click.echo(table([["Engine", "Target", *COLUMNS], *rows], left=2))
 
 

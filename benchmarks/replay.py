@@ -38,7 +38,8 @@ def md1() -> Rows:
     rows: Rows = [["Load", "M/D/1 mean wait ms", "Replay ms", "Difference", "Passes"]]
     for load in (0.3, 0.5, 0.8):
         r = replay(plan, requests=200_000, rate=load / service_ms * 1e3, search=False)
-        theory_ms, wait_ms = load * service_ms / (2 * (1 - load)), (r.ttft_ms.mean or 0) - plan.ttft_ms
+        theory_ms = load * service_ms / (2 * (1 - load))
+        wait_ms = (r.ttft_ms.mean or 0) - plan.ttft_ms
         error = wait_ms / theory_ms - 1
         rows.append([load, f"{theory_ms:.2f}", f"{wait_ms:.2f}", f"{error:+.1%}", abs(error) < TOLERANCE])
     return rows

@@ -10,10 +10,12 @@ from moeplan import Infeasible, Problem, optimize
 @click.command(help=__doc__)
 @click.option("--problems", default=30, show_default=True)
 def main(problems: int) -> None:
-    rng, shortfalls = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    shortfalls = []
     while len(shortfalls) < problems:
         options = {kind: str(rng.choice(catalog.names(f"{kind}s"))) for kind in ("model", "gpu", "engine")}
-        options |= {"model": "deepseek-v3"} if len(shortfalls) % 2 else {}
+        if len(shortfalls) % 2:
+            options["model"] = "deepseek-v3"
         options |= {"slo": f"{rng.integers(10, 60)}tps", "gpus": str(rng.integers(32, 1000))}
         try:
             found, best = (

@@ -25,9 +25,9 @@ def measured_tables(folder: Path, pool: Executor) -> None:
     questions = list(tables.questions(data))
     scores = list(pool.map(tables.scores, questions, [without[question.origin] for question in questions]))
     for name, of_fleets in (("Instances", False), ("Fleets", True)):
-        own = [score for score, question in zip(scores, questions, strict=True) if question.of_fleets == of_fleets]
-        title = f"{name}: {len(own) // len(tables.SLO_QUANTILES)} tables, {len(own)} questions"
-        means = {method: np.mean([score[method] for score in own], axis=0) for method in own[0]}
+        of_kind = [score for score, question in zip(scores, questions, strict=True) if question.of_fleets == of_fleets]
+        title = f"{name}: {len(of_kind) // len(tables.SLO_QUANTILES)} tables, {len(of_kind)} questions"
+        means = {method: np.mean([score[method] for score in of_kind], axis=0) for method in of_kind[0]}
         rows = [[method, *(f"{mean:.2f}" for mean in after)] for method, after in means.items()]
         click.echo(table([[title, *(f"After {steps}" for steps in tables.STEPS)], *rows]) + "\n")
 
@@ -40,12 +40,14 @@ def simulated_clusters(seeds: range, pool: Executor) -> None:
         ("tuned", outcomes.share_after, outcomes.figure_after),
     ):
         errors = np.abs(figures - 1)
-        of_shares, of_errors = (
-            (shares.mean(), np.median(shares), shares.min()),
-            (errors.mean(), np.median(errors), errors.max()),
+        share_figures = (shares.mean(), np.median(shares), shares.min())
+        error_figures = (errors.mean(), np.median(errors), errors.max())
+        rows.append(
+            [f"Share of the best plan, {when}", *(f"{value:.1%}" for value in share_figures), (shares >= 0.96).sum()]
         )
-        rows.append([f"Share of the best plan, {when}", *(f"{own:.1%}" for own in of_shares), (shares >= 0.96).sum()])
-        rows.append([f"Error of its figure, {when}", *(f"{own:.1%}" for own in of_errors), (errors <= 0.07).sum()])
+        rows.append(
+            [f"Error of its figure, {when}", *(f"{value:.1%}" for value in error_figures), (errors <= 0.07).sum()]
+        )
     click.echo(table(rows))
     click.echo(
         f"{outcomes.is_in_interval.sum():.0f} tuned plans deliver within their interval. They took "
@@ -54,21 +56,23 @@ def simulated_clusters(seeds: range, pool: Executor) -> None:
 
 
 def choosing() -> None:
-    """For the headline plan, before each of its benchmarks."""
+    """Prints how long `tune` takes before each benchmark of the headline plan."""
     rng = np.random.default_rng(0)
     problem = moeplan.Problem(**clusters.PROBLEMS[0])
-    cluster = clusters.Cluster.like(problem.gpu_spec(), rng)
+    cluster = clusters.Cluster.drawn_around(problem.gpu_spec(), rng)
     with tempfile.TemporaryDirectory() as out:
-        seconds, results = [], ()
+        seconds = []
+        results = ()
         while True:
             start = time.perf_counter()
             tuning = moeplan.tune(problem, out=out, results=results)
             seconds.append(time.perf_counter() - start)
             if tuning.done:
                 break
-            cluster.measure(folder := Path(tuning.benchmarks[-1].folder), rng)
+            folder = Path(tuning.benchmarks[-1].folder)
+            cluster.measure(folder, rng)
             results = folder / "measured.csv"
-    steps = ", ".join(f"{own:.1f}" for own in seconds[:-1])
+    steps = ", ".join(f"{step_s:.1f}" for step_s in seconds[:-1])
     click.echo(f"Seconds to take a result, plan again, choose a benchmark and write its files: {steps}")
 
 

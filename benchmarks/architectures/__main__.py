@@ -20,7 +20,7 @@ from costmodel.specs import Attention, Compressed, Gqa, Linear, Mla, Model
 from costmodel.specs.hf.config import model_from_config
 from moeplan.cli.common import table
 
-# Of the active parameters, since a wrong attention would vanish beside all the experts.
+# A share of the active parameters, since a wrong attention would vanish beside all the experts.
 PARAMS_TOLERANCE = 0.003
 
 
@@ -73,7 +73,9 @@ def counts(verdicts: list[str]) -> str:
 @click.argument("names", nargs=-1)
 @click.option("--vary", is_flag=True, help="Also change each flag and size in turn, and compare the parameters.")
 def main(python: str, names: tuple[str, ...], vary: bool) -> None:
-    command = [python, str(Path(__file__).with_name("oracle.py")), *names, *["--vary"] * vary]
+    command = [python, str(Path(__file__).with_name("oracle.py")), *names]
+    if vary:
+        command.append("--vary")
     lines = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()
     judged = [(built, *judge(built)) for built in map(json.loads, lines)]
     rows = [

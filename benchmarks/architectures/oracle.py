@@ -77,15 +77,15 @@ def build(name: str, keys: Keys) -> tuple[Any, Any]:
 
 
 def params(model: Any) -> int:
-    """Of the text model's matrices: no norms or biases."""
+    """The number of parameters in the text model's matrices: no norms or biases."""
     head = next(module.weight for name, module in model.named_modules() if name.endswith("lm_head"))
-    own = [p for name, p in decoder(model).named_parameters() if p.ndim > 1 and not name.endswith("bias")]
-    return sum(p.numel() for p in {*own, head})
+    matrices = [p for name, p in decoder(model).named_parameters() if p.ndim > 1 and not name.endswith("bias")]
+    return sum(p.numel() for p in {*matrices, head})
 
 
 def decoder(model: Any) -> Any:
-    own = model.get_decoder()
-    return getattr(own, "language_model", own)
+    module = model.get_decoder()
+    return getattr(module, "language_model", module)
 
 
 def cached(model: Any, tokens: int) -> int:
@@ -124,7 +124,9 @@ def main(vary: bool, names: list[str]) -> None:
         if names and name not in names:
             continue
         print(json.dumps(measure(name, keys, with_cache=True)), flush=True)
-        for change in changes(text_keys(keys)) if vary else ():
+        if not vary:
+            continue
+        for change in changes(text_keys(keys)):
             changed = json.loads(json.dumps(keys))
             text_keys(changed).update(change)
             print(json.dumps(measure(name, changed, with_cache=False) | {"change": change}), flush=True)

@@ -24,7 +24,8 @@ KERNEL_ALONE = Parameters(narrow_width=0.0, small_latency=0.0, reduce_member=0.0
 WEIGHTS = {"bf16": USUAL_FORMATS["bf16"], "fp8": USUAL_FORMATS["fp8"], "fp4": USUAL_FORMATS["nvfp4"]}
 CACHE_BYTES = {"bf16": 2, "fp8": 1}
 MLA_KEY, MLA_VALUE = 576, 512  # absorbed widths
-INDEX_WIDTH, INDEX_TILE = 128, 128  # of a head; pairs of a query and a head that one SM takes at a time
+INDEX_WIDTH = 128  # the width of an indexer's head
+INDEX_TILE = 128  # pairs of a query and a head that one SM takes at a time
 
 
 class Kernel(NamedTuple):
@@ -76,22 +77,24 @@ def _experts(k: Kernel, r: Rows) -> Values:
 
 
 def _decode(k: Kernel, r: Rows) -> Values:
-    entries, queries = r["batch"] * r["context"], r["heads"] * r["query_tokens"]
+    entries = r["batch"] * r["context"]
+    queries = r["heads"] * r["query_tokens"]
     padding: Values = 1.0
     if k.family == "mla_decode":
-        width, stored, padding = (
-            r["head_dim"] + MLA_VALUE,
-            r["head_dim"],
-            np.maximum(1, kernel_time.TILE_ROWS / queries),
-        )
+        width = r["head_dim"] + MLA_VALUE
+        stored = r["head_dim"]
+        padding = np.maximum(1, kernel_time.TILE_ROWS / queries)
     else:
-        width, stored = 2 * r["head_dim"], 2 * r["kv_heads"] * r["head_dim"]
-    flops, read = 2 * entries * queries * width, entries * stored * CACHE_BYTES[k.dtype]
+        width = 2 * r["head_dim"]
+        stored = 2 * r["kv_heads"] * r["head_dim"]
+    flops = 2 * entries * queries * width
+    read = entries * stored * CACHE_BYTES[k.dtype]
     return kernel_time.core_attention(_work(k, prefill=False), k.family, k.dtype, flops, read, padding).time_s
 
 
 def _prefill(k: Kernel, r: Rows) -> Values:
-    context, width = r["seq_len"] / 2, r["head_dim"] + r["v_head_dim"]  # a causal token sees half its sequence
+    context = r["seq_len"] / 2  # a causal token sees half its sequence
+    width = r["head_dim"] + r["v_head_dim"]
     flops = 2 * r["batch"] * r["seq_len"] * context * r["heads"] * width
     stored = MLA_KEY if k.family == "mla_prefill" else r["kv_heads"] * width
     read = r["batch"] * context * stored * CACHE_BYTES[k.dtype]
@@ -101,7 +104,8 @@ def _prefill(k: Kernel, r: Rows) -> Values:
 def _sparse(k: Kernel, r: Rows) -> Values:
     seen = r["batch"] * np.minimum(r["context"], r["top_k"])
     flops = 2 * r["query_tokens"] * seen * r["heads"] * (MLA_KEY + MLA_VALUE)
-    read, padding = seen * MLA_KEY * CACHE_BYTES["bf16"], np.maximum(1, kernel_time.TILE_ROWS / r["heads"])
+    read = seen * MLA_KEY * CACHE_BYTES["bf16"]
+    padding = np.maximum(1, kernel_time.TILE_ROWS / r["heads"])
     return kernel_time.core_attention(_work(k, prefill=True), k.family, k.dtype, flops, read, padding).time_s
 
 

@@ -26,13 +26,14 @@ def fit_all(folder: Path) -> dict[Key, Fit]:
 
 def keys(preset: str) -> list[Key]:
     order = list(FIELDS)
-    mine = [key for key in RECIPES if key.preset == preset]
-    return sorted(mine, key=lambda key: (order.index(key.family), ["bf16", "fp8", "fp4", None].index(key.dtype)))
+    preset_keys = [key for key in RECIPES if key.preset == preset]
+    return sorted(preset_keys, key=lambda key: (order.index(key.family), ["bf16", "fp8", "fp4", None].index(key.dtype)))
 
 
 def changes(folder: Path, key: Key, values: Mapping[str, float]) -> NDArray[np.float64]:
-    """Relative to the preset that ships, in an uncalibrated plan, at every shape that any GPU was timed on."""
-    shipped, rows = catalog.kernels(key.preset).model_dump(), timings.read(folder, key.family, key.dtype)
+    """The relative changes of time from the shipped preset, in an uncalibrated plan, at every timed shape."""
+    shipped = catalog.kernels(key.preset).model_dump()
+    rows = timings.read(folder, key.family, key.dtype)
     before = shipped["forms"][key.family][key.dtype] if key.dtype else shipped["links"]
     kernels = [Kernel(key.family, key.dtype, catalog.gpu(gpu), values, timed=False) for gpu in PRESETS[key.preset].gpus]
     return np.concatenate([time_us(k, rows) / time_us(k._replace(values=before), rows) - 1 for k in kernels])
@@ -41,11 +42,14 @@ def changes(folder: Path, key: Key, values: Mapping[str, float]) -> NDArray[np.f
 def _comment(key: Key, recipe: Recipe) -> list[str]:
     origins: dict[str, list[str]] = {}
     for name in FIELDS[key.family]:
-        if (given := recipe.given.get(name)) is None:
+        given = recipe.given.get(name)
+        if given is None:
             continue
         origin = "assumed"
         if isinstance(given, Key):
-            origin = "from " + " ".join(part for part, own in zip(given, key, strict=True) if part and part != own)
+            origin = "from " + " ".join(
+                part for part, key_part in zip(given, key, strict=True) if part and part != key_part
+            )
         origins.setdefault(origin, []).append(name)
     parts = [f"{', '.join(names)} {origin}" for origin, names in origins.items()]
     if recipe.gpus and recipe.gpus != PRESETS[key.preset].gpus:

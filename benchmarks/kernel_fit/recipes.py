@@ -23,7 +23,7 @@ class Key(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    gpus: tuple[str, ...]  # whose timings it is fitted on
+    gpus: tuple[str, ...]  # the GPUs whose timings it is fitted on
     given: dict[str, float | Key]  # an assumed number, or the form whose value of that name it borrows
     why: str
 
@@ -103,25 +103,25 @@ def _blackwell() -> None:
 def _hopper_lite() -> None:
     name = "hopper-lite"
 
-    def like_hopper(family: str, dtype: str | None = None, why: str = UNTIMED, **given: float | Key) -> None:
+    def borrow_from_hopper(family: str, dtype: str | None = None, why: str = UNTIMED, **given: float | Key) -> None:
         _borrow(Key(name, family, dtype), Key("hopper", family, dtype), why, **given)
 
     gemm = _fit(Key(name, "gemm", "fp8"), NO_MEMORY, memory=1.0)
-    like_hopper("gemm", "bf16", compute=gemm, p=gemm)
+    borrow_from_hopper("gemm", "bf16", compute=gemm, p=gemm)
     partial = "only the GEMMs were timed, where the H20's few tensor cores reach a high share"
-    like_hopper("fused_experts", "bf16", partial, compute=0.95, p=1.96)
-    like_hopper("fused_experts", "fp8", partial, compute=0.9, p=1.96)
-    like_hopper("masked_experts", "fp8", partial, compute=0.95, p=1.96)
-    like_hopper("contiguous_experts", "fp8", partial, compute=0.95, p=1.96)
+    borrow_from_hopper("fused_experts", "bf16", partial, compute=0.95, p=1.96)
+    borrow_from_hopper("fused_experts", "fp8", partial, compute=0.9, p=1.96)
+    borrow_from_hopper("masked_experts", "fp8", partial, compute=0.95, p=1.96)
+    borrow_from_hopper("contiguous_experts", "fp8", partial, compute=0.95, p=1.96)
     mla = _fit(Key(name, "mla_decode", "bf16"), NO_MEMORY, memory=0.8)
-    like_hopper("mla_decode", "fp8", t0_us=mla, compute=0.68)
+    borrow_from_hopper("mla_decode", "fp8", t0_us=mla, compute=0.68)
     for dtype in ("bf16", "fp8"):
         _fit(Key(name, "gqa_decode", dtype), NO_COMPUTE, compute=Key(name, "mla_decode", dtype))
     _borrow(Key(name, "mla_prefill", "bf16"), _fit(Key(name, "gqa_prefill", "bf16"), NO_MEMORY, memory=1.0))
-    like_hopper("sparse_attention", "bf16", compute=mla, memory=mla)
-    like_hopper("indexer", "fp8", compute=0.8)
+    borrow_from_hopper("sparse_attention", "bf16", compute=mla, memory=mla)
+    borrow_from_hopper("indexer", "fp8", compute=0.8)
     for links in ("low_latency", "normal", "reduce"):
-        like_hopper(links)
+        borrow_from_hopper(links)
 
 
 def _ampere() -> None:

@@ -11,12 +11,14 @@ from kernel_fit import solve, timings
 from kernel_fit.forms import Kernel, time_us
 
 NIC_GB_S = 43.0
-FAMILY, GPU = "across_nodes", "h100"
+FAMILY = "across_nodes"
+GPU = "h100"
 
 
 def report(folder: Path, links: Mapping[str, float]) -> Iterator[str]:
     """`links` are Hopper's inside one node: the sweep gives only the product of `sm_gb_s` and the share."""
-    rows, gpu = timings.read(folder, FAMILY, gpu=GPU), catalog.gpu(GPU)
+    rows = timings.read(folder, FAMILY, gpu=GPU)
+    gpu = catalog.gpu(GPU)
     given = {"sm_gb_s": links["sm_gb_s"], "normal_gb_s": links["normal_gb_s"], "nic_gb_s": NIC_GB_S}
     fixed_us = links["normal_us"] + collectives.NORMAL_HOPS * gpu.nic_latency_us
 
@@ -32,10 +34,9 @@ def report(folder: Path, links: Mapping[str, float]) -> Iterator[str]:
         values = " ".join(f"{name}={x:g}" for name, x in found.values.items() if name not in given)
         yield f"  {label:10} {values:48} {solve.describe(found)}"
     for way in collectives.FORWARDING_SM_SHARE:
-        own = {GPU: timings.take(rows, rows["way"] == way)}
-        share = solve.fit(FAMILY, None, own, ["forwarding_share"], given | {"t0_us": fixed_us}).values[
-            "forwarding_share"
-        ]
+        one_way = {GPU: timings.take(rows, rows["way"] == way)}
+        one_way_fit = solve.fit(FAMILY, None, one_way, ["forwarding_share"], given | {"t0_us": fixed_us})
+        share = one_way_fit.values["forwarding_share"]
         yield f"  {way} alone: forwarding_share={share:g}"
     largest = timings.take(rows, rows["tokens_per_gpu"] == rows["tokens_per_gpu"].max())
     fitted = [time_us(Kernel(FAMILY, None, gpu, found.values), largest) for found in fits.values()]

@@ -15,7 +15,10 @@ from kernel_fit.timings import FOLDS, Rows, take
 OUTLIER = 0.1  # in log time; a larger error counts by its size and not by its square
 
 # Start, least and most. No fit starts from the presets, so a second run gives the same values.
-_FIXED_COST, _SHARE, _PASSES, _LINK = (15.0, 0.01, 1e3), (0.6, 0.05, 1.0), (1.0, 0.01, 20.0), (150.0, 10.0, np.inf)
+_FIXED_COST = (15.0, 0.01, 1e3)
+_SHARE = (0.6, 0.05, 1.0)
+_PASSES = (1.0, 0.01, 20.0)
+_LINK = (150.0, 10.0, np.inf)
 RANGES = {
     **dict.fromkeys(("t0_us", "low_latency_us", "normal_us", "reduce_us"), _FIXED_COST),
     **dict.fromkeys(("compute", "memory", "forwarding_share"), _SHARE),
@@ -29,7 +32,7 @@ RANGES = {
 
 class Fit(NamedTuple):
     values: dict[str, float]
-    errors: NDArray[np.float64]  # relative, of each row while its shape was held out
+    errors: NDArray[np.float64]  # the relative error of each row while its shape was held out
 
 
 def _on_one_gpu(kernel: Kernel, free: Sequence[str], rows: Rows) -> NDArray[np.float64]:
@@ -61,8 +64,8 @@ def fit(
     def without(fold: int | None) -> dict[str, float]:
         if not free:
             return dict(given)
-        each = [_on_one_gpu(kernel, free, take(rows, rows["fold"] != fold)) for kernel, rows in measured]
-        return {**given, **{name: float(f"{x:.3g}") for name, x in zip(free, np.mean(each, axis=0), strict=True)}}
+        gpu_fits = [_on_one_gpu(kernel, free, take(rows, rows["fold"] != fold)) for kernel, rows in measured]
+        return {**given, **{name: float(f"{x:.3g}") for name, x in zip(free, np.mean(gpu_fits, axis=0), strict=True)}}
 
     errors = np.empty(0)
     for fold in range(FOLDS):

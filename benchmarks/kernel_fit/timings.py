@@ -72,7 +72,9 @@ def read(folder: Path, family: str, dtype: str | None = None, gpu: str | None = 
     if gpu:
         table = table.filter(gpu=gpu)
     if table.is_empty():
-        raise ValueError(f"{source.table}.csv has no rows for {' '.join(filter(None, (family, dtype, gpu)))}.")
+        raise ValueError(
+            f"{source.table}.csv has no rows for {' '.join(name for name in (family, dtype, gpu) if name)}."
+        )
     return {column.name: (column.cast(float) if column.dtype.is_numeric() else column).to_numpy() for column in table}
 
 

@@ -37,8 +37,8 @@ class Cluster(NamedTuple):
     profile: Profile
 
     @classmethod
-    def like(cls, gpu: Gpu, rng: np.random.Generator) -> "Cluster":
-        """Each factor is drawn evenly in its logarithm."""
+    def drawn_around(cls, gpu: Gpu, rng: np.random.Generator) -> "Cluster":
+        """A random cluster around this GPU. Each factor is drawn evenly in its logarithm."""
 
         def factor(least: float, most: float) -> float:
             return float(np.exp(rng.uniform(np.log(least), np.log(most))))
@@ -59,18 +59,22 @@ class Cluster(NamedTuple):
             point.replace(gpu=self.gpu) for _, point in as_points(table_rows(folder / "points.csv", {}, False, POINTS))
         ]
         slowdowns = np.exp(rng.normal(0, NOISE, len(points)))
-        figures = pl.DataFrame([own.model_dump() for own in predicted(points, self.profile)])
+        figures = pl.DataFrame([prediction.model_dump() for prediction in predicted(points, self.profile)])
         measured = {"tok_s_per_gpu": figures["tok_s_per_gpu"] / slowdowns}
         measured["tpot_ms"] = figures["tpot_ms"].cast(pl.Float64) * slowdowns
         pl.read_csv(folder / "points.csv").with_columns(**measured).write_csv(folder / "measured.csv")
 
     def delivers(self, plan: moeplan.Plan) -> float:
-        """Within the SLOs: where a pool's batch would miss one here, it is cut until it keeps them."""
+        """The plan's tok/s on this cluster. Where a pool's batch would miss an SLO, it is cut until it keeps them."""
         problem = plan.problem.replace(gpu=self.gpu, calibration=self.profile)
-        task, pools = tasks.task(problem, None), []
+        task = tasks.task(problem, None)
+        pools = []
         for pool in plan.deployment(task.systems).pools:
-            batcher, field, c = Batcher(pool.system), pool.role.batch_field, pool.serving(plan.workload)
-            if not one(units := batcher.max_batch(c, task.slo)[0]):
+            batcher = Batcher(pool.system)
+            field = pool.role.batch_field
+            c = pool.serving(plan.workload)
+            units = batcher.max_batch(c, task.slo)[0]
+            if not one(units):
                 return 0.0
             batch = min(one(batcher.with_batch(c, units).column(field)), getattr(pool.instance, field))
             pools.append(replace(pool, instance=pool.instance.replace(**{field: batch})))
@@ -90,8 +94,9 @@ class Outcome(NamedTuple):
 
 
 def tuned(seed: int, benchmarks: int = 4) -> Outcome:
-    problem, rng = moeplan.Problem(**PROBLEMS[seed % len(PROBLEMS)]), np.random.default_rng(seed)
-    cluster = Cluster.like(problem.gpu_spec(), rng)
+    problem = moeplan.Problem(**PROBLEMS[seed % len(PROBLEMS)])
+    rng = np.random.default_rng(seed)
+    cluster = Cluster.drawn_around(problem.gpu_spec(), rng)
     with tempfile.TemporaryDirectory() as out, warnings.catch_warnings(action="ignore"):
         best = moeplan.optimize(problem.replace(gpu=cluster.gpu, calibration=cluster.profile))
         before = moeplan.optimize(problem)

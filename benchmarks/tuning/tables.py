@@ -34,7 +34,9 @@ class Question(NamedTuple):
 
     @property
     def shares(self) -> np.ndarray:
-        achieved = np.array([c.achieved(own, self.slo) for c, own in zip(self.candidates, self.measured, strict=True)])
+        achieved = np.array(
+            [c.achieved(figures, self.slo) for c, figures in zip(self.candidates, self.measured, strict=True)]
+        )
         return achieved / achieved.max()
 
 
@@ -52,14 +54,15 @@ def questions(data: Data) -> Iterator[Question]:
             continue
         candidates = [Candidate({"id": i}, results.with_figures(row, Figures())) for i, row in enumerate(rows)]
         measured = [results.figures_of(row) for row in rows]
-        for tpot_ms in np.quantile([own.tpot_ms for own in measured], SLO_QUANTILES):
+        for tpot_ms in np.quantile([figures.tpot_ms for figures in measured], SLO_QUANTILES):
             yield Question(origin, candidates, measured, Slo(float(tpot_ms) / 1e3))
 
 
 def scores(question: Question, prior: Profile) -> dict[str, list[float]]:
-    """By method, after each number of STEPS."""
+    """Each method's score after each number of STEPS."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    shares, rng = question.shares, np.random.default_rng(0)
+    shares = question.shares
+    rng = np.random.default_rng(0)
 
     def best_so_far(orders: list[list[int]]) -> list[float]:
         return [float(np.mean([shares[order[:steps]].max() for order in orders])) for steps in STEPS]
@@ -73,10 +76,12 @@ def scores(question: Question, prior: Profile) -> dict[str, list[float]]:
 
 
 def _tuned(question: Question, prior: Profile) -> list[float]:
-    """By the same sampler and rules as the command. A repeat of a wild run counts as a benchmark."""
-    candidates, slo = question.candidates, question.slo
-    worker, found = Worker(optuna.create_study(direction="maximize"), "benchmark", slo), []
-    highest = max(c.achieved(own, slo) for c, own in zip(candidates, question.measured, strict=True))
+    """The scores of the command's sampler and rules. A repeat of a wild run counts as a benchmark."""
+    candidates = question.candidates
+    slo = question.slo
+    worker = Worker(optuna.create_study(direction="maximize"), "benchmark", slo)
+    found = []
+    highest = max(c.achieved(figures, slo) for c, figures in zip(candidates, question.measured, strict=True))
 
     def row_of(columns: dict) -> Row:
         return candidates[columns["id"]].row
@@ -91,25 +96,30 @@ def _tuned(question: Question, prior: Profile) -> list[float]:
 
 
 def _predicted_best(question: Question, prior: Profile) -> int:
-    """Within the SLO; or the quickest, if none is predicted to be."""
+    """The row that is predicted best within the SLO; or the quickest, if none is predicted to keep it."""
     predicted = results.predicted([candidate.row for candidate in question.candidates], prior)
     merits = [
-        (c.achieved(own, question.slo), -own.tpot_ms) for c, own in zip(question.candidates, predicted, strict=True)
+        (c.achieved(figures, question.slo), -figures.tpot_ms)
+        for c, figures in zip(question.candidates, predicted, strict=True)
     ]
     return merits.index(max(merits))
 
 
 def _by_tpe(question: Question, seed: int) -> list[int]:
-    """It suggests a size and a concurrency, and gets the nearest row that is left. Its first two trials are random."""
+    """The rows in the order that TPE tries them. Its first two trials are random.
+
+    It suggests a size and a concurrency, and gets the nearest row that is left.
+    """
     features = np.log([[c.gpus, c.concurrency] for c in question.candidates])
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=2))
     order: list[int] = []
     for _ in range(max(STEPS)):
         trial = study.ask()
-        wanted = [trial.suggest_float(str(i), own.min(), own.max()) for i, own in enumerate(features.T)]
+        wanted = [trial.suggest_float(str(i), feature.min(), feature.max()) for i, feature in enumerate(features.T)]
         distances = np.abs(features - wanted).sum(axis=1)
         distances[order] = np.inf
-        order.append(row := int(distances.argmin()))
+        row = int(distances.argmin())
+        order.append(row)
         figures = question.measured[row]
         trial.set_constraint("tpot", figures.tpot_ms / 1e3 / question.slo.tpot_s - 1)
         study.tell(trial, question.candidates[row].achieved(figures, Slo()))
