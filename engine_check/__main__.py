@@ -61,7 +61,8 @@ def checker(options: dict[str, Any]) -> Iterator[Checker]:
 
 def report(results: Iterable[Result], details: bool = True) -> None:
     """Prints results in order, as their answers come, and exits with 1 if any failed."""
-    waiting, shown = deque[Result](), []
+    waiting = deque[Result]()
+    shown = []
 
     def show_next() -> None:
         shown.append(waiting.popleft())
@@ -98,7 +99,8 @@ def matrix(names: tuple[str, ...], loads: bool | None, sample: bool, details: bo
 
     With NAMES, only the cases whose name contains one of them.
     """
-    wanted = {key: values for key in ("model", "gpu", "engine", "mode") if (values := options.pop(key))}
+    filters = {key: options.pop(key) for key in ("model", "gpu", "engine", "mode")}
+    wanted = {key: values for key, values in filters.items() if values}
     version = {"engine_version": options.pop("engine_version")}
     chosen = [
         replace(case, options=case.options | version)
@@ -162,10 +164,10 @@ def command(model: str, gpu: str, expert_dtype: str | None, argv: tuple[str, ...
     """
     with checker(options) as check:
         spec = catalog.model(model)
-        own = checkpoint(spec, expert_dtype or spec.precision.experts, WORK / "checkpoints", check.configs)
+        stand_in = checkpoint(spec, expert_dtype or spec.precision.experts, WORK / "checkpoints", check.configs)
         words = [str(Path(word).resolve()) if word.endswith(".json") else word for word in argv]
         started = check.variant.of(Started("server", 0, words, {}))
-        report([Result(model, [Node(started, None, ask(check.engines, started, catalog.gpu(gpu), own))])])
+        report([Result(model, [Node(started, None, ask(check.engines, started, catalog.gpu(gpu), stand_in))])])
 
 
 main(prog_name="python -m engine_check")

@@ -19,8 +19,11 @@ def _planned_memory(service: Service) -> Memory:
 
 
 def demand(service: Service) -> Demand:
-    workload, role, used = service.workload, service.role, _planned_memory(service)
-    prompt, mean = round(workload.input_len), workload.decode_context
+    workload = service.workload
+    role = service.role
+    used = _planned_memory(service)
+    prompt = round(workload.input_len)
+    mean = workload.decode_context
     span = min(workload.output_len, mean)
     shares = [(i + i * GOLDEN_RATIO % 1) / CONTEXTS for i in range(CONTEXTS)]
     contexts = [math.ceil(mean + span * (share - 0.5)) for share in shares]
@@ -46,14 +49,15 @@ class Batch:
     @property
     def planned(self) -> int:
         """A prefill pool holds the prompts of the passes in its stages, and as many that are still being sent."""
-        pool, workload = self.service.pool, self.service.workload
+        pool = self.service.pool
+        workload = self.service.workload
         if self.service.role.decodes:
             return math.ceil(round(one(pool.candidate(workload).rank_requests), 6)) * pool.pp
         return math.floor(2 * max(1, pool.pp * pool.chunk / workload.new_len))
 
     @property
     def held(self) -> int:
-        """By memory alone."""
+        """The requests that the engine's memory holds, whatever its flags allow."""
         return min(room.requests for room in self.answer.rooms.values())
 
     @property
@@ -66,12 +70,12 @@ class Batch:
 
     @property
     def other_bytes(self) -> float:
-        """Allocated with the pools, such as the table of each request's pages and the states of draft tokens."""
+        """The bytes allocated with the pools, such as each request's page table and the states of draft tokens."""
         return max(0, self.answer.cache_bytes - sum(room.size for room in self.answer.rooms.values()))
 
     @property
     def needed_bytes(self) -> float:
-        """For the planned requests, if each pool had just the right size."""
+        """The bytes that the planned requests take, if each pool had just the right size."""
         return self.other_bytes + sum(
             room.fixed + self.planned * room.per_request for room in self.answer.rooms.values()
         )
@@ -85,7 +89,8 @@ class Batch:
         )
 
     def failures(self) -> Iterator[str]:
-        gap, answer = self.limit / self.planned - 1, self.answer
+        gap = self.limit / self.planned - 1
+        answer = self.answer
         if self.service.role.decodes and abs(gap) > TOLERANCE:
             yield f"batch: the engine runs {self.limit} requests a rank, and the plan {self.planned} ({self._cause})"
         if not self.service.role.decodes and gap < -TOLERANCE:

@@ -30,8 +30,9 @@ EAGLE = {"draft_model": "/models/eagle3"}
 
 def _long(model: str, **fields: dict[str, int]) -> dict[str, Any]:
     """Long prompts that mostly repeat, with these pins for each phase."""
-    pins = [f"{phase}.{name}={value}" for phase, own in fields.items() for name, value in own.items()]
-    return LONG | {"model": model, "mode": MODES["aggregated" in fields], "pin": pins}
+    pins = [f"{phase}.{name}={value}" for phase, values in fields.items() for name, value in values.items()]
+    mode = "aggregated" if "aggregated" in fields else "disaggregated"
+    return LONG | {"model": model, "mode": mode, "pin": pins}
 
 
 LONG_CONTEXT: dict[str, dict[str, Any]] = {
@@ -117,13 +118,14 @@ class Case:
         problem = moeplan.Problem(**self.options)
         if not self.recorded:
             return problem
-        model, path = problem.model_spec(), work / "loads.npy"
+        model = problem.model_spec()
+        path = work / "loads.npy"
         np.save(path, np.random.default_rng(0).lognormal(5, 0.65, (model.moe_layers, model.experts)).round())
         return problem.replace(loads=(path,))
 
 
 def cases() -> list[Case]:
-    """Each also with recorded loads, where the engine takes a placement."""
+    """Every case, and each once more with recorded loads where the engine takes a placement."""
     problems = {
         f"{model}/{gpu}/{engine}/{mode}": {
             "model": model,
@@ -137,7 +139,7 @@ def cases() -> list[Case]:
     problems |= {f"{name}/{engine}": EXTRAS[name] | {"engine": engine} for name, engine in product(EXTRAS, ENGINES)}
     problems |= STATES
     return [
-        Case(name + "/loads" * recorded, DEFAULTS | options, recorded)
+        Case(f"{name}/loads" if recorded else name, DEFAULTS | options, recorded)
         for name, options in problems.items()
         for recorded in (False, True)
         if not recorded or options["engine"] in TAKE_PLACEMENTS

@@ -38,7 +38,7 @@ class Node:
 
     @property
     def planned_bytes(self) -> tuple[float, float]:
-        """Of the experts, and of the other weights."""
+        """The planned bytes of the experts, and those of the other weights."""
         assert self.service
         system = self.service.system
         if self.service.role.sends_cache and not self.service.drafts:  # its room for a draft layer then stays empty
@@ -56,12 +56,12 @@ class Node:
 
     @property
     def batch(self) -> Batch | None:
-        """None unless the engine sized its caches."""
+        """The engine's batch beside the plan's. None unless the engine sized its caches."""
         return Batch(self.service, self.answer, self.max_context) if self.service and self.answer.rooms else None
 
     @property
     def _lighter_last_stage(self) -> float:
-        """The last stage is built, and the plan is for the fullest."""
+        """How much heavier the fullest stage is than the last. The last is built, and the plan is for the fullest."""
         return max(self.answer.layers) / self.answer.layers[-1] - 1
 
     def failures(self) -> Iterator[str]:
@@ -69,7 +69,7 @@ class Node:
         yield from answer.failures
         if self.service and answer.gpus and answer.gpus != self.service.pool.gpus:
             yield f"layout: the engine takes {answer.gpus} GPUs, and the plan has {self.service.pool.gpus}"
-        layers = self.service and stage_layers(self.service.system, self.service.pool.pp)
+        layers = stage_layers(self.service.system, self.service.pool.pp) if self.service else None
         if layers and answer.layers and answer.layers != layers:
             yield f"layout: the engine's stages have {answer.layers} layers, and the plan's have {layers}"
         if self.gap is not None and not -TOLERANCE <= self.gap <= TOLERANCE + self._lighter_last_stage:
@@ -95,14 +95,16 @@ class Result:
 
     @property
     def verdict(self) -> Verdict:
-        return self.ended[0] if self.ended else "failed" if self.reasons else "passed"
+        if self.ended:
+            return self.ended[0]
+        return "failed" if self.reasons else "passed"
 
     @property
     def reasons(self) -> list[str]:
         if self.ended:
             return [self.ended[1]]
-        own = (f"{node.started.pool}, {failure}" for node in self.nodes for failure in node.failures())
-        return list(dict.fromkeys([*own, *self._mismatches()]))
+        failures = (f"{node.started.pool}, {failure}" for node in self.nodes for failure in node.failures())
+        return list(dict.fromkeys([*failures, *self._mismatches()]))
 
     def _mismatches(self) -> Iterator[str]:
         senders = [node for node in self.leaders if node.service and node.service.role.sends_cache]

@@ -28,11 +28,16 @@ class Checkpoint:
 
 
 def checkpoint(model: Model, experts: str, root: Path, published: Path | None = None) -> Checkpoint:
-    """With its experts in the format `experts`. `published` has a folder ORG--NAME for each real checkpoint."""
+    """A checkpoint of the model, with its experts in the format `experts`.
+
+    `published` has a folder ORG--NAME for each real checkpoint.
+    """
     if model.name not in FACTS:
         raise NoCheckpoint(f"engine_check/checkpoints.toml does not describe {model.name}")
     facts = _facts(model.name)
-    files = (published and _published(model, experts, published)) or _written(model, experts, facts)
+    files = _published(model, experts, published) if published else {}
+    if not files:
+        files = _written(model, experts, facts)
     folder = _folder(root, model.hf_ids[0].rpartition("/")[2], files)
     drafts = {model.draft_model: _folder(root, "eagle3", {"config.json": _eagle3(model)})} if model.draft_model else {}
     return Checkpoint(folder, facts["down_proj"], drafts)
@@ -66,13 +71,13 @@ def _eagle3(model: Model) -> Keys:
 
 
 def _facts(name: str) -> Keys:
-    own = FACTS[name]
-    base = _facts(own["like"]) if "like" in own else {}
-    return base | own | {"config": base.get("config", {}) | own.get("config", {})}
+    facts = FACTS[name]
+    base = _facts(facts["like"]) if "like" in facts else {}
+    return base | facts | {"config": base.get("config", {}) | facts.get("config", {})}
 
 
 def _published(model: Model, experts: str, root: Path) -> dict[str, Keys]:
-    """Less `auto_map`, which names code that is not there."""
+    """A real checkpoint's config files, without `auto_map`, which names code that is not there."""
     other = PUBLISHED_NVFP4.get(model.name) if experts == "nvfp4" else None
     name = model.hf_ids[0] if experts == model.precision.experts else other
 
@@ -137,7 +142,8 @@ def _attention(model: Model) -> Keys:
                         "sliding_window": a.window,
                         "layer_types": ["sliding_attention", "full_attention"] * a.layers,
                     }
-                keys |= {"attn_output_gate": True} if a.gated else {}
+                if a.gated:
+                    keys["attn_output_gate"] = True
             case Mla():
                 keys |= {"num_attention_heads": a.heads, "num_key_value_heads": a.heads, "v_head_dim": a.v_dim}
                 keys |= {"q_lora_rank": a.q_rank, "kv_lora_rank": a.kv_rank}
@@ -158,7 +164,7 @@ def _attention(model: Model) -> Keys:
 
 
 def _compress_ratios(model: Model) -> list[int]:
-    """By layer. The kinds take turns, and a draft layer has only its window."""
+    """Each layer's compression ratio. The kinds take turns, and a draft layer has only its window."""
     kinds = [[int(a.ratio)] * a.layers for a in model.attention if isinstance(a, Compressed)]
     return [ratio for turn in zip_longest(*kinds) for ratio in turn if ratio is not None] + [0] * model.mtp_layers
 

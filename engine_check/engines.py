@@ -1,4 +1,4 @@
-"""The engines' processes: one for each engine and GPU generation. Like questions are asked once."""
+"""The engines' processes: one for each engine and GPU generation. Equal questions are asked once."""
 
 import hashlib
 import json
@@ -39,15 +39,19 @@ def device(gpu: Gpu) -> Device:
     generation = gpu.kernels.removesuffix("-lite")
     if generation not in CAPABILITIES:
         raise NoEngine(f"the check stands in for NVIDIA GPUs only, not for {gpu.name}")
-    name, in_rack = f"NVIDIA {gpu.name.upper()}", gpu.domain_gpus > gpu.gpus_per_node
+    name = f"NVIDIA {gpu.name.upper()}"
+    in_rack = gpu.domain_gpus > gpu.gpus_per_node
     return Device(name, CAPABILITIES[generation], int(gpu.memory_bytes), gpu.sms, gpu.gpus_per_node, in_rack)
 
 
 class Process:
-    """It starts with its first question."""
+    """An engine's process, which starts with its first question."""
 
     def __init__(self, engine: str, older: Path | None, log: Path | None) -> None:
-        self.engine, self.older, self.log, self.queue = engine, older, log, ThreadPoolExecutor(1)
+        self.engine = engine
+        self.older = older
+        self.log = log
+        self.queue = ThreadPoolExecutor(1)
         self.child: subprocess.Popen[str] | None = None
 
     def ask(self, question: Question) -> str:
@@ -62,7 +66,8 @@ class Process:
         module = f"{self.engine}_arguments" if self.older else f"{self.engine}_start"
         command = [str(ENVIRONMENT / "bin/python"), "-m", "engine_check.inside", module]
         env = SETTINGS | {"PYTHONPATH": os.pathsep.join(str(path) for path in (HERE.parent, self.older) if path)}
-        log, pipe = self.log.open("w") if self.log else None, subprocess.PIPE
+        log = self.log.open("w") if self.log else None
+        pipe = subprocess.PIPE
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=env, cwd=WORK, text=True)
 
     def stop(self) -> None:
@@ -78,7 +83,9 @@ class Engines:
         if not (ENVIRONMENT / "bin/python").exists():
             raise InputError(f"{ENVIRONMENT} has no engines. Run `make engines`.")
         (WORK / "answers").mkdir(parents=True, exist_ok=True)
-        self.fresh, self.verbose, self.turns = fresh or verbose, verbose, threading.Semaphore(jobs)
+        self.fresh = fresh or verbose
+        self.verbose = verbose
+        self.turns = threading.Semaphore(jobs)
         self.processes: dict[str, Process] = {}
         self.asked: dict[str, Future[Answer]] = {}
         sources = [HERE / "requirements.txt", HERE / "messages.py", *sorted((HERE / "inside").glob("*.py"))]
@@ -91,7 +98,9 @@ class Engines:
             raise NoEngine(f"{release} is not installed. Run `make older-engines`")
         key = self._digest(release, question)
         if key not in self.asked:
-            name = "{}-sm{}{}".format(release, *question.device.capability) + "-rack" * question.device.in_rack
+            name = "{}-sm{}{}".format(release, *question.device.capability)
+            if question.device.in_rack:
+                name += "-rack"
             if name not in self.processes:
                 self.processes[name] = Process(engine, older, None if self.verbose else WORK / f"{name}.log")
             process = self.processes[name]

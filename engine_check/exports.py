@@ -28,10 +28,13 @@ class Variant:
     def of(self, started: Started) -> Started:
         if self.pool not in (None, started.pool):
             return started
-        argv, dropping = [], False
+        argv = []
+        dropping = False
         for word in started.argv:
-            dropping = word in self.dropped if word.startswith("--") else dropping
-            argv += [] if dropping else [word]
+            if word.startswith("--"):
+                dropping = word in self.dropped
+            if not dropping:
+                argv.append(word)
         return replace(started, argv=[*argv, *self.arguments], env=started.env | self.env)
 
 
@@ -56,7 +59,7 @@ class Checker:
         return self.plan(case.name, plan)
 
     def plan(self, name: str, plan: moeplan.Plan, launch: Path | None = None) -> Result:
-        """Of the launch files in `launch`, or else of a new export. Only a platform may refuse what was planned."""
+        """Checks the launch files in `launch`, or else a new export. Only a platform may refuse what was planned."""
         try:
             export = launch_files(plan, model_path=manifests.MODEL, target=self.target)
         except moeplan.InputError as error:
@@ -64,14 +67,17 @@ class Checker:
         if launch is None:
             launch = Path(mkdtemp(dir=self.work)) / FOLDER
             export.save(launch.parent)
-        servers, nodes = manifests.started(launch), []
+        servers = manifests.started(launch)
+        nodes = []
         try:
             for service in export.launcher.deployment.services:
-                own = [server for server in servers if (server.pool, server.instance) == (service.name, 0)]
-                if not own:
+                instance = [server for server in servers if (server.pool, server.instance) == (service.name, 0)]
+                if not instance:
                     return Result(name, ended=("failed", f"export: nothing starts the pool {service.name}"))
-                gpu, model = service.system.gpu, self.checkpoint(service.system)
-                for started in map(self.variant.of, own[:1] + own[1:][-1:]):  # its first and its last node
+                gpu = service.system.gpu
+                model = self.checkpoint(service.system)
+                first_and_last = [instance[0], instance[-1]] if len(instance) > 1 else instance
+                for started in map(self.variant.of, first_and_last):
                     asked = WITHOUT_TOKENIZER.of(started) if export.target.engine == "vllm" else started
                     answer = ask(self.engines, asked, gpu, model, export.target.engine_version)
                     nodes.append(Node(started, service, answer, plan.max_context))

@@ -24,7 +24,8 @@ def generated_case(seed: int, number: int) -> Case:
     pairs = list(product(catalog.names("models"), ENGINES))
     random.Random(seed).shuffle(pairs)
     name, engine = pairs[number % len(pairs)]
-    model, draw = catalog.model(name), random.Random(f"{seed}/{number}")
+    model = catalog.model(name)
+    draw = random.Random(f"{seed}/{number}")
     gpu, mode, slo = draw.choice(GPUS), draw.choice(MODES), draw.choice(SLOS)
     input_len, output_len = draw.choice(LENGTHS)
     expert_bytes = model.moe_layers * model.experts * model.expert_params * model.precision.formats.experts.bytes
@@ -43,11 +44,12 @@ def generated_case(seed: int, number: int) -> Case:
 
 
 def generated_results(checker: Checker, plans: int, seed: int, first: int) -> Iterator[Result]:
-    """Until so many problems have had a plan."""
+    """The results of generated problems, until `plans` of them have had a plan."""
     for number in count(first):
         result = checker.case(generated_case(seed, number))
         yield result
         refused = result.ended is not None and result.verdict == "refused"  # any other verdict waits for the engine
-        plans -= not refused
+        if not refused:
+            plans -= 1
         if not plans:
             return

@@ -92,8 +92,9 @@ class Started:
 
     @property
     def engine_argv(self) -> list[str]:
-        """The same for the engine's own server, where Dynamo's module stands in its place."""
-        module, args = self.argv[2:3], _without(self.argv[3:], "--dyn-tool-call-parser", "--dyn-reasoning-parser")
+        """The command line for the engine's own server, also where Dynamo's module stands in its place."""
+        module = self.argv[2:3]
+        args = _without(self.argv[3:], "--dyn-tool-call-parser", "--dyn-reasoning-parser")
         if module == ["dynamo.sglang"]:
             return ["sglang", "serve", *args]
         if module == ["dynamo.vllm"]:
@@ -123,15 +124,25 @@ def started(launch_folder: Path) -> list[Started]:
 
 def processes(launch_folder: Path) -> list[Started]:
     """The servers, the router and the benchmark."""
-    folder, work = launch_folder.resolve(), Path(tempfile.mkdtemp(prefix="moeplan-started-"))
+    folder = launch_folder.resolve()
+    work = Path(tempfile.mkdtemp(prefix="moeplan-started-"))
     atexit.register(shutil.rmtree, work, ignore_errors=True)
     machine = _Machine(work)
-    run = _job if (folder / "job.sbatch").exists() else _scripts if (folder / "node.sh").exists() else _pods
-    return sorted(run(folder, machine), key=lambda process: (process.pool, process.instance, process.rank))
+    if (folder / "job.sbatch").exists():
+        found = _job(folder, machine)
+    elif (folder / "node.sh").exists():
+        found = _scripts(folder, machine)
+    else:
+        found = _pods(folder, machine)
+    return sorted(found, key=lambda process: (process.pool, process.instance, process.rank))
 
 
 def manifests(launch_folder: Path) -> list[dict[str, Any]]:
-    return [each for path in sorted(launch_folder.glob("*.yaml")) for each in yaml.load_all(path.read_bytes(), LOADER)]
+    return [
+        document
+        for path in sorted(launch_folder.glob("*.yaml"))
+        for document in yaml.load_all(path.read_bytes(), LOADER)
+    ]
 
 
 def differences(scripts: list[Started], others: list[Started], target: str) -> set[str]:
@@ -140,14 +151,14 @@ def differences(scripts: list[Started], others: list[Started], target: str) -> s
         return {"the servers"}
     changed = set()
     for script, other in zip(scripts, others, strict=True):
-        ours, theirs = _ranked(script.settings), _ranked(other.settings)
-        changed |= {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
+        in_script, in_target = _ranked(script.settings), _ranked(other.settings)
+        changed |= {name for name in in_script | in_target if in_script.get(name) != in_target.get(name)}
         changed |= {name for name, value in script.env.items() if other.env.get(name) != value}
     return changed - MAY_DIFFER[target]
 
 
 def _ranked(settings: dict[str, Any]) -> dict[str, Any]:
-    """With the engines' defaults for one node, and one spelling for its first attention rank."""
+    """The settings with the engines' defaults for one node, and one spelling for its first attention rank."""
     first = settings.pop("--data-parallel-rank", ["0"])
     local = settings.get("--data-parallel-size")
     defaults = {"--nnodes": ["1"], "--node-rank": ["0"], "--data-parallel-start-rank": first}
@@ -176,17 +187,19 @@ class _Machine:
         done = subprocess.run([self.work / "bin/bash", *args], cwd=cwd, env=env, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"{args[0]} exited with {done.returncode}: {done.stderr}")
-        found, ours = [], {*env, "PWD", "OLDPWD", "SHLVL", "_", "HOSTS", "URL"}
+        found = []
+        inherited = {*env, "PWD", "OLDPWD", "SHLVL", "_", "HOSTS", "URL"}
         for path in list(calls.glob("*.up")):
             argv, pairs = (path.with_suffix(s).read_bytes().decode().split("\0")[:-1] for s in (".args", ".env"))
-            found.append((argv, {k: v for k, v in (pair.split("=", 1) for pair in pairs) if k not in ours}))
+            found.append((argv, {k: v for k, v in (pair.split("=", 1) for pair in pairs) if k not in inherited}))
             path.unlink()
         return found
 
 
 def _scripts(folder: Path, machine: _Machine) -> Iterator[Started]:
     nodes = int(re.findall(r"^node_count=(\d+)$", (folder / "common.sh").read_text(), re.MULTILINE)[0])
-    (hosts := machine.work / "hosts.txt").write_text("".join(f"node{node}\n" for node in range(nodes)))
+    hosts = machine.work / "hosts.txt"
+    hosts.write_text("".join(f"node{node}\n" for node in range(nodes)))
     for script, *args in [*(("node.sh", str(node)) for node in range(nodes)), ("router.sh",), ("benchmark-fleet.sh",)]:
         if not (folder / script).exists():  # a trial has no fleet
             continue
@@ -214,7 +227,8 @@ def _model(folder: Path) -> dict[str, str]:
 
 
 def _from_script(argv: list[str], env: dict[str, str]) -> Started:
-    script, srun = env.pop("CHECK_SCRIPT"), env.pop("CHECK_SRUN", "")
+    script = env.pop("CHECK_SCRIPT")
+    srun = env.pop("CHECK_SRUN", "")
     ((pool, instance, rank),) = re.findall(r"([^/]+)\.sh(?: (\d+) (\d+))?$", script)
     hosts = tuple(host for hosts in re.findall(r"--nodelist=(\S+)", srun) for host in hosts.split(","))
     pool = pool.removesuffix("-fleet")
@@ -231,7 +245,9 @@ class _Set(NamedTuple):
 
 
 def _sets(manifest: dict[str, Any]) -> Iterator[_Set]:
-    name, kind, spec = manifest["metadata"]["name"], manifest["kind"], manifest.get("spec", {})
+    name = manifest["metadata"]["name"]
+    kind = manifest["kind"]
+    spec = manifest.get("spec", {})
     if kind in ("Deployment", "Job"):
         yield _Set(name, spec.get("replicas", 1), [spec["template"]])
     elif kind == "LeaderWorkerSet":
@@ -268,10 +284,13 @@ def _pods(folder: Path, machine: _Machine) -> Iterator[Started]:
 
 
 def _container(group: _Set, leader: str, rank: int, machine: _Machine) -> Started:
-    pod, host = group.pods[rank], leader.replace(".", f"-{rank}.") if rank else leader
+    pod = group.pods[rank]
+    host = leader.replace(".", f"-{rank}.") if rank else leader
     container = next(c for c in pod["spec"]["containers"] + pod["spec"].get("initContainers", []) if _is_program(c))
-    given = {"LWS_LEADER_ADDRESS": leader, "LWS_GROUP_SIZE": str(len(group.pods)), "LWS_WORKER_INDEX": str(rank)}
-    given, env = given if group.controller == "lws" else {}, dict[str, str]()
+    given: dict[str, str] = {}
+    if group.controller == "lws":
+        given = {"LWS_LEADER_ADDRESS": leader, "LWS_GROUP_SIZE": str(len(group.pods)), "LWS_WORKER_INDEX": str(rank)}
+    env: dict[str, str] = {}
     for variable in container.get("env", []):
         (source,) = variable.get("valueFrom", ["value"])
         if source == "secretKeyRef":  # the cluster has no Secret
@@ -284,7 +303,8 @@ def _container(group: _Set, leader: str, rank: int, machine: _Machine) -> Starte
     maps = {v["name"]: v["configMap"]["name"] for v in pod["spec"].get("volumes", []) if "configMap" in v}
     for mount in container.get("volumeMounts", []):
         if mount["name"] in maps:
-            inside, here = f"{mount['mountPath']}/", machine.work / maps[mount["name"]]
+            inside = f"{mount['mountPath']}/"
+            here = machine.work / maps[mount["name"]]
             argv = [str(here / word.removeprefix(inside)) if word.startswith(inside) else word for word in argv]
     limits = container.get("resources", {}).get("limits", {})
     gpus = sum(int(count) for name, count in limits.items() if name.endswith(".com/gpu"))
@@ -302,16 +322,21 @@ def expand(text: str, env: dict[str, str]) -> str:
 
 def _joined_by_dynamo(process: Started, leader: str, nodes: int) -> Iterator[Started]:
     """The operator appends its flags whether or not they are there already."""
-    argv, rank, env, gpus = process.argv, process.rank, process.env, process.gpus or 0
+    argv = process.argv
+    rank = process.rank
+    env = process.env
+    gpus = process.gpus or 0
     if argv[2] == "dynamo.trtllm":  # mpirun on the leader, and sshd on the others
-        yield from [replace(process, gpus=gpus * nodes)] * (rank == 0)
+        if rank == 0:
+            yield replace(process, gpus=gpus * nodes)
         return
     ranks = f"--nnodes {nodes} --node-rank {rank}"
     if argv[2] == "dynamo.sglang":
         added = f"--dist-init-addr {leader}:29500 {ranks}"
     elif (tp := math.prod(int(_value(argv, flag)) for flag in RANK_SIZES if flag in argv)) > gpus:
         added = f"--distributed-executor-backend mp {ranks} --master-addr {leader} --master-port 29500"
-        added += " --headless" * (rank > 0)
+        if rank > 0:
+            added += " --headless"
     else:
         added = (
             f"--data-parallel-hybrid-lb --data-parallel-size-local {gpus // tp} --data-parallel-address {leader} "

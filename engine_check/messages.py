@@ -55,8 +55,8 @@ class Question:
 class Answer:
     stage: str = "start"  # the last that began
     failures: list[str] = field(default_factory=list)  # each as "stage: message"
-    gpus: int = 0  # of the instance, as the engine counts them
-    layers: list[int] = field(default_factory=list)  # of each pipeline stage
+    gpus: int = 0  # the GPUs of the instance, as the engine counts them
+    layers: list[int] = field(default_factory=list)  # the layers of each pipeline stage
     weights: dict[str, int] = field(default_factory=dict)  # bytes on one GPU, by kind
     pairing: dict[str, Any] = field(default_factory=dict)  # what prefill and decode must have in common
     chosen: dict[str, Any] = field(default_factory=dict)  # the engine's choices, for people to read

@@ -31,7 +31,8 @@ def _figures(node: Node) -> str:
 
 
 def _details(node: Node) -> Iterator[str]:
-    started, answer = node.started, node.answer
+    started = node.started
+    answer = node.answer
     yield f"{started.pool}: " + shlex.join([*(f"{name}={value}" for name, value in started.env.items()), *started.argv])
     yield "  chose " + "; ".join(f"{name}: {value}" for name, value in answer.chosen.items())
     if answer.weights:

@@ -51,7 +51,8 @@ def _raise_usage_error(self: argparse.ArgumentParser, message: str) -> NoReturn:
 
 def answer_in_a_fork(engine: ModuleType, question: Question) -> str:
     reader, writer = os.pipe()
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         try:
             signal.alarm(PATIENCE_S)
             answer = Answer()

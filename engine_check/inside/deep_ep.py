@@ -3,6 +3,7 @@
 The engines call it as they would the library. It returns empty tensors of the right shapes.
 """
 
+import math
 import os
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
@@ -14,9 +15,12 @@ from engine_check.inside.stages import require
 from engine_check.inside.stand_ins import StandIn, named
 
 __spec__ = ModuleSpec("deep_ep", None)
-EventOverlap, EventHandle, topk_idx_t = named("EventOverlap"), named("EventHandle"), torch.int64
+EventOverlap = named("EventOverlap")
+EventHandle = named("EventHandle")
+topk_idx_t = torch.int64
 
-NVLINK_PEERS, INT_MAX = 8, 2**31 - 1
+NVLINK_PEERS = 8
+INT_MAX = 2**31 - 1
 NORMAL_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 MAX_SCALES = MAX_TOP_K = 128  # the room that normal mode leaves for each token's scales and choices
@@ -38,14 +42,16 @@ class Config:
     @property
     def _rdma_queue(self) -> int:
         chunk = self.num_max_rdma_chunked_send_tokens
-        return -(-self.num_max_rdma_chunked_recv_tokens // chunk) * chunk
+        return math.ceil(self.num_max_rdma_chunked_recv_tokens / chunk) * chunk
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, ranks: int) -> int:
         queues = self.num_sms // 2 * min(ranks, NVLINK_PEERS)
         return queues * self.num_max_nvl_chunked_recv_tokens * _token_bytes(hidden_bytes)
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, ranks: int) -> int:
-        queues = self.num_sms // 2 * (ranks // NVLINK_PEERS) * 2 * (ranks > NVLINK_PEERS)
+        if ranks <= NVLINK_PEERS:
+            return 0
+        queues = self.num_sms // 2 * (ranks // NVLINK_PEERS) * 2
         return queues * self._rdma_queue * _token_bytes(hidden_bytes)
 
 
@@ -66,8 +72,11 @@ class Buffer:
         **_: Any,
     ) -> None:
         ranks = self.group_size = group.size()
-        self.rank, self.low_latency_mode, self.queue_pairs = group.rank(), low_latency_mode, num_qps_per_rank
-        self.rdma_bytes, self.queue_depth = num_rdma_bytes, int(os.environ.get("NVSHMEM_QP_DEPTH", 1024))
+        self.rank = group.rank()
+        self.low_latency_mode = low_latency_mode
+        self.queue_pairs = num_qps_per_rank
+        self.rdma_bytes = num_rdma_bytes
+        self.queue_depth = int(os.environ.get("NVSHMEM_QP_DEPTH", 1024))
         require(ranks < NVLINK_PEERS or ranks % NVLINK_PEERS == 0, f"DeepEP takes no group of {ranks} ranks")
         require(
             not num_rdma_bytes or low_latency_mode or ranks > NVLINK_PEERS,
@@ -99,7 +108,8 @@ class Buffer:
         return 4 * num_experts * num_max_dispatch_tokens_per_rank * (2 * hidden + hidden // 128 * 4)
 
     def check_normal(self, sms: int, slots: int) -> None:
-        ranks, pairs = self.group_size, self.queue_pairs
+        ranks = self.group_size
+        pairs = self.queue_pairs
         require(ranks in NORMAL_RANKS, f"DeepEP's normal mode has no kernel for {ranks} ranks")
         require(sms % 2 == 0, f"DeepEP needs an even number of SMs, not {sms}")
         if ranks <= NVLINK_PEERS:
@@ -133,7 +143,8 @@ class Buffer:
     def low_latency_dispatch(
         self, x: torch.Tensor, topk_idx: torch.Tensor, tokens: int, slots: int, use_fp8: bool = True, **options: Any
     ) -> Any:
-        hidden, local = x.shape[1], slots // self.group_size
+        hidden = x.shape[1]
+        local = slots // self.group_size
         self.check_low_latency(tokens, hidden, topk_idx.shape[1], slots)
         require(len(x) <= tokens, f"a full batch has {len(x)} tokens a GPU, and DeepEP's buffer holds {tokens}")
 

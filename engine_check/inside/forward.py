@@ -24,7 +24,9 @@ class Pass:
     """Tells the engine's own errors from those that a stand-in's result or a tensor without values may have caused."""
 
     def __init__(self, answer: Answer) -> None:
-        self.answer, self.prepared, self.called = answer, True, list[str]()
+        self.answer = answer
+        self.prepared = True
+        self.called = list[str]()
 
     def prepare(self, layers: list[Any], kind: str) -> None:
         """Lets the engine pad and repack the last layer's weights, and counts the change for each of the layers."""
@@ -37,7 +39,7 @@ class Pass:
             self.answer.weights[kind] += (held_bytes(last) - before) * len(layers)
 
     def follow(self, forward: Callable[[], object]) -> str:
-        """The kernel's name."""
+        """Runs the forward pass, and returns the name of the experts' kernel that it reaches."""
         try:
             if self._attempt(forward, "the forward pass", EXPERT_KERNELS):
                 self.answer.unreached.append(f"a kernel that is known to run experts, among {self.called}")
@@ -57,7 +59,7 @@ class Pass:
         try:
             step()
         except Exception as error:
-            if self._is_engines(error, bool(self.called)):
+            if self._is_engine_error(error, bool(self.called)):
                 raise
             traceback.print_exc()
             self.answer.unreached.append(f"the rest of {what}: {describe(error)}")
@@ -66,7 +68,7 @@ class Pass:
             stand_ins.listeners.remove(listen)
         return True
 
-    def _is_engines(self, error: Exception, after_stand_in: bool) -> bool:
+    def _is_engine_error(self, error: Exception, after_stand_in: bool) -> bool:
         last = traceback.extract_tb(error.__traceback__)[-1]
         line = (last.line or "") if re.search(r"-packages/(sglang|vllm)/", last.filename) else ""
         if isinstance(error, Refused) or line.startswith(("raise NotImplementedError", "assert False")):

@@ -18,7 +18,7 @@ ActivationType = IntEnum(
 
 
 def _same(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-    """For a shuffle of a tensor's elements."""
+    """Stands in for a shuffle of a tensor's elements."""
     return tensor
 
 
@@ -54,11 +54,13 @@ def _layout(*_: Any, **__: Any) -> tuple[Any, dict[str, Any]]:
 
 
 class Kernel:
-    """Of Triton or TileLang. Launching it writes nothing."""
+    """A kernel of Triton or TileLang. Launching it writes nothing."""
 
     def __init__(self, function: Any) -> None:
-        self.fn, self.arg_names = function, list(inspect.signature(function).parameters)
-        self.__name__, self.params = function.__name__, ()
+        self.fn = function
+        self.arg_names = list(inspect.signature(function).parameters)
+        self.__name__ = function.__name__
+        self.params = ()
 
     def __getitem__(self, grid: object) -> "Kernel":
         return self
@@ -76,7 +78,8 @@ class OneSided(StandIn):
 
     def __init__(self, _: object, params: Any, backend: Any) -> None:
         super().__init__()
-        self.params, self.config = params, backend
+        self.params = params
+        self.config = backend
 
     def dispatch(self, rows: Any, ids: Any, weights: Any, hidden_states_scale: Any = None, **_: Any) -> Any:
         return SimpleNamespace(
@@ -90,7 +93,9 @@ class Wrapped(StandIn):
     def __init__(self, tensor: Any, *_: Any, **__: Any) -> None:
         super().__init__()
         data = tensor if isinstance(tensor, torch.Tensor) else tensor.storage.data
-        self.storage, self.shape, self.dtype = SimpleNamespace(data=data), data.shape, data.dtype
+        self.storage = SimpleNamespace(data=data)
+        self.shape = data.shape
+        self.dtype = data.dtype
 
 
 def _quantize_by_slot(rows: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:

@@ -91,7 +91,8 @@ class CompiledOps:
     def __getattr__(self, name: str) -> Any:
         if "support" in name:
             return always("fp4" not in name or torch.cuda.get_device_capability() >= (10, 0))
-        setattr(self, name, op := getattr(self._ops, name))
+        op = getattr(self._ops, name)
+        setattr(self, name, op)
         return op
 
     def shaped_by(self, name: str, shapes: Callable[..., Any]) -> Callable[..., Any]:
@@ -139,16 +140,16 @@ class CudaAs(TorchFunctionMode):
             return WITHOUT_VALUES[name]
         if name == "to":
             kinds = ("cuda",) if arguments[0].is_meta else ("cuda", "meta")
-            arguments = [self.device if _names(argument, kinds) else argument for argument in arguments]
+            arguments = [self.device if _is_device_of_kind(argument, kinds) else argument for argument in arguments]
         if name == "__getitem__" and any(getattr(index, "is_meta", False) for index in tree_leaves(arguments[1])):
             arguments = [arguments[0].to("meta"), arguments[1]]  # a real table, such as the placement
         options = {key: value for key, value in (options or {}).items() if key != "pin_memory"}
-        if _names(options.get("device"), ("cuda",)) or isinstance(options.get("device"), int):
+        if _is_device_of_kind(options.get("device"), ("cuda",)) or isinstance(options.get("device"), int):
             options["device"] = self.device
         return function(*arguments, **options)
 
 
-def _names(device: object, kinds: tuple[str, ...]) -> bool:
+def _is_device_of_kind(device: object, kinds: tuple[str, ...]) -> bool:
     return isinstance(device, str | torch.device) and str(device).startswith(kinds)
 
 
@@ -160,13 +161,16 @@ class Group:
     """In place of either engine's GroupCoordinator. Whatever else is asked of it is None."""
 
     def __init__(self, group_ranks: list[list[int]], *_: Any, **__: Any) -> None:
-        self.rank, self.local_rank = dist.get_rank(), 0
+        self.rank = dist.get_rank()
+        self.local_rank = 0
         (self.ranks,) = (ranks for ranks in group_ranks if self.rank in ranks)
-        self.world_size, self.rank_in_group = len(self.ranks), self.ranks.index(self.rank)
+        self.world_size = len(self.ranks)
+        self.rank_in_group = self.ranks.index(self.rank)
         self.first_rank, self.last_rank = self.ranks[0], self.ranks[-1]
         self.is_first_rank, self.is_last_rank = self.rank == self.first_rank, self.rank == self.last_rank
         self.device_group = self.cpu_group = dist.new_group(self.ranks, backend="fake")
-        self.device, self.unique_name = torch.device("meta"), "group"
+        self.device = torch.device("meta")
+        self.unique_name = "group"
 
     def barrier(self) -> None:
         pass

@@ -1,6 +1,7 @@
 """SGLang sizes its pools and allocates them on the meta device. What a running request takes of them is restated."""
 
 import gc
+import math
 from contextlib import AbstractContextManager
 from statistics import mean
 from types import SimpleNamespace
@@ -59,7 +60,7 @@ def size_caches(arguments: Any, runner: Any, drafter: Any, demand: Demand, answe
 
 
 def _unclipped(runner: Any, prompt: int, tokens: int) -> int:
-    """Of a request's tokens. The scheduler cuts its output to what an empty pool holds."""
+    """The most of `tokens` that one request may have. The scheduler cuts its output to what an empty pool holds."""
     retirement = window_retirement(shares_prefixes=not context.get_memory().disable_radix_cache)
     output = runner.token_to_kv_pool_allocator.max_new_tokens_for_memory(
         input_tokens=prompt,
@@ -128,15 +129,19 @@ def _token_rooms(runner: Any, demand: Demand) -> dict[str, Room]:
 
 
 def _request_tokens(demand: Demand) -> float:
-    """In whole pages. A decode pool admits no more unless it can keep some tokens free for each running request."""
-    page, disaggregation = allocation_sizing.get_alloc_page_size(), context.get_disagg()
+    """The mean request's tokens, in whole pages.
+
+    A decode pool admits no more unless it can keep some tokens free for each running request.
+    """
+    page = allocation_sizing.get_alloc_page_size()
+    disaggregation = context.get_disagg()
     lengths = [length + allocation_sizing.get_decode_ahead() for length in demand.contexts] or [demand.prompt]
     reserved = disaggregation.num_reserved_decode_tokens if disaggregation.disaggregation_mode == "decode" else 0
-    return mean(-(-length // page) * page for length in lengths) + reserved
+    return mean(math.ceil(length / page) * page for length in lengths) + reserved
 
 
 def _window_rooms(runner: Any, token_bytes: float) -> dict[str, Room]:
-    """By SGLang's own count of the most window tokens that so many requests hold, with the chunks in flight."""
+    """The pool of window tokens, by SGLang's count of the most that requests hold, with the chunks in flight."""
     if not (runner.swa_max_total_num_tokens and token_bytes):
         return {}
     one, two = (
@@ -150,11 +155,12 @@ def _window_rooms(runner: Any, token_bytes: float) -> dict[str, Room]:
 
 
 def _state_rooms(runner: Any) -> dict[str, Room]:
-    """Of linear attention."""
+    """The pool of linear attention's states."""
     configurator = runner.kv_cache_configurator
     if configurator.mambaish_config is None:
         return {}
-    states, stage = configurator.mambaish_config.mamba2_cache_params, runner.layer_info
+    states = configurator.mambaish_config.mamba2_cache_params
+    stage = runner.layer_info
     layers = sum(stage.start_layer <= layer < stage.end_layer for layer in states.layers)
     slot_bytes = states.mamba_cache_per_req * layers / len(states.layers)
     slots = context.get_schedule().max_mamba_cache_size

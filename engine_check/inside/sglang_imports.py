@@ -40,7 +40,7 @@ def _report_pinned_versions() -> None:
 
 
 def _replace(name: str, value: object, *modules: str) -> None:
-    """In those of the modules that this release has."""
+    """Sets `name` in those of the modules that this release has."""
     for module in modules:
         with suppress(ModuleNotFoundError):
             vars(importlib.import_module(f"sglang.{module}"))[name] = value

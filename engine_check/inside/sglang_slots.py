@@ -11,7 +11,8 @@ from sglang.srt.eplb.expert_location_dispatch import ExpertLocationDispatchInfo,
 from engine_check.inside import machine
 from engine_check.inside.stages import require
 
-EMPTY, SIDE = -1, 8
+EMPTY = -1
+SIDE = 8
 TOKENS = 64  # for each expert; a router may choose among replicas by token
 
 
@@ -28,7 +29,12 @@ def load_marked(model: Any, layers: list[Any], name: str, experts: int) -> dict[
 
 def _make_real(layer: Any, biases: bool, changes: ExitStack) -> torch.Tensor:
     """For a while, the layer's down projection is a small matrix on the CPU."""
-    key = "w2_weight_bias" if biases else "w2_weight_packed" if hasattr(layer, "w2_weight_packed") else "w2_weight"
+    if biases:
+        key = "w2_weight_bias"
+    elif hasattr(layer, "w2_weight_packed"):
+        key = "w2_weight_packed"
+    else:
+        key = "w2_weight"
     built = getattr(layer, key)
     shape = built.shape if biases else (len(built), SIDE, SIDE)
     real = torch.nn.Parameter(torch.full(shape, float(EMPTY), device="cpu"), requires_grad=False)
@@ -49,7 +55,8 @@ def _checkpoint(layers: list[Any], name: str, experts: int, shape: tuple[int, ..
 
 def check_routing(layer: Any, held: list[int], placement: Any) -> None:
     """Each slot must hold the expert that this rank's router sends there, and that other ranks' routers may."""
-    first, number = layer.moe_ep_rank * len(held), layer.layer_id
+    first = layer.moe_ep_rank * len(held)
+    number = layer.layer_id
     chosen = torch.arange(placement.num_logical_experts, device="cpu").repeat(TOKENS, 1)
     sent = topk_ids_logical_to_physical(chosen, ExpertLocationDispatchInfo.init_new(number))
     routes = set(zip(sent.flatten().tolist(), chosen.flatten().tolist(), strict=True))

@@ -1,5 +1,6 @@
 """SGLang's start, in the order of its scheduler and model runner."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -73,7 +74,7 @@ def start(question: Question, answer: Answer) -> None:
 
 
 def _check_draft(arguments: Any, settings: dict[str, Any], model: Any, answer: Answer) -> Any:
-    """The draft's runner."""
+    """Builds and checks the draft model, and returns its runner."""
     with sglang_batch.draft_scope():
         runner = _runner(arguments, draft=True)
         with _built(runner) as draft:
@@ -107,13 +108,15 @@ def _runner(arguments: Any, draft: bool) -> Any:
     runner = object.__new__(model_runner.ModelRunner)
     path = context.get_spec().speculative_draft_model_path if draft else None
     runner.model_config = ModelConfig.from_server_args(arguments, model_path=path, is_draft_model=draft)
-    runner.is_draft_worker, runner.eplb_manager = draft, None
+    runner.is_draft_worker = draft
+    runner.eplb_manager = None
     return runner
 
 
 @contextmanager
 def _built(runner: Any) -> Iterator[Any]:
-    config, load = runner.model_config, LoadConfig()
+    config = runner.model_config
+    load = LoadConfig()
     backends = model_runner.build_moe_backends(runner.model_role)
     with context.get_model().override(moe_backends=backends):
         shared = loader.resolve_model_shared_experts(config, load)
@@ -131,8 +134,9 @@ def _modules(model: Any, kind: type) -> list[Any]:
 
 
 def _check_slots(model: Any, question: Question, answer: Answer) -> None:
-    """Of the first and the last MoE layer."""
-    placement, layers = get_global_expert_location_metadata(), _modules(model, FusedMoE)
+    """Checks the expert slots of the first and the last MoE layer."""
+    placement = get_global_expert_location_metadata()
+    layers = _modules(model, FusedMoE)
     if placement is None:
         answer.unreached.append("the slots, since the engine keeps no placement for this model")
         return
@@ -150,13 +154,17 @@ def _check_balancer(runner: Any) -> None:
 
 
 def _check_forward(model: Any, settings: dict[str, Any], answer: Answer, kind: str) -> None:
-    """Of the last MoE layer, with a full batch of each kind that the pool runs."""
-    layers, router = _modules(model, FusedMoE), _modules(model, topk.TopK)[-1]
-    width, ranks = model.config.get_text_config().hidden_size, context.get_parallel().attn_dp_size
-    step, kernels = forward.Pass(answer), []
+    """Follows the last MoE layer's forward pass, with a full batch of each kind that the pool runs."""
+    layers = _modules(model, FusedMoE)
+    router = _modules(model, topk.TopK)[-1]
+    width = model.config.get_text_config().hidden_size
+    ranks = context.get_parallel().attn_dp_size
+    step = forward.Pass(answer)
+    kernels = []
     step.prepare(layers, kind)
     for prefills in {"prefill": [True], "decode": [False]}.get(settings["disaggregation_mode"], [True, False]):
-        per_gpu, attention_tp = _full_batch(settings, prefills), context.get_parallel().attn_tp_size
+        per_gpu = _full_batch(settings, prefills)
+        attention_tp = context.get_parallel().attn_tp_size
         per_rank = per_gpu * attention_tp
         dp_attention.set_is_extend_in_batch(prefills)
         dp_attention.set_dp_buffer_len(per_rank * ranks, per_rank, True, [per_rank] * ranks)
@@ -173,12 +181,13 @@ def _full_batch(settings: dict[str, Any], prefills: bool) -> int:
     tokens = (
         settings["chunked_prefill_size"] if prefills else requests * (settings["speculative_num_draft_tokens"] or 1)
     )
-    return max(1, -(-tokens // parallel.attn_tp_size))
+    return max(1, math.ceil(tokens / parallel.attn_tp_size))
 
 
 def _run_experts(layer: Any, router: Any, hidden: torch.Tensor) -> None:
     """Where the experts' kernel routes by itself, the router only wraps the logits; otherwise it needs a kernel."""
-    logits, shape = torch.empty(len(hidden), layer.num_experts), (len(hidden), router.topk_config.top_k)
+    logits = torch.empty(len(hidden), layer.num_experts)
+    shape = (len(hidden), router.topk_config.top_k)
     if router.topk_config.output_format == topk.TopKOutputFormat.BYPASSED:
         routed = router.forward_cuda(hidden, logits)
     else:

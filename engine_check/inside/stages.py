@@ -8,7 +8,7 @@ from engine_check.messages import Answer
 
 
 class Refused(Exception):
-    """By a rule that the check restates, since the code that holds it cannot run here."""
+    """A start broke a rule that the check restates, since the code that holds it cannot run here."""
 
 
 class Stopped(Exception):
@@ -29,18 +29,19 @@ def stage(answer: Answer, name: str, needed: bool = True) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        if (failure := f"{name}: {describe(error)}") not in answer.failures:
+        failure = f"{name}: {describe(error)}"
+        if failure not in answer.failures:
             answer.failures.append(failure)
         if needed:
             raise Stopped from error
 
 
 def describe(error: BaseException) -> str:
-    """On one line, with the engine's last line that it passed through."""
+    """The error on one line, with the engine's last line that it passed through."""
     text = " ".join(str(error).split())[:400]
     if isinstance(error, Refused):
         return text
     frames = traceback.extract_tb(error.__traceback__)
     places = [f"{frame.filename.rpartition('-packages/')[2]}:{frame.lineno}" for frame in frames]
-    own = [place for place in places if place.startswith(("sglang/", "vllm/"))]
-    return f"{type(error).__name__}: {text} ({(own or places)[-1]})"
+    in_engine = [place for place in places if place.startswith(("sglang/", "vllm/"))]
+    return f"{type(error).__name__}: {text} ({(in_engine or places)[-1]})"

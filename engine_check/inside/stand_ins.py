@@ -38,7 +38,8 @@ class StandInType(type):
 
     def __getattr__(cls, name: str) -> Any:
         _refuse_special(name)
-        setattr(cls, name, member := named(f"{cls.__qualname__}.{name}"))
+        member = named(f"{cls.__qualname__}.{name}")
+        setattr(cls, name, member)
         return member
 
     def __getitem__(cls, _: object) -> Any:
@@ -106,7 +107,8 @@ class StandInModule(types.ModuleType):
         if name == "__version__":
             return VERSIONS.get(self.__name__, "99.0.0")
         _refuse_special(name)
-        setattr(self, name, member := named(f"{self.__name__}.{name}"))
+        member = named(f"{self.__name__}.{name}")
+        setattr(self, name, member)
         return member
 
 

@@ -53,7 +53,8 @@ def _described(groups: list[Any]) -> str:
 
 def _available_bytes(config: Any, demand: Demand, weight_bytes: int) -> int:
     """Restates the worker's sum, with the plan's figures for its profile. It leaves out the CUDA context."""
-    cache, (free, total) = config.cache_config, torch.cuda.mem_get_info()
+    cache = config.cache_config
+    free, total = torch.cuda.mem_get_info()
     requested = request_memory(SimpleNamespace(free_memory=free, total_memory=total, device_="cuda:0"), cache)
     resident = weight_bytes + demand.resident_bytes - (total - free)
     if cache.kv_cache_memory_bytes:
@@ -96,7 +97,7 @@ class Executor:
 
 
 class OneRequest:
-    """In a cache manager of its own, which is asked for blocks as the scheduler asks."""
+    """One request in a cache manager of its own, which is asked for blocks as the scheduler asks."""
 
     def __init__(self, config: Any, cache: Any, prompt: int) -> None:
         self.config = config
@@ -137,7 +138,7 @@ class OneRequest:
         return self.held
 
     def prefill(self, cached: int, chunk: int) -> int:
-        """The most blocks held on the way."""
+        """Computes the prompt, and returns the most blocks held on the way."""
         most = self.step(min(chunk, self.request.num_tokens - cached), loaded=cached)
         while left := self.request.num_tokens - self.request.num_computed_tokens:
             most = max(most, self.step(min(chunk, left)))
@@ -151,7 +152,7 @@ class OneRequest:
         return self.held
 
     def decode_at(self, context: int) -> int:
-        """Skips to just before that context."""
+        """The blocks held while decoding at this context. It skips to just before that."""
         skipped = context - SETTLING_STEPS - self.request.num_computed_tokens
         if skipped > 0:
             self.request.append_output_token_ids([0] * skipped)
@@ -164,14 +165,14 @@ class OneRequest:
 
 
 def _blocks(config: Any, cache: Any, demand: Demand) -> tuple[float, float]:
-    """Those that the prompts in flight hold for the time being, and those of the mean request."""
+    """The blocks that the prompts in flight hold for the time being, and those of the mean request."""
     tokens = max([demand.prompt, *demand.contexts])
     enough = sum(2 * tokens // group.block_size + 64 for group in cache.kv_cache_groups)  # a full pool is slow to build
-    one = OneRequest(config, replace(cache, num_blocks=enough), demand.prompt)
+    request = OneRequest(config, replace(cache, num_blocks=enough), demand.prompt)
     chunk = min(demand.chunk, config.scheduler_config.max_num_batched_tokens)
-    most = one.prefill(demand.cached, chunk or 1)
-    settled = one.settle()
+    most = request.prefill(demand.cached, chunk or 1)
+    settled = request.settle()
     tokens_in_flight = config.max_concurrent_batches * chunk
     prompts = max(1, tokens_in_flight / (demand.prompt - demand.cached)) if chunk else 0
-    running = [one.decode_at(context) for context in demand.contexts]
+    running = [request.decode_at(context) for context in demand.contexts]
     return prompts * (most - settled), mean(running or [settled])

@@ -1,5 +1,6 @@
 """vLLM's start, in the order of `vllm serve` and its GPU worker."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -81,9 +82,10 @@ def start(question: Question, answer: Answer) -> None:
 
 
 def _check_draft(config: Any, model: Any, answer: Answer) -> None:
-    speculation, pipelined = config.speculative_config, config.parallel_config.pipeline_parallel_size > 1
-    own = speculation.apply_draft_overrides(config)
-    with stage(answer, "draft"), _built(own, speculation.draft_model_config) as draft:
+    speculation = config.speculative_config
+    pipelined = config.parallel_config.pipeline_parallel_size > 1
+    draft_config = speculation.apply_draft_overrides(config)
+    with stage(answer, "draft"), _built(draft_config, speculation.draft_model_config) as draft:
         if pipelined:  # the main model's is on the first stage
             answer.weights["draft embedding"] = input_embedding_bytes(draft)
         if speculation.method == "eagle3":
@@ -94,16 +96,18 @@ def _check_draft(config: Any, model: Any, answer: Answer) -> None:
             return
         answer.weights |= draft_weights(draft)
         with stage(answer, "draft forward", needed=False):
-            _check_forward(own, draft, answer, "draft experts")
+            _check_forward(draft_config, draft, answer, "draft experts")
 
 
 def _join(parallel: Any, per_node: int) -> None:
-    """As the first GPU of the last pipeline stage."""
-    gpus, stages = parallel.world_size_across_dp, parallel.pipeline_parallel_size
+    """Joins the process groups as the first GPU of the last pipeline stage."""
+    gpus = parallel.world_size_across_dp
+    stages = parallel.pipeline_parallel_size
     machine.join_world(gpus, parallel.world_size - parallel.world_size // stages)
     parallel_state.init_model_parallel_group = machine.Group
     parallel_state.in_the_same_node_as = lambda group, source_rank=0: [rank < per_node for rank in range(group.size())]
-    parallel_state._WORLD, parallel_state._NODE_COUNT = machine.Group([list(range(gpus))]), -(-gpus // per_node)
+    parallel_state._WORLD = machine.Group([list(range(gpus))])
+    parallel_state._NODE_COUNT = math.ceil(gpus / per_node)
     parallel_state.initialize_model_parallel(
         parallel.tensor_parallel_size,
         stages,
@@ -111,7 +115,8 @@ def _join(parallel: Any, per_node: int) -> None:
         parallel.decode_context_parallel_size,
         backend="fake",
     )
-    experts, manager = parallel_state.get_ep_group(), None
+    experts = parallel_state.get_ep_group()
+    manager = None
     if parallel.use_all2all:
         require(parallel.all2all_backend in MANAGERS, f"the check has no stand-in for {parallel.all2all_backend}")
         manager = getattr(all2all, MANAGERS[parallel.all2all_backend])(experts.cpu_group)
@@ -147,11 +152,14 @@ def _check_balancer(config: Any, model: Any) -> None:
 
 
 def _check_forward(config: Any, model: Any, answer: Answer, kind: str) -> None:
-    """Of the last MoE layer, with the SMs of an overlapped step where there are such steps."""
+    """Follows the last MoE layer's forward pass, with the SMs of an overlapped step where there are such steps."""
     layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
-    layer, method, parallel = layers[-1], layers[-1].quant_method, config.parallel_config
+    layer = layers[-1]
+    method = layers[-1].quant_method
+    parallel = config.parallel_config
     count = min(TOKENS, config.scheduler_config.max_num_batched_tokens)
-    step, tokens = forward.Pass(answer), torch.full((parallel.data_parallel_size,), count, device="cpu")
+    step = forward.Pass(answer)
+    tokens = torch.full((parallel.data_parallel_size,), count, device="cpu")
     step.prepare(layers, kind)
     with create_sm_control_context(parallel) if parallel.enable_dbo else nullcontext():
         _check_normal_mode(layer)
@@ -167,7 +175,7 @@ def _sizes_of_ranks(layer: Any) -> Any:
 
 
 def _check_normal_mode(layer: Any) -> None:
-    """Apart from the forward pass, which may end at a stand-in before it dispatches."""
+    """Checks DeepEP's normal mode by itself, since the forward pass may end at a stand-in before it dispatches."""
     manager = parallel_state.get_ep_group().device_communicator.all2all_manager
     if isinstance(manager, all2all.DeepEPHTAll2AllManager):
         buffer = manager.get_handle({})
@@ -176,7 +184,8 @@ def _check_normal_mode(layer: Any) -> None:
 
 def _run_experts(layer: Any, tokens: int) -> None:
     moe = layer.moe_config
-    hidden, shape = torch.empty(tokens, moe.hidden_dim, dtype=moe.in_dtype), (tokens, moe.experts_per_token)
+    hidden = torch.empty(tokens, moe.hidden_dim, dtype=moe.in_dtype)
+    shape = (tokens, moe.experts_per_token)
     if layer.quant_method.is_monolithic:
         layer.forward_monolithic(hidden, torch.empty(tokens, moe.num_experts, dtype=moe.router_logits_dtype))
     else:

@@ -30,7 +30,7 @@ def weights(model: torch.nn.Module) -> Counter[str]:
 
 
 def held_bytes(layer: torch.nn.Module) -> int:
-    """Of its parameters and of other tensors that it or its method keeps. Views of one storage count once."""
+    """The bytes of a layer's parameters and of other tensors that it or its method keeps. A storage counts once."""
     kept = [*layer.parameters(), *vars(layer).values(), *vars(layer.quant_method).values()]
     storages = (tensor.untyped_storage() for tensor in kept if isinstance(tensor, torch.Tensor))
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
@@ -38,7 +38,8 @@ def held_bytes(layer: torch.nn.Module) -> int:
 
 def check_fit(sizes: dict[str, int]) -> None:
     """Some formats take more room while they load than after they are repacked."""
-    needed, free = sum(sizes.values()) / 2**30, torch.cuda.mem_get_info()[0] / 2**30
+    needed = sum(sizes.values()) / 2**30
+    free = torch.cuda.mem_get_info()[0] / 2**30
     require(needed <= free, f"the weights take {needed:.1f} GiB as they are loaded, and {free:.1f} are free")
 
 
@@ -58,5 +59,5 @@ def input_embedding_bytes(model: torch.nn.Module) -> int:
 
 
 def stage_layers(bounds: Callable[[int, int, int], tuple[int, int]], layers: int, stages: int) -> list[int]:
-    """By the engine's own `get_pp_indices`."""
+    """The layers of each pipeline stage, by the engine's own `get_pp_indices`."""
     return [len(range(*bounds(layers, stage, stages))) for stage in range(stages)]

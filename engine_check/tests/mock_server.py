@@ -10,7 +10,8 @@ from pathlib import Path
 
 from aiohttp import web
 
-STEP_S, ONE_AT_A_TIME = float(os.environ["STEP_S"]), asyncio.Lock()
+STEP_S = float(os.environ["STEP_S"])
+ONE_AT_A_TIME = asyncio.Lock()
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for size in ("--port", "--tp-size", "--ep-size", "--attn-dp-size"):
     parser.add_argument(size, type=int, default=1)

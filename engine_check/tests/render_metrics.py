@@ -14,22 +14,24 @@ from engine_check.inside import helpers, machine, stand_ins
 from engine_check.messages import Device
 from tests.moeplan.files.metrics.mock_pages import CACHED, INPUT, OUTPUT, QUEUED, RUNNING, TPOT_S, TTFT_S
 
-ACCEPT, PAGES, REQUESTS_PER_PAGE = 3, 12, 30
+ACCEPT = 3
+PAGES = 12
+REQUESTS_PER_PAGE = 30
 STEPS = (OUTPUT - 1) // ACCEPT
 
 
 def sglang():
     from prometheus_client import CollectorRegistry, multiprocess
-    from sglang.srt.observability import metrics_collector as own
+    from sglang.srt.observability import metrics_collector as collector
 
-    own.get_observability = own.get_schedule = Unset
-    own.exports_expert_balancedness_to_prometheus = lambda: True
+    collector.get_observability = collector.get_schedule = Unset
+    collector.exports_expert_balancedness_to_prometheus = lambda: True
     labels = {"model_name": "m", "engine_type": "unified"}
-    tokenizer = own.TokenizerMetricsCollector(Unset(), labels)
-    scheduler = own.SchedulerMetricsCollector(
+    tokenizer = collector.TokenizerMetricsCollector(Unset(), labels)
+    scheduler = collector.SchedulerMetricsCollector(
         labels | {"tp_rank": 0, "pp_rank": 0, "moe_ep_rank": 0, "dp_rank": 0}, Unset()
     )
-    stats = own.SchedulerStats(own.QueueCount(RUNNING), own.QueueCount(QUEUED), token_usage=0.5)
+    stats = collector.SchedulerStats(collector.QueueCount(RUNNING), collector.QueueCount(QUEUED), token_usage=0.5)
     for stage in range(2):
         for gpu in range(4):
             scheduler.labels |= {"pp_rank": stage, "tp_rank": gpu, "moe_ep_rank": gpu, "dp_rank": gpu // 2}
@@ -70,7 +72,8 @@ def vllm():
     logger = loggers.PrometheusStatLogger(config, [0, 1])
 
     def finish(number):
-        iteration, drafts = stats.IterationStats(), SpecDecodingStats.new(ACCEPT)
+        iteration = stats.IterationStats()
+        drafts = SpecDecodingStats.new(ACCEPT)
         request = stats.RequestStateStats(arrival_time=iteration.iteration_timestamp - TTFT_S)
         prefill = stats.PrefillStats()
         prefill.set(num_prompt_tokens=INPUT, num_local_cached_tokens=CACHED - 200, num_external_cached_tokens=200)
@@ -87,7 +90,8 @@ def vllm():
 
 
 def main(engine):
-    pages, out = [], os.fdopen(os.dup(1), "w")
+    pages = []
+    out = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the engines print
     if engine == "sglang":  # as its server does, so that its pages have no start time
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = tempfile.mkdtemp(dir=".")

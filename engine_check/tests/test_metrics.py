@@ -37,7 +37,10 @@ def test_two_saved_scrapes_are_of_one_instance(pages, tmp_path, engine):
 
 
 def test_prometheus_recovers_the_traffic_across_a_restart(pages, tmp_path):
-    mocks = [{"labels": {"job": engine}, "pages": [*own, None, *own]} for engine, own in pages.items()]
+    mocks = [
+        {"labels": {"job": engine}, "pages": [*engine_pages, None, *engine_pages]}
+        for engine, engine_pages in pages.items()
+    ]
     questions = {engine: {"phases": ["aggregated"], "labels": [f"job={engine}"]} for engine in pages}
     for seen in observed_by_prometheus(tmp_path, mocks, questions).values():
         assert {key: seen[key] for key in TRAFFIC} == approx(TRAFFIC, rel=0.02)

@@ -11,7 +11,8 @@ from engine_check.cases import DEFAULTS, Case
 from engine_check.checking import ask
 from engine_check.exports import Variant
 
-GPUS, REDUNDANT = 4, 8
+GPUS = 4
+REDUNDANT = 8
 
 
 def test_each_slot_holds_the_expert_that_the_router_sends_to_it(checker, tmp_path):
@@ -20,7 +21,8 @@ def test_each_slot_holds_the_expert_that_the_router_sends_to_it(checker, tmp_pat
     options["pin"] = [f"aggregated.{name}={value}" for name, value in pins.items()]
     plan = moeplan.optimize(Case("placed", DEFAULTS | options, recorded=True).problem(tmp_path))
     (node,) = checker.plan("placed", plan).nodes
-    system, planned = node.service.system, np.array(plan.placement(plan.pools[0]).slots)
+    system = node.service.system
+    planned = np.array(plan.placement(plan.pools[0]).slots)
     assert planned.shape == (48, 128 + REDUNDANT) and (planned[:, :128] != np.arange(128)).any(axis=1).all()
 
     asked = [
@@ -42,4 +44,4 @@ def test_gpt_oss_loads_its_experts_in_checkpoint_order_whatever_the_placement(ch
 
     assert node.answer.slots["0"] == list(range(64))
     wrong = "slots: in layer 0 the router sends expert 127's tokens to slot 0, which holds expert 0"
-    assert node.answer.failures == [wrong] * shift
+    assert node.answer.failures == ([wrong] if shift else [])

@@ -10,7 +10,8 @@ import pytest
 
 from engine_check.engines import ENVIRONMENT
 
-ROOT, STEP_S = Path(__file__).parents[2], 0.006
+ROOT = Path(__file__).parents[2]
+STEP_S = 0.006
 # Brings loopback up, which is all that a new network namespace has, and runs its arguments.
 INSIDE = """
 import fcntl, os, socket, struct, sys
@@ -30,7 +31,8 @@ def is_running(pid):
 def test_the_whole_loop_measures_what_the_server_did(tmp_path):
     if subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:
         pytest.skip("there is no network namespace to keep the client in (`unshare -rn`)")
-    programs, checkpoint = tmp_path / "bin", tmp_path / "check point"
+    programs = tmp_path / "bin"
+    checkpoint = tmp_path / "check point"
     for folder in (programs, checkpoint):
         folder.mkdir()
     python = ENVIRONMENT / "bin/python"
