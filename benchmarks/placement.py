@@ -69,7 +69,7 @@ class Sglang:
         )[0].numpy()
 
     def routed_imbalance(self, load: Floats, slots: Ints, topology: Topology) -> float:
-        """With each sending GPU given its one replica by SGLang's own code, so with its rounding."""
+        """The imbalance when SGLang's own code gives each sending GPU its one replica, with that code's rounding."""
         per_gpu = topology.slots_per_gpu(load.shape[1])
         per_node = topology.gpus_per_node
         nearest = self._dispatch["_find_nearest_expert"]

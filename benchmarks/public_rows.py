@@ -52,7 +52,7 @@ def attention_ffn_rows(folder: Path) -> Data:
 
 
 def with_attention_ffn(folder: Path, profile: Profile) -> Profile:
-    """Those runs count as evidence, under their own engine's name, but move no coefficient."""
+    """The profile with FastAFD's runs as evidence, under that engine's name. They move no coefficient."""
     data = attention_ffn_rows(folder)
     seen = with_evidence(data, np.ones(len(data), bool), profile.replace(evidence=())).evidence
     return profile.replace(evidence=(*profile.evidence, *(kind.replace(engine="fastafd") for kind in seen)))

@@ -187,7 +187,7 @@ def _quantization(model: Model, experts: str, facts: Keys) -> Keys | None:
 
 
 def _nvfp4(model: Model) -> Keys:
-    """As NVIDIA quantizes DeepSeek-V3.1: attention's inputs, the head and the draft layer stay in BF16."""
+    """The quantization config of NVIDIA's DeepSeek-V3.1: attention's inputs, the head and the draft layer stay BF16."""
     inputs = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
     if not isinstance(model.attention[0], Mla):
         inputs = ("q_proj", "k_proj", "v_proj", "qkv_proj")

@@ -316,7 +316,7 @@ def _is_program(container: dict[str, Any]) -> bool:
 
 
 def expand(text: str, env: dict[str, str]) -> str:
-    """As the kubelet does: `$$` is `$`, and an unknown `$(NAME)` stays as it is."""
+    """Expands variables as the kubelet does: `$$` is `$`, and an unknown `$(NAME)` stays as it is."""
     return re.sub(r"\$\$|\$\(([^)]*)\)", lambda match: "$" if match[0] == "$$" else env.get(match[1], match[0]), text)
 
 

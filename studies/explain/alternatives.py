@@ -81,8 +81,9 @@ class Alternatives:
         return found
 
     def upgrades(self) -> list[Alternative]:
-        """Only the layouts that lead today are scored again, so a full search on that hardware may gain more.
+        """The best fleet with each part of the hardware doubled.
 
+        Only the layouts that lead today are scored again, so a full search on that hardware may gain more.
         More memory is left out where it would change the hit rate.
         """
         menus = [

@@ -23,7 +23,7 @@ class Span(Spec):
 
 
 class Timeline(Spec):
-    """Where no span runs, compute and communication are slowing each other down."""
+    """One layer's spans. Where none runs, compute and communication are slowing each other down."""
 
     prefill: bool
     microbatches: int

@@ -52,7 +52,7 @@ class Benchmark(Spec):
 
     @property
     def layout_digest(self) -> str:
-        """Its client copies this into each result, so that no result is taken for another layout's."""
+        """A digest that the client copies into each result, so that no result is taken for another layout's."""
         return f"{zlib.crc32(repr(sorted(self.parameters.items())).encode()):08x}"
 
     @property
