@@ -54,7 +54,8 @@ def _work(k: Kernel, model: object = None, ranks: Values = 1, **fields: object) 
         combine_dtype="bf16",
     )
     group = SimpleNamespace(system=system, tp=1, ranks=ranks, gpus=ranks)
-    groups = SimpleNamespace(attention=group, experts=group, all_to_all=True)
+    supports = SimpleNamespace(each=lambda read: read(SimpleNamespace(library=system.library)))
+    groups = SimpleNamespace(attention=group, experts=group, all_to_all=True, supports=supports)
     return SimpleNamespace(system=system, groups=groups, compute_share=1.0, **fields)
 
 
@@ -123,7 +124,13 @@ def _indexer(k: Kernel, r: Rows) -> Values:
 def _exchange(k: Kernel, r: Rows) -> Values:
     model = catalog.model("deepseek-v3").model_copy(update={"hidden": r["hidden"], "top_k": TOP_K})
     layout = SimpleNamespace(
-        ep=r["ep"], comm_sms=r["sms"], microbatches=1, shared_expert_gpus=0, node_limited=False, balanced=True
+        ep=r["ep"],
+        comm_sms=r["sms"],
+        microbatches=1,
+        shared_expert_gpus=0,
+        node_limited=False,
+        balanced=True,
+        apart=False,
     )
     tokens = {"ffn_tokens": r["tokens_per_gpu"], "instance_tokens": r["tokens_per_gpu"] * r["ep"]}
     w = _work(k, model, r["ep"], c=layout, prefill=k.family == "normal", imbalance=1.0, **tokens)

@@ -9,13 +9,17 @@ import numpy as np
 import polars as pl
 import pytest
 
+from costmodel import catalog
+
 BF16_FLOPS, FP8_FLOPS, HBM = 989e12, 1979e12, 3.35e12  # H100
 
 
 @pytest.fixture
 def kernel_fit(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    return SimpleNamespace(**{name: importlib.import_module(f"kernel_fit.{name}") for name in ("solve", "timings")})
+    return SimpleNamespace(
+        **{name: importlib.import_module(f"kernel_fit.{name}") for name in ("forms", "solve", "timings")}
+    )
 
 
 def grid(**axes):
@@ -78,3 +82,14 @@ def test_a_value_that_no_timing_depends_on_is_refused(kernel_fit, tmp_path):
     known = {"reduce_us": 3.0, "reduce_a": 1.6, "reduce_gb_s": 300.0}
     with pytest.raises(ValueError, match="do not determine sm_gb_s"):
         fit(kernel_fit, tmp_path, "reduce", *reduce(**known), [*known, "sm_gb_s"])
+
+
+@pytest.mark.parametrize("mode", ["low_latency", "normal"])
+def test_an_all_to_alls_fixed_cost_adds_to_its_time(kernel_fit, mode):
+    rows = grid(tokens_per_gpu=[16, 128], hidden=[7168], ep=[8], sms=[20]) | {"way": np.array(["dispatch", "combine"])}
+
+    def time_us(fixed_us):
+        values = {f"{mode}_us": fixed_us, f"{mode}_gb_s": 200.0, "sm_gb_s": 15.0}
+        return kernel_fit.forms.time_us(kernel_fit.forms.Kernel(mode, None, catalog.gpu("h100"), values), rows)
+
+    assert time_us(30.0) - time_us(10.0) == pytest.approx([20, 20])
