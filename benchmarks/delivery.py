@@ -113,7 +113,8 @@ def main(count: int, first: int, traces: Path | None) -> None:
     click.echo(f"{sum(plan.exported_as_planned for plan in plans)} are exported as they were planned")
     for name, of_kind in (("for a share", True), ("for the mean", False)):
         seconds = [seconds for plan, seconds in timed if (plan.attainment is not None) == of_kind]
-        click.echo(f"CPU seconds {name}: median {np.median(seconds):.1f}, most {max(seconds):.0f}")
+        if seconds:
+            click.echo(f"CPU seconds {name}: median {np.median(seconds):.1f}, most {max(seconds):.0f}")
     sys.exit(not all(plan.passes for plan in plans))
 
 
