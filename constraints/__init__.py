@@ -14,12 +14,12 @@ from costmodel.system import System
 
 
 def layout_checks(system: System, c: Candidates) -> list[Check]:
-    """Those that hold or fail whatever the batch."""
+    """The checks that hold or fail whatever the batch."""
     groups = (topology_checks, sharding_checks, engine_checks, deepep_checks, loading_checks, failure_checks)
     return [check for checks in groups for check in checks(system, c)]
 
 
 def batch_checks(system: System, c: Candidates, e: Estimates, slo: Slo) -> list[Check]:
-    """Those that limit the batch."""
+    """The checks that limit the batch."""
     memory = [memory_check(system, e), *expert_side_checks(system, c)]
     return [*memory, *slo_checks(system, c, e, slo), *deepep_batch_checks(system, c, e)]

@@ -54,7 +54,7 @@ def failures(checks: Iterable[Check], size: int, index: int) -> list[Check]:
 
 
 def excesses(checks: Iterable[Check], size: int | tuple[int, ...]) -> Floats:
-    """[check, candidate]"""
+    """The excess of every check: [check, candidate]."""
     return np.array([np.broadcast_to(check.excess, size) for check in checks])
 
 
@@ -69,4 +69,4 @@ def all_reasons(checks: Iterable[Check], size: int) -> list[str]:
     for check in checks:
         for index in np.flatnonzero(~np.broadcast_to(check.passes, size)).tolist():
             found[index].append(check.explain(index))
-    return ["; ".join(own) for own in found]
+    return ["; ".join(messages) for messages in found]

@@ -16,10 +16,16 @@ LOW_LATENCY_BUFFER_GIB = 32
 
 def engine_checks(system: System, c: Candidates) -> list[Check]:
     """Each rule finishes a sentence that starts with the engine's name, and marks the candidates that break it."""
-    engine, model, tp, own = system.engine, system.model, c.attention_tp, supports(system, c)
-    all_to_all, two = own.each(lambda support: support.library.has_all_to_all), c.microbatches > 1
-    has_sms = own.each(lambda support: support.library.sets_sms) & system.role.prefills
-    fewest_sms, most_sms, leaves_domain = min(engine.comm_sms), max(engine.comm_sms), c.ep > system.gpu.domain_gpus
+    engine = system.engine
+    model = system.model
+    tp = c.attention_tp
+    table = supports(system, c)
+    all_to_all = table.each(lambda support: support.library.has_all_to_all)
+    two_batches = c.microbatches > 1
+    has_sms = table.each(lambda support: support.library.sets_sms) & system.role.prefills
+    fewest_sms = min(engine.comm_sms)
+    most_sms = max(engine.comm_sms)
+    leaves_domain = c.ep > system.gpu.domain_gpus
     uneven = not engine.uneven_ep_across_domains and leaves_domain & (model.experts % c.ep > 0)
     gpus = c.stage_gpus
     under_a_gpu_per_node = engine.stage_counts_all_nodes and c.ep * system.gpu.gpus_per_node < c.gpus
@@ -29,8 +35,8 @@ def engine_checks(system: System, c: Candidates) -> list[Check]:
         "runs attention TP 1, or TP over all the GPUs": not engine.partial_attention_dp and (tp > 1) & (tp < gpus),
         "needs no more GPUs than experts": not engine.more_gpus_than_experts and gpus > model.experts,
         "has an all-to-all across NVLink domains only at an EP that divides the experts": all_to_all & uneven,
-        "has no two-batch overlap for this model": not engine.overlaps(model, system.role) and two,
-        "overlaps two batches only with an all-to-all, which needs full EP and attention DP": two & ~all_to_all,
+        "has no two-batch overlap for this model": not engine.overlaps(model, system.role) and two_batches,
+        "overlaps two batches only with an all-to-all, which needs full EP and attention DP": two_batches & ~all_to_all,
         "needs EP above 1 for redundant experts": (c.ep == 1) & (c.redundant_experts > 0),
         "needs an EP of at least the pipeline's nodes for redundant experts": under_a_gpu_per_node
         & (c.redundant_experts > 0),
@@ -39,13 +45,13 @@ def engine_checks(system: System, c: Candidates) -> list[Check]:
         "sets SMs aside only for prefill's all-to-all, and not for nvlink's": ~has_sms & (c.comm_sms > 0),
         "needs an even number of communication SMs": c.comm_sms % 2 > 0,
     }
-    for number, support in enumerate(own.distinct):
+    for number, support in enumerate(table.distinct):
         for rule, broken in _table_rules(system, c, support).items():
-            rules[rule] = rules.get(rule, False) | (broken & (own.of == number))
+            rules[rule] = rules.get(rule, False) | (broken & (table.of == number))
     rules["overlaps at most two microbatches; more need --expert-gpus"] = c.microbatches > 2
-    rules["uses m2n only with --expert-gpus"] = own.each(lambda support: support.library_name == "m2n")
-    together = np.logical_not(c.apart)
-    checks = [forbid("engine", broken & together, f"{engine.name} {rule}") for rule, broken in rules.items()]
+    rules["uses m2n only with --expert-gpus"] = table.each(lambda support: support.library_name == "m2n")
+    colocated = np.logical_not(c.apart)
+    checks = [forbid("engine", broken & colocated, f"{engine.name} {rule}") for rule, broken in rules.items()]
     no_drafter = "has nothing to draft with: the model has no MTP layer; give --draft-model"
     checks.append(forbid("engine", not model.mtp_layers and c.draft_tokens > 0, f"{engine.name} {no_drafter}"))
     unmodelled = c.apart & ((c.pp > 1) | (c.cp > 1) | (c.ep < c.expert_gpus) | (c.comm_sms > 0))
@@ -53,7 +59,9 @@ def engine_checks(system: System, c: Candidates) -> list[Check]:
 
 
 def _table_rules(system: System, c: Candidates, support: Support) -> dict[str, Flags | bool]:
-    name, library, rules = support.library_name, support.library, dict[str, Flags | bool]()
+    name = support.library_name
+    library = support.library
+    rules: dict[str, Flags | bool] = {}
     if support.refuses:
         rules[support.refuses] = True
     if support.unconfirmed and not (system.allow_unconfirmed or name == system.a2a_library != "none"):
@@ -81,28 +89,30 @@ def _table_rules(system: System, c: Candidates, support: Support) -> dict[str, F
     return rules
 
 
-def _uses_deepep(own: Supports) -> Flags:
-    return own.each(lambda support: support.library.deepep_limits)
+def _uses_deepep(table: Supports) -> Flags:
+    return table.each(lambda support: support.library.deepep_limits)
 
 
 def deepep_checks(system: System, c: Candidates) -> list[Check]:
-    deepep, model = system.engine.deepep, system.model
+    deepep = system.engine.deepep
+    model = system.model
     if deepep is None:
         return []
-    used, slots = _uses_deepep(supports(system, c)), model.experts + c.redundant_experts
-    across = used & (c.ep > 8)
-    checks = [multiple("engine", c.ep, 8, "DeepEP needs an EP below 8 or a multiple of 8, not {value:g}", across)]
+    used = _uses_deepep(supports(system, c))
+    slots = model.experts + c.redundant_experts
+    across_nodes = used & (c.ep > 8)
+    checks = [multiple("engine", c.ep, 8, "DeepEP needs an EP below 8 or a multiple of 8, not {value:g}", across_nodes)]
     if system.role.prefills:
         message = "DeepEP's normal mode has no EP{ep:g}; it has " + ", ".join(map(str, deepep.normal_eps))
         checks.append(forbid("engine", used & ~np.isin(c.ep, deepep.normal_eps), message, ep=c.ep))
         queues_gib = np.maximum(*deepep.queue_bytes(model.hidden, c.ep, c.comm_sms)) / GIB
         message = "DeepEP's buffers must each stay under {limit} GiB, and these communication SMs need {need:.2f}"
-        checks.append(at_most("engine", queues_gib, 2, message, across))
+        checks.append(at_most("engine", queues_gib, 2, message, across_nodes))
         message = "within a node, DeepEP's normal mode takes {limit} expert slots per GPU, not {need:g}"
-        checks.append(at_most("engine", slots / c.ep, deepep.max_slots_within_node, message, used & ~across))
+        checks.append(at_most("engine", slots / c.ep, deepep.max_slots_within_node, message, used & ~across_nodes))
         if pairs := deepep.queue_pairs:
             message = f"with its {pairs} queue pairs, DeepEP takes {2 * pairs} communication SMs, or at most {pairs}"
-            checks.append(forbid("engine", across & (c.comm_sms > pairs) & (c.comm_sms != 2 * pairs), message))
+            checks.append(forbid("engine", across_nodes & (c.comm_sms > pairs) & (c.comm_sms != 2 * pairs), message))
     if system.role.decodes:
         limits = [
             ("top-k", model.top_k, deepep.max_low_latency_top_k),
@@ -113,7 +123,7 @@ def deepep_checks(system: System, c: Candidates) -> list[Check]:
             at_most("engine", need, limit, f"DeepEP's low-latency mode limits the {what} to {{limit}}", used)
             for what, need, limit in limits
         ]
-        if model.hidden not in (deepep.low_latency_hiddens or [model.hidden]):
+        if deepep.low_latency_hiddens and model.hidden not in deepep.low_latency_hiddens:
             checks.append(
                 forbid("engine", used, f"DeepEP has no low-latency kernel for a hidden size of {model.hidden}")
             )
@@ -121,10 +131,12 @@ def deepep_checks(system: System, c: Candidates) -> list[Check]:
 
 
 def deepep_batch_checks(system: System, c: Candidates, e: Estimates) -> list[Check]:
-    deepep, model = system.engine.deepep, system.model
+    deepep = system.engine.deepep
+    model = system.model
     if deepep is None or not system.role.decodes:
         return []
-    used, tokens = _uses_deepep(e.step.work.groups.supports), low_latency_tokens(c, deepep)
+    used = _uses_deepep(e.step.work.groups.supports)
+    tokens = low_latency_tokens(c, deepep)
     buffer_gib = tokens * (model.experts + c.redundant_experts) * (8 * model.hidden / GIB)
     too_many = "DeepEP's low-latency mode takes {limit} tokens per rank, not {need:g}"
     too_large = "DeepEP's buffer must stay under {limit} GiB, and needs {need:.1f}"

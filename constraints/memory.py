@@ -24,7 +24,7 @@ def expert_side_checks(system: System, c: Candidates) -> list[Check]:
 
 
 def loading_checks(system: System, c: Candidates) -> list[Check]:
-    """The margin is for serving, so loading may use it."""
+    """Whether the weights fit while they load. The margin is for serving, so loading may use it."""
     if not any(support.loading_bytes for support in system.support_by_case.distinct):
         return []
     message = "needs {need:.1f} GiB per GPU while the experts load, and has {limit:.1f}"

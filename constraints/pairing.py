@@ -12,7 +12,8 @@ from costmodel.system import System
 
 def pairing_fault(prefill: System, decode: System) -> str | None:
     """Why the caches of one kind of GPU would not reach the other."""
-    engine, route = decode.engine, f"from {prefill.gpu.name} to {decode.gpu.name}"
+    engine = decode.engine
+    route = f"from {prefill.gpu.name} to {decode.gpu.name}"
     if not engine.pairs_generations and prefill.kernels.tags != decode.kernels.tags:
         return (
             f"{engine.name} sends no KV cache {route}, since their attention backends differ. "
@@ -32,26 +33,27 @@ def pairing_checks(prefill: System, p: Candidates, decode: System, d: Candidates
         (receiver, "no_prefill_cp", p.cp > 1),
         (receiver, "no_other_stages", p.pp != d.pp),
     ]
-    return _broken(decode, rules)
+    return _rule_checks(decode, rules)
 
 
 def attention_tp_checks(prefill: System, p: Candidates, decode_tp: Values) -> list[Check]:
     """Whether prefill layouts can send to a decode layout with this attention TP."""
-    sender, differs = supports(prefill, p), p.attention_tp != decode_tp
+    sender = supports(prefill, p)
+    differs = p.attention_tp != decode_tp
     kv_heads = min((a.kv_heads for a in prefill.model.attention if isinstance(a, Gqa)), default=math.inf)
     rules: list[tuple[Supports, str, Condition]] = [
         (sender, "no_other_tp", differs),
         (sender, "stages_other_tp", differs & (not prefill.unequal_tp)),
         (sender, "no_smaller_tp_from_copies", (p.attention_tp > kv_heads) & (p.attention_tp > decode_tp)),
     ]
-    return _broken(prefill, rules)
+    return _rule_checks(prefill, rules)
 
 
-def _broken(system: System, rules: list[tuple[Supports, str, Condition]]) -> list[Check]:
+def _rule_checks(system: System, rules: list[tuple[Supports, str, Condition]]) -> list[Check]:
     """Each rule is a key of the engine's table, with the candidates that it bars."""
     return [
-        forbid("pairing", broken & (own.of == number), f"{system.engine.name} {text}")
-        for own, rule, broken in rules
-        for number, support in enumerate(own.distinct)
+        forbid("pairing", broken & (table.of == number), f"{system.engine.name} {text}")
+        for table, rule, broken in rules
+        for number, support in enumerate(table.distinct)
         if (text := getattr(support, rule))
     ]

@@ -11,7 +11,9 @@ from costmodel.system import System
 
 
 def sharding_checks(system: System, c: Candidates) -> list[Check]:
-    model, groups, tp = system.model, gpu_groups(system, c), c.attention_tp
+    model = system.model
+    groups = gpu_groups(system, c)
+    tp = c.attention_tp
     slots = model.experts + c.redundant_experts
     checks = [
         multiple("divisibility", c.routed_gpus, c.ep, "EP{unit:g} does not divide {value:g} GPUs"),
@@ -38,7 +40,9 @@ def sharding_checks(system: System, c: Candidates) -> list[Check]:
 def _long_context_checks(system: System, c: Candidates) -> list[Check]:
     if not np.any((c.pp > 1) | (c.cp > 1)):
         return []
-    model, tp, shared = system.model, c.attention_tp, c.cache_cp > 1
+    model = system.model
+    tp = c.attention_tp
+    splits_cache = c.cache_cp > 1
     copies = tp / max((a.kv_heads for a in model.attention if isinstance(a, Gqa)), default=1)
     too_many = "decode's context parallelism of {need:g} is past the {limit:g} GPUs that would hold the same cache"
     return [
@@ -46,7 +50,7 @@ def _long_context_checks(system: System, c: Candidates) -> list[Check]:
         at_most("divisibility", c.pp, model.layers, "{need:g} stages are more than the {limit} layers"),
         multiple("divisibility", c.stage_gpus, c.rank_gpus, "cp × attention_tp, {unit:g}, does not divide {value:g}"),
         multiple("divisibility", tp, c.cache_cp, "cp {unit:g} does not divide attention TP {value:g}"),
-        at_most("sharding", c.cache_cp, np.maximum(copies, 1), too_many, shared),
+        at_most("sharding", c.cache_cp, np.maximum(copies, 1), too_many, splits_cache),
     ]
 
 

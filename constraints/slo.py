@@ -32,6 +32,7 @@ def slo_checks(system: System, c: Candidates, e: Estimates, slo: Slo) -> list[Ch
         at_most("ttft", ttft_s(e, slo), slo.ttft_s, late_token),
     ]
     if system.role.decodes:
-        requests, message = c.batch_per_gpu * c.gpus, "a batch of {requests:g} requests per instance is less than one"
+        requests = c.batch_per_gpu * c.gpus
+        message = "a batch of {requests:g} requests per instance is less than one"
         checks.append(forbid("batch", requests < MIN_BATCH, message, requests=requests))
     return checks

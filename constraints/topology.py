@@ -8,7 +8,9 @@ from costmodel.system import System
 
 
 def topology_checks(system: System, c: Candidates) -> list[Check]:
-    gpu, groups, node = system.gpu, system.model.groups, system.gpu.gpus_per_node
+    gpu = system.gpu
+    groups = system.model.groups
+    node = system.gpu.gpus_per_node
     nodes = np.ceil(c.stage_gpus / node)
     uneven = c.node_limited & ((groups % nodes > 0) | (c.ep % nodes > 0))
     stage = c.stage_gpus

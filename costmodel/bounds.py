@@ -21,7 +21,7 @@ class ExpertLayer(NamedTuple):
 
 
 def layer_flops(step: Pass) -> dict[str, Values]:
-    """By operator, for one microbatch on the mean GPU, in the mean layer that has it."""
+    """FLOPs by operator, for one microbatch on the mean GPU, in the mean layer that has it."""
     flops: dict[str, Values] = defaultdict(float)
     for op in step.ops:
         flops[op.name] += _mean_flops(step, op) * op.layer_share
@@ -29,7 +29,7 @@ def layer_flops(step: Pass) -> dict[str, Values]:
 
 
 def token_flops(step: Pass) -> Values:
-    """Of the whole pass, for one token of an instance with data-parallel attention."""
+    """FLOPs of the whole pass, for one token of an instance with data-parallel attention."""
     total = sum(_mean_flops(step, op) * step.calls(op) for op in step.ops)
     return total / (step.work.tokens * step.work.c.microbatches)
 
@@ -45,7 +45,7 @@ def compute_ceiling(step: Pass) -> Values:
 
 
 def exchange_bytes(model: Model, copies: Values, dtype: MathDtype, scales: bool = True) -> Values:
-    """Of one dispatch or combine that carries this many copies of tokens."""
+    """Bytes of one dispatch or combine that carries this many copies of tokens."""
     return copies * model.hidden * (WIRE_BYTES if scales else BARE_BYTES)[dtype]
 
 
@@ -60,8 +60,10 @@ def reuse_threshold(gpu: Gpu, weights: WeightDtype, math: MathDtype) -> float:
 
 
 def expert_layer(step: Pass, bytes_per_s: float) -> ExpertLayer:
-    """With every expert read once, and one copy of a token per expert over a link of this speed."""
-    w, system, model = step.work, step.work.system, step.work.system.model
+    """The bounds with every expert read once, and one copy of a token per expert over a link of this speed."""
+    w = step.work
+    system = step.work.system
+    model = step.work.system.model
     math = system.math_dtype(system.formats.experts)
     flops = sum(_mean_flops(step, op) for op in step.ops if op.stage in ("shared", "experts"))
     routed_bytes = w.slots * model.expert_params * system.formats.experts.bytes

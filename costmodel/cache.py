@@ -11,18 +11,20 @@ from costmodel.specs import Attention, Compressed, Mla
 from costmodel.system import System
 
 CACHE_SLACK = 1.05  # part-filled pages, and the batch's swings about its mean context
-SURE_SHARE = 0.9  # of a rank's cache, that one request may need. vLLM does not start if the cache turns out smaller.
-PROMPT_SPREAD, MIN_PROMPTS = 4, 16  # a prefill pass may hold shorter prompts than the mean, and others are being sent
+SURE_SHARE = 0.9  # the share of a rank's cache that one request may need. vLLM does not start with a smaller cache.
+# A prefill pass may hold shorter prompts than the mean, and others are being sent.
+PROMPT_SPREAD = 4
+MIN_PROMPTS = 16
 
 
 def stored_bytes(system: System, c: Candidates) -> Values:
-    """For the batch, or else for the longest request that must fit."""
+    """Cache bytes for the batch, or for the longest request that must fit if that is more."""
     batch = held_requests(system, c) * request_room_bytes(system, c, held_context(system, c))
     return np.maximum(batch * CACHE_SLACK, request_room_bytes(system, c, longest_request(system, c)) / SURE_SHARE)
 
 
 def held_requests(system: System, c: Candidates) -> Values:
-    """On an attention rank. Prefill holds the prompts of this pass, and those of the last, which are being sent."""
+    """Requests on an attention rank. Prefill holds this pass's prompts, and the last's, which are being sent."""
     if system.role.sends_cache:
         return 2 * np.maximum(1.0, c.pp * c.chunk / c.new_len)
     return c.rank_requests * c.pp
@@ -37,7 +39,7 @@ def longest_request(system: System, c: Candidates) -> Values:
 
 
 def request_limit(system: System, c: Candidates) -> Values:
-    """The engine's, for an attention rank. Prefill is limited by tokens, so its limit is too high to matter."""
+    """The engine's limit on a rank's requests. Prefill is limited by tokens, so its limit is too high to matter."""
     if system.role.decodes:
         return c.rank_requests * c.pp
     chunk = np.round(largest_pass(system, c) * c.rank_gpus)
@@ -50,27 +52,29 @@ def largest_pass(system: System, c: Candidates) -> Values:
 
 
 def draft_layers(system: System, c: Candidates) -> Values:
-    """A prefill instance keeps room for them, since it must load them if the decode instances draft."""
+    """The draft layers to keep room for. A prefill instance must load them too, if the decode instances draft."""
     if system.role.sends_cache:
         return system.model.mtp_layers
     return float(max(system.model.mtp_layers, 1)) * np.minimum(c.draft_tokens, 1)
 
 
 def draft_tokens(system: System, c: Candidates) -> Values:
-    """Likewise, it keeps room for the most that they may draft."""
+    """The draft tokens to keep room for. A prefill instance allows for the most that decode may draft."""
     return system.engine.max_drafts * min(system.model.mtp_layers, 1) if system.role.sends_cache else c.draft_tokens
 
 
 def request_cache_bytes(system: System, c: Candidates, context: Values) -> Values:
-    """A draft layer keeps a cache like that of the mean layer."""
-    model, share = system.model, stage_share(system, c) + draft_layers(system, c) / system.model.layers
+    """One request's cache on one GPU. A draft layer's cache is as large as the mean layer's."""
+    model = system.model
+    share = stage_share(system, c) + draft_layers(system, c) / system.model.layers
     return model.kv_bytes(context, system.kv_dtype, c.attention_tp, c.cache_cp) * share
 
 
 def request_room_bytes(system: System, c: Candidates, context: Values) -> Values:
-    """Its cache, and the room that the engine keeps for its tokens beside that."""
+    """One request's cache, plus the further room that the engine keeps for its tokens."""
     room = request_cache_bytes(system, c, context + reserved_tokens(system, c))
-    if (factor := system.plainest.token_factor) == 1:
+    factor = system.plainest.token_factor
+    if factor == 1:
         return room
     return room + (1 - 1 / factor) * token_bytes(system, c) * context
 
@@ -108,10 +112,10 @@ def window_token_bytes(system: System, c: Candidates) -> Values:
 
 
 def state_bytes(system: System, c: Candidates) -> Values:
-    """Of one request, in a stage's layers of linear attention."""
+    """Bytes of one request's state, in a stage's layers of linear attention."""
     return in_stage(system, c, lambda a: a.cache(system.kv_dtype, c.attention_tp).state)
 
 
 def window(system: System) -> int:
-    """In tokens; 0 without window layers."""
+    """The longest attention window in tokens; 0 without window layers."""
     return max(a.cache(system.kv_dtype).window for a in system.model.attention)

@@ -23,7 +23,7 @@ class Candidates(Layout[Values, Condition, Values]):
     accept_length: Values = 1.0
 
     # Factors on the time of each pass; see calibration/
-    pace: Values = 1.0  # of an ordinary cluster
+    pace: Values = 1.0  # for an ordinary cluster
     caution: Values = 1.0  # for a kind of layout that is further from the measurements than others
     slowdown: Values = 1.0  # a what-if, such as one end of the interval
 
@@ -44,7 +44,7 @@ class Candidates(Layout[Values, Condition, Values]):
         return cls(**{name: np.array([getattr(c, name) for c in singles]) for name in cls.__dataclass_fields__})
 
     def single(self, index: int) -> Self:
-        """One of them, with a plain number in each field."""
+        """One candidate, with a plain number in each field."""
         values = {name: np.asarray(getattr(self, name)) for name in self.__dataclass_fields__}
         return type(self)(**{name: value.item(index if value.ndim else 0) for name, value in values.items()})
 
@@ -62,9 +62,12 @@ class Candidates(Layout[Values, Condition, Values]):
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def compact(self) -> Self:
-        """With one number for each rarely used field that all share, which saves the arithmetic on an array."""
+        """A copy with one number for each rarely used field that all share, which saves the arithmetic on an array."""
         columns = {name: getattr(self, name) for name in ("pp", "cp", "comm_sms")}
-        return self.replace(**{name: own.item(0) for name, own in columns.items() if np.size(own) > 1 > np.ptp(own)})
+        shared = {
+            name: column.item(0) for name, column in columns.items() if np.size(column) > 1 and np.ptp(column) < 1
+        }
+        return self.replace(**shared)
 
     def column(self, name: str) -> Floats:
         """A field with one entry for each candidate, even where they all share one value."""
@@ -88,12 +91,12 @@ class Candidates(Layout[Values, Condition, Values]):
 
     @cached_property
     def routed_gpus(self) -> Values:
-        """Those of a stage that hold routed experts."""
+        """The GPUs of a stage that hold routed experts."""
         return self.stage_gpus - self.attention_gpus * self.apart
 
     @cached_property
     def rank_requests(self) -> Values:
-        """Running on one attention rank, in one stage."""
+        """Requests running on one attention rank, in one stage."""
         return self.batch_per_gpu * self.attention_tp * (self.stage_gpus / self.attention_gpus)
 
     @cached_property
@@ -108,7 +111,7 @@ class Candidates(Layout[Values, Condition, Values]):
 
     @cached_property
     def rank_gpus(self) -> Values:
-        """Of one attention rank, in one stage."""
+        """GPUs of one attention rank, in one stage."""
         return self.attention_tp * self.prompt_cp
 
     @cached_property

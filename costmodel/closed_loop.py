@@ -16,7 +16,7 @@ from costmodel.serving import estimate, lone_ttft_s
 from costmodel.system import System
 from costmodel.traffic import Traffic
 
-BATCH_SHARES = np.array([0.05, 0.25, 0.6, 1.0])  # of the concurrency: the decode batches that TPOT is interpolated from
+BATCH_SHARES = np.array([0.05, 0.25, 0.6, 1.0])  # TPOT is interpolated from batches of these shares of the clients
 
 Adjust = Callable[[System], System]
 
@@ -26,10 +26,10 @@ class Speeds(NamedTuple):
 
     tok_s_per_gpu: Floats
     tpot_s: Floats
-    lone_ttft_s: Floats  # of one prompt on an idle prefill instance
+    lone_ttft_s: Floats  # the TTFT of one prompt on an idle prefill instance
     ttft_s: Floats
-    handoff_s: Floats  # that a fleet adds to both
-    max_batch_per_gpu: Floats  # that the cache holds
+    handoff_s: Floats  # what a fleet adds to both TTFTs
+    max_batch_per_gpu: Floats  # the largest batch that the cache holds
     burst: Floats
     startup: Floats
     ramp: Floats
@@ -40,7 +40,7 @@ class Speeds(NamedTuple):
 
 
 def speeds(groups: Sequence[Group], adjust: Adjust) -> Speeds:
-    """In the order of the groups' rows. `adjust` may give a system another calibration, or trial parameters."""
+    """Speeds in the order of the groups' rows. `adjust` may give a system another calibration, or trial parameters."""
     parts = [np.array(_speeds(adjust(group.system), group)) for group in groups]
     result = np.empty((*parts[0].shape[:-1], sum(len(group.rows) for group in groups)))
     for group, part in zip(groups, parts, strict=True):
@@ -58,7 +58,7 @@ def _speeds(system: System, group: Group) -> Speeds:
 
 
 class Loop(NamedTuple):
-    """[..., deployment]"""
+    """The steady state of closed loops: [..., deployment]."""
 
     requests_per_s: Floats
     tpot_s: Floats
@@ -96,7 +96,7 @@ class ClosedLoops:
         return self.settle(*self.speeds(adjust))
 
     def speeds(self, adjust: Adjust = lambda system: system) -> tuple[Speeds, Speeds]:
-        """Of prefill: [..., deployment]; and of decode: [..., deployment, batch]."""
+        """The speeds of prefill: [..., deployment]; and of decode: [..., deployment, batch]."""
         decode = Speeds(*(f.reshape(*f.shape[:-1], -1, len(BATCH_SHARES)) for f in speeds(self.decode, adjust)))
         return speeds(self.prefill, adjust), decode
 
@@ -104,7 +104,7 @@ class ClosedLoops:
         clients = self.clients
         active = 1 - decode.ramp[..., 0] * self.start_together
         service_s = self.new_len / self.prefill_gpus / prefill.tok_s_per_gpu
-        # A batch's buffers take from its cache, so the share of the clients that fits is found beside each batch.
+        # A batch's buffers take from its cache, so the share of the clients that fits is found for each batch.
         most_per_gpu = np.minimum(decode.max_batch_per_gpu, self.batch_limit[:, None])
         room = np.minimum(most_per_gpu * (self.decode_gpus / clients)[:, None], BATCH_SHARES).max(axis=-1)
         # Clients that start together stay bunched, so a prompt finds others ahead of it long before prefill saturates.

@@ -23,12 +23,12 @@ CROWDED_WAVES = 0.5  # requests that end in each step of an aggregated instance
 
 @dataclass(frozen=True)
 class Delivery:
-    """At the traffic's concurrency, or else at full load. A rate in the traffic sets only the cache hits."""
+    """Figures at the traffic's concurrency, or else at full load. A rate in the traffic sets only the cache hits."""
 
     workload: Workload  # with the hits that the deployment's caches give
     requests_per_s: float
     tpot_s: float  # of the mean request
-    ttft_s: float  # the same; it includes a queue only at a concurrency
+    ttft_s: float  # also of the mean request; it includes a queue only at a concurrency
     instance_rates: tuple[float, ...]  # [pool]: the requests per second that fill one instance
     extrapolations: tuple[str, ...]  # what widens its interval
 
@@ -38,7 +38,7 @@ class Delivery:
 
 
 class _Instance(NamedTuple):
-    """One of a pool, at full load."""
+    """One instance of a pool, at full load."""
 
     requests_per_s: float
     tpot_s: float
@@ -60,7 +60,7 @@ def predict(deployment: Deployment, traffic: Traffic, lost_nodes: int = 0) -> De
 
 
 def predict_all(cases: Sequence[Case]) -> list[Delivery]:
-    """Far quicker than one by one, since each system's instances are scored in one pass."""
+    """Predicts many cases far quicker than one by one, since each system's instances are scored in one pass."""
     workloads = [_with_its_hits(deployment, traffic) for deployment, traffic in cases]
     served = list(zip((deployment for deployment, _ in cases), workloads, strict=True))
     instances = iter(_scored([(pool, workload) for deployment, workload in served for pool in deployment.pools]))
@@ -68,7 +68,8 @@ def predict_all(cases: Sequence[Case]) -> list[Delivery]:
         _at_full_load(deployment, workload, [next(instances) for _ in deployment.pools])
         for deployment, workload in served
     ]
-    if closed := [index for index, (_, traffic) in enumerate(cases) if traffic.concurrency]:
+    closed = [index for index, (_, traffic) in enumerate(cases) if traffic.concurrency]
+    if closed:
         loops = ClosedLoops([cases[index] for index in closed]).solve()
         for index, rate, tpot_s, ttft_s in zip(closed, *(figure.tolist() for figure in loops), strict=True):
             deliveries[index] = replace(deliveries[index], requests_per_s=rate, tpot_s=tpot_s, ttft_s=ttft_s)
@@ -96,14 +97,15 @@ def _scored(pools: Sequence[tuple[Pool, Workload]]) -> list[_Instance]:
         c = as_run(system, instances)
         e = estimate(system, c)
         figures = np.broadcast_arrays(requests_per_gpu_s(system, c, e) * c.gpus, e.tpot_s, e.ttft_s, e.transfer_s)
-        for row, own, reasons in zip(rows, np.transpose(figures).tolist(), extrapolations(system, c), strict=True):
-            by_row[row] = _Instance._make([*own, reasons])
+        for row, values, reasons in zip(rows, np.transpose(figures).tolist(), extrapolations(system, c), strict=True):
+            by_row[row] = _Instance._make([*values, reasons])
     return [by_row[row] for row in range(len(pools))]
 
 
 def _with_its_hits(deployment: Deployment, traffic: Traffic) -> Workload:
     """The highest hit rate that the caches hold, at the request rate that those hits allow."""
-    if not (curve := traffic.hit_curve):
+    curve = traffic.hit_curve
+    if not curve:
         return traffic.workload
     hits = curve.levels()
     rates, tokens = np.array([_by_hit(pool, traffic.workload, curve, hits) for pool in deployment.pools]).swapaxes(0, 1)

@@ -22,7 +22,7 @@ class Pool:
     system: System
     instance: Candidates  # a single one: its layout, its batch limit and its placement's imbalance
     count: float
-    sharing: Sharing | None = None  # None: no two of its instances share a node
+    sharing: Sharing | None = None  # None if no two of its instances share a node
 
     @property
     def role(self) -> Role:
@@ -33,7 +33,7 @@ class Pool:
         return as_run(self.system, Candidates.stacked([self.instance.serving(workload)]))
 
     def without(self, nodes: int) -> Self:
-        """After the loss of the nodes that stop the most of its instances."""
+        """The pool after the loss of the nodes that stop the most of its instances."""
         return replace(self, count=self.count - stopped(self.sharing or {1: int(self.count)}, nodes), sharing=None)
 
 
@@ -52,7 +52,7 @@ class Deployment:
         return {role: [pool for pool in self.pools if pool.role is role] for role in roles}
 
     def without(self, nodes: int) -> Self:
-        """Each pool loses the nodes that hurt it most."""
+        """The deployment after each pool has lost the nodes that hurt it most."""
         return replace(self, pools=tuple(pool.without(nodes) for pool in self.pools)) if nodes else self
 
     def routed_rate(self, instance_rates: Sequence[float]) -> float:
@@ -72,7 +72,7 @@ def stopped(sharing: Sharing, nodes: int) -> int:
 
 
 def as_run(system: System, c: Candidates) -> Candidates:
-    """With what follows from the system's calibration: its centre, and the drafts' yield where that is NaN."""
+    """Fills in what follows from the system's calibration: its centre, and the drafts' yield where that is NaN."""
     accept_length = np.where(np.isnan(c.accept_length), system.accept_length(c.draft_tokens), c.accept_length)
     return centred(system, c).replace(accept_length=accept_length)
 

@@ -25,6 +25,6 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> InputError:
     """The error for a name that is not among the valid ones, with the nearest one if any is near."""
     names = list(valid)
     near = difflib.get_close_matches(name.lower(), names, n=2)
-    near.sort(key=lambda own: not name.lower().startswith(own[0]))  # `epp` is as near to `pp` as to `ep`
+    near.sort(key=lambda match: not name.lower().startswith(match[0]))  # `epp` is as near to `pp` as to `ep`
     hint = f" Did you mean {near[0]!r}?" if near else ""
     return InputError(f"unknown {what} {name!r}.{hint} Valid: {', '.join(names)}.")

@@ -31,24 +31,26 @@ class Groups(NamedTuple):
 
 
 def gpu_groups(system: System, c: Candidates) -> Groups:
-    gpus, routed = c.attention_gpus, c.routed_gpus
+    gpus = c.attention_gpus
+    routed = c.routed_gpus
     attention = GpuGroup(system, gpus, gpus / c.attention_tp, c.attention_tp, system.model.layers)
     experts = GpuGroup(system.of_experts, routed, c.ep, routed / c.ep, system.model.moe_layers)
-    own = supports(system, c)
-    all_to_all = own.each(lambda support: support.library.has_all_to_all)
+    table = supports(system, c)
+    all_to_all = table.each(lambda support: support.library.has_all_to_all)
     gathers = ~all_to_all & (attention.ranks > 1)
     within_rank = system.engine.splits_dense_within_rank
-    scatters = (all_to_all | (gathers & (c.ep > 1) & within_rank)) & own.each(lambda support: support.scatters)
+    scatters = (all_to_all | (gathers & (c.ep > 1) & within_rank)) & table.each(lambda support: support.scatters)
     ffn_tp = np.where(scatters, 1.0, attention.tp if within_rank else attention.gpus)
-    dense_tp = np.where(own.copies("dense"), ffn_tp, attention.tp) if within_rank else ffn_tp
-    if (copies := own.each(lambda support: support.copies_uneven_shared)).any():
+    dense_tp = np.where(table.copies("dense"), ffn_tp, attention.tp) if within_rank else ffn_tp
+    copies = table.each(lambda support: support.copies_uneven_shared)
+    if copies.any():
         uneven = system.model.shared_width % (ffn_tp * system.formats.shared.block) > 0
         ffn_tp = np.where(copies & uneven, 1.0, ffn_tp)
-    return Groups(attention, experts, own, all_to_all, gathers, scatters, ffn_tp, dense_tp)
+    return Groups(attention, experts, table, all_to_all, gathers, scatters, ffn_tp, dense_tp)
 
 
 def stage_share(system: System, c: Candidates) -> Values:
-    """Of the layers, in the pipeline stage that has the most."""
+    """The share of the layers in the pipeline stage that has the most."""
     return np.ceil(system.model.layers / c.pp) / system.model.layers
 
 
@@ -60,7 +62,7 @@ def stage_layers(system: System, stages: int) -> list[int]:
 
 
 def uses_all_to_all(system: System, c: Candidates) -> Flags:
-    """Otherwise every GPU sees every token, and the results are all-reduced."""
+    """Whether there is an all-to-all. Without one, every GPU sees every token, and the results are all-reduced."""
     return supports(system, c).each(lambda support: support.library.has_all_to_all)
 
 

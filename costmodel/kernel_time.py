@@ -54,7 +54,7 @@ def p_norm(p: Values | None, compute_s: Values, memory_s: Values, floor_s: Value
 def gemm(
     w: Work, name: str, stage: Stage, m: Values, k: Values, n: Values, weights: WeightFormat, batch: Values = 1
 ) -> Op:
-    """`batch` products of [m, k] and [k, n]."""
+    """The operator for `batch` products of [m, k] and [k, n]."""
     system = w.groups.attention.system
     parameters = system.parameters
     form, dtype = system.kernels.form("gemm", system.math_dtype(weights))

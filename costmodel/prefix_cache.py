@@ -7,7 +7,7 @@ import numpy as np
 from costmodel.arrays import Condition, Values
 from costmodel.candidates import Candidates
 from costmodel.engine_cache import prefix_bytes
-from costmodel.memory import Memory, beside_tokens
+from costmodel.memory import Memory, non_request_bytes
 from costmodel.specs import GIB
 from costmodel.support import supports
 from costmodel.system import System
@@ -20,11 +20,12 @@ class PrefixRoom(NamedTuple):
 
 def prefix_room(system: System, c: Candidates, used: Memory) -> PrefixRoom:
     """A host tier that is written through holds the GPU's blocks too, so it helps only where it is the larger."""
-    on_gpu = np.maximum(system.memory_limit_gib - beside_tokens(system, c, used) / GIB, 0.0)
-    own, node = supports(system, c), system.gpu.gpus_per_node
-    runs = own.each(lambda support: not support.no_host_cache) & (c.new_len < c.input_len)
+    on_gpu = np.maximum(system.memory_limit_gib - non_request_bytes(system, c, used) / GIB, 0.0)
+    table = supports(system, c)
+    node = system.gpu.gpus_per_node
+    runs = table.each(lambda support: not support.no_host_cache) & (c.new_len < c.input_len)
     per_gpu = system.host_cache_gib / node * runs
-    shared = own.each(lambda support: support.shares_host_cache)
+    shared = table.each(lambda support: support.shares_host_cache)
     on_host = per_gpu * np.where(shared, np.minimum(c.attention_tp, node), 1)
     gib = np.maximum(on_gpu, on_host) if system.engine.writes_through_to_host else on_gpu + on_host
     request_bytes = prefix_bytes(system, c, c.input_len + c.output_len * system.role.decodes)

@@ -58,8 +58,10 @@ def _node_hit_chances(groups: int, picked: int, top_k: int) -> Floats:
     return np.array(
         [
             sum(
-                comb(held, own) * comb(groups - held, picked - own) * (1 - (1 - own / picked) ** top_k)
-                for own in range(picked + 1)
+                comb(held, picked_here)
+                * comb(groups - held, picked - picked_here)
+                * (1 - (1 - picked_here / picked) ** top_k)
+                for picked_here in range(picked + 1)
             )
             / comb(groups, picked)
             for held in range(groups + 1)

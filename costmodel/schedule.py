@@ -24,7 +24,7 @@ class Slot(NamedTuple):
 
     compute: tuple[Stage, ...] = ()
     transfers: tuple[Stage, ...] = ()
-    microbatch: int = 0  # of two; the transfers and the shared expert are the other one's
+    microbatch: int = 0  # 0 or 1; the transfers and the shared expert are the other one's
 
 
 MOE: tuple[Stage, ...] = ("qkv", "attention", "dispatch", "shared", "experts", "combine", "reduce")
@@ -44,7 +44,7 @@ PREFILL_OVERLAP = (
     Slot(("experts", "reduce"), ("dispatch",), 0),
     Slot(("experts", "reduce", "shared"), ("combine",), 1),
 )
-# In decode the microbatches take like turns, of which this is one. Core attention hides the longer transfer.
+# In decode the microbatches take equal turns, of which this is one. Core attention hides the longer transfer.
 DECODE_OVERLAP = (
     Slot(("shared", "qkv"), ("dispatch",), 0),
     Slot(("experts", "reduce"), (), 1),
@@ -83,7 +83,7 @@ class Pass:
 
     @cached_property
     def stage_s(self) -> dict[Stage, Values]:
-        """Per microbatch, in the mean layer."""
+        """Each stage's seconds per microbatch, in the mean layer."""
         stages: dict[Stage, Values] = defaultdict(float)
         for op in self.ops:
             stages[op.stage] = stages[op.stage] + (op.time_s if op.layer_share == 1 else op.time_s * op.layer_share)
@@ -103,12 +103,13 @@ class Pass:
     @cached_property
     def moe_layer_s(self) -> Values:
         def layer_s(slots: tuple[Slot, ...]) -> Values:
-            alike = Counter(slot._replace(microbatch=0) for slot in slots)
-            return sum(times * slot_s(slot, self.stage_s, self.leak) for slot, times in alike.items())
+            repeats = Counter(slot._replace(microbatch=0) for slot in slots)
+            return sum(times * slot_s(slot, self.stage_s, self.leak) for slot, times in repeats.items())
 
         one_s, two_s = layer_s(self.schedule(1)), layer_s(self.schedule(2))
-        together_s, apart = np.where(self.work.c.microbatches > 1, two_s, one_s), self.work.c.apart
-        return np.where(apart, self._ping_pong_s, together_s) if np.any(apart) else together_s
+        colocated_s = np.where(self.work.c.microbatches > 1, two_s, one_s)
+        apart = self.work.c.apart
+        return np.where(apart, self._ping_pong_s, colocated_s) if np.any(apart) else colocated_s
 
     @cached_property
     def sides_s(self) -> dict[str, Values]:
@@ -116,7 +117,8 @@ class Pass:
 
         Within an NVLink domain, a fused kernel moves the tokens beside the experts' arithmetic.
         """
-        w, stage_s = self.work, self.stage_s
+        w = self.work
+        stage_s = self.stage_s
         attention_s, transfers_s, experts_s = (sum(stage_s[stage] for stage in stages) for stages in SIDES.values())
         fused = w.system.fuses_m_to_n & np.logical_not(w.crosses_nics)
         fused_s = slot_s(Slot(SIDES["experts"], SIDES["transfers"]), stage_s, w.system.parameters.fused_leak)
@@ -129,7 +131,8 @@ class Pass:
 
         With an ordinary all-to-all library, the published runs are as slow as if nothing overlapped.
         """
-        microbatches, times_s = self.work.c.microbatches, list(self.sides_s.values())
+        microbatches = self.work.c.microbatches
+        times_s = list(self.sides_s.values())
         if not self.work.system.fuses_m_to_n:
             return microbatches * sum(times_s)
         return np.maximum(microbatches * np.maximum.reduce(np.broadcast_arrays(*times_s)), sum(times_s))
@@ -142,7 +145,8 @@ class Pass:
     @cached_property
     def moe_layers(self) -> Values:
         """MoE layers that the pass runs. A draft layer takes as long as one of them."""
-        w, model = self.work, self.work.system.model
+        w = self.work
+        model = self.work.system.model
         layers = w.groups.experts.layers + self.draft_passes * (model.mtp_layers if model.drafts_in_parallel else 1)
         if w.prefill and model.prefill_layers:  # the layers past the encoder replay only the prompt's last window
             window = max((a.window for a in model.attention if isinstance(a, Compressed)), default=0)
@@ -166,7 +170,9 @@ class Pass:
 
     @cached_property
     def time_s(self) -> Values:
-        w, c, parameters = self.work, self.work.c, self.work.system.parameters
+        w = self.work
+        c = self.work.c
+        parameters = self.work.system.parameters
         host_s = parameters.step_overhead + parameters.request_overhead * w.requests * c.microbatches
         host_s = host_s + parameters.rank_sync * (c.dp > 1) + parameters.draft_overhead * self.draft_passes
         if not w.system.engine.overlaps_host_in_pipeline and np.any(c.pp > 1):
@@ -174,14 +180,16 @@ class Pass:
         if w.prefill:
             host_s = host_s + parameters.prompt_overhead * w.tokens * c.microbatches / c.new_len
             return (host_s + self._eager_s) * self.calibrated
-        if np.any(ahead := c.apart | w.system.runs_ahead):  # as in the engines that are built for expert GPUs
+        ahead = c.apart | w.system.runs_ahead  # the engines that are built for expert GPUs always run ahead
+        if np.any(ahead):
             host_s = np.where(ahead, np.maximum(host_s - self.gpu_s, 0.0), host_s)
         return (host_s + self.gpu_s) * self.calibrated * self._queueing
 
     @cached_property
     def calibrated(self) -> Values:
         """The factor on every operator's time for what the coefficients do not explain."""
-        system, c = self.work.system, self.work.c
+        system = self.work.system
+        c = self.work.c
         factor = c.pace * c.caution * c.slowdown
         if not system.profile.own:
             return factor
@@ -195,7 +203,8 @@ class Pass:
     @property
     def _queueing(self) -> Values:
         """A decode step that shares a pipeline with others moves at the pace of its slowest stage."""
-        system, c = self.work.system, self.work.c
+        system = self.work.system
+        c = self.work.c
         if not np.any(c.pp > 1):
             return 1.0
         passes = np.clip(c.batch_per_gpu * c.gpus, 1, c.pp)
@@ -207,7 +216,9 @@ class Pass:
 
         An all-to-all starts with a handshake whose counts the CPU must read, so it cannot launch far ahead.
         """
-        w, parameters, layers = self.work, self.work.system.parameters, self.moe_layers
+        w = self.work
+        parameters = self.work.system.parameters
+        layers = self.moe_layers
         launch_s = parameters.eager_launch + parameters.exchange_launch * w.groups.all_to_all
         leaves_domain = w.groups.experts.gpus > w.system.gpu.domain_gpus
         stall_s = (parameters.launch_stall * launch_s + parameters.nic_handshake * leaves_domain) * w.groups.all_to_all
@@ -216,12 +227,15 @@ class Pass:
     def causes(self) -> dict[str, Values]:
         """The pass's seconds by what they are spent on. Communication counts only where no compute hides it."""
         compute_s: Values = 0.0
-        memory_s = busy_s = compute_s
+        memory_s: Values = 0.0
+        busy_s: Values = 0.0
         for op in self.ops:
             if not op.on_link:
                 calls = self.calls(op) * self._on_the_path(op)
-                work_s, compute_bound = (op.time_s - op.fixed_s) * calls, op.compute_s > op.memory_s
-                compute_s, memory_s = compute_s + work_s * compute_bound, memory_s + work_s * (1 - compute_bound)
+                work_s = (op.time_s - op.fixed_s) * calls
+                compute_bound = op.compute_s > op.memory_s
+                compute_s = compute_s + work_s * compute_bound
+                memory_s = memory_s + work_s * (1 - compute_bound)
                 busy_s = busy_s + op.time_s * calls
         link_s = self.gpu_s - busy_s
         causes = {"compute": compute_s, "memory_bandwidth": memory_s, "communication": link_s}
@@ -230,7 +244,8 @@ class Pass:
 
     def _on_the_path(self, op: Op) -> Values:
         """Of two groups of GPUs, only the busier one counts; the rest of its time is a wait for the other's tokens."""
-        if not np.any(apart := self.work.c.apart) or op.stage not in MOE:
+        apart = self.work.c.apart
+        if not np.any(apart) or op.stage not in MOE:
             return 1.0
         experts_bind = self.sides_s["experts"] > self.sides_s["attention"]
         return np.where(apart, experts_bind == (op.stage == "experts"), 1.0)

@@ -31,7 +31,7 @@ class Supports(NamedTuple):
     of: Ints  # [candidate]: its place in `distinct`
 
     def each(self, fact: Callable[[Support], Any]) -> NDArray[Any]:
-        """[candidate], or a single value where it is the same for all."""
+        """A fact for each candidate, or a single value where it is the same for all."""
         values = [fact(support) for support in self.distinct]
         return np.array(values[0]) if len(set(values)) == 1 else np.array(values)[self.of]
 
@@ -43,7 +43,9 @@ class Supports(NamedTuple):
 
 
 def supports(system: "System", c: Candidates) -> Supports:
-    gpu, gpus, kind = system.gpu, c.stage_gpus, 2 * (c.pp > 1) + (c.cp > 1)
+    gpu = system.gpu
+    gpus = c.stage_gpus
+    kind = 2 * (c.pp > 1) + (c.cp > 1)
     spread = gpus > (1 if system.a2a_library and system.engine.all_to_all_without_dp else c.attention_tp)
     reach = 8 * (gpus > gpu.gpus_per_node) + 8 * (gpus > gpu.domain_gpus)
     case = reach + 4 * (c.rank_gpus < gpus) + 2 * (c.microbatches > 1) + (spread & (c.ep == gpus))
@@ -55,7 +57,8 @@ def supports(system: "System", c: Candidates) -> Supports:
 
 
 def by_case(system: "System", plain: bool = True) -> Supports:
-    model, engine = system.model, system.engine
+    model = system.model
+    engine = system.engine
     facts: dict[str, list[Any]] = {
         "version": [engine.version],
         "gpu": system.traits["hardware"],
@@ -70,11 +73,20 @@ def by_case(system: "System", plain: bool = True) -> Supports:
         "cache": [system.kv_dtype],
         "phase": [system.phase],
     }
-    usual: LibraryName = "mori" if system.vendor == "amd" else "uccl" if system.gpu.network == "efa" else "deepep"
-    nvlink: tuple[LibraryName, ...] = ("nvlink",) if engine.has_nvlink_backend and system.vendor == "nvidia" else ()
+    usual = _usual_libraries(system)
     known = {name: frozenset(values) for name, values in facts.items()}
     rows = tuple(row for row in engine.support if row.when.holds(known))
-    return _by_case(rows, tuple(known.items()), system.a2a_library, (*nvlink, usual), system.allow_unconfirmed, plain)
+    return _by_case(rows, tuple(known.items()), system.a2a_library, usual, system.allow_unconfirmed, plain)
+
+
+def _usual_libraries(system: "System") -> tuple[LibraryName, ...]:
+    """The all-to-all libraries to try where none was asked for, the preferred one first."""
+    if system.vendor == "amd":
+        return ("mori",)
+    general: LibraryName = "uccl" if system.gpu.network == "efa" else "deepep"
+    if system.engine.has_nvlink_backend and system.vendor == "nvidia":
+        return ("nvlink", general)
+    return (general,)
 
 
 @lru_cache(1024)
@@ -86,7 +98,7 @@ def _by_case(
     allow_unconfirmed: bool,
     plain: bool,
 ) -> Supports:
-    """With the library that was asked for, or else the first usual one that runs there, or else none."""
+    """Each case's support: with the library that was asked for, or the first usual one that runs there, or none."""
     found = []
     for pipeline, cp, reach, attention_dp, overlap, suits in _CASES[: _PLAIN_CASES if plain else None]:
         facts = dict(system_facts) | {"reach": {reach}, "attention_dp": {attention_dp}, "overlap": {overlap}}
@@ -96,10 +108,14 @@ def _by_case(
             tried = [
                 Support.of(rows, facts, name) for name in usual if LIBRARIES[name].crosses_nics or reach != "network"
             ]
-            running = [own for own in tried if not own.refuses]
-            confirmed = [own for own in running if not own.unconfirmed]
-            gathering = support._replace(passed_over=tried[-1].refuses or tried[-1].unconfirmed)
-            support = [*confirmed, *running[-1:] * allow_unconfirmed, gathering][0]
+            running = [option for option in tried if not option.refuses]
+            confirmed = [option for option in running if not option.unconfirmed]
+            if confirmed:
+                support = confirmed[0]
+            elif running and allow_unconfirmed:
+                support = running[-1]
+            else:
+                support = support._replace(passed_over=tried[-1].refuses or tried[-1].unconfirmed)
         found.append(support)
     distinct = tuple(dict.fromkeys(found))
     return Supports(distinct, np.array([distinct.index(support) for support in found]))

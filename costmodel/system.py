@@ -38,19 +38,19 @@ class System:
     engine: Engine
     phase: Phase
     profile: Profile
-    expert_dtype: WeightDtype | None = None  # None: the model's
+    expert_dtype: WeightDtype | None = None  # None keeps the model's format
     kv_dtype: KvDtype = "bf16"
     combine_dtype: Literal["bf16", "fp8"] = "bf16"
-    a2a_library: LibraryName | None = None  # None: the best that the engine runs there
-    balancing: Balancing | None = None  # the same for how its experts are placed
+    a2a_library: LibraryName | None = None  # None picks the best that the engine runs there
+    balancing: Balancing | None = None  # how its experts are placed; None picks the best that the engine runs
     allow_unconfirmed: bool = False
     recorded_loads: bool = False
     memory_margin: float = LEAST_MARGIN
-    host_cache_gib: float = 0.0  # of each node's host memory, for prefixes
+    host_cache_gib: float = 0.0  # each node's host memory for prefixes
     max_context: int | None = None  # the engine refuses a longer request, and sizes its tables for this one
     min_context: int = 0  # every attention rank keeps room for one request of so many tokens
     unequal_tp: bool = False  # prefill and decode differ in attention TP, whatever else is searched
-    acceptance: tuple[float, ...] = ()  # of each draft in turn, where the user gives it
+    acceptance: tuple[float, ...] = ()  # the chance of each draft in turn, where the user gives it
     runs_ahead: bool = False  # a what-if: the CPU plans a decode step while the last one runs
     expert_gpu: Gpu | None = None  # where the experts have GPUs of their own, and those are of another kind
     trial_parameters: Parameters | None = None  # a fit's values, in place of the profile's
@@ -81,7 +81,7 @@ class System:
 
     @property
     def vendor_fault(self) -> str | None:
-        """Where the engine is made for another vendor's GPUs."""
+        """The message for an engine that is made for another vendor's GPUs; otherwise None."""
         runs = self.engine.vendor in (None, self.vendor)
         return None if runs else f"{self.engine.name} does not run on {self.gpu.name}"
 
@@ -95,7 +95,7 @@ class System:
 
     @property
     def plainest(self) -> Support:
-        """On one GPU. What it refuses there, it refuses in every layout."""
+        """How the engine runs the model on one GPU. What it refuses there, it refuses in every layout."""
         return self.support_by_case.distinct[0]
 
     @property
@@ -137,7 +137,7 @@ class System:
             "weights": [experts, *(["widened"] if widened else [])],
             "attention": self.model.attention_kinds,
             "phase": [self.phase],
-            "work": ["decoding"] * self.role.decodes,
+            "work": ["decoding"] if self.role.decodes else [],
             "gpu": [f"gpu={self.gpu.name.replace('+', ' ')}"],
         }
 
@@ -174,10 +174,10 @@ class System:
         return NearestEvidence(self)
 
     def with_a_cache_that_runs(self) -> Self:
-        """With FP8 where the engine refuses the usual BF16, or a cache that the model overrides anyway."""
-        free = self.kv_dtype == "bf16" or any(getattr(a, "cache_dtype", None) for a in self.model.attention)
+        """Switches the cache to FP8 where the engine refuses the usual BF16, or one that the model overrides anyway."""
+        may_switch = self.kv_dtype == "bf16" or any(getattr(a, "cache_dtype", None) for a in self.model.attention)
         fp8 = self.replace(kv_dtype="fp8")
-        return fp8 if free and self.plainest.refuses and not fp8.plainest.refuses else self
+        return fp8 if may_switch and self.plainest.refuses and not fp8.plainest.refuses else self
 
     def accept_length(self, drafts: Values) -> Values:
         """Mean tokens that a step yields. A draft counts only if all before it did; the last chance given repeats."""

@@ -28,8 +28,11 @@ class Work:
 
     @classmethod
     def of_decode(cls, system: System, c: Candidates) -> "Work":
-        groups, parameters = gpu_groups(system, c), system.parameters
-        batch, queries, ranks = c.batch_per_gpu / c.microbatches, 1 + c.draft_tokens, groups.attention.ranks
+        groups = gpu_groups(system, c)
+        parameters = system.parameters
+        batch = c.batch_per_gpu / c.microbatches
+        queries = 1 + c.draft_tokens
+        ranks = groups.attention.ranks
         requests = np.maximum(1.0, c.rank_requests / c.microbatches)
         running = np.maximum(1.0, batch * c.stage_gpus)
         running = running + (requests * ranks - running) * groups.gathers * np.minimum(parameters.gather_padding, 1.0)
@@ -38,7 +41,8 @@ class Work:
     @classmethod
     def of_prefill(cls, system: System, c: Candidates, rank_tokens: Values, instance_tokens: Values) -> "Work":
         tokens = rank_tokens / c.microbatches
-        requests, groups = np.maximum(1.0, tokens / c.new_len), gpu_groups(system, c)
+        requests = np.maximum(1.0, tokens / c.new_len)
+        groups = gpu_groups(system, c)
         context = _deepest_context(c, rank_tokens, instance_tokens) if np.any(c.context_spread) else c.prefill_context
         return cls(system, c, groups, True, requests, tokens / c.prompt_cp, instance_tokens / c.microbatches, context)
 
@@ -66,7 +70,7 @@ class Work:
 
     @property
     def crosses_nics(self) -> Condition:
-        """Between attention GPUs and expert GPUs of their own."""
+        """Whether tokens cross NICs between attention GPUs and separate expert GPUs."""
         return (self.c.gpus > self.system.gpu.domain_gpus) | (self.system.expert_gpu is not None)
 
     @cached_property
@@ -84,7 +88,8 @@ class Work:
 
     @cached_property
     def imbalance(self) -> Values:
-        c, skewed = self.c, np.logical_not(self.c.balanced)
+        c = self.c
+        skewed = np.logical_not(self.c.balanced)
         packing = 1 + (c.packing - 1) * skewed
         drift = self.system.parameters.drift
         if self.prefill:  # a prompt's tokens share a topic, which averages out only over many prompts

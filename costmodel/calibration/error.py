@@ -31,8 +31,9 @@ UNMEASURED_DOUBLINGS = 1.0  # the public rows are likelier with 1 or 2 than with
 # The correlation between the `model` parts of one model's decode and aggregated instances, whose steps are the same.
 # It is 0.73 to 0.77 over the 15 public settings in which one origin measured both. Only its usual size is shared:
 # what makes one phase several times slower is more often a setting of that phase.
-OTHER_PHASE, MODEL = 0.7, PARTS.index("model")
-ENDS = 0.1, 0.9  # of the 80% interval
+OTHER_PHASE_CORRELATION = 0.7
+MODEL_PART = PARTS.index("model")
+ENDS = 0.1, 0.9  # the quantiles that bound the 80% interval
 
 # [case, part]: the factor on each part's variance. In the first case, all have their usual size.
 CASES = np.vstack([np.ones(len(PARTS)), *(1 + (times**2 - 1) * np.eye(len(PARTS)) for times in TAILS)])
@@ -41,14 +42,14 @@ CASE_CHANCES = np.append(1 - _rare.sum(), _rare)
 
 
 def layout_of(c: Candidates) -> Floats:
-    """[..., axis]: one layout's distance from another is the sum of their differences, in doublings."""
+    """Each layout's coordinates: [..., axis]. The distance of two is the sum of their differences, in doublings."""
     sizes = [np.log2(size) for size in (c.gpus, c.attention_tp, c.ep, c.pp, c.cp)]
     switches = [2.0 * (c.draft_tokens > 0), 1.0 * (c.microbatches > 1), 4.0 * c.apart]
     return np.stack(np.broadcast_arrays(*sizes, *switches), axis=-1)
 
 
 def load_of(c: Candidates, decodes: bool) -> Floats:
-    """[..., 2]: the batch per GPU and the context."""
+    """The batch per GPU and the context: [..., 2]."""
     batch, context = (c.batch_per_gpu, c.decode_context) if decodes else (c.tokens_per_gpu, c.prefill_context)
     return np.maximum(np.stack(np.broadcast_arrays(batch, context), axis=-1), 1e-3)
 
@@ -63,7 +64,7 @@ class Sites(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[OwnRow]) -> Self:
-        """A row without a layout and a load is far from all."""
+        """The sites of measured rows. A row without a layout and a load is far from all others."""
         return cls(
             np.array([row.model for row in rows], str),
             np.array([row.layout or [np.nan] * 8 for row in rows]).reshape(len(rows), 8),
@@ -81,12 +82,12 @@ class Sites(NamedTuple):
         return {name: np.outer(np.equal(PARTS, FURTHER.get(name, name)), count) for name, count in times.items()}
 
     def variances(self, sizes: ErrorSizes) -> Floats:
-        """[part, site]"""
+        """The variance of each part of the error: [part, site]."""
         return np.sum([getattr(sizes, name) ** 2 * times for name, times in self.loadings().items()], axis=0)
 
 
 def correlations(model: NDArray[np.str_], layout: Floats, load: Floats, rows: Sites) -> list[Floats]:
-    """For each part, between some sites and measured `rows`: [..., row]. A key's start stands for all that have it."""
+    """Each part's correlation between sites and measured `rows`: [..., row]. A model key matches its prefixes."""
     is_same = _match(model, rows.model)
     distance = np.abs(layout[..., None, :] - rows.layout).sum(axis=-1)
     doublings = (np.log2(load)[..., None, :] - np.log2(rows.load)) / (BATCH_DOUBLINGS, CONTEXT_DOUBLINGS)
@@ -98,12 +99,12 @@ def correlations(model: NDArray[np.str_], layout: Floats, load: Floats, rows: Si
 
 
 def _across_phases(model: NDArray[np.str_], others: NDArray[np.str_]) -> Floats:
-    return OTHER_PHASE * (_match(_without_phase(model), _without_phase(others)) & ~_match(model, others))
+    return OTHER_PHASE_CORRELATION * (_match(_without_phase(model), _without_phase(others)) & ~_match(model, others))
 
 
 def _by_case(parts: Floats, products: Floats, across_phases: Floats) -> Floats:
     """Covariances, from each part's correlations and the products of its deviations: [case, ...]."""
-    return np.tensordot(CASES, parts * products, 1) + across_phases * products[MODEL]
+    return np.tensordot(CASES, parts * products, 1) + across_phases * products[MODEL_PART]
 
 
 def _match(keys: NDArray[np.str_], others: NDArray[np.str_]) -> Flags:
@@ -115,7 +116,7 @@ def _without_phase(keys: NDArray[np.str_]) -> NDArray[np.str_]:
 
 
 def covariances(sites: Sites, variances: Floats) -> Floats:
-    """Among some sites, whose parts have these variances in the usual case: [case, site, site]."""
+    """Covariances among sites whose parts have these variances in the usual case: [case, site, site]."""
     parts = np.array(np.broadcast_arrays(*correlations(sites.model, sites.layout, sites.load, sites)))
     parts[:, np.eye(len(sites.model), dtype=bool)] = 1
     products = np.sqrt(variances[:, :, None] * variances[:, None])
@@ -132,7 +133,7 @@ def weigh_cases(covariance: Floats, errors: Floats) -> tuple[Floats, Floats, Flo
 
 
 class Posterior:
-    """Of the errors that are left once `shift` is applied."""
+    """The distribution of the errors that are left once `shift` is applied."""
 
     def __init__(self, sizes: ErrorSizes, rows: Sequence[OwnRow]) -> None:
         self.sizes = sizes
@@ -147,32 +148,32 @@ class Posterior:
         """The mean error, which predictions take on."""
         near = np.flatnonzero(np.char.startswith(model, self.rows.model))
         across = _across_phases(np.array(model), self.rows.model) @ (
-            self.variances[MODEL] * (self.chances @ self.pulls)
+            self.variances[MODEL_PART] * (self.chances @ self.pulls)
         )
         _, *parts = correlations(np.array(model), layout, load, self.rows.take(near))
         return (
             self._weights[0].sum()
             + across
-            + sum(part @ own for part, own in zip(parts, self._weights[1:, near], strict=True))
+            + sum(part @ weights for part, weights in zip(parts, self._weights[1:, near], strict=True))
         )
 
     def quantiles(self, sites: Sites, shares: Sequence[float]) -> Floats:
-        """[share, site]"""
+        """Quantiles of the error at each site: [share, site]."""
         pieces = (sites.take(slice(start, start + 1000)) for start in range(0, len(sites.model), 1000))
         return np.concatenate([self._quantiles(piece, np.array(shares)[:, None]) for piece in pieces], axis=1)
 
     def draws(self, sites: Sites, normals: Floats, rng: np.random.Generator) -> Floats:
-        """Of all sites together, from independent standard `normals`: [draw, site]. Each case gets its share."""
+        """Joint draws of the errors, from independent standard `normals`: [draw, site]. Each case gets its share."""
         means, within = self._in_each_case(sites, self.sizes)
         values, vectors = np.linalg.eigh(within)
         roots = vectors * np.sqrt(values.clip(0))[:, None] @ vectors.swapaxes(1, 2)
         cases = rng.permutation(
             np.searchsorted(np.cumsum(self.chances), (np.arange(len(normals)) + 0.5) / len(normals))
         )
-        return self._left(sites, means[cases] + np.einsum("dij,dj->di", roots[cases], normals), means)
+        return self._residual(sites, means[cases] + np.einsum("dij,dj->di", roots[cases], normals), means)
 
     def covariance(self, sites: Sites) -> Floats:
-        """[site, site], over all cases. It leaves out the noise of a single measurement."""
+        """The errors' covariance over all cases: [site, site]. It leaves out the noise of a single measurement."""
         means, within = self._in_each_case(sites, self.sizes.replace(row=0.0))
         between = means - self.chances @ means
         return np.tensordot(self.chances, within + between[:, :, None] * between[:, None], 1)
@@ -199,8 +200,8 @@ class Posterior:
         real = _by_case(parts, np.sqrt(sites.variances(self.sizes)[..., None] * self.variances[:, None]), across)
         return np.einsum("csr,cr->cs", assumed, self.pulls), assumed @ self.precision, 2 * real - assumed
 
-    def _left(self, sites: Sites, errors: Floats, means: Floats) -> Floats:
-        """Of `errors`, once predictions have taken on the mean.
+    def _residual(self, sites: Sites, errors: Floats, means: Floats) -> Floats:
+        """What is left of `errors` once predictions have taken on the mean.
 
         A slow surprise says that a part may be large, but not that anything is faster. So it leaves the fast end.
         """
@@ -214,13 +215,14 @@ class Posterior:
         means, weights, gains = self._against_rows(sites)
         variances = CASES @ sites.variances(self.sizes) - (weights * gains).sum(axis=-1)
         deviations = np.sqrt(variances.clip(1e-12))
-        found, step = np.zeros((len(shares), len(sites.model))), 4.0
+        found = np.zeros((len(shares), len(sites.model)))
+        step = 4.0
         for _ in range(17):
             z = (found[:, None] - means) / deviations
             normal_cdf = (1 + np.tanh(0.7979 * z * (1 + 0.04472 * z * z))) / 2  # within 0.0002
             found += np.where(self.chances @ normal_cdf < shares, step, -step)
             step /= 2
-        return self._left(sites, found, means)
+        return self._residual(sites, found, means)
 
 
 @lru_cache(maxsize=64)

@@ -30,14 +30,15 @@ SUSPECTS = {
     "microbatches": (1.0, 0.2),
 }
 REPEATED = 3.0  # the factor on a suspect's blame, for each further failure that it explains
-LEAST_CHANCE = 0.25  # of running. No plan has a layout with less.
-MARGIN_STEP = 0.05  # of a GPU's memory, that stays free after each time that it ran out
+LEAST_CHANCE = 0.25  # no plan has a layout whose chance of running is lower
+MARGIN_STEP = 0.05  # the further share of a GPU's memory that stays free after each time that it ran out
 
 
 def chance_of_running(system: System, c: Candidates) -> Floats:
-    """1 for all if nothing has failed."""
+    """The chance that each layout runs; 1 for all if nothing has failed."""
     chance = np.ones(len(c))
-    if not (failures := failures_on(system)):
+    failures = failures_on(system)
+    if not failures:
         return chance
     layouts = np.broadcast_to(layout_of(c), (len(c), len(failures[0].layout)))
     rows = system.posterior.rows
@@ -57,25 +58,27 @@ def chance_of_running(system: System, c: Candidates) -> Floats:
 
 
 def failures_on(system: System) -> list[FailedRun]:
-    setting, keys = (system.gpu.name, system.engine.name), _keys(system)
-    return [own for own in system.profile.failed if (own.gpu, own.engine) == setting and own.model in keys]
+    setting = (system.gpu.name, system.engine.name)
+    keys = _keys(system)
+    return [run for run in system.profile.failed if (run.gpu, run.engine) == setting and run.model in keys]
 
 
 def _keys(system: System) -> list[str]:
-    """Decode and aggregated instances start the same kernels, so they fail alike. Prefill has its own."""
+    """The model keys that share failures. Decode and aggregated instances start the same kernels; prefill does not."""
     phases = (role.phase for role in ROLES.values() if role.decodes == system.role.decodes)
     return [phase + system.model_key.removeprefix(system.phase) for phase in phases]
 
 
 def with_wider_margin(system: System) -> System:
     """A layout that ran out of memory shows that the estimate is too low, for every layout that fills its GPUs."""
-    if not (times := sum(failure.out_of_memory for failure in failures_on(system))):
+    times = sum(failure.out_of_memory for failure in failures_on(system))
+    if not times:
         return system
     return system.replace(memory_margin=system.memory_margin + MARGIN_STEP * times)
 
 
 def _shared_traits(system: System, failure: FailedRun, layouts: Floats) -> Flags:
-    """[suspect, layout]. Layouts are as `layout_of` gives them, so sizes are in doublings."""
+    """The traits that each layout shares with a failed one: [suspect, layout]. Sizes are in doublings."""
     both = np.vstack([failure.layout, layouts]).round(3)
     gpus, tp, ep, pp, cp, drafts, microbatches, _ = both.T
     traits = {

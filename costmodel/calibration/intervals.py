@@ -34,14 +34,15 @@ def joint_errors(instances: Sequence[tuple[System, Sites]]) -> Floats:
     by_phase = defaultdict(list)
     for column, (system, _) in enumerate(instances):
         by_phase[system.gpu.name, system.engine.name, system.phase].append(column)
-    rng, result = np.random.default_rng(0), np.empty((DRAWS, len(instances)))
+    rng = np.random.default_rng(0)
+    result = np.empty((DRAWS, len(instances)))
     of_cluster = {key[:2]: _normals(rng, 1) for key in by_phase}
     for key, columns in by_phase.items():
         normals = _normals(rng, len(columns))
         level = normals.mean(axis=1, keepdims=True)  # what moves all of the phase's instances together
         shared = np.sqrt(PHASES_SHARE / len(columns)) * of_cluster[key[:2]] + np.sqrt(1 - PHASES_SHARE) * level
-        each = (instances[column][1] for column in columns)
-        together = Sites._make(np.concatenate(field) for field in zip(*each, strict=True))
+        phase_sites = (instances[column][1] for column in columns)
+        together = Sites._make(np.concatenate(field) for field in zip(*phase_sites, strict=True))
         result[:, columns] = instances[columns[0]][0].posterior.draws(together, normals - level + shared, rng)
     return result
 
@@ -61,13 +62,15 @@ def decoding(loops: ClosedLoops, loop: Loop) -> list[Group]:
     batch = loop.requests_per_s * loop.tpot_s * loops.output_len / loops.decode_gpus
     groups = []
     for system, instances, rows in loops.decode:
-        own = rows[:: len(BATCH_SHARES)] // len(BATCH_SHARES)
-        groups.append(Group(system, instances[:: len(BATCH_SHARES)].replace(batch_per_gpu=batch[own]), own))
+        deployments = rows[:: len(BATCH_SHARES)] // len(BATCH_SHARES)
+        groups.append(
+            Group(system, instances[:: len(BATCH_SHARES)].replace(batch_per_gpu=batch[deployments]), deployments)
+        )
     return groups
 
 
 def loop_errors(loops: ClosedLoops, adjust: Adjust = lambda system: system) -> Loop:
-    """The same for the time per request and the TPOT of fleets: [end, deployment].
+    """The log errors of fleets' time per request and TPOT, at both ends: [end, deployment].
 
     Each pool in turn is moved to an end of its interval. The changes add as two errors with that correlation do.
     """

@@ -18,7 +18,7 @@ def parameter(prior: float, spread: float, meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class Parameters:
-    """Those with a prior of 1 multiply a time that kernel measurements give. A fit passes arrays."""
+    """Parameters with a prior of 1 multiply a time that kernel measurements give. A fit passes arrays."""
 
     gemm_latency: Values = parameter(1.0, 0.4, "fixed cost of a GEMM")
     gemm_compute: Values = parameter(1.0, 0.08, "time of a GEMM's arithmetic")
@@ -132,7 +132,9 @@ GROUPS["all"] = [
 def scaled_parameters(coefficient: str, tags: Set[str]) -> list[str]:
     """The parameters that a coefficient moves on a system with these tags."""
     target, _, scope = coefficient.partition("@")
-    return GROUPS.get(target, [target]) if not scope or tags >= set(scope.split("+")) else []
+    if scope and not tags >= set(scope.split("+")):
+        return []
+    return GROUPS.get(target, [target])
 
 
 def parameters_for(coefficients: Mapping[str, float], tags: Set[str]) -> Parameters:

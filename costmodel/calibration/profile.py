@@ -37,14 +37,14 @@ class Evidence(Spec):
 class ErrorSizes(Spec):
     """The usual standard deviation of each part of the error in log time. See error.py."""
 
-    # Shared by:
+    # Each part is shared by:
     cluster: NonNegativeFloat = 0.0  # all that one engine runs on one kind of GPU; prefill has its own
     model: NonNegativeFloat = 0.0  # one model, format and phase there
     batch: NonNegativeFloat = 0.0  # its nearby batches and contexts
-    layout: NonNegativeFloat = 0.0  # its like layouts
+    layout: NonNegativeFloat = 0.0  # its similar layouts
     layout_batch: NonNegativeFloat = 0.0  # their nearby batches and contexts
-    row: NonNegativeFloat = 0.0  # nothing
-    # Further, for each way in which the nearest evidence differs:
+    row: NonNegativeFloat = 0.0  # no other measurement
+    # Further parts, for each way in which the nearest evidence differs:
     other_system: NonNegativeFloat = 0.0  # in each of engine, GPU generation, model family and phase
     other_fabric: NonNegativeFloat = 0.0
     other_path: NonNegativeFloat = 0.0
@@ -59,7 +59,7 @@ class Centre(Spec):
     prefill: float = 0.0
     decode: float = 0.0
     aggregated: float = 0.0
-    across_nics: float = 0.0  # of an instance that decodes
+    across_nics: float = 0.0  # for an instance that decodes across NICs
     caution: float = 0.0  # times the deviation that an unmeasured kind of layout adds
 
 
@@ -70,10 +70,10 @@ class OwnRow(Spec):
     engine: str
     decodes: bool
     model: str  # as `System.model_key`, or its start
-    layout: tuple[float, ...] = ()  # as error.py has them
+    layout: tuple[float, ...] = ()  # as `layout_of` in error.py gives it
     load: tuple[float, ...] = ()
     terms: dict[str, float] = {}  # as `Trust.terms`
-    error: float  # the log of the measured time over the one predicted without any own row
+    error: float  # the log of the measured time over the one predicted without the user's rows
     doubt: NonNegativeFloat = 0.0  # its further deviation, where it was inferred from a whole fleet
 
     def __hash__(self) -> int:
@@ -86,7 +86,7 @@ class FailedRun(Spec):
     gpu: str
     engine: str
     model: str  # as `System.model_key`
-    layout: tuple[float, float, float, float, float, float, float, float]  # as error.py has it
+    layout: tuple[float, float, float, float, float, float, float, float]  # as `layout_of` in error.py gives it
     out_of_memory: bool = False
 
 

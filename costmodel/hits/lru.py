@@ -9,7 +9,7 @@ import numpy as np
 
 from costmodel.arrays import Floats, Ints
 
-MOST_LEAD = 32  # requests by which a rank may be ahead of the least used one, and still be sent its own prefixes
+MAX_LEAD = 32  # requests by which a rank may be ahead of the least used one, and still be sent its own prefixes
 
 
 @numba.njit(cache=True)
@@ -19,9 +19,13 @@ def savings_by_capacity(ids: Ints, start: Ints, stop: Ints, tokens: int, cached:
     It takes one pass. A block is still there if no more blocks than fit were touched since (Mattson's stack distance),
     and a Fenwick tree over the touches counts those that are each block's latest.
     """
-    touches, distinct = (stop - start).sum(), ids.max() + 1
-    tree, latest = np.zeros(touches + 1, np.int32), np.zeros(distinct, np.int64)
-    found, now, seen = np.zeros((distinct + 1, 3)), 0, 0
+    touches = (stop - start).sum()
+    distinct = ids.max() + 1
+    tree = np.zeros(touches + 1, np.int32)
+    latest = np.zeros(distinct, np.int64)
+    found = np.zeros((distinct + 1, 3))
+    now = 0
+    seen = 0
     for request in range(len(start)):
         capacity = 0
         for position, block in enumerate(ids[start[request] : stop[request]]):
@@ -35,7 +39,9 @@ def savings_by_capacity(ids: Ints, start: Ints, stop: Ints, tokens: int, cached:
         for block in ids[start[request] : stop[request]][::-1]:
             if latest[block]:
                 _add(tree, latest[block], -1)
-            seen, now = seen + (latest[block] == 0), now + 1
+            else:
+                seen += 1
+            now += 1
             latest[block] = now
             _add(tree, now, 1)
     return found
@@ -64,24 +70,37 @@ def through_ranks(ids: Ints, start: Ints, stop: Ints, ranks: int, capacity: int)
     It goes where its longest prefix last went, if more of it is there than on the least used rank. Else its rank is -1.
     """
     held = numba.typed.Dict.empty(numba.int64, numba.int64)  # by block and rank: its latest touch
-    touched, after = np.zeros((stop - start).sum() + ranks, np.int64), np.zeros((stop - start).sum() + ranks, np.int64)
-    oldest, newest, now = np.arange(ranks), np.arange(ranks), ranks  # each rank's touches are a list, linked by `after`
-    size, load, home = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64), np.zeros(ids.max() + 1, np.int64)
-    found, followed = np.zeros(len(start), np.int64), np.full(len(start), -1)
+    touched = np.zeros((stop - start).sum() + ranks, np.int64)
+    after = np.zeros((stop - start).sum() + ranks, np.int64)
+    oldest = np.arange(ranks)  # each rank's touches are a list, linked by `after`
+    newest = np.arange(ranks)
+    now = ranks
+    size = np.zeros(ranks, np.int64)
+    load = np.zeros(ranks, np.int64)
+    home = np.zeros(ids.max() + 1, np.int64)
+    found = np.zeros(len(start), np.int64)
+    followed = np.full(len(start), -1)
     for request in range(len(start)):
-        prompt, rank, known = ids[start[request] : stop[request]], int(load.argmin()), 0
+        prompt = ids[start[request] : stop[request]]
+        rank = int(load.argmin())
+        prefix_rank = 0
         for block in prompt:
-            known = home[block] if block * ranks + home[block] in held else known
-        if load[known] <= load[rank] + MOST_LEAD and (
-            _leading(held, prompt * ranks + known) > _leading(held, prompt * ranks + rank)
+            if block * ranks + home[block] in held:
+                prefix_rank = home[block]
+        if load[prefix_rank] <= load[rank] + MAX_LEAD and (
+            _leading(held, prompt * ranks + prefix_rank) > _leading(held, prompt * ranks + rank)
         ):
-            followed[request] = rank = known
+            followed[request] = rank = prefix_rank
         found[request] = _leading(held, prompt * ranks + rank)
         load[rank] += 1
         for block in prompt[::-1]:
             size[rank] += block * ranks + rank not in held
-            held[block * ranks + rank], touched[now], home[block] = now, block * ranks + rank, rank
-            after[newest[rank]], newest[rank], now = now, now, now + 1
+            held[block * ranks + rank] = now
+            touched[now] = block * ranks + rank
+            home[block] = rank
+            after[newest[rank]] = now
+            newest[rank] = now
+            now += 1
         while size[rank] > capacity:
             oldest[rank] = after[oldest[rank]]
             if held[touched[oldest[rank]]] == oldest[rank]:

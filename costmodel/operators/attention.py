@@ -26,44 +26,51 @@ class Projection(NamedTuple):
 
 
 def projections(system: System, a: Attention, tp: Values, prefill: bool) -> list[Projection]:
-    hidden, weights = system.model.hidden, system.formats.attention
+    hidden = system.model.hidden
+    weights = system.formats.attention
 
-    def before(name: str, k: Values, n: Values, batch: Values = 1) -> Projection:
+    def pre_attention(name: str, k: Values, n: Values, batch: Values = 1) -> Projection:
         return Projection(name, "qkv", k, n, weights, batch)
 
     def output(k: Values) -> Projection:
         return Projection("output projection", "attention", k, hidden, system.formats.attention_output)
 
     def index(rank: int, indexer: Indexer | None) -> list[Projection]:
-        return [before("indexer query", rank, indexer.heads * indexer.head_dim)] if indexer else []
+        return [pre_attention("indexer query", rank, indexer.heads * indexer.head_dim)] if indexer else []
 
     match a:
         case Gqa():
-            queries, kv_heads = (1 + a.gated) * a.heads / tp * a.head_dim, np.maximum(1, a.kv_heads / tp)
-            return [before("QKV projection", hidden, queries + kv_heads * a.pair_dim), output(a.output_width / tp)]
-        case Linear():
-            return [before("input projection", hidden, a.input_width / tp), output(a.output_width / tp)]
-        case Compressed():
-            width, ranks = a.heads * a.head_dim / tp, a.output_width / tp
+            queries = (1 + a.gated) * a.heads / tp * a.head_dim
+            kv_heads = np.maximum(1, a.kv_heads / tp)
             return [
-                before("down projection", hidden, a.q_rank + a.head_dim + a.compressor_width()),
-                before("query up", a.q_rank, width),
+                pre_attention("QKV projection", hidden, queries + kv_heads * a.pair_dim),
+                output(a.output_width / tp),
+            ]
+        case Linear():
+            return [pre_attention("input projection", hidden, a.input_width / tp), output(a.output_width / tp)]
+        case Compressed():
+            width = a.heads * a.head_dim / tp
+            ranks = a.output_width / tp
+            return [
+                pre_attention("down projection", hidden, a.q_rank + a.head_dim + a.compressor_width()),
+                pre_attention("query up", a.q_rank, width),
                 *index(a.q_rank, a.indexer),
                 Projection("output groups", "attention", width / (a.o_groups / tp), a.o_rank, weights, a.o_groups / tp),
                 output(ranks),
             ]
         case Mla():
-            heads, keys = a.heads / tp, a.indexer.head_dim + a.indexer.heads if a.indexer else 0
+            heads = a.heads / tp
+            keys = a.indexer.head_dim + a.indexer.heads if a.indexer else 0
             if prefill and not a.top_k:  # expanded: fewer FLOPs per pair of tokens
-                kv_up = [before("KV up", a.kv_rank, heads * (a.nope_dim + a.v_dim))._replace(expands_cache=True)]
+                kv_up = [pre_attention("KV up", a.kv_rank, heads * (a.nope_dim + a.v_dim))._replace(expands_cache=True)]
             else:  # absorbed: attention runs on the latents themselves
                 kv_up = [
-                    before("absorb keys", a.nope_dim, a.kv_rank, heads),
+                    pre_attention("absorb keys", a.nope_dim, a.kv_rank, heads),
                     Projection("absorb values", "attention", a.kv_rank, a.v_dim, weights, heads),
                 ]
             return [
-                before("down projection", hidden, (a.q_rank or 0) + a.kv_rank + a.rope_dim + keys),
-                before("query up", a.q_rank or hidden, heads * (a.nope_dim + a.rope_dim)),
+                pre_attention("down projection", hidden, (a.q_rank or 0) + a.kv_rank + a.rope_dim + keys),
+                pre_attention("query up", a.q_rank or hidden, heads * (a.nope_dim + a.rope_dim)),
                 *index(a.q_rank or hidden, a.indexer),
                 *kv_up,
                 output(heads * a.v_dim),
@@ -95,7 +102,9 @@ def _expanded(w: Work) -> Values:
 
 def _core(w: Work, a: Attention) -> list[Op]:
     """Under decode's context parallelism, a GPU runs `cp` times the heads on its share of the tokens."""
-    kv, tp, cp = w.system.kv_dtype, w.groups.attention.tp, 1.0 if w.prefill else w.c.cache_cp
+    kv = w.system.kv_dtype
+    tp = w.groups.attention.tp
+    cp = 1.0 if w.prefill else w.c.cache_cp
     math: MathDtype = "bf16" if kv == "bf16" else "fp8"
     match a:
         case Linear():
@@ -115,12 +124,14 @@ def _core(w: Work, a: Attention) -> list[Op]:
             core = _sparse(w, a.heads * cp, seen, 2 * a.kv_rank + a.rope_dim, a.entry_bytes(kv))
             return [*_index(w, a.indexer, w.context, a.key_bytes(kv), "fp8"), core]
         case Mla():
-            pairs, read = w.tokens * w.context * a.heads / tp, w.requests * w.context * a.entry_bytes(kv) / cp
+            pairs = w.tokens * w.context * a.heads / tp
+            read = w.requests * w.context * a.entry_bytes(kv) / cp
             if w.prefill:
                 flops = 2 * pairs * (a.nope_dim + a.rope_dim + a.v_dim)
                 return [kernel_time.core_attention(w, "mla_prefill", math, flops, read)]
             padding = np.maximum(1, TILE_ROWS * tp / (a.heads * cp * (1 + w.c.draft_tokens)))
-            flops, longest = 2 * pairs * (2 * a.kv_rank + a.rope_dim), w.longest_contexts
+            flops = 2 * pairs * (2 * a.kv_rank + a.rope_dim)
+            longest = w.longest_contexts
             return [kernel_time.core_attention(w, "mla_decode", math, flops, read * longest, padding * longest)]
 
 

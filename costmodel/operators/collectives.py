@@ -17,15 +17,17 @@ from costmodel.work import Work
 LINK_SHARE = 0.8  # the H800's NVLink delivers 160 of its 200 GB/s
 NIC_SHARE = 0.86  # 43 of 50 GB/s
 BEST_SPEEDUP = 0.93  # no fit may make a transfer quicker than this: the best on record is 46 of 50 GB/s
-# Leaving the domain adds this many NIC latencies: 8.5 µs in low-latency mode, 63 µs with normal mode's handshakes.
-LOW_LATENCY_HOPS, NORMAL_HOPS, REDUCE_HOPS = 2.3, 17, 4
+# Leaving the domain adds this many NIC latencies.
+LOW_LATENCY_HOPS = 2.3  # 8.5 µs
+NORMAL_HOPS = 17  # 63 µs, with normal mode's handshakes
+REDUCE_HOPS = 4
 # An SM moves this share of its bytes when it also forwards between the NIC and the link; from a sweep of SM counts.
 FORWARDING_SM_SHARE = {"dispatch": 0.64, "combine": 0.49}
 
 
 class Exchange(NamedTuple):
     latency_s: Values
-    wire_s: Values  # per byte of a token, over the link or the NIC
+    wire_s: Values  # seconds per byte of a token, over the link or the NIC
     sm_s: Values = 0.0  # the same through the communication SMs
 
 
@@ -41,10 +43,13 @@ def hop_us(system: System) -> Values:
 
 def dispatch_and_combine(w: Work) -> list[Op]:
     """Each takes a fixed time plus its bytes at the slowest resource's rate; no time without an all-to-all."""
-    used, experts = w.groups.all_to_all & np.logical_not(w.c.apart), w.groups.experts
+    used = w.groups.all_to_all & np.logical_not(w.c.apart)
+    experts = w.groups.experts
     if not np.any(used):
         return []
-    system, parameters, leaves_domain = w.system, w.system.parameters, experts.gpus > w.system.gpu.domain_gpus
+    system = w.system
+    parameters = w.system.parameters
+    leaves_domain = experts.gpus > w.system.gpu.domain_gpus
     mode = _normal(w) if w.prefill else _low_latency(w)
     stragglers_s = parameters.peer_latency * np.log2(experts.ranks) / w.c.microbatches  # overlap fills some of it
     proxied = w.groups.supports.each(lambda support: system.gpu.network in support.library.proxied_on)
@@ -65,8 +70,10 @@ def dispatch_and_combine(w: Work) -> list[Op]:
 
 
 def _low_latency(w: Work) -> Exchange:
-    """One copy per expert, straight to its GPU."""
-    system, gpu, ep = w.system, w.system.gpu, w.groups.experts.ranks
+    """Low-latency mode sends one copy per expert, straight to its GPU."""
+    system = w.system
+    gpu = w.system.gpu
+    ep = w.groups.experts.ranks
     local = np.minimum(ep, gpu.domain_gpus)
     per_gpu = (system.model.top_k + (w.c.shared_expert_gpus > 0)) / ep
     link_s = per_gpu * (local - 1) / _link_rate(system, local, system.kernels.links.low_latency_gb_s)
@@ -76,10 +83,14 @@ def _low_latency(w: Work) -> Exchange:
 
 
 def _normal(w: Work) -> Exchange:
-    """One copy per node over the NIC, then one per GPU over the link, all moved by the communication SMs."""
-    system, gpu, links, c = w.system, w.system.gpu, w.system.kernels.links, w.c
+    """Normal mode's SMs send one copy per node over the NIC, then one per GPU over the link."""
+    system = w.system
+    gpu = w.system.gpu
+    links = w.system.kernels.links
+    c = w.c
     top_k = np.add(system.model.top_k, c.shared_expert_gpus > 0)
-    local, domains = np.minimum(c.ep, gpu.domain_gpus), np.ceil(c.ep / gpu.domain_gpus)
+    local = np.minimum(c.ep, gpu.domain_gpus)
+    domains = np.ceil(c.ep / gpu.domain_gpus)
     gpus_hit: Values = c.ep * (1 - (1 - 1 / c.ep) ** top_k)
     remote: Values = np.where(
         c.node_limited & np.logical_not(c.balanced),
@@ -96,12 +107,17 @@ def _normal(w: Work) -> Exchange:
 
 
 def all_reduce(w: Work, name: str, stage: Stage, tokens: Values, members: Values, split: Condition) -> list[Op]:
-    """Of BF16 activations. With `split`, it is a reduce-scatter and an all-gather, on either side of the experts."""
+    """An all-reduce of BF16 activations. With `split`, it is a reduce-scatter and an all-gather around the experts."""
     if not np.any(members > 1):
         return []
-    system, gpu, links, parameters = w.system, w.system.gpu, w.system.kernels.links, w.system.parameters
+    system = w.system
+    gpu = w.system.gpu
+    links = w.system.kernels.links
+    parameters = w.system.parameters
     local = np.minimum(members, gpu.domain_gpus)
-    both_ways, across, per_local = 4 * system.model.hidden, members > local, 1 / local
+    both_ways = 4 * system.model.hidden
+    across = members > local
+    per_local = 1 / local
     flat_s = both_ways / (gpu.nic_bytes_per_s * NIC_SHARE)  # per token, like the other times on a wire
     link_s = (1 - per_local) * (both_ways / _link_rate(system, local, links.reduce_gb_s))
     nic_s = (per_local - 1 / members) * flat_s  # a domain's NICs share it
@@ -118,7 +134,9 @@ def all_reduce(w: Work, name: str, stage: Stage, tokens: Values, members: Values
 
 def all_gather(w: Work, name: str, part_bytes: Values, members: Values, span: Values) -> Op:
     """Each member receives a part from every other. They lie among `span` neighbouring GPUs."""
-    system, links, parameters = w.system, w.system.kernels.links, w.system.parameters
+    system = w.system
+    links = w.system.kernels.links
+    parameters = w.system.parameters
     across = span > system.gpu.domain_gpus
     link_rate = _link_rate(system, np.minimum(members, system.gpu.domain_gpus), links.reduce_gb_s)
     rate = np.where(across, system.gpu.nic_bytes_per_s * NIC_SHARE, link_rate)
@@ -128,8 +146,10 @@ def all_gather(w: Work, name: str, part_bytes: Values, members: Values, span: Va
 
 
 def stage_sends(w: Work) -> list[Op]:
-    """Over all of a pipeline's boundaries. Each GPU sends its share of the activations and the residual, in BF16."""
-    system, gpu, c = w.system, w.system.gpu, w.c
+    """The sends between all stages. Each GPU sends its share of the activations and the residual, in BF16."""
+    system = w.system
+    gpu = w.system.gpu
+    c = w.c
     if not np.any(c.pp > 1):
         return []
     link_rate = _link_rate(system, 2, system.kernels.links.reduce_gb_s)

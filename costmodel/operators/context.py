@@ -12,7 +12,8 @@ def context_exchange(w: Work, a: Attention) -> list[Op]:
     c = w.c
     if not np.any(c.cp > 1):
         return []
-    cache, span = a.cache(w.system.kv_dtype, c.attention_tp), c.rank_gpus
+    cache = a.cache(w.system.kv_dtype, c.attention_tp)
+    span = c.rank_gpus
     entry_bytes = cache.per_token + cache.per_window_token
     if w.system.role.sends_cache:
         return [all_gather(w, "KV all-gather", w.tokens * entry_bytes, c.cp, span)]

@@ -19,13 +19,16 @@ def router_ops(w: Work) -> list[Op]:
 
 def shared_expert_ops(w: Work) -> list[Op]:
     """A second stream hides some of its latency, never its work. Where it is routed, it does not run here at all."""
-    exposed, here = np.minimum(w.system.parameters.shared_exposed, 1.0), w.c.shared_expert_gpus == 0
+    exposed = np.minimum(w.system.parameters.shared_exposed, 1.0)
+    runs_here = w.c.shared_expert_gpus == 0
 
-    def beside_experts(op: Op) -> Op:
+    def on_second_stream(op: Op) -> Op:
         time_s = exposed * op.time_s + (1 - exposed) * np.maximum(op.compute_s, op.memory_s)
-        return op._replace(time_s=time_s * here, fixed_s=op.fixed_s * exposed * here, flops=op.flops * here)
+        return op._replace(
+            time_s=time_s * runs_here, fixed_s=op.fixed_s * exposed * runs_here, flops=op.flops * runs_here
+        )
 
-    return [beside_experts(op) for op in _mlp(w, "shared", w.system.model.shared_width)]
+    return [on_second_stream(op) for op in _mlp(w, "shared", w.system.model.shared_width)]
 
 
 def dense_layer_ops(w: Work) -> list[Op]:
@@ -34,7 +37,8 @@ def dense_layer_ops(w: Work) -> list[Op]:
 
 def head_ops(w: Work) -> list[Op]:
     """The head runs once, on both microbatches."""
-    model, sampled = w.system.model, (w.requests if w.prefill else w.tokens) * w.c.microbatches
+    model = w.system.model
+    sampled = (w.requests if w.prefill else w.tokens) * w.c.microbatches
     return [
         gemm(w, "LM head", "head", sampled, model.hidden, model.vocab / w.groups.attention.tp, w.system.formats.head),
         streaming(w, "sampling", "head", 4, 12 * model.vocab * sampled),  # three passes in FP32
@@ -44,7 +48,9 @@ def head_ops(w: Work) -> list[Op]:
 def _mlp(w: Work, stage: Stage, width: int) -> list[Op]:
     if not width:
         return []
-    hidden, weights, shard = w.system.model.hidden, w.system.formats.shared, width / w.groups.ffn_tp
+    hidden = w.system.model.hidden
+    weights = w.system.formats.shared
+    shard = width / w.groups.ffn_tp
     return [
         gemm(w, f"{stage} up", stage, w.ffn_tokens, hidden, 2 * shard, weights),
         gemm(w, f"{stage} down", stage, w.ffn_tokens, shard, hidden, weights),

@@ -18,17 +18,20 @@ def routed_experts(w: Work) -> Op:
         or not np.any(w.groups.all_to_all)
     ):
         return _experts(w, "fused_experts", dtype)
-    wide = _experts(w, family, dtype)
+    grouped = _experts(w, family, dtype)
     if np.all(w.groups.all_to_all):
-        return wide
+        return grouped
     fused = _experts(w, "fused_experts", dtype)
     figures = ("time_s", "fixed_s", "flops", "compute_s", "memory_s")
-    return wide._replace(**{f: np.where(w.groups.all_to_all, getattr(wide, f), getattr(fused, f)) for f in figures})
+    return grouped._replace(
+        **{f: np.where(w.groups.all_to_all, getattr(grouped, f), getattr(fused, f)) for f in figures}
+    )
 
 
 def _experts(w: Work, family: Family, dtype: MathDtype) -> Op:
     system = w.groups.experts.system
-    parameters, hidden = system.parameters, system.model.hidden
+    parameters = system.parameters
+    hidden = system.model.hidden
     form, dtype = system.kernels.form(family, dtype)
     slower_start, slower_compute, slower_memory = (
         (parameters.fused_latency, parameters.fused_compute, parameters.fused_memory)
@@ -52,6 +55,6 @@ def _experts(w: Work, family: Family, dtype: MathDtype) -> Op:
     traffic_s = moved * (form.a * parameters.expert_traffic / system.gpu.hbm_bytes_per_s)
     fixed_s = form.t0_us * 1e-6 * slower_start
     # Hot experts wait for arithmetic and cold ones for reads, so uneven routing brings the norm nearer to a sum.
-    p = form.p and 1 + (form.p - 1) * np.where(w.c.balanced, 1.0, parameters.expert_mixing)
+    p = None if form.p is None else 1 + (form.p - 1) * np.where(w.c.balanced, 1.0, parameters.expert_mixing)
     time_s = fixed_s + p_norm(p, compute_s, memory_s) + traffic_s
     return Op("routed experts", "experts", time_s, fixed_s, 2 * params * w.rows, compute_s, memory_s + traffic_s)

@@ -10,17 +10,17 @@ from costmodel.system import System
 
 
 def kv_transfer_s(system: System, cache_bytes: Values) -> Values:
-    """To hand one request's cache to a decode instance, over one GPU's NIC and with nothing hidden."""
+    """Seconds to hand one request's cache to a decode instance, over one GPU's NIC and with nothing hidden."""
     return system.gpu.nic_latency_us * 1e-6 + cache_bytes / (system.gpu.nic_bytes_per_s * NIC_SHARE)
 
 
 def prompt_transfer_s(system: System, c: Candidates) -> Values:
-    """Of the mean prompt. Where prompts are nearly all cached or answers are short, it bounds both phases."""
+    """Seconds to send the mean prompt's cache. With nearly all hits or short answers, it bounds both phases."""
     return kv_transfer_s(system, request_cache_bytes(system, c, c.input_len))
 
 
 def host_load_s(system: System, c: Candidates, from_host: Condition) -> Values:
-    """Of the mean prompt's cached prefix. With a host cache, every hit is taken to come from there."""
+    """Seconds to load the mean prompt's cached prefix. With a host cache, every hit is taken to come from there."""
     if not np.any(from_host):
         return 0.0
     cached = request_cache_bytes(system, c, c.input_len) * (1 - c.new_len / c.input_len)

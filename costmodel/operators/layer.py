@@ -31,12 +31,13 @@ def operators(w: Work) -> list[Op]:
 
 def _exchange(w: Work) -> list[Op]:
     """Dispatch and combine, where some candidate has them."""
-    together, apart = dispatch_and_combine(w), w.c.apart
+    colocated = dispatch_and_combine(w)
+    apart = w.c.apart
     if not np.any(apart):
-        return together
-    if not together:
+        return colocated
+    if not colocated:
         return [op._replace(time_s=op.time_s * apart, fixed_s=op.fixed_s * apart) for op in m_to_n(w)]
     return [
-        op._replace(time_s=op.time_s + own.time_s * apart, fixed_s=op.fixed_s + own.fixed_s * apart)
-        for op, own in zip(together, m_to_n(w), strict=True)
+        op._replace(time_s=op.time_s + remote.time_s * apart, fixed_s=op.fixed_s + remote.fixed_s * apart)
+        for op, remote in zip(colocated, m_to_n(w), strict=True)
     ]

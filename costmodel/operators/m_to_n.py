@@ -10,7 +10,7 @@ from costmodel.work import Work
 
 
 def copies_per_expert_gpu(w: Work) -> Values:
-    """One for each expert that a token picks. Over NICs, one for each expert node if that is fewer, as in StepMesh."""
+    """A token is copied to each expert that it picks; over NICs, to each expert node if that is fewer (StepMesh)."""
     experts = w.groups.experts
     by_node = w.instance_tokens / np.minimum(experts.gpus, experts.system.gpu.gpus_per_node)
     return np.where(w.crosses_nics, np.minimum(w.rows, by_node), w.rows)
@@ -18,7 +18,9 @@ def copies_per_expert_gpu(w: Work) -> Values:
 
 def m_to_n(w: Work) -> list[Op]:
     """The busier end sets the time. A node that gets each token once passes it round over its link meanwhile."""
-    system, experts, crosses = w.system, w.groups.experts, w.crosses_nics
+    system = w.system
+    experts = w.groups.experts
+    crosses = w.crosses_nics
 
     def rate(gpu: Gpu) -> Values:
         return np.where(crosses, gpu.nic_bytes_per_s * NIC_SHARE, gpu.link_bytes_per_s * LINK_SHARE)

@@ -23,7 +23,7 @@ UNEVEN_WAVES = 2 / np.pi  # exact for a normal count of prompts whose mean is th
 class Wave(NamedTuple):
     prompts: Values
     passes: Values
-    each: Pass
+    step: Pass  # each of those passes
 
 
 def estimate_aggregated(system: System, c: Candidates) -> Estimates:
@@ -31,11 +31,13 @@ def estimate_aggregated(system: System, c: Candidates) -> Estimates:
     used = memory(system, c)
     c = c.replace(batch_per_gpu=np.minimum(c.batch_per_gpu, cache_capacity(system, c, used)))
     step = Pass(Work.of_decode(system, c))
-    wave, load_s = prompt_wave(system, c), host_load_s(system, c, has_host_cache(system, c, used))
-    ttft_s = np.maximum(prompt_s(wave.each, wave.passes), load_s)
-    busy_s = np.maximum(wave.passes * wave.each.slowest_stage_s * stall(system, c.pp), load_s)
+    wave = prompt_wave(system, c)
+    load_s = host_load_s(system, c, has_host_cache(system, c, used))
+    ttft_s = np.maximum(prompt_s(wave.step, wave.passes), load_s)
+    busy_s = np.maximum(wave.passes * wave.step.slowest_stage_s * stall(system, c.pp), load_s)
     stall_s = system.parameters.interruption * busy_s / wave.prompts
-    others, step_s = np.maximum(c.batch_per_gpu * c.gpus - 1, 0.0), step.time_s / c.accept_length
+    others = np.maximum(c.batch_per_gpu * c.gpus - 1, 0.0)
+    step_s = step.time_s / c.accept_length
     cycle_s = step_s + (others + 1) * stall_s / c.output_len  # per output token
     # In waves, the median request waits for half of the other prompts before its first token, and half after.
     after = others * np.where(c.waves, 0.5, 1.0)
@@ -59,10 +61,10 @@ def prompt_wave(system: System, c: Candidates) -> Wave:
     prompts = np.where(c.waves, running, np.minimum(prompts, running))
     # Some waves have more prompts than there are ranks, even if the mean one has not.
     spread = UNEVEN_WAVES * variance * (c.dp > 1) * np.logical_not(c.waves)
-    each = (prompts + c.dp + np.sqrt((prompts - c.dp) ** 2 + spread)) / (2 * c.dp)
+    per_rank = (prompts + c.dp + np.sqrt((prompts - c.dp) ** 2 + spread)) / (2 * c.dp)
     ranks = np.clip(prompts, 1.0, c.dp)
-    fullest = np.minimum(1 + c.length_spread * routing.expected_max(ranks) / np.sqrt(each), ranks)
-    rank_tokens = each * fullest * c.new_len
+    fullest = np.minimum(1 + c.length_spread * routing.expected_max(ranks) / np.sqrt(per_rank), ranks)
+    rank_tokens = per_rank * fullest * c.new_len
     passes = np.maximum(1.0, rank_tokens / c.chunk)
     work = Work.of_prefill(system, c, rank_tokens / passes, prompts * c.new_len / passes)
     return Wave(prompts, passes, Pass(work))

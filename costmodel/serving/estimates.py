@@ -19,8 +19,8 @@ class Estimates:
     ttft_s: Values  # without queueing; 0 in decode
     memory: Memory
     step: Pass  # the pass that the phase is named for; in an aggregated instance, its decode step
-    waits_for_caches: Condition = False  # their transfer takes longer than the passes
-    transfer_s: Values = 0.0  # to send or receive one request's cache
+    waits_for_caches: Condition = False  # the caches' transfer takes longer than the passes
+    transfer_s: Values = 0.0  # seconds to send or receive one request's cache
 
     def bottleneck(self) -> NDArray[np.str_]:
         return np.where(self.waits_for_caches, "communication", self.step.bottleneck())

@@ -16,12 +16,13 @@ from costmodel.work import Work
 
 
 def estimate_prefill(system: System, c: Candidates) -> Estimates:
-    """Cached prefixes come from the host layer by layer, beside the compute."""
+    """Cached prefixes come from the host layer by layer, overlapped with the compute."""
     chunk = c.chunk
     work = Work.of_prefill(system, c, chunk, c.tokens_per_gpu * c.stage_gpus)
     step = Pass(replace(work, context=np.maximum(work.context, _out_of_step_context(c))))
     used = memory(system, c, step.work.groups)
-    transfer_s, load_s = prompt_transfer_s(system, c), host_load_s(system, c, has_host_cache(system, c, used))
+    transfer_s = prompt_transfer_s(system, c)
+    load_s = host_load_s(system, c, has_host_cache(system, c, used))
     ttft_s = np.maximum(prompt_s(step, np.maximum(1.0, c.new_len / chunk)), load_s) + transfer_s
     pass_s = step.slowest_stage_s * stall(system, c.pp)
     period_s = np.maximum(pass_s, chunk / c.new_len * np.maximum(transfer_s, load_s))
@@ -34,19 +35,21 @@ def _out_of_step_context(c: Candidates) -> Values:
     return c.prefill_context + ahead * np.logical_not(c.waves)
 
 
-def prompt_s(each: Pass, passes: Values) -> Values:
-    """Of a prompt's chunks in a row. The last must still drain from a pipeline.
+def prompt_s(step: Pass, passes: Values) -> Values:
+    """Seconds for a prompt's chunks in a row. The last must still drain from a pipeline.
 
     It has the longest context, so it is the slowest, unless the engine shrinks chunks to equal times.
     """
-    last, w, c = each, each.work, each.work.c
+    last = step
+    w = step.work
+    c = step.work.c
     if np.any(c.pp > 1) and w.system.engine.first_chunk == 1:
         last = Pass(replace(w, context=w.context + c.new_len / 2 * (1 - 1 / passes)))
-    return passes * each.slowest_stage_s + last.time_s - last.slowest_stage_s
+    return passes * step.slowest_stage_s + last.time_s - last.slowest_stage_s
 
 
 def lone_prefill_s(system: System, c: Candidates) -> Values:
-    """Of one prompt on an idle instance: one attention rank takes it, a chunk at a time."""
+    """Seconds for one prompt on an idle instance: one attention rank takes it, a chunk at a time."""
     passes = np.maximum(1.0, c.new_len / c.chunk)
     return prompt_s(Pass(Work.of_prefill(system, c, c.new_len / passes, c.new_len / passes)), passes)
 

@@ -7,11 +7,11 @@ from costmodel.candidates import Candidates
 from costmodel.serving.estimates import Estimates
 from costmodel.system import System
 
-OVERSHOOT = 2 / 3  # of a step's accepted drafts: about so many of the last step's lie past the end of the answer
+OVERSHOOT = 2 / 3  # about this share of the last step's accepted drafts lies past the end of the answer
 
 
 def steps_per_request(c: Candidates) -> Values:
-    """For which it holds its place in the batch.
+    """The steps for which a request holds its place in the batch.
 
     Its first token comes from prefill. Engines plan a step while the last one runs, so it also stays a step too long.
     """

@@ -1,4 +1,4 @@
-"""The kinds of attention: their shapes, parameters and caches. Each spec stands for `layers` like layers."""
+"""The kinds of attention: their shapes, parameters and caches. Each spec stands for `layers` equal layers."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -42,12 +42,12 @@ class Gqa(Spec):
     head_dim: PositiveInt
     window: PositiveInt | None = None
     gated: bool = False
-    v_dim: PositiveInt | None = None  # where it is not head_dim
+    v_dim: PositiveInt | None = None  # None if it equals head_dim
     keys_are_values: bool = False  # one projection gives both; engines load it twice, and cache both
 
     @property
     def pair_dim(self) -> int:
-        """Of a key and its value."""
+        """The width of a key and its value together."""
         return self.head_dim + (self.v_dim or self.head_dim)
 
     @property
@@ -119,7 +119,7 @@ class Compressed(Spec):
     indexer: Indexer | None = None
     streams: PositiveInt = 1  # residual streams that hyper-connections mix
     shares_cache: bool = False  # reads the entries of another layer, and stores only its window
-    cache_dtype: KvDtype | None = None  # where the model fixes it
+    cache_dtype: KvDtype | None = None  # set only if the model fixes it
 
     @property
     def output_width(self) -> int:
@@ -132,7 +132,7 @@ class Compressed(Spec):
         return 4 * (self.head_dim + self.indexer.head_dim) if self.indexer else 2 * self.head_dim
 
     def mixer_params(self, hidden: int) -> int:
-        """Of the hyper-connections, before attention and before the experts."""
+        """Parameters of the hyper-connections, before attention and before the experts."""
         return 2 * (2 + self.streams) * self.streams**2 * hidden
 
     def params(self, hidden: int) -> int:
@@ -158,7 +158,8 @@ class Compressed(Spec):
 
     def cache(self, dtype: KvDtype, tp: Values = 1) -> Cache:
         """The window is kept in at least FP8."""
-        entry, stores = self.entry_bytes(dtype), self.ratio and not self.shares_cache
+        entry = self.entry_bytes(dtype)
+        stores = self.ratio and not self.shares_cache
         per_token = (entry + self.key_bytes(dtype)) / self.ratio if stores else 0.0
         return Cache(per_token, self.window, max(entry, self._fp8_entry_bytes))
 

@@ -10,11 +10,11 @@ MathDtype = Literal["bf16", "fp8", "fp4"]
 class WeightFormat(NamedTuple):
     dtype: WeightDtype
     block: int  # a tensor-parallel shard's width is a multiple of it, so that it holds whole scale blocks
-    bytes: float  # of a weight, with its share of the scales and zero points
+    bytes: float  # bytes of a weight, with its share of the scales and zero points
     activations: MathDtype  # what the weights are multiplied with, on a GPU that can. INT8 counts as FP8.
 
 
-# As the publishers' own checkpoints have them.
+# The formats of the publishers' own checkpoints.
 USUAL_FORMATS: dict[WeightDtype, WeightFormat] = {
     "bf16": WeightFormat("bf16", 1, 2.0, "bf16"),
     "fp8": WeightFormat("fp8", 128, 1 + 4 / 128**2, "fp8"),

@@ -27,8 +27,8 @@ class DeepEp(Spec):
     low_latency_hiddens: tuple[PositiveInt, ...] = ()  # the only hidden sizes, unless the engine pads
     slots_per_sm: PositiveInt = 14
     max_slots_within_node: PositiveInt = 128  # per GPU, in normal mode
-    queue_pairs: PositiveInt | None = None  # where the engine fixes them, whatever the SMs
-    queue_gib: float | None = None  # where it fixes the size of each queue, and keeps the link's in decode too
+    queue_pairs: PositiveInt | None = None  # set if the engine fixes them, whatever the SMs
+    queue_gib: float | None = None  # set if it fixes the size of each queue, and keeps the link's in decode too
     sized_per_rank: bool = False  # low-latency buffers hold an attention rank's tokens, not one GPU's share of them
     workspace_per_microbatch: bool = False
 
@@ -42,7 +42,7 @@ class DeepEp(Spec):
 class Engine(Spec):
     name: str
     about: str
-    vendor: str | None = None  # where it runs on one vendor's GPUs only
+    vendor: str | None = None  # set if it runs on one vendor's GPUs only
     launcher: str | None = None  # the dialect of launch files; None where no launcher is public
     in_house: bool = False  # only its makers run it, so there is no ordinary cluster to slow it to
 
@@ -85,23 +85,23 @@ class Engine(Spec):
     usual_comm_sms: NonNegativeInt = 0
     usual_chunk: PositiveInt = 8192  # prompt tokens per attention rank and step
     max_chunk: PositiveInt = 16384  # the most that the search tries
-    max_drafts: NonNegativeInt = 3  # likewise
+    max_drafts: NonNegativeInt = 3  # the most draft tokens that the search tries
 
     # Memory
     reserve_gib: float = 3.9  # context, collectives and graphs; the figure is aiconfigurator's
     margin: float = LEAST_MARGIN  # share of the memory that a plan leaves free
-    margin_gib: float = 0.0  # and at least this much
-    reserved_tokens: NonNegativeInt = 0  # of cache, that a decode instance keeps free for each running request
+    margin_gib: float = 0.0  # a plan also leaves at least this much free
+    reserved_tokens: NonNegativeInt = 0  # tokens of cache that a decode instance keeps free for each running request
     cache: Literal["pools", "blocks"] | None = None  # how it lays out its KV cache, where its source was read
     context_margin: NonNegativeInt = 0  # tokens of its context limit that no request may use
-    drafts_in_context: bool = False  # nor those of a step's drafts
+    drafts_in_context: bool = False  # a step's drafts also count against that limit
 
     @property
     def version(self) -> str | None:
         return self.versions[-1] if self.versions else None
 
     def at(self, asked: str | None) -> Self:
-        """Within the release series that was asked for: the newest known version not above it, or else the oldest."""
+        """The engine at the newest known version of the asked series that is not above `asked`, or else its oldest."""
         if asked is None:
             return self
         wanted = _version_numbers(asked)
@@ -111,12 +111,15 @@ class Engine(Spec):
                 f"Give --engine-version one of {', '.join(self.versions)}" if self.versions else "Drop --engine-version"
             )
             raise InputError(f"moeplan does not know {self.name} {asked!r}. {fix}.")
-        chosen = [series[0], *(known for known in series if _version_numbers(known) <= wanted)][-1]
+        not_above = [known for known in series if _version_numbers(known) <= wanted]
+        chosen = not_above[-1] if not_above else series[0]
         return self.replace(versions=self.versions[: self.versions.index(chosen) + 1])
 
     def unusable_context(self, drafts: int) -> int:
         """By how many tokens its context limit must exceed the longest request."""
-        return self.context_margin + (drafts + 1) * (self.drafts_in_context and drafts > 0)
+        if self.drafts_in_context and drafts > 0:
+            return self.context_margin + drafts + 1
+        return self.context_margin
 
     def largest_chunk(self, cp: Values) -> Values:
         """Context parallelism splits a chunk, so it is given larger ones."""
@@ -132,7 +135,8 @@ class Engine(Spec):
         return sorted({0, *([self.usual_comm_sms] if role.decodes else self.comm_sms)})
 
     def overlaps(self, model: Model, role: Role) -> bool:
-        in_prefill, in_decode = (model.family in self.overlap.get(own.phase, ()) for own in (PREFILL, DECODE))
+        in_prefill = model.family in self.overlap.get(PREFILL.phase, ())
+        in_decode = model.family in self.overlap.get(DECODE.phase, ())
         scheduled = (in_prefill or not role.prefills) and (in_decode or not role.decodes)
         return scheduled and (self.overlaps_multimodal or not model.multimodal)
 

@@ -31,7 +31,7 @@ class Form(Spec):
 
 
 class Links(Spec):
-    """Inside one domain. Rates are what the kernels reach on a link that is not itself the limit."""
+    """Timings inside one domain. Rates are what the kernels reach on a link that is not itself the limit."""
 
     low_latency_us: PositiveFloat
     low_latency_gb_s: PositiveFloat

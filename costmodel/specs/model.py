@@ -44,7 +44,7 @@ class Model(Spec):
     prefill_layers: PositiveInt | None = None  # where a prompt runs only an encoder; the rest replay one window
 
     precision: Precision = Precision()
-    kv_dtype: KvDtype | None = None  # where the checkpoint names one
+    kv_dtype: KvDtype | None = None  # set only if the checkpoint names one
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -90,12 +90,12 @@ class Model(Spec):
 
     @property
     def total_params(self) -> int:
-        """Of the text model without MTP, ignoring norms and biases."""
+        """Parameters of the text model without MTP, ignoring norms and biases."""
         return self._params(self.experts)
 
     @property
     def active_params(self) -> int:
-        """What one token uses, embedding and head included."""
+        """The parameters that one token uses, embedding and head included."""
         return self._params(self.top_k)
 
     def _params(self, routed: int) -> int:

@@ -46,12 +46,12 @@ class Precision(Spec):
     def of(cls, formats: Formats, method: str | None, **flags: bool) -> Self:
         parts = dict(zip(PARTS, formats, strict=True))
         schemes = tuple(
-            Scheme(part=part, block=own.block, bytes=own.bytes, activations=own.activations)
-            for part, own in parts.items()
-            if own != USUAL_FORMATS[own.dtype]
+            Scheme(part=part, block=weights.block, bytes=weights.bytes, activations=weights.activations)
+            for part, weights in parts.items()
+            if weights != USUAL_FORMATS[weights.dtype]
         )
         unusual = method if method != _USUAL_METHODS.get(formats.experts.dtype, method) else None
-        dtypes = {part: own.dtype for part, own in parts.items()}
+        dtypes = {part: weights.dtype for part, weights in parts.items()}
         return cls(**dtypes, schemes=schemes, method=unusual, **flags)
 
     @property
@@ -69,7 +69,12 @@ class Precision(Spec):
     def tags(self) -> list[str | None]:
         """What an engine's table may ask of the experts' quantization."""
         weight_only = self.experts != "bf16" and self.formats.experts.activations == "bf16"
-        return [self.quant_method, *["weight_only"] * weight_only, *["act_order"] * self.act_order]
+        tags = [self.quant_method]
+        if weight_only:
+            tags.append("weight_only")
+        if self.act_order:
+            tags.append("act_order")
+        return tags
 
     def with_experts(self, dtype: WeightDtype | None) -> Self:
         """Another checkpoint of the model. FP8 and BF16 ones hold every linear layer so; others, only the experts."""

@@ -80,12 +80,12 @@ class Row(Spec):
     loading_bytes: float | None = None  # of an expert's parameter until it is repacked, where that is more than after
     router_bytes: PositiveInt = 2
     copies: tuple[Part, ...] = ()  # each GPU has them whole, whatever the attention TP
-    copies_uneven_shared: bool = False  # likewise a shared expert whose shards would split its scale blocks
+    copies_uneven_shared: bool = False  # each has a whole shared expert if shards would split its scale blocks
     scatters: bool = True  # a rank's GPUs may divide its tokens after attention, each with a whole shared expert
     head_over_instance: bool = False  # the LM head is split over all GPUs, not over those of an attention rank
-    embedding_over_instance: bool = False  # likewise
+    embedding_over_instance: bool = False  # so is the embedding
     token_factor: float = 1.0  # what it stores for a token of context, over the model's own format
-    window_factor: float = 1.0  # likewise for a token of a window
+    window_factor: float = 1.0  # the same factor for a token of a window
     verifying_state: float = 1.0  # the share of a linear-attention state that it keeps for each token that it verifies
     page_tokens: PositiveInt | None = None  # where the export has to name the cache's page size
 
@@ -131,7 +131,8 @@ class Support(NamedTuple):
 
     @classmethod
     def of(cls, rows: Iterable[Row], facts: Facts, library: LibraryName) -> "Support":
-        interface, has_all_to_all = LIBRARIES[library].interface, LIBRARIES[library].has_all_to_all
+        interface = LIBRARIES[library].interface
+        has_all_to_all = LIBRARIES[library].has_all_to_all
         facts = {**facts, "library": {library, interface}, "all_to_all": {has_all_to_all}}
         values: dict[str, Any] = {}
         for row in rows:

@@ -18,11 +18,11 @@ class Blocks:
     ids: Ints  # numbered from 0
     start: Ints  # [request]
     stop: Ints  # [request]
-    tokens: int  # of a prompt, per id
+    tokens: int  # prompt tokens per id
 
     @classmethod
     def of(cls, ids: Ints, counts: Ints, tokens: int) -> Self:
-        """From every prompt's ids in a row, of any numbering, and how many each prompt has."""
+        """Builds them from every prompt's ids in a row, of any numbering, and how many each prompt has."""
         stop = np.cumsum(counts, dtype=np.int64)
         return cls(np.unique(ids, return_inverse=True)[1].astype(np.int64), stop - counts, stop, tokens)
 
@@ -84,7 +84,9 @@ class Workload(Spec):
     @classmethod
     def of_trace(cls, trace: Trace) -> Self:
         """Contexts are weighted by tokens: long outputs stay in the batch longer, and long prompts attend to more."""
-        prompt, output, cached = trace.input_len, trace.output_len, trace.cached_len
+        prompt = trace.input_len
+        output = trace.output_len
+        cached = trace.cached_len
         first, last = cached.astype(float), prompt.astype(float)
         _, spread = contexts(*((last**power - first**power).sum() / power for power in (1, 2, 3)))
         return cls(

@@ -7,7 +7,7 @@ import numpy as np
 from costmodel.arrays import Flags, Floats, Ints, one
 from costmodel.cache import request_cache_bytes, request_room_bytes
 from costmodel.deployment import Pool
-from costmodel.memory import beside_tokens
+from costmodel.memory import non_request_bytes
 from costmodel.operators.kv_transfer import host_load_s, kv_transfer_s
 from costmodel.prefix_cache import has_host_cache, prefix_room
 from costmodel.serving import estimate, requests_per_gpu_s
@@ -28,7 +28,7 @@ class Server:
         self.chunk = round(one(c.chunk))
 
         full = estimate(system, self._c)
-        self.rank_cache_bytes = one(system.gpu.memory_bytes - beside_tokens(system, c, full.memory))
+        self.rank_cache_bytes = one(system.gpu.memory_bytes - non_request_bytes(system, c, full.memory))
         self.prefix_tokens = one(prefix_room(system, self._c, full.memory).rank_tokens)  # of each rank
         self._from_host = has_host_cache(system, self._c, full.memory)
         self.tpot_s, self.ttft_s = one(full.tpot_s), one(full.ttft_s)

@@ -57,7 +57,7 @@ def explain(
 def _pool(option: Option, pool: PoolSummary, workload: Workload) -> PoolExplanation:
     system = option.space.system
     e = estimate(system, pool.candidate(workload))
-    passes = [e.step, prompt_wave(system, e.step.work.c).each] if pool.role.prefills and pool.role.decodes else [e.step]
+    passes = [e.step, prompt_wave(system, e.step.work.c).step] if pool.role.prefills and pool.role.decodes else [e.step]
     return PoolExplanation(
         breakdown=breakdown(e),
         timelines=list(map(timeline, passes)),

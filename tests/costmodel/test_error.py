@@ -39,7 +39,8 @@ def test_a_row_moves_and_narrows_what_is_near_it_the_most():
 def test_a_slow_surprise_widens_only_the_slow_side_far_from_it():
     prior, posterior = Posterior(SIZES, ()), Posterior(SIZES, [row(1.1)])
     before, after = (
-        own.quantiles(Sites.of(FURTHER_AND_FURTHER), ENDS)[:, -1] + shifts(own)[-1] for own in (prior, posterior)
+        belief.quantiles(Sites.of(FURTHER_AND_FURTHER), ENDS)[:, -1] + shifts(belief)[-1]
+        for belief in (prior, posterior)
     )
     assert after[0] >= before[0] - 1e-9
     assert after[1] > 1.5 * before[1]
@@ -51,7 +52,8 @@ def test_one_wild_row_among_several_moves_little():
 
 
 def test_the_draws_have_the_quantiles_and_near_sites_are_off_together():
-    posterior, sites = Posterior(SIZES, [row(0.5, doublings=5)]), Sites.of(FURTHER_AND_FURTHER)
+    posterior = Posterior(SIZES, [row(0.5, doublings=5)])
+    sites = Sites.of(FURTHER_AND_FURTHER)
     rng = np.random.default_rng(0)
     draws = posterior.draws(sites, rng.standard_normal((40_000, 4)), rng)
     assert np.quantile(draws, ENDS, axis=0) == pytest.approx(posterior.quantiles(sites, ENDS), abs=0.015)
@@ -60,13 +62,15 @@ def test_the_draws_have_the_quantiles_and_near_sites_are_off_together():
 
 
 def test_the_fit_finds_the_centre_and_sizes_that_made_the_errors():
-    rng, truth = np.random.default_rng(0), SIZES.replace(model=0.3, row=0.03)
+    rng = np.random.default_rng(0)
+    truth = SIZES.replace(model=0.3, row=0.03)
     rows = [row(model=m, doublings=d, batch=b) for m in "ab" for d in (2, 5) for b in (4, 8, 64)]
     cases = covariances(Sites.of(rows), Sites.of(rows).variances(truth))
-    residuals, origins = [], []
+    residuals = []
+    origins = []
     for origin in range(60):
         errors = 0.15 + rng.multivariate_normal(np.zeros(len(rows)), cases[rng.choice(len(cases), p=CASE_CHANCES)])
-        residuals += [Residual(own.replace(error=e), 0, {"decode": 1}) for own, e in zip(rows, errors, strict=True)]
+        residuals += [Residual(site.replace(error=e), 0, {"decode": 1}) for site, e in zip(rows, errors, strict=True)]
         origins += [str(origin)] * len(rows)
     centre, sizes = fit_error(residuals, origins)
     assert centre.decode == pytest.approx(0.15, abs=0.07)

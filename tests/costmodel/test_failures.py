@@ -21,8 +21,8 @@ def wide(gpus, microbatches=2):
 
 
 def chance(c, failed, ran=(), system=SYSTEM):
-    failures = [FailedRun(**SETTING, layout=layout_of(own)[0].tolist()) for own in failed]
-    rows = [OwnRow(**SETTING, decodes=True, layout=layout_of(own)[0].tolist(), load=(1, 1), error=0) for own in ran]
+    failures = [FailedRun(**SETTING, layout=layout_of(run)[0].tolist()) for run in failed]
+    rows = [OwnRow(**SETTING, decodes=True, layout=layout_of(run)[0].tolist(), load=(1, 1), error=0) for run in ran]
     return chance_of_running(system.replace(profile=system.profile.replace(failed=failures, own=rows)), c).item()
 
 

@@ -129,7 +129,8 @@ KNOWN = {
 
 
 def figures(model):
-    per_token, context = model.kv_bytes_per_token("bf16"), 2**20
+    per_token = model.kv_bytes_per_token("bf16")
+    context = 2**20
     fixed = model.kv_bytes(context, "bf16") - per_token * context
     values = model.total_params / 1e9, model.active_params / 1e9, per_token, model.kv_bytes_per_token("fp8"), fixed
     return [model.family, *(round(value, 2) for value in values)]
@@ -312,11 +313,11 @@ MIXED |= {name: {"quant_algo": "FP8"} for name in QUERIES}
     ],
 )
 def test_each_part_has_its_own_precision(config, formats):
-    assert [own.dtype for own in model_from_config(config, "m").precision.formats] == formats.split()
+    assert [weights.dtype for weights in model_from_config(config, "m").precision.formats] == formats.split()
 
 
 def test_the_file_beside_a_plain_config_quantizes_it():
     settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head", *QUERIES]}
     model = model_from_config(V3, "m", {"quantization": settings})
-    assert [own.dtype for own in model.precision.formats] == ["nvfp4", "nvfp4", "bf16", "nvfp4", "bf16"]
+    assert [weights.dtype for weights in model.precision.formats] == ["nvfp4", "nvfp4", "bf16", "nvfp4", "bf16"]
     assert model.kv_dtype == "fp8"

@@ -24,7 +24,8 @@ def trace_of(paths):
 
 
 def plain_lru(prompts, capacity):
-    cache, found = OrderedDict(), []
+    cache = OrderedDict()
+    found = []
     for prompt in prompts:
         found.append(next((i for i, block in enumerate(prompt) if block not in cache), len(prompt)))
         for block in reversed(prompt):
@@ -37,14 +38,15 @@ def plain_lru(prompts, capacity):
 @given(paths, st.integers(0, 30))
 def test_the_curve_and_one_rank_are_a_plain_lru_cache(paths, capacity):
     trace, prompts = trace_of(paths)
-    b, found = trace.blocks, plain_lru(prompts, capacity)
+    blocks = trace.blocks
+    found = plain_lru(prompts, capacity)
     cached = np.minimum(np.array(found) * TOKENS, trace.input_len - 1)
     expected = Workload.of_trace(Trace(trace.arrival_s, trace.input_len, trace.output_len, cached))
-    curve = HitCurve.of_trace(trace, b)
+    curve = HitCurve.of_trace(trace, blocks)
     mixed = curve.workload(Workload.of_trace(trace), float(curve.hit_with(capacity * TOKENS, 0.0)))
     kept = {"length_spread"}  # the curve leaves it as it is without eviction
     assert mixed.model_dump(exclude=kept) == pytest.approx(expected.model_dump(exclude=kept), abs=1e-6)
-    assert through_ranks(b.ids, b.start, b.stop, 1, capacity)[0].tolist() == found
+    assert through_ranks(blocks.ids, blocks.start, blocks.stop, 1, capacity)[0].tolist() == found
 
 
 def test_a_busier_trace_needs_as_many_times_the_capacity():
@@ -65,6 +67,6 @@ def test_half_the_conversations_fit_so_half_the_requests_are_cold():
 
 def test_prompts_follow_their_prefix_but_a_common_one_reaches_every_rank():
     conversations = np.random.default_rng(0).integers(40, size=2000)
-    trace, _ = trace_of([[0, int(own), 0] for own in conversations])
+    trace, _ = trace_of([[0, int(conversation), 0] for conversation in conversations])
     found, _ = through_ranks(trace.blocks.ids, trace.blocks.start, trace.blocks.stop, 4, 50)  # 81 blocks in all
     assert np.mean(found == 3) > 0.9

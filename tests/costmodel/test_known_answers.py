@@ -85,7 +85,8 @@ def test_gflops_of_an_operator(operators, prefill, decode):
 )
 def test_gflops_of_the_routed_experts_and_the_layer(phase, c, up, down, total):
     step = v3(phase, c).step
-    w, flops = step.work, bounds.layer_flops(step)
+    w = step.work
+    flops = bounds.layer_flops(step)
     shapes = [(V3.hidden, 2 * V3.expert_width), (V3.expert_width, V3.hidden)]
     halves = [kernel_time.gemm(w, "", "experts", w.mean_rows, k, n, w.system.formats.experts).flops for k, n in shapes]
     assert [half / 1e9 for half in halves] == [printed(up), printed(down)]
@@ -147,7 +148,8 @@ def test_v41_expert_layer(ep, tokens, compute, read, communication):
 def test_the_priced_layer_never_beats_its_ideal():
     ep, tokens = (axis.ravel() for axis in np.meshgrid([2, 4, 8], [256, 4096, 32_768]))
     step = v41("decode", Candidates(ep, ep, batch_per_gpu=tokens, balanced=True)).step
-    ideal, stage_s = bounds.expert_layer(step, B200.link_bytes_per_s), step.stage_s
+    ideal = bounds.expert_layer(step, B200.link_bytes_per_s)
+    stage_s = step.stage_s
     assert np.all(stage_s["shared"] + stage_s["experts"] >= np.maximum(ideal.compute, ideal.weight_read))
     assert np.all(stage_s["dispatch"] + stage_s["combine"] >= ideal.communication)
 

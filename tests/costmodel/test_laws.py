@@ -29,7 +29,8 @@ def mixed(system, size=40, seed=0):
     """Layouts of every kind: with and without an all-to-all, TP, overlap and drafts."""
     pick = np.random.default_rng(seed).choice
     gpus = pick([1, 2, 8, 16, 72, 144], size).astype(float)
-    ep, drafts = np.where(pick(3, size), gpus, 1), pick(4, size)
+    ep = np.where(pick(3, size), gpus, 1)
+    drafts = pick(4, size)
     c = Candidates(
         gpus=gpus,
         ep=ep,
@@ -58,7 +59,8 @@ def test_a_candidate_scores_the_same_alone_as_in_a_batch(system):
 
 @given(systems())
 def test_a_faster_gpu_never_slows_a_step(system):
-    c, gpu = mixed(system), system.gpu
+    c = mixed(system)
+    gpu = system.gpu
     before = estimate(system, c).step.time_s
     for field in ("bf16_tflops", "fp8_tflops", "fp4_tflops", "hbm_tb_s", "link_gb_s", "nic_gb_s"):
         if getattr(gpu, field):
@@ -69,9 +71,12 @@ def test_a_faster_gpu_never_slows_a_step(system):
 @given(systems(), st.sampled_from([1.0, 0.01]))
 def test_no_time_beats_its_physical_bound_however_kind_the_coefficients(system, factor):
     system = system.replace(trial_parameters=parameters_for({"all": factor}, set()))
-    c, gpu, model = mixed(system), system.gpu, system.model
+    c = mixed(system)
+    gpu = system.gpu
+    model = system.model
     step = estimate(system, c).step
-    ops, work = {op.name: op for op in step.ops}, step.work
+    ops = {op.name: op for op in step.ops}
+    work = step.work
     for op in step.ops:
         assert np.all(op.time_s * (1 + 1e-9) >= op.flops / gpu.flops_per_s("fp4")), op.name
     weights = work.touched * model.expert_params * work.c.ep / work.c.gpus * system.formats.experts.bytes
@@ -118,7 +123,8 @@ def test_expected_max_matches_a_simulation(count):
 
 
 def test_copies_per_node_match_a_simulation_of_group_limited_routing():
-    model, rng = catalog.model("deepseek-v3"), np.random.default_rng(0)
+    model = catalog.model("deepseek-v3")
+    rng = np.random.default_rng(0)
     picked = rng.random((20_000, 8)).argsort(axis=1)[:, :4]
     nodes = np.take_along_axis(picked, rng.integers(4, size=(20_000, 8)), axis=1) // 2
     remote = sum((nodes == node).any(axis=1).mean() for node in (1, 2, 3))

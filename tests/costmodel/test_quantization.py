@@ -119,7 +119,7 @@ WIDE = {f"model.layers.{i}.mlp.shared_experts.up_proj": {"bits": 16, "data_type"
     ],
 )
 def test_each_part_has_its_own_format(settings, dtypes):
-    assert [own.dtype for own in read(settings).precision.formats] == dtypes.split()
+    assert [weights.dtype for weights in read(settings).precision.formats] == dtypes.split()
 
 
 def test_experts_beside_a_dense_layer_are_not_under_its_name():
@@ -135,8 +135,8 @@ def test_attentions_shards_keep_groups_whole_too():
 
 
 def test_weights_take_the_bytes_of_their_groups():
-    own, plain = (memory(*instance(settings, gpus=1, ep=1)).expert_weights for settings in (AWQ, None))
-    assert own / plain == pytest.approx((4 + 20 / 128) / 16)
+    quantized, plain = (memory(*instance(settings, gpus=1, ep=1)).expert_weights for settings in (AWQ, None))
+    assert quantized / plain == pytest.approx((4 + 20 / 128) / 16)
 
 
 @pytest.mark.parametrize(("settings", "math"), [(modelopt("NVFP4"), "fp4"), (W4A16_NVFP4, "bf16"), (W4AFP8, "fp8")])

@@ -56,8 +56,8 @@ def test_experts_must_fit_before_their_scales_shrink():
     """V4-Flash's experts take 137 GiB when they run, and 161 as SGLang loads them on Blackwell."""
 
     def faults(engine):
-        own = system("deepseek-v4-flash", engine, "b200")
-        return reasons(layout_checks(own.replace(gpu=own.gpu.replace(memory_gib=165)), Candidates(1, 1)), 1, 0)
+        usual = system("deepseek-v4-flash", engine, "b200")
+        return reasons(layout_checks(usual.replace(gpu=usual.gpu.replace(memory_gib=165)), Candidates(1, 1)), 1, 0)
 
     assert "while the experts load" in faults("sglang")
     assert not faults("vllm")

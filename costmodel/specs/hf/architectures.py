@@ -11,11 +11,12 @@ OTHER = "other"  # the family of a model that no engine's table describes
 
 
 class Architecture(NamedTuple):
-    family: str | None = OTHER  # None: its keys tell
+    family: str | None = OTHER  # None if the config's keys decide the family
     implied: Mapping[str, Any] = {}  # keys that hold unless the config has them
 
 
-_TIED, _GATED = {"tie_word_embeddings": True}, {"attn_output_gate": True}
+_TIED = {"tie_word_embeddings": True}
+_GATED = {"attn_output_gate": True}
 # By model_type, less any `_text`. Under another type, every key that may change the shape must have been read.
 _EXAMINED = {
     r"deepseek_(v2|v3|v32|v4|ref)|kimi_k25?|glm4_moe|glm_moe_dsa|qwen3_next|qwen3_5_moe": Architecture(None),

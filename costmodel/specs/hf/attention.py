@@ -32,7 +32,7 @@ def attention_by_layer(config: ConfigKeys, layers: int) -> Sequence[Attention]:
     if config.flag("use_mla", default="kv_lora_rank" in config):
         return _latent(config, layers)
     return [
-        _linear(config) if kind == LINEAR else _gqa(config, kind, _own_sizes(config, kind, layer, layers))
+        _linear(config) if kind == LINEAR else _gqa(config, kind, _layer_sizes(config, kind, layer, layers))
         for layer, kind in enumerate(_kinds(config, layers))
     ]
 
@@ -42,7 +42,7 @@ def _indexer(config: ConfigKeys) -> Indexer:
 
 
 def _ratios(config: ConfigKeys, layers: int) -> list[int]:
-    """DeepSeek lists them. transformers saves each layer's type, and the ratio of each type."""
+    """Each layer's compression ratio. DeepSeek lists them; transformers saves the layers' types, and their ratios."""
     kinds = config.per_layer("layer_types", layers, FULL, SLIDING, *_COMPRESSED)
     rates = config.section("compress_rates")
     if "compress_ratios" not in config:
@@ -96,42 +96,44 @@ def _latent(config: ConfigKeys, layers: int) -> list[Mla]:
     specs = [mla if flag == "1" else without_rope for flag in has_rope]
     if not mla.top_k:
         return specs
-    indexers = [_indexer(config) if own else None for own in _has_indexer(config, layers)]
+    indexers = [_indexer(config) if indexed else None for indexed in _has_indexer(config, layers)]
     return [spec.replace(indexer=indexer) for spec, indexer in zip(specs, indexers, strict=True)]
 
 
 def _has_indexer(config: ConfigKeys, layers: int) -> list[bool]:
-    """The other layers reuse the last indexer's picks."""
+    """Whether each layer has an indexer. The other layers reuse the last indexer's picks."""
     if listed := config.per_layer("indexer_types", layers, "full", "shared"):
         return [kind == "full" for kind in listed]
     if pattern := config.get("index_topk_pattern"):
         letters = ConfigKeys({"index_topk_pattern": list(pattern) if type(pattern) is str else pattern}, config.where)
         return [kind[0] == "f" for kind in letters.per_layer("index_topk_pattern", layers, "f", "s", "full", "shared")]
-    every, offset = (
-        config.count("index_topk_freq", default=1),
-        config.count("index_skip_topk_offset", default=2, least=0),
-    )
+    every = config.count("index_topk_freq", default=1)
+    offset = config.count("index_skip_topk_offset", default=2, least=0)
     return [max(i - offset + 1, 0) % every == 0 for i in range(layers)]
 
 
 def _kinds(config: ConfigKeys, layers: int) -> list[str]:
     """Each layer's type, as `layer_types` would name it."""
     config.per_layer("attn_type_list", layers, 1)  # MiniMax's 0 is lightning attention
-    interval, turn = config.optional_count("full_attention_interval"), _window_pattern(config)
+    interval = config.optional_count("full_attention_interval")
+    pattern = _window_pattern(config)
     has_rope = config.per_layer("no_rope_layers", layers, 0, 1)  # despite its name, 1 marks a layer with RoPE
     nope_every = config.count("no_rope_layer_interval", default=4)
     slides = config.per_layer("hybrid_layer_pattern", layers, 0, 1)
-    window, chunk = config.first_count(*aliases.WINDOW), config.optional_count("attention_chunk_size")
+    window = config.first_count(*aliases.WINDOW)
+    chunk = config.optional_count("attention_chunk_size")
     if listed := config.per_layer("layer_types", layers, FULL, LINEAR, SLIDING, CHUNKED):
         return listed
     if slides:
         return [SLIDING if flag == "1" else FULL for flag in slides]
-    if turn:
-        return [turn[i % len(turn)] for i in range(layers)]
+    if pattern:
+        return [pattern[i % len(pattern)] for i in range(layers)]
     if interval:
         return [LINEAR if (i + 1) % interval else FULL for i in range(layers)]
     if chunk:
-        return [CHUNKED if (has_rope[i] == "1" if has_rope else (i + 1) % nope_every) else FULL for i in range(layers)]
+        if has_rope:
+            return [CHUNKED if flag == "1" else FULL for flag in has_rope]
+        return [CHUNKED if (i + 1) % nope_every else FULL for i in range(layers)]
     if config.has("linear_num_key_heads", "swiglu_limit", "global_head_dim") or config.flag("use_sliding_window"):
         raise config.error("layer_types is missing, so the layers' kinds of attention are unknown. Add it.")
     binds = window and window < (config.first_count(*aliases.CONTEXT) or 2 * window)
@@ -147,8 +149,8 @@ def _window_pattern(config: ConfigKeys) -> list[str]:
     return [SLIDING] * (period - 1) + [FULL] if period else []
 
 
-def _own_sizes(config: ConfigKeys, kind: str, layer: int, layers: int) -> ConfigKeys:
-    """Those in which one layer differs from the others."""
+def _layer_sizes(config: ConfigKeys, kind: str, layer: int, layers: int) -> ConfigKeys:
+    """The sizes in which one layer differs from the others."""
     sizes: dict[str, Any] = {}
     other = config.section("attention_other_setting").values
     if kind == SLIDING:
@@ -169,19 +171,21 @@ def _own_sizes(config: ConfigKeys, kind: str, layer: int, layers: int) -> Config
     return ConfigKeys(sizes, f"{config.where}, layer {layer}")
 
 
-def _gqa(config: ConfigKeys, kind: str, own: ConfigKeys) -> Gqa:
+def _gqa(config: ConfigKeys, kind: str, overrides: ConfigKeys) -> Gqa:
     def size(*names: str, default: int | None = None) -> int:
-        return own.count(*names, default=config.count(*names, default=default))
+        return overrides.count(*names, default=config.count(*names, default=default))
 
     heads = size(*aliases.HEADS)
     head_dim = size(*aliases.HEAD_DIM, default=config.count(*aliases.HIDDEN) // config.count(*aliases.HEADS) or None)
-    v_dim, kv_heads = size("v_head_dim", default=head_dim), size(*aliases.KV_HEADS)
+    v_dim = size("v_head_dim", default=head_dim)
+    kv_heads = size(*aliases.KV_HEADS)
     window_keys = {SLIDING: aliases.WINDOW, CHUNKED: ("attention_chunk_size",)}.get(kind)
     window = size(*window_keys) if window_keys else None
     if kv_heads > heads:
         raise config.error(f"num_key_value_heads is {kv_heads}, more than the {heads} heads. Write at most that.")
-    if unread := sorted(own.values.keys() - own.asked):
-        raise own.unsupported(unread[0], "differs between layers")
+    unread = sorted(overrides.values.keys() - overrides.asked)
+    if unread:
+        raise overrides.unsupported(unread[0], "differs between layers")
     gated = "linear_num_key_heads" in config or config.get("gating") == "per-element"
     return Gqa(
         layers=1,

@@ -10,14 +10,17 @@ _ONE_WIDTH = ("gpt-oss", "mixtral", "llama4", "minimax", OTHER)  # families whos
 
 def dense_layer_ids(keys: ConfigKeys, layers: int) -> list[int]:
     """A list of the layers overrides the rules that it was made from."""
-    ids, flagged = range(layers), isinstance(keys.get("moe_layer_freq"), list)
+    ids = range(layers)
+    flagged = isinstance(keys.get("moe_layer_freq"), list)
     first = keys.count(*aliases.FIRST_MOE_LAYER, default=0, least=0)
     last = keys.limit("moe_layer_end_index", default=0) or layers
     from_first = 1 if flagged else keys.count("moe_layer_freq", default=1)
-    to_last, dense = keys.count(*aliases.MOE_INTERVAL, default=1), keys.indices("mlp_only_layers", layers)
+    to_last = keys.count(*aliases.MOE_INTERVAL, default=1)
+    dense = keys.indices("mlp_only_layers", layers)
     sparse = keys.indices("moe_layers", layers) | keys.indices("moe_layers_enum", 2 * layers)  # then the MTP layers
     flags = keys.per_layer("moe_layer_freq", layers, 0, 1) if flagged else []
-    if kinds := keys.per_layer("mlp_layer_types", layers, "dense", "sparse", "moe", "hash_moe") or flags:
+    kinds = keys.per_layer("mlp_layer_types", layers, "dense", "sparse", "moe", "hash_moe") or flags
+    if kinds:
         return [i for i in ids if kinds[i] in ("dense", "0")]
     if sparse:
         return [i for i in ids if i not in sparse]
@@ -26,14 +29,14 @@ def dense_layer_ids(keys: ConfigKeys, layers: int) -> list[int]:
 
 def feed_forward(keys: ConfigKeys, family: str, has_dense_layers: bool) -> dict[str, int]:
     """The fields of Model that size the experts and the dense layers."""
-    own_dense = keys.has(*aliases.DENSE_WIDTH)
-    own_key = keys.has(*aliases.EXPERT_WIDTH) or family not in _ONE_WIDTH
-    width = keys.count(*aliases.EXPERT_WIDTH if own_key else aliases.WIDTH)
-    dense_keys = aliases.DENSE_WIDTH if own_dense or family == "llama4" else aliases.WIDTH
+    has_dense_key = keys.has(*aliases.DENSE_WIDTH)
+    uses_expert_key = keys.has(*aliases.EXPERT_WIDTH) or family not in _ONE_WIDTH
+    width = keys.count(*aliases.EXPERT_WIDTH if uses_expert_key else aliases.WIDTH)
+    dense_keys = aliases.DENSE_WIDTH if has_dense_key or family == "llama4" else aliases.WIDTH
     dense_width = keys.count(*dense_keys, default=None if has_dense_layers else 0, least=has_dense_layers)
     groups = keys.count(*aliases.GROUPS, default=1, least=0) or 1
     return {
-        "dense_width": dense_width * has_dense_layers,
+        "dense_width": dense_width if has_dense_layers else 0,
         "experts": keys.count(*aliases.EXPERTS, most=MAX_EXPERTS),
         "top_k": keys.count(*aliases.TOP_K),
         "expert_width": width,
@@ -44,12 +47,14 @@ def feed_forward(keys: ConfigKeys, family: str, has_dense_layers: bool) -> dict[
 
 
 def _shared_width(keys: ConfigKeys, expert_width: int) -> int:
-    """Of all shared experts together."""
+    """The width of all shared experts together."""
     if keys.flag("enable_moe_block"):  # Gemma 4 runs a dense layer beside the experts
         return keys.count(*aliases.WIDTH)
     has_width = keys.has(*aliases.SHARED_WIDTH)
     number = keys.count(*aliases.SHARED_EXPERTS, default=int(has_width), least=0)
-    width = keys.count(*aliases.SHARED_WIDTH, default=0, least=0) or expert_width * keys.has(*aliases.SHARED_EXPERTS)
+    width = keys.count(*aliases.SHARED_WIDTH, default=0, least=0)
+    if not width and keys.has(*aliases.SHARED_EXPERTS):
+        width = expert_width
     if not keys.flag("use_mixed_mlp_moe", default=True):
         return 0
     if number > 1 and width not in (expert_width, number * expert_width):

@@ -35,7 +35,7 @@ def blocks(settings: ConfigKeys, key: str) -> WeightFormat:
 
 
 def gptq(settings: ConfigKeys) -> WeightFormat:
-    """Also AWQ's and AutoRound's. All store zero points, symmetric or not."""
+    """The format of GPTQ, AWQ or AutoRound. All store zero points, symmetric or not."""
     kind = str(settings.get("data_type", "int")).lower()
     if not kind.startswith(("int", "float", "bf")):
         raise settings.unsupported("data_type", f"is {kind!r}, not int")
@@ -44,11 +44,14 @@ def gptq(settings: ConfigKeys) -> WeightFormat:
 
 
 def compressed_tensors(group: ConfigKeys) -> WeightFormat:
-    weights, inputs = group.section("weights"), group.section("input_activations")
+    weights = group.section("weights")
+    inputs = group.section("input_activations")
     if not weights.values:
         return BF16
-    kind, bits = str(weights.get("type", "int")).lower(), weights.count("num_bits")
-    size, activations = weights.limit("group_size", default=0), _activations(inputs.count("num_bits", default=16))
+    kind = str(weights.get("type", "int")).lower()
+    bits = weights.count("num_bits")
+    size = weights.limit("group_size", default=0)
+    activations = _activations(inputs.count("num_bits", default=16))
     if str(weights.get("strategy")).lower() == "group" and not size:
         raise weights.error("strategy is 'group', but group_size is missing. Use the checkpoint's whole config.json.")
     if kind == "int":
@@ -59,7 +62,7 @@ def compressed_tensors(group: ConfigKeys) -> WeightFormat:
 
 
 def quark(scheme: ConfigKeys) -> WeightFormat:
-    """Of a list of stages, the last gives the weights' format, and the first that of the activations."""
+    """Reads Quark's format. In a list of stages, the last describes the weights, and the first the activations."""
 
     def stage(key: str, index: int) -> ConfigKeys:
         value = scheme.get(key)
@@ -74,7 +77,8 @@ def quark(scheme: ConfigKeys) -> WeightFormat:
         return known[dtype]
 
     weights = stage("weight", 0) if stage("weight", 0).get("dtype") == "fp4" else stage("weight", -1)
-    bits, size = bits_of(weights), weights.limit("group_size", default=0)
+    bits = bits_of(weights)
+    size = weights.limit("group_size", default=0)
     activations = _activations(bits_of(stage("input_tensors", 0)))
     if str(weights.get("dtype")).lower().startswith("fp"):
         return _floats(bits, size, blocks(weights, "block_size"), activations)
@@ -109,6 +113,8 @@ def _activations(bits: int) -> MathDtype:
 def _floats(bits: int, group: int | None, fp8: WeightFormat, activations: MathDtype) -> WeightFormat:
     """The size of a group tells the 4-bit formats apart."""
     if bits == 4:
-        return MXFP4 if group != 16 else NVFP4._replace(activations="bf16") if activations == "bf16" else NVFP4
+        if group != 16:
+            return MXFP4
+        return NVFP4._replace(activations="bf16") if activations == "bf16" else NVFP4
     grouped = WeightFormat("fp8", group, 1 + 1 / group, "fp8") if group else fp8
     return grouped._replace(activations=activations)

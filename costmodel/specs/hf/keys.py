@@ -47,7 +47,7 @@ class ConfigKeys:
         return self.count(key, default=0, least=0) or None
 
     def first_count(self, *keys: str) -> int | None:
-        """Under the first key that is there; the later ones may differ."""
+        """The count under the first key that is there; the later ones may differ."""
         self.asked.update(keys)
         return next((self.optional_count(key) for key in keys if key in self), None)
 
@@ -70,7 +70,7 @@ class ConfigKeys:
         return value
 
     def indices(self, key: str, layers: int) -> set[int]:
-        """From a list, or from text with commas."""
+        """Layer indices from a list, or from text with commas."""
         text = self.get(key)
         values = text.split(",") if isinstance(text, str) else self.items(key)
         return {self.whole(key, value, 0, layers - 1) for value in values}

@@ -16,7 +16,7 @@ _SPELLINGS = {"compressed_tensors": "compressed-tensors", "auto_round": "auto-ro
 
 
 def method_of(settings: ConfigKeys) -> str | None:
-    """Without the name of a kernel or format that some tools append."""
+    """The quant_method, without the name of a kernel or format that some tools append."""
     if not settings.values:
         return None
     method = str(settings.get("quant_method", "modelopt" if "quant_algo" in settings else "")).strip().lower()
@@ -65,7 +65,7 @@ def _by_format(table: ConfigKeys, read: Callable[[str], WeightFormat]) -> list[C
 
 
 def _layers(settings: ConfigKeys, others: WeightFormat, experts: WeightFormat | None = None) -> Rule:
-    """Every module but the head and those that are skipped."""
+    """A rule that quantizes every module but the head and those that are skipped."""
     cases = [(is_head, BF16), (listed_under(settings, *_SKIPPED), BF16), (is_routed, experts or others)]
     return _first(cases, _always(others))
 
@@ -76,7 +76,7 @@ def _w4afp8(settings: ConfigKeys) -> Rule:
 
 
 def _gptq(settings: ConfigKeys) -> Rule:
-    """Also AWQ and AutoRound. Their lists of modules hold any part of a name."""
+    """The rule of GPTQ, AWQ or AutoRound. Their lists of modules hold any part of a name."""
 
     def overridden(table: ConfigKeys, name: str) -> WeightFormat:
         return formats.gptq(ConfigKeys(settings.values | table.section(name).values, table.where))
@@ -84,7 +84,9 @@ def _gptq(settings: ConfigKeys) -> Rule:
     def containing(parts: list[str]) -> Matcher:
         return lambda module: any(part in name for name in module for part in parts)
 
-    dynamic, extra, usual = settings.section("dynamic"), settings.section("extra_config"), formats.gptq(settings)
+    dynamic = settings.section("dynamic")
+    extra = settings.section("extra_config")
+    usual = formats.gptq(settings)
     skipped = [str(part) for key in _SKIPPED for part in settings.items(key)]
     cases = [(containing(skipped), BF16), (listed_under(settings, *_SKIPPED), BF16)]
     cases.append((is_head, usual if settings.flag("lm_head") else BF16))
@@ -95,7 +97,8 @@ def _gptq(settings: ConfigKeys) -> Rule:
     extra = ConfigKeys(as_regexes, extra.where)
     cases += _by_format(extra, lambda name: overridden(extra, name))
     rows = [row if isinstance(row, list) else [row] for row in settings.items("modules_in_block_to_quantize")]
-    if chosen := [str(name) for row in rows for name in row]:
+    chosen = [str(name) for row in rows for name in row]
+    if chosen:
         return _first([*cases, (containing(chosen), usual)], _always(BF16))
     return _first(cases, _always(usual))
 
@@ -104,7 +107,8 @@ def _compressed_tensors(settings: ConfigKeys) -> Rule:
     groups = settings.section("config_groups")
     if not groups.values and "kv_cache_scheme" not in settings:
         raise settings.error("config_groups is missing. Use the checkpoint's whole config.json.")
-    cases, rest = [(listed_under(settings, "ignore"), BF16)], BF16
+    cases = [(listed_under(settings, "ignore"), BF16)]
+    rest = BF16
     for group in map(groups.section, groups.values):
         weights = formats.compressed_tensors(group)
         cases.append((listed_under(group, "targets"), weights))
@@ -116,7 +120,8 @@ def _compressed_tensors(settings: ConfigKeys) -> Rule:
 def _quark(settings: ConfigKeys) -> Rule:
     if "global_quant_config" not in settings:
         raise settings.error("global_quant_config is missing. Use the checkpoint's whole config.json.")
-    named, typed = settings.section("layer_quant_config"), settings.section("layer_type_quant_config")
+    named = settings.section("layer_quant_config")
+    typed = settings.section("layer_type_quant_config")
     rest = typed.section("Linear") if "Linear" in typed else settings.section("global_quant_config")
     cases = _by_format(named, lambda name: formats.quark(named.section(name)))
     return _first([(listed_under(settings, "exclude"), BF16), *cases], _always(formats.quark(rest)))

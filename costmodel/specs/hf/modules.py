@@ -20,7 +20,7 @@ SHARED = (
     *("feed_forward.shared_expert.up_proj", "ffn.shared_experts.w1"),
 )
 DENSE = ("mlp.up_proj", "feed_forward.up_proj")
-EXPERT_BESIDE_DENSE = ("experts.0.up_proj", "experts.down_proj", "moe.experts.0.up_proj")
+EXPERT_PARALLEL_TO_DENSE = ("experts.0.up_proj", "experts.down_proj", "moe.experts.0.up_proj")
 QUERY = ("self_attn.q_proj", "self_attn.q_b_proj", "self_attn.qkv_proj", "attn.wq_b", "attention.query_key_value")
 OUTPUT = ("self_attn.o_proj", "attn.wo_b", "attention.dense")
 LINEAR_INPUT = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_qkvz")

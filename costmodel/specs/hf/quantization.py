@@ -23,17 +23,20 @@ def read_quantization(
     """The format that most layers give each part, and the cache's if the checkpoint names one."""
     key = next((key for key in ("quantization_config", "compression_config", "quantization") if key in config), "")
     settings = config.section(key)
-    method, rule = method_of(settings), rule_of(settings)
+    method = method_of(settings)
+    rule = rule_of(settings)
     expert_dtype = _expert_dtype(config if "expert_dtype" in config else settings)
     act_order = settings.flag("desc_act") and settings.limit("group_size") is not None
     if hf_quant_config is not None:
-        beside = ConfigKeys(hf_quant_config, f"hf_quant_config.json beside {config.where}")
-        settings = beside.section("quantization") if "quantization" in beside else beside
+        quant_file = ConfigKeys(hf_quant_config, f"hf_quant_config.json beside {config.where}")
+        settings = quant_file.section("quantization") if "quantization" in quant_file else quant_file
         if method != "w4afp8":  # whose file says no more than MIXED_PRECISION
-            method, rule = "modelopt", modelopt(settings, unlisted=rule)
+            method = "modelopt"
+            rule = modelopt(settings, unlisted=rule)
     formats = _formats(config, rule, attention, dense_layer_ids, has_shared)
     if expert_dtype == "fp4" and formats.experts.dtype in ("fp8", "bf16"):
-        method, formats = "mxfp4", formats._replace(experts=MXFP4)
+        method = "mxfp4"
+        formats = formats._replace(experts=MXFP4)
     if method == "modelopt" and (formats.experts.dtype, formats.experts.activations) == ("int4", "fp8"):
         method = "w4afp8"  # as SGLang loads it
     float16 = method is not None and "float16" in (config.get("dtype"), config.get("torch_dtype"))
@@ -51,10 +54,10 @@ def _formats(
         return commonest(enumerate(linear if isinstance(layer, Linear) else other for layer in attention))
 
     moe_ids = [i for i in range(len(attention)) if i not in dense_ids]
-    beside_dense = config.flag("enable_moe_block")
-    shared = [(i, modules.DENSE if beside_dense else modules.SHARED) for i in moe_ids]
+    parallel_dense = config.flag("enable_moe_block")
+    shared = [(i, modules.DENSE if parallel_dense else modules.SHARED) for i in moe_ids]
     return Formats(
-        experts=commonest((i, modules.EXPERT_BESIDE_DENSE if beside_dense else modules.EXPERT) for i in moe_ids),
+        experts=commonest((i, modules.EXPERT_PARALLEL_TO_DENSE if parallel_dense else modules.EXPERT) for i in moe_ids),
         shared=commonest(shared if has_shared or not dense_ids else [(i, modules.DENSE) for i in dense_ids]),
         attention=by_kind(modules.LINEAR_INPUT, modules.QUERY),
         attention_output=by_kind(modules.LINEAR_OUTPUT, modules.OUTPUT),
