@@ -17,7 +17,8 @@ from optimizer.space import Space
 from optimizer.sweep import Sweep, fastest
 from optimizer.variants import variants
 
-NEGLIGIBLE = 0.01  # of the limit on TTFT; decode layouts that receive a cache within it are not told apart
+# Decode layouts that receive a cache within this share of the limit on TTFT are not told apart.
+NEGLIGIBLE_TTFT_SHARE = 0.01
 
 
 class Part(NamedTuple):
@@ -37,7 +38,7 @@ class Part(NamedTuple):
         return space.system.role.prefills and bool(self.receive_s or space.hit_curve or space.task.promise.share)
 
     def only(self, allowed: Flags) -> "Part":
-        """`allowed` has an entry for each layout of the space."""
+        """The part with only the allowed layouts. `allowed` has an entry for each layout of the space."""
         return self._replace(rows=self.rows[allowed[self.rows]])
 
     def leaders(self, min_effort: Effort, by_family: bool) -> list[Option]:
@@ -56,7 +57,8 @@ class Part(NamedTuple):
         if not self.has_variants:
             return options
         known = self.sweep.variants
-        if new := [option for option in options if self._key(option) not in known]:
+        new = [option for option in options if self._key(option) not in known]
+        if new:
             known.update({self._key(option): [] for option in new})
             for variant in variants(new, self.receive_s):
                 known[self._key(variant)].append(variant)
@@ -100,9 +102,10 @@ def arrangements(sweeps: Mapping[Phase, Sweep]) -> Iterator[Arrangement]:
     receive_s = np.zeros(len(layouts))
     if math.isfinite(ttft_s := decode.space.task.slo.ttft_s):
         receive_s += prompt_transfer_s(decode.space.system, layouts)
-        kinds = kinds + 4 * np.round(np.log2(np.maximum(receive_s / (NEGLIGIBLE * ttft_s), 1)))
+        kinds = kinds + 4 * np.round(np.log2(np.maximum(receive_s / (NEGLIGIBLE_TTFT_SHARE * ttft_s), 1)))
     for senders, receives in _by_attention_tp(prefill.space, decode.space):
-        for rows in (decode.rows[receives & (kinds == kind)] for kind in np.unique(kinds[receives])):
+        for kind in np.unique(kinds[receives]):
+            rows = decode.rows[receives & (kinds == kind)]
             yield Arrangement("disaggregated", (Part(prefill, senders, receive_s[rows].max()), Part(decode, rows)))
 
 
@@ -110,12 +113,13 @@ def _by_attention_tp(prefill: Space, decode: Space) -> Iterator[tuple[Ints, Flag
     """Prefill layouts, with the decode layouts that they can all send to."""
     tps, tp_of = np.unique(decode.layouts.column("attention_tp"), return_inverse=True)
     checks = (attention_tp_checks(prefill.system, prefill.layouts, tp) for tp in tps)
-    sends = np.array([passing(own, len(prefill.layouts)) for own in checks])  # [decode's TP, prefill layout]
-    for senders in {own.tobytes(): own for own in sends if own.any()}.values():
+    sends = np.array([passing(at_tp, len(prefill.layouts)) for at_tp in checks])  # [decode's TP, prefill layout]
+    distinct_senders = {senders.tobytes(): senders for senders in sends if senders.any()}
+    for senders in distinct_senders.values():
         yield np.flatnonzero(senders), (sends == senders).all(axis=1)[tp_of]
 
 
 def unpaired(prefill: Space, decode: Space) -> Infeasible:
-    """Why there is no disaggregated arrangement."""
+    """The error that says why there is no disaggregated arrangement."""
     checks = attention_tp_checks(prefill.system, prefill.layouts, decode.layouts.column("attention_tp")[0])
     return Infeasible(f"no prefill layout can send to a decode layout ({reasons(checks, len(prefill.layouts), 0)}).")

@@ -17,16 +17,18 @@ from costmodel.layout import BATCH_FIELDS, FIELDS
 from optimizer.option import Option
 from optimizer.space import Space
 
-PARTS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)  # of the allowed misses
+PARTS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0)  # the shares of the allowed misses that one pool may use
 HOPED_FALL = 0.85  # a load that was seen to miss is hoped to cause no misses at this share of it
-LEAST_STEP = 0.99  # and is believed to be too high by at least so much
+LEAST_STEP = 0.99  # the believed load is at most this share of one that was seen to miss
 # By how much a load may differ between two options, in natural logs, for each doubling or step of a trait. Assumed.
 DOUBLING = {"attention_tp": 0.3, "cp": 0.3, "pp": 0.3, "dp": 0.1, "microbatches": 0.15}
-DRAFT_STEP, CUT_STEP, HIT_STEP = 0.15, 0.2, 0.1
+DRAFT_STEP = 0.15
+CUT_STEP = 0.2
+HIT_STEP = 0.1
 
 
 class Identity(NamedTuple):
-    """Of an option. It holds no row number, so it means the same to another worker."""
+    """What identifies an option. It holds no row number, so it means the same to another worker."""
 
     phase: str
     layout: str
@@ -39,13 +41,13 @@ class Curve:
     misses: dict[float, float] = field(default_factory=dict)  # by load; at 0, those of an idle instance
 
     def merged(self, other: Self) -> "Curve":
-        """The worse of the two, at every load."""
+        """The curve that is the worse of the two at every load."""
         loads = self.misses.keys() | other.misses.keys()
         misses = {load: max(self.misses.get(load, 0.0), other.misses.get(load, 0.0)) for load in loads}
         return Curve(min(self.top, other.top), misses)
 
     @property
-    def is_telling(self) -> bool:
+    def came_near_limit(self) -> bool:
         """Whether the option was seen to reach its limit, or to come near it."""
         return not self.misses or max(self.misses.values()) > PARTS[-2] or max(self.misses) > HOPED_FALL * self.top
 
@@ -71,20 +73,27 @@ class Beliefs:
     _loads: dict[Identity, list[float]] = field(default_factory=dict)  # [part]
 
     def loads(self, options: Sequence[Option], hope: float | None) -> Floats:
-        """Of one phase's options: [option, part]. `hope` scales the distance; None leaves an unknown option no load."""
+        """The believed loads of one phase's options: [option, part].
+
+        `hope` scales the distance to the nearest replayed option. If it is None, an unknown option gets no load.
+        """
         identities = list(map(identity, options))
         distinct = list(dict.fromkeys(identities))
         guesses = np.zeros((len(distinct), len(PARTS))) if hope is None else self._guesses(distinct, hope)
         by_identity = dict(zip(distinct, guesses.tolist(), strict=True)) | self._loads
-        return np.array([by_identity[own] for own in identities])
+        return np.array([by_identity[key] for key in identities])
 
     def _guesses(self, unknown: Sequence[Identity], hope: float) -> Floats:
-        """Only an option that came near its limit tells anything. One that always misses tells only of its twins."""
-        known = [own for own, curve in self._curves.items() if own.phase == unknown[0].phase and curve.is_telling]
+        """Loads guessed from the options that came near their limit.
+
+        One that always misses counts only for options with the same traits.
+        """
+        phase = unknown[0].phase
+        known = [key for key, curve in self._curves.items() if key.phase == phase and curve.came_near_limit]
         if not known:
             return np.full((len(unknown), len(PARTS)), self.most_load)
-        loads = np.array([self._loads[own] for own in known])
-        apart = np.array([own.traits for own in unknown])[:, None] - np.array([own.traits for own in known])
+        loads = np.array([self._loads[key] for key in known])
+        apart = np.array([key.traits for key in unknown])[:, None] - np.array([key.traits for key in known])
         distance = np.abs(apart).sum(axis=-1)
         distance[(distance > 0) & (loads[:, -1] == 0)] = np.inf
         nearest = np.argmin(distance - 1e-6 * loads[:, -1], axis=1)
@@ -93,18 +102,18 @@ class Beliefs:
         return np.where(np.isinf(gap), self.most_load, hoped)
 
     def learn(self, findings: Sequence[dict[str, Any]]) -> bool:
-        """Returns whether they held anything new."""
+        """Adds the findings to the beliefs, and returns whether they held anything new."""
         before = dict(self._curves)
         for found in findings:
-            own = Identity(found["phase"], found["layout"], tuple(found["traits"]))
+            key = Identity(found["phase"], found["layout"], tuple(found["traits"]))
             curve = Curve(found["top"], dict(found["misses"]))
-            self._curves[own] = self._curves.get(own, curve).merged(curve)
-            self._loads[own] = list(map(self._curves[own].load_with, PARTS))
+            self._curves[key] = self._curves.get(key, curve).merged(curve)
+            self._loads[key] = list(map(self._curves[key].load_with, PARTS))
         return self._curves != before
 
 
 def finding(option: Option, curve: Curve) -> dict[str, Any]:
-    """As JSON can hold it."""
+    """An option's curve in a form that JSON can hold."""
     return identity(option)._asdict() | {"top": curve.top, "misses": list(curve.misses.items())}
 
 

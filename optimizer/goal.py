@@ -19,7 +19,7 @@ class Goal:
 
     @property
     def lost_nodes(self) -> int:
-        """That its fleets are judged without."""
+        """The number of failed nodes that its fleets are judged with."""
         return self.preference.lost_nodes
 
     def best_fleet(self, menus: Sequence[Menu]) -> Fleet | None:

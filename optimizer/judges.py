@@ -33,9 +33,13 @@ HIT_RATE_MARGIN = 1.1  # a fleet's hits are settled at this multiple of its beli
 
 
 def deliver(deployments: Sequence[Deployment], traffic: Traffic, seed: int = 0) -> list[Delivery]:
-    """At full load: in closed form where that is exact, and else by replay."""
-    predicted = iter(predict_all([(own, traffic) for own in deployments if is_exact(own, traffic)]))
-    return [next(predicted) if is_exact(own, traffic) else _simulated(own, traffic, seed) for own in deployments]
+    """What each deployment delivers at full load: in closed form where that is exact, and else by replay."""
+    exact = [deployment for deployment in deployments if is_exact(deployment, traffic)]
+    predicted = iter(predict_all([(deployment, traffic) for deployment in exact]))
+    return [
+        next(predicted) if is_exact(deployment, traffic) else _simulated(deployment, traffic, seed)
+        for deployment in deployments
+    ]
 
 
 def _simulated(deployment: Deployment, traffic: Traffic, seed: int) -> Delivery:
@@ -47,8 +51,8 @@ def _simulated(deployment: Deployment, traffic: Traffic, seed: int) -> Delivery:
 class Verdict(NamedTuple):
     fleet: Fleet
     rate: float  # requests per second within the promise; under a demand, at most that
-    attainment: float | None = None  # in the long replays that confirmed the rate
-    most_missed: str | None = None  # the SLO, if any request missed one there
+    attainment: float | None = None  # the share within the SLOs, in the long replays that confirmed the rate
+    most_missed: str | None = None  # the SLO that was missed most there, if any was
     findings: tuple[dict[str, Any], ...] = ()  # what it added to the beliefs
 
     def serves(self, demand: float) -> bool:
@@ -59,28 +63,28 @@ class Inquiry(NamedTuple):
     """What a judge is asked of a fleet."""
 
     traffic: Traffic
-    demand: float | None = None  # without one: its highest rate
+    demand: float | None = None  # None asks for the fleet's highest rate
     lost_nodes: int = 0
     confirm: bool = False
 
 
 class Judge:
-    """By the closed form, which is what the options' capacities already are."""
+    """Judges by the closed form, which is what the options' capacities already are."""
 
     replays = False
 
     def menus(self, menu: Menu, by_family: bool, hopeful: bool) -> list[Menu]:
-        """With the loads at which the options are believed to keep the promise. `hopeful` admits untried options."""
+        """The menu at the loads that are believed to keep the promise. `hopeful` admits untried options."""
         return [menu]
 
     def verdict(self, fleet: Fleet, inquiry: Inquiry) -> Verdict:
         return Verdict(fleet, min(fleet.rate(inquiry.lost_nodes), inquiry.demand or math.inf))
 
     def learn(self, findings: list[dict[str, Any]]) -> None:
-        """From another worker's verdicts."""
+        """Takes in the findings of another worker's verdicts."""
 
     def fork(self) -> Self:
-        """With this one's beliefs, for other traffic."""
+        """A judge for other traffic, which starts with this one's beliefs."""
         return self
 
 
@@ -93,32 +97,34 @@ class ReplayJudge(Judge):
         self.promise = promise
         self.seed = seed
         self.beliefs = Beliefs(promise.most_load)
-        self.idle_runs: list[Run] = []  # of the fleets that were tried
+        self.idle_runs: list[Run] = []  # one for each fleet that was tried
         self._verdicts: dict[tuple[Any, ...], Verdict] = {}
         self._long_prompt_s: dict[Option, float] = {}
 
     def menus(self, menu: Menu, by_family: bool, hopeful: bool) -> list[Menu]:
-        """One for each way to divide the allowed misses between the pools."""
+        """One menu for each way to divide the allowed misses between the pools."""
         menu = [self._quick_enough(menu[0]), *menu[1:]]
         hope = max(1 - len(self._verdicts) / EXPLORING_REPLAYS, 0.0) if hopeful else None
         loads = [self.beliefs.loads(options, hope) for options in menu]
-        loads = [own * (own > LEAST_LOAD) for own in loads]
+        loads = [pool_loads * (pool_loads > LEAST_LOAD) for pool_loads in loads]
         divisions = zip(loads[0].T, loads[1].T[::-1], strict=True) if len(menu) > 1 else [(loads[0][:, -1],)]
         distinct = {np.concatenate(division).tobytes(): division for division in divisions}
         return [
-            [undominated(options, own, by_family) for options, own in zip(menu, division, strict=True)]
+            [undominated(options, pool_loads, by_family) for options, pool_loads in zip(menu, division, strict=True)]
             for division in distinct.values()
         ]
 
     def _quick_enough(self, options: Sequence[Option]) -> Sequence[Option]:
-        """Without those that an idle instance shows to be too slow for a trace's long prompts. That saves replays.
+        """Drops the options that an idle instance shows to be too slow for a trace's long prompts, to save replays.
 
         If all are, the quickest stays, so that its replay can say what would work.
         """
-        trace, share = options[0].space.task.traffic.trace, self.promise.share
+        trace = options[0].space.task.traffic.trace
+        share = self.promise.share
         if not (trace and share and math.isfinite(self.promise.slo.ttft_s)) or self.promise.of_idle:
             return options
-        if new := [option for option in options if option not in self._long_prompt_s]:
+        new = [option for option in options if option not in self._long_prompt_s]
+        if new:
             new_len = float(np.quantile(trace.input_len - trace.cached_len, share, method="lower"))
             c = instances_of(new).replace(input_len=new_len, new_len=new_len, prefill_context=new_len / 2)
             times_s = lone_prefill_s(new[0].space.system, c.replace(context_spread=0.0))
@@ -159,8 +165,8 @@ class ReplayJudge(Judge):
             self.idle_runs.append(simulation.idle)
             pools = list(zip(curves, fleet.options, fleet.survivors(lost_nodes), strict=True))
             for rate, misses in {0.0: attainment.idle_misses, **attainment.misses}.items():
-                for (curve, option, count), own in zip(pools, misses[-len(pools) :].tolist(), strict=True):
-                    curve.misses[float(rate / (count * option.capacity))] = own
+                for (curve, option, count), pool_misses in zip(pools, misses[-len(pools) :].tolist(), strict=True):
+                    curve.misses[float(rate / (count * option.capacity))] = pool_misses
         else:
             verdict = Verdict(fleet, min(simulation.delivery.requests_per_s, demand or math.inf))
         return verdict._replace(findings=tuple(map(finding, fleet.options, curves)))
@@ -177,5 +183,10 @@ def _attained(fleet: Fleet, attainment: Attainment, demand: float | None, believ
     slo = attainment.promise.slo
     late = sum(int((run.ttft_s > slo.ttft_s).sum()) for run in runs)
     slow = sum(int((run.tpot_s > slo.tpot_s).sum()) for run in runs)
-    most_missed = None if late == slow == 0 else "ttft" if late > slow else "tpot"
+    if late == slow == 0:
+        most_missed = None
+    elif late > slow:
+        most_missed = "ttft"
+    else:
+        most_missed = "tpot"
     return Verdict(fleet, rate, float(np.mean([run.within(slo).mean() for run in runs])), most_missed)

@@ -15,10 +15,10 @@ from optimizer.space import Space
 
 class Option(NamedTuple):
     space: Space
-    row: int  # of the space's layouts
+    row: int  # its index in the space's layouts
     gpus: int
     packing: float  # the placement's imbalance that it was scored with
-    slo: Slo  # that its batch was chosen for
+    slo: Slo  # the limits that its batch was chosen for
     batch: int  # in the units of max_batch.py; 0 if no batch meets the limits
     capacity: float  # requests per second of one instance, at full load
     hit: float | None = None  # the cache hits that it counts on, where those follow from capacity
@@ -40,7 +40,7 @@ class Option(NamedTuple):
 
     @property
     def pinned_counts(self) -> list[int]:
-        """Rising; empty if there may be any number of instances."""
+        """The pinned numbers of instances, in rising order; empty if any number is allowed."""
         return [int(count) for count in self.space.pins.get("instances", ())]
 
     def value(self, field: str) -> float:
@@ -61,13 +61,13 @@ def candidates_of(options: Sequence[Option]) -> Candidates:
 
 
 def instances_of(options: Sequence[Option]) -> Candidates:
-    """The same, with their batches."""
+    """Options of one space as the cost model takes them, with their batches."""
     batch = np.array([option.batch for option in options], float)
     return options[0].space.batcher.with_batch(candidates_of(options), batch)
 
 
 def slos_of(options: Sequence[Option]) -> Slo:
-    """With an array for each limit that may differ between them."""
+    """The options' SLOs as one, with an array for each limit that may differ between them."""
     tpot_s = np.array([option.slo.tpot_s for option in options])
     return Slo(tpot_s, options[0].slo.ttft_s, np.array([option.slo.receive_s for option in options]))
 
@@ -76,17 +76,21 @@ def undominated(options: Sequence[Option], loads: Floats | None = None, by_famil
     """The fastest of each size, or family, at these loads. A slower one stays if fewer instances hold its prefixes."""
     if not options:
         return []
-    rows, fewest, capacity, own_loads = np.array([(o.row, o.fewest, o.capacity, o.load) for o in options]).T
-    space, loads = options[0].space, own_loads if loads is None else loads
+    rows, fewest, capacity, believed_loads = np.array([(o.row, o.fewest, o.capacity, o.load) for o in options]).T
+    space = options[0].space
+    if loads is None:
+        loads = believed_loads
     groups = (space.family if by_family else space.size)[rows.astype(int)]
     rate = capacity * loads
     order = np.lexsort((-rate, fewest, groups))
     kept = []
-    group, to_beat = -1, 0.0
-    for index, own_group, own_rate in zip(order.tolist(), groups[order].tolist(), rate[order].tolist(), strict=True):
-        if own_group != group:
-            group, to_beat = own_group, 0.0
-        if own_rate > to_beat:
-            to_beat = own_rate
+    last_group = -1
+    to_beat = 0.0
+    for index, group, option_rate in zip(order.tolist(), groups[order].tolist(), rate[order].tolist(), strict=True):
+        if group != last_group:
+            last_group = group
+            to_beat = 0.0
+        if option_rate > to_beat:
+            to_beat = option_rate
             kept.append(options[index]._replace(load=float(loads[index])))
     return kept

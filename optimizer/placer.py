@@ -17,7 +17,7 @@ from optimizer import placement
 from optimizer.placement import Packing, Topology
 
 FINAL_TIME_LIMIT = 0.15  # seconds of the solver's work on a chosen pool's placement
-DIGITS = 2  # of an imbalance that the cost model sees; drift alone moves it by more
+DIGITS = 2  # decimals of an imbalance that the cost model sees; drift alone moves it by more
 
 
 class Effort(IntEnum):
@@ -36,7 +36,7 @@ class Placing(NamedTuple):
 
 
 def placings(system: System, c: Candidates) -> tuple[list[Placing], Ints]:
-    """The distinct ones among the candidates, and each candidate's index in them."""
+    """The distinct placement problems among the candidates, and each candidate's index in them."""
     nodes = np.ceil(c.routed_gpus / system.gpu.gpus_per_node)
     nearest = uses_all_to_all(system, c) & (system.engine.dispatch == "nearest") & (c.redundant_experts > 0)
     slots = np.ceil((system.model.experts + c.redundant_experts) / c.ep)
@@ -46,14 +46,12 @@ def placings(system: System, c: Candidates) -> tuple[list[Placing], Ints]:
     columns = np.broadcast_arrays(gpus, redundant, np.where(gpus % nodes, 1, nodes), c.node_limited, nearest, way)
     keys = np.stack(columns, axis=1).astype(np.int64)
     _, first, index = np.unique(keys @ 2 ** np.array([46, 26, 4, 3, 2, 0]), return_index=True, return_inverse=True)
-    groups = system.model.groups
-    return [
-        Placing(
-            Topology(g, r, n, groups if limited and groups % n == 0 else None, "nearest" if near else "even"),
-            ways[own].item(),
-        )
-        for g, r, n, limited, near, own in keys[first].tolist()
-    ], index
+
+    def placing(gpus: int, redundant: int, nodes: int, node_limited: int, nearest: int, way: int) -> Placing:
+        groups = system.model.groups if node_limited and system.model.groups % nodes == 0 else None
+        return Placing(Topology(gpus, redundant, nodes, groups, "nearest" if nearest else "even"), ways[way].item())
+
+    return [placing(*key) for key in keys[first].tolist()], index
 
 
 @dataclass

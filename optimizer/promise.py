@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from constraints import Slo
 
 SERVED_SHARE = 0.9  # a demand is served if so many of the requests that an idle fleet serves in time are in time
-STABLE_LOAD = 0.98  # of the saturated rate; nearer to it, a run cannot tell whether the queue is bounded
+STABLE_LOAD = 0.98  # above this share of the saturated rate, a run cannot tell whether the queue is bounded
 
 
 @dataclass(frozen=True)

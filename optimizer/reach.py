@@ -20,7 +20,7 @@ from optimizer.space import Space
 class Latencies(NamedTuple):
     """The layouts of a part, each at the batch that makes it quickest: [row]."""
 
-    gpus: Floats  # of the fewest instances that the pins and the nodes to survive allow
+    gpus: Floats  # taken by the fewest instances that the pins and the nodes to survive allow
     fits: Flags  # passes all but the SLOs
     tpot_s: Floats
     ttft_s: Floats
@@ -35,7 +35,8 @@ class Pick(NamedTuple):
 
 
 def latencies(part: Part, survive: int) -> Latencies:
-    batcher, c = part.space.batcher, part.sweep.candidates(part.rows)
+    batcher = part.space.batcher
+    c = part.sweep.candidates(part.rows)
     others = batcher.quickest_chunks(c) if part.space.system.role.sends_cache else []
     batches = np.array([np.ones(len(c)), *others])
     e, checks, _ = batcher.score(c, batches, Slo())
@@ -47,7 +48,7 @@ def latencies(part: Part, survive: int) -> Latencies:
 
 
 def _fewest_instances(space: Space, survive: int) -> int:
-    """If the pins allow none that survive, no budget does; what is said of one is checked before it is printed."""
+    """The fewest instances that survive. If the pins allow none, no budget works; remedies are tried before use."""
     return int(min((count for count in space.pins.get("instances", ()) if count > survive), default=survive + 1))
 
 
@@ -55,22 +56,25 @@ def quickest(
     search: Search, budget: Budget, figure: Literal["tpot_s", "ttft_s"], limits: Slo, survive: int = 0
 ) -> float:
     """The least TPOT or TTFT of any fleet in the budget that keeps within `limits`; infinite if none does."""
-    best, known = math.inf, dict[tuple[int, bytes], Latencies]()
+    best = math.inf
+    known: dict[tuple[int, bytes], Latencies] = {}
 
     def scored(part: Part) -> Latencies:
-        """Again only after a placement has changed it."""
-        if (key := (id(part), part.sweep.packing.tobytes())) not in known:
+        """The part's latencies, which are computed again only after a placement has changed them."""
+        key = id(part), part.sweep.packing.tobytes()
+        if key not in known:
             known[key] = latencies(part, survive)
         return known[key]
 
     def better_in(arrangement: Arrangement) -> Pick | None:
         by_phase = {part.space.phase: scored(part) for part in arrangement.parts}
-        allowed = {phase: own.within(limits) for phase, own in by_phase.items()}
-        least = {phase: own.gpus[allowed[phase]].min(initial=math.inf) for phase, own in by_phase.items()}
+        allowed = {phase: layouts.within(limits) for phase, layouts in by_phase.items()}
+        least = {phase: layouts.gpus[allowed[phase]].min(initial=math.inf) for phase, layouts in by_phase.items()}
         if any(need > budget.of(phase).gpus for phase, need in least.items()):
             return None
         part = arrangement.decoding if figure == "tpot_s" else arrangement.prefilling
-        phase, supply = part.space.phase, budget.of(part.space.phase)
+        phase = part.space.phase
+        supply = budget.of(part.space.phase)
         room = supply.gpus - sum(least.get(other, 0) for other in supply.phases if other != phase)
         times = np.where(allowed[phase] & (by_phase[phase].gpus <= room), getattr(by_phase[phase], figure), math.inf)
         return Pick(part.sweep.options(part.rows[[times.argmin()]]), float(times.min())) if times.min() < best else None

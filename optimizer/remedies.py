@@ -70,20 +70,29 @@ class Question:
 
     @property
     def limits(self) -> list[str]:
-        """All that was given and could change. A user would rather keep the earlier ones."""
+        """The limits that were given and could change. A user would rather keep the earlier ones."""
         task = self.task
-        given = {BUDGET: self.demand is None, DEMAND: self.given_demand, TPOT: task.slo.tpot_s < math.inf}
-        given |= {TTFT: task.slo.ttft_s < math.inf, SURVIVE: self.survive, INSTANCE_GPUS: task.max_instance_gpus}
-        given |= {MARGIN: any(system.memory_margin > _usual_margin(system) for system in task.systems.values())}
-        given |= {CONTEXT: self.kept_context > self.longest}
-        given |= {ROUTER: any(router_bars_layouts(task, system) for system in task.systems.values())}
-        pins = [f"{phase}.{field}" for phase, own in task.pins.items() for field in own]
+        given = {
+            BUDGET: self.demand is None,
+            DEMAND: self.given_demand,
+            TPOT: task.slo.tpot_s < math.inf,
+            TTFT: task.slo.ttft_s < math.inf,
+            SURVIVE: self.survive,
+            INSTANCE_GPUS: task.max_instance_gpus,
+            MARGIN: any(system.memory_margin > _usual_margin(system) for system in task.systems.values()),
+            CONTEXT: self.kept_context > self.longest,
+            ROUTER: any(router_bars_layouts(task, system) for system in task.systems.values()),
+        }
+        pins = [f"{phase}.{field}" for phase, phase_pins in task.pins.items() for field in phase_pins]
         return [limit for limit, applies in given.items() if applies] + pins
 
     def without(self, limits: Collection[str]) -> Self:
         task = self.with_context(self.longest).task if CONTEXT in limits else self.task
         slo = Slo(math.inf if TPOT in limits else task.slo.tpot_s, math.inf if TTFT in limits else task.slo.ttft_s)
-        pins = {p: {f: v for f, v in own.items() if f"{p}.{f}" not in limits} for p, own in task.pins.items()}
+        pins = {
+            phase: {field: values for field, values in phase_pins.items() if f"{phase}.{field}" not in limits}
+            for phase, phase_pins in task.pins.items()
+        }
         largest = None if INSTANCE_GPUS in limits else task.max_instance_gpus
         if MARGIN in limits:
             task = replace(
@@ -114,14 +123,16 @@ def _usual_margin(system: System) -> float:
 
 
 def remedies(question: Question) -> str:
-    """To follow the cause in a message."""
-    if alone := [words for limit in question.limits for words in changes(question, [limit])]:
+    """The text that follows the cause in an error message."""
+    alone = [words for limit in question.limits for words in changes(question, [limit])]
+    if alone:
         return _listed("Any one of these gives a plan:", alone)
     limits = question.limits
     if not question.without(limits).has_plan:
         return " No other budget or SLO changes that." if question.search else ""
     for kept in question.limits:
-        if question.without(fewer := [limit for limit in limits if limit != kept]).has_plan:
+        fewer = [limit for limit in limits if limit != kept]
+        if question.without(fewer).has_plan:
             limits = fewer
     size = DEMAND if DEMAND in question.limits else BUDGET  # the quickest layouts may be too large or too slow for it
     together = changes(question, limits) or changes(question, [*limits, size])
@@ -136,15 +147,16 @@ def _listed(heading: str, sentences: list[str]) -> str:
 
 def changes(asked: Question, limits: Collection[str]) -> list[str]:
     """A sentence for each of these limits, with the nearest value that works; none if that gives no plan."""
-    changed, sentences = asked.without(limits), list[str]()
+    changed = asked.without(limits)
+    sentences: list[str] = []
     for limit in reversed(asked.limits):
         if limit in limits:
             if not (changed.search and changed.has_plan):
                 return []
-            nearest = NEAREST.get(limit)
-            changed, sentence = (
-                nearest(asked, changed, changed.search) if nearest else (changed, f"Drop --pin {limit}.")
-            )
+            if nearest := NEAREST.get(limit):
+                changed, sentence = nearest(asked, changed, changed.search)
+            else:
+                sentence = f"Drop --pin {limit}."
             sentences.insert(0, sentence)
     return sentences if changed.has_plan else []
 
@@ -157,15 +169,17 @@ def _more_gpus(asked: Question, free: Question, search: Search) -> Change:
     budget = free.fleet.budget if free.fleet else asked.budget
     first, *others = budget.supplies
     rest = "".join(f" for {first.phases[0]} and {other.gpus:,} for {other.phases[0]}" for other in others)
-    nodes = f", on {first.nodes:,} nodes" * (first.nodes > 1)
-    words = f"The smallest budget that works is {first.gpus:,} GPU{'s' * (first.gpus > 1)}{rest or nodes}."
+    nodes = f", on {first.nodes:,} nodes" if first.nodes > 1 else ""
+    unit = "GPUs" if first.gpus > 1 else "GPU"
+    words = f"The smallest budget that works is {first.gpus:,} {unit}{rest or nodes}."
     return replace(free, budget=budget, demand=None), words
 
 
 def _less_demand(asked: Question, free: Question, search: Search) -> Change:
     """The replays of a promise on a share may allow less than the capacity does."""
     best = Search.start(free.task).best(Goal(free.room, Preference(lost_nodes=free.survive)))
-    rate = best.rate * (DEMAND_MARGIN if free.task.promise.share else 1.0) if best else 0.0
+    margin = DEMAND_MARGIN if free.task.promise.share else 1.0
+    rate = best.rate * margin if best else 0.0
     with_headroom = (asked.demand or 1.0) / (asked.given_demand or 1.0)
     most = _rounded_down(rate / with_headroom)
     words = f"A fleet can serve {most:.12g} requests/s; lower --demand to that."
@@ -218,6 +232,6 @@ NEAREST: dict[str, Callable[[Question, Question, Search], Change]] = {
 
 
 def _rounded_down(value: float) -> float:
-    """To three digits."""
+    """The value rounded down to three significant digits."""
     unit = 10.0 ** (math.floor(math.log10(value or 1)) - 2)
     return math.floor(value / unit) * unit

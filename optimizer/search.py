@@ -25,7 +25,7 @@ from optimizer.trials import Trials
 
 MAX_GAP = 0.01  # a search with trials to spare goes on exhaustively if its optimality gap is wider
 # A proposal is judged if it is believed to beat the best fleet so far by this factor. Long replays are dearer.
-WORTH_A_TRIAL, WORTH_CONFIRMING = 1.01, 1.03
+LEAST_GAIN_TO_TRY, LEAST_GAIN_TO_CONFIRM = 1.01, 1.03
 MOST_CONFIRMED = 3
 
 
@@ -51,19 +51,24 @@ class Search:
     @classmethod
     def start(cls, task: Task, seed: int = 0) -> Self:
         """Sweeps every layout, with no placement computed yet."""
-        sweeps, faults = {}, []
+        sweeps = {}
+        faults = []
         for phase in task.systems:
             try:
                 sweeps[phase] = Sweep(Space(task, phase))
             except Infeasible as fault:
                 faults.append(fault)
-        if not (ways := list(arrangements(sweeps))):
+        ways = list(arrangements(sweeps))
+        if not ways:
             raise faults[0] if faults else unpaired(sweeps[PREFILL.phase].space, sweeps[DECODE.phase].space)
         replays = task.promise.share or task.traffic.requests_differ
         return cls(task, sweeps, ways, ReplayJudge(task.promise, seed) if replays else Judge(), seed)
 
     def best(self, goal: Goal) -> Verdict | None:
-        """With final placements, and confirmed by the judge. If the closed form is not exact for it, replay judges."""
+        """The best fleet, with final placements and confirmed by the judge.
+
+        If the closed form is not exact for that fleet, the search runs again and judges by replay.
+        """
         best = self._best(goal)
         if not best or self.judge.replays or is_exact(best.fleet.deployment, self.task.traffic):
             return best
@@ -79,7 +84,8 @@ class Search:
         if best and (self.judge.replays or self.trials.are_spent):
             return best
         exhaustive = replace(self.at_bounds(), trials=None)  # what lost with a quick placement may win with its final
-        if not (bound := exhaustive.propose(goal)) or (best and _gap(goal, bound, best.fleet) <= MAX_GAP):
+        bound = exhaustive.propose(goal)
+        if not bound or (best and _gap(goal, bound, best.fleet) <= MAX_GAP):
             return best
         return exhaustive._improve(goal, Effort.FINAL, confirm=True)
 
@@ -89,7 +95,9 @@ class Search:
         """Judges proposals until one serves the demand, or none promises more than the best so far."""
         trials = None if confirm else self.trials
         inquiry = Inquiry(self.task.traffic, goal.demand, goal.lost_nodes, confirm)
-        best, best_score, judged = None, 0.0, []
+        best = None
+        best_score = 0.0
+        judged = []
 
         def propose() -> Fleet | None:
             self._read_trials()
@@ -98,8 +106,8 @@ class Search:
             return None if trials and trials.are_spent else self.propose(goal, min_effort)
 
         while fleet := self.until_placed(propose, effort, trials):
-            worth = WORTH_CONFIRMING if confirm else WORTH_A_TRIAL
-            if fleet in judged or (best and goal.preference.score(fleet) <= worth * best_score):
+            least_gain = LEAST_GAIN_TO_CONFIRM if confirm else LEAST_GAIN_TO_TRY
+            if fleet in judged or (best and goal.preference.score(fleet) <= least_gain * best_score):
                 break
             verdict = self.judge.verdict(fleet, inquiry)
             judged.append(fleet)
@@ -108,14 +116,17 @@ class Search:
             if goal.demand is not None:
                 if verdict.serves(goal.demand):
                     return verdict
-            elif (score := verdict.rate * goal.preference.discount(fleet)) > best_score:
-                best, best_score = verdict, score
+            else:
+                score = verdict.rate * goal.preference.discount(fleet)
+                if score > best_score:
+                    best = verdict
+                    best_score = score
             if best and (not self.judge.replays or (confirm and len(judged) >= MOST_CONFIRMED)):
                 break
         return best
 
     def propose(self, goal: Goal, min_effort: Effort = Effort.BOUND, hopeful: bool = True) -> Fleet | None:
-        """By what is known so far, over the layouts that have a placement of at least `min_effort`."""
+        """The best fleet by what is known so far, over the layouts that have a placement of at least `min_effort`."""
         return goal.best_fleet(self.menus(goal.by_family, min_effort, hopeful))
 
     def menus(self, by_family: bool, min_effort: Effort, hopeful: bool) -> list[Menu]:
@@ -147,11 +158,11 @@ class Search:
             self.sweeps[option.phase].place([option.row], effort)
 
     def packing(self, option: Option) -> float:
-        """What is known now of its placement's imbalance."""
+        """The imbalance of the option's placement, as far as it is known now."""
         return float(self.sweeps[option.phase].packing_of(option.row))
 
     def at_bounds(self) -> Self:
-        """As it was before any placement."""
+        """The search as it was before any placement."""
         sweeps = {phase: sweep.at_bounds() for phase, sweep in self.sweeps.items()}
         ways = [
             way._replace(parts=tuple(part._replace(sweep=sweeps[part.space.phase]) for part in way.parts))
@@ -160,14 +171,14 @@ class Search:
         return replace(self, sweeps=sweeps, arrangements=ways)
 
     def at_full_load(self) -> Self:
-        """With the options' capacities as their rates, whatever the promise. The two share every placement."""
+        """The search with the options' capacities as their rates, whatever the promise. The two share placements."""
         return replace(self, judge=Judge(), trials=None)
 
     def only(self, allows: Callable[[Arrangement], bool]) -> Self:
         return replace(self, arrangements=list(filter(allows, self.arrangements)))
 
     def within(self, allowed: Mapping[Phase, Flags]) -> Self:
-        """With only the allowed layouts in these phases."""
+        """The search with only the allowed layouts in these phases."""
 
         def narrowed(part: Part) -> Part:
             return part.only(allowed[part.space.phase]) if part.space.phase in allowed else part
@@ -186,7 +197,8 @@ class Search:
         for findings in news:
             if findings.get("promise") == repr(self.task.promise):
                 self.judge.learn(findings["replays"])
-        if found := {key: value for findings in news for key, value in findings.get("imbalances", {}).items()}:
+        found = {key: value for findings in news for key, value in findings.get("imbalances", {}).items()}
+        if found:
             for phase, sweep in self.sweeps.items():
                 keys = (_key(phase, placing) for placing in sweep.space.placings)
                 sweep.update({index: found[key] for index, key in enumerate(keys) if key in found}, Effort.QUICK)
@@ -199,6 +211,8 @@ def _gap(goal: Goal, bound: Fleet, fleet: Fleet) -> float:
 
 
 def _key(phase: Phase, placing: Placing) -> str:
-    """Of a placement, in a stored study."""
-    t, by = placing.topology, f" {placing.balancing}" * (placing.balancing != "placement")
-    return f"{phase} {t.gpus}+{t.redundant} nodes={t.nodes} groups={t.groups} {t.dispatch}{by}"
+    """The name of a placement in a stored study."""
+    topology = placing.topology
+    shape = f"{topology.gpus}+{topology.redundant} nodes={topology.nodes} groups={topology.groups}"
+    balancing = "" if placing.balancing == "placement" else f" {placing.balancing}"
+    return f"{phase} {shape} {topology.dispatch}{balancing}"

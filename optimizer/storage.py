@@ -76,7 +76,10 @@ def _backend(storage: str) -> optuna.storages.BaseStorage:
 
 @contextmanager
 def _reported(storage: str | None) -> Iterator[None]:
-    """What fails inside Optuna's storages, as InputError. Drivers quote the URL, so only the kind is passed on."""
+    """Turns a failure inside Optuna's storages into an InputError.
+
+    Drivers quote the URL, so only the kind of failure is passed on.
+    """
     try:
         yield
     except InputError:
@@ -87,7 +90,8 @@ def _reported(storage: str | None) -> Iterator[None]:
             raise
         kind = type(error).__name__
         if isinstance(error, OSError) and error.strerror:
-            kind, fix = error.strerror, _FIXES.get(error.errno, "Give --storage a file that you can read and write.")
+            kind = error.strerror
+            fix = _FIXES.get(error.errno, "Give --storage a file that you can read and write.")
         elif isinstance(error, ImportError):
             fix = "Its driver is missing; for PostgreSQL, install moeplan with the extra [postgres]."
         elif "://" in storage:

@@ -46,7 +46,7 @@ class Sweep:
         """Compute the placements that these layouts need."""
         space = self.space
         needed = {space.placing_of[row] for row in rows if not self.is_placed(row, effort)}
-        self.update({t: space.placer.imbalance(space.placings[t], effort) for t in needed}, effort)
+        self.update({index: space.placer.imbalance(space.placings[index], effort) for index in needed}, effort)
 
     def update(self, imbalances: dict[int, float], effort: Effort) -> None:
         """Record the imbalance of some placements, and score the layouts that use them again."""
@@ -55,7 +55,8 @@ class Sweep:
         self.effort[list(new)] = effort
         self.packing[list(new)] = list(new.values())
         if changed:
-            space, rows = self.space, np.flatnonzero(np.isin(self.space.placing_of, changed))
+            space = self.space
+            rows = np.flatnonzero(np.isin(self.space.placing_of, changed))
             found = space.batcher.max_batch(self.candidates(rows), space.task.slo, near=self.batch[rows])
             self.batch[rows], self.rate[rows] = found
 
@@ -64,7 +65,8 @@ class Sweep:
 
     def options_with(self, rows: Ints, batch: Floats, rate: Floats) -> list[Option]:
         """Layouts with other batches than their largest."""
-        space, gpus = self.space, self.space.gpus[rows]
+        space = self.space
+        gpus = self.space.gpus[rows]
         columns = rows, gpus.astype(int), self.packing_of(rows), batch.astype(int), rate * gpus
         return [
             Option(space, row, size, packing, space.task.slo, units, capacity)
@@ -73,7 +75,7 @@ class Sweep:
 
 
 def fastest(groups: Ints, rate: Floats) -> Ints:
-    """Where in each group the highest rate is, if it is above 0. Of equal ones, the first."""
+    """The index of each group's highest rate, if it is above 0. Of equal ones, the first."""
     highest = np.zeros(groups.max(initial=0) + 1)
     np.maximum.at(highest, groups, rate)
     tied = np.flatnonzero((rate == highest[groups]) & (rate > 0))

@@ -19,7 +19,8 @@ ROOM_FOR_LOAD = 1.5  # over what an idle fleet needs, in time or in misses, so t
 
 def idle_remedies(promise: Promise, idle_runs: Sequence[Run]) -> str | None:
     """The cause and its remedies, if even the best idle fleet misses too often; else None."""
-    slo, share = promise.slo, promise.share or 0.0
+    slo = promise.slo
+    share = promise.share or 0.0
     idle = min(idle_runs, key=lambda run: run.missed(slo).sum())
     missed = float(idle.missed(slo).sum())
     lower_share = _rounded_down(1 - ROOM_FOR_LOAD * missed)
@@ -30,7 +31,8 @@ def idle_remedies(promise: Promise, idle_runs: Sequence[Run]) -> str | None:
 
     fixes = []
     for option, times_s, limit_s in [("--ttft", idle.ttft_s, slo.ttft_s), ("--slo", idle.tpot_s, one(slo.tpot_s))]:
-        if (needed_s := _needed_s(np.nan_to_num(times_s), share)) > limit_s:
+        needed_s = _needed_s(np.nan_to_num(times_s), share)
+        if needed_s > limit_s:
             fixes.append(f"{option} {_text(needed_s)}")
     remedies = [" with ".join(fixes)] if fixes else []
     if lower_share > 0:

@@ -15,7 +15,7 @@ Pins = Mapping[str, tuple[float, ...]]  # the values that some fields of one pha
 
 @dataclass(frozen=True)
 class Task:
-    systems: Mapping[Phase, System]  # of the phases that may be used
+    systems: Mapping[Phase, System]  # one for each phase that may be used
     placers: Mapping[Phase, Placer]
     traffic: Traffic
     promise: Promise

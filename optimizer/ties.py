@@ -1,4 +1,4 @@
-"""Of fleets with the same output on the same GPUs, the plainest.
+"""Chooses the plainest of the fleets that have the same output on the same GPUs.
 
 Ties are common: one phase limits a fleet, and the other's fastest layout is faster than it needs to be.
 """
@@ -20,7 +20,7 @@ AS_FAST = 0.98  # free memory decides only between layouts this near the fastest
 
 
 def plainest(search: Search, fleet: Fleet, preference: Preference) -> Fleet:
-    """With the fewest redundant experts, and then the most free memory, in instances of the same sizes."""
+    """The tied fleet with the fewest redundant experts, then the most free memory, in instances of the same sizes."""
     search.place(fleet.options, Effort.FINAL)
     for effort in (Effort.QUICK, Effort.FINAL):
         plain = search.until_placed(partial(_plainer, search, fleet, preference), effort)
@@ -28,7 +28,7 @@ def plainest(search: Search, fleet: Fleet, preference: Preference) -> Fleet:
 
 
 def _plainer(search: Search, fleet: Fleet, preference: Preference) -> Fleet:
-    """With the placements known so far."""
+    """The plainest tied fleet under the placements known so far."""
     for pool, part in enumerate(search.arrangement_of(fleet).parts):
         for option in _plainest_first(part, fleet.options[pool], fleet.rate() / fleet.counts[pool]):
             other = fleet._replace(options=(*fleet.options[:pool], option, *fleet.options[pool + 1 :]))
@@ -40,7 +40,8 @@ def _plainer(search: Search, fleet: Fleet, preference: Preference) -> Fleet:
 
 def _plainest_first(part: Part, chosen: Option, needed: float) -> Iterator[Option]:
     """The layouts of the chosen one's size that may take so many requests per second."""
-    sweep, space = part.sweep, part.space
+    sweep = part.sweep
+    space = part.space
     keeps_up = sweep.rate[part.rows] * chosen.gpus >= needed * (1 - 1e-9)
     rows = part.rows[(space.gpus[part.rows] == chosen.gpus) & keeps_up]
     if len(rows) > 1:

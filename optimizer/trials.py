@@ -24,7 +24,7 @@ class Trials:
     limit: int
     progress: Progress | None = None
     study: optuna.Study | None = None
-    _unstored: list[Findings] = field(default_factory=list)  # of each trial, where there is no study
+    _unstored: list[Findings] = field(default_factory=list)  # each trial's findings, where there is no study
     _read: set[int] = field(default_factory=set)  # the numbers of the trials that this worker knows
 
     @property
@@ -62,7 +62,7 @@ class Trials:
 
 
 def _optuna_trial(fleet: Fleet, rate: float, findings: Findings) -> optuna.trial.FrozenTrial:
-    """Its parameters are the fleet's layouts, and its value is the output per second.
+    """A trial whose parameters are the fleet's layouts, and whose value is the output per second.
 
     Stored studies may have parameters named `phase.field`, and Optuna lets no name change its kind of range.
     """

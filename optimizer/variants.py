@@ -10,17 +10,20 @@ from constraints import passing
 from costmodel.arrays import Floats
 from optimizer.option import Option, candidates_of, slos_of, undominated
 
-HIT_RATIO = 1.05  # of the tokens that are left to compute, between two hit rates that are tried
+HIT_RATIO = 1.05  # two hit rates that are tried differ by this ratio in the tokens left to compute
 FEW_FAMILIES = 16  # so few, as under pins, are tried at every hit rate that `predict` tries
 # The ratios by which a batch is cut. A decode batch never is, since a request that waits for a place misses its TPOT.
-PREFILL_CUT, AGGREGATED_CUT, MOST_CUTS = 0.5, 0.8, 3
+PREFILL_CUT = 0.5
+AGGREGATED_CUT = 0.8
+MOST_CUTS = 3
 
 
 def refitted(options: Sequence[Option]) -> list[Option]:
     """Options of one space, each with the largest batch that its own limits and cache hits allow."""
     if not options:
         return []
-    space, c = options[0].space, candidates_of(options)
+    space = options[0].space
+    c = candidates_of(options)
     near = np.array([option.batch for option in options], float)
     batch, rate = space.batcher_with_hits.max_batch(c, slos_of(options), near)
     fewest = np.broadcast_to(space.batcher_with_hits.fewest_instances(c, batch), len(options))
@@ -35,21 +38,21 @@ def at_hits(options: Sequence[Option], hits: Floats) -> list[Option]:
     by_layout = defaultdict(list)
     for option in refitted([option._replace(hit=hit) for option in options for hit in hits.tolist()]):
         by_layout[option.row].append(option)
-    return [option for alike in by_layout.values() for option in undominated(alike[::-1])]
+    return [option for layout_options in by_layout.values() for option in undominated(layout_options[::-1])]
 
 
 def with_cuts(options: Sequence[Option]) -> list[Option]:
-    """Of options that prefill. A smaller batch has less capacity, but keeps its requests waiting less."""
+    """Options that prefill, and the same with smaller batches, which have less capacity but keep waits shorter."""
     if not options or options[0].space.batcher.pinned:
         return list(options)
     space = options[0].space
     ratio = AGGREGATED_CUT if space.system.role.decodes else PREFILL_CUT
-    smaller = [
-        option._replace(cuts=cuts, batch=batch)
-        for option in options
-        for cuts in range(1, MOST_CUTS + 1)
-        if 1 <= (batch := round(option.batch * ratio**cuts)) < round(option.batch * ratio ** (cuts - 1))
-    ]
+    smaller = []
+    for option in options:
+        for cuts in range(1, MOST_CUTS + 1):
+            batch = round(option.batch * ratio**cuts)
+            if 1 <= batch < round(option.batch * ratio ** (cuts - 1)):
+                smaller.append(option._replace(cuts=cuts, batch=batch))
     if not smaller:
         return list(options)
     batches = np.array([option.batch for option in smaller], float)
@@ -60,7 +63,7 @@ def with_cuts(options: Sequence[Option]) -> list[Option]:
 
 
 def variants(options: Sequence[Option], receive_s: float) -> list[Option]:
-    """Of a sweep's options that prefill, for decode instances that take so long to receive a cache."""
+    """The variants of a sweep's options that prefill, for decode instances that take so long to receive a cache."""
     space = options[0].space
     options = [option._replace(slo=replace(option.slo, receive_s=receive_s)) for option in options]
     if space.hit_curve:

@@ -14,11 +14,11 @@ from studies.rivals import Rival, Rivals
 
 
 class Factors(Spec):
-    """Of the two fleets' decoding pools. The first three multiply to the ratio of their output per GPU."""
+    """How the two fleets' decoding pools compare. The first three multiply to the ratio of their output per GPU."""
 
     batch: float  # requests on an attention GPU, over those on an ordinary one
-    speed: float  # of one request
-    attention_share: float  # of the instance's GPUs
+    speed: float  # the ratio of one request's speeds
+    attention_share: float  # the share of the instance's GPUs that run attention
     binds: str  # the busiest side: attention, transfers or experts
     idle: float  # share of a layer for which the less busy group of GPUs waits
 
@@ -57,7 +57,10 @@ def _running_ahead(rivals: Rivals) -> Rival | None:
     """The best ordinary fleet without the CPU overhead that only it is charged."""
     task = rivals.search.task
     systems = {phase: system.replace(runs_ahead=True) for phase, system in task.systems.items()}
-    pins = {phase: {k: v for k, v in own.items() if k != "expert_gpus"} for phase, own in task.pins.items()}
+    pins = {
+        phase: {field: values for field, values in phase_pins.items() if field != "expert_gpus"}
+        for phase, phase_pins in task.pins.items()
+    }
     search = Search.start(replace(task, systems=systems, pins=pins, attention_ffn=False)).at_full_load()
     return replace(rivals, search=search).best(lambda way: True)
 
@@ -69,7 +72,8 @@ def _pools(rival: Rival) -> list[PoolSummary]:
 def _factors(rival: Rival, ordinary: PoolSummary) -> Factors:
     apart = _pools(rival)[-1]
     step = estimate(rival.fleet.options[-1].space.system, apart.candidate(rival.delivery.workload)).step
-    share, sides_s = 1 - apart.expert_gpus / apart.gpus, {side: one(own) for side, own in step.sides_s.items()}
+    share = 1 - apart.expert_gpus / apart.gpus
+    sides_s = {side: one(side_s) for side, side_s in step.sides_s.items()}
     batch = (apart.batch_per_gpu or 0) / share / (ordinary.batch_per_gpu or 1)
     return Factors(
         batch=batch,

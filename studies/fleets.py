@@ -32,7 +32,10 @@ class FleetPoint(Spec):
 
     @property
     def instances(self) -> tuple[Point, Point]:
-        """At their limits: prefill's largest chunk unless one is given, and room for every client in decode."""
+        """The two instances at their limits.
+
+        Prefill has its largest chunk unless one is given, and decode has room for every client.
+        """
         prefill = self.prefill
         chunk = prefill.tokens_per_gpu or prefill.engine.max_chunk / prefill.tp_size / (prefill.cp or 1)
         batch = self.concurrency / (self.decode_instances * self.decode.gpus)

@@ -27,14 +27,15 @@ from studies.pools import FrontPoint, PoolSummary, describe
 
 SPEEDS = 24
 CURVE_POINTS = 8
-HIT_RATIO = 1.3  # of the tokens left to compute, between the hit rates that aggregated layouts are tried at
+HIT_RATIO = 1.3  # aggregated layouts are tried at hit rates that differ by this ratio in the tokens left to compute
 
 
 class Curves:
     """Time per token against batch for the layouts of a part, at a few batches, to tell which is best at any speed."""
 
     def __init__(self, part: Part, budget: Budget) -> None:
-        self.sweep, space = part.sweep, part.space
+        self.sweep = part.sweep
+        space = part.space
         rows = part.rows[space.gpus[part.rows] <= budget.of(space.phase).gpus]
         most, _ = space.batcher.max_batch(part.sweep.candidates(rows), Slo(ttft_s=space.task.slo.ttft_s))
         self.rows = rows[most > 0]
@@ -66,8 +67,9 @@ class Curves:
 
 
 def front(search: Search, goal: Goal) -> list[FrontPoint]:
-    """The goal's budget at full load, from the speed of the most throughput to the fastest that is reachable."""
-    task, ways = search.task, search.arrangements
+    """The front of the goal's budget at full load, from the speed of the most throughput to the fastest reachable."""
+    task = search.task
+    ways = search.arrangements
     fastest_s = quickest(search, goal.budget, "tpot_s", Slo(ttft_s=task.slo.ttft_s), goal.lost_nodes)
     curves = [Curves(way.decoding, goal.budget) for way in ways]
 
@@ -80,12 +82,16 @@ def front(search: Search, goal: Goal) -> list[FrontPoint]:
             search.place(fleet.options, Effort.QUICK)
         return fleet
 
-    if np.isinf(fastest_s) or not (unlimited := best(np.inf)):
+    if np.isinf(fastest_s):
+        return []
+    unlimited = best(np.inf)
+    if not unlimited:
         return []
     placed = unlimited._replace(options=tuple(o._replace(packing=search.packing(o)) for o in unlimited.options))
     slowest_s = predict(placed.deployment, task.traffic).tpot_s
     limits = np.unique(np.geomspace(max(slowest_s, fastest_s), fastest_s, SPEEDS))
-    fleets = _with_exact_batches(search, [fleet for limit in limits.tolist() if (fleet := best(limit))])
+    proposals = [best(limit) for limit in limits.tolist()]
+    fleets = _with_exact_batches(search, [fleet for fleet in proposals if fleet])
     deliveries = deliver([fleet.deployment for fleet in fleets], task.traffic, search.seed)
     promised = [Promised(f.deployment, d.workload, f.options[-1].slo) for f, d in zip(fleets, deliveries, strict=True)]
     return list(map(point, fleets, deliveries, describe(fleets, deliveries), outlooks(promised)))
@@ -116,7 +122,7 @@ def point(fleet: Fleet, delivery: Delivery, pools: list[PoolSummary], outlook: O
 
 
 def undominated(points: Sequence[FrontPoint]) -> list[FrontPoint]:
-    """By rising speed. Of equal points, the first stays."""
+    """The points that no other beats, by rising speed. Of equal points, the first stays."""
     kept: list[FrontPoint] = []
     for candidate in sorted(points, key=lambda p: (-round(p.tok_s_per_user, 9), -round(p.tok_s, 6))):
         if not kept or candidate.tok_s > kept[-1].tok_s * (1 + 1e-9):

@@ -22,7 +22,7 @@ from optimizer.max_batch import Batcher
 
 ERRORS = np.array([-2, -1.2, *np.arange(-8, 9) / 10, 1.2, 2])  # in log time: where each pool is scored
 AS_PREDICTED = len(ERRORS) // 2
-AT_ITS_LIMIT = 0.98  # of the highest rate within the SLOs. A pool below that has a reason to keep its batch.
+AT_ITS_LIMIT = 0.98  # a pool below this share of its highest rate within the SLOs has a reason to keep its batch
 
 
 class Promised(NamedTuple):
@@ -32,16 +32,19 @@ class Promised(NamedTuple):
 
 
 class Response(NamedTuple):
-    """Of one pool to an error. Arrays are [error]."""
+    """How one pool responds to an error of the model. Arrays are [error]."""
 
     pool: Pool
     site: Sites
-    requests_per_s: float  # of one instance, as predicted
-    shares: Floats  # of that rate; 0 where no batch keeps the SLOs
+    requests_per_s: float  # one instance's predicted rate
+    shares: Floats  # the share of that rate that it delivers; 0 where no batch keeps the SLOs
     batches: Floats  # per GPU
 
     def share(self, errors: Floats) -> Floats:
-        """Between a point where a batch keeps the SLOs and one where none does, the nearer one counts."""
+        """The share of the predicted rate at each error.
+
+        Between a point where a batch keeps the SLOs and one where none does, the nearer one counts.
+        """
         keeps = self.shares > 0
         return np.interp(errors, ERRORS[keeps], self.shares[keeps]) * (np.interp(errors, ERRORS, keeps) >= 0.5)
 
@@ -69,7 +72,7 @@ class Outlook:
         return int(low), None if np.isinf(high) else int(high)
 
     def at_end(self, slow: bool) -> Deployment | None:
-        """With each pool at that end of its own interval, and the batch that fits there. None if there is none."""
+        """The deployment with each pool at that end of its interval, and the batch that fits; None if none fits."""
         pools = []
         for pool, site, _, shares, batches in self.responses:
             error = float(pool.system.posterior.quantiles(site, ENDS)[int(slow), 0])
@@ -81,41 +84,47 @@ class Outlook:
         return Deployment(tuple(pools))
 
     def factor(self, errors: Floats) -> Floats:
-        """On the predicted rate: [pool, draw] -> [draw]."""
+        """The factor on the predicted rate under these errors: [pool, draw] -> [draw]."""
         phases = self.deployment.phases
-        rates = [own.requests_per_s * sum(peer.count for peer in phases[own.pool.role]) for own in self.responses]
-        moved = [rate * own.share(error) for rate, own, error in zip(rates, self.responses, errors, strict=True)]
+        rates = [
+            response.requests_per_s * sum(peer.count for peer in phases[response.pool.role])
+            for response in self.responses
+        ]
+        moved = [
+            rate * response.share(error) for rate, response, error in zip(rates, self.responses, errors, strict=True)
+        ]
         return np.min(moved, axis=0) / min(rates)
 
 
 def outlooks(cases: Sequence[Promised]) -> list[Outlook]:
-    """Far quicker than one by one, since each system's pools are scored together."""
+    """The outlook of each case. Each system's pools are scored together, which is far quicker than one by one."""
     pools = [(pool, case) for case in cases for pool in case.deployment.pools]
     responses = {}
-    for system, instances, rows in grouped(
-        [(pool.system, pool.instance.serving(case.workload)) for pool, case in pools]
-    ):
-        c, slos = as_run(system, instances), [pools[row][1].slo for row in rows]
+    groups = grouped([(pool.system, pool.instance.serving(case.workload)) for pool, case in pools])
+    for system, instances, rows in groups:
+        c = as_run(system, instances)
+        slos = [pools[row][1].slo for row in rows]
         planned = np.reshape(requests_per_gpu_s(system, c, estimate(system, c)), (-1, 1))
-        each, batcher = np.repeat(np.arange(len(c)), len(ERRORS)), Batcher(system)
+        each = np.repeat(np.arange(len(c)), len(ERRORS))
+        batcher = Batcher(system)
         slowed = c[each].replace(slowdown=np.tile(np.exp(ERRORS), len(c)))
         slo = Slo(np.array([slo.tpot_s for slo in slos])[each], slos[0].ttft_s)
         units, most = batcher.max_batch(slowed, slo)
         largest = batcher.with_batch(slowed, units).column(system.role.batch_field).reshape(len(c), -1)
-        most, kept = most.reshape(len(c), -1), c.column(system.role.batch_field)[:, None]
+        most = most.reshape(len(c), -1)
+        kept = c.column(system.role.batch_field)[:, None]
 
         highest = most[:, [AS_PREDICTED]]
         is_limited = planned >= AT_ITS_LIMIT * highest
         shares = np.where(is_limited, most / np.maximum(highest, 1e-30), np.minimum(most / planned, np.exp(-ERRORS)))
         batches = np.where(is_limited, largest, np.minimum(largest, kept))
         # A pinned batch may keep the SLOs where no whole number of the search's units does.
-        shares, batches = (
-            np.where(highest > 0, shares, np.exp(-ERRORS) * (ERRORS <= 0)),
-            np.where(highest > 0, batches, kept),
-        )
-        at, rates = sites(system, c), (planned[:, 0] * c.gpus).tolist()
+        shares = np.where(highest > 0, shares, np.exp(-ERRORS) * (ERRORS <= 0))
+        batches = np.where(highest > 0, batches, kept)
+        pool_sites = sites(system, c)
+        rates = (planned[:, 0] * c.gpus).tolist()
         for i, row in enumerate(rows):
-            responses[row] = Response(pools[row][0], at.take(slice(i, i + 1)), rates[i], shares[i], batches[i])
+            responses[row] = Response(pools[row][0], pool_sites.take(slice(i, i + 1)), rates[i], shares[i], batches[i])
     in_order = (responses[row] for row in range(len(pools)))
     return [Outlook(case.deployment, [next(in_order) for _ in case.deployment.pools]) for case in cases]
 
@@ -123,17 +132,18 @@ def outlooks(cases: Sequence[Promised]) -> list[Outlook]:
 def factors(compared: Sequence[Outlook]) -> Floats:
     """Draws of what each delivers over its prediction, with the errors that they share: [outlook, draw]."""
     errors = iter(_errors(compared))
-    return np.array([own.factor(np.array([next(errors) for _ in own.responses])) for own in compared])
+    return np.array([outlook.factor(np.array([next(errors) for _ in outlook.responses])) for outlook in compared])
 
 
 def chances_of_first(compared: Sequence[Outlook], merits: Sequence[float]) -> list[float]:
     """How likely the first is to be better than each, where the predicted `merits` grow with the rate."""
-    first, *_ = drawn = factors(compared) * np.array(merits)[:, None]
+    drawn = factors(compared) * np.array(merits)[:, None]
+    first = drawn[0]
     return [round(float(np.mean(first > other) + np.mean(first == other) / 2), 2) for other in drawn]
 
 
 def _errors(compared: Sequence[Outlook]) -> Floats:
-    """[pool, draw]. Pools of equal instances have the same error."""
+    """Draws of each pool's error: [pool, draw]. Pools of equal instances have the same error."""
     responses = [response for outlook in compared for response in outlook.responses]
     keys = [(pool.system.cluster, pool.system.model_key, pool.instance) for pool, *_ in responses]
     distinct = dict(zip(keys, responses, strict=True))

@@ -62,7 +62,7 @@ class PoolSummary(_PoolLayout):
     balancing: Balancing | None = None
     pace: float = 1.0  # how much it was slowed, to an ordinary cluster
     caution: float = 1.0  # how much it was slowed, as a kind of layout with less evidence than others
-    host_gib_per_gpu: float = 0.0  # of host memory that holds prefixes; 0 where the plan counts on none
+    host_gib_per_gpu: float = 0.0  # host memory that holds prefixes; 0 where the plan counts on none
 
     @property
     def role(self) -> Role:
@@ -88,7 +88,7 @@ class PoolSummary(_PoolLayout):
 
 
 class MeasuredPool(Spec):
-    """Of all the runs of a pool's layout, the one nearest to its batch; of several such, the median."""
+    """The run of a pool's layout that is nearest to the pool's batch; the median, if there are several such."""
 
     benchmark: int
     covers_batch: bool  # the pool's batch lies among those that were measured
@@ -105,7 +105,7 @@ class PlannedPool(PoolSummary):
     placement: str  # a file beside plan.json
     nodes: list[list[int]]  # [instance, node]; prefill's own GPUs come last
     first_gpu: list[int]  # [instance]: its first GPU on a node that it shares, else 0
-    measured: MeasuredPool | None = None  # None: its figures are only predicted
+    measured: MeasuredPool | None = None  # None where its figures are only predicted
 
     def pool(self, system: System) -> Pool:
         instances_by_node = Counter(nodes[0] for nodes in self.nodes if nodes)
@@ -128,7 +128,7 @@ def pool_names(phases: Sequence[Phase]) -> list[str]:
 
 
 def describe(fleets: Sequence[Fleet], deliveries: Sequence[Delivery]) -> list[list[PoolSummary]]:
-    """[fleet][pool]. The options of each phase are scored in one pass."""
+    """A summary of each pool: [fleet][pool]. The options of each phase are scored in one pass."""
     served = defaultdict(list)
     for fleet, delivery in zip(fleets, deliveries, strict=True):
         for option in fleet.options:
@@ -136,10 +136,10 @@ def describe(fleets: Sequence[Fleet], deliveries: Sequence[Delivery]) -> list[li
     fields = {phase: iter(_fields(*zip(*pairs, strict=True))) for phase, pairs in served.items()}
 
     def summary(option: Option, count: int, delivery: Delivery) -> PoolSummary:
-        own = next(fields[option.phase])
+        pool_fields = next(fields[option.phase])
         tokens = delivery.workload.output_len if option.space.system.role.decodes else delivery.workload.new_len
-        used = delivery.requests_per_s * tokens / (count * option.gpus * own["tok_s_per_gpu"])
-        return PoolSummary(instances=count, utilization=min(used, 1.0), **own)
+        used = delivery.requests_per_s * tokens / (count * option.gpus * pool_fields["tok_s_per_gpu"])
+        return PoolSummary(instances=count, utilization=min(used, 1.0), **pool_fields)
 
     return [
         [summary(option, count, delivery) for option, count in zip(fleet.options, fleet.counts, strict=True)]
@@ -148,7 +148,9 @@ def describe(fleets: Sequence[Fleet], deliveries: Sequence[Delivery]) -> list[li
 
 
 def _fields(options: Sequence[Option], workloads: Sequence[Workload]) -> list[dict[str, Any]]:
-    space, system, instances = options[0].space, options[0].space.system, instances_of(options)
+    space = options[0].space
+    system = options[0].space.system
+    instances = instances_of(options)
     c = Candidates.stacked([instances.single(i).serving(workload) for i, workload in enumerate(workloads)])
     e = estimate(system, c)
     batch = np.array([option.batch for option in options], float)

@@ -26,7 +26,7 @@ class Rivals:
     chosen: Rival | None  # the plan; it stands for its own way to serve
 
     def best(self, allows: Callable[[Arrangement], bool]) -> Rival | None:
-        """Of the ways that `allows` leaves."""
+        """The best rival among the arrangements that `allows` accepts."""
         if self.chosen and allows(self.search.arrangement_of(self.chosen.fleet)):
             return self.chosen
         if not (fleet := self.search.only(allows).propose_placed(self.goal)):
@@ -48,6 +48,6 @@ class Rivals:
         return {mode: best(mode) for mode in self.search.task.modes}
 
     def bound_tok_s(self) -> float:
-        """That no fleet in the budget exceeds, whatever its placements."""
+        """The output that no fleet in the budget exceeds, whatever its placements."""
         peak = self.search.at_bounds().propose(Goal(self.goal.budget, Preference()))
         return peak.rate() * self.search.task.traffic.workload.output_len if peak else 0.0

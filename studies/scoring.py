@@ -20,7 +20,7 @@ from studies.points import Point, batches
 
 class Score(Spec):
     tok_s_per_gpu: float
-    low: float  # of the 80% interval of tok_s_per_gpu
+    low: float  # the low end of the 80% interval of tok_s_per_gpu
     high: float
     tpot_ms: float | None
     ttft_ms: float | None
@@ -29,26 +29,30 @@ class Score(Spec):
     kv_dtype: str
     bottleneck: str
     fits: bool
-    reason: str | None  # why it does not
+    reason: str | None  # why it does not fit
     extrapolation: str | None
 
 
 def score(points: Sequence[Point], profile: Profile) -> list[Score]:
-    by_row = {row: own for b in batches(points, profile) for row, own in zip(b.rows, score_batch(b)[0], strict=True)}
+    by_row: dict[int, Score] = {}
+    for batch in batches(points, profile):
+        scores, _ = score_batch(batch)
+        by_row |= zip(batch.rows, scores, strict=True)
     return [by_row[row] for row in range(len(points))]
 
 
 def score_batch(batch: Group) -> tuple[list[Score], Estimates]:
-    system, size = batch.system, len(batch.rows)
+    system = batch.system
+    size = len(batch.rows)
     c = as_run(system, batch.instances)
     e = estimate(system, c)
     checks = [*layout_checks(system, c), *batch_checks(system, c, e, Slo())]
     figures = (e.tok_s_per_gpu, e.tpot_s, e.ttft_s, e.memory.total, e.step.work.imbalance, e.bottleneck())
-    rate, tpot_s, ttft_s, memory, imbalance, bottleneck = (np.broadcast_to(own, size).tolist() for own in figures)
+    rate, tpot_s, ttft_s, memory, imbalance, bottleneck = (np.broadcast_to(figure, size).tolist() for figure in figures)
     scores = []
     fast, slow = np.exp(system.posterior.quantiles(sites(system, c), ENDS)).tolist()
     for i, (reasons, broken) in enumerate(zip(extrapolations(system, c), all_reasons(checks, size), strict=True)):
-        own = Score(
+        instance_score = Score(
             tok_s_per_gpu=rate[i],
             low=rate[i] / slow[i],
             high=rate[i] / fast[i],
@@ -62,13 +66,13 @@ def score_batch(batch: Group) -> tuple[list[Score], Estimates]:
             reason=broken or None,
             extrapolation="; ".join(reasons) or None,
         )
-        scores.append(own)
+        scores.append(instance_score)
     return scores, e
 
 
 class FleetScore(Spec):
     output_tok_s: float
-    low: float  # of its 80% interval
+    low: float  # the low end of the 80% interval of output_tok_s
     high: float
     tpot_ms: float
     ttft_ms: float  # the median, with queueing
@@ -88,7 +92,7 @@ def score_fleets(fleets: Sequence[FleetPoint], profile: Profile) -> list[FleetSc
             high=delivery.tok_s / fast[row],
             tpot_ms=delivery.tpot_s * 1e3,
             ttft_ms=delivery.ttft_s * 1e3,
-            reason="; ".join(filter(None, reasons[2 * row : 2 * row + 2])) or None,
+            reason="; ".join(reason for reason in reasons[2 * row : 2 * row + 2] if reason) or None,
             extrapolation="; ".join(delivery.extrapolations) or None,
         )
         for row, delivery in enumerate(predict_all(served))

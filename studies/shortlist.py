@@ -24,12 +24,12 @@ class NodeLoss(Spec):
 
 
 class Goodput(Spec):
-    """Under --attain. Long replays with fresh seeds kept this share within the SLOs, at a little above this rate."""
+    """The rate under --attain. Long replays with fresh seeds kept this share within the SLOs, a little above it."""
 
     requests_per_s: float
     tok_s: float
     attainment: float
-    low: float | None = None  # of the 80% interval of the rate; only the plan's own has one
+    low: float | None = None  # the low end of the rate's 80% interval, which only the chosen plan has
     high: float | None = None
 
 
@@ -55,7 +55,8 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of(cls, search: Search, verdict: Verdict, survive: int) -> Self:
-        promise, deployment = search.task.promise, verdict.fleet.deployment
+        promise = search.task.promise
+        deployment = verdict.fleet.deployment
         traffic = search.task.traffic.at(verdict.rate) if promise.share else search.task.traffic
         remains = {nodes: deployment.without(nodes) for nodes in (0, 1, survive)}
         serving = {nodes: left for nodes, left in remains.items() if all(pool.count for pool in left.pools)}
@@ -82,16 +83,20 @@ class Outcome(NamedTuple):
 
 
 def label_of(preference: Preference) -> Label:
-    return "dependable" if preference.dependable else "survive" if preference.lost_nodes else "peak"
+    if preference.dependable:
+        return "dependable"
+    return "survive" if preference.lost_nodes else "peak"
 
 
 def shortlist(search: Search, goal: Goal) -> dict[Label, Outcome]:
     """The best fleet under each preference that has one. All keep the same promise, in one budget or for one demand."""
     survive = goal.preference.lost_nodes
-    strongest, dependable = Preference(False, survive), Preference(True, survive)
+    strongest = Preference(False, survive)
+    dependable = Preference(True, survive)
     found = {}
     for preference in dict.fromkeys([Preference(), strongest, dependable]):
-        if not (verdict := search.best(replace(goal, preference=preference))):
+        verdict = search.best(replace(goal, preference=preference))
+        if not verdict:
             break
         if not search.judge.replays and is_exact(verdict.fleet.deployment, search.task.traffic):
             verdict = verdict._replace(fleet=plainest(search, verdict.fleet, preference))
@@ -102,12 +107,19 @@ def shortlist(search: Search, goal: Goal) -> dict[Label, Outcome]:
 
 
 def _ranked(strongest: Outcome, dependable: Outcome, goal: Goal) -> tuple[Outcome, Outcome]:
-    """Each was chosen by beliefs. By their real figures, one may beat the other at its own aim, and then takes both."""
+    """The strongest and the dependable outcome, by their real figures.
+
+    Each was chosen by beliefs, so one may beat the other at its own aim. It then takes both places.
+    """
 
     def strength(outcome: Outcome) -> float:
         return outcome.verdict.rate if goal.demand is None else 1 / outcome.verdict.fleet.budget.total
 
+    def discounted(outcome: Outcome) -> float:
+        return strength(outcome) * dependable_discount(outcome.node_loss.share)
+
     if strength(dependable) > strength(strongest):
         strongest = dependable
-    gains = [strength(own) * dependable_discount(own.node_loss.share) for own in (dependable, strongest)]
-    return strongest, dependable if gains[0] > gains[1] else strongest
+    if discounted(dependable) <= discounted(strongest):
+        dependable = strongest
+    return strongest, dependable

@@ -23,7 +23,10 @@ NEAR_BALANCE = 2  # instances to either side of the count at which two pools are
 
 
 def best_within(menus: Iterable[Menu], budget: Budget, preference: Preference) -> Fleet | None:
-    """The best score; then the most hits, the fewest GPUs, the smallest node loss and the fewest redundant experts."""
+    """The fleet with the best score.
+
+    Ties go to the most hits, then the fewest GPUs, the smallest node loss and the fewest redundant experts.
+    """
     tables = [Choices([_affordable(options, budget) for options in menu]) for menu in menus]
     best_score, tied = 0.0, []
     for negated_bound, options in by_rising([(-_bound(table, budget, preference), table) for table in tables]):
@@ -35,7 +38,7 @@ def best_within(menus: Iterable[Menu], budget: Budget, preference: Preference) -
                 best_score, tied = score, [fleet]
             elif score > TIE * best_score:
                 tied.append(fleet)
-    return min((_trimmed(fleet, preference) for fleet in tied), key=_plainness, default=None)
+    return min((_trimmed(fleet, preference) for fleet in tied), key=_tie_breakers, default=None)
 
 
 def _affordable(options: Sequence[Option], budget: Budget) -> list[Option]:
@@ -43,13 +46,13 @@ def _affordable(options: Sequence[Option], budget: Budget) -> list[Option]:
     return undominated([option for option in options if option.gpus * option.fewest <= gpus])
 
 
-def _plainness(fleet: Fleet) -> tuple[float, ...]:
+def _tie_breakers(fleet: Fleet) -> tuple[float, ...]:
     redundant = sum(option.value("redundant_experts") for option in fleet.options)
     return -(fleet.options[0].hit or 0.0), fleet.gpus, fleet.node_loss(), redundant
 
 
 def _bound(choices: Choices, budget: Budget, preference: Preference) -> Floats:
-    most = choices.each(lambda option: _most_alone(option, budget))
+    most = choices.each(lambda option: _most_instances(option, budget))
     rate = _most_rate(choices, budget, most, preference.lost_nodes)
     if not preference.dependable:
         return rate
@@ -60,7 +63,7 @@ def _bound(choices: Choices, budget: Budget, preference: Preference) -> Floats:
 
 
 def _most_rate(choices: Choices, budget: Budget, most: Floats, lost: int) -> Floats:
-    """If a lost node took only one instance of each pool, and the pools could share racks in any way."""
+    """A bound on the rate, as if a lost node took one instance of each pool, and pools could share racks in any way."""
     rate = choices.rate
     apart = (np.maximum(most - lost, 0) * rate).min(axis=1)
     if rate.shape[1] == 1 or len(budget.supplies) > 1:
@@ -74,7 +77,7 @@ def _most_rate(choices: Choices, budget: Budget, most: Floats, lost: int) -> Flo
 
 def _filled(options: tuple[Option, ...], budget: Budget, lost_nodes: int) -> Iterator[Fleet]:
     """The counts that could be the best. In each, one pool takes all the room that the other leaves."""
-    fullest = Fleet(options, tuple(_most_alone(option, budget) for option in options), budget)
+    fullest = Fleet(options, tuple(_most_instances(option, budget) for option in options), budget)
     if len(options) == 1 or len(budget.supplies) > 1:
         yield fullest
         return
@@ -82,7 +85,7 @@ def _filled(options: tuple[Option, ...], budget: Budget, lost_nodes: int) -> Ite
     counts = options[large].pinned_counts or range(1, fullest.counts[large] + 1)
 
     def with_large(count: int) -> Fleet:
-        room = _most(budget.supplies[0], options[small].gpus, (options[large].gpus, count))
+        room = _most_that_fit(budget.supplies[0], options[small].gpus, (options[large].gpus, count))
         return fullest.with_count(large, count).with_count(small, _within_pins(options[small], room))
 
     def outruns_the_other(count: int) -> bool:
@@ -97,27 +100,27 @@ def _filled(options: tuple[Option, ...], budget: Budget, lost_nodes: int) -> Ite
     yield from (fleet for fleet in fleets if fleet.counts[small])
 
 
-def _most_alone(option: Option, budget: Budget) -> int:
-    return _within_pins(option, _most(budget.of(option.phase), option.gpus))
+def _most_instances(option: Option, budget: Budget) -> int:
+    return _within_pins(option, _most_that_fit(budget.of(option.phase), option.gpus))
 
 
 @lru_cache(2**16)
-def _most(supply: Supply, gpus: int, *beside: tuple[int, int]) -> int:
-    """Instances of this size that fit beside another pool's."""
-    counts = range(1, (supply.gpus - sum(size * count for size, count in beside)) // gpus + 1)
-    if counts and racks.fit(supply, ((gpus, counts[-1]), *beside)):
+def _most_that_fit(supply: Supply, gpus: int, *other_pools: tuple[int, int]) -> int:
+    """How many instances of this size fit beside other pools, each given as its instance size and count."""
+    counts = range(1, (supply.gpus - sum(size * count for size, count in other_pools)) // gpus + 1)
+    if counts and racks.fit(supply, ((gpus, counts[-1]), *other_pools)):
         return counts[-1]
-    return bisect_left(counts, True, key=lambda count: not racks.fit(supply, ((gpus, count), *beside)))
+    return bisect_left(counts, True, key=lambda count: not racks.fit(supply, ((gpus, count), *other_pools)))
 
 
 def _within_pins(option: Option, count: int) -> int:
-    """Rounded down to a pinned number of instances, or to 0."""
+    """The count rounded down to a pinned number of instances, or to 0."""
     pinned = option.pinned_counts
     return [0, *pinned][bisect_right(pinned, count)] if pinned else count
 
 
 def _trimmed(fleet: Fleet, preference: Preference) -> Fleet:
-    """Without the instances that add nothing to its score."""
+    """The fleet without the instances that add nothing to its score."""
     least_score = TIE * preference.score(fleet)
 
     def fewest(fleet: Fleet, pool: int) -> int:

@@ -34,9 +34,16 @@ class Fleet(NamedTuple):
 
     @property
     def deployment(self) -> Deployment:
-        shared = [own for supply, pools in self._by_supply() for own in sharing.sharings(supply, pools)]
+        shared = [
+            pool_sharing for supply, pools in self._by_supply() for pool_sharing in sharing.sharings(supply, pools)
+        ]
         pools = zip(self.options, self.counts, shared, strict=True)
-        return Deployment(tuple(Pool(o.space.system, instances_of([o]).single(0), n, own) for o, n, own in pools))
+        return Deployment(
+            tuple(
+                Pool(option.space.system, instances_of([option]).single(0), count, pool_sharing)
+                for option, count, pool_sharing in pools
+            )
+        )
 
     def with_count(self, pool: int, count: int) -> "Fleet":
         return Fleet(self.options, (*self.counts[:pool], count, *self.counts[pool + 1 :]), self.budget)
@@ -45,7 +52,7 @@ class Fleet(NamedTuple):
         return all(racks.fit(supply, pools) for supply, pools in self._by_supply())
 
     def survivors(self, lost_nodes: int) -> tuple[int, ...]:
-        """[pool]: its instances that are left after the loss of the nodes that hurt it most."""
+        """For each pool, the instances that are left after the loss of the nodes that hurt it most."""
         if not lost_nodes:
             return self.counts
         return sum((sharing.survivors(supply, pools, lost_nodes) for supply, pools in self._by_supply()), ())
@@ -66,17 +73,18 @@ class Fleet(NamedTuple):
         return 1 - self.capacity(1) / self.capacity()
 
     def locations(self) -> list[list[Location]]:
-        """[pool][instance]. Each supply's nodes follow those in use of the one before it in the budget."""
+        """Where each instance runs: [pool][instance]. A supply's nodes follow those in use of the supply before it."""
         located = {supply: _locate(supply, pools) for supply, pools in self._by_supply()}
         first = 0
         for supply in self.budget.supplies:
-            own = [[Location([first + n for n in at.nodes], at.first_gpu) for at in pool] for pool in located[supply]]
-            located[supply] = own
-            first = 1 + max(node for pool in own for at in pool for node in at.nodes)
+            located[supply] = [
+                [Location([first + node for node in at.nodes], at.first_gpu) for at in pool] for pool in located[supply]
+            ]
+            first = 1 + max(node for pool in located[supply] for at in pool for node in at.nodes)
         return [pool for pools in located.values() for pool in pools]
 
     def _by_supply(self) -> Iterator[tuple[Supply, Pools]]:
-        """In the order of the options."""
+        """Each supply with its pools, in the order of the options."""
         pools = tuple((option.gpus, count) for option, count in zip(self.options, self.counts, strict=True))
         if len(self.budget.supplies) == 1:
             yield self.budget.supplies[0], pools
@@ -85,7 +93,7 @@ class Fleet(NamedTuple):
 
 
 def _locate(supply: Supply, pools: Pools) -> list[list[Location]]:
-    """Shared nodes take what the others leave; the emptiest last, where the budget may have a part of a node."""
+    """Shared nodes take the numbers left over. The emptiest comes last, where the budget may have part of a node."""
     located = [[Location(nodes) for nodes in pool if nodes] for pool in racks.locate(supply, pools)]
     used = {node for pool in located for at in pool for node in at.nodes}
     free = (node for node in itertools.count() if node not in used)

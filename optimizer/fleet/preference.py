@@ -14,7 +14,7 @@ def dependable_discount(node_loss: float) -> float:
 class Preference(NamedTuple):
     """Throughput counts after `lost_nodes` have failed.
 
-    A dependable fleet's counts for less by a fifth of the share that its worst lost node would take.
+    A dependable fleet's throughput is discounted by a fifth of the share that its worst lost node would take.
     """
 
     dependable: bool = False

@@ -24,7 +24,7 @@ def fit(supply: Supply, pools: Pools) -> bool:
 
 
 def locate(supply: Supply, pools: Pools) -> list[list[list[int]]]:
-    """[pool][instance]: its nodes, numbered rack by rack; none yet for an instance that is smaller than a node."""
+    """The nodes of each instance, numbered rack by rack: [pool][instance]. One smaller than a node gets none yet."""
     width = supply.domain_gpus // supply.node_gpus
     nodes: list[list[list[int]]] = []
     start = 0
@@ -36,8 +36,11 @@ def locate(supply: Supply, pools: Pools) -> list[list[list[int]]]:
     racks, last_rack, rests = _rests(supply, pools)
     while any(count for _, count in rests):
         room = width if racks else last_rack
-        racks, last_rack = (racks - 1, last_rack) if racks else (0, 0)
-        left = next(own for own in _after_filling(room, rests) if _rests_fit(width, racks, last_rack, own))
+        if racks:
+            racks -= 1
+        else:
+            last_rack = 0
+        left = next(rest for rest in _after_filling(room, rests) if _rests_fit(width, racks, last_rack, rest))
         node = start
         for instances, (length, before), (_, after) in zip(nodes, rests, left, strict=False):
             for waiting in range(before, after, -1):

@@ -4,7 +4,7 @@ Nodes with the same contents are counted, not listed, so nothing here grows with
 """
 
 from collections import Counter
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import permutations
 
 from costmodel.deployment import Sharing, stopped
@@ -15,7 +15,10 @@ Contents = tuple[int, ...]  # [pool]: its instances on one node
 
 
 def spread(supply: Supply, pools: Pools) -> Counter[Contents]:
-    """Larger instances go first, so that all find room. Of equal ones, those go first that make the losses smaller."""
+    """How many shared nodes have each contents.
+
+    Larger instances go first, so that all find room. Of equal ones, those go first that make the losses smaller.
+    """
 
     def losses(nodes: Counter[Contents]) -> float:
         return sum(max(contents[pool] for contents in nodes) / pools[pool][1] for pool in small)
@@ -26,7 +29,12 @@ def spread(supply: Supply, pools: Pools) -> Counter[Contents]:
 
 
 def _spread_in(order: tuple[int, ...], supply: Supply, pools: Pools) -> Counter[Contents]:
-    """Each instance goes where its pool has fewest."""
+    """Spreads the pools in this order. Each instance goes to the node where its pool has fewest."""
+
+    def crowding(pool: int, kind: tuple[int, Contents]) -> tuple[int, bool, int]:
+        room, contents = kind
+        return contents[pool], not any(contents), -room
+
     node = supply.node_gpus
     free, spare = divmod(supply.gpus - sum(gpus * count for gpus, count in pools if gpus >= node), node)
     empty = (0,) * len(pools)
@@ -35,22 +43,21 @@ def _spread_in(order: tuple[int, ...], supply: Supply, pools: Pools) -> Counter[
         gpus, left = pools[index]
         while left:
             roomy = [(room, contents) for room, contents in +nodes if room >= gpus]
-            room, contents = min(
-                roomy, key=lambda own: (own[1][index], not any(own[1]), -own[0]), default=(node, empty)
-            )
+            room, contents = min(roomy, key=partial(crowding, index), default=(node, empty))
             taken = min(left, max(nodes[room, contents], 1))
             fuller = (*contents[:index], contents[index] + 1, *contents[index + 1 :])
             nodes.update({(room, contents): -taken, (room - gpus, fuller): taken})
             left -= taken
     in_use = Counter[Contents]()
     for (_, contents), number in (+nodes).items():
-        in_use[contents] += number * any(contents)
-    return +in_use
+        if any(contents):
+            in_use[contents] += number
+    return in_use
 
 
 def sharings(supply: Supply, pools: Pools) -> list[Sharing]:
-    """[pool]"""
-    by_pool = [Counter({1: count * (gpus >= supply.node_gpus)}) for gpus, count in pools]
+    """For each pool, how many nodes hold each number of its instances."""
+    by_pool = [Counter({1: count if gpus >= supply.node_gpus else 0}) for gpus, count in pools]
     if any(gpus < supply.node_gpus for gpus, _ in pools):
         for contents, nodes in spread(supply, pools).items():
             for sharing, instances in zip(by_pool, contents, strict=True):
@@ -60,6 +67,6 @@ def sharings(supply: Supply, pools: Pools) -> list[Sharing]:
 
 @lru_cache(2**16)
 def survivors(supply: Supply, pools: Pools, lost_nodes: int) -> tuple[int, ...]:
-    """[pool]: its instances that are left after the loss of the nodes that hurt it most."""
+    """For each pool, the instances that are left after the loss of the nodes that hurt it most."""
     shared = sharings(supply, pools)
     return tuple(count - stopped(sharing, lost_nodes) for (_, count), sharing in zip(pools, shared, strict=True))

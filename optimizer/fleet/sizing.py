@@ -21,8 +21,8 @@ class Offer(NamedTuple):
     fleet: Fleet
 
 
-def cheapest_for(menus: Sequence[Menu], like: Budget, demand: float, preference: Preference) -> Fleet | None:
-    """In a budget of the same supplies as `like`."""
+def cheapest_for(menus: Sequence[Menu], gpu_kinds: Budget, demand: float, preference: Preference) -> Fleet | None:
+    """The cheapest fleet for the demand, in a budget of any size with the supplies of `gpu_kinds`."""
 
     def needed(option: Option) -> int:
         return max(math.ceil(TIE * demand / option.rate), option.fewest)
@@ -34,7 +34,7 @@ def cheapest_for(menus: Sequence[Menu], like: Budget, demand: float, preference:
         """A second instance in a pool that needs only one may be worth its GPUs."""
         least = 2 if preference.dependable and not preference.lost_nodes else 1
         for needs in itertools.product(*({need, max(need, least)} for need in map(needed, options))):
-            if fleet := smallest_with(options, needs, like, preference.lost_nodes):
+            if fleet := smallest_with(options, needs, gpu_kinds, preference.lost_nodes):
                 yield Offer(fleet.budget.total, fleet)
 
     return preferred([list(map(undominated, menu)) for menu in menus], least_gpus, offers, demand, preference)
@@ -57,9 +57,10 @@ def preferred(
         return plan is not None and plan.rate(preference.lost_nodes) >= TIE * demand
 
     best, lowest_cost = None, math.inf
-    budgets: dict[Budget, bool] = {}  # of the cheaper offers, and whether each one's plan was asked for yet
+    budgets: dict[Budget, bool] = {}  # the cheaper offers' budgets, and whether each one's plan was asked for yet
     for cost, fleet in _contenders(menus, least_cost, offers_of, preference):
-        if (surcharged := cost / preference.discount(fleet)) < TIE * lowest_cost:
+        surcharged = cost / preference.discount(fleet)
+        if surcharged < TIE * lowest_cost:
             smaller = [budget for budget, asked in budgets.items() if not asked and budget.total < fleet.budget.total]
             if any(map(plan_serves, smaller)):
                 break
@@ -82,7 +83,8 @@ def _contenders(
         return list({option.gpus: option for option in dearest_first}.values())
 
     tables = [Choices([cheapest_of_each_size(options) for options in menu]) for menu in menus]
-    offers, to_beat = [], math.inf
+    offers = []
+    to_beat = math.inf
     for bound, options in by_rising([(table.each(least_cost).sum(axis=1), table) for table in tables]):
         if TIE * bound > to_beat:
             break
@@ -92,21 +94,30 @@ def _contenders(
     return sorted(offers, key=lambda offer: (offer.cost, offer.fleet.gpus, -offer.fleet.rate()))
 
 
-def smallest_with(options: tuple[Option, ...], needs: Sequence[int], like: Budget, lost_nodes: int) -> Fleet | None:
+def smallest_with(
+    options: tuple[Option, ...], needs: Sequence[int], gpu_kinds: Budget, lost_nodes: int
+) -> Fleet | None:
     """The fleet on the fewest GPUs that keeps so many instances of each option after the loss of any such nodes."""
     counts: dict[Option, int] = {}
     sizes = []
-    for supply in like.supplies:
-        own = {option: need for option, need in zip(options, needs, strict=True) if option.phase in supply.phases}
-        if not (found := _smallest_supply(supply, own, lost_nodes)):
+    for supply in gpu_kinds.supplies:
+        supply_needs = {
+            option: need for option, need in zip(options, needs, strict=True) if option.phase in supply.phases
+        }
+        found = _smallest_supply(supply, supply_needs, lost_nodes)
+        if not found:
             return None
-        sizes.append(found[0])
-        counts |= zip(own, found[1], strict=True)
-    return Fleet(options, tuple(counts[option] for option in options), like.resized(*sizes))
+        gpus, supply_counts = found
+        sizes.append(gpus)
+        counts |= zip(supply_needs, supply_counts, strict=True)
+    return Fleet(options, tuple(counts[option] for option in options), gpu_kinds.resized(*sizes))
 
 
 def _smallest_supply(supply: Supply, needs: dict[Option, int], lost_nodes: int) -> tuple[int, list[int]] | None:
-    """Its GPUs, and the counts. Racks may need spare GPUs, and so do instances that must not share a node."""
+    """The fewest GPUs that meet the needs, and the instance counts.
+
+    Racks may need spare GPUs, and so do instances that must not share a node.
+    """
     least = sum(option.gpus * _up_to_pins(option, need + lost_nodes) for option, need in needs.items())
     sizes = range(least, min(2 * least + (lost_nodes + 2) * supply.domain_gpus, MAX_GPUS) + 1)
 
@@ -120,7 +131,8 @@ def _smallest_supply(supply: Supply, needs: dict[Option, int], lost_nodes: int) 
 
 def _counts_in(supply: Supply, needs: dict[Option, int], lost_nodes: int) -> list[int] | None:
     counts = [_up_to_pins(option, need + lost_nodes) for option, need in needs.items()]
-    while racks.fit(supply, pools := tuple((option.gpus, n) for option, n in zip(needs, counts, strict=True))):
+    sizes = [option.gpus for option in needs]
+    while racks.fit(supply, pools := tuple(zip(sizes, counts, strict=True))):
         left = sharing.survivors(supply, pools, lost_nodes) if lost_nodes else counts
         short = [max(need - alive, 0) for need, alive in zip(needs.values(), left, strict=True)]
         if not any(short):
@@ -130,6 +142,6 @@ def _counts_in(supply: Supply, needs: dict[Option, int], lost_nodes: int) -> lis
 
 
 def _up_to_pins(option: Option, count: int) -> int:
-    """Rounded up to a pinned number of instances, or to more than any budget holds."""
+    """The count rounded up to a pinned number of instances, or to more than any budget holds."""
     pinned = option.pinned_counts
     return next((allowed for allowed in pinned if allowed >= count), MAX_GPUS + 1) if pinned else count

@@ -15,15 +15,19 @@ def layer_bounds(loads: Floats, topology: Topology) -> Floats:
 
 
 class Bounds:
-    """For any number of topologies on the same loads, which are sorted once."""
+    """Lower bounds for any number of topologies on the same loads, which are sorted once."""
 
     def __init__(self, loads: Floats) -> None:
-        self.loads, self.total, self.ascending = loads, loads.sum(axis=-1), np.sort(loads, axis=-1)
+        self.loads = loads
+        self.total = loads.sum(axis=-1)
+        self.ascending = np.sort(loads, axis=-1)
         self.heaviest_replica = cache(partial(heaviest_replica, self.ascending[..., ::-1]))
 
     def of(self, topology: Topology) -> Floats:
-        """[window, layer], in the units of the loads."""
-        ascending, gpus, redundant = self.ascending, topology.gpus, topology.redundant
+        """The bound on the busiest GPU, in the units of the loads: [window, layer]."""
+        ascending = self.ascending
+        gpus = topology.gpus
+        redundant = topology.redundant
         others = topology.slots_per_gpu(ascending.shape[-1]) - 1
 
         # The heaviest replica shares its GPU with replicas of other experts, at best slivers of the lightest ones.
@@ -33,14 +37,13 @@ class Bounds:
 
         if others == 1 and redundant == 0:  # the best pairing is heaviest with lightest
             bound = np.maximum(bound, (ascending + ascending[..., ::-1]).max(axis=-1))
-        if (
-            topology.node_limited
-        ):  # groups on nodes are a placement too, and a node's GPUs share its load at best evenly
+        if topology.node_limited:
+            # Groups on nodes are a placement too, and a node's GPUs share its load at best evenly.
             heaviest_node = Bounds(group_loads(self.loads, topology)).of(Topology(topology.nodes, 0))
             bound = np.maximum(bound, heaviest_node / topology.gpus_per_node)
         return bound
 
 
 def group_loads(loads: Floats, topology: Topology) -> Floats:
-    """[window, layer, expert] -> [window, layer, group]."""
+    """The load of each routing group: [window, layer, expert] -> [window, layer, group]."""
     return loads.reshape(*loads.shape[:2], topology.groups or 1, -1).sum(axis=-1)

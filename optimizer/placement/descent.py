@@ -12,7 +12,8 @@ from optimizer.placement.dispatch import gpu_loads
 from optimizer.placement.layer import TOLERANCE, Layer, holdings
 from optimizer.placement.validity import second_copies
 
-_SOURCES, _GIVERS = 16, 64  # slots that a step looks at, to swap away and to give up
+_SOURCES = 16  # slots that a step considers swapping away
+_GIVERS = 64  # slots that a step considers giving to another expert
 _CHECKED, _CHECKED_UNEVEN = 4, 16  # steps of each kind that are scored
 _FREE_STEP = 0.3  # what a step that copies nothing new counts as
 _ROUNDING = 0.005  # what nearest dispatch may lose on a count that does not divide; smaller gaps keep their counts
@@ -23,7 +24,9 @@ def descend(layer: Layer, slots: Ints, steps: int, sharpness: float) -> float:
 
     A step must lower a soft maximum of the GPU loads; `sharpness` says how little it heeds all but the busiest.
     """
-    copies, peak, done = layer.copies(), layer.peak_of(slots), 0
+    copies = layer.copies()
+    peak = layer.peak_of(slots)
+    done = 0
     while done < steps and peak > layer.floor * (1 + TOLERANCE) and sharpness < 500:
         done += 1
         step = _Step(layer, slots, copies, sharpness / (peak - layer.floor + 1e-3))
@@ -44,7 +47,8 @@ def _step_seconds(layer: Layer) -> float:
 
 def without_second_copies(layer: Layer) -> Ints:
     """The layer's slots, with every second copy on a GPU given to the expert that does most good there."""
-    slots, copies = layer.slots.copy(), layer.copies()
+    slots = layer.slots.copy()
+    copies = layer.copies()
     for slot in np.flatnonzero(second_copies(slots[None], layer.topology)[0]):
         step = _Step(layer, slots, copies, 5 / (layer.peak - layer.floor + 1e-3))
         slots[slot] = step.replacements(np.array([slot]))[0].argmin()
@@ -54,8 +58,12 @@ def without_second_copies(layer: Layer) -> Ints:
 class _Step:
     def __init__(self, layer: Layer, slots: Ints, copies: NDArray[np.int8], sharpness: float) -> None:
         topology = layer.topology
-        self.layer, self.slots, self.copies, self.sharpness = layer, slots, copies, sharpness
-        self.gpu, self.node = layer.gpu_of, layer.gpu_of // topology.gpus_per_node  # [slot]
+        self.layer = layer
+        self.slots = slots
+        self.copies = copies
+        self.sharpness = sharpness
+        self.gpu = layer.gpu_of  # [slot]
+        self.node = layer.gpu_of // topology.gpus_per_node  # [slot]
         self.holds = holdings(slots, topology.gpus, layer.experts)
         self.on_node = holdings(slots, topology.nodes, layer.experts)
         self.count = np.bincount(slots, minlength=layer.experts)
@@ -79,7 +87,8 @@ class _Step:
 
     def replacements(self, givers: Ints) -> Floats:
         """The harm of giving each of these slots to each expert: [giver, expert]."""
-        count, experts = self.count[self.slots], self.layer.experts
+        count = self.count[self.slots]
+        experts = self.layer.experts
         relief = np.bincount(self.slots, self._harm(self.level, -self.size / (count + 1)), experts)
         burden = self._harm(self.level, self.size / np.maximum(count - 1, 1))
         on_others = np.bincount(self.slots, burden, experts)[self.slots[givers]] - burden[givers]
@@ -92,7 +101,11 @@ class _Step:
 
     def best(self) -> tuple[Ints, float] | None:
         """The placement after the best step and its peak, or None if no step gains."""
-        layer, slots, copies, gpu, rng = self.layer, self.slots, self.copies, self.gpu, self.layer.rng
+        layer = self.layer
+        slots = self.slots
+        copies = self.copies
+        gpu = self.gpu
+        rng = self.layer.rng
         paid = copies[gpu, slots]
         left = layer.most_moves - paid.sum()
         sources = np.argsort(-np.exp(self.level).sum(axis=0) * rng.uniform(0.7, 1, len(slots)))[:_SOURCES]

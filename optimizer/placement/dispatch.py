@@ -15,7 +15,7 @@ def tally(values: Ints, size: int) -> Ints:
 
 
 def _keys(values: Ints, size: int) -> Ints:
-    """Equal only for equal values of one row."""
+    """Keys that are equal only for equal values of one row."""
     return values + size * np.arange(len(values))[:, None]
 
 
@@ -38,10 +38,13 @@ class Siblings:
         width = cut.shape[1]
         bits = width.bit_length()
         ordered = np.sort(cut << bits | np.arange(width))
-        expert, where = ordered >> bits, _keys(ordered & (2**bits - 1), width).ravel()
+        expert = ordered >> bits
+        where = _keys(ordered & (2**bits - 1), width).ravel()
         opens = np.ones(slots.size, dtype=bool)
         opens.reshape(cut.shape)[:, 1:] = expert[:, 1:] != expert[:, :-1]
-        self._shape, self._where, self._opens = slots.shape, where, opens
+        self._shape = slots.shape
+        self._where = where
+        self._opens = opens
         self._family = self._by_slot(np.cumsum(opens))
         self.first = self._by_slot(opens)
 
@@ -52,7 +55,8 @@ class Siblings:
 
     def first_on(self, gpus: int) -> Flags:
         """Whether each slot is the first of its siblings on its own GPU."""
-        gpu, opens = self._where // (self._shape[1] // gpus), self._opens.copy()
+        gpu = self._where // (self._shape[1] // gpus)
+        opens = self._opens.copy()
         opens[1:] |= gpu[1:] != gpu[:-1]
         return self._by_slot(opens)
 
@@ -79,12 +83,15 @@ def shares(slots: Ints, topology: Topology) -> Floats:
 
 
 def slot_loads(loads: Floats, slots: Ints, topology: Topology) -> Floats:
-    """[window, layer, expert] -> [window, layer, slot]. Loads of one layer also score many placements of it."""
+    """The load of each slot: [window, layer, expert] -> [window, layer, slot].
+
+    The loads of one layer can also score many placements of it.
+    """
     return np.take_along_axis(loads, slots[None], axis=2) * shares(slots, topology)
 
 
 def gpu_loads(loads: Floats, slots: Ints, topology: Topology) -> Floats:
-    """[window, layer, expert] -> [window, layer, gpu], in the units of `loads`."""
+    """The load of each GPU, in the units of `loads`: [window, layer, expert] -> [window, layer, gpu]."""
     return slot_loads(loads, slots, topology).reshape(len(loads), len(slots), topology.gpus, -1).sum(axis=-1)
 
 

@@ -25,15 +25,16 @@ def first_packing(load: Floats, counts: Ints, topology: Topology) -> Ints:
 
 
 def _fold(queue: Ints, topology: Topology) -> Ints:
-    """Heaviest with lightest, the best pairing there is. Neighbours in the queue land on different nodes."""
+    """Pairs heaviest with lightest, the best pairing there is. Neighbours in the queue land on different nodes."""
     gpus = topology.gpus
     halves = [queue[:, :gpus], queue[:, : gpus - 1 : -1]][: queue.shape[1] // gpus]
     return np.stack(halves, axis=-1)[:, np.arange(gpus).reshape(-1, topology.nodes).T.ravel()]
 
 
 def _lightest_first(queue: Ints, size: Floats, counts: Ints, topology: Topology) -> Ints:
-    """[layer, replica] -> [layer, gpu, slot], stepping all layers together."""
-    (layers, replicas), gpus = queue.shape, topology.gpus
+    """Gives each replica to the lightest GPU, in all layers together: [layer, replica] -> [layer, gpu, slot]."""
+    layers, replicas = queue.shape
+    gpus = topology.gpus
     sizes = np.take_along_axis(size, queue, axis=1).T
     again = np.diff(queue, prepend=-1).T == 0  # an expert's replicas follow one another
     # Nearest dispatch shares evenly when an expert's replicas each have a node to themselves, or all share one.
@@ -43,7 +44,9 @@ def _lightest_first(queue: Ints, size: Floats, counts: Ints, topology: Topology)
     fill = np.zeros(replicas // gpus + 1)
     fill[-1] = _FULL
     first_gpu = np.arange(layers) * gpus
-    load, used, penalty = np.zeros(layers * gpus), np.zeros(layers * gpus, dtype=np.int64), np.zeros((layers, gpus))
+    load = np.zeros(layers * gpus)
+    used = np.zeros(layers * gpus, dtype=np.int64)
+    penalty = np.zeros((layers, gpus))
     chosen = np.empty((replicas, layers), dtype=np.int64)
     for step, repeats in enumerate(again.any(axis=1).tolist()):
         cost = load.reshape(layers, gpus)
@@ -51,9 +54,8 @@ def _lightest_first(queue: Ints, size: Floats, counts: Ints, topology: Topology)
             last = chosen[step - 1]
             penalty.ravel()[last] += _TWICE
             if not topology.shares_evenly:
-                penalty.reshape(-1, topology.gpus_per_node)[last // topology.gpus_per_node] += node_penalty[
-                    step, :, None
-                ]
+                per_node = topology.gpus_per_node
+                penalty.reshape(-1, per_node)[last // per_node] += node_penalty[step, :, None]
             penalty[~again[step]] = 0
             cost = cost + penalty
         elif step and again[step - 1].any():
@@ -66,7 +68,7 @@ def _lightest_first(queue: Ints, size: Floats, counts: Ints, topology: Topology)
 
 
 def _separate(held: Ints, size: Floats) -> None:
-    """Swap second copies on a GPU, in place, for replicas of like size elsewhere: held is [gpu, slot]."""
+    """Swap second copies on a GPU, in place, for replicas of similar size elsewhere: held is [gpu, slot]."""
     while True:
         held.sort(axis=1)
         second = np.diff(held, prepend=-1) == 0

@@ -33,7 +33,8 @@ def pack(
     if topology.node_limited:
         if groups is None:
             groups = pack(group_loads(loads, topology), Topology(topology.nodes, 0), swaps, rng)
-        layers, size = len(groups), loads.shape[2] // groups.shape[1]
+        layers = len(groups)
+        size = loads.shape[2] // groups.shape[1]
         members = (groups[..., None] * size + np.arange(size)).reshape(layers, -1)
         # Each node of each layer is now a small layer of its own.
         local = np.take_along_axis(loads, members[None], axis=2).reshape(len(loads), layers * topology.nodes, -1)
@@ -49,8 +50,8 @@ def pack(
     elif len(loads) == 1 and not topology.shares_evenly and topology.slots_per_gpu(load.shape[1]) >= 4:
         counts = dividing(load, counts, topology.gpus)
     slots = first_packing(load, counts, topology)
-    settled = len(loads) == 1 and slots.shape[1] <= 2 * topology.gpus and topology.shares_evenly
-    return slots if settled else swap(loads, slots, topology, swaps, rng, enough=_EVEN_ENOUGH)
+    is_optimal = len(loads) == 1 and slots.shape[1] <= 2 * topology.gpus and topology.shares_evenly
+    return slots if is_optimal else swap(loads, slots, topology, swaps, rng, enough=_EVEN_ENOUGH)
 
 
 def improve(
@@ -64,7 +65,8 @@ def improve(
     if windows > 1:
         return better(loads, slots, swap(loads, slots, topology, swaps, rng, anneal=swaps > 8 * _BATCH), topology)
 
-    slots, peak = slots.copy(), peaks(loads, slots, topology)
+    slots = slots.copy()
+    peak = peaks(loads, slots, topology)
     gaining = np.flatnonzero(peak > bounds * (1 + TOLERANCE))
     if per_gpu == 2 and topology.redundant and len(gaining):
         recounts = min(_MOST_RECOUNTS, 20 + int(seconds / (4e-4 + layers * slots.shape[1] * 2.5e-7)))

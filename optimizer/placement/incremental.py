@@ -1,4 +1,4 @@
-"""From a running placement to a better one, copying few experts' weights."""
+"""Improves a running placement while copying few experts' weights."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from optimizer.placement.validity import second_copies
 from optimizer.placement.windows import normalised
 from optimizer.progress import Progress
 
-LEAST_GAIN = 0.001  # of imbalance, in a layer and over all of them; for less, no weights are copied
+LEAST_GAIN = 0.001  # no weights are copied for a smaller fall in imbalance, in a layer or over all of them
 _SHARPNESS = 5
 
 
@@ -33,19 +33,22 @@ def rebalance(
 
     `running` may hold an expert twice on a GPU, as EPLB's placements do; the first moves go to mending that.
     """
-    windows, report = prepared(loads, topology), percent(progress)
+    windows = prepared(loads, topology)
+    report = percent(progress)
     max_moves = min(max_moves, running.shape[1])
-    if (needed := int(second_copies(running, topology).sum(axis=1).max())) > max_moves:
+    needed = int(second_copies(running, topology).sum(axis=1).max())
+    if needed > max_moves:
         raise Infeasible(
             f"the running placement holds experts twice on a GPU, and mending its worst layer takes {needed} "
-            f"move{'s' * (needed > 1)}. Give --max-moves {needed} or more."
+            f"{'moves' if needed > 1 else 'move'}. Give --max-moves {needed} or more."
         )
     # With moves to spare a fresh placement may be in reach, and only that can take a group to another node.
     fresh = solve(loads, topology, time_limit=0, seed=seed).slots if 2 * max_moves > running.shape[1] else None
 
     layers = []
     for row, bound in enumerate(layer_bounds(windows, topology)):
-        limit, rng = MoveLimit(running[row], max_moves), np.random.default_rng([seed, row])
+        limit = MoveLimit(running[row], max_moves)
+        rng = np.random.default_rng([seed, row])
         valid = without_second_copies(Layer(windows[:, row], running[row], bound, topology, rng, limit))
         layer = Layer(windows[:, row], valid, bound, topology, rng, limit)
         descend(layer, valid, limit.steps, _SHARPNESS)
@@ -73,7 +76,8 @@ def _undo_small_gains(layers: list[Layer], loads: Floats, topology: Topology) ->
 
 def _aligned(layer: Layer, running: Ints) -> Ints:
     """The layer's placement, ordered within each GPU so that an expert that stays on it keeps its slot."""
-    gpu, topology = layer.gpu_of, layer.topology
+    gpu = layer.gpu_of
+    topology = layer.topology
     stays = holdings(layer.slots, topology.gpus, layer.experts)[gpu, running]
     stays &= ~second_copies(running[None], topology)[0]
     slots = running.copy()

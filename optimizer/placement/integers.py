@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 Key = TypeVar("Key")
 Integer = Any  # a variable or a linear expression; OR-Tools gives its arithmetic no types
-SECONDS_PER_UNIT = 3.0  # of CP-SAT's deterministic time, on a current core
+SECONDS_PER_UNIT = 3.0  # what one unit of CP-SAT's deterministic time takes on a current core
 _PARAMETERS = (
     "cp_model_presolve: false mip_presolve_level: 0 "  # on models this small it costs more than the search
     "mip_max_bound: 1e15 mip_max_activity_exponent: 62 "  # so that large integers stay exact
@@ -45,5 +45,6 @@ class IntegerProgram:
 
 
 def values(solved: Mapping[Key, Integer]) -> dict[Key, int]:
-    """Those that are not zero."""
-    return {key: number for key, variable in solved.items() if (number := round(variable.solution_value()))}
+    """The solved values that are not zero, by key."""
+    numbers = {key: round(variable.solution_value()) for key, variable in solved.items()}
+    return {key: number for key, number in numbers.items() if number}

@@ -14,7 +14,7 @@ SCALE = 1e6  # the solver's integer units per mean GPU
 
 
 def units(loads: Floats) -> Ints:
-    """Rounded down, which keeps the bounds true."""
+    """Loads in the solver's integer units. They are rounded down, which keeps the bounds true."""
     return np.floor(loads * SCALE).astype(np.int64)
 
 
@@ -47,13 +47,16 @@ class Layer:
         topology: Topology,
         rng: np.random.Generator,
         limit: MoveLimit | None = None,
-        peak: float | None = None,  # of `slots`, where it is known
+        peak: float | None = None,  # the peak of `slots`, where it is known
     ) -> None:
         self.loads = loads  # [window, expert]
-        self.topology, self.rng, self.limit = topology, rng, limit
+        self.topology = topology
+        self.rng = rng
+        self.limit = limit
         self.gpu_of = np.arange(len(slots)) // (len(slots) // topology.gpus)  # [slot]
         self.first = slots
-        self.slots, self.peak = slots, peak or self.peak_of(slots)  # the best so far
+        self.slots = slots  # the best placement so far
+        self.peak = peak or self.peak_of(slots)
         self.bound = bound  # holds for every valid placement
         self.floor = bound  # holds for those that the search can reach
         self.gains = 0  # how often the peak fell or the floor rose
@@ -91,7 +94,8 @@ class Layer:
 
     def rule_out(self, below: float, everywhere: bool) -> None:
         """Record that no lower peak exists: among all valid placements, or only among those searched."""
-        self.gains += below > self.floor * (1 + 1e-9)
+        if below > self.floor * (1 + 1e-9):
+            self.gains += 1
         self.floor = max(self.floor, below)
         if everywhere:
             self.bound = max(self.bound, below)

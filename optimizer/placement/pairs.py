@@ -10,7 +10,7 @@ from costmodel.arrays import Floats, Ints
 from optimizer.placement.dispatch import tally
 
 _TRIED = 32  # transfers per layer and round
-_SHARPNESS = (100, 800)  # of the soft maximum, from the first round to the last
+_SHARPNESS = (100, 800)  # the soft maximum's sharpness in the first round and in the last
 _HEAT = 0.15  # lets a long search climb out of a local optimum
 
 

@@ -16,7 +16,8 @@ _BUILDING_S = 7e-3
 
 def repack(layer: Layer, seconds: float) -> float:
     """Redistribute some replicas among the busiest GPU and a few others, keeping every share. Returns its seconds."""
-    slots, rng = layer.slots, layer.rng
+    slots = layer.slots
+    rng = layer.rng
     per_gpu = len(slots) // layer.topology.gpus
     size = layer.sizes(slots)  # [window, slot]
     load = size.reshape(len(size), -1, per_gpu).sum(axis=2)
@@ -29,7 +30,7 @@ def repack(layer: Layer, seconds: float) -> float:
     for slot in chain(*loose.values()):
         program.add(sum(goes[slot, gpu] for gpu in gpus if (slot, gpu) in goes) == 1)
     elsewhere = units(np.delete(load, gpus, axis=1).max(axis=1, initial=0)).tolist()
-    rises = [program.integer(most) for most in units(load.sum(axis=1)).tolist()]  # of each window's peak over that
+    rises = [program.integer(most) for most in units(load.sum(axis=1)).tolist()]  # each window's peak over `elsewhere`
     unit_sizes = units(size).tolist()
     for gpu in gpus:
         arrivals = [slot for slot, target in goes if target == gpu]
@@ -46,7 +47,8 @@ def repack(layer: Layer, seconds: float) -> float:
         program.add(sum(goes[slot, gpu] for slot, gpu in goes if copies[gpu, slots[slot]]) <= layer.limit.most - spent)
 
     if program.maximize(-sum(rises), (seconds - _BUILDING_S) / SECONDS_PER_UNIT, "linearization_level: 0"):
-        better, chosen = slots.copy(), values(goes)
+        better = slots.copy()
+        chosen = values(goes)
         for gpu in gpus:
             better[loose[gpu]] = [slots[slot] for slot, to in chosen if to == gpu]
         layer.offer(better)
@@ -55,17 +57,24 @@ def repack(layer: Layer, seconds: float) -> float:
 
 def _moves(layer: Layer, loose: dict[int, list[int]]) -> Iterator[tuple[int, int]]:
     """Each loose slot with each GPU that its replica may end on."""
-    freedom, per_node = movable_range(layer.slots[None], layer.topology)[0], layer.topology.gpus_per_node
+    freedom = movable_range(layer.slots[None], layer.topology)[0]
+    per_node = layer.topology.gpus_per_node
     for gpu in loose:
         staying = set(layer.slots[np.setdiff1d(np.flatnonzero(layer.gpu_of == gpu), loose[gpu])])
         for home, slots in loose.items():
-            needed = PINNED if home == gpu else IN_NODE if home // per_node == gpu // per_node else ANYWHERE
+            if home == gpu:
+                needed = PINNED
+            elif home // per_node == gpu // per_node:
+                needed = IN_NODE
+            else:
+                needed = ANYWHERE
             yield from ((slot, gpu) for slot in slots if freedom[slot] >= needed and layer.slots[slot] not in staying)
 
 
 def _neighbourhood(load: Floats, layer: Layer) -> list[int]:
     """The busiest GPU and a few others that it may trade with, more often light ones."""
-    busiest, per_node = int(load.argmax()), layer.topology.gpus_per_node
+    busiest = int(load.argmax())
+    per_node = layer.topology.gpus_per_node
     others = np.array([gpu for gpu in np.argsort(load, kind="stable") if gpu != busiest], dtype=np.int64)
     if layer.topology.node_limited:
         others = others[others // per_node == busiest // per_node]

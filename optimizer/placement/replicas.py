@@ -5,7 +5,7 @@ import numpy as np
 from costmodel.arrays import Floats, Ints
 from optimizer.placement.dispatch import tally
 
-_PACKS_WELL = 0.55  # of the mean GPU; heavier replicas are hard to pack evenly
+_PACKS_WELL = 0.55  # replicas heavier than this share of the mean GPU's load are hard to pack evenly
 
 
 def apportion(load: Floats, redundant: int, most: int) -> Ints:

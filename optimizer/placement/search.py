@@ -17,7 +17,7 @@ from optimizer.progress import Progress
 
 _QUICK_SWAPS = 6  # rounds
 _BLOCK = 64  # layers searched together, which keeps time and memory in proportion to the layers
-_GROUPS_SHARE = 0.3  # of the effort, at most
+_GROUPS_SHARE = 0.3  # the largest share of the effort that goes into putting groups on nodes
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def imbalance(loads: Floats, slots: Ints, topology: Topology) -> float:
 
 
 def lower_bounds(loads: Floats) -> Callable[[Topology], float]:
-    """For any topology, the imbalance that no valid placement is below."""
+    """A function that gives, for any topology, the imbalance that no valid placement is below."""
     bounds = Bounds(condensed(loads))
     return lambda topology: float(bounds.of(topology).mean()) * topology.gpus
 
@@ -78,7 +78,7 @@ def solve(
     progress: Progress | None = None,
     start: Ints | None = None,
 ) -> Packing:
-    """From `start`, or else `quick`: local search, then CP-SAT for `time_limit` seconds of deterministic work."""
+    """Improves on `start`, or else on `quick`: local search, then CP-SAT for `time_limit` deterministic seconds."""
     windows = prepared(loads, topology)
     start = _quick_slots(windows, topology) if start is None else start
     slots, bounds = _search(windows, start, topology, time_limit, seed, percent(progress))
@@ -95,15 +95,18 @@ def _search(
     windows: Floats, slots: Ints, topology: Topology, seconds: float, seed: int, report: Callable[[float], None]
 ) -> tuple[Ints, Floats]:
     """A placement no worse than `slots` in any layer, and each layer's bound."""
-    rng, count = np.random.default_rng(seed), len(slots)
+    rng = np.random.default_rng(seed)
+    count = len(slots)
     bounds = layer_bounds(windows, topology)
     if topology.node_limited:  # groups on nodes are a placement of their own, whose heaviest node sets the bound
-        nodes, totals = Topology(topology.nodes, 0), group_loads(windows, topology) / topology.gpus_per_node
+        nodes = Topology(topology.nodes, 0)
+        totals = group_loads(windows, topology) / topology.gpus_per_node
         groups, heaviest = _search(
             totals, _quick_slots(totals, nodes), nodes, _GROUPS_SHARE * seconds, seed, percent(None)
         )
         slots = better(windows, slots, pack(windows, topology, _QUICK_SWAPS, rng, groups=groups), topology)
-        bounds, seconds = np.maximum(bounds, heaviest), (1 - _GROUPS_SHARE) * seconds
+        bounds = np.maximum(bounds, heaviest)
+        seconds = (1 - _GROUPS_SHARE) * seconds
 
     improved = []
     for block in np.array_split(np.arange(count), -(-count // _BLOCK)):

@@ -24,9 +24,13 @@ def refine(layers: Sequence[Layer], seconds: float, report: Callable[[float], No
     jobs = [_Job(layer, proves=seconds >= _FIRST_TRY_S) for layer in layers if seconds > 0 and layer.gap > TOLERANCE]
     left = seconds
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # layers share nothing, so threads change no result
-        while left > 0 and (jobs := [job for job in jobs if job.open]):
+        while left > 0:
+            jobs = [job for job in jobs if job.open]
+            if not jobs:
+                break
             jobs.sort(key=lambda job: -job.layer.gap / (1 + job.misses))
-            batch, unpromised = [], left
+            batch = []
+            unpromised = left
             for job in jobs:
                 if unpromised > 0:
                     batch.append((job, min(job.allowance_s, max(unpromised, _REPACK_S))))
@@ -67,10 +71,13 @@ class _Job:
 
 def _provers(layer: Layer) -> dict[Method, bool]:
     """The models that suit the layer and prove a bound, and whether each has nothing to add once it has finished."""
-    topology, windows = layer.topology, len(layer.loads)
-    per_gpu, free = topology.slots_per_gpu(layer.experts), not topology.node_limited and layer.limit is None
-    small, paired = _is_small(layer), free and per_gpu == 2 and windows == 1
-    heaviest = free and per_gpu <= 2 and windows > 1 and topology.redundant > 0
+    topology = layer.topology
+    windows = len(layer.loads)
+    per_gpu = topology.slots_per_gpu(layer.experts)
+    unrestricted = not topology.node_limited and layer.limit is None
+    small = _is_small(layer)
+    paired = unrestricted and per_gpu == 2 and windows == 1
+    heaviest = unrestricted and per_gpu <= 2 and windows > 1 and topology.redundant > 0
     if not (small or paired or heaviest):
         return {}
     from optimizer.placement.models import heaviest_replicas, paired_counts, whole_layer

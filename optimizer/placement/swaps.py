@@ -21,7 +21,8 @@ def movable_range(slots: Ints, topology: Topology) -> Ints:
     """How far each replica may move without changing any share or leaving its group's node: [layer, slot]."""
     if topology.shares_evenly:
         return np.full(slots.shape, IN_NODE if topology.node_limited else ANYWHERE)
-    count, on_node = replicas(slots), Siblings(slots, topology.nodes).total()
+    count = replicas(slots)
+    on_node = Siblings(slots, topology.nodes).total()
     return np.select([count == 1, (on_node == 1) | (on_node == count)], [ANYWHERE, IN_NODE], PINNED)
 
 
@@ -40,25 +41,26 @@ def swap(
     """
     if not rounds or topology.gpus in (1, slots.shape[1]):
         return slots
-    market = _SwapSearch(loads, slots, topology, rng)
+    search = _SwapSearch(loads, slots, topology, rng)
     for turn in range(rounds):
-        if len(loads) == 1 and market.excess < enough:
+        if len(loads) == 1 and search.excess < enough:
             break
         if len(loads) > 1:
-            heat = anneal * _HEAT * max(0, 1 - 1.25 * turn / rounds)
-            market.trade_in_pairs(rng.random(market.load.shape[1]), turn, heat)
+            heat = _HEAT * max(0, 1 - 1.25 * turn / rounds) if anneal else 0.0
+            search.trade_in_pairs(rng.random(search.load.shape[1]), turn, heat)
         elif turn % 3 == 2:
-            market.relieve_busiest()
+            search.relieve_busiest()
         else:
-            market.trade_in_pairs(market.load[0], turn, 0)
-    return market.expert.T.reshape(slots.shape).astype(np.int64)
+            search.trade_in_pairs(search.load[0], turn, 0)
+    return search.expert.T.reshape(slots.shape).astype(np.int64)
 
 
 class _SwapSearch:
     """The replicas on every GPU. The last axis runs over the GPUs of all layers, which keeps numpy's loops long."""
 
     def __init__(self, loads: Floats, slots: Ints, topology: Topology, rng: np.random.Generator) -> None:
-        self.topology, self.rng = topology, rng
+        self.topology = topology
+        self.rng = rng
         self.layers = len(slots)
         every_gpu = self.layers * topology.gpus
         self.expert = slots.reshape(every_gpu, -1).T.astype(np.int16, order="C")  # [slot, gpu]
@@ -115,7 +117,7 @@ class _SwapSearch:
 
     def _trade(self, a: Ints, b: Ints, gains: Floats, offered: Ints) -> None:
         """Each pair of GPUs makes its best trade."""
-        i, j = (offered[own] for own in np.divmod(gains.argmax(axis=0), len(offered)))
+        i, j = (offered[index] for index in np.divmod(gains.argmax(axis=0), len(offered)))
         moved = self.size[:, i, a] - self.size[:, j, b]
         self.load[:, a] -= moved
         self.load[:, b] += moved

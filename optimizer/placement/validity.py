@@ -13,20 +13,30 @@ def second_copies(slots: Ints, topology: Topology) -> Flags:
 
 
 def first_fault(slots: Ints, experts: int, topology: Topology, allow_twice: bool = False) -> tuple[int, str] | None:
-    """A row that breaks a rule, and how. Engines' own balancers may put an expert twice on a GPU."""
+    """The first row that breaks a rule, and how. Engines' own balancers may put an expert twice on a GPU."""
     per_gpu = topology.slots_per_gpu(experts)
-    for row, slot in np.argwhere((slots < 0) | (slots >= experts))[:1]:
+    if at := _first_true((slots < 0) | (slots >= experts)):
+        row, slot = at
         return row, f"slot {slot} holds expert {slots[row, slot]}, but experts run from 0 to {experts - 1}"
-    for row, expert in np.argwhere(tally(slots, experts) == 0)[:1]:
+    if at := _first_true(tally(slots, experts) == 0):
+        row, expert = at
         return row, f"no slot holds expert {expert}"
-    if not allow_twice:
-        for row, slot in np.argwhere(second_copies(slots, topology))[:1]:
-            return row, f"GPU {slot // per_gpu} holds expert {slots[row, slot]} twice"
+    if not allow_twice and (at := _first_true(second_copies(slots, topology))):
+        row, slot = at
+        return row, f"GPU {slot // per_gpu} holds expert {slots[row, slot]} twice"
     if groups := topology.groups:
         held = tally(slots.reshape(len(slots) * topology.nodes, -1) // (experts // groups), groups) > 0
         held = held.reshape(len(slots), topology.nodes, groups)
-        for row, group in np.argwhere(held.sum(axis=1) > 1)[:1]:
+        if at := _first_true(held.sum(axis=1) > 1):
+            row, group = at
             return row, f"group {group} lies on several nodes"
-        for row, node in np.argwhere(held.sum(axis=2) > groups // topology.nodes)[:1]:
+        if at := _first_true(held.sum(axis=2) > groups // topology.nodes):
+            row, node = at
             return row, f"node {node} holds more than its {groups // topology.nodes} groups"
     return None
+
+
+def _first_true(flags: Flags) -> tuple[int, int] | None:
+    """The row and column of the first true flag, if there is one."""
+    found = np.argwhere(flags)
+    return tuple(found[0]) if len(found) else None

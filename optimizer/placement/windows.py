@@ -4,7 +4,7 @@ import numpy as np
 
 from costmodel.arrays import Floats
 
-SYNTHETIC_SIGMA = 0.65  # of the logarithm of DeepSeek-V3's recorded loads within a layer
+SYNTHETIC_SIGMA = 0.65  # the standard deviation of the log of DeepSeek-V3's recorded loads within a layer
 MAX_WINDOWS = 12
 
 

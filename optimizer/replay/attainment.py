@@ -15,16 +15,17 @@ from optimizer.promise import Promise
 from optimizer.replay.run import Run
 from optimizer.replay.simulation import LONG, SHORT, Simulation
 
-RATE_MARGIN = 1.02  # runs are made at this multiple of the rate,
-MISS_MARGIN = 1.25  # and the misses that the load causes count this many times
+RATE_MARGIN = 1.02  # runs are made at this multiple of the rate
+MISS_MARGIN = 1.25  # the misses that the load causes count this many times
 STRICT_SHARE = 0.95  # above it, misses are rare enough to need more runs
 RUNS, STRICT_RUNS = 2, 4
-CLEARLY_HOLDS = 0.05  # of the allowed misses; after a long run with fewer, no other is made
-RARE_SHARE, RARE_RATE_MARGIN = 0.999, 1.25  # above that share, no run is long enough to see the allowed misses
+CLEARLY_HOLDS = 0.05  # after a long run with less than this share of the allowed misses, no other is made
+RARE_SHARE = 0.999  # above this share, no run is long enough to see the allowed misses
+RARE_RATE_MARGIN = 1.25  # takes the place of RATE_MARGIN there
 MOST_MISSED_WHEN_IDLE = 0.6  # a promise for the rest would be nearly empty
-RATE_STEP, ROUGH_RATE_STEP = 1.01, 1.03  # between the rates that are tried
-LIGHTEST_LOAD = 0.01  # of the highest stable rate
-LOWER_RATES = (0.93, 0.85, 0.75, 0.6, 0.4, 0.2)  # of the highest rate; they must hold too
+RATE_STEP, ROUGH_RATE_STEP = 1.01, 1.03  # the ratio between two rates that are tried
+LIGHTEST_LOAD = 0.01  # the lowest rate that is tried, as a share of the highest stable one
+LOWER_RATES = (0.93, 0.85, 0.75, 0.6, 0.4, 0.2)  # these shares of the highest rate must hold too
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Attainment:
     promise: Promise
     confirms: bool  # with several long runs; otherwise one short run decides
     misses: dict[float, Floats] = field(default_factory=dict)  # by rate: [stage], in the worst run
-    runs: dict[float, list[Run]] = field(default_factory=dict)  # by rate: the long ones
+    runs: dict[float, list[Run]] = field(default_factory=dict)  # the long runs, by rate
 
     def holds(self, rate: float) -> bool:
         if rate > self._top * (1 + 1e-9) or self.idle_misses.sum() > 1:
@@ -44,7 +45,9 @@ class Attainment:
         tried = rate * (RARE_RATE_MARGIN if misses_are_rare else RATE_MARGIN)
         if not self._holds_in(self.simulation.measured(tried, SHORT), rate):
             return False
-        for simulation in self._reseeded if self.confirms else ():
+        if not self.confirms:
+            return True
+        for simulation in self._reseeded:
             run = simulation.measured(tried, LONG)
             self.runs.setdefault(rate, []).append(run)
             if not self._holds_in(run, rate):
@@ -54,7 +57,10 @@ class Attainment:
         return True
 
     def highest_rate(self, near: float = math.inf) -> float:
-        """That holds, as the rates below it do; 0 if not even a light load does. A guess that is `near` saves runs."""
+        """The highest rate that holds, as the rates below it do; 0 if not even a light load does.
+
+        A guess that is `near` saves runs.
+        """
         top = self._top
         step = RATE_STEP if self.confirms else ROUGH_RATE_STEP
         rates = top * step ** -np.arange(math.log(1 / LIGHTEST_LOAD, step))
@@ -66,9 +72,11 @@ class Attainment:
         return 0.0
 
     def _first_that_holds(self, rates: Floats, near: float) -> float:
-        """Of some falling rates. It steps away from `near` in growing strides, and then bisects."""
-        fails, holds = -1, len(rates)  # indices
-        probe, stride = int((rates[:-1] > near).sum()), 2
+        """The first of some falling rates that holds. It steps away from `near` in growing strides, then bisects."""
+        fails = -1  # the index of a rate that fails
+        holds = len(rates)  # the index of one that holds
+        probe = int((rates[:-1] > near).sum())
+        stride = 2
         while holds - fails > 1:
             if self.holds(rates[probe]):
                 holds, probe = probe, max(probe - stride, (fails + probe) // 2)
@@ -90,7 +98,10 @@ class Attainment:
 
     @cached_property
     def idle_misses(self) -> Floats:
-        """[stage]. A promise for the requests that an idle fleet serves in time counts none, unless they are most."""
+        """The misses of an idle fleet: [stage].
+
+        A promise for the requests that an idle fleet serves in time counts none, unless most requests miss.
+        """
         missed = self._missed_when_idle
         if self.promise.of_idle and missed.sum() <= MOST_MISSED_WHEN_IDLE:
             return np.zeros_like(missed)

@@ -25,7 +25,7 @@ class Stage:
     """The instances of one phase."""
 
     counts: Mapping[Server, int]
-    share: float = 1.0  # of the deployment's instances in this phase
+    share: float = 1.0  # its share of the deployment's instances in this phase
 
     @property
     def count(self) -> int:
@@ -42,8 +42,8 @@ class Stage:
     def fits(self, requests: Trace) -> Flags:
         return np.any([server.fits(requests) for server in self.counts], axis=0)
 
-    def one_in(self, many: int) -> "Stage":
-        part = Stage({server: math.ceil(count / many) for server, count in self.counts.items()})
+    def scaled_down(self, factor: int) -> "Stage":
+        part = Stage({server: math.ceil(count / factor) for server, count in self.counts.items()})
         return replace(part, share=self.share * part.count / self.count)
 
 
@@ -64,15 +64,15 @@ class Cluster:
         most = min(server.requests_per_s * stage.count for stage in self.stages for server in stage.counts)
         return math.ceil(min(rate, most) * stay_s)
 
-    def one_in(self, many: int) -> "Cluster":
+    def scaled_down(self, factor: int) -> "Cluster":
         """A part that stands for the whole. Each of its instances keeps its load."""
-        return Cluster(tuple(stage.one_in(many) for stage in self.stages))
+        return Cluster(tuple(stage.scaled_down(factor) for stage in self.stages))
 
     def one_of_each(self) -> "Cluster":
         return Cluster(tuple(Stage(dict.fromkeys(stage.counts, 1)) for stage in self.stages))
 
     def run(self, requests: Trace, seed: int) -> Run:
-        """Of the requests that come to its first stage. Where the next is another share of its phase, time is scaled.
+        """Runs the requests that come to the first stage. Where the next is another share of its phase, time is scaled.
 
         A prefill or decode stage may also run alone, as if the other took no time.
         """
@@ -80,14 +80,18 @@ class Cluster:
         ttft_s, rest_s, joined_s, prefill_s = np.full((4, len(requests)), np.nan)
         ttft_s[served] = rest_s[served] = 0.0
         sent_s = np.full(len(requests), np.inf)
-        rng, progress = np.random.default_rng([seed, 1]), []
-        ready_s, share = requests.arrival_s, self.stages[0].share
+        rng = np.random.default_rng([seed, 1])
+        progress = []
+        ready_s = requests.arrival_s
+        share = self.stages[0].share
         for stage in self.stages:
-            ready_s, share = ready_s * (share / stage.share), stage.share
+            ready_s = ready_s * (share / stage.share)
+            share = stage.share
             requests = replace(requests, arrival_s=ready_s.copy(), home=requests.home if stage.prefills else None)
             served = served[np.argsort(ready_s[served], kind="stable")]
             for server, dealt in route(stage.instances, subset(requests, served)):
-                queue = subset(requests, index := served[dealt])
+                index = served[dealt]
+                queue = subset(requests, index)
                 if queue.home is not None:  # now among this instance's ranks
                     queue = replace(queue, home=queue.home * stage.count % 1)
                 ready_s[index], decoded = serve(server, queue, rng, sent_s[index])

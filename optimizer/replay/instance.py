@@ -45,7 +45,8 @@ def steps_needed(tokens: Ints, chances: Sequence[float], rng: np.random.Generato
 
     No request can finish in fewer steps than if all drafts were accepted, so that many are drawn at once.
     """
-    steps, left = np.zeros_like(tokens), tokens.copy()
+    steps = np.zeros_like(tokens)
+    left = tokens.copy()
     while len(active := np.flatnonzero(left > 0)):
         accepted = -(-left[active] // (1 + len(chances)))
         steps[active] += accepted
@@ -58,7 +59,8 @@ def steps_needed(tokens: Ints, chances: Sequence[float], rng: np.random.Generato
 
 def _transferred(server: Server, ready_s: Floats, seconds: Floats) -> Floats:
     """Each attention rank moves one cache at a time, on the sending side and on the receiving one."""
-    order, end_s = np.argsort(ready_s, kind="stable"), np.empty_like(ready_s)
+    order = np.argsort(ready_s, kind="stable")
+    end_s = np.empty_like(ready_s)
     end_s[order] = loops.queued(ready_s[order], seconds[order], np.full(server.ranks, -np.inf))
     return end_s
 
@@ -70,9 +72,12 @@ def _prompts(server: Server, queue: Trace) -> loops.Prompts:
 
 
 def _batch(server: Server, queue: Trace, rng: np.random.Generator) -> loops.Batch:
-    requests, state = np.zeros(len(queue), loops.REQUEST), np.zeros(1, loops.STATE)[0]
-    requests["prompt"], requests["tokens"] = queue.input_len, queue.output_len - 1
+    requests = np.zeros(len(queue), loops.REQUEST)
+    state = np.zeros(1, loops.STATE)[0]
+    requests["prompt"] = queue.input_len
+    requests["tokens"] = queue.output_len - 1
     requests["steps"] = steps_needed(queue.output_len - 1, server.chances, rng) + 1
     requests["cache_bytes"] = CACHE_SLACK * server.cache_bytes(queue.input_len + queue.output_len / 2)
-    state["slots"], state["free_bytes"] = server.slots, server.ranks * server.rank_cache_bytes
+    state["slots"] = server.slots
+    state["free_bytes"] = server.ranks * server.rank_cache_bytes
     return loops.Batch(requests, state, server.step_times, np.zeros(server.ranks), np.zeros(server.ranks))

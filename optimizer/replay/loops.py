@@ -33,7 +33,7 @@ class PassTimes(NamedTuple):
     ranks: Floats  # the instance's tokens over those
     context: Floats
     seconds: Floats  # [tokens, ranks, context], through all the stages of a pipeline
-    stage_share: float  # of that, on the slowest stage
+    stage_share: float  # the share of those seconds on the slowest stage
     stall: float  # how much a full pipeline is slowed
     evens_chunks: bool  # the engine sizes a prompt's chunks so that all take equally long
 
@@ -44,19 +44,23 @@ def _locate(points: Floats, x: float) -> tuple[int, float]:
     low, high = 0, len(points) - 1
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if points[middle] <= x else (low, middle)
+        if points[middle] <= x:
+            low = middle
+        else:
+            high = middle
     return low, (x - points[low]) / (points[high] - points[low])
 
 
 @compiled
 def _between(plane: Floats, i: int, u: float, j: int, v: float) -> float:
-    low, high = (1 - v) * plane[i, j] + v * plane[i, j + 1], (1 - v) * plane[i + 1, j] + v * plane[i + 1, j + 1]
+    low = (1 - v) * plane[i, j] + v * plane[i, j + 1]
+    high = (1 - v) * plane[i + 1, j] + v * plane[i + 1, j + 1]
     return (1 - u) * low + u * high
 
 
 @compiled
 def step_s(times: StepTimes, running: float, context: float, longest: float) -> float:
-    """Given the instance's requests, their mean context, and the fullest rank's context over the mean rank's."""
+    """The time of a step, from the running requests, their mean context, and the fullest rank's over the mean's."""
     i, u = _locate(times.running, running)
     j, v = _locate(times.context, context * max(1.0, longest / times.assumed[i]))
     return _between(times.seconds, i, u, j, v)
@@ -64,7 +68,7 @@ def step_s(times: StepTimes, running: float, context: float, longest: float) -> 
 
 @compiled
 def pass_s(times: PassTimes, rank_tokens: float, instance_tokens: float, context: float) -> float:
-    """Given the tokens on the busiest rank and on all, and what the mean one attends to."""
+    """The time of a pass, from the tokens on the busiest rank and on all, and what the mean token attends to."""
     i, u = _locate(times.tokens, rank_tokens)
     j, v = _locate(times.ranks, instance_tokens / rank_tokens)
     k, w = _locate(times.context, context)
@@ -72,7 +76,7 @@ def pass_s(times: PassTimes, rank_tokens: float, instance_tokens: float, context
 
 
 @compiled
-def _least(values: Any) -> int:
+def _argmin(values: Any) -> int:
     least = 0
     for i in range(len(values)):
         least = i if values[i] < values[least] else least
@@ -80,7 +84,7 @@ def _least(values: Any) -> int:
 
 
 @compiled
-def _most(values: Any) -> float:
+def _max(values: Any) -> float:
     most = 0.0
     for value in values:
         most = max(most, value)
@@ -92,7 +96,7 @@ def queued(ready_s: Floats, seconds: Floats, free_s: Floats) -> Floats:
     """When each job ends, if it takes the first server to come free. `free_s` is [server]."""
     end_s = ready_s.copy()
     for job in range(len(ready_s)):
-        server = _least(free_s)
+        server = _argmin(free_s)
         end_s[job] = free_s[server] = max(ready_s[job], free_s[server]) + seconds[job]
     return end_s
 
@@ -101,8 +105,8 @@ class Prompts(NamedTuple):
     arrival_s: Floats
     length: Floats
     cached: Floats
-    load_s: Floats  # of the cached part, from the host
-    rank: Ints  # that has the cached part; -1 if any will do
+    load_s: Floats  # to load the cached part from the host
+    rank: Ints  # the rank that has the cached part; -1 if any will do
     times: PassTimes
     ranks: int
     chunk: float  # tokens per rank and pass
@@ -113,7 +117,7 @@ class Ranks(NamedTuple):
 
     first: Ints  # [rank]; -1 if it has none
     last: Ints  # [rank]
-    after: Ints  # -1 at the end
+    after: Ints  # the next prompt in its rank's list; -1 at the end
     computed: Floats  # tokens, with those that were cached
     held: Floats  # [rank]: tokens in this pass
     attended: Floats  # [rank]: their contexts, summed
@@ -121,63 +125,74 @@ class Ranks(NamedTuple):
 
 
 @compiled
-def _enqueue(r: Ranks, rank: int, request: int) -> None:
-    if r.first[rank] < 0:
-        r.first[rank] = request
+def _enqueue(ranks: Ranks, rank: int, request: int) -> None:
+    if ranks.first[rank] < 0:
+        ranks.first[rank] = request
     else:
-        r.after[r.last[rank]] = request
-    r.last[rank] = request
+        ranks.after[ranks.last[rank]] = request
+    ranks.last[rank] = request
 
 
 @compiled
-def _fill(p: Prompts, r: Ranks, rank: int, finished: list[int]) -> None:
+def _fill(prompts: Prompts, ranks: Ranks, rank: int, finished: list[int]) -> None:
     """Add the rank's own prompts to the pass, until its chunk is full. One that is cut there stays first in line."""
-    while r.first[rank] >= 0 and r.held[rank] < p.chunk:
-        request = r.first[rank]
-        start, cached, length = r.computed[request], p.cached[request], p.length[request]
-        tokens = min(length - start, p.chunk - r.held[rank])
-        r.attended[rank] += tokens * ((cached + length) / 2 if p.times.evens_chunks else start + tokens / 2)
-        r.loading_s[rank] += p.load_s[request] * (start == cached)
-        r.held[rank] += tokens
-        r.computed[request] += tokens
-        if r.computed[request] >= length:
+    while ranks.first[rank] >= 0 and ranks.held[rank] < prompts.chunk:
+        request = ranks.first[rank]
+        start = ranks.computed[request]
+        cached = prompts.cached[request]
+        length = prompts.length[request]
+        tokens = min(length - start, prompts.chunk - ranks.held[rank])
+        ranks.attended[rank] += tokens * ((cached + length) / 2 if prompts.times.evens_chunks else start + tokens / 2)
+        if start == cached:
+            ranks.loading_s[rank] += prompts.load_s[request]
+        ranks.held[rank] += tokens
+        ranks.computed[request] += tokens
+        if ranks.computed[request] >= length:
             finished.append(request)
-            r.first[rank] = r.after[request]
+            ranks.first[rank] = ranks.after[request]
 
 
 @compiled
-def prefill(p: Prompts) -> Floats:
+def prefill(prompts: Prompts) -> Floats:
     """When each prompt is done, on a prefill instance.
 
     A rank first takes its own prompts: those whose prefix it has, and one that overflowed its last chunk. The others go
     in order to the rank with the fewest tokens in the pass. A pass waits for the rank with the most tokens, for the
     one with the most attention, and for prefixes from the host. In a pipeline, the next starts a stage behind it.
     """
-    count, none, zeros = len(p.arrival_s), np.full(p.ranks, -1), np.zeros(p.ranks)
-    r = Ranks(none, none.copy(), np.full(count, -1), p.cached.copy(), zeros, zeros.copy(), zeros.copy())
-    done_s, finished = np.zeros(count), [0][:0]
-    now_s, end_s, arrived, free, done = 0.0, 0.0, 0, 0, 0  # `free` is the first that may still need a rank
+    count = len(prompts.arrival_s)
+    none = np.full(prompts.ranks, -1)
+    zeros = np.zeros(prompts.ranks)
+    ranks = Ranks(none, none.copy(), np.full(count, -1), prompts.cached.copy(), zeros, zeros.copy(), zeros.copy())
+    done_s = np.zeros(count)
+    finished = [0][:0]  # empty, with a type that Numba can see
+    now_s = end_s = 0.0
+    arrived = done = 0
+    free = 0  # the first prompt that may still need a rank
     while done < count:
-        now_s = now_s if done < arrived else max(now_s, p.arrival_s[arrived])
-        while arrived < count and p.arrival_s[arrived] <= now_s:
-            if p.rank[arrived] >= 0:
-                _enqueue(r, p.rank[arrived], arrived)
+        if done >= arrived:
+            now_s = max(now_s, prompts.arrival_s[arrived])
+        while arrived < count and prompts.arrival_s[arrived] <= now_s:
+            if prompts.rank[arrived] >= 0:
+                _enqueue(ranks, prompts.rank[arrived], arrived)
             arrived += 1
-        for rank in range(p.ranks):
-            r.held[rank] = r.attended[rank] = r.loading_s[rank] = 0.0
-            _fill(p, r, rank, finished)
-        rank = _least(r.held)
-        while free < arrived and r.held[rank] < p.chunk:
-            if p.rank[free] < 0:
-                _enqueue(r, rank, free)
-                _fill(p, r, rank, finished)
-            free, rank = free + 1, _least(r.held)
-        seconds = pass_s(p.times, _most(r.held), r.held.sum(), _most(r.attended) / _most(r.held))
-        stage_s = max(seconds * p.times.stage_share, _most(r.loading_s))
+        for rank in range(prompts.ranks):
+            ranks.held[rank] = ranks.attended[rank] = ranks.loading_s[rank] = 0.0
+            _fill(prompts, ranks, rank, finished)
+        rank = _argmin(ranks.held)
+        while free < arrived and ranks.held[rank] < prompts.chunk:
+            if prompts.rank[free] < 0:
+                _enqueue(ranks, rank, free)
+                _fill(prompts, ranks, rank, finished)
+            free += 1
+            rank = _argmin(ranks.held)
+        seconds = pass_s(prompts.times, _max(ranks.held), ranks.held.sum(), _max(ranks.attended) / _max(ranks.held))
+        stage_s = max(seconds * prompts.times.stage_share, _max(ranks.loading_s))
         end_s = max(now_s + seconds, max(now_s, end_s) + stage_s)
         while len(finished):
-            done_s[finished.pop()], done = end_s, done + 1
-        now_s += stage_s * (p.times.stall if arrived - done > 1 else 1.0)
+            done_s[finished.pop()] = end_s
+            done += 1
+        now_s += stage_s * (prompts.times.stall if arrived - done > 1 else 1.0)
     return done_s
 
 
@@ -188,7 +203,7 @@ REQUEST = np.dtype(
         ("joined_s", float),
         ("left_s", float),
         ("decoded_before", float),  # the instance's tokens when it joined
-        ("decoded_after", float),  # and when it left
+        ("decoded_after", float),  # the instance's tokens when it left
     ]
 )
 STATE = np.dtype(
@@ -207,7 +222,7 @@ class Batch(NamedTuple):
     Engines plan a step while the last one runs, so a request leaves one step after its last token.
     """
 
-    requests: Any  # of REQUEST
+    requests: Any  # an array of REQUEST
     state: Any  # one STATE
     times: StepTimes
     rank_requests: Floats  # [rank]
@@ -218,148 +233,163 @@ Running = list[int]  # a heap of each request's last step and the request, as on
 
 
 @compiled
-def _has_room(b: Batch, size: int, cache_bytes: float) -> bool:
-    """For a batch of this size that takes so much more cache. A lone request fits, since the router saw to that."""
-    return size == 1 or (size <= b.state.slots and cache_bytes <= b.state.free_bytes)
+def _has_room(batch: Batch, size: int, cache_bytes: float) -> bool:
+    """Whether a batch of this size, with so much more cache, fits. A lone request does: the router saw to that."""
+    return size == 1 or (size <= batch.state.slots and cache_bytes <= batch.state.free_bytes)
 
 
 @compiled
-def _await_room(b: Batch, running: Running, arrival_s: float, request: int) -> None:
-    while b.state.now_s < arrival_s:
-        _run(b, running, arrival_s)
-    while not _has_room(b, len(running) + 1, b.requests[request].cache_bytes):
-        _run(b, running, math.inf)
+def _await_room(batch: Batch, running: Running, arrival_s: float, request: int) -> None:
+    while batch.state.now_s < arrival_s:
+        _run(batch, running, arrival_s)
+    while not _has_room(batch, len(running) + 1, batch.requests[request].cache_bytes):
+        _run(batch, running, math.inf)
 
 
 @compiled
-def _count(b: Batch, request: Any, sign: float) -> None:
+def _count(batch: Batch, request: Any, sign: float) -> None:
     mean_context = sign * (request.prompt + (request.tokens + 1) // 2)
-    b.state.free_bytes -= sign * request.cache_bytes
-    b.state.tokens_per_step += sign * request.tokens / request.steps
-    b.state.mean_contexts += mean_context
-    b.rank_requests[request.rank] += sign
-    b.rank_contexts[request.rank] += mean_context
+    batch.state.free_bytes -= sign * request.cache_bytes
+    batch.state.tokens_per_step += sign * request.tokens / request.steps
+    batch.state.mean_contexts += mean_context
+    batch.rank_requests[request.rank] += sign
+    batch.rank_contexts[request.rank] += mean_context
 
 
 @compiled
-def _join(b: Batch, running: Running, index: int) -> None:
-    request = b.requests[index]
-    request.joined_s = b.state.now_s
-    request.decoded_before = b.state.decoded
-    heapq.heappush(running, (b.state.step + request.steps) * len(b.requests) + index)
-    request.rank = _least(b.rank_requests)
-    b.state.contexts += request.prompt
-    _count(b, request, 1.0)
+def _join(batch: Batch, running: Running, index: int) -> None:
+    request = batch.requests[index]
+    request.joined_s = batch.state.now_s
+    request.decoded_before = batch.state.decoded
+    heapq.heappush(running, (batch.state.step + request.steps) * len(batch.requests) + index)
+    request.rank = _argmin(batch.rank_requests)
+    batch.state.contexts += request.prompt
+    _count(batch, request, 1.0)
 
 
 @compiled
-def _mean_step_s(b: Batch, size: int, steps: int) -> float:
-    longest = _most(b.rank_contexts) * min(size, len(b.rank_contexts)) / b.state.mean_contexts
-    return step_s(b.times, float(size), (b.state.contexts + b.state.tokens_per_step * steps / 2) / size, longest)
+def _mean_step_s(batch: Batch, size: int, steps: int) -> float:
+    longest = _max(batch.rank_contexts) * min(size, len(batch.rank_contexts)) / batch.state.mean_contexts
+    context = (batch.state.contexts + batch.state.tokens_per_step * steps / 2) / size
+    return step_s(batch.times, float(size), context, longest)
 
 
 @compiled
-def _run(b: Batch, running: Running, until_s: float) -> None:
+def _run(batch: Batch, running: Running, until_s: float) -> None:
     """Step until a request leaves or `until_s` has passed. The steps between two events are timed as one."""
     if not len(running):
-        b.state.now_s = until_s
+        batch.state.now_s = until_s
         return
-    state, count = b.state, len(b.requests)
+    state = batch.state
+    count = len(batch.requests)
     steps = running[0] // count - state.step
-    each_s = _mean_step_s(b, len(running), steps)
+    each_s = _mean_step_s(batch, len(running), steps)
     if state.now_s + (steps - 1) * each_s > until_s:
         steps = max(1, math.ceil((until_s - state.now_s) / each_s))
-        each_s = _mean_step_s(b, len(running), steps)
+        each_s = _mean_step_s(batch, len(running), steps)
     state.step += steps
     state.contexts += steps * state.tokens_per_step
     state.decoded += steps * state.tokens_per_step
     step_before_s = state.now_s + (steps - 1) * each_s if steps > 1 else state.stepped_s
     state.stepped_s = state.now_s = state.now_s + steps * each_s
     while len(running) and running[0] // count == state.step:
-        request = b.requests[heapq.heappop(running) % count]
-        request.left_s, request.decoded_after = max(step_before_s, request.joined_s), state.decoded
+        request = batch.requests[heapq.heappop(running) % count]
+        request.left_s = max(step_before_s, request.joined_s)
+        request.decoded_after = state.decoded
         state.contexts -= request.prompt + request.tokens
-        _count(b, request, -1.0)
+        _count(batch, request, -1.0)
 
 
 @compiled
-def decode(b: Batch, arrival_s: Floats) -> None:
+def decode(batch: Batch, arrival_s: Floats) -> None:
     """Requests arrive with their cache and first token, and join in order between two steps."""
     running = [0][:0]  # empty, with a type that Numba can see
     for request in range(len(arrival_s)):
-        _await_room(b, running, arrival_s[request], request)
-        _join(b, running, request)
+        _await_room(batch, running, arrival_s[request], request)
+        _join(batch, running, request)
     while len(running):
-        _run(b, running, math.inf)
+        _run(batch, running, math.inf)
 
 
 @compiled
-def _wave_s(p: Prompts, start: int, stop: int) -> tuple[float, float]:
-    """Until its prompts are done, and of the instance's time. A prompt stays on one rank, a chunk at a time."""
+def _wave_s(prompts: Prompts, start: int, stop: int) -> tuple[float, float]:
+    """The time until a wave's prompts are done, and the time for which it keeps the instance busy.
+
+    A prompt stays on one rank, a chunk at a time.
+    """
     total = longest = attended = most_attended = 0.0
     for request in range(start, stop):
-        new = p.length[request] - p.cached[request]
-        own = new * (p.cached[request] + new / 2)
-        total, longest, attended, most_attended = (
-            total + new,
-            max(longest, new),
-            attended + own,
-            max(most_attended, own),
-        )
-    rank_tokens = max(longest, total / p.ranks)
-    passes, context = max(1.0, rank_tokens / p.chunk), max(most_attended, attended / p.ranks) / rank_tokens
-    each_s, load_s = pass_s(p.times, rank_tokens / passes, total / passes, context), _most(p.load_s[start:stop])
-    stage_s = each_s * p.times.stage_share
-    return max(each_s + (passes - 1) * stage_s, load_s), max(passes * stage_s * p.times.stall, load_s)
+        new = prompts.length[request] - prompts.cached[request]
+        request_attended = new * (prompts.cached[request] + new / 2)
+        total += new
+        longest = max(longest, new)
+        attended += request_attended
+        most_attended = max(most_attended, request_attended)
+    rank_tokens = max(longest, total / prompts.ranks)
+    passes = max(1.0, rank_tokens / prompts.chunk)
+    context = max(most_attended, attended / prompts.ranks) / rank_tokens
+    each_s = pass_s(prompts.times, rank_tokens / passes, total / passes, context)
+    load_s = _max(prompts.load_s[start:stop])
+    stage_s = each_s * prompts.times.stage_share
+    return max(each_s + (passes - 1) * stage_s, load_s), max(passes * stage_s * prompts.times.stall, load_s)
 
 
 @compiled
-def _wave_stop(b: Batch, p: Prompts, start: int, running: int) -> int:
+def _wave_stop(batch: Batch, prompts: Prompts, start: int, running: int) -> int:
     """A wave takes the prompts that are waiting and have room, until every rank has one and a pass is full."""
-    stop, cache_bytes, tokens = start, 0.0, 0.0
-    while stop < len(p.arrival_s) and p.arrival_s[stop] <= b.state.now_s:
-        cache_bytes += b.requests[stop].cache_bytes
-        is_full = stop - start >= p.ranks and tokens >= p.ranks * p.chunk
-        if is_full or not _has_room(b, running + stop - start + 1, cache_bytes):
+    stop = start
+    cache_bytes = 0.0
+    tokens = 0.0
+    while stop < len(prompts.arrival_s) and prompts.arrival_s[stop] <= batch.state.now_s:
+        cache_bytes += batch.requests[stop].cache_bytes
+        is_full = stop - start >= prompts.ranks and tokens >= prompts.ranks * prompts.chunk
+        if is_full or not _has_room(batch, running + stop - start + 1, cache_bytes):
             break
-        tokens += p.length[stop] - p.cached[stop]
+        tokens += prompts.length[stop] - prompts.cached[stop]
         stop += 1
     return stop
 
 
 @compiled
-def prefill_and_decode(b: Batch, p: Prompts, stall_share: float) -> Floats:
+def prefill_and_decode(batch: Batch, prompts: Prompts, stall_share: float) -> Floats:
     """Prompts are prefilled in waves, which stall the batch. Returns when each is done.
 
     A wave starts after the first step at which a prompt has room, since no engine holds prompts back by default.
     A step follows each wave, since running requests share its passes.
     """
-    done_s, running, start = p.arrival_s.copy(), [0][:0], 0
+    done_s = prompts.arrival_s.copy()
+    running = [0][:0]  # empty, with a type that Numba can see
+    start = 0
     while start < len(done_s):
-        _await_room(b, running, p.arrival_s[start], start)
-        stop = _wave_stop(b, p, start, len(running))
-        wave_s, busy_s = _wave_s(p, start, stop)
+        _await_room(batch, running, prompts.arrival_s[start], start)
+        stop = _wave_stop(batch, prompts, start, len(running))
+        wave_s, busy_s = _wave_s(prompts, start, stop)
         for request in range(start, stop):
-            done_s[request] = b.state.now_s + wave_s
-        b.state.now_s += stall_share * busy_s
+            done_s[request] = batch.state.now_s + wave_s
+        batch.state.now_s += stall_share * busy_s
         for request in range(start, stop):
-            _join(b, running, request)
-        _run(b, running, b.state.now_s)
+            _join(batch, running, request)
+        _run(batch, running, batch.state.now_s)
         start = stop
     while len(running):
-        _run(b, running, math.inf)
+        _run(batch, running, math.inf)
     return done_s
 
 
 @compiled
 def owners(home: Ints, instances: int) -> Ints:
-    """Each request's instance: its home, or where that is -1, the one that has had the fewest. So else round robin."""
-    chosen, load, turn, level = home.copy(), np.zeros(instances, np.int64), 0, 0
+    """Each request's instance: its home or, where that is -1, the one that has had the fewest, as in round robin."""
+    chosen = home.copy()
+    load = np.zeros(instances, np.int64)
+    turn = 0
+    level = 0
     for request in range(len(home)):
         while chosen[request] < 0:
             if load[turn] <= level:
                 chosen[request] = turn
             else:
-                turn, level = (turn + 1) % instances, level + (turn == instances - 1)
+                if turn == instances - 1:
+                    level += 1
+                turn = (turn + 1) % instances
         load[chosen[request]] += 1
     return chosen

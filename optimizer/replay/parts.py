@@ -19,7 +19,7 @@ Arrivals = Callable[[Requests, int], Trace]  # so many of those requests, with t
 
 
 class Replayed(NamedTuple):
-    run: Run  # of all parts, with only each request's times
+    run: Run  # all parts together, with only each request's times
     parts: int
     duration_s: float
     tokens: float
@@ -33,16 +33,21 @@ class Replayed(NamedTuple):
     @classmethod
     def of(cls, simulation: Simulation, arrivals: Arrivals, count: int, rate: float) -> Self:
         parts = -(-count // max(PART_REQUESTS, FILLING_TURNOVERS * simulation.turnover(rate)))
-        edges, seed = [count * part // parts for part in range(parts + 1)], simulation.requests.seed
-        output_len, (ttft_s, rest_s) = np.empty(count, np.int64), np.empty((2, count), float if parts == 1 else "f4")
-        totals, rates = np.zeros(4), []
+        edges = [count * part // parts for part in range(parts + 1)]
+        seed = simulation.requests.seed
+        output_len = np.empty(count, np.int64)
+        ttft_s, rest_s = np.empty((2, count), float if parts == 1 else "f4")
+        totals = np.zeros(4)
+        rates = []
         for part, (start, stop) in enumerate(itertools.pairwise(edges)):
             requests = arrivals(replace(simulation.requests, seed=seed + part, first=start), stop - start)
             run = simulation.cluster.run(requests, seed + part)
             output_len[start:stop], ttft_s[start:stop], rest_s[start:stop] = run.output_len, run.ttft_s, run.rest_s
-            duration_s, tokens = max(run.end_s - requests.arrival_s[0], 0.0), float(run.tokens_by(run.end_s))
+            duration_s = max(run.end_s - requests.arrival_s[0], 0.0)
+            tokens = float(run.tokens_by(run.end_s))
             totals += duration_s, tokens, requests.cached_len.sum(), requests.input_len.sum()
-            rates += [run.tok_s(window)] if (window := simulation.window(rate, stop - start)) else []
+            if window := simulation.window(rate, stop - start):
+                rates.append(run.tok_s(window))
         duration_s, tokens, cached, prompt = totals.tolist()
         untimed = np.broadcast_to(np.nan, count)
         times = Run(output_len, ttft_s, rest_s, untimed, untimed, [], 1.0)

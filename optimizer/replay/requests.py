@@ -16,7 +16,7 @@ LEAST_BIN_S, LEAST_BIN_REQUESTS = 5.0, 20
 
 
 def subset(trace: Trace, index: Ints) -> Trace:
-    """Without the blocks, which only the caches need."""
+    """The requests at `index`, without the blocks, which only the caches need."""
     arrays: dict[str, Any] = {name: values for name, values in vars(trace).items() if isinstance(values, np.ndarray)}
     return Trace(**{name: values[index] for name, values in arrays.items()})
 
@@ -52,7 +52,7 @@ class Requests:
         return replace(requests, arrival_s=requests.arrival_s + laps * (len(self.sample) / self.own_rate))
 
     def recorded_rate(self, count: int) -> float:
-        """Of the first `count` requests."""
+        """The mean rate of the first `count` requests."""
         if count == 1 or math.isinf(self.own_rate):
             return math.inf
         ends = np.concatenate([replace(self, first=first).recorded(1).arrival_s for first in (0, count - 1)])
@@ -74,7 +74,7 @@ class Requests:
         return math.ceil(len(self.sample) * (rate / self.own_rate if self.follows_curve else 1))
 
     def at(self, rate: float, count: int, turns: Turns = Turns()) -> Trace:  # noqa: B008
-        """At this mean rate. Arrivals are Poisson, along the sample's rate curve if it has times."""
+        """Requests at this mean rate. Arrivals are Poisson, along the sample's rate curve if it has times."""
         if self.scale == "clock" and math.isfinite(recorded_rate := self.recorded_rate(count)):
             requests = self.recorded(count)
             return replace(requests, arrival_s=requests.arrival_s * recorded_rate / rate * turns.instances / turns.kept)
@@ -83,7 +83,10 @@ class Requests:
         return replace(self.shuffled(count), arrival_s=arrival_s)
 
     def _gaps(self, count: int, turns: Turns) -> Floats:
-        """In mean gaps of the whole stream. Taking turns steadies arrivals; following prefixes does not."""
+        """The gaps between arrivals, in mean gaps of the whole stream.
+
+        Taking turns steadies arrivals; following prefixes does not.
+        """
         rng = np.random.default_rng(self.seed)
         if self.sample.home is not None:
             return rng.exponential(turns.instances / turns.kept, count)
@@ -110,7 +113,8 @@ class Requests:
     @cached_property
     def _curve(self) -> tuple[Floats, Floats]:
         """The edges of equal bins of time, and the requests that had arrived by each."""
-        lap_s, since_s = len(self.sample) / self.own_rate, self.sample.arrival_s - self.sample.arrival_s[0]
+        lap_s = len(self.sample) / self.own_rate
+        since_s = self.sample.arrival_s - self.sample.arrival_s[0]
         bins = max(1, int(min(lap_s / LEAST_BIN_S, len(self.sample) / LEAST_BIN_REQUESTS)))
         counts, edges_s = np.histogram(since_s, bins, (0, lap_s))
         return edges_s, np.concatenate([[0.0], counts.cumsum()])

@@ -13,12 +13,13 @@ from optimizer.replay.server import Server
 def route(instances: Sequence[Server], requests: Trace) -> Iterator[tuple[Server, Ints]]:
     """Each instance that gets requests, with their rising indices. One that is too small passes a request on."""
     servers = list(dict.fromkeys(instances))
-    fits, kind = np.array([server.fits(requests) for server in servers]), np.array([*map(servers.index, instances)])
+    fits = np.array([server.fits(requests) for server in servers])
+    kind = np.array([*map(servers.index, instances)])
     owners = loops.owners(home_among(requests, len(instances)), len(instances))
     while len(refused := np.flatnonzero(~fits[kind[owners], np.arange(len(requests))])):
         owners[refused] = (owners[refused] + 1) % len(instances)
     groups = np.split(np.argsort(owners, kind="stable"), np.bincount(owners).cumsum()[:-1])
-    return ((server, own) for server, own in zip(instances, groups, strict=False) if len(own))
+    return ((server, indices) for server, indices in zip(instances, groups, strict=False) if len(indices))
 
 
 def home_among(requests: Trace, places: int) -> Ints:

@@ -27,9 +27,9 @@ class Run:
     ttft_s: Floats
     rest_s: Floats  # from the first token to the last, with any wait for room in a batch
     joined_s: Floats  # when it entered a batch
-    prefill_s: Floats  # of the TTFT, until a prefill instance had sent its cache; all NaN in aggregated instances
+    prefill_s: Floats  # the part of the TTFT until a prefill instance had sent its cache; NaN in aggregated instances
     progress: list[tuple[Floats, Floats]]  # [instance]: times, and the tokens that its steps had yielded by then
-    share: float  # of the fleet's batches that were simulated
+    share: float  # the share of the fleet's batches that were simulated
 
     def of(self, requests: slice) -> "Run":
         names = "output_len", "ttft_s", "rest_s", "joined_s", "prefill_s"
@@ -41,7 +41,7 @@ class Run:
 
     @property
     def tpot_s(self) -> Floats:
-        """NaN also for an answer of one token."""
+        """Each request's time per output token. It is also NaN for an answer of one token."""
         return self.rest_s / np.where(self.output_len > 1, self.output_len - 1, np.nan)
 
     def within(self, slo: Slo) -> Flags:
@@ -72,5 +72,6 @@ class Run:
         order = np.array([[start, stop - turnover], [start + turnover, stop]]) / len(self.joined_s)
         from_s, to_s = np.nanquantile(self.joined_s, order)
         times_s = np.linspace(from_s, to_s, EDGE_SAMPLES)  # [sample, end]
-        tokens, seconds = np.diff(self.tokens_by(times_s)).sum(), np.diff(times_s).sum()
+        tokens = np.diff(self.tokens_by(times_s)).sum()
+        seconds = np.diff(times_s).sum()
         return float(tokens / seconds) if seconds else 0.0

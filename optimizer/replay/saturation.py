@@ -33,7 +33,7 @@ def instance_rate(server: Server, requests: Requests) -> float:
 
 
 def _prompts_out_of_step(queue: Trace, ranks: int, seed: int) -> tuple[Trace, Floats]:
-    """With a few prompts partly done, and the share of each that is left.
+    """The queue with a few prompts partly done, and the share of each that is left.
 
     Ranks with prompts of one length would keep their distance for ever, and a pass waits for the one that is deepest.
     """
@@ -46,7 +46,7 @@ def _prompts_out_of_step(queue: Trace, ranks: int, seed: int) -> tuple[Trace, Fl
 
 
 def _answers_out_of_step(queue: Trace, batch: int, seed: int) -> Trace:
-    """With the first batch partly done, and each answer a token longer or shorter at random.
+    """The queue with the first batch partly done, and each answer a token longer or shorter at random.
 
     Answers of one length that began together would end together for ever, and their successors share one wave.
     """

@@ -29,10 +29,11 @@ class Server:
 
         full = estimate(system, self._c)
         self.rank_cache_bytes = one(system.gpu.memory_bytes - beside_tokens(system, c, full.memory))
-        self.prefix_tokens = one(prefix_room(system, self._c, full.memory).rank_tokens)  # of each rank
+        self.prefix_tokens = one(prefix_room(system, self._c, full.memory).rank_tokens)  # on each rank
         self._from_host = has_host_cache(system, self._c, full.memory)
-        self.tpot_s, self.ttft_s = one(full.tpot_s), one(full.ttft_s)
-        self.stall_share = one(system.parameters.interruption)  # of a prefill pass, for the running requests
+        self.tpot_s = one(full.tpot_s)
+        self.ttft_s = one(full.ttft_s)
+        self.stall_share = one(system.parameters.interruption)  # the share of a prefill pass that stalls decoding
         self.requests_per_s = one(requests_per_gpu_s(system, c, full) * c.gpus)
 
         # [draft]: the chance that it is accepted, given that all before it were.

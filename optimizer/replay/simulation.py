@@ -104,7 +104,7 @@ class Simulation:
         """It measures whole laps of a trace's rate curve, where they are not too long."""
         requests = self.requests
         laps_too_long = requests.lap(rate) / length.most_of_a_trace if requests.follows_curve else 0.0
-        part = self.cluster.one_in(math.ceil(max(self.turnover(rate) / length.largest_turnover, laps_too_long)))
+        part = self.cluster.scaled_down(math.ceil(max(self.turnover(rate) / length.largest_turnover, laps_too_long)))
         share = part.stages[0].share
         turnover = math.ceil(self.turnover(rate) * part.stages[-1].share)
 

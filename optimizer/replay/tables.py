@@ -21,8 +21,8 @@ def step_times(system: System, c: Candidates) -> StepTimes:
 
 
 def pass_times(system: System, c: Candidates) -> PassTimes:
-    own = _axis(c.chunk, 1.2, c.chunk, np.minimum(c.new_len, c.chunk))
-    axes = own, _axis(c.dp, 1.3, c.dp), _axis(c.longest, 2, c.prefill_context)
+    token_axis = _axis(c.chunk, 1.2, c.chunk, np.minimum(c.new_len, c.chunk))
+    axes = token_axis, _axis(c.dp, 1.3, c.dp), _axis(c.longest, 2, c.prefill_context)
     tokens, ranks, context = np.meshgrid(*axes, indexing="ij")
     work = Work.of_prefill(system, c.replace(prefill_context=context, context_spread=0.0), tokens, tokens * ranks)
     evens_chunks = one(c.pp) > 1 and system.engine.first_chunk > 1

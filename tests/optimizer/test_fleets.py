@@ -24,14 +24,15 @@ class MadeUpSpace:
     layouts = SimpleNamespace(column=lambda name: np.zeros(200))
 
     def __init__(self, phase):
-        self.phase, self.pins = phase, {}
+        self.phase = phase
+        self.pins = {}
 
 
 def menu_of(prefill, decode):
     """From the capacity per GPU of each size."""
     return [
-        [Option(space, gpus, gpus, 1.0, Slo(), 1, gpus * rate) for gpus, rate in sorted(own.items())]
-        for space, own in zip(map(MadeUpSpace, PHASES), (prefill, decode), strict=True)
+        [Option(space, gpus, gpus, 1.0, Slo(), 1, gpus * rate) for gpus, rate in sorted(rates.items())]
+        for space, rates in zip(map(MadeUpSpace, PHASES), (prefill, decode), strict=True)
     ]
 
 
@@ -66,10 +67,10 @@ def every_fleet(menu, gpus, domain):
     for pair in itertools.product(*menu):
         for counts in itertools.product(*(range(option.fewest, gpus // option.gpus + 1) for option in pair)):
             pools = list(zip(pair, counts, strict=True))
-            own = [option.gpus for option, count in pools for _ in range(count)]
-            if packs(own, gpus, domain if domain > 4 else 10**6):
+            sizes = [option.gpus for option, count in pools for _ in range(count)]
+            if packs(sizes, gpus, domain if domain > 4 else 10**6):
                 rate, left = (min(option.capacity * (count - lost) for option, count in pools) for lost in (0, 1))
-                yield rate, sum(own), 1 - left / rate
+                yield rate, sum(sizes), 1 - left / rate
 
 
 offers = st.dictionaries(st.sampled_from([8, 12, 16, 20, 28]), st.integers(500, 900), min_size=1, max_size=3)
@@ -80,10 +81,13 @@ offers = st.dictionaries(st.sampled_from([8, 12, 16, 20, 28]), st.integers(500, 
 def test_counts_are_optimal_and_on_the_fewest_gpus(prefill, decode, gpus, domain, cache_gpus, dependable):
     menu = menu_of(prefill, decode)
     menu[0] = [option._replace(fewest=-(-cache_gpus // option.gpus)) for option in menu[0]]
-    fleet = best_within([menu], budget_of(gpus, 4, domain), preference := Preference(dependable))
+    preference = Preference(dependable)
+    fleet = best_within([menu], budget_of(gpus, 4, domain), preference)
     fleets = every_fleet(menu, gpus, domain)
-    merits = ((round(rate * (1 - 0.2 * dependable * loss), 5), -used) for rate, used, loss in fleets)
-    assert (fleet and (round(preference.score(fleet), 5), -fleet.gpus)) == max(merits, default=None)
+    loss_weight = 0.2 if dependable else 0.0
+    merits = ((round(rate * (1 - loss_weight * loss), 5), -used) for rate, used, loss in fleets)
+    merit = (round(preference.score(fleet), 5), -fleet.gpus) if fleet else None
+    assert merit == max(merits, default=None)
 
 
 @settings(max_examples=300)
@@ -109,10 +113,10 @@ def test_locations_are_disjoint_and_span_no_more_domains_than_they_must(prefill,
     for (size, count), locations in zip(sizes(fleet), fleet.locations(), strict=True):
         assert len(locations) == count
         for location in locations:
-            own = [n * node + location.first_gpu + i for n in location.nodes for i in range(min(node, size))]
-            assert len(own) == size
-            assert len({gpu // domain for gpu in own}) == -(-size // domain)
-            taken += own
+            instance_gpus = [n * node + location.first_gpu + i for n in location.nodes for i in range(min(node, size))]
+            assert len(instance_gpus) == size
+            assert len({gpu // domain for gpu in instance_gpus}) == -(-size // domain)
+            taken += instance_gpus
     assert len(set(taken)) == len(taken) == fleet.gpus
     assert max(taken) < gpus
 
@@ -130,9 +134,13 @@ def test_pinned_counts_and_separate_budgets_hold():
 
 def least_left(instances, survive):
     """Of instances given as (option, nodes), by losing every set of nodes in turn."""
-    nodes = {node for _, own in instances for node in own}
+    nodes = {node for _, its_nodes in instances for node in its_nodes}
     return min(
-        sum(option.capacity for option, own in instances if option.phase == phase and not set(own) & set(lost))
+        sum(
+            option.capacity
+            for option, its_nodes in instances
+            if option.phase == phase and not set(its_nodes) & set(lost)
+        )
         for lost in itertools.combinations(nodes, min(survive, len(nodes)))
         for phase in PHASES
     )
@@ -142,13 +150,14 @@ def deployments(options, rooms, first=0):
     """Every way to fill nodes that have these GPUs, as lists of (option, nodes)."""
     if not rooms:
         yield []
-    for index, option in enumerate(options[first:] if rooms else [], first):
+        return
+    for index, option in enumerate(options[first:], first):
         nodes = -(-option.gpus // 4)
         if sum(rooms[:nodes]) >= option.gpus:
             left = rooms[nodes:] if nodes > 1 else [rooms[0] - option.gpus, *rooms[1:]]
-            for rest in deployments(options, left, index * (nodes == 1)):
+            for rest in deployments(options, left, index if nodes == 1 else 0):
                 yield [(option, range(len(rooms) - nodes, len(rooms))), *rest]
-    if rooms and not any(option.gpus <= rooms[0] for option in options[first:]):
+    if not any(option.gpus <= rooms[0] for option in options[first:]):
         yield from deployments(options, rooms[1:])
 
 
@@ -160,22 +169,26 @@ small_offers = st.dictionaries(st.sampled_from([1, 2, 4, 8]), st.integers(500, 9
 @given(small_offers, small_offers, st.integers(6, 13), st.integers(1, 2), st.sampled_from([1, 2]))
 def test_no_deployment_keeps_more_after_losing_nodes(prefill, decode, gpus, survive, scale):
     """At scale 2, fewer instances share nodes, and the budget holds several that span them."""
-    prefill, decode = ({size * scale: rate for size, rate in own.items()} for own in (prefill, decode))
-    menu, gpus = menu_of(prefill, decode), gpus * scale
+    prefill, decode = ({size * scale: rate for size, rate in rates.items()} for rates in (prefill, decode))
+    menu = menu_of(prefill, decode)
+    gpus = gpus * scale
     rooms = [4] * (gpus // 4) + [gpus % 4]
-    best = max(least_left(own, survive) for pair in itertools.product(*menu) for own in deployments(pair, rooms))
+    best = max(
+        least_left(instances, survive) for pair in itertools.product(*menu) for instances in deployments(pair, rooms)
+    )
     fleet = best_within([menu], budget_of(gpus, 4), Preference(lost_nodes=survive))
     assert (fleet.rate(survive) if fleet else 0) == best
     if fleet:
         pools = zip(fleet.options, fleet.locations(), strict=True)
-        assert least_left([(option, at.nodes) for option, own in pools for at in own], survive) == best
+        assert least_left([(option, at.nodes) for option, locations in pools for at in locations], survive) == best
 
 
 @settings(max_examples=60)
 @given(offers, offers, st.integers(1000, 60_000), st.sampled_from([4, 24]), st.integers(0, 1), st.booleans())
 def test_a_demand_and_a_budget_agree(prefill, decode, demand, domain, survive, dependable):
     """The fleet takes the demand, and the plan of no smaller budget does."""
-    menus, preference = [menu_of(prefill, decode)], Preference(dependable, survive)
+    menus = [menu_of(prefill, decode)]
+    preference = Preference(dependable, survive)
     fleet = cheapest_for(menus, budget_of(0, 4, domain), demand, preference)
     assert fleet.fits() and fleet.rate(survive) >= demand
     smaller = (best_within(menus, budget_of(gpus, 4, domain), preference) for gpus in range(4, fleet.budget.total, 4))
@@ -190,7 +203,7 @@ def test_a_spare_node_holds_prefixes_rather_than_idles():
 
 def test_a_phases_instances_are_spread_over_the_nodes():
     fleet = best_within([menu_of({1: 3000}, {1: 1000})], budget_of(20), PEAK)
-    prefill, decode = ([at.nodes[0] for at in own] for own in fleet.locations())
+    prefill, decode = ([at.nodes[0] for at in locations] for locations in fleet.locations())
     assert (prefill, decode) == ([0, 0, 1, 1, 2], [0] * 6 + [1] * 6 + [2] * 3)
     assert fleet.node_loss() == pytest.approx(0.4)
 

@@ -75,7 +75,8 @@ def test_the_trials_come_within_a_percent_of_the_exhaustive_search(problem):
 @few
 @given(problems, st.integers(1, 40), st.sampled_from([("exhaustive", 1.0), ("optuna", 0.99)]))
 def test_more_gpus_or_a_looser_slo_never_lower_throughput(problem, more, method):
-    (system, gpus, speed), (search, slack) = problem, method
+    system, gpus, speed = problem
+    search, slack = method
     base = found(gpus, search=search, slo=f"{speed}tps", **system).rate
     assert found(gpus + more, search=search, slo=f"{speed}tps", **system).rate >= slack * base
     assert found(gpus, search=search, slo=f"{speed - more / 10}tps", **system).rate >= slack * base

@@ -16,16 +16,19 @@ _MOST_COUNT_CHOICES = 12_000
 
 
 def heaviest_replicas(layer: Layer, seconds: float) -> float:
-    """Several windows: the counts whose heaviest replica, summed over the windows, is lightest.
+    """For several windows, finds the counts whose heaviest replica, summed over the windows, is lightest.
 
     That bounds any placement, and with one slot per GPU it is the best one. A window's peak comes down its list of
     loads per replica one step at a time, and each step needs one more replica of the expert concerned.
     """
-    topology, redundant = layer.topology, layer.topology.redundant
+    topology = layer.topology
+    redundant = layer.topology.redundant
     rank, divisor = claims(layer.experts, redundant + 1, topology.gpus)
     model = cp_model.CpModel()
     exceeds: dict[tuple[int, int], cp_model.IntVar] = defaultdict(lambda: model.new_bool_var(""))  # (expert, count)
-    steps, falls, top = [], [], 0
+    steps = []
+    falls = []
+    top = 0
     for window in layer.loads:
         expert = np.argsort(-window, kind="stable")[rank]
         ladder = np.argsort(-window[expert] / divisor, kind="stable")[: redundant + 1]
@@ -61,7 +64,8 @@ def paired_counts(layer: Layer, seconds: float) -> float:
     A replica above half the target needs a partner that fits beside it. By Hall's theorem all find one if, for every
     size, at least as many light replicas are that small as heavy ones have so little room.
     """
-    load, topology = layer.loads[0], layer.topology
+    load = layer.loads[0]
+    topology = layer.topology
     target = max((layer.floor + layer.peak) / 2, layer.peak * (1 - 0.004))
     least = np.maximum(np.ceil(load / target - 1e-9), 1).astype(np.int64)
     spare = len(layer.slots) - int(least.sum())
@@ -82,7 +86,7 @@ def paired_counts(layer: Layer, seconds: float) -> float:
 
     sizes = [float(load[expert]) / count for expert, count, _ in choices]
     events = sorted((min(size, target - size + 1e-12), size > target / 2, at) for at, size in enumerate(sizes))
-    variables, weights = [], []  # of the light replicas that no heavy one has claimed so far
+    variables, weights = [], []  # terms that count the light replicas that no heavy one has claimed so far
     for heavy, stretch in groupby(events, key=lambda event: event[1]):
         for _, _, at in stretch:
             variables.append(choices[at][2])

@@ -14,7 +14,8 @@ from optimizer.placement.models.cpsat import FOUND, run, total
 
 def whole_layer(layer: Layer, seconds: float) -> float:
     """Each expert chooses the set of GPUs that hold it, which fixes its shares under either dispatch rule."""
-    topology, (windows, experts) = layer.topology, layer.loads.shape
+    topology = layer.topology
+    windows, experts = layer.loads.shape
     sets = _gpu_sets(layer)
     share = shares(np.where(sets, 0, 1 + np.arange(topology.gpus)), topology) * sets  # [set, gpu]
     model = cp_model.CpModel()
@@ -62,7 +63,8 @@ def _gpu_sets(layer: Layer) -> Flags:
 def _keep_groups_together(
     model: cp_model.CpModel, chooses: NDArray[np.object_], node_of_set: Ints, layer: Layer
 ) -> None:
-    groups, nodes = layer.topology.groups or 1, layer.topology.nodes
+    groups = layer.topology.groups or 1
+    nodes = layer.topology.nodes
     for node in range(nodes):
         hosts = [model.new_bool_var("") for _ in range(groups)]
         model.add(sum(hosts) == groups // nodes)

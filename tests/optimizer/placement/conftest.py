@@ -9,7 +9,8 @@ import pytest
 
 def gpu_loads(load, held, topology):
     """`held` lists each GPU's experts: [window, expert] -> [window, gpu]."""
-    gpus, per_node = topology.gpus, topology.gpus // topology.nodes
+    gpus = topology.gpus
+    per_node = topology.gpus // topology.nodes
     share = np.zeros((load.shape[1], gpus))
     for expert in range(load.shape[1]):
         holders = [gpu for gpu in range(gpus) for other in held[gpu] if other == expert]

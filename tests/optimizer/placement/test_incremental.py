@@ -9,7 +9,8 @@ TOPOLOGIES = [Topology(8, 8), Topology(8, 8, 2, dispatch="nearest"), Topology(8,
 
 @pytest.mark.parametrize("topology", TOPOLOGIES)
 def test_moves_stay_within_the_limit_and_pay_off(oracle, topology):
-    running, loads = quick(synthetic_loads(2, 32, 0), topology).slots, synthetic_loads(2, 32, 1)
+    running = quick(synthetic_loads(2, 32, 0), topology).slots
+    loads = synthetic_loads(2, 32, 1)
     scores = []
     for max_moves in 0, 2, 8, 1000:
         packing = rebalance(loads, running, topology, max_moves, time_limit=0.05)
@@ -26,7 +27,8 @@ def test_moves_stay_within_the_limit_and_pay_off(oracle, topology):
 @pytest.mark.parametrize("max_moves", [1, 2, 3])
 @pytest.mark.parametrize("topology", [Topology(4, 3), Topology(4, 3, 2, dispatch="nearest")])
 def test_small_cases_spend_their_moves_best(oracle, topology, max_moves):
-    running, loads = np.array([[0, 1, 2, 3, 4, 0, 1, 2]]), np.array([[[1.0, 2, 4, 19, 11]]])
+    running = np.array([[0, 1, 2, 3, 4, 0, 1, 2]])
+    loads = np.array([[[1.0, 2, 4, 19, 11]]])
     packing = rebalance(loads, running, topology, max_moves, time_limit=2)
     best = oracle.optimum(loads[0], topology, running.reshape(4, 2).tolist(), max_moves)
     assert packing.imbalance == pytest.approx(best, rel=2e-4)
@@ -34,7 +36,9 @@ def test_small_cases_spend_their_moves_best(oracle, topology, max_moves):
 
 
 def test_an_expert_held_twice_on_a_gpu_is_mended_first(oracle):
-    running, loads, topology = np.array([[0, 0, 1, 2, 3, 3]]), np.array([[[4.0, 3, 2, 1]]]), Topology(2, 2)
+    running = np.array([[0, 0, 1, 2, 3, 3]])
+    loads = np.array([[[4.0, 3, 2, 1]]])
+    topology = Topology(2, 2)
     oracle.assert_valid(rebalance(loads, running, topology, 2, time_limit=0.1).slots, 4, topology)
     with pytest.raises(Infeasible, match="--max-moves 2 or more"):
         rebalance(loads, running, topology, 1, time_limit=0)

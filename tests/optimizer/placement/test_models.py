@@ -18,7 +18,8 @@ def layer_of(loads, topology, slots=None):
 @pytest.mark.parametrize("topology", [Topology(4, 3), Topology(4, 3, 2, dispatch="nearest")])
 def test_paired_counts_never_prove_too_much(oracle, topology, seed):
     loads = synthetic_loads(1, 5, seed) ** 2
-    layer, best = layer_of(loads, topology, greedy(loads, topology).slots[0]), oracle.optimum(loads[0], topology)
+    layer = layer_of(loads, topology, greedy(loads, topology).slots[0])
+    best = oracle.optimum(loads[0], topology)
     for _ in range(25):
         models.paired_counts(layer, 1)
     oracle.assert_valid(layer.slots[None], 5, topology)
@@ -29,8 +30,10 @@ def test_paired_counts_never_prove_too_much(oracle, topology, seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_heaviest_replicas_are_exact_with_one_slot_per_gpu(oracle, seed):
-    loads, topology = synthetic_loads(3, 3, seed).reshape(3, 1, 3) ** 2, Topology(6, 3)
-    layer, best = layer_of(loads, topology), oracle.optimum(loads[:, 0], topology)
+    loads = synthetic_loads(3, 3, seed).reshape(3, 1, 3) ** 2
+    topology = Topology(6, 3)
+    layer = layer_of(loads, topology)
+    best = oracle.optimum(loads[:, 0], topology)
     models.heaviest_replicas(layer, 1)
     assert layer.peak == pytest.approx(best, rel=1e-4)
     assert best * (1 - 1e-4) <= layer.bound <= best + 1e-9
@@ -38,8 +41,10 @@ def test_heaviest_replicas_are_exact_with_one_slot_per_gpu(oracle, seed):
 
 @pytest.mark.parametrize("windows", [1, 2])
 def test_repacking_every_gpu_finds_the_optimum(oracle, windows):
-    loads, topology = synthetic_loads(windows, 8).reshape(windows, 1, 8), Topology(2, 0)
-    layer, best = layer_of(loads, topology), oracle.optimum(loads[:, 0], topology)
+    loads = synthetic_loads(windows, 8).reshape(windows, 1, 8)
+    topology = Topology(2, 0)
+    layer = layer_of(loads, topology)
+    best = oracle.optimum(loads[:, 0], topology)
     assert layer.peak > best * 1.01
     repack(layer, 1)
     assert layer.peak == pytest.approx(best, rel=1e-4)

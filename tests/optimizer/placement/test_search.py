@@ -16,9 +16,13 @@ def windows(count, layers, experts):
 
 @st.composite
 def problems(draw):
-    nodes, per_node, group = draw(st.integers(1, 3)), draw(st.integers(1, 4)), draw(st.integers(1, 4))
-    groups, grouped = nodes * draw(st.integers(1, 3)), draw(st.booleans())
-    gpus, experts = nodes * per_node, groups * group
+    nodes = draw(st.integers(1, 3))
+    per_node = draw(st.integers(1, 4))
+    group = draw(st.integers(1, 4))
+    groups = nodes * draw(st.integers(1, 3))
+    grouped = draw(st.booleans())
+    gpus = nodes * per_node
+    experts = groups * group
     per_gpu = draw(st.integers(-(-experts // gpus), experts // nodes if grouped else experts))
     dispatch = draw(st.sampled_from(["even", "nearest"]))
     rng = np.random.default_rng(draw(st.integers(0, 999)))
@@ -29,7 +33,9 @@ def problems(draw):
 @given(problems())
 def test_every_search_is_valid_and_lies_above_the_bounds(oracle, problem):
     loads, topology = problem
-    online, fast, best = greedy(loads, topology), quick(loads, topology), solve(loads, topology, time_limit=0.03)
+    online = greedy(loads, topology)
+    fast = quick(loads, topology)
+    best = solve(loads, topology, time_limit=0.03)
     for packing in online, fast, best:
         oracle.assert_valid(packing.slots, loads.shape[2], topology)
         assert 1 - 1e-9 <= lower_bounds(loads)(topology) <= packing.imbalance + 1e-9
@@ -52,7 +58,8 @@ def test_every_search_is_valid_and_lies_above_the_bounds(oracle, problem):
 )
 def test_small_cases_reach_and_prove_the_optimum(oracle, experts, topology, count):
     loads = windows(count, 1, experts) ** 2
-    best, packing = oracle.optimum(loads[:, 0], topology), solve(loads, topology, time_limit=2)
+    best = oracle.optimum(loads[:, 0], topology)
+    packing = solve(loads, topology, time_limit=2)
     assert oracle.imbalance(loads[:, 0], packing.slots.reshape(topology.gpus, -1), topology) == pytest.approx(
         packing.imbalance
     )
@@ -92,7 +99,8 @@ def test_one_expert_at_ten_times_the_others(gpus, expected):
 
 @pytest.mark.parametrize("dispatch", ["even", "nearest"])
 def test_swaps_come_close_to_the_mean_where_greedy_does_not(dispatch):
-    loads, topology = synthetic_loads(8, 256), Topology(64, 64, 8, dispatch=dispatch)
+    loads = synthetic_loads(8, 256)
+    topology = Topology(64, 64, 8, dispatch=dispatch)
     assert solve(loads, topology, time_limit=0).imbalance < 1.003 < 1.01 < greedy(loads, topology).imbalance
 
 
@@ -102,20 +110,24 @@ def test_nearest_dispatch_gets_counts_that_share_whole_senders_evenly():
 
 
 def test_two_slots_per_gpu_get_better_counts_and_a_proof():
-    loads, topology = synthetic_loads(2, 64, seed=1), Topology(36, 8)
-    start, best = quick(loads, topology), solve(loads, topology, time_limit=3)
+    loads = synthetic_loads(2, 64, seed=1)
+    topology = Topology(36, 8)
+    start = quick(loads, topology)
+    best = solve(loads, topology, time_limit=3)
     assert start.lower_bound * 1.01 < best.lower_bound
     assert best.imbalance < min(start.imbalance * 0.995, best.lower_bound * 1.005)
 
 
 def test_each_window_is_balanced_and_not_only_their_sum():
-    loads, topology = windows(3, 4, 128), Topology(8, 8)
+    loads = windows(3, 4, 128)
+    topology = Topology(8, 8)
     on_the_sum = solve(loads.sum(axis=0, keepdims=True), topology, time_limit=0).slots
     assert solve(loads, topology, time_limit=0).imbalance < 1.02 < 1.1 < imbalance(loads, on_the_sum, topology)
 
 
 def test_windows_count_equally_whatever_their_totals():
-    loads, topology = windows(2, 3, 32), Topology(8, 8)
+    loads = windows(2, 3, 32)
+    topology = Topology(8, 8)
     scaled = loads * np.array([1, 1024])[:, None, None]
     assert np.array_equal(solve(loads, topology, time_limit=0).slots, solve(scaled, topology, time_limit=0).slots)
 
@@ -127,7 +139,8 @@ def test_a_layer_is_scored_on_the_windows_in_which_it_saw_tokens():
 
 
 def test_many_windows_are_merged_but_scored_one_by_one(oracle):
-    loads, topology = windows(100, 1, 4), Topology(2, 0)
+    loads = windows(100, 1, 4)
+    topology = Topology(2, 0)
     packing = solve(loads, topology, time_limit=0.2)
     assert len(condensed(loads)) == MAX_WINDOWS
     assert packing.imbalance == pytest.approx(oracle.imbalance(loads[:, 0], packing.slots.reshape(2, -1), topology))
@@ -135,7 +148,9 @@ def test_many_windows_are_merged_but_scored_one_by_one(oracle):
 
 
 def test_a_run_repeats_and_reports_its_progress():
-    loads, topology, reports = windows(2, 6, 64), Topology(24, 8), []
+    loads = windows(2, 6, 64)
+    topology = Topology(24, 8)
+    reports = []
     first = solve(loads, topology, time_limit=0.3, seed=3, progress=lambda *report: reports.append(report))
     assert np.array_equal(first.slots, solve(loads, topology, time_limit=0.3, seed=3).slots)
     assert reports == sorted(reports)

@@ -51,7 +51,8 @@ def test_no_request_or_token_is_lost_or_counted_twice(cluster, pool, rows, phase
 
 
 def test_a_request_alone_takes_what_the_cost_model_says(cluster, pool):
-    workload, decode = Workload.fixed(1000, 100), pool("decode", batch_per_gpu=1)
+    workload = Workload.fixed(1000, 100)
+    decode = pool("decode", batch_per_gpu=1)
     prefill = pool("prefill", tokens_per_gpu=1000)
     fleet = cluster(prefill, decode)
     first, last = (stage.instances[0].system for stage in fleet.stages)

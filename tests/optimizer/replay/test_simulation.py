@@ -70,7 +70,8 @@ def test_every_rate_up_to_the_highest_attains_on_another_seed_and_a_higher_one_d
 
 def test_a_growing_queue_attains_nothing_even_without_limits(pool):
     simulation = Simulation(Deployment((pool("aggregated"),)), TRAFFIC)
-    attainment, saturated = Attainment(simulation, Promise(Slo(), 0.99), False), simulation.delivery.requests_per_s
+    attainment = Attainment(simulation, Promise(Slo(), 0.99), False)
+    saturated = simulation.delivery.requests_per_s
     assert not attainment.holds(1.01 * saturated)
     assert 0.9 < attainment.highest_rate() / saturated < 1
 

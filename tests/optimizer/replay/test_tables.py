@@ -12,8 +12,8 @@ WORKLOAD = Workload.fixed(30_000, 1000)
 
 @pytest.fixture(scope="module")
 def instance(cluster, pool):
-    own = pool("aggregated", gpus=4, batch_per_gpu=64)
-    return cluster(own, workload=WORKLOAD).stages[0].instances[0], own.serving(WORKLOAD)
+    aggregated = pool("aggregated", gpus=4, batch_per_gpu=64)
+    return cluster(aggregated, workload=WORKLOAD).stages[0].instances[0], aggregated.serving(WORKLOAD)
 
 
 @given(running=st.integers(1, 256), context=st.floats(1, 31_000))
