@@ -73,7 +73,7 @@ def request_cache_bytes(system: System, c: Candidates, context: Values) -> Value
 def request_room_bytes(system: System, c: Candidates, context: Values) -> Values:
     """One request's cache, plus the further room that the engine keeps for its tokens."""
     room = request_cache_bytes(system, c, context + reserved_tokens(system, c))
-    factor = system.plainest.token_factor
+    factor = system.single_gpu_support.token_factor
     if factor == 1:
         return room
     return room + (1 - 1 / factor) * token_bytes(system, c) * context
@@ -96,7 +96,9 @@ def token_bytes(system: System, c: Candidates) -> Values:
         copied = a.key_bytes(system.kv_dtype) if isinstance(a, Mla) else 0.0  # context parallelism splits the rest
         return (a.cache(system.kv_dtype, c.attention_tp).per_token - copied) / c.cache_cp + copied
 
-    return (in_stage(system, c, of_layer) + draft_token_bytes(system, c) / c.cache_cp) * system.plainest.token_factor
+    return (
+        in_stage(system, c, of_layer) + draft_token_bytes(system, c) / c.cache_cp
+    ) * system.single_gpu_support.token_factor
 
 
 def draft_token_bytes(system: System, c: Candidates) -> Values:

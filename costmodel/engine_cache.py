@@ -51,7 +51,7 @@ def held_tokens(system: System, c: Candidates, page: Values) -> Values:
 
 
 def page_tokens(system: System, c: Candidates) -> Values:
-    return (system.plainest.page_tokens or USUAL_PAGE) * c.cache_cp
+    return (system.single_gpu_support.page_tokens or USUAL_PAGE) * c.cache_cp
 
 
 class Pools(NamedTuple):
@@ -91,7 +91,7 @@ def _with_states(system: System, c: Candidates, sizes: Pools) -> Pools:
     requests = np.ceil(cache.held_requests(system, c))
     states = STATES_PER_REQUEST * requests if system.role.prefills else _request_slots(system, c)
     verified = (c.draft_tokens + 1) * (c.draft_tokens > 0) * system.role.decodes
-    scratch = (requests + 1) * verified * system.plainest.verifying_state
+    scratch = (requests + 1) * verified * system.single_gpu_support.verifying_state
     return sizes._replace(
         states=states, state_bytes=state_bytes, other_bytes=sizes.other_bytes + (scratch + 1) * state_bytes
     )
@@ -146,7 +146,7 @@ def _in_blocks(system: System, c: Candidates) -> Values:
         return V4_BLOCK_PADDING * (size + blocks * V4_BLOCK_TOKENS * token_bytes)
     if window := cache.window(system):
         tokens = requests * (np.minimum(window, cache.held_context(system, c)) + page + drafts) + in_flight
-        size = size + tokens * cache.window_token_bytes(system, c) * system.plainest.window_factor
+        size = size + tokens * cache.window_token_bytes(system, c) * system.single_gpu_support.window_factor
     return size
 
 

@@ -94,14 +94,14 @@ class System:
         return support.by_case(self, plain=False)
 
     @property
-    def plainest(self) -> Support:
+    def single_gpu_support(self) -> Support:
         """How the engine runs the model on one GPU. What it refuses there, it refuses in every layout."""
         return self.support_by_case.distinct[0]
 
     @property
     def stages_transfers(self) -> bool:
         """Whether caches pass through buffers that gather each GPU's heads. Else each token goes apart."""
-        return self.unequal_tp and self.role.disaggregated and bool(self.plainest.stages_other_tp)
+        return self.unequal_tp and self.role.disaggregated and bool(self.single_gpu_support.stages_other_tp)
 
     @property
     def memory_limit_gib(self) -> float:
@@ -177,7 +177,7 @@ class System:
         """Switches the cache to FP8 where the engine refuses the usual BF16, or one that the model overrides anyway."""
         may_switch = self.kv_dtype == "bf16" or any(getattr(a, "cache_dtype", None) for a in self.model.attention)
         fp8 = self.replace(kv_dtype="fp8")
-        return fp8 if may_switch and self.plainest.refuses and not fp8.plainest.refuses else self
+        return fp8 if may_switch and self.single_gpu_support.refuses and not fp8.single_gpu_support.refuses else self
 
     def accept_length(self, drafts: Values) -> Values:
         """Mean tokens that a step yields. A draft counts only if all before it did; the last chance given repeats."""

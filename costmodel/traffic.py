@@ -27,7 +27,7 @@ class Traffic:
     def of(
         cls, workload: Workload, trace: Trace | None = None, conversations: int | None = None, scale: Scale = "rate"
     ) -> Self:
-        """With hits that follow from capacity, if a trace's block ids or a count of conversations tell how."""
+        """Traffic whose hits follow from capacity, if a trace's block ids or a count of conversations tell how."""
         curve = None
         if trace and trace.blocks and trace.cached_len.any():
             curve = HitCurve.of_trace(trace, trace.blocks)
@@ -37,19 +37,19 @@ class Traffic:
 
     @property
     def requests_differ(self) -> bool:
-        """In their lengths, or in being warm or cold."""
+        """Whether requests differ in their lengths, or in being warm or cold."""
         return bool(self.trace or (self.hit_curve and self.conversations))
 
     def at(self, rate: float) -> Self:
         return replace(self, rate=rate)
 
     def answered_at(self, tpot_s: float) -> Self:
-        """With room for the prefix of every request that is being answered at this pace.
+        """This traffic, with room for the prefix of every request that is being answered at this pace.
 
         A conversation waits for its answer, so a rate takes at least that many of them, however few were given.
         """
         if self.trace or self.conversations == SHARED_PREFIX or not (self.workload.cache_hit and tpot_s):
             return self
         curve = self.hit_curve or HitCurve.of_one_prefix(self.workload)
-        own_rate = (self.conversations or 1) / (tpot_s * self.workload.output_len)
-        return replace(self, hit_curve=replace(curve, own_rate=own_rate))
+        base_rate = (self.conversations or 1) / (tpot_s * self.workload.output_len)
+        return replace(self, hit_curve=replace(curve, base_rate=base_rate))

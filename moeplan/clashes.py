@@ -8,7 +8,7 @@ PACKAGES = ("costmodel", "constraints", "optimizer", "studies")
 
 
 def guard_imports() -> None:
-    """`python -m moeplan` leaves the working folder off the import path. A program is told of the clash instead."""
+    """Drops the working folder from the import path of `python -m moeplan`; raises if a file hides a package."""
     home = Path(__file__).resolve().parent.parent
     if sys.argv[:1] == ["-m"] and "-m" in sys.orig_argv and "moeplan" in sys.orig_argv and Path.cwd().resolve() != home:
         sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd().resolve()]

@@ -48,5 +48,6 @@ def _end() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     files = "the new files were already written" if _state.has_written else "earlier output is untouched"
     with suppress(OSError):
-        os.write(2, b"\n" * os.isatty(2) + f"Interrupted; {files}.\n".encode())
+        new_line = "\n" if os.isatty(2) else ""  # after the ^C that a terminal echoes
+        os.write(2, f"{new_line}Interrupted; {files}.\n".encode())
     os._exit(130)

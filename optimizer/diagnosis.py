@@ -35,7 +35,7 @@ def _question(task: Task, goal: Goal, given_demand: float | None) -> Question:
 
 
 def _failed_replays(judge: ReplayJudge, question: Question) -> str:
-    """Some fleet has the capacity and serves the mean request, but none held in replay."""
+    """The diagnosis where some fleet has the capacity and serves the mean request, but none held in replay."""
     from optimizer.replay import Simulation
 
     promise = judge.promise
@@ -47,13 +47,16 @@ def _failed_replays(judge: ReplayJudge, question: Question) -> str:
         if why := idle_remedies(promise, [idle, *judge.idle_runs]):
             return f"{asked}: {why}"
     if question.given_demand and (fewer := changes(question, [DEMAND])):
-        pinned = any("instances" in pins for pins in question.task.pins.values())
-        return f"{asked}{' with the pinned instances' * pinned}. {fewer[0]}"
+        if any("instances" in pins for pins in question.task.pins.values()):
+            asked += " with the pinned instances"
+        return f"{asked}. {fewer[0]}"
     return f"{asked}, though an idle one would. Loosen the SLOs, or give a lower --attain."
 
 
 def _cause(search: Search, question: Question) -> str:
-    slo, budget, survive = question.task.slo, question.room, question.survive
+    slo = question.task.slo
+    budget = question.room
+    survive = question.survive
     where = f"on {budget.total:,} GPUs" if question.demand is None else "on any budget"
     if question.demand and question.without([DEMAND]).has_plan:
         return f"no fleet of up to {budget.supplies[0].gpus:,} GPUs meets the demand within these limits."
@@ -63,7 +66,8 @@ def _cause(search: Search, question: Question) -> str:
     least_ttft_s = quickest(search, budget, "ttft_s", Slo())
     if math.isinf(least_ttft_s):
         return _nearest_miss(search, budget, where)
-    speed, first_token = f"reaches {1 / slo.tpot_s:g} tok/s per user", f"gives the first token within {slo.ttft_s:g} s"
+    speed = f"reaches {1 / slo.tpot_s:g} tok/s per user"
+    first_token = f"gives the first token within {slo.ttft_s:g} s"
     missed = {first_token: least_ttft_s > slo.ttft_s, speed: quickest(search, budget, "tpot_s", Slo()) > slo.tpot_s}
     if any(missed.values()):
         return f"no plan {where} {', and none '.join(words for words, is_missed in missed.items() if is_missed)}."
@@ -78,12 +82,14 @@ def _cause(search: Search, question: Question) -> str:
 
 
 def _nearest_miss(search: Search, budget: Budget, where: str) -> str:
-    """Among the instances that the budget could hold."""
+    """Says which instance comes nearest to fitting, among those that the budget could hold."""
     misses = []
-    for part in (part for arrangement in search.arrangements for part in arrangement.parts):
-        phase, own = part.space.phase, latencies(part, survive=0)
-        within = own.gpus <= budget.of(phase).gpus
-        if within.any() and not own.fits[within].any():
+    parts = [part for arrangement in search.arrangements for part in arrangement.parts]
+    for part in parts:
+        phase = part.space.phase
+        layouts = latencies(part, survive=0)
+        within = layouts.gpus <= budget.of(phase).gpus
+        if within.any() and not layouts.fits[within].any():
             c = part.sweep.candidates(part.rows[within])
             checks = part.space.batcher.score(c, 1, Slo()).checks
             excess = excesses(checks, len(c)).max(axis=0)
@@ -92,5 +98,5 @@ def _nearest_miss(search: Search, budget: Budget, where: str) -> str:
             misses.append((excess[i], f"{nearest}, fails on {reasons(checks, len(c), i)}."))
     if misses:
         return f"nothing fits {where}: {min(misses)[1]}"
-    pinned = " and matches the pins" * any(search.task.pins.values())
+    pinned = " and matches the pins" if any(search.task.pins.values()) else ""
     return f"{budget.total:,} GPUs cannot hold, for every phase, an instance that fits in memory{pinned}."

@@ -72,29 +72,31 @@ class Batcher:
 
         Where prefixes would be evicted too soon, a prefill instance gets fewer prompts, and others a lower cap.
         """
-        system, c = self.system, self.with_batch(c.compact(), batch)
+        system = self.system
+        c = self.with_batch(c.compact(), batch)
         e = estimate(system, c)
-        if warmest := self._warmest(c, slo):
-            e = replace(e, ttft_s=np.maximum(e.ttft_s, warmest.ttft_s))
-        checks, rate = batch_checks(system, c, e, slo), requests_per_gpu_s(system, c, e)
-        if not self.hit_curve or math.isinf(self.hit_curve.own_rate):
+        if with_all_hits := self._with_all_hits(c, slo):
+            e = replace(e, ttft_s=np.maximum(e.ttft_s, with_all_hits.ttft_s))
+        checks = batch_checks(system, c, e, slo)
+        rate = requests_per_gpu_s(system, c, e)
+        if not self.hit_curve or math.isinf(self.hit_curve.base_rate):
             return Scored(e, checks, rate)
         held = prefix_tokens_per_gpu(system, c, e.memory) / np.maximum(self._tokens_needed(c), 1e-9)
-        most_rate = held * self.hit_curve.own_rate
+        most_rate = held * self.hit_curve.base_rate
         if not system.role.decodes:
             return Scored(e, checks, np.minimum(rate, most_rate))
         message = "serves {need:.3g} requests/s per GPU, and keeps their prefixes long enough only at {limit:.3g}"
         return Scored(e, [*checks, at_most("prefix_cache", rate, most_rate + 1e-12, message)], rate)
 
-    def _warmest(self, c: Candidates, slo: Slo) -> Estimates | None:
-        """With all the hits, where a lighter load would give it more of them, and those could make it miss the TTFT."""
+    def _with_all_hits(self, c: Candidates, slo: Slo) -> Estimates | None:
+        """The estimates at the highest hit rate, where a lighter load has more hits that could break the TTFT SLO."""
         curve = self.hit_curve
-        if not curve or curve.source == "trace" or math.isinf(curve.own_rate) or math.isinf(slo.ttft_s) or self.pinned:
+        if not curve or curve.source == "trace" or math.isinf(curve.base_rate) or math.isinf(slo.ttft_s) or self.pinned:
             return None
         return estimate(self.system, curve.at_hits(c, curve.ceiling))
 
     def fewest_instances(self, c: Candidates, batch: Floats) -> Values:
-        """That hold the prefixes for the candidates' hit rates."""
+        """The fewest instances that hold the prefixes for each candidate's hit rate."""
         if not self.hit_curve:
             return 1.0
         used = memory(self.system, self.with_batch(c, np.maximum(batch, 1)))
@@ -119,9 +121,11 @@ class Batcher:
         usual = FIRST_REQUESTS if self.system.role.decodes else np.inf
         guess = np.full(len(c), usual if near is None else near)
         for step in itertools.count():
-            if not len(undecided := np.flatnonzero(high - low > 1)):
+            undecided = np.flatnonzero(high - low > 1)
+            if not len(undecided):
                 break
-            guess = guess if step < NEWTON_STEPS else (low + high) / 2
+            if step >= NEWTON_STEPS:
+                guess = (low + high) / 2
             probes = min(max(FREE_CANDIDATES // len(undecided), 2), MOST_PROBES)
             for chunk in chunks(len(undecided), CHUNK // probes):
                 rows = undecided[chunk]

@@ -33,8 +33,11 @@ class Space:
     """The layouts of one phase, and what is needed to score and place them. It never changes."""
 
     def __init__(self, task: Task, phase: Phase) -> None:
-        self.task, self.phase, self.system = task, phase, task.systems[phase]
-        self.placer, self.pins = task.placers[phase], task.pins.get(phase, {})
+        self.task = task
+        self.phase = phase
+        self.system = task.systems[phase]
+        self.placer = task.placers[phase]
+        self.pins = task.pins.get(phase, {})
         self.batcher = Batcher(self.system, self.system.role.batch_field in self.pins)
         self.hit_curve = task.traffic.hit_curve if self.system.role.prefills else None
         self.batcher_with_hits = replace(self.batcher, hit_curve=self.hit_curve)
@@ -45,7 +48,7 @@ class Space:
 
     @cached_property
     def family(self) -> Ints:
-        """[layout]: a number that it shares with those that differ from it in nothing but speed.
+        """For each layout, a number that it shares with those that differ from it in nothing but speed.
 
         The family decides the slowest requests' times and, with the redundant experts, the room for prefixes.
         """
@@ -59,7 +62,7 @@ class Space:
 def _runnable(system: System, c: Candidates, task: Task) -> Candidates:
     if system.phase in task.running:
         return _serving(system, c, task)
-    if refusal := system.plainest.refuses:
+    if refusal := system.single_gpu_support.refuses:
         raise Infeasible(f"{system.engine.name} {refusal}.")
     checks = [*layout_checks(system, c), *_pairing_checks(system, c, task)]
     valid = passing(checks, len(c))
@@ -79,14 +82,14 @@ def router_bars_layouts(task: Task, system: System) -> bool:
     """Hits that follow from the caches' capacity need a router that reaches each cache."""
     knows_prefixes = bool(task.traffic.hit_curve) and task.traffic.requests_differ
     counts_on_router = knows_prefixes and system.role.prefills and not system.allow_unconfirmed
-    return counts_on_router and system.plainest.follows_prefix_to != "rank"
+    return counts_on_router and system.single_gpu_support.follows_prefix_to != "rank"
 
 
 def _keeping_hits(system: System, c: Candidates, task: Task) -> Candidates:
-    """Those with one cache an instance, where the router reaches no more. Pins may leave no choice."""
+    """The layouts with one cache per instance, where the router reaches no more. Pins may leave no choice."""
     if not router_bars_layouts(task, system):
         return c
-    if system.plainest.follows_prefix_to == "pool":
+    if system.single_gpu_support.follows_prefix_to == "pool":
         raise Infeasible(
             f"the router of {system.engine.name} {system.engine.version} sends no prompt to the prefill instance that "
             "has its prefix. Give --mode aggregated, or a later --engine-version."
@@ -115,14 +118,15 @@ def _pairing_checks(system: System, c: Candidates, task: Task) -> list[Check]:
 
 def usually_node_limited(system: System, c: Candidates) -> Condition:
     """Engines' own balancers keep routing groups on nodes wherever they divide; ours does only where it may pay."""
-    nodes, placed = np.ceil(c.stage_gpus / system.gpu.gpus_per_node), balancing(system, c)
+    nodes = np.ceil(c.stage_gpus / system.gpu.gpus_per_node)
+    placed = balancing(system, c)
     possible = (nodes > 1) & (system.model.groups % nodes == 0) & (c.ep == c.stage_gpus)
     pays = uses_all_to_all(system, c) & (c.stage_gpus > system.gpu.domain_gpus) & system.role.sends_cache
     return possible & ((placed == "balancer") | ((placed == "placement") & pays))
 
 
 def _enumerate(system: System, pins: Pins, task: Task) -> Candidates:
-    """Simplest first, so that a tie goes to the simpler. The batch is left to the sweep, unless it is pinned."""
+    """Every layout, simplest first, so that a tie goes to the simpler. The sweep finds the batch, if not pinned."""
     engine, model, role = system.engine, system.model, system.role
     rows: list[tuple[float, ...]] = [
         (gpus * pp, ep, tp, redundant, pp, cp, 0.0)
@@ -133,27 +137,32 @@ def _enumerate(system: System, pins: Pins, task: Task) -> Candidates:
         if ep <= gpus and tp <= gpus and (cp <= tp or role.sends_cache)
         for redundant in pins.get("redundant_experts", _redundancies(model.experts, int(ep), ep == gpus > tp))
     ]
-    if apart := role.receives_cache and (task.attention_ffn or any(pins.get("expert_gpus", ()))):
-        rows = rows * (0 in pins.get("expert_gpus", [0])) + list(_apart(system, pins, task))
+    tries_expert_gpus = role.receives_cache and (task.attention_ffn or any(pins.get("expert_gpus", ())))
+    if tries_expert_gpus:
+        if 0 not in pins.get("expert_gpus", [0]):
+            rows = []
+        rows += _with_expert_gpus(system, pins, task)
         pins = {"microbatches": (1, 2, 3, 4), **pins}
     gpus, ep, tp, redundant, pp, cp, expert_gpus = np.array(rows, float).reshape(-1, 7).T
     c = Candidates(gpus, ep, tp, redundant, pp=pp, cp=cp, splits_prompts=role.sends_cache)
-    c = c.replace(expert_gpus=expert_gpus) if apart else c
+    if tries_expert_gpus:
+        c = c.replace(expert_gpus=expert_gpus)
     for name, declared in FIELDS.items():
         if declared.tried:
-            c = _cross(
-                c, name, pins.get(name, declared.tried(system) if role in declared.roles else [declared.default or 0])
-            )
+            tried = declared.tried(system) if role in declared.roles else [declared.default or 0]
+            c = _cross(c, name, pins.get(name, tried))
     c = c.replace(**{name: c.column(name) > 0 for name in SWITCHES})
-    usual, ours = usually_node_limited(system, c), balancing(system, c) == "placement"
+    usual = usually_node_limited(system, c)
+    takes_placement = balancing(system, c) == "placement"
     if system.phase not in task.running:
-        c = c[(c.node_limited == usual) | (ours & ("node_limited" in pins or usual))]
+        c = c[(c.node_limited == usual) | (takes_placement & ("node_limited" in pins or usual))]
 
     if role.prefills and role.decodes and "tokens_per_gpu" not in pins:
         c = _cross(c, "tokens_per_gpu", (engine.usual_chunk, SMALL_CHUNK))
         c = c.replace(tokens_per_gpu=c.tokens_per_gpu / c.attention_tp)
     for name in BATCH_FIELDS:
-        c = _cross(c, name, pins[name]) if name in pins else c
+        if name in pins:
+            c = _cross(c, name, pins[name])
     if not pins.keys() & {"gpus", "ep", "dp"}:
         c = c[uses_all_to_all(system, c) | (c.stage_gpus <= MAX_GATHERING_GPUS)]
     if "dp" not in pins:  # prefill's context parallelism is run with one attention rank
@@ -161,16 +170,16 @@ def _enumerate(system: System, pins: Pins, task: Task) -> Candidates:
     return c
 
 
-def _apart(system: System, pins: Pins, task: Task) -> Iterator[tuple[float, ...]]:
+def _with_expert_gpus(system: System, pins: Pins, task: Task) -> Iterator[tuple[float, ...]]:
     """Layouts whose experts have GPUs of their own: up to half of an instance, unless they are pinned."""
     if 1 not in pins.get("pp", [1]) or 1 not in pins.get("cp", [1]):
         return
     for gpus in pins.get("gpus", _sizes(system, {})):
-        for own in pins.get("expert_gpus", pins.get("ep", [size for size in EXPERT_GPUS if 2 * size <= gpus])):
-            if 0 < own < gpus <= (task.max_instance_gpus or np.inf) and own in pins.get("ep", [own]):
-                extras = pins.get("redundant_experts", _redundancies(system.model.experts, int(own), own > 1)[:2])
-                tps = (tp for tp in _attention_tps(gpus - own, pins) if tp <= gpus - own)
-                yield from ((gpus, own, tp, redundant, 1, 1, own) for tp in tps for redundant in extras)
+        for ep in pins.get("expert_gpus", pins.get("ep", [size for size in EXPERT_GPUS if 2 * size <= gpus])):
+            if 0 < ep < gpus <= (task.max_instance_gpus or np.inf) and ep in pins.get("ep", [ep]):
+                extras = pins.get("redundant_experts", _redundancies(system.model.experts, int(ep), ep > 1)[:2])
+                tps = (tp for tp in _attention_tps(gpus - ep, pins) if tp <= gpus - ep)
+                yield from ((gpus, ep, tp, redundant, 1, 1, ep) for tp in tps for redundant in extras)
 
 
 def _stages(system: System, pins: Pins, long: bool) -> Iterator[tuple[float, float, float]]:
@@ -184,7 +193,7 @@ def _stages(system: System, pins: Pins, long: bool) -> Iterator[tuple[float, flo
 
 
 def _sizes(system: System, pins: Pins) -> list[float]:
-    """Of a stage: parts of a node, then whole nodes. A pinned EP or DP brings the sizes that it implies."""
+    """The GPU counts of a stage: parts of a node, then whole nodes. A pinned EP or DP brings those it implies."""
     node = system.gpu.gpus_per_node
     widest = max(int(MAX_GPUS_PER_EXPERT * system.model.experts), TP_SIZES[-1], node)
     if "ep" in pins:
@@ -195,7 +204,7 @@ def _sizes(system: System, pins: Pins) -> list[float]:
 
 
 def _attention_tps(gpus: float, pins: Pins) -> list[float]:
-    """With several attention ranks, each stays within eight GPUs."""
+    """The attention TP sizes to try. With several attention ranks, each stays within eight GPUs."""
     if "dp" in pins:
         implied = [gpus / dp for dp in pins["dp"] if gpus % dp == 0]
         return [tp for tp in implied if tp in pins.get("attention_tp", implied)]

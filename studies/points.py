@@ -38,7 +38,7 @@ _AS_GIVEN = (*FIELDS, "accept_length", "shared_expert_gpus", "balanced", "packin
 
 
 def _given(declared: LayoutField) -> Any:
-    """A measured batch is a mean, and may be any fraction of a request."""
+    """The type and default of a layout's field in a point. A measured batch is a mean, so it may be any fraction."""
     kinds: dict[type, Any] = {
         int: Annotated[int, Field(ge=declared.least, le=declared.most)],
         bool: bool,
@@ -92,7 +92,8 @@ class Point(_PointLayout):
 
     @model_validator(mode="after")
     def _scorable(self) -> Self:
-        ep, drafts = self.ep_size, self.draft_tokens or 0
+        ep = self.ep_size
+        drafts = self.draft_tokens or 0
         if self.gpus % (self.pp or 1):
             raise ValueError(f"gpus ({self.gpus}) counts all stages, so it must be a multiple of pp ({self.pp}).")
         if self.expert_gpus and ROLES[self.phase] is not DECODE:
@@ -104,14 +105,16 @@ class Point(_PointLayout):
         if max(ep, self.tp_size) > self.stage_gpus:
             limit = f"the {self.stage_gpus} gpus of a stage" if self.stage_gpus < self.gpus else f"gpus ({self.gpus})"
             raise ValueError(f"ep ({ep}) and attention_tp ({self.tp_size}) cannot exceed {limit}.")
-        if (self.cp or 1) > (most := self.stage_gpus // self.tp_size if self.role.sends_cache else self.tp_size):
+        most_cp = self.stage_gpus // self.tp_size if self.role.sends_cache else self.tp_size
+        if (self.cp or 1) > most_cp:
             whole = "a stage's gpus over attention_tp" if self.role.sends_cache else "attention_tp"
-            raise ValueError(f"in phase {self.phase}, cp ({self.cp}) cannot exceed {whole} ({most}).")
+            raise ValueError(f"in phase {self.phase}, cp ({self.cp}) cannot exceed {whole} ({most_cp}).")
         if self.role.decodes and self.batch_per_gpu is None:
             raise ValueError(f"batch_per_gpu is missing; phase {self.phase} needs it.")
         if self.accept_length and self.accept_length > 1 + drafts:
             raise ValueError(f"accept_length {self.accept_length:g} needs more than {drafts} draft_tokens.")
-        prefix, input_len = self.role.sends_cache and self.context, self.input_len or DEFAULT_WORKLOAD.input_len
+        prefix = self.context if self.role.sends_cache else None
+        input_len = self.input_len or DEFAULT_WORKLOAD.input_len
         if prefix and prefix >= input_len:
             raise ValueError("in prefill, context is the cached part of input_len, so it must be less than input_len.")
         if prefix and self.cache_hit and abs(prefix / input_len - self.cache_hit) > 0.01:
@@ -141,7 +144,7 @@ class Point(_PointLayout):
 
     @property
     def splits_requests(self) -> bool:
-        """Over pipeline stages or context-parallel ranks."""
+        """Whether a request is split over pipeline stages or context-parallel ranks."""
         return max(self.pp or 1, self.cp or 1) > 1
 
     @property
@@ -154,8 +157,10 @@ class Point(_PointLayout):
 
     @property
     def layout(self) -> tuple[str | int, ...]:
-        """Rows of one layout lie on one curve."""
-        sizes = self.gpus, self.ep_size, self.tp_size, *([self.pp or 1, self.cp or 1] * self.splits_requests)
+        """A key for the point's layout. Rows with the same key lie on one curve."""
+        sizes = [self.gpus, self.ep_size, self.tp_size]
+        if self.splits_requests:
+            sizes += [self.pp or 1, self.cp or 1]
         return self.model.name, self.gpu.name, self.engine.name, self.phase, *sizes
 
     @property
@@ -202,14 +207,14 @@ def batches(points: Sequence[Point], profile: Profile) -> list[Group]:
         p = points[members[0]]
         system = _system(p, profile)
         fields = [points[row].candidate_fields() for row in members]
-        given: dict[str, Any] = {name: np.array([own[name] for own in fields], float) for name in fields[0]}
+        given: dict[str, Any] = {name: np.array([values[name] for values in fields], float) for name in fields[0]}
         c = _with_usual_values(system, Candidates(**given, splits_prompts=system.role.sends_cache))
         if np.isnan(c.packing).any():
             if p.model not in placers:
                 placers[p.model] = Placer.synthetic(p.model)
             distinct, index = placings(system, c)
             packing = np.array([placers[p.model].imbalance(t, Effort.QUICK) for t in distinct])[index]
-            c = c.replace(packing=_or(c.packing, packing))
+            c = c.replace(packing=_given_or(c.packing, packing))
         result.append(Group(system, c, np.array(members)))
     return result
 
@@ -232,16 +237,19 @@ def _system(p: Point, profile: Profile) -> System:
 
 def _with_usual_values(system: System, c: Candidates) -> Candidates:
     """What the engine would run with, or else each field's default."""
-    engine, prefills = system.engine, system.role.prefills
+    engine = system.engine
+    prefills = system.role.prefills
     overlaps = uses_all_to_all(system, c) & engine.overlaps(system.model, system.role)
     microbatches = np.where(c.apart, 2, np.where(overlaps, engine.usual_microbatches, 1))
-    c = c.replace(microbatches=_or(c.microbatches, microbatches))
-    usual: dict[str, Any] = {name: own.default for name, own in FIELDS.items() if own.default is not None} | {
+    c = c.replace(microbatches=_given_or(c.microbatches, microbatches))
+    defaults = {name: field.default for name, field in FIELDS.items() if field.default is not None}
+    sets_sms = supports(system, c).each(lambda support: support.library.sets_sms)
+    usual: dict[str, Any] = defaults | {
         "node_limited": usually_node_limited(system, c),
-        "comm_sms": engine.usual_comm_sms * (supports(system, c).each(lambda own: own.library.sets_sms) & prefills),
+        "comm_sms": engine.usual_comm_sms * (sets_sms & prefills),
         "tokens_per_gpu": _usual_chunk(system, c) / c.rank_gpus * prefills,
     }
-    c = c.replace(**{name: _or(c.column(name), value) for name, value in usual.items()})
+    c = c.replace(**{name: _given_or(c.column(name), value) for name, value in usual.items()})
     return c.replace(**{name: c.column(name) > 0 for name in (*SWITCHES, "balanced", "waves", "bunched")})
 
 
@@ -251,5 +259,5 @@ def _usual_chunk(system: System, c: Candidates) -> Values:
     return np.where(system.role.sends_cache & (c.pp * c.cp > 1), np.minimum(chunk, c.new_len), chunk)
 
 
-def _or(given: Values, usual: Values) -> Floats:
+def _given_or(given: Values, usual: Values) -> Floats:
     return np.where(np.isnan(given), usual, given)

@@ -14,7 +14,7 @@ from costmodel.specs import GIB, Spec, Workload
 from costmodel.traffic import Traffic
 
 CURVE_POINTS = 60
-SHORT = 0.9  # of the capacity that is needed; a plan of an earlier release may have less
+ENOUGH_SHARE = 0.9  # of the capacity that is needed; a plan of an earlier release may have less
 
 
 class PrefixCache(Spec):
@@ -25,21 +25,23 @@ class PrefixCache(Spec):
     needed_gib: float
     source: Literal["given", "trace", "conversations"]
     ceiling: float  # the hit rate if nothing were ever evicted
-    prompts: float  # of the mean length, that the capacity holds
+    prompts: float  # how many prompts of the mean length the capacity holds
     cold_ttft_ms: float  # of the mean prompt with nothing cached, without queueing
     curve: list[tuple[float, float]] = []  # GiB and the hit rate with them, at the plan's rate; none if it was given
-    conversations: int | None = None  # that it is sized for: those given, or more if the plan's rate takes more
+    conversations: int | None = None  # it is sized for those given, or for more if the plan's rate takes more
 
     @property
     def is_short(self) -> bool:
-        return self.capacity_gib < SHORT * self.needed_gib
+        return self.capacity_gib < ENOUGH_SHARE * self.needed_gib
 
     @classmethod
     def of(cls, deployment: Deployment, delivery: Delivery, rate: float, traffic: Traffic) -> Self | None:
-        """None where no prompt repeats."""
-        w, system = delivery.workload, deployment.pools[0].system
+        """The prefix cache of a deployment at a request rate, or None where no prompt repeats."""
+        w = delivery.workload
+        system = deployment.pools[0].system
         curve = _as_planned(traffic, delivery).hit_curve
-        if not (ceiling := curve.ceiling if curve else w.cache_hit):
+        ceiling = curve.ceiling if curve else w.cache_hit
+        if not ceiling:
             return None
         gib_per_token = one(system.model.kv_bytes(w.input_len, system.kv_dtype)) / w.input_len / GIB
         tokens = capacity_tokens(deployment, w)
@@ -66,15 +68,16 @@ class PrefixCache(Spec):
 
 
 def _as_planned(traffic: Traffic, delivery: Delivery) -> Traffic:
-    """At the pace that its hits were planned for, if they were; else at the delivery's."""
-    is_paced = traffic.hit_curve and math.isfinite(traffic.hit_curve.own_rate)
+    """The traffic at the pace that its hits were planned for, if they were; else at the delivery's."""
+    is_paced = traffic.hit_curve and math.isfinite(traffic.hit_curve.base_rate)
     return traffic if is_paced else traffic.answered_at(delivery.tpot_s)
 
 
 def capacity_tokens(deployment: Deployment, workload: Workload) -> float:
-    """Of the instances that prefill."""
+    """The tokens of prefixes that the instances that prefill can hold."""
     tokens = 0.0
-    for pool in (pool for pool in deployment.pools if pool.role.prefills):
-        c = pool.serving(workload)
-        tokens += pool.count * one(c.gpus * prefix_tokens_per_gpu(pool.system, c, memory(pool.system, c)))
+    for pool in deployment.pools:
+        if pool.role.prefills:
+            c = pool.serving(workload)
+            tokens += pool.count * one(c.gpus * prefix_tokens_per_gpu(pool.system, c, memory(pool.system, c)))
     return tokens

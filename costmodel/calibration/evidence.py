@@ -27,13 +27,13 @@ SPLITS = ("", " and context parallelism", " in a pipeline", " and context parall
 
 
 def kinds(system: System, c: Candidates) -> list[Evidence]:
-    """Of each candidate."""
+    """The kind of layout of each candidate."""
     distinct, index = _distinct_kinds(system, c)
     return [distinct[i] for i in index]
 
 
 def trust(system: System, c: Candidates) -> list[Trust]:
-    """In each candidate, by the profile's evidence. A user's own rows do not count here."""
+    """The trust in each candidate, by the profile's evidence. A user's own rows do not count here."""
     distinct, index = _distinct_kinds(system, c)
     trusts = [system.nearest_evidence.trust(kind) for kind in distinct]
     return [trusts[i] for i in index]
@@ -42,15 +42,16 @@ def trust(system: System, c: Candidates) -> list[Trust]:
 def extrapolations(system: System, c: Candidates) -> list[tuple[str, ...]]:
     """For each candidate, what widened its interval. Nothing did where the user has measured its layout."""
     if not system.profile.own:
-        return [own.reasons for own in trust(system, c)]
+        return [row_trust.reasons for row_trust in trust(system, c)]
     at = sites(system, c)
     *_, same_kind, _ = correlations(at.model, at.layout, at.load, system.posterior.rows)
-    is_measured = list(map(any, same_kind > 0.999))
-    return [() if is_own else own.reasons for own, is_own in zip(trust(system, c), is_measured, strict=True)]
+    measured = list(map(any, same_kind > 0.999))
+    trusts = trust(system, c)
+    return [() if is_measured else row_trust.reasons for row_trust, is_measured in zip(trusts, measured, strict=True)]
 
 
 def sites(system: System, c: Candidates) -> Sites:
-    terms = np.array([[own.terms.get(name, 0.0) for name in FURTHER] for own in trust(system, c)])
+    terms = np.array([[row_trust.terms.get(name, 0.0) for name in FURTHER] for row_trust in trust(system, c)])
     layout, load = (np.broadcast_to(x, (len(c), x.shape[-1])) for x in (layout_of(c), load_of(c, system.role.decodes)))
     return Sites(np.full(len(c), system.model_key), layout, load, terms)
 
@@ -68,22 +69,24 @@ def centre_terms(system: System, c: Candidates) -> dict[str, Floats]:
     if not near.evidence:
         return terms | {"caution": np.zeros(len(c))}
     distinct, index = _distinct_kinds(system, c)
-    unlike = near.differs["engine"] + 2 * near.differs["phase"]
-    alike, apart = unlike == unlike.min(), near.paths == APART
-    counts = alike | np.outer([kind.path == APART for kind in distinct], apart)  # [kind, evidence]
-    variances = near.layout_variances(distinct).min(axis=1, where=counts, initial=np.inf)
+    distance = near.differs["engine"] + 2 * near.differs["phase"]
+    is_closest = distance == distance.min()
+    both_apart = np.outer([kind.path == APART for kind in distinct], near.paths == APART)
+    is_relevant = is_closest | both_apart  # [kind, evidence]
+    variances = near.layout_variances(distinct).min(axis=1, where=is_relevant, initial=np.inf)
     usual = system.profile.error_sizes.model
     return terms | {"caution": (np.sqrt(usual**2 + variances) - usual)[index]}
 
 
 def centred(system: System, c: Candidates) -> Candidates:
-    """As an ordinary cluster runs them."""
+    """The candidates at the pace at which an ordinary cluster runs them."""
     logs = {name: getattr(system.profile.centre, name) * times for name, times in centre_terms(system, c).items()}
     return c.replace(caution=np.exp(logs.pop("caution")), pace=np.exp(sum(logs.values())))
 
 
 def _distinct_kinds(system: System, c: Candidates) -> tuple[list[Evidence], Ints]:
-    gpu, groups = system.gpu, gpu_groups(system, c)
+    gpu = system.gpu
+    groups = gpu_groups(system, c)
     paths = np.where(groups.all_to_all, 3 + (c.attention_tp > 1), groups.gathers * (1 + (c.ep < c.stage_gpus)))
     paths = np.where(c.apart, len(PATHS) - 1, paths)
     sizes = np.broadcast_to(c.stage_gpus, len(c)).astype(int)
@@ -93,8 +96,15 @@ def _distinct_kinds(system: System, c: Candidates) -> tuple[list[Evidence], Ints
     shared = {"engine": system.engine.name, "generation": gpu.kernels, "family": system.family, "phase": system.phase}
     distinct = []
     for code, library in zip(codes.tolist(), libraries, strict=True):
-        (gpus, path), split = divmod(code // len(SPLITS), len(PATHS)), SPLITS[code % len(SPLITS)]
-        network = gpu.network + f" with {library}" * (path >= 3)
-        fabric = "one node" if gpus <= gpu.gpus_per_node else "an NVLink rack" if gpus <= gpu.domain_gpus else network
+        gpus, path = divmod(code // len(SPLITS), len(PATHS))
+        split = SPLITS[code % len(SPLITS)]
+        if gpus <= gpu.gpus_per_node:
+            fabric = "one node"
+        elif gpus <= gpu.domain_gpus:
+            fabric = "an NVLink rack"
+        elif path >= PATHS.index("an all-to-all"):
+            fabric = f"{gpu.network} with {library}"
+        else:
+            fabric = gpu.network
         distinct.append(Evidence(**shared, fabric=fabric, path=PATHS[path] + split, gpus=gpus))
     return distinct, index

@@ -13,7 +13,7 @@ from costmodel.calibration.profile import Evidence
 if TYPE_CHECKING:
     from costmodel.system import System
 
-WORDS = {  # for each field of Evidence that may differ
+WORDS = {  # the words before each field of Evidence that may differ
     "phase": "of",
     "engine": "with",
     "generation": "on",
@@ -73,7 +73,7 @@ class NearestEvidence:
         i = int(np.argmin(other_system * self.sizes.other_system**2 + self.layout_variances([kind])[0]))
         nearest = self.evidence[i]
         terms = {name: float(times[0, i]) for name, times in self._layout_terms([kind]).items()}
-        terms["other_path"] += float(other_system[i] > other_system.min())  # measured, but only on a less like system
+        terms["other_path"] += float(other_system[i] > other_system.min())  # measured only on a less similar system
         is_untimed = system.kernels.like is not None and self.differs["generation"].all()
         terms |= {"other_system": float(other_system.min()), "untimed": float(is_untimed)}
         different = [name for name in WORDS if getattr(nearest, name) != getattr(kind, name)]
@@ -84,7 +84,8 @@ class NearestEvidence:
             layout = f"{kind.phase} pipeline" if is_pipeline else f"{kind.gpus}-GPU {kind.phase} layout"
             parts = (f"{words[name]} {getattr(nearest, name)} (not {getattr(kind, name)})" for name in different)
             reasons.append(f"the nearest measurement to this {layout} is {', '.join(parts)}")
-        elif abs(error := nearest.error) > KNOWN_ERROR:
+        elif abs(nearest.error) > KNOWN_ERROR:
+            error = nearest.error
             terms["known_error"] = error**2
             reasons.append(
                 f"the model is {abs(math.expm1(error)):.0%} too {'fast' if error > 0 else 'slow'} on the nearest "

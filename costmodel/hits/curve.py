@@ -12,7 +12,7 @@ from costmodel.specs import Blocks, Trace, Workload
 from costmodel.specs.workload import contexts
 
 CONVERSATION_STEPS = 1000
-LEVELS = 800  # steps between the hit rates that a deployment's own is sought among
+LEVELS = 800  # the steps of the hit rates among which a deployment's is sought
 POWERS = (1, 2, 3)  # of the sums that `contexts` takes
 
 
@@ -20,7 +20,7 @@ POWERS = (1, 2, 3)  # of the sums that `contexts` takes
 class HitCurve:
     """Arrays are [step] of capacity, from none to where the hits stop rising.
 
-    Past its own rate, traffic stands for several like it that share no prompt, and needs as many times the capacity.
+    Past `base_rate`, traffic stands for copies of itself that share no prompt, and needs as many times the capacity.
     """
 
     source: Literal["given", "trace", "conversations"]
@@ -28,7 +28,7 @@ class HitCurve:
     hit: Floats
     prefill_context: Floats  # of the tokens that are left to compute
     context_spread: Floats
-    own_rate: float = math.inf
+    base_rate: float = math.inf  # requests per second of one copy of the traffic
 
     @classmethod
     def of_trace(cls, trace: Trace, blocks: Blocks) -> Self:
@@ -42,8 +42,9 @@ class HitCurve:
 
     @classmethod
     def of_conversations(cls, count: int, workload: Workload) -> Self:
-        """Any is as likely to speak next, so a request is warm as often as its conversation is among those kept."""
-        warm, share = np.linspace(0, 1, CONVERSATION_STEPS + 1), workload.cache_hit
+        """Each conversation is as likely to speak next, so a request is warm as often as its own is in the cache."""
+        warm = np.linspace(0, 1, CONVERSATION_STEPS + 1)
+        share = workload.cache_hit
         left = (workload.input_len**power / power * (1 - warm * share**power) for power in POWERS)
         context, spread = map(np.asarray, contexts(*left))
         return cls("conversations", count * workload.input_len / CONVERSATION_STEPS, warm * share, context, spread)
@@ -60,7 +61,7 @@ class HitCurve:
         return float(self.hit[-1])
 
     def copies(self, rate: Values) -> Values:
-        return np.maximum(1.0, rate / self.own_rate)
+        return np.maximum(1.0, rate / self.base_rate)
 
     def hit_with(self, tokens: Values, rate: Values) -> Floats:
         steps = tokens / self.copies(rate) / self.step_tokens * (1 + 1e-9)
@@ -82,10 +83,10 @@ class HitCurve:
     def at_hits(self, c: Candidates, hit: Values) -> Candidates:
         return c.replace(new_len=c.input_len * (1 - hit), **self._contexts(hit))
 
-    def workload(self, like: Workload, hit: float) -> Workload:
-        return like.replace(cache_hit=hit, **{name: float(value) for name, value in self._contexts(hit).items()})
+    def workload(self, base: Workload, hit: float) -> Workload:
+        return base.replace(cache_hit=hit, **{name: float(value) for name, value in self._contexts(hit).items()})
 
     def _contexts(self, hit: Values) -> dict[str, Floats]:
-        """Warm and cold requests mixed. The cold ones have most of the tokens to compute, and shorter contexts."""
+        """The contexts of warm and cold requests mixed. Cold ones have most tokens to compute, and shorter contexts."""
         names = "prefill_context", "context_spread"
         return {name: np.asarray(np.interp(hit, self.hit, getattr(self, name))) for name in names}

@@ -19,23 +19,26 @@ from studies.calibration.data import Row
 from studies.fleets import FleetPoint
 from studies.points import Point
 
-FEWER_HITS = 0.1  # of the prompts' tokens, that are worth a warning
-NEAR = {"cache_hit": 0.05, "accept_length": 0.1}  # by which a measured mean may differ from its option
+HIT_SHORTFALL = 0.1  # a hit rate so far below the expected one gets a warning
+TOLERANCES = {"cache_hit": 0.05, "accept_length": 0.1}  # how far a measured mean may be from its option
 _PLAN_FIX = "Give --plan the plan that was exported."
 
 
 def planned_row(plan: PlanDocument, run: BenchResult) -> Row:
-    """A run against the whole fleet, or as its tag says. A phase's largest pool stands for all of its GPUs."""
+    """The row of a run against the fleet, or the part that its tag names. A phase's largest pool stands for all."""
     if run.tag and run.tag.scope == "alone":
         raise InputError(f"{run.source} is of a benchmark that `moeplan tune` asked for. Give it to `tune --results`.")
     check_engine(run, plan.problem.engine, _PLAN_FIX)
     check_model(run, plan.problem.model_spec(), _PLAN_FIX)
-    systems, points, instances = tasks.systems(plan.problem), {}, {}
+    systems = tasks.systems(plan.problem)
+    points = {}
+    instances = {}
     one_of_each = run.tag is not None and run.tag.scope == "instance"
     run = run.as_requests_met_it() if run.tag else run.while_filled()
     traffic = {"input_len": run.input_len, "output_len": run.output_len, "cache_hit": _cache_hit(plan, run)}
     for role in MODES[plan.mode]:
-        pools, system = [pool for pool in plan.pools if pool.role is role], systems[role.phase]
+        pools = [pool for pool in plan.pools if pool.role is role]
+        system = systems[role.phase]
         if not pools:
             raise InputError(f"the plan has no {role} pool. {_PLAN_FIX}")
         pool = max(pools, key=lambda pool: pool.instances * pool.gpus)
@@ -44,7 +47,8 @@ def planned_row(plan: PlanDocument, run: BenchResult) -> Row:
         fields = {name: getattr(system, name) for name in Point.model_fields if hasattr(system, name)}
         fields |= pool.model_dump(include={*FIELDS, "accept_length"}) | traffic | {"id": run.source}
         fields["arrivals"] = "poisson" if run.paced else "staggered"
-        fields |= {"accept_length": run.accept_length} if run.accept_length and pool.draft_tokens else {}
+        if run.accept_length and pool.draft_tokens:
+            fields["accept_length"] = run.accept_length
         if run.recorded.layout.get("phase", AGGREGATED.phase) == role.phase:
             sizes = {name: fields[name] for name in ("gpus", "attention_tp", "pp")}
             check_layout(run, run.recorded.layout, sizes, f"the plan's {role} pool has {{name}} {{value}}. {_PLAN_FIX}")
@@ -68,7 +72,7 @@ def _cache_hit(plan: PlanDocument, run: BenchResult) -> float:
         return plan.workload.cache_hit
     if run.cache_hit is None:
         return run.tag.hit
-    if run.cache_hit < run.tag.hit - FEWER_HITS:
+    if run.cache_hit < run.tag.hit - HIT_SHORTFALL:
         warn(
             f"{run.source}: {run.cache_hit:.0%} of the prompts' tokens were cached, and {run.tag.hit:.0%} should have "
             "been. The fit allows for that, but plans do not: check the router's policy, or plan with a lower hit rate."
@@ -83,7 +87,7 @@ def decoding_figures(run: BenchResult, gpus: float) -> dict[str, float | None]:
 
 
 def benchmark_rows(path: Path, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """With a point's columns."""
+    """A row with a point's columns for each run in a file of benchmark results."""
     for run in read_bench_results(path):
         layout = _layout(run, options)
         if missing := [f"--{name}" for name in ("model", "gpu", "gpus", "phase") if name not in layout]:
@@ -95,16 +99,16 @@ def benchmark_rows(path: Path, options: Mapping[str, Any]) -> Iterator[dict[str,
             raise InputError(f"{run.source} ran with MTP, but does not record how many drafts. Give --draft-tokens.")
         gpus = layout["gpus"] * run.recorded.replicas
         new_len = run.input_len * (1 - layout.get("cache_hit", 0))
-        prefilled = {"tok_s_per_gpu": run.output_tok_s / gpus * new_len / run.output_len}
-        measured = (
-            decoding_figures(run, gpus) if layout["phase"] not in ROLES or ROLES[layout["phase"]].decodes else prefilled
-        )
+        if layout["phase"] not in ROLES or ROLES[layout["phase"]].decodes:
+            measured = decoding_figures(run, gpus)
+        else:
+            measured = {"tok_s_per_gpu": run.output_tok_s / gpus * new_len / run.output_len}
         lengths = {"input_len": run.input_len, "output_len": run.output_len}
         yield {"id": run.source, **lengths, **measured, **layout, "engine": _engine(path, run, options.get("engine"))}
 
 
 def _layout(run: BenchResult, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Hits that the prompts were only made for give way to an option."""
+    """The run's recorded layout, with options for the rest. An option wins over a hit rate that was only aimed at."""
     measured = {"cache_hit": run.cache_hit, "accept_length": run.accept_length}
     recorded = run.recorded.layout | {name: value for name, value in measured.items() if value is not None}
     check_layout(run, recorded, options, "--{flag} is {value}. Drop that option, and the file's own counts.")
@@ -120,31 +124,38 @@ def recorded_hit(run: BenchResult) -> float | None:
     return run.recorded.cache_hit if run.cache_hit is None else run.cache_hit
 
 
-def check_layout(run: BenchResult, recorded: Mapping[str, Any], given: Mapping[str, Any], but: str) -> None:
-    """`but` ends the message, from the `name`, `flag` and `value` of what was given."""
-    for name in (name for name in recorded if name in given):
-        was, value = recorded[name], given[name]
-        if abs(was - value) > NEAR[name] if name in NEAR else str(was) != str(value).lower():
-            ending = but.format(name=name, flag=name.replace("_", "-"), value=value)
-            raise InputError(f"{run.source} ran with {name} {round(was, 3) if name in NEAR else was}, but {ending}")
+def check_layout(run: BenchResult, recorded: Mapping[str, Any], given: Mapping[str, Any], message_end: str) -> None:
+    """Raises where the two layouts differ. `message_end` is a template of the given `name`, `flag` and `value`."""
+    for name, ran_with in recorded.items():
+        if name not in given:
+            continue
+        value = given[name]
+        if name in TOLERANCES:
+            differs = abs(ran_with - value) > TOLERANCES[name]
+        else:
+            differs = str(ran_with) != str(value).lower()
+        if differs:
+            shown = round(ran_with, 3) if name in TOLERANCES else ran_with
+            ending = message_end.format(name=name, flag=name.replace("_", "-"), value=value)
+            raise InputError(f"{run.source} ran with {name} {shown}, but {ending}")
 
 
 def _preset(run: BenchResult) -> Model | None:
-    """That the checkpoint's id or the end of its path names. A name of the user's own says nothing."""
+    """The preset that the checkpoint's id, or the end of its path, names. None for a name of the user's own."""
     by_name = {
         name.rpartition("/")[2].lower(): model
         for model in map(catalog.model, catalog.names("models"))
         for name in (model.name, *model.aliases, *model.hf_ids)
     }
     found = (by_name.get(name.rstrip("/").rpartition("/")[2].lower()) for name in run.recorded.models)
-    return next(filter(None, found), None)
+    return next((model for model in found if model), None)
 
 
 def check_model(run: BenchResult, model: Model, fix: str) -> None:
-    """By its shape, so that a config.json or another precision of it passes."""
+    """Raises if the run was on another model. Only shapes count, so a config.json or another precision passes."""
 
-    def shape(of: Model) -> tuple[object, ...]:
-        return of.layers, of.hidden, of.experts, of.attention_kinds
+    def shape(spec: Model) -> tuple[object, ...]:
+        return spec.layers, spec.hidden, spec.experts, spec.attention_kinds
 
     if (recorded := _preset(run)) and shape(recorded) != shape(model):
         raise InputError(f"{run.source} was measured on {recorded.name}, not on {model.name}. {fix}")
@@ -161,7 +172,7 @@ def _engine(path: Path, run: BenchResult, given: str | None) -> str:
 
 
 def check_engine(run: BenchResult, engine: str, fix: str) -> None:
-    """A `backend` may name only the protocol, so it contradicts nothing."""
+    """Raises if the run was on another engine. A client's `backend` may name only the protocol, so it is ignored."""
     stated = run.engine if run.engine_from == "metadata" else None
     if stated in catalog.names("engines") and stated != catalog.engine(engine).name:
         raise InputError(f"{run.source} was measured on {stated}, and says nothing about {engine}. {fix}")

@@ -27,9 +27,9 @@ class Calibration(Profile, Document):
     """Give it to any function as `calibration`."""
 
     _rows: int = PrivateAttr()
-    _errors: tuple[float, float] = PrivateAttr()  # median, on those rows: before and after
+    _errors: tuple[float, float] = PrivateAttr()  # the median error on those rows, before and after the fit
     _surprise: str | None = PrivateAttr()
-    _moved: dict[tuple[str, str], list[Phase]] = PrivateAttr()  # by GPU and engine
+    _moved: dict[tuple[str, str], list[Phase]] = PrivateAttr()  # the measured phases, by GPU and engine
 
     def save(self, out: str | Path) -> None:
         """Write calibration.json into a folder."""
@@ -58,7 +58,8 @@ def calibrate(
     """
     if from_scratch and calibration:
         raise InputError("--from-scratch starts from no profile. Drop it, or --calibration.")
-    given, layout = sources(measurements), checked_layout(layout)
+    given = sources(measurements)
+    layout = checked_layout(layout)
     planned = None if plan is None else as_plan(plan)
     if planned and layout:
         raise InputError(f"--plan gives the layout, so drop --{next(iter(layout)).replace('_', '-')}.")
@@ -76,10 +77,13 @@ def calibrate(
     if result._surprise:
         warnings.warn(result._surprise, InputWarning, stacklevel=2)
     result._moved = _moved(data)
-    result._inputs = tuple(Path(own) for own in (*given, calibration) if isinstance(own, str | Path))
+    result._inputs = tuple(Path(source) for source in (*given, calibration) if isinstance(source, str | Path))
     return result
 
 
 def _moved(data: Data) -> dict[tuple[str, str], list[Phase]]:
     seen = [((point.gpu.name, point.engine.name), point.role.decodes) for point in data.probes]
-    return {own: [role.phase for role in ROLES.values() if (own, role.decodes) in seen] for own in dict(seen)}
+    return {
+        gpu_and_engine: [role.phase for role in ROLES.values() if (gpu_and_engine, role.decodes) in seen]
+        for gpu_and_engine, _ in seen
+    }

@@ -29,7 +29,8 @@ def compare(
     Ranks by cost where there are prices, else by the GPUs to buy for a demand, else by throughput.
     """
     rows = cases(merged_options(config, options), lower_precision)
-    plans, infeasible = [], []
+    plans = []
+    infeasible = []
     for done, case in enumerate(rows):
         if progress:
             progress(done, len(rows))

@@ -28,7 +28,7 @@ def cases(options: Mapping[str, Any], lower_precision: bool) -> list[Case]:
         result.append(Case(label, problem, {}))
         lower = lower_precisions(problem) if lower_precision else {}
         if lowered := {name: dtype for name, dtype in lower.items() if name not in problem.model_fields_set}:
-            study = problem.study and f"{problem.study}-lower"  # a study holds one problem
+            study = f"{problem.study}-lower" if problem.study else None  # a study holds one problem
             result.append(Case(f"{label} (lower precision)", problem.replace(**lowered, study=study), lowered))
     return result
 
@@ -46,13 +46,13 @@ def _problems(options: Mapping[str, Any]) -> dict[str, Problem]:
     problems = {}
     for case in combinations:
         label = " ".join(_name(case[name]) for name in VARIED if len(lists[name]) > 1) or _name(case["gpu"])
-        own = {name: values.get(_name(case["gpu"])) for name, values in by_gpu.items()}
-        problems[label] = Problem(**{**options, **case, **own}).resolved()
+        gpu_options = {name: values.get(_name(case["gpu"])) for name, values in by_gpu.items()}
+        problems[label] = Problem(**{**options, **case, **gpu_options}).resolved()
     return problems
 
 
 def _name(value: Any) -> str:
-    """A plan holds a model or GPU of the user's own as a table."""
+    """The name of a model, GPU or engine. A plan holds one of the user's own as a table."""
     return str(dict(value).get("name") if isinstance(value, Mapping | Spec) else value)
 
 
@@ -63,13 +63,15 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _per_gpu(option: str, given: Any, gpus: list[str]) -> dict[str, str]:
-    """From `2.5` for all, `2,3.5` in the order of the GPUs, or `h100=2,h200=3.5` for those that it names.
+    """An option's value by GPU, from `2.5` for all, `2,3.5` in their order, or `h100=2,h200=3.5` for those named.
 
     A list or a table stands for the last two.
     """
-    given = [f"{gpu}={value}" for gpu, value in given.items()] if isinstance(given, Mapping) else given
+    if isinstance(given, Mapping):
+        given = [f"{gpu}={value}" for gpu, value in given.items()]
     text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
-    flag, parts = f"--{option.replace('_', '-')}", [part.strip() for part in text.split(",")]
+    flag = f"--{option.replace('_', '-')}"
+    parts = [part.strip() for part in text.split(",")]
     if not all("=" in part for part in parts):
         if len(parts) not in (1, len(gpus)):
             example = f"{gpus[0]}={parts[0].rpartition('=')[2]}"
@@ -77,6 +79,6 @@ def _per_gpu(option: str, given: Any, gpus: list[str]) -> dict[str, str]:
         return dict(zip(gpus, itertools.cycle(parts), strict=False))
     named = {name.strip().lower(): value.strip() for name, _, value in (part.rpartition("=") for part in parts)}
     keys = {gpu: gpu.lower() if gpu.lower() in named else Path(gpu).stem.lower() for gpu in gpus}
-    if strangers := named.keys() - set(keys.values()):
-        raise InputError(f"{flag}: {unknown('GPU', min(strangers), gpus)}")
+    if unknown_gpus := named.keys() - set(keys.values()):
+        raise InputError(f"{flag}: {unknown('GPU', min(unknown_gpus), gpus)}")
     return {gpu: named[key] for gpu, key in keys.items() if key in named}

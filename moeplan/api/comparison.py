@@ -26,12 +26,12 @@ RankedBy = Literal["cost", "GPUs", "goodput", "throughput"]
 
 
 class RankedPlan(Plan):
-    """A plan.json has none of these fields."""
+    """A plan with its place in a comparison. These fields are not stored in a plan.json."""
 
     label: str = Field(exclude=True)
     chance_first_is_better: float | None = Field(None, exclude=True)
     lower_precision: dict[str, str] | None = Field(exclude=True)  # the dtypes that `compare` lowered, by option
-    risks: list[str] = Field(exclude=True)  # of those
+    risks: list[str] = Field(exclude=True)  # of the lowered dtypes
     purchase: Purchase = Field(exclude=True)
 
     @classmethod
@@ -40,7 +40,8 @@ class RankedPlan(Plan):
         ranked = cls.model_construct(
             label=label, lower_precision=lowered or None, risks=risks, purchase=Purchase.of(plan), **dict(plan)
         )
-        ranked._placements, ranked._inputs = plan._placements, plan._inputs
+        ranked._placements = plan._placements
+        ranked._inputs = plan._inputs
         return ranked
 
 
@@ -80,8 +81,12 @@ class Comparison(Document):
         write_files(Path(out), "compare", {"compare.html": page, "compare.json": self.to_json()}, self._inputs)
 
     def _brief(self) -> str:
-        best = ", ".join(plan.label for plan in self.plans[:3]) + ", ..." * (len(self.plans) > 3)
-        return f"by {self.ranked_by}, {best}" + f"; {len(self.infeasible_rows)} infeasible" * bool(self.infeasible_rows)
+        text = f"by {self.ranked_by}, {', '.join(plan.label for plan in self.plans[:3])}"
+        if len(self.plans) > 3:
+            text += ", ..."
+        if self.infeasible_rows:
+            text += f"; {len(self.infeasible_rows)} infeasible"
+        return text
 
     def _repr_html_(self) -> str:
         return html_table(" ".join(["Predictions.", FIRST_WINS, *ranking_notes(self)]), ranking_rows(self))
@@ -91,9 +96,10 @@ def ranking_rows(comparison: Comparison) -> list[list[str | None]]:
     """The ranking in words, with its heading."""
 
     def row(plan: RankedPlan) -> list[str | None]:
-        figures, bought = _figures(plan), plan.purchase
+        figures = _figures(plan)
+        bought = plan.purchase
         return [
-            plan.label + "*" * bool(plan.extrapolations),
+            f"{plan.label}*" if plan.extrapolations else plan.label,
             precision_text(plan),
             f"{plan.gpus.used:,}",
             purchase_text(plan),
@@ -134,7 +140,8 @@ def _frame_row(plan: RankedPlan) -> dict[str, Any]:
 
 
 def _figures(plan: Plan) -> dict[str, Any]:
-    tok_s, hourly = plan.goodput.tok_s if plan.goodput else plan.tok_s, plan.cost_per_hour
+    tok_s = plan.goodput.tok_s if plan.goodput else plan.tok_s
+    hourly = plan.cost_per_hour
     low, high = plan.tok_s_low, plan.tok_s_high
     if plan.goodput:
         low, high = ((rate or 0.0) * plan.workload.output_len for rate in (plan.goodput.low, plan.goodput.high))
@@ -145,5 +152,5 @@ def _figures(plan: Plan) -> dict[str, Any]:
         "tok_s_high": high,
         "tok_s_per_gpu": tok_s / plan.gpus.used,
         "cost_per_hour": hourly,
-        "cost_per_million_tokens": hourly and hourly / (tok_s * 3600) * 1e6,
+        "cost_per_million_tokens": None if hourly is None else hourly / (tok_s * 3600) * 1e6,
     }

@@ -36,7 +36,7 @@ class Settings(Spec):
 
 
 def checked_problem(options: Mapping[str, Any]) -> Problem:
-    """Its demand is a placeholder, until the table has been read."""
+    """The problem of a schedule's options. Its demand is a placeholder until the table has been read."""
     for name, value in options.items():
         if name in REFUSED and value is not None:
             raise InputError(refusal(name))
@@ -49,9 +49,10 @@ def checked_problem(options: Mapping[str, Any]) -> Problem:
 def day_of(path: Path, rates: Rates, problem: Problem, settings: Settings) -> tuple[Day, Problem]:
     """The day, at the rates that must be served; and the resolved problem of its busiest window."""
     trace = tasks.trace(problem)
-    for option in (option for option in rates.lengths if getattr(problem, option)):
-        message = f"{path} gives {LENGTH_COLUMNS[option]}, so --{option.replace('_', '-')} is not used."
-        warnings.warn(message, InputWarning, stacklevel=3)
+    for option in rates.lengths:
+        if getattr(problem, option):
+            message = f"{path} gives {LENGTH_COLUMNS[option]}, so --{option.replace('_', '-')} is not used."
+            warnings.warn(message, InputWarning, stacklevel=3)
     means = {option: float(np.nanmean(lengths)) for option, lengths in rates.lengths.items()}
     problem = tasks.with_a_cache_that_runs((problem if trace else problem.replace(**means)).resolved())
 
@@ -75,5 +76,5 @@ def day_of(path: Path, rates: Rates, problem: Problem, settings: Settings) -> tu
 
 def demand(rates: Rates, settings: Settings) -> Floats:
     """Requests per second: [window]."""
-    own = rates.requests_per_s
-    return own / own.max() * settings.peak if settings.peak else own
+    curve = rates.requests_per_s
+    return curve / curve.max() * settings.peak if settings.peak else curve

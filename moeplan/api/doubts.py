@@ -6,7 +6,7 @@ from moeplan.documents.plan import PlanDocument
 
 
 def doubts(plan: PlanDocument) -> Iterator[str]:
-    """Of options that are taken at their word, but may not be what the user meant."""
+    """Warnings about options that are taken at their word, but may not be what the user meant."""
     problem = plan.problem
     used = (problem.a2a_library if pool.expert_gpus else pool.a2a_library for pool in plan.pools)
     if problem.a2a_library not in (None, "none", *used):

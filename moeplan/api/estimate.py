@@ -54,7 +54,7 @@ def estimate(rows: pl.DataFrame | Plan, *, calibration: ProfileSource = None) ->
         name: pl.String if name in texts else pl.Boolean if name == "fits" else pl.Float64
         for name in ("id", *Score.model_fields, "error")
     }
-    return pl.DataFrame({name: [own.get(name) for own in scores] for name in schema}, schema=schema)
+    return pl.DataFrame({name: [row.get(name) for row in scores] for name in schema}, schema=schema)
 
 
 def scored_rows(rows: Iterable[Mapping[str, Any]], calibration: ProfileSource) -> list[dict[str, Any]]:
@@ -73,10 +73,10 @@ def scored_fleets(rows: Iterable[Mapping[str, Any]], calibration: ProfileSource)
 
 def _scored(
     parsed: Sequence[tuple[str, T | str]],
-    rate: Callable[[list[T], Profile], Sequence[Spec]],
+    score_all: Callable[[list[T], Profile], Sequence[Spec]],
     calibration: ProfileSource,
 ) -> list[dict[str, Any]]:
-    scores = iter(rate([row for _, row in parsed if not isinstance(row, str)], resolve_profile(calibration)))
+    scores = iter(score_all([row for _, row in parsed if not isinstance(row, str)], resolve_profile(calibration)))
     return [
         {"id": id_} | ({"error": row} if isinstance(row, str) else next(scores).model_dump()) for id_, row in parsed
     ]
@@ -94,11 +94,12 @@ def detailed(row: Mapping[str, Any], calibration: ProfileSource) -> dict[str, An
 
 
 def detailed_pools(plan: Plan, options: Mapping[str, Any], calibration: ProfileSource) -> list[dict[str, Any]]:
-    """The same for each pool of a plan, with its `id`. `options` may choose a phase, and give it another batch."""
-    for name in options.keys() - {"phase", *BATCH_FIELDS}:
-        raise InputError(f"--plan gives the system, the layout and the traffic, so drop {_flag(name)}.")
+    """As `detailed`, for each pool of a plan, with its `id`. `options` may choose a phase and another batch."""
+    if refused := options.keys() - {"phase", *BATCH_FIELDS}:
+        raise InputError(f"--plan gives the system, the layout and the traffic, so drop {_flag(min(refused))}.")
     problem = plan.problem.replace(calibration=resolve_profile(calibration)) if calibration else plan.problem
-    systems, phases = tasks.systems(problem, plan.workload), [pool.phase for pool in plan.pools]
+    systems = tasks.systems(problem, plan.workload)
+    phases = [pool.phase for pool in plan.pools]
     if options.get("phase", phases[0]) not in phases:
         raise InputError(f"the plan has no {options['phase']} pool. Give --phase {' or '.join(dict.fromkeys(phases))}.")
     if not systems.keys() >= set(phases):
@@ -113,44 +114,57 @@ def detailed_pools(plan: Plan, options: Mapping[str, Any], calibration: ProfileS
 def _batch_of(pool: PoolSummary, system: System, workload: Workload, sizes: Mapping[str, Any]) -> Group:
     """People edit a plan to ask what if, so its pool is checked as a point is."""
     where = f"the {pool.phase} pool"
-    layout = {name: sizes.get(name, getattr(pool, name)) for name, own in FIELDS.items() if pool.role in own.roles}
-    for name in (name for name, value in layout.items() if value is None):
-        raise InputError(f"{where} has no {name}. Give {_flag(name)}.")
+    layout = {name: sizes.get(name, getattr(pool, name)) for name, field in FIELDS.items() if pool.role in field.roles}
+    if missing := [name for name, value in layout.items() if value is None]:
+        raise InputError(f"{where} has no {missing[0]}. Give {_flag(missing[0])}.")
     hardware = {"model": system.model, "gpu": system.gpu, "engine": system.engine}
     Point.parse(hardware | layout | pool.model_dump(include={"phase", "packing", "accept_length"}), where)
     return Group(system, pool.replace(**layout).candidate(workload), np.zeros(1, int))
 
 
-def _in_detail(batch: Group, packed: str | None) -> dict[str, Any]:
-    """Of one instance. `packed` says where its packing is from, if not from synthetic loads."""
-    system, c = batch.system, as_run(batch.system, batch.instances)
-    [own], e = score_batch(batch)
+def _in_detail(batch: Group, packing_source: str | None) -> dict[str, Any]:
+    """The detailed score of one instance. `packing_source` is None where its packing is from synthetic loads."""
+    system = batch.system
+    c = as_run(system, batch.instances)
+    [instance_score], e = score_batch(batch)
     parts = breakdown(e)
-    role, support = system.role, e.step.work.groups.supports.one()
+    role = system.role
+    support = e.step.work.groups.supports.one()
     shown = [name for name, declared in FIELDS.items() if role in declared.roles]
-    shown += ["accept_length", "decode_context"] * role.decodes + ["input_len", "new_len"] * role.prefills
-    shown += ["output_len"] * (role.prefills and role.decodes)
+    if role.decodes:
+        shown += ["accept_length", "decode_context"]
+    if role.prefills:
+        shown += ["input_len", "new_len"]
+    if role.prefills and role.decodes:
+        shown.append("output_len")
     names = {"model": system.model.name, "gpu": system.gpu.name, "engine": system.engine.name, "phase": system.phase}
     names |= {"network": system.gpu.network, "a2a_library": support.library_name}
-    names |= {"expert_gpu": system.expert_gpu.name} if system.expert_gpu else {}
+    if system.expert_gpu:
+        names["expert_gpu"] = system.expert_gpu.name
     dtypes = {"expert_dtype": system.precision.experts, "kv_dtype": system.kv_dtype}
     if np.any(c.balanced):
         routing = "Routing is forced to be uniform."
-    elif packed:
-        routing = f"The placement's imbalance is {one(c.packing):.2f}, {packed}."
+    elif packing_source:
+        routing = f"The placement's imbalance is {one(c.packing):.2f}, {packing_source}."
     elif support.no_balancer and one(c.ep) > 1:
         routing = f"Synthetic expert loads in checkpoint order: {system.engine.name} {support.no_balancer}."
     else:
         routing = "Assumes a balancer, on synthetic expert loads."
-    cautious = [
-        f"Scored {1 - 1 / one(c.caution):.0%} slower, as this kind of layout has less evidence than others."
-    ] * (one(c.caution) >= 1.01)
+    assumptions = [routing]
+    if (caution := one(c.caution)) >= 1.01:
+        assumptions.append(
+            f"Scored {1 - 1 / caution:.0%} slower, as this kind of layout has less evidence than others."
+        )
+    if system.model.caveat:
+        assumptions.append(system.model.caveat)
+    if parts.expert_gpu_gib:
+        assumptions.append(APART_NOTE)
     return {
         "instance": names | dtypes | {name: round(float(c.column(name)[0]), 3) for name in shown},
-        **own.model_dump(),
+        **instance_score.model_dump(),
         **parts.model_dump(exclude={"memory_gib"}),
         "memory_parts_gib": parts.memory_gib,
-        "assumptions": [routing, *cautious, *filter(None, [system.model.caveat, parts.expert_gpu_gib and APART_NOTE])],
+        "assumptions": assumptions,
     }
 
 

@@ -59,7 +59,7 @@ class Export(Document):
     target: str
     engine: str
     engine_version: str | None
-    model_path: str | None  # None: the scripts ask for it
+    model_path: str | None  # None if the scripts ask for it
     nodes: int
     pool_rows: list[dict[str, Any]] = Field(alias="pools")
     files: list[str]
@@ -93,9 +93,11 @@ def export(
     **options: Any,
 ) -> Export:
     """The files that launch a plan. The arguments are the options of `moeplan export`."""
-    version, path = (None if own is None else str(own) for own in (engine_version, model_path))
+    version = None if engine_version is None else str(engine_version)
+    path = None if model_path is None else str(model_path)
     launch = launch_files(as_plan(plan), version, path, target, served_name, trust_remote_code, **options)
-    chosen, deployment = launch.target, launch.target.deployment
+    chosen = launch.target
+    deployment = chosen.deployment
     pools = [
         {
             "script": f"{FOLDER}/{chosen.file_of(service)}",
@@ -131,7 +133,8 @@ def launch_files(
     **options: Any,
 ) -> LaunchFiles:
     """`model_path` is the checkpoint as the nodes will find it; it need not exist here. `options` are a `Site`'s."""
-    engine, site = catalog.engine(plan.problem.engine), site_of(target, options)
+    engine = catalog.engine(plan.problem.engine)
+    site = site_of(target, options)
     if engine.launcher is None:
         raise InputError(
             f"the engine {engine.name} has no public launcher that moeplan knows, so there is nothing to export. "
@@ -174,7 +177,7 @@ def _delivery(deployment: ExportedDeployment) -> Delivery:
 def lone_launch_files(
     deployment: ExportedDeployment, target: str, trust_remote_code: bool, **options: Any
 ) -> LaunchFiles:
-    """Of one instance that `tune` measures."""
+    """The launch files of one instance that `tune` measures."""
     return _rendered(deployment.serving(None, trust_remote_code), target, site_of(target, options))
 
 

@@ -17,14 +17,14 @@ def outlooks_of(task: Task, fleets: Sequence[tuple[Fleet, Delivery]]) -> list[Ou
 
 
 def gpus_needed(outlook: Outlook, fleet: Fleet, demand: float) -> tuple[int, int | None]:
-    """Instances that the demand does not need, such as those for lost nodes, stay."""
+    """The GPUs needed at the two ends of the interval. Spare instances, such as those for lost nodes, are kept."""
     loads = [min(demand / option.rate, count) for option, count in zip(fleet.options, fleet.counts, strict=True)]
     spare = [count - math.ceil(load - 1e-9) for load, count in zip(loads, fleet.counts, strict=True)]
     return outlook.gpus_needed(loads, spare)
 
 
 def with_interval(goodput: Goodput, outlook: Outlook, search: Search, lost_nodes: int) -> Goodput:
-    """By short replays of the deployment at each end."""
+    """The goodput with its interval, from a short replay of the deployment at each end."""
     from optimizer.replay import Attainment, Simulation
 
     def rate_at(slow: bool, near: float) -> float:
@@ -33,14 +33,15 @@ def with_interval(goodput: Goodput, outlook: Outlook, search: Search, lost_nodes
         simulation = Simulation(deployment.without(lost_nodes), search.task.traffic.at(near), search.seed)
         return Attainment(simulation, search.task.promise, confirms=False).highest_rate(near)
 
-    rate, (low, high) = goodput.requests_per_s, outlook.interval()
+    rate = goodput.requests_per_s
+    low, high = outlook.interval()
     return goodput.replace(
         low=min(rate_at(True, rate * max(low, 0.1)), rate), high=max(rate_at(False, rate * high), rate)
     )
 
 
 def shortlisted(outcomes: Mapping[Label, Outcome], compared: Sequence[Outlook], per_gpu: bool) -> list[Shortlisted]:
-    """The first is the peak."""
+    """The shortlist's entries. The first is the peak, and each other fleet has the chance that the peak is better."""
     entries = [outcome.shortlisted(label) for label, outcome in outcomes.items()]
     merits = [(entry.goodput or entry).tok_s / (entry.gpus if per_gpu else 1) for entry in entries]
     return [
@@ -50,8 +51,9 @@ def shortlisted(outcomes: Mapping[Label, Outcome], compared: Sequence[Outlook], 
 
 
 def mode_chance(task: Task, outlook: Outlook, tok_s: float, others: Iterable[Rival | None]) -> float | None:
-    """That the plan delivers more than the best fleet of the other mode, if that has one."""
-    if not (rival := next(filter(None, others), None)):
+    """The chance that the plan delivers more than the best fleet of the other mode, if that has one."""
+    rival = next((other for other in others if other), None)
+    if rival is None:
         return None
     compared = [outlook, *outlooks_of(task, [(rival.fleet, rival.delivery)])]
     return chances_of_first(compared, [tok_s, rival.delivery.tok_s])[1]

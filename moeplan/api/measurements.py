@@ -37,7 +37,8 @@ def read_measurements(
 
 
 def _read(source: Path | pl.DataFrame, layout: Mapping[str, Any], plan: PlanDocument | None) -> list[Row]:
-    path, content = (source, read_text(source)) if isinstance(source, Path) else (Path(FRAME), ",".join(source.columns))
+    path = source if isinstance(source, Path) else Path(FRAME)
+    content = read_text(source) if isinstance(source, Path) else ",".join(source.columns)
     parsed: Sequence[tuple[str, Row | str]]
     if holds_results(content):
         if plan:
@@ -46,15 +47,16 @@ def _read(source: Path | pl.DataFrame, layout: Mapping[str, Any], plan: PlanDocu
         parsed = [(id_, run if isinstance(run, str) else _with_the_engines_cache(run)) for id_, run in runs]
     elif holds_fleets(content):
         parsed = as_fleets(rows_with_a_cache(source, layout, FLEETS, measured=True), measured=True)
-        if open_loop := [own for own in parsed if own[1] == "concurrency is missing."]:
+        if open_loop := [(id_, row) for id_, row in parsed if row == "concurrency is missing."]:
             warn(f"{path}: left out {len(open_loop):,} rows without a concurrency; only closed loops are modelled.")
-            parsed = [own for own in parsed if own not in open_loop]
+            parsed = [entry for entry in parsed if entry not in open_loop]
     else:
         parsed = as_points(rows_with_a_cache(source, layout, POINTS, measured=True), measured=True)
     for id_, row in parsed:
         if isinstance(row, str):
             raise InputError(f"{path}, row {id_}: {row}")
-    if not (rows := [row for _, row in parsed if not isinstance(row, str)]):
+    rows = [row for _, row in parsed if not isinstance(row, str)]
+    if not rows:
         raise InputError(f"{path} has no row that moeplan can model. Give other measurements.")
     if odd := [row.id for row in rows if isinstance(row, Point) and _contradicts_itself(row)]:
         warn(f"{path}, row {odd[0]}: batch_per_gpu over tpot_ms is far from tok_s_per_gpu. Only tpot_ms is used.")

@@ -104,7 +104,7 @@ def _balancing_notes(task: Task, pools: Sequence[PoolSummary]) -> list[str]:
 
 
 def _engine_notes(task: Task, pools: Sequence[PoolSummary]) -> list[str]:
-    """Where the engine's table changed how a pool is scored, or does not vouch for it."""
+    """Notes on where the engine's table changed how a pool is scored, or does not vouch for it."""
     notes = []
     systems = [task.systems[pool.phase] for pool in pools]
     for pool, system in zip(pools, systems, strict=True):

@@ -67,7 +67,9 @@ def place(
     if redundant is None and running is not None:
         redundant = running.shape[1] - experts
     if isinstance(start, Placement) and gpus is None:
-        gpus, nodes, groups = start.gpus, nodes or start.nodes, groups or start.groups
+        gpus = start.gpus
+        nodes = nodes or start.nodes
+        groups = groups or start.groups
         dispatch = start.dispatch if dispatch == "even" else dispatch
     if gpus is None:
         raise InputError("the number of GPUs is missing. Give --gpus.")

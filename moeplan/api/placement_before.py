@@ -17,7 +17,9 @@ def placement_before(loads: Loads, placement: Placement, running: Ints | None) -
 
     `running` is on the same GPUs, and may have another number of redundant experts. None stands for checkpoint order.
     """
-    layers, experts, gpus = len(placement.layers), placement.num_experts, placement.gpus
+    layers = len(placement.layers)
+    experts = placement.num_experts
+    gpus = placement.gpus
     slots = checkpoint_order(layers, experts, placement.redundant) if running is None else running
     if len(slots) != layers or slots.shape[1] % gpus or slots.shape[1] < experts:
         raise InputError(
@@ -28,7 +30,8 @@ def placement_before(loads: Loads, placement: Placement, running: Ints | None) -
     if fault := first_fault(slots, experts, topology, allow_twice=True):
         raise InputError(f"in layer {placement.layers[fault[0]]} of the running placement, {fault[1]}.")
     stays = np.isin(_holdings(placement.slots, gpus, experts), _holdings(slots, gpus, experts))
-    moved, model = int(np.count_nonzero(~stays)), loads.model
+    moved = int(np.count_nonzero(~stays))
+    model = loads.model
     expert_bytes = None if model is None else round(model.expert_params * model.precision.formats.experts.bytes)
     return Before(
         placement="checkpoint order" if running is None else "running",

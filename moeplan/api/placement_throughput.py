@@ -19,7 +19,7 @@ TPOT_S = 0.05
 def placement_throughput(
     placement: Placement, imbalance_before: float, model: Model, gpu: Gpu, engine: Engine
 ) -> Throughput:
-    """Both run one batch: the largest of BATCHES that fits and keeps TPOT_S afterwards, or else the smallest."""
+    """Before and after, at one batch: the largest of BATCHES that fits and keeps TPOT_S after, or the smallest."""
     assumed = Throughput(gpu=gpu.name, engine=engine.name, context=round(DEFAULT_WORKLOAD.decode_context))
     instance = {
         "model": model,

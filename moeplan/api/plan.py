@@ -40,7 +40,7 @@ class Plan(PlanDocument, Document):
                 *(p.phase, f"{p.instances:,}", p.gpus, pool_text(p)),
                 f"{p.batch_per_gpu:g} req" if p.batch_per_gpu else f"{p.tokens_per_gpu:g} tok",
                 f"{p.tok_s_per_gpu:,.0f}",
-                *(figure and f"{figure:,.1f}" for figure in (p.tpot_ms, p.ttft_ms, p.memory_gib)),
+                *(f"{figure:,.1f}" if figure else figure for figure in (p.tpot_ms, p.ttft_ms, p.memory_gib)),
             ]
             for p in self.pools
         ]

@@ -17,14 +17,14 @@ BITS: dict[WeightDtype, int] = {"bf16": 16, "fp8": 8, "int8": 8, "nvfp4": 4, "mx
 def lower_precisions(problem: Problem) -> dict[str, str]:
     """The lowest `kv_dtype` and `expert_dtype` that run, where they are below the problem's. Either goes alone too."""
     systems = list(tasks.systems(problem).values())
-    today = systems[0]
+    current = systems[0]
     lower: dict[str, str] = {}
-    fixed_by_model = any(getattr(attention, "cache_dtype", None) for attention in today.model.attention)
-    if today.kv_dtype == "bf16" and not fixed_by_model and _runs(systems, {"kv_dtype": "fp8"}):
+    fixed_by_model = any(getattr(attention, "cache_dtype", None) for attention in current.model.attention)
+    if current.kv_dtype == "bf16" and not fixed_by_model and _runs(systems, {"kv_dtype": "fp8"}):
         lower["kv_dtype"] = "fp8"
-    for dtype in _native_dtypes(today):
+    for dtype in _native_dtypes(current):
         everywhere = all(dtype in _native_dtypes(system) for system in systems)
-        if everywhere and BITS[dtype] < BITS[today.precision.experts] and _runs(systems, {"expert_dtype": dtype}):
+        if everywhere and BITS[dtype] < BITS[current.precision.experts] and _runs(systems, {"expert_dtype": dtype}):
             return lower | {"expert_dtype": dtype}
     return lower
 
@@ -42,7 +42,7 @@ def _native_dtypes(system: System) -> list[WeightDtype]:
 def _runs(systems: Iterable[System], dtypes: dict[str, str]) -> bool:
     """Whether the engine takes these formats in every phase."""
     for system in systems:
-        support = system.replace(**dtypes).plainest
+        support = system.replace(**dtypes).single_gpu_support
         if system.vendor_fault or support.refuses or (support.unconfirmed and not system.allow_unconfirmed):
             return False
     return True

@@ -13,20 +13,25 @@ from studies.outlook import Outlook, Promised, factors, outlooks
 
 
 def ranked_by(problem: Problem) -> RankedBy:
-    return "cost" if problem.price else "GPUs" if problem.demand else "goodput" if problem.attain else "throughput"
+    if problem.price:
+        return "cost"
+    if problem.demand:
+        return "GPUs"
+    return "goodput" if problem.attain else "throughput"
 
 
 def ranked(plans: Sequence[RankedPlan]) -> list[RankedPlan]:
-    """Best first. The others have the chance that it is really better."""
-    best, *others = plans = sorted(plans, key=lambda plan: _marks(plan, np.ones(1))[:, 0].tolist())
+    """The plans, best first. Each of the others has the chance that the first is really better."""
+    plans = sorted(plans, key=lambda plan: _sort_keys(plan, np.ones(1))[:, 0].tolist())
+    best, *others = plans
     drawn = factors([_outlook(plan) for plan in plans])
-    first = _marks(best, drawn[0])
-    chances = [_share_won(first, _marks(plan, factor)) for plan, factor in zip(others, drawn[1:], strict=True)]
+    first = _sort_keys(best, drawn[0])
+    chances = [_share_won(first, _sort_keys(plan, factor)) for plan, factor in zip(others, drawn[1:], strict=True)]
     return [best, *(plan.replace(chance_first_is_better=chance) for plan, chance in zip(others, chances, strict=True))]
 
 
-def _marks(plan: RankedPlan, factor: Floats) -> Floats:
-    """If it delivers `factor` times its prediction: [mark, draw]. Less is better, and later marks break ties."""
+def _sort_keys(plan: RankedPlan, factor: Floats) -> Floats:
+    """A plan's keys at `factor` times its predicted output: [key, draw]. Less is better; later keys break ties."""
     tok_s = factor * (plan.goodput.tok_s if plan.goodput else plan.surviving_tok_s or plan.tok_s)
     hourly = plan.purchase.cost_per_hour
     with np.errstate(divide="ignore"):
@@ -46,7 +51,7 @@ def _outlay(plan: RankedPlan, factor: Floats) -> Floats:
 
 
 def _share_won(first: Floats, other: Floats) -> float:
-    """Of the draws, by their marks. A tie in all of them counts half."""
+    """The share of the draws in which the first plan's sort keys win. A tie in all keys counts half."""
     won = np.full(first.shape[1], 0.5)
     for ours, theirs in zip(first[::-1], other[::-1], strict=True):
         won = np.where(ours == theirs, won, ours < theirs)

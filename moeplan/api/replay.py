@@ -36,7 +36,7 @@ QUEUED_TTFT = 2  # times the TTFT at full load: one pass to wait for, and the re
 
 
 class Percentiles(Spec):
-    """None where no request has the figure."""
+    """The percentiles and mean of a time. All are None where no request has that time."""
 
     p50: float | None = None
     p90: float | None = None
@@ -112,9 +112,12 @@ def replay(
     whole = Replayed.of(simulation, arrivals, count, rate)
     completed = int(whole.run.completed.sum())
     if completed < count:
-        too_long, fix = "fit the KV cache of no instance", "Plan for this traffic with `moeplan optimize --trace`."
         if limit := plan.max_context or problem.max_context:
-            too_long, fix = f"are longer than the plan's {limit:,} tokens", "Plan with a larger --max-context."
+            too_long = f"are longer than the plan's {limit:,} tokens"
+            fix = "Plan with a larger --max-context."
+        else:
+            too_long = "fit the KV cache of no instance"
+            fix = "Plan for this traffic with `moeplan optimize --trace`."
         warn(f"{count - completed:,} of {count:,} requests {too_long}, and count as not completed. {fix}")
     stable = simulation.is_stable(rate) if completed and math.isfinite(rate) else None
     if stable is False:
@@ -127,7 +130,7 @@ def replay(
 
     lap = simulation.requests.lap(rate) if simulation.requests.follows_curve and not as_recorded else 1
     tok_s, measured = _steady_output(simulation, whole, rate, sees_a_lap=count >= lap)
-    again = f", in each of {whole.parts} equal parts of the run" * (whole.parts > 1)
+    again = f", in each of {whole.parts} equal parts of the run" if whole.parts > 1 else ""
     notes = [origin, f"The fleet starts empty{again}. The steady output {measured}"]
     seen = whole.run
     if completed and math.isfinite(rate):
@@ -179,7 +182,8 @@ def _representative(
 
     `lap` is how many arrive while a trace's rate curve plays once. A part of one would be luckier or unluckier.
     """
-    count, turnover = len(run.output_len), simulation.turnover(rate)
+    count = len(run.output_len)
+    turnover = simulation.turnover(rate)
     longer = "so the percentiles and the share within the SLOs are of a longer run."
     if count < lap:
         return simulation.measured(rate), [f"{count:,} requests see only a part of the trace's rate curve, {longer}"]
@@ -226,7 +230,7 @@ def _cache_notes(simulated: bool, cache_hit: float) -> list[str]:
             "Each attention rank keeps an LRU cache, and a prompt goes to the rank that has its prefix. Below the "
             "plan's rate, as many conversations are taken to be live as at that rate."
         ]
-    return ["Every request has the plan's cache hits, at any rate."] * bool(cache_hit)
+    return ["Every request has the plan's cache hits, at any rate."] if cache_hit else []
 
 
 def _caveats(plan: Plan, limits: Slo, judged: Slo) -> list[str]:

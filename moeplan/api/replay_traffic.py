@@ -16,38 +16,42 @@ from optimizer.replay.requests import Requests
 
 DEFAULT_REQUESTS = 100_000
 DEFAULT_LOAD = 0.8  # of the plan's capacity
-COMPRESSION = 1.5  # of a trace's clock, past which its bursts are noticeably shorter
+NOTABLE_SPEEDUP = 1.5  # a trace's clock that runs faster than this makes its bursts noticeably shorter
 
 
 def trace_of(plan: Plan, path: str | Path | None, options: Sequence[int | str | None]) -> Trace | None:
     """The plan's own trace, even if it has moved, is read as the plan read it, unless `options` say otherwise."""
-    problem, own = plan.problem, plan.problem.trace
+    problem = plan.problem
+    planned = problem.trace
     given = {name: value for name, value in zip(TRACE_OPTIONS, options, strict=True) if value is not None}
     if path is not None:
         path = Path(path)
-        is_own = own and (own.resolve() == path.resolve() if own.exists() else own.name == path.name)
-        problem = problem.replace(trace=path, **({} if is_own else dict.fromkeys(TRACE_OPTIONS)))
-    elif own and not own.exists():
-        raise InputError(f"the plan was made for the trace {own}, which is gone. Say where it is with --trace.")
-    elif given and not own:
+        is_planned = planned and (
+            planned.resolve() == path.resolve() if planned.exists() else planned.name == path.name
+        )
+        problem = problem.replace(trace=path, **({} if is_planned else dict.fromkeys(TRACE_OPTIONS)))
+    elif planned and not planned.exists():
+        raise InputError(f"the plan was made for the trace {planned}, which is gone. Say where it is with --trace.")
+    elif given and not planned:
         raise InputError(f"--{next(iter(given)).replace('_', '-')} says how to read a trace; give --trace.")
     return tasks.trace(problem.replace(**given))
 
 
 def traffic_of(plan: Plan, trace: Trace | None, scale: Scale) -> Traffic:
-    """The plan's own, unless a trace is given."""
-    problem, planned = plan.problem, plan.workload
+    """The traffic of the trace, if there is one, or else the traffic that the plan was made for."""
+    problem = plan.problem
+    planned = plan.workload
     if trace:
         return Traffic.of(Workload.of_trace(trace), trace, scale=scale)
     cache_hit = (problem.cache_hit or 0.0) if problem.conversations else planned.cache_hit
     workload = Workload.fixed(planned.input_len, planned.output_len, cache_hit)
-    conversations = plan.prefix_cache and plan.prefix_cache.conversations
+    conversations = plan.prefix_cache.conversations if plan.prefix_cache else None
     workload = workload.replace(longest=max(workload.longest, planned.longest))
     return Traffic.of(workload, None, conversations or problem.conversations)
 
 
 def promised_rate(plan: Plan) -> float | None:
-    """At which its replays were made, if any were."""
+    """The request rate at which the plan's replays were made, if any were."""
     if plan.goodput:
         return plan.goodput.requests_per_s
     return plan.problem.demand if plan.sizing and plan.sizing.attainment is not None else None
@@ -61,22 +65,26 @@ def arrivals_of(
         count = count or len(traffic.sample)
         return Requests.recorded, count, traffic.recorded_rate(count), "The trace is played at its recorded times."
     rate, source = (rate, "as given") if rate else _usual_rate(plan)
-    traced, usual_count = recorded or plan.problem.trace, len(traffic.sample)
+    traced = recorded or plan.problem.trace
+    usual_count = len(traffic.sample)
     if traffic.follows_curve:
-        how, lap = "The trace keeps its clock, and arrivals are drawn from its rate curve scaled to", traffic.lap(rate)
+        how = "The trace keeps its clock, and arrivals are drawn from its rate curve scaled to"
+        lap = traffic.lap(rate)
         usual_count = DEFAULT_REQUESTS // lap * lap or DEFAULT_REQUESTS
-    elif math.isfinite(traffic.own_rate):
+    elif math.isfinite(traffic.base_rate):
         how = "The trace keeps its order and bursts, rescaled to"
-        if (speedup := rate / traffic.own_rate) > COMPRESSION:
+        if (speedup := rate / traffic.base_rate) > NOTABLE_SPEEDUP:
             message = (
                 f"the trace's clock runs {speedup:.3g} times as fast, so its bursts are that much shorter and easier "
                 "to absorb. --scale-trace rate keeps their length."
             )
             warnings.warn(message, InputWarning, stacklevel=3)
+    elif traced:
+        how = "Poisson arrivals with the trace's lengths, at"
     else:
-        how = f"Poisson arrivals with {'the trace' if traced else 'the plan'}'s {'fixed ' * (not traced)}lengths, at"
+        how = "Poisson arrivals with the plan's fixed lengths, at"
     count = count or (usual_count if traced else DEFAULT_REQUESTS)
-    return lambda own, part: own.at(rate, part), count, rate, f"{how} {rate:,.5g} requests/s ({source})."
+    return lambda requests, part: requests.at(rate, part), count, rate, f"{how} {rate:,.5g} requests/s ({source})."
 
 
 def _usual_rate(plan: Plan) -> tuple[float, str]:

@@ -36,14 +36,14 @@ T = TypeVar("T")
 def table_rows(
     source: Path | pl.DataFrame, defaults: Mapping[str, Any], measured: bool, columns: Columns
 ) -> Iterator[dict[str, Any]]:
-    """With `defaults` in their blank cells."""
+    """The rows of a table, with `defaults` in their blank cells."""
     return _filled_rows(_table(source, measured, columns), defaults)
 
 
 def rows_with_a_cache(
     source: Path | pl.DataFrame, defaults: Mapping[str, Any], columns: Columns, measured: bool = False
 ) -> Iterator[dict[str, Any]]:
-    """The same. A table without a column for the cache's dtype gets the one that `optimize` plans with."""
+    """As `table_rows`. A table without a column for the cache's dtype gets the one that `optimize` plans with."""
     table = _table(source, measured, columns)
     if "kv_dtype" not in table.columns:
         defaults = {**defaults, "cache_as_planned": True}
@@ -91,29 +91,30 @@ def _parsed(
         cells |= {name: str(cells[name]) for name in ("pair",) if name in cells}
         cells |= {"id": str(cells.get("id", number)), "origin": _origin(cells)}
         faults = [cells.get("error"), *(value for value in cells.values() if isinstance(value, InputError))]
+        first_fault = next((str(fault) for fault in faults if fault), None)
         try:
-            result.append((cells["id"], next((str(fault) for fault in faults if fault), None) or parse(cells)))
+            result.append((cells["id"], first_fault or parse(cells)))
         except InputError as error:
             result.append((cells["id"], str(error).removeprefix(": ")))
     return result
 
 
 def _origin(cells: Mapping[str, Any]) -> str:
-    """Where none is given, the source's first word, which is its repository."""
+    """Who measured a row. Where that is not given, it is the source's first word, which is its repository."""
     return str(cells.get("origin") or str(cells.get("source", "own")).split()[0].rstrip(",;")).strip().lower()
 
 
 def _point(cells: Mapping[str, Any], where: str = "") -> Point:
-    own = {name: value for name, value in cells.items() if name in _POINT_FIELDS}
+    fields = {name: value for name, value in cells.items() if name in _POINT_FIELDS}
     if "draft_model" in cells:
-        own["model"] = own["model"].with_draft_model(str(cells["draft_model"]))
-    if own.get("cache_hit"):  # as in a plan
-        own.setdefault("host_cache_gib", HOST_SHARE * own["gpu"].host_memory_gib)
-    if own.get("ratio_only"):
-        own.setdefault("draft_tokens", RATIO_DRAFTS)
-    if "gpus" not in own and "ep" in own:
-        own["gpus"] = own["ep"] * own["pp"] if isinstance(own.get("pp"), int | float) else own["ep"]
-    return Point.parse(own, where)
+        fields["model"] = fields["model"].with_draft_model(str(cells["draft_model"]))
+    if fields.get("cache_hit"):  # as in a plan
+        fields.setdefault("host_cache_gib", HOST_SHARE * fields["gpu"].host_memory_gib)
+    if fields.get("ratio_only"):
+        fields.setdefault("draft_tokens", RATIO_DRAFTS)
+    if "gpus" not in fields and "ep" in fields:
+        fields["gpus"] = fields["ep"] * fields["pp"] if isinstance(fields.get("pp"), int | float) else fields["ep"]
+    return Point.parse(fields, where)
 
 
 def _fleet(cells: Mapping[str, Any]) -> FleetPoint:
@@ -123,9 +124,9 @@ def _fleet(cells: Mapping[str, Any]) -> FleetPoint:
             f"where mtp is 1 and draft_tokens is blank, {USUAL_DRAFTS} are assumed.", InputWarning, stacklevel=2
         )
     drafts = cells.get("draft_tokens", USUAL_DRAFTS if cells.get("mtp") else 0)
-    own = {PREFILL: {"accept_length": None}, DECODE: {"draft_tokens": drafts, "batch_per_gpu": 1}}
+    usual_by_role = {PREFILL: {"accept_length": None}, DECODE: {"draft_tokens": drafts, "batch_per_gpu": 1}}
     fields = {name: value for name, value in cells.items() if name in FleetPoint.model_fields}
-    for role, usual in own.items():
+    for role, usual in usual_by_role.items():
         given = {name.removeprefix(f"{role}_"): value for name, value in cells.items() if name.startswith(f"{role}_")}
         fields[role.phase] = _point(shared | usual | given | {"phase": role.phase}, f"the {role} pool")
     return FleetPoint.parse(fields, "")
@@ -136,8 +137,9 @@ def _blank(value: object) -> bool:
 
 
 def warn_of_other_caches(points: Iterable[Point]) -> None:
-    """Than `optimize` plans with, where a point names none."""
-    others = {f"{dtype} on {p.gpu.name}" for p in points if not p.kv_dtype and (dtype := usual_kv_dtype(p)) != "bf16"}
+    """Warns where a point names no cache dtype, and gets another than `optimize` plans with."""
+    caches = {(usual_kv_dtype(point), point.gpu.name) for point in points if not point.kv_dtype}
+    others = [f"{dtype} on {gpu}" for dtype, gpu in caches if dtype != "bf16"]
     if others:
         message = (
             "a row with a blank kv_dtype has the cache of the checkpoint or of the engines' recipes: "
@@ -152,6 +154,7 @@ def checked_layout(layout: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in layout.items():
         if value != value:  # in a row, NaN is a blank cell
             raise InputError(f"{name} is {value}. Give a number, or leave it out.")
-    if (gpus := layout.get("gpus")) is not None and not (isinstance(gpus, Integral) and int(gpus) >= 1):
+    gpus = layout.get("gpus")
+    if gpus is not None and not (isinstance(gpus, Integral) and int(gpus) >= 1):
         raise InputError(f"gpus is {gpus!r}. Give a whole number, 1 or more.")
     return {name: value for name, value in layout.items() if value is not None}

@@ -57,8 +57,8 @@ class Schedule(ScheduleDocument):
             window.model_dump(exclude={"pools"}) | {f"{pool.phase}_instances": pool.instances for pool in window.pools}
             for window in self.window_rows
         ]
-        own = {"schedule.csv": csv_text(rows), "schedule.html": schedule_report(self, self.plan)}
-        write_files(Path(out), "schedule", self.plan.files() | own | {"schedule.json": self.to_json()}, self._inputs)
+        files = {"schedule.csv": csv_text(rows), "schedule.html": schedule_report(self, self.plan)}
+        write_files(Path(out), "schedule", self.plan.files() | files | {"schedule.json": self.to_json()}, self._inputs)
 
 
 @known_keywords(Problem.model_fields)
@@ -79,7 +79,8 @@ def schedule(
     settings = Settings.of(peak=peak, start_minutes=start_minutes, change_cost=change_cost)
     merged = merged_options(config, options | {"demand": 1})  # the curve displaces a file's budget
     given = checked_problem(merged | {"demand": options.get("demand")})
-    path, content = (Path("the table"), day.write_csv()) if isinstance(day, pl.DataFrame) else (Path(day), None)
+    path = Path("the table") if isinstance(day, pl.DataFrame) else Path(day)
+    content = day.write_csv() if isinstance(day, pl.DataFrame) else None
     rates = read_rates(path, content)
     curve, problem = day_of(path, rates, given, settings)
 
@@ -89,8 +90,8 @@ def schedule(
         timetables, peak_fleet = _timetables(problem, curve, settings, progress)
     plan = _peak_plan(problem, curve, peak_fleet)
     windows = _windows(rates, settings, timetables)
-    used = {own.option.phase: float(own.gpu_hours.sum()) for own in timetables}
-    static = {own.option.phase: own.peak_gpus * curve.hours for own in timetables}
+    used = {timetable.option.phase: float(timetable.gpu_hours.sum()) for timetable in timetables}
+    static = {timetable.option.phase: timetable.peak_gpus * curve.hours for timetable in timetables}
     result = Schedule(
         moeplan_version=__version__,
         hours=curve.hours,
@@ -110,14 +111,17 @@ def schedule(
         pools=list(map(_pool, timetables, plan.pools)),
         windows=windows,
     )
-    result._plan, result._inputs = plan, (path, *config_files(config), *plan._inputs, *filter(None, [given.trace]))
+    result._plan = plan
+    result._inputs = (path, *config_files(config), *plan._inputs)
+    if given.trace:
+        result._inputs += (given.trace,)
     return result
 
 
 def _timetables(
     problem: Problem, day: Day, settings: Settings, progress: Progress | None
 ) -> tuple[list[Timetable], Fleet]:
-    """One for each pool, with its spare instances, and the fleet that has each pool at its largest."""
+    """A timetable for each pool, with its spare instances; and the fleet that has each pool at its largest."""
     systems = tasks.systems(problem, day.workload(day.busiest))
     task = replace(tasks.task(problem, day.trace), systems=systems, traffic=day.traffic(day.busiest))
     tasks.check_library(task)
@@ -128,7 +132,8 @@ def _timetables(
         timetables = best_timetables(search, goal, progress)
     if not timetables:
         raise Infeasible(_why_none(search, goal))
-    if not (peak := goal.peak_fleet(timetables)) or peak.gpus > MAX_GPUS:
+    peak = goal.peak_fleet(timetables)
+    if not peak or peak.gpus > MAX_GPUS:
         raise InputError(TOO_LARGE)
     return goal.with_spares(timetables, peak), peak
 
@@ -142,7 +147,8 @@ def _pace_without_room(day: Day, prefilling: Timetable, fleet: Fleet) -> float |
 
 
 def _why_none(search: Search, goal: DayGoal) -> str:
-    task, day = search.task, goal.day
+    task = search.task
+    day = goal.day
     for window in day.extremes:
         question = Question(replace(task, traffic=day.traffic(window)), goal.budget, goal.preference.lost_nodes, 0.0)
         if not question.has_plan:
@@ -155,7 +161,7 @@ def _why_none(search: Search, goal: DayGoal) -> str:
 
 
 def _peak_plan(problem: Problem, day: Day, fleet: Fleet) -> Plan:
-    """As `optimize` plans it with every field pinned, so it has all that a plan has: nodes, placements and reasons."""
+    """The peak fleet's plan, from `optimize` with every field pinned, so that it has nodes, placements and reasons."""
     [pools] = describe([fleet], [predict(fleet.deployment, day.traffic(day.busiest))])
     pinned = problem.replace(pin=pins_of(pools), attain=None, headroom=0.0, attention_ffn=False)
     plan = plan_for(pinned, goal=Goal(fleet.budget, tasks.goal(problem).preference))
@@ -164,13 +170,15 @@ def _peak_plan(problem: Problem, day: Day, fleet: Fleet) -> Plan:
 
 
 def _windows(rates: Rates, settings: Settings, timetables: Sequence[Timetable]) -> list[Window]:
-    day, rate = timetables[0].day, demand(rates, settings)
-    capacity = np.min([own.counts * own.capacity for own in timetables], axis=0)
-    gpu_hours = np.sum([own.gpu_hours for own in timetables], axis=0)
+    day = timetables[0].day
+    rate = demand(rates, settings)
+    capacity = np.min([timetable.counts * timetable.capacity for timetable in timetables], axis=0)
+    gpu_hours = np.sum([timetable.gpu_hours for timetable in timetables], axis=0)
 
     def window(i: int) -> Window:
         pools = [
-            WindowPool(phase=own.option.phase, instances=own.counts[i], gpus=own.option.gpus) for own in timetables
+            WindowPool(phase=timetable.option.phase, instances=timetable.counts[i], gpus=timetable.option.gpus)
+            for timetable in timetables
         ]
         return Window(
             start_s=rates.start_s[i],

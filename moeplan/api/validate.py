@@ -30,11 +30,11 @@ if TYPE_CHECKING:
 
 
 class Pairs(Spec):
-    """Of rows that differ in one choice, and clearly in speed."""
+    """Counts of the pairs of rows that differ in one choice, and clearly in speed."""
 
     compared: int
     ranked_rightly: int
-    sure: int  # that the model calls at least 80% certain
+    sure: int  # pairs whose order the model calls at least 80% certain
     sure_and_right: int
 
 
@@ -65,8 +65,10 @@ class Validation(Document):
         write_files(Path(out), "validate", files, self._inputs)
 
     def _brief(self) -> str:
-        overall = (f"{own.rows:,} rows, median error {own.median_error:.1%}" for own in self.group_rows)
-        return next(overall, f"{self.pairs.compared:,} pairs")
+        if not self.group_rows:
+            return f"{self.pairs.compared:,} pairs"
+        overall = self.group_rows[0]
+        return f"{overall.rows:,} rows, median error {overall.median_error:.1%}"
 
 
 @known_keywords(LAYOUT_OPTIONS)
@@ -87,7 +89,8 @@ def validate(
     if leave_out and calibration:
         raise InputError("--leave-out refits from scratch, so it has no use for --calibration. Drop one of them.")
     given = sources(measurements)
-    data, profile = Data(read_measurements(given, checked_layout(layout))), resolve_profile(calibration)
+    data = Data(read_measurements(given, checked_layout(layout)))
+    profile = resolve_profile(calibration)
     if leave_out:
         folds = validation.folds(data, leave_out, seed)
         fits = list(reporting(profiles.refits(Trainer(data), folds), folds.max() + 1, progress))

@@ -64,7 +64,8 @@ def _engine_rows(document: dict[str, Any], path: Path) -> tuple[dict[int, Any], 
                 raise InputError(f"{path}: the key {key!r:.40} is not a layer. Use the layers' numbers as keys.")
         return {int(key): row for key, row in rows.items()}, None
     if "target" in document:
-        if not _is_index(gpus := document["ep_size"]):
+        gpus = document["ep_size"]
+        if not _is_index(gpus):
             raise InputError(f"{path}: ep_size is {gpus!r:.40}. Give the number of GPUs.")
         return dict(enumerate(fold_keys(document["target"], path)[_MAP])), int(gpus)
     if "layer_list" in document:
@@ -80,7 +81,7 @@ def _engine_rows(document: dict[str, Any], path: Path) -> tuple[dict[int, Any], 
 
 
 def _select(rows: dict[int, Any], loads: Loads, path: Path) -> Ints:
-    """Rows count the MoE layers alone, or are indexed like the layers of the loads."""
+    """The rows of the loads' MoE layers. A file's rows count those alone, or are indexed like the loads' layers."""
     # Where the loads show no dense layer, spare rows could be dense layers before them or draft layers after them.
     indexed = loads.total_layers > len(loads.layers) or loads.model is not None
     drafts = loads.model.mtp_layers if loads.model else MAX_LAYERS
@@ -101,7 +102,9 @@ def _select(rows: dict[int, Any], loads: Loads, path: Path) -> Ints:
     width = None
     for layer in chosen:
         row = rows[layer].tolist() if isinstance(rows[layer], np.ndarray) else rows[layer]
-        if not isinstance(row, list) or len(row) != (width := width or len(row)):
+        if isinstance(row, list) and not width:
+            width = len(row)
+        if not isinstance(row, list) or len(row) != width:
             raise InputError(
                 f"{path}: layer {layer} is not a list as long as the first. Give one expert for each slot."
             )
@@ -121,11 +124,16 @@ def check_engine_takes(format: str, loads: Loads) -> None:
     """Refuses a model whose placement the engine never loads rightly. Loads that only look like one get a warning."""
     if not catalog.find("engines", format):
         return
-    engine, presets = catalog.engine(format), map(catalog.model, catalog.names("models"))
-    alike = [model for model in presets if (model.moe_layers, model.experts) == loads.counts.shape[1:]]
-    for model in [loads.model] if loads.model else alike:
+    engine = catalog.engine(format)
+    if loads.model:
+        models = [loads.model]
+    else:
+        presets = map(catalog.model, catalog.names("models"))
+        models = [model for model in presets if (model.moe_layers, model.experts) == loads.counts.shape[1:]]
+    for model in models:
         by_case = System(model, catalog.gpu("h200"), engine, "decode", Profile()).support_by_case
-        if not all(faults := [support.no_placement for support in by_case.distinct]):
+        faults = [support.no_placement for support in by_case.distinct]
+        if not all(faults):
             continue
         if loads.model:
             raise InputError(f"{engine.name} {faults[0]}. Drop --format.")

@@ -58,10 +58,11 @@ class _OldProfile(Spec):
 
 
 def current_profile(stored: Table, where: str) -> Profile:
-    """An old one predicts what it did. Its intervals were too narrow, so it gets the shipped sizes of the error."""
+    """An old profile predicts what it did. Its intervals were too narrow, so it gets the shipped error sizes."""
     if (version := stored.get("format_version", 1)) not in (1, 2):
         return Profile.parse(stored, where)
-    old, shipped = _OldProfile.parse(stored, where), catalog.profile()
+    old = _OldProfile.parse(stored, where)
+    shipped = catalog.profile()
     kept = old.model_dump(include={"coefficients", "measured", "own_rows"})
     profile = Profile.parse(kept, where).replace(error_sizes=shipped.error_sizes)
     if version == 2:
@@ -75,7 +76,7 @@ def current_profile(stored: Table, where: str) -> Profile:
 
 
 def _with_evidence_of(old: _OldProfile, profile: Profile) -> Profile:
-    """Its caution keeps its widths. A user's rows are in its coefficients already, and still narrow the interval."""
+    """Keeps the old widths for caution. A user's rows are in the coefficients already, and narrow the interval."""
     widths = {
         "model": old.widths.layout.get("new cluster", 0.0),
         "other_fabric": old.widths.fabric,
@@ -83,7 +84,7 @@ def _with_evidence_of(old: _OldProfile, profile: Profile) -> Profile:
         "size_doubling": old.widths.ep_doubling,
     }
     sizes = {name: width / NORMAL_HALF_WIDTH for name, width in widths.items()}
-    own = [
+    user_rows = [
         OwnRow(gpu=e.own_gpu, engine=e.engine, decodes=ROLES[e.phase].decodes, model=f"{e.phase} {e.family} ", error=0)
         for e in old.evidence
         if e.own_gpu
@@ -92,7 +93,7 @@ def _with_evidence_of(old: _OldProfile, profile: Profile) -> Profile:
         evidence=tuple(dict.fromkeys(Evidence(**e.model_dump(exclude={"own_gpu"})) for e in old.evidence)),
         centre=Centre(caution=NORMAL_HALF_WIDTH),
         error_sizes=profile.error_sizes.replace(**sizes),
-        own=tuple(dict.fromkeys(own)),
+        own=tuple(dict.fromkeys(user_rows)),
     )
 
 
@@ -105,7 +106,8 @@ def current_plan(stored: Table) -> Table:
         if isinstance(gpu := problem.get(key), dict):
             networks = [name for name, latency_us in NIC_LATENCY_US.items() if latency_us == gpu.get("nic_latency_us")]
             problem[key] = {"network": networks[0] if networks else "infiniband"} | gpu
-    if isinstance(profile := problem.get("calibration"), dict) and profile.get("format_version") in (1, 2):
+    profile = problem.get("calibration")
+    if isinstance(profile, dict) and profile.get("format_version") in (1, 2):
         problem["calibration"] = current_profile(profile, "the plan's calibration")
     return stored | {"problem": problem}
 
@@ -114,7 +116,8 @@ def released_study_texts(peak_problem_json: str, stored_profile: Table | None) -
     """The problem as a stored study may have hashed it: with its preference, and its profile in the file's format."""
     text = peak_problem_json
     if stored_profile and stored_profile.get("format_version", 1) in (1, 2):
-        now, then = current_profile(stored_profile, ""), _OldProfile.parse(stored_profile, "")
-        hashed = then.model_dump_json(exclude={"format_version"}, exclude_defaults=True)
-        text = text.replace(now.model_dump_json(exclude_defaults=True), hashed)
+        current = current_profile(stored_profile, "")
+        old = _OldProfile.parse(stored_profile, "")
+        hashed = old.model_dump_json(exclude={"format_version"}, exclude_defaults=True)
+        text = text.replace(current.model_dump_json(exclude_defaults=True), hashed)
     return [text.replace(',"prefer":"peak"', preference) for preference in ("", ',"prefer":"dependable"')]

@@ -42,7 +42,7 @@ class Before(Spec):
 
 
 class Throughput(Spec):
-    """Predicted for one decode instance on a placement's GPUs, without drafts. It has no figures if it cannot run."""
+    """The prediction for one decode instance on a placement's GPUs, without drafts. No figures if it cannot run."""
 
     gpu: str
     engine: str
@@ -143,7 +143,7 @@ class Placement(Document):
 
 
 def read_placement(path: Path) -> Placement:
-    """A file in our own format."""
+    """Reads a placement file in moeplan's format."""
     return parse_placement(fold_keys(read_json(path), path, Placement.model_fields), path)
 
 

@@ -36,7 +36,7 @@ class Gpus(Spec):
 class Sizing(Spec):
     binding_slos: list[str]  # "tpot", "ttft", both or neither
     attainment: float | None  # in replay at the demand; None under --headroom 0
-    gpus_low: int | None = None  # that these layouts need at the fast end of the 80% interval
+    gpus_low: int | None = None  # the GPUs that these layouts need at the fast end of the 80% interval
     gpus_high: int | None = None  # at the slow end; None if they miss an SLO there at any size
 
 
@@ -62,7 +62,7 @@ class PlanDocument(Spec):
     optimality_gap: float
     trials: int | None
     mode_tok_s: dict[Mode, float | None]
-    mode_chance: float | None = None  # that the plan delivers more than the best fleet of the other mode
+    mode_chance: float | None = None  # the chance that the plan delivers more than the best fleet of the other mode
     node_loss: NodeLoss
     surviving_tok_s: float | None = None
     shortlist: list[Shortlisted] = []
@@ -95,10 +95,11 @@ class PlanDocument(Spec):
         return self._placements[pool.placement]
 
     def deployment(self, systems: Mapping[Phase, System]) -> Deployment:
-        """On the systems of its problem, or of one that is changed to ask what if."""
+        """The plan's deployment on the systems of its problem, or of a problem that was changed to ask what if."""
         prefill_first = sorted(self.pools, key=lambda pool: not pool.role.prefills)
         limited = {
-            phase: own.replace(max_context=self.max_context or own.max_context) for phase, own in systems.items()
+            phase: system.replace(max_context=self.max_context or system.max_context)
+            for phase, system in systems.items()
         }
         return Deployment(tuple(pool.pool(limited[pool.phase]) for pool in prefill_first))
 

@@ -154,7 +154,9 @@ class Problem(Spec):
     @field_validator("acceptance", mode="before")
     @classmethod
     def _chances(cls, value: object) -> object:
-        return value.split(",") if isinstance(value, str) else (value,) if isinstance(value, int | float) else value
+        if isinstance(value, str):
+            return value.split(",")
+        return (value,) if isinstance(value, int | float) else value
 
     @field_validator("pin", mode="before")
     @classmethod
@@ -163,12 +165,13 @@ class Problem(Spec):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for fault in self._contradictions():
+        if fault := next(self._contradictions(), None):
             raise ValueError(fault)
         return self
 
     def _contradictions(self) -> Iterator[str]:
-        if len(budgets := [name for name in BUDGETS if getattr(self, name)]) != 1:
+        budgets = [name for name in BUDGETS if getattr(self, name)]
+        if len(budgets) != 1:
             yield f"give exactly one of --gpus, --nodes and --demand, not {' and '.join(budgets) or 'none'}."
         if self.headroom and not self.demand:
             yield "--headroom sizes a fleet; give --demand."
@@ -190,8 +193,9 @@ class Problem(Spec):
             yield "--trace says which prompts share a prefix; drop --conversations."
         if self.conversations and not self.cache_hit:
             yield "--conversations needs --cache-hit: the share of a prompt that its conversation has sent before."
-        for name in (name for name in TRACE_OPTIONS if getattr(self, name) and not self.trace):
-            yield f"--{name.replace('_', '-')} says how to read a trace; give --trace."
+        for name in TRACE_OPTIONS:
+            if getattr(self, name) and not self.trace:
+                yield f"--{name.replace('_', '-')} says how to read a trace; give --trace."
         if self.prefill_loads and self.phases == [AGGREGATED.phase]:
             yield "aggregated instances take --loads, not --prefill-loads."
         if self.attention_ffn and DECODE.phase not in self.phases:
@@ -218,31 +222,36 @@ class Problem(Spec):
 
     @property
     def phases(self) -> list[Phase]:
-        """Those that may be used. A pin's phase implies the mode, and so does --prefill-gpu."""
+        """The phases that may be used. A pin's phase implies the mode, and so does --prefill-gpu."""
         needed = {ROLES[pin.partition(".")[0]] for pin in self.pin} | ({PREFILL} if self.prefill_gpu else set())
         modes = (roles for mode, roles in MODES.items() if self.mode in ("auto", mode) and needed <= set(roles))
         return [role.phase for roles in modes for role in roles]
 
     def resolved(self) -> Self:
-        """With defaults filled in, paths made absolute, and what small files held in place of their names."""
+        """The problem with defaults filled in, paths made absolute, and small files' contents in place of names."""
         changes: dict[str, Any] = {
             "model": _by_name(_spec(self.model, resolve_model), "models", catalog.model),
             "gpu": _by_name(self.gpu_spec(), "gpus", catalog.gpu),
-            "prefill_gpu": self.prefill_gpu and _by_name(self.gpu_spec("prefill"), "gpus", catalog.gpu),
             "engine": catalog.engine(self.engine).name,
-            "engine_version": self.engine_version and self.engine_spec().version,
-            "calibration": self.calibration and self.profile(),
-            "trace": self.trace and self.trace.absolute(),
             "loads": tuple(path.absolute() for path in self.loads),
             "prefill_loads": tuple(path.absolute() for path in self.prefill_loads),
         }
+        if self.prefill_gpu:
+            changes["prefill_gpu"] = _by_name(self.gpu_spec("prefill"), "gpus", catalog.gpu)
+        if self.engine_version:
+            changes["engine_version"] = self.engine_spec().version
+        if self.calibration:
+            changes["calibration"] = self.profile()
+        if self.trace:
+            changes["trace"] = self.trace.absolute()
         if isinstance(changes["model"], str) and self.model in self.model_spec().hf_ids:
             changes["model"] = self.model  # launch files load the checkpoint that was named
         if self.attain and self.trace:
             changes["scale_trace"] = self.scale_trace or "rate"
         if not self.trace:
-            own = self.input_len or self.output_len
-            defaults = DEFAULT_WORKLOAD.model_dump(include=set(LENGTHS)) | ({"cache_hit": 0.0} if own else {})
+            defaults = DEFAULT_WORKLOAD.model_dump(include=set(LENGTHS))
+            if self.input_len or self.output_len:
+                defaults["cache_hit"] = 0.0
             changes |= defaults | self.model_dump(include=set(LENGTHS), exclude_none=True)
         return self.replace(**changes)
 
@@ -259,7 +268,7 @@ class Problem(Spec):
         return self.prefill_loads if ROLES[phase].sends_cache and self.prefill_loads else self.loads
 
     def price_of(self, phase: Phase) -> float:
-        """Of one of its GPUs for an hour; 0 if no price is given."""
+        """The price of one of the phase's GPUs for an hour; 0 if no price is given."""
         return (self.prefill_price if ROLES[phase].sends_cache and self.prefill_price else self.price) or 0.0
 
     def profile(self) -> Profile:

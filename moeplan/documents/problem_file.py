@@ -14,7 +14,7 @@ from moeplan.files.keys import fold_keys
 from moeplan.files.syntax import read_toml
 
 _PATHS = ("trace", "loads", "prefill_loads", "calibration", "model", "gpu", "prefill_gpu")
-# A flag also displaces the file's values that it could not stand beside.
+# A flag also displaces the file's values that would contradict it.
 _DISPLACES = {
     **dict.fromkeys(("gpus", "nodes"), (*BUDGETS, "headroom")),
     "demand": (*BUDGETS, "prefill_gpus"),
@@ -59,14 +59,14 @@ def _read(path: Path, new_demand: bool) -> dict[str, Any]:
     for name, value in options.items():
         if name not in Problem.model_fields:
             raise InputError(f"{path}: {unknown('key', name, Problem.model_fields)}")
-        if name in _PATHS:
-            options[name] = (
-                [_beside(path, name, v) for v in value] if isinstance(value, list) else _beside(path, name, value)
-            )
+        if name in _PATHS and isinstance(value, list):
+            options[name] = [_relative_to_file(path, name, item) for item in value]
+        elif name in _PATHS:
+            options[name] = _relative_to_file(path, name, value)
     return options
 
 
-def _beside(config: Path, name: str, value: Any) -> Any:
+def _relative_to_file(config: Path, name: str, value: Any) -> Any:
     """A relative path starts from the file's folder. A preset's name or a Hugging Face id stays as it is."""
     if not isinstance(value, str):
         return value

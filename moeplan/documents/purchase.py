@@ -30,7 +30,7 @@ class Lot(NamedTuple):
 
 
 def lots(plan: PlanDocument) -> list[Lot]:
-    """One, or two where prefill has its own kind of GPU. They hold the nodes that the plan puts its instances on."""
+    """The lots that hold the nodes of the plan's instances: one, or two where prefill has its own kind of GPU."""
     problem = plan.problem
     by_kind: dict[Phase, list[PlannedPool]] = {}
     for pool in plan.pools:
@@ -41,14 +41,15 @@ def lots(plan: PlanDocument) -> list[Lot]:
 
 def _lot(pools: list[PlannedPool], gpu: Gpu, price: float) -> Lot:
     nodes = {node for pool in pools for instance in pool.nodes for node in instance}
-    first, nodes_per_unit = min(nodes), gpu.domain_gpus // gpu.gpus_per_node
+    first = min(nodes)
+    nodes_per_unit = gpu.domain_gpus // gpu.gpus_per_node
     units = {(node - first) // nodes_per_unit for node in nodes}
     return Lot(gpu, len(units), sum(pool.instances * pool.gpus for pool in pools), price)
 
 
 class Purchase(Spec):
     gpus: int
-    nodes: int  # those in racks too
+    nodes: int  # counts the nodes in racks too
     racks: int | None  # None for GPUs that are sold by the node
     cost_per_hour: float | None
     cost_per_million_tokens: float | None  # at the plan's tok_s, or at its goodput
@@ -68,7 +69,7 @@ class Purchase(Spec):
 
 
 def purchase_text(plan: PlanDocument) -> str:
-    """Such as `144 (2 racks)`."""
+    """The GPUs to buy, such as `144 (2 racks)`."""
     bought = lots(plan)
-    units = [f"{lot.units:,} {'rack' if lot.racks else 'node'}{'s' * (lot.units > 1)}" for lot in bought]
+    units = [f"{lot.units:,} {'rack' if lot.racks else 'node'}{'s' if lot.units > 1 else ''}" for lot in bought]
     return f"{sum(lot.gpus for lot in bought):,} ({' + '.join(units)})"

@@ -28,13 +28,13 @@ class Window(Spec):
     headroom: float | None  # capacity over demand, less one; None without demand
     input_len: float
     output_len: float
-    gpus: int  # that serve
+    gpus: int  # the GPUs that serve requests
     gpu_hours: float  # with the starts that it needs, and the drains that begin with it
     pools: list[WindowPool]
 
 
 class ScheduledPool(Spec):
-    """Its whole layout is in the plan."""
+    """One pool through the day. Its whole layout is in the plan."""
 
     phase: Phase
     layout: str
@@ -59,7 +59,7 @@ class ScheduleDocument(Document):
     cost: float | None
     static_cost: float | None
     least_headroom: float
-    attain: float | None  # without --attain, of the requests that an idle fleet serves in time
+    attain: float | None  # without --attain, a share of the requests that an idle fleet serves in time
     start_minutes: float
     change_cost: float
     assumptions: list[str]
@@ -85,8 +85,9 @@ class ScheduleDocument(Document):
 
 
 def clock(seconds: float) -> str:
-    """Such as 06:10 or day 3 06:10; or for a Unix time, 2026-01-01 06:10 UTC."""
+    """A time such as 06:10 or day 3 06:10; or for a Unix time, 2026-01-01 06:10 UTC."""
     if 1e9 < seconds < 1e10:
         return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"
     days, minutes = divmod(int(seconds // 60), 24 * 60)
-    return f"day {days + 1} " * (days > 0) + f"{minutes // 60:02}:{minutes % 60:02}"
+    time = f"{minutes // 60:02}:{minutes % 60:02}"
+    return f"day {days + 1} {time}" if days > 0 else time

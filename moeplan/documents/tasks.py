@@ -41,19 +41,22 @@ def trace(problem: Problem) -> Trace | None:
 
 
 def systems(problem: Problem, workload: Workload | None = None) -> dict[Phase, System]:
-    """Given the workload, with the room for long requests that a search keeps."""
-    model, engine, profile = problem.model_spec(), problem.engine_spec(), problem.profile()
+    """The system of each phase. Given the workload, they keep the room for long requests that a search keeps."""
+    model = problem.model_spec()
+    engine = problem.engine_spec()
+    profile = problem.profile()
     kept = problem.max_context or (kept_context(model, workload) if workload else 0)
     contexts = {"min_context": kept, "max_context": problem.max_context or max(model.max_context or 0, kept) or None}
     settings = problem.model_dump(include={*DTYPES, "a2a_library", "allow_unconfirmed", "acceptance"})
     settings["unequal_tp"] = _pins_unequal_tp(problem)
 
     def system(phase: Phase) -> System:
-        gpu, margin = problem.gpu_spec(phase).on(problem.network), problem.memory_margin
-        margin, recorded = engine.margin_on(gpu) if margin is None else margin, bool(problem.loads_of(phase))
+        gpu = problem.gpu_spec(phase).on(problem.network)
+        margin = engine.margin_on(gpu) if problem.memory_margin is None else problem.memory_margin
+        recorded = bool(problem.loads_of(phase))
         host_gib = HOST_SHARE * gpu.host_memory_gib if problem.host_cache_gib is None else problem.host_cache_gib
-        own = System(model, gpu, engine, phase, profile, memory_margin=margin, recorded_loads=recorded, **settings)
-        return with_wider_margin(own.replace(host_cache_gib=host_gib, **contexts).with_a_cache_that_runs())
+        base = System(model, gpu, engine, phase, profile, memory_margin=margin, recorded_loads=recorded, **settings)
+        return with_wider_margin(base.replace(host_cache_gib=host_gib, **contexts).with_a_cache_that_runs())
 
     return {phase: system(phase) for phase in problem.phases}
 
@@ -65,7 +68,7 @@ def _pins_unequal_tp(problem: Problem) -> bool:
 
 
 def with_a_cache_that_runs(problem: Problem) -> Problem:
-    """Warns if that overrides one that was given."""
+    """The problem with a cache dtype that its engine runs. Warns if that overrides one that was given."""
     system = next(iter(systems(problem).values()))
     if system.kv_dtype == problem.kv_dtype:
         return problem
@@ -79,16 +82,18 @@ def with_a_cache_that_runs(problem: Problem) -> Problem:
 
 def budget(problem: Problem) -> Budget:
     """Under --demand, every supply has no GPUs yet."""
-    gpu, own = problem.gpu_spec(), (PREFILL.phase,) if problem.prefill_gpu else ()
-    shared = tuple(phase for phase in problem.phases if phase not in own)
+    gpu = problem.gpu_spec()
+    separate = (PREFILL.phase,) if problem.prefill_gpu else ()
+    shared = tuple(phase for phase in problem.phases if phase not in separate)
     supplies = [Supply.of(gpu, problem.gpus or (problem.nodes or 0) * gpu.gpus_per_node, shared)]
-    if own:
-        supplies.append(Supply.of(problem.gpu_spec(PREFILL.phase), problem.prefill_gpus or 0, own))
+    if separate:
+        supplies.append(Supply.of(problem.gpu_spec(PREFILL.phase), problem.prefill_gpus or 0, separate))
     return Budget(tuple(supplies))
 
 
 def goal(problem: Problem) -> Goal:
-    if (supplies := budget(problem)).total > MAX_GPUS:
+    supplies = budget(problem)
+    if supplies.total > MAX_GPUS:
         raise InputError(f"{supplies.total:,} GPUs are past the limit of {MAX_GPUS:,}. Give a smaller budget.")
     demand = None if problem.demand is None else problem.demand * rate_factor(problem)
     return Goal(supplies, Preference(problem.prefer == "dependable", problem.survive), demand)
@@ -111,26 +116,28 @@ def promise(problem: Problem) -> Promise:
 def task(problem: Problem, trace: Trace | None) -> Task:
     model = problem.model_spec()
     workload = _workload(problem, trace, model)
-    own = systems(problem, workload)
-    for system in own.values():
+    by_phase = systems(problem, workload)
+    for system in by_phase.values():
         if system.vendor_fault:
             raise Infeasible(f"{system.vendor_fault}. Give another --engine or --gpu.")
-    if problem.prefill_gpu and (fault := pairing_fault(own[PREFILL.phase], own[DECODE.phase])):
+    if problem.prefill_gpu and (fault := pairing_fault(by_phase[PREFILL.phase], by_phase[DECODE.phase])):
         raise Infeasible(fault)
-    made: dict[tuple[Path, ...], Placer] = {}
+    placer_by_paths: dict[tuple[Path, ...], Placer] = {}
     placers = {}
-    for phase in own:
+    for phase in by_phase:
         paths = problem.loads_of(phase)
-        if paths not in made:
-            made[paths] = _placer(paths, model, problem.seed)
-        placers[phase] = made[paths]
+        if paths not in placer_by_paths:
+            placer_by_paths[paths] = _placer(paths, model, problem.seed)
+        placers[phase] = placer_by_paths[paths]
     pins = parse_pins(problem.pin)
     return Task(
-        systems=own,
+        systems=by_phase,
         placers=placers,
         traffic=Traffic.of(workload, trace, problem.conversations, problem.scale_trace or "rate"),
         promise=promise(problem),
-        pins={phase: {key.partition(".")[2]: v for key, v in pins.items() if key.startswith(phase)} for phase in own},
+        pins={
+            phase: {key.partition(".")[2]: v for key, v in pins.items() if key.startswith(phase)} for phase in by_phase
+        },
         max_instance_gpus=problem.max_instance_gpus,
         attention_ffn=problem.attention_ffn,
     )
@@ -146,8 +153,9 @@ def check_library(task: Task) -> None:
 
 
 def _library_fault(system: System) -> str | None:
-    name, engine = system.a2a_library, system.engine.name
-    if name is None or name == "none" or system.plainest.refuses:
+    name = system.a2a_library
+    engine = system.engine.name
+    if name is None or name == "none" or system.single_gpu_support.refuses:
         return None
     if name == "m2n":
         return "m2n is for experts on GPUs of their own, which take --attention-ffn"
@@ -193,7 +201,7 @@ def _check_max_context(most: int, workload: Workload, trace: Trace | None) -> No
 
 
 def fingerprints(problem: Problem, task: Task, profile_file: str | None = None) -> list[str]:
-    """Of all that decides what a study's trials find: today's, and then any that a release gave the same problem.
+    """Hashes of all that decides what a study's trials find: the current one, then those of earlier releases.
 
     Files count by their content, so that workers may keep them anywhere.
     """

@@ -27,7 +27,7 @@ def fleet_text(pools: Sequence[PoolSummary]) -> str:
 
 
 def batch_text(pool: PoolSummary | MeasuredPool, gpus: int) -> str:
-    """Requests are counted for a whole instance of so many GPUs, as a benchmark's concurrency is."""
+    """A batch in words. Requests are counted for a whole instance of `gpus`, as a benchmark's concurrency is."""
     if pool.batch_per_gpu:
         return f"{plural(round(pool.batch_per_gpu * gpus), 'request')} per instance"
     return f"{pool.tokens_per_gpu:,g} tokens per GPU"

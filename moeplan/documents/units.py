@@ -21,7 +21,7 @@ NO_SLO = "none"
 
 
 def milliseconds(text: object, option: str) -> float:
-    """A time; for the SLO also a speed, as the time per token. `20tps` gives exactly what `50ms` does."""
+    """Parses a time; for the SLO also a speed, as the time per token. `20tps` gives exactly what `50ms` does."""
     match = _QUANTITY.fullmatch(str(text).lower())
     number, unit = (float(match[1]), match[2].replace(" ", "")) if match else (0.0, "?")
     speeds = _SPEEDS if option == "slo" else ()
@@ -33,12 +33,12 @@ def milliseconds(text: object, option: str) -> float:
 
 
 def tpot_ms(slo: object) -> float:
-    """Infinite for `none`."""
+    """The time per token that an SLO allows; infinite for `none`."""
     return math.inf if str(slo).strip().lower() == NO_SLO else milliseconds(slo, "slo")
 
 
 def pins_of(pools: Iterable[PoolSummary]) -> tuple[str, ...]:
-    """Those that leave the search no other fleet."""
+    """The pins that leave the search no other fleet than these pools."""
     pins = {
         f"{pool.phase}.{name}": (float(getattr(pool, name)),)
         for pool in pools
@@ -49,7 +49,7 @@ def pins_of(pools: Iterable[PoolSummary]) -> tuple[str, ...]:
 
 
 def parse_pins(given: Iterable[str] | Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
-    """From `PHASE.FIELD=VALUE,...` texts, or from a table of them, flat or by phase."""
+    """Parses pins from `PHASE.FIELD=VALUE,...` texts, or from a table of them, flat or by phase."""
     pins: dict[str, tuple[float, ...]] = {}
     for key, values in _pairs(given):
         phase, _, field = key.strip().lower().replace("-", "_").partition(".")
@@ -72,7 +72,8 @@ def pin_texts(pins: Mapping[str, tuple[float, ...]]) -> tuple[str, ...]:
 
 def _pairs(given: Iterable[str] | Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, list[Any]]]:
     if not isinstance(given, Mapping):
-        for text in [given] if isinstance(given, str) else given:
+        texts = [given] if isinstance(given, str) else given
+        for text in texts:
             key, equals, values = str(text).partition("=")
             if not equals:
                 raise InputError(f"pin {text!r} has no value. Write it as PHASE.FIELD=VALUE, such as decode.ep=144.")
@@ -91,7 +92,9 @@ def _pin_value(key: str, field: str, value: object) -> float:
         number = float({"true": "1", "false": "0"}.get(text, text))
     except ValueError:
         number = math.nan
-    least, most, whole = PINS[field].least, PINS[field].most, PINS[field].type is not float
-    if not least <= number <= most or (whole and not number.is_integer()):
-        raise InputError(f"pin {key}={value}: give a {'whole ' * whole}number from {least:g} to {most:,}.")
+    least, most = PINS[field].least, PINS[field].most
+    is_whole = PINS[field].type is not float
+    if not least <= number <= most or (is_whole and not number.is_integer()):
+        kind = "whole number" if is_whole else "number"
+        raise InputError(f"pin {key}={value}: give a {kind} from {least:g} to {most:,}.")
     return number

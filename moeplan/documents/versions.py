@@ -32,7 +32,7 @@ class Document(Spec):
 
 
 def read_document(path: Path, usual_name: str, required_key: str, newest: int = 1) -> dict[str, Any]:
-    """From the file, or from `usual_name` in a folder. Only this kind of document has the key `required_key`."""
+    """Reads the file, or `usual_name` in a folder. Only this kind of document has the key `required_key`."""
     path = path / usual_name if path.is_dir() else path
     settle(path.parent)
     document = fold_keys(read_json(path), path)

@@ -16,7 +16,8 @@ def comparison_report(
 
     `notes` go under the ranking.
     """
-    named, fronts = list(zip(labels, plans, strict=True)), fronts_figure(plans, labels)
+    named = list(zip(labels, plans, strict=True))
+    fronts = fronts_figure(plans, labels)
     assumptions: dict[str, list[str]] = {}  # each with the plans that make it
     for name, plan in named:
         for line in (*plan.assumptions, *(f"The interval is wider: {reason}." for reason in plan.extrapolations)):

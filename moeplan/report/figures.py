@@ -19,7 +19,9 @@ def label(*lines: str) -> str:
 
 
 def duration(us: float) -> str:
-    return f"{us / 1e3:,.1f} ms" if us >= 10_000 else f"{us:,.0f} µs" if us >= 10 else f"{us:.1f} µs"
+    if us >= 10_000:
+        return f"{us / 1e3:,.1f} ms"
+    return f"{us:,.0f} µs" if us >= 10 else f"{us:.1f} µs"
 
 
 def trace(x: Sequence[Any], y: Sequence[Any], hover: Iterable[str] | None = None, **options: Any) -> Trace:

@@ -23,7 +23,8 @@ def fronts_figure(plans: Sequence[PlanDocument], names: Sequence[str]) -> Figure
     """Throughput is divided by each plan's GPU budget, so that fleets of different sizes can be compared."""
     traces = []
     for index, (plan, name, colour) in enumerate(zip(plans, names, colours(len(plans)), strict=True)):
-        group, gpus = {"legendgroup": str(index), "name": label(name)}, plan.gpus.budget
+        group = {"legendgroup": str(index), "name": label(name)}
+        gpus = plan.gpus.budget
         traces += [
             _band(plan, colour, gpus) | group | {"showlegend": False},
             _line(plan, colour, gpus, name) | group,
@@ -33,7 +34,7 @@ def fronts_figure(plans: Sequence[PlanDocument], names: Sequence[str]) -> Figure
 
 
 def settings(pool: PoolSummary) -> str:
-    """What `pool_text` leaves out."""
+    """The settings of a pool that `pool_text` leaves out."""
     shown = [
         (pool.batch_per_gpu, f"batch {pool.batch_per_gpu or 0:g} per GPU"),
         (not pool.role.decodes, f"{pool.tokens_per_gpu or 0:,g} tokens per GPU"),
@@ -47,7 +48,7 @@ def settings(pool: PoolSummary) -> str:
 
 def _figure(traces: list[Trace], plans: Sequence[PlanDocument], y_title: str) -> Figure:
     slos = sorted({1 / plan.problem.tpot_s for plan in plans} - {0})
-    tall = {"yref": "paper", "y0": 0, "y1": 1}
+    full_height = {"yref": "paper", "y0": 0, "y1": 1}
     too_slow = {
         "type": "rect",
         "x0": 0,
@@ -56,14 +57,14 @@ def _figure(traces: list[Trace], plans: Sequence[PlanDocument], y_title: str) ->
         "line": {"width": 0},
     }
     lines = [{"type": "line", "x0": slo, "x1": slo, "line": {"color": INK, "width": 1, "dash": "dash"}} for slo in slos]
-    beside: dict[str, Any] = {"yref": "paper", "y": 1, "xanchor": "left", "xshift": 4, "showarrow": False}
+    slo_label: dict[str, Any] = {"yref": "paper", "y": 1, "xanchor": "left", "xshift": 4, "showarrow": False}
     return figure(
         traces,
         axis("Speed per user (tok/s)", rangemode="tozero"),
         axis(y_title, rangemode="tozero", tickformat=",~r"),
         height=430,
-        shapes=[shape | tall for shape in (too_slow, *lines)],
-        annotations=[beside | {"x": slo, "text": f"SLO: {slo:.4g} tok/s"} for slo in slos],
+        shapes=[shape | full_height for shape in (too_slow, *lines)],
+        annotations=[slo_label | {"x": slo, "text": f"SLO: {slo:.4g} tok/s"} for slo in slos],
     )
 
 

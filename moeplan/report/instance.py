@@ -42,7 +42,8 @@ def pipeline_figure(pipeline: Pipeline) -> Figure:
         hover = [f"Chunk {chunk + 1}: {duration(ms * 1e3)}" for ms in length_ms]
         marker = {"color": (BLUE, PURPLE)[chunk % 2], "line": {"color": "white", "width": 1}}
         traces.append(BARS | trace(length_ms, stages, hover, base=start_ms, marker=marker))
-    x, y = axis(rangemode="tozero", tickformat=",~r", ticksuffix=" ms"), axis(autorange="reversed", showgrid=False)
+    x = axis(rangemode="tozero", tickformat=",~r", ticksuffix=" ms")
+    y = axis(autorange="reversed", showgrid=False)
     return figure(traces, x, y, height=70 + 30 * len(stages), showlegend=False, barmode="overlay", bargap=0.15)
 
 
@@ -100,8 +101,14 @@ def regimes_figure(regimes: RegimeMap, ep: int) -> Figure:
 
 
 def _bars(names: list[str], sizes: list[float], hover: list[str], colour: str | list[str]) -> Trace:
-    text = [f"{size:,.{0 if size >= 100 else 1 if size >= 1 else 2}f}" for size in sizes]
+    text = [_size_text(size) for size in sizes]
     return BARS | TEXT_OUTSIDE | trace(sizes, list(map(label, names)), hover, text=text, marker={"color": colour})
+
+
+def _size_text(size: float) -> str:
+    if size >= 100:
+        return f"{size:,.0f}"
+    return f"{size:.1f}" if size >= 1 else f"{size:,.2f}"
 
 
 def _height(breakdown: Breakdown) -> int:

@@ -10,8 +10,8 @@ def hits_figure(cache: PrefixCache) -> Figure:
     sizes, hits = zip(*cache.curve, (widest, cache.ceiling), strict=True)
     hover = [f"{hit:.1%} with {gib:,.0f} GiB" for gib, hit in zip(sizes, hits, strict=True)]
     curve = trace(sizes, hits, hover, mode="lines", line={"color": BLUE})
-    own = [f"The plan: {cache.hit:.1%} with {cache.capacity_gib:,.0f} GiB"]
-    star = trace([cache.capacity_gib], [cache.hit], own, mode="markers", marker=PLAN_MARKER, cliponaxis=False)
+    star_hover = [f"The plan: {cache.hit:.1%} with {cache.capacity_gib:,.0f} GiB"]
+    star = trace([cache.capacity_gib], [cache.hit], star_hover, mode="markers", marker=PLAN_MARKER, cliponaxis=False)
     x = axis("Capacity of the fleet, GiB", range=[0, widest], tickformat=",~r")
     y = axis("Prompt tokens cached", rangemode="tozero", tickformat=".0%")
     return figure([curve, star], x, y, height=320, showlegend=False)

@@ -21,8 +21,14 @@ def validation_report(rows: Sequence[Row]) -> str:
     groups = _by("group", usable)
     colour_of = dict(zip(groups, colours(len(groups)), strict=True))
     units = _by("unit", usable)
-    charts = {f"{UNITS.get(unit, 'Values')}, {unit}": _figure(own, unit, colour_of) for unit, own in units.items()}
-    errors = [(name, unit, _errors(own)) for name, group in groups.items() for unit, own in _by("unit", group).items()]
+    charts = {
+        f"{UNITS.get(unit, 'Values')}, {unit}": _figure(unit_rows, unit, colour_of) for unit, unit_rows in units.items()
+    }
+    errors = [
+        (name, unit, _errors(unit_rows))
+        for name, group in groups.items()
+        for unit, unit_rows in _by("unit", group).items()
+    ]
     left_out = len(rows) - len(usable)
     return render("validation.html", charts=charts, errors=errors, band=BAND, drawn=len(usable), left_out=left_out)
 
@@ -52,10 +58,13 @@ def _figure(rows: Sequence[Row], unit: str, colour_of: Mapping[str, str]) -> Fig
     band = area([low, high, high, low], edges, translucent(GREY, 0.2)) | {"showlegend": False}
     diagonal = trace([low, high], [low, high], mode="lines", line={"color": INK, "width": 1}, showlegend=False)
     traces = [band, diagonal | {"hoverinfo": "skip"}]
-    for group, own in _by("group", rows).items():
-        measured, predicted = [row["measured"] for row in own], [row["predicted"] for row in own]
+    for group, group_rows in _by("group", rows).items():
+        measured = [row["measured"] for row in group_rows]
+        predicted = [row["predicted"] for row in group_rows]
         marker = {"color": colour_of[group], "size": 7, "opacity": 0.75}
-        traces.append(trace(measured, predicted, map(_text, own), name=label(group), mode="markers", marker=marker))
+        traces.append(
+            trace(measured, predicted, map(_text, group_rows), name=label(group), mode="markers", marker=marker)
+        )
     decades = [math.log10(low), math.log10(high)]
     scale: dict[str, Any] = {"type": "log", "range": decades, "tickformat": ",~r", "minorloglabels": "complete"}
     scale |= {"dtick": "D2" if decades[1] - decades[0] < 3 else 1}

@@ -16,7 +16,7 @@ from optimizer.replay.cluster import Stage
 from optimizer.replay.requests import mean_request, subset
 
 MOST_CONVERSATIONS = 2_000  # past this, they stand for several times as many
-WARMING_TURNS = 6  # of each conversation, after which all but 0.25% have spoken
+WARMING_TURNS = 6  # mean turns per conversation, after which all but 0.25% have spoken
 MEASURED_REQUESTS = 20_000
 BLOCKS_PER_PROMPT = 16
 
@@ -45,24 +45,29 @@ class Reuse:
 
     @classmethod
     def of_conversations(cls, count: int, workload: Workload, seed: int) -> Self:
-        """Each request is from any of them, and has sent the workload's cached share of its prompt before."""
+        """Each request is from a random conversation, which has sent the cached share of its prompt before."""
         share = workload.cache_hit
-        own = min(count, MOST_CONVERSATIONS)
-        size, tokens = WARMING_TURNS * own + MEASURED_REQUESTS, max(1, round(workload.input_len / BLOCKS_PER_PROMPT))
+        simulated = min(count, MOST_CONVERSATIONS)
+        size = WARMING_TURNS * simulated + MEASURED_REQUESTS
+        block_tokens = max(1, round(workload.input_len / BLOCKS_PER_PROMPT))
         prompt, output = (np.full(size, round(length)) for length in (workload.input_len, workload.output_len))
-        each = -(-prompt[0] * 100 // (tokens * 101))  # without a last block that only rounding would add
-        start = np.random.default_rng([seed, 2]).integers(own, size=size) * each
+        # Rounded up, but without a last block that only the rounding of `block_tokens` would add.
+        prompt_blocks = -(-prompt[0] * 100 // (block_tokens * 101))
+        start = np.random.default_rng([seed, 2]).integers(simulated, size=size) * prompt_blocks
         trace = Trace(np.zeros(size), prompt, output, np.minimum(np.round(share * prompt).astype(int), prompt - 1))
-        return cls(trace, Blocks(np.arange(own * each), start, start + each, tokens), count / own, WARMING_TURNS * own)
+        blocks = Blocks(np.arange(simulated * prompt_blocks), start, start + prompt_blocks, block_tokens)
+        return cls(trace, blocks, count / simulated, WARMING_TURNS * simulated)
 
     def through(self, prefilling: Stage, rate: float, seed: int) -> Trace:
         """The requests with what they find cached. Each copy of them has its part of the ranks."""
         ranks = sum(server.ranks * count for server, count in prefilling.counts.items())
         tokens = sum(server.ranks * server.prefix_tokens * count for server, count in prefilling.counts.items())
-        copies, b = max(self.least_copies, rate / self.trace.rate), self.blocks
-        own = max(1, round(ranks / copies))
-        found, followed = through_ranks(b.ids, b.start, b.stop, own, int(tokens / copies / own / b.tokens))
+        copies = max(self.least_copies, rate / self.trace.rate)
+        blocks = self.blocks
+        ranks_per_copy = max(1, round(ranks / copies))
+        blocks_per_rank = int(tokens / copies / ranks_per_copy / blocks.tokens)
+        found, followed = through_ranks(blocks.ids, blocks.start, blocks.stop, ranks_per_copy, blocks_per_rank)
         copy = np.random.default_rng([seed, 3]).random(len(found))
-        home = np.where(followed < 0, np.nan, (followed + copy) / own)
-        requests = replace(self.trace, cached_len=np.minimum(found * b.tokens, self.trace.cached_len), home=home)
+        home = np.where(followed < 0, np.nan, (followed + copy) / ranks_per_copy)
+        requests = replace(self.trace, cached_len=np.minimum(found * blocks.tokens, self.trace.cached_len), home=home)
         return subset(requests, np.arange(self.warming, len(found)))

@@ -42,18 +42,19 @@ class Requests:
     first: int = 0  # requests of the sample that an earlier part of the replay has taken
 
     @cached_property
-    def own_rate(self) -> float:
+    def base_rate(self) -> float:
+        """Requests per second of the sample as it was recorded; infinite where all come at once."""
         return self.sample.rate
 
     def recorded(self, count: int) -> Trace:
         """The next `count` requests at their own times; the sample starts again when it ends."""
         laps, index = np.divmod(np.arange(self.first, self.first + count), len(self.sample))
         requests = subset(self.sample, index)
-        return replace(requests, arrival_s=requests.arrival_s + laps * (len(self.sample) / self.own_rate))
+        return replace(requests, arrival_s=requests.arrival_s + laps * (len(self.sample) / self.base_rate))
 
     def recorded_rate(self, count: int) -> float:
         """The mean rate of the first `count` requests."""
-        if count == 1 or math.isinf(self.own_rate):
+        if count == 1 or math.isinf(self.base_rate):
             return math.inf
         ends = np.concatenate([replace(self, first=first).recorded(1).arrival_s for first in (0, count - 1)])
         return (count - 1) / float(np.ptp(ends)) if np.ptp(ends) else math.inf
@@ -67,11 +68,11 @@ class Requests:
 
     @property
     def follows_curve(self) -> bool:
-        return self.scale == "rate" and math.isfinite(self.own_rate)
+        return self.scale == "rate" and math.isfinite(self.base_rate)
 
     def lap(self, rate: float) -> int:
         """Requests that arrive while the sample plays once."""
-        return math.ceil(len(self.sample) * (rate / self.own_rate if self.follows_curve else 1))
+        return math.ceil(len(self.sample) * (rate / self.base_rate if self.follows_curve else 1))
 
     def at(self, rate: float, count: int, turns: Turns = Turns()) -> Trace:  # noqa: B008
         """Requests at this mean rate. Arrivals are Poisson, along the sample's rate curve if it has times."""
@@ -79,7 +80,7 @@ class Requests:
             requests = self.recorded(count)
             return replace(requests, arrival_s=requests.arrival_s * recorded_rate / rate * turns.instances / turns.kept)
         arrived = self._gaps(count, turns).cumsum()
-        arrival_s = self._along_curve(arrived * self.own_rate / rate) if self.follows_curve else arrived / rate
+        arrival_s = self._along_curve(arrived * self.base_rate / rate) if self.follows_curve else arrived / rate
         return replace(self.shuffled(count), arrival_s=arrival_s)
 
     def _gaps(self, count: int, turns: Turns) -> Floats:
@@ -113,7 +114,7 @@ class Requests:
     @cached_property
     def _curve(self) -> tuple[Floats, Floats]:
         """The edges of equal bins of time, and the requests that had arrived by each."""
-        lap_s = len(self.sample) / self.own_rate
+        lap_s = len(self.sample) / self.base_rate
         since_s = self.sample.arrival_s - self.sample.arrival_s[0]
         bins = max(1, int(min(lap_s / LEAST_BIN_S, len(self.sample) / LEAST_BIN_REQUESTS)))
         counts, edges_s = np.histogram(since_s, bins, (0, lap_s))

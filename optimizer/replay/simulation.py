@@ -24,7 +24,7 @@ IDLE_GAP_S = 1e5  # longer than any request takes
 
 
 class Length(NamedTuple):
-    """Of a steady run. A turnover is the requests that arrive while one is served.
+    """The length of a steady run. A turnover is the requests that arrive while one is served.
 
     The run fills the fleet for a few, is measured for a few more, and goes on for one, so that no measured request
     gains from the drain.
@@ -57,7 +57,7 @@ class Simulation:
         self.requests = self._requests(seed)
 
     def with_seed(self, seed: int) -> Self:
-        """It shares this one's tables of step times."""
+        """A copy with another seed, which shares this one's tables of step times."""
         other = copy.copy(self)
         other.requests = self._requests(seed)
         return other
@@ -77,7 +77,7 @@ class Simulation:
 
     @cached_property
     def idle(self) -> Run:
-        """Each request has the fleet to itself. No number of instances does better."""
+        """A run in which each request has the fleet to itself. No number of instances does better."""
         size = len(self.requests.sample)
         count = min(size * math.ceil(LEAST_IDLE_REQUESTS / size), MOST_IDLE_REQUESTS)
         requests = replace(self.requests.shuffled(count), arrival_s=IDLE_GAP_S * np.arange(count))
@@ -87,7 +87,7 @@ class Simulation:
         return self.cluster.turnover(rate, self.requests.sample)
 
     def window(self, rate: float, count: int) -> Window | None:
-        """Of a run of `count` requests, if it is long enough to measure."""
+        """The part to measure of a run of `count` requests, if the run is long enough."""
         turnover = self.turnover(rate)
         window = Window(LONG.fill_turnovers * turnover, count - turnover, turnover)
         return window if window.stop - window.start >= _least_measured(LONG, turnover) else None
@@ -102,7 +102,7 @@ class Simulation:
         return run.of(slice(window.start, window.stop))
 
     def _steady_run(self, rate: float, length: Length) -> tuple[Run, Window]:
-        """It measures whole laps of a trace's rate curve, where they are not too long."""
+        """A run and the part of it to measure: whole laps of a trace's rate curve, where they are not too long."""
         requests = self.requests
         laps_too_long = requests.lap(rate) / length.most_of_a_trace if requests.follows_curve else 0.0
         part = self.cluster.scaled_down(math.ceil(max(self.turnover(rate) / length.largest_turnover, laps_too_long)))
