@@ -127,7 +127,9 @@ def usually_node_limited(system: System, c: Candidates) -> Condition:
 
 def _enumerate(system: System, pins: Pins, task: Task) -> Candidates:
     """Every layout, simplest first, so that a tie goes to the simpler. The sweep finds the batch, if not pinned."""
-    engine, model, role = system.engine, system.model, system.role
+    engine = system.engine
+    model = system.model
+    role = system.role
     rows: list[tuple[float, ...]] = [
         (gpus * pp, ep, tp, redundant, pp, cp, 0.0)
         for pp, cp, gpus in _stages(system, pins, task.traffic.workload.longest >= LONG_REQUEST)

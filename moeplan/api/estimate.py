@@ -50,10 +50,8 @@ def estimate(rows: pl.DataFrame | Plan, *, calibration: ProfileSource = None) ->
     else:
         raise InputError(f"rows is a {type(rows).__name__}. Give a polars DataFrame, or a plan from `load_plan`.")
     texts = ("id", "kv_dtype", "bottleneck", "reason", "extrapolation", "error")
-    schema = {
-        name: pl.String if name in texts else pl.Boolean if name == "fits" else pl.Float64
-        for name in ("id", *Score.model_fields, "error")
-    }
+    dtypes = dict.fromkeys(texts, pl.String) | {"fits": pl.Boolean}
+    schema = {name: dtypes.get(name, pl.Float64) for name in ("id", *Score.model_fields, "error")}
     return pl.DataFrame({name: [row.get(name) for row in scores] for name in schema}, schema=schema)
 
 

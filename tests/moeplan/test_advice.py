@@ -15,19 +15,19 @@ def without_the_front(monkeypatch):
 
 
 def advice_of(**options):
-    return {own.options: own for own in moeplan.optimize(moeplan.Problem(**SMALL | options)).advice}
+    return {advice.options: advice for advice in moeplan.optimize(moeplan.Problem(**SMALL | options)).advice}
 
 
 def test_following_the_advice_gives_what_it_says(cli):
     plan = moeplan.optimize(moeplan.Problem(**SMALL, gpus=2))
     plan.save("plan")
-    assert {"--kv-dtype fp8", "--expert-dtype fp8", "--slo 45tps"} <= {own.options for own in plan.advice}
-    assert [own.gain for own in plan.advice] == sorted((own.gain for own in plan.advice), reverse=True)
+    assert {"--kv-dtype fp8", "--expert-dtype fp8", "--slo 45tps"} <= {advice.options for advice in plan.advice}
+    assert [advice.gain for advice in plan.advice] == sorted((advice.gain for advice in plan.advice), reverse=True)
     assert plan.problem.kv_dtype == "bf16" and "quality" in advice_of(gpus=2)["--kv-dtype fp8"].note
-    for own in plan.advice:
-        cli("optimize", "--config", "plan", *own.options.split(), "--out", "next")
-        assert moeplan.load_plan("next").tok_s == pytest.approx(own.tok_s, rel=0.02), own.options
-        assert own.tok_s == pytest.approx((1 + own.gain) * plan.tok_s)
+    for advice in plan.advice:
+        cli("optimize", "--config", "plan", *advice.options.split(), "--out", "next")
+        assert moeplan.load_plan("next").tok_s == pytest.approx(advice.tok_s, rel=0.02), advice.options
+        assert advice.tok_s == pytest.approx((1 + advice.gain) * plan.tok_s)
 
 
 def test_leaving_out_a_far_slower_mode_changes_no_advice(monkeypatch):
@@ -50,5 +50,7 @@ def test_a_slow_cluster_is_not_told_to_change_its_engine():
         {"model": "qwen3-30b-a3b", "gpu": "h200", "phase": "aggregated", "gpus": 1, "batch_per_gpu": [4, 16]}
     )
     slow = moeplan.calibrate(rows.with_columns(1.4 * moeplan.estimate(rows)["tpot_ms"]))
-    before, after = (advice_of(gpus=1, slo="none", calibration=own).get("--engine vllm") for own in (None, slow))
+    before, after = (
+        advice_of(gpus=1, slo="none", calibration=profile).get("--engine vllm") for profile in (None, slow)
+    )
     assert (after.gain if after else 0) < (before.gain if before else 0) + 0.1

@@ -26,7 +26,7 @@ def by_conversations():
 
 
 def test_hits_follow_from_capacity(by_conversations):
-    ample, short = (own.prefix_cache for own in by_conversations.values())
+    ample, short = (planned.prefix_cache for planned in by_conversations.values())
     assert ample.hit == pytest.approx(0.9)
     assert short.hit == pytest.approx(0.9 * short.prompts / 3000, abs=0.02)
     assert short.hit < 0.6
@@ -36,26 +36,28 @@ def test_hits_follow_from_capacity(by_conversations):
 
 @pytest.mark.parametrize("count", [100, 3000])
 def test_replay_finds_the_plans_hits(by_conversations, count):
-    own = by_conversations[count]
-    assert replay(own, requests=20_000, search=False).cache_hit == pytest.approx(own.prefix_cache.hit, abs=0.03)
+    planned = by_conversations[count]
+    assert replay(planned, requests=20_000, search=False).cache_hit == pytest.approx(planned.prefix_cache.hit, abs=0.03)
 
 
 def test_replay_has_fewer_hits_with_fewer_caches(by_conversations):
-    own = by_conversations[3000]
-    fewer = own.replace(pools=[p.replace(instances=1) if p.phase == "prefill" else p for p in own.pools])
-    assert replay(fewer, requests=20_000, rate=0.01, search=False).cache_hit < own.prefix_cache.hit - 0.1
+    planned = by_conversations[3000]
+    fewer = planned.replace(pools=[p.replace(instances=1) if p.phase == "prefill" else p for p in planned.pools])
+    assert replay(fewer, requests=20_000, rate=0.01, search=False).cache_hit < planned.prefix_cache.hit - 0.1
 
 
 def test_a_cold_prompt_that_misses_the_slo_is_named(by_conversations):
-    own = by_conversations[100]
+    planned = by_conversations[100]
     for factor, named in (0.9, True), (1.1, False):
-        limited = own.replace(problem=own.problem.replace(ttft=f"{factor * own.prefix_cache.cold_ttft_ms}ms"))
+        limited = planned.replace(
+            problem=planned.problem.replace(ttft=f"{factor * planned.prefix_cache.cold_ttft_ms}ms")
+        )
         assert ("over the SLO" in plan_report(limited)) == named
 
 
 def test_a_cold_prompt_is_no_faster_than_the_mean_one():
-    own = plan(slo="20tps", gpus=64, search="exhaustive", mode="disaggregated")
-    assert own.prefix_cache.cold_ttft_ms >= own.ttft_ms - 1e-6
+    planned = plan(slo="20tps", gpus=64, search="exhaustive", mode="disaggregated")
+    assert planned.prefix_cache.cold_ttft_ms >= planned.ttft_ms - 1e-6
 
 
 def test_the_report_draws_the_curve(by_conversations):
@@ -64,19 +66,28 @@ def test_the_report_draws_the_curve(by_conversations):
 
 def test_attention_tp_keeps_copies_of_a_latent_cache():
     def gib_per_gpu(tp):
-        own = plan(slo="20tps", gpus=64, host_cache_gib=800, pin=[f"prefill.attention_tp={tp}"], search="exhaustive")
-        return own.prefix_cache.capacity_gib / sum(p.gpus * p.instances for p in own.pools if p.phase == "prefill")
+        planned = plan(
+            slo="20tps", gpus=64, host_cache_gib=800, pin=[f"prefill.attention_tp={tp}"], search="exhaustive"
+        )
+        return planned.prefix_cache.capacity_gib / sum(
+            p.gpus * p.instances for p in planned.pools if p.phase == "prefill"
+        )
 
     assert gib_per_gpu(1) == pytest.approx(100, rel=0.03)  # less the draft layer's
     assert gib_per_gpu(4) == pytest.approx(25, rel=0.03)
 
 
 def test_a_traces_hits_follow_from_its_block_ids(tmp_path):
-    rng, path = np.random.default_rng(0), tmp_path / "trace.jsonl"
+    def block_ids(request, conversation):
+        shared = range(12 * conversation, 12 * conversation + 12)
+        unique = range(10**6 + 4 * request, 10**6 + 4 * request + 4)
+        return [*shared, *unique]
+
+    rng = np.random.default_rng(0)
+    path = tmp_path / "trace.jsonl"
     rows = [
-        {"timestamp": 500 * i, "input_length": 8192, "output_length": 100, "hash_ids": ids}
-        for i, own in enumerate(rng.integers(300, size=3000).tolist())
-        for ids in [[*range(12 * own, 12 * own + 12), *range(10**6 + 4 * i, 10**6 + 4 * i + 4)]]
+        {"timestamp": 500 * i, "input_length": 8192, "output_length": 100, "hash_ids": block_ids(i, conversation)}
+        for i, conversation in enumerate(rng.integers(300, size=3000).tolist())
     ]
     path.write_text("\n".join(map(json.dumps, rows)))
     options = {"slo": "20tps", "gpus": 64, "trace": path, "search": "exhaustive", "mode": "disaggregated"}
@@ -84,9 +95,9 @@ def test_a_traces_hits_follow_from_its_block_ids(tmp_path):
     assert ample.prefix_cache.hit == pytest.approx(0.75 * 0.9, abs=0.01)
     assert short.prefix_cache.hit < 0.4
     assert not short.prefix_cache.is_short
-    for own in (ample, short):
-        found = replay(own, scale_trace="rate", search=False).cache_hit
-        assert found == pytest.approx(own.prefix_cache.hit, abs=0.03)
+    for planned in (ample, short):
+        found = replay(planned, scale_trace="rate", search=False).cache_hit
+        assert found == pytest.approx(planned.prefix_cache.hit, abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -123,9 +134,9 @@ def test_a_host_cache_that_is_not_turned_on_costs_nothing():
 
 def test_each_mode_and_each_objective_has_its_own_hit_rate():
     options = CHATS | {"nodes": 16, "draft_model": "/models/eagle"}
-    own = plan(**options)
-    assert own.mode_tok_s["aggregated"] == pytest.approx(plan(**options, mode="aggregated").tok_s, rel=0.01)
-    assert own.shortlist[0].tok_s == pytest.approx(plan(**options, prefer="peak").tok_s, rel=0.01)
+    planned = plan(**options)
+    assert planned.mode_tok_s["aggregated"] == pytest.approx(plan(**options, mode="aggregated").tok_s, rel=0.01)
+    assert planned.shortlist[0].tok_s == pytest.approx(plan(**options, prefer="peak").tok_s, rel=0.01)
 
 
 def test_more_host_memory_than_a_usual_node_has_is_doubted():
@@ -135,23 +146,25 @@ def test_more_host_memory_than_a_usual_node_has_is_doubted():
 
 def test_vllm_keeps_one_copy_of_a_latent_cache_in_the_host():
     options = {"slo": "20tps", "gpus": 64, "gpu": "h200", "host_cache_gib": 800, "search": "exhaustive"}
-    own = plan(**options, engine="vllm", pin=["aggregated.attention_tp=8"])
-    assert own.prefix_cache.capacity_gib == pytest.approx(8 * 800 * 4383 / (4383 + 1210), rel=0.03)  # less the answers
-    assert {pool.host_gib_per_gpu for pool in own.pools} == {100}
+    planned = plan(**options, engine="vllm", pin=["aggregated.attention_tp=8"])
+    assert planned.prefix_cache.capacity_gib == pytest.approx(
+        8 * 800 * 4383 / (4383 + 1210), rel=0.03
+    )  # less the answers
+    assert {pool.host_gib_per_gpu for pool in planned.pools} == {100}
 
 
 REPEATS = {"slo": "30tps", "gpu": "h200", "output_len": 500, "cache_hit": 0.95, "search": "exhaustive"}
 
 
 def test_the_survivors_get_the_cache_that_the_plan_counts_on():
-    own = plan(**REPEATS, input_len=8000, conversations=2000, gpus=48, host_cache_gib=0, survive=1)
-    prefilling = [service for service in ExportedDeployment.of(own).services if service.role.prefills]
+    planned = plan(**REPEATS, input_len=8000, conversations=2000, gpus=48, host_cache_gib=0, survive=1)
+    prefilling = [service for service in ExportedDeployment.of(planned).services if service.role.prefills]
     assert [service.shares.spare_for_prefixes for service in prefilling] == [1.0]
 
 
 def test_an_export_leaves_out_a_host_cache_that_the_version_lacks(tmp_path):
-    own = plan(**REPEATS, input_len=30_000, model="gpt-oss-120b", gpus=16, conversations=4000)
+    planned = plan(**REPEATS, input_len=30_000, model="gpt-oss-120b", gpus=16, conversations=4000)
     for version, has_it in ("1.0", True), ("0.5.10", False):
-        export(own, engine_version=version).save(tmp_path / version)
+        export(planned, engine_version=version).save(tmp_path / version)
         scripts = (tmp_path / version).rglob("*.sh")
         assert any("--enable-hierarchical-cache" in path.read_text() for path in scripts) == has_it

@@ -22,10 +22,11 @@ pytestmark = pytest.mark.usefixtures("without_fronts")
 
 def step(attention, experts, requests, model="qwen3-235b-a22b-fp8", gpu="gb200", **options):
     """With `requests` on each attention GPU."""
-    model, gpus = catalog.model(model) if isinstance(model, str) else model, attention + experts
-    own = {"model": model, "gpu": catalog.gpu(gpu), "engine": catalog.engine("sglang"), "phase": "decode"}
-    own |= {"gpus": gpus, "expert_gpus": experts, "batch_per_gpu": requests * attention / gpus, "context": 4352}
-    [batch] = batches([Point(**own | {"kv_dtype": "bf16"} | options)], catalog.profile())
+    model = catalog.model(model) if isinstance(model, str) else model
+    gpus = attention + experts
+    fields = {"model": model, "gpu": catalog.gpu(gpu), "engine": catalog.engine("sglang"), "phase": "decode"}
+    fields |= {"gpus": gpus, "expert_gpus": experts, "batch_per_gpu": requests * attention / gpus, "context": 4352}
+    [batch] = batches([Point(**fields | {"kv_dtype": "bf16"} | options)], catalog.profile())
     return estimate(batch.system, as_run(batch.system, batch.instances)).step
 
 
@@ -34,7 +35,10 @@ def test_the_step_is_flat_in_the_attention_gpus_until_the_experts_bind():
     assert one(few.time_s) == pytest.approx(0.037, rel=0.12)  # as FastAFD measured at both
     assert one(more.time_s) == pytest.approx(one(few.time_s), rel=0.03)
     assert one(many.time_s) > 1.5 * one(few.time_s)
-    assert [one(own.sides_s["experts"]) > one(own.sides_s["attention"]) for own in (few, many)] == [False, True]
+    assert [one(result.sides_s["experts"]) > one(result.sides_s["attention"]) for result in (few, many)] == [
+        False,
+        True,
+    ]
 
 
 def test_two_microbatches_are_fastest_in_a_rack_and_need_the_fused_kernel():
@@ -74,11 +78,12 @@ def plans():
 
 def test_the_plan_says_by_how_much_it_wins_and_why(plans):
     ordinary, plan = plans
-    own, why = plan.attention_ffn, plan.attention_ffn.factors
+    split = plan.attention_ffn
+    why = plan.attention_ffn.factors
     assert ordinary.attention_ffn is None
-    assert own.tok_s == plan.tok_s > own.ordinary_tok_s == pytest.approx(ordinary.shortlist[0].tok_s, rel=0.01)
+    assert split.tok_s == plan.tok_s > split.ordinary_tok_s == pytest.approx(ordinary.shortlist[0].tok_s, rel=0.01)
     assert why.batch > 1 > why.attention_share
-    assert why.batch * why.speed * why.attention_share == pytest.approx(1 + own.gain, abs=0.1)
+    assert why.batch * why.speed * why.attention_share == pytest.approx(1 + split.gain, abs=0.1)
     decode = plan.pools[-1]
     assert plan.placement(decode).gpus == decode.expert_gpus == decode.ep
 
@@ -116,13 +121,13 @@ def test_a_model_without_a_draft_layer_cannot_draft_on_expert_gpus():
 def test_expert_gpus_are_compared_with_the_best_ordinary_plan_at_any_hit_rate():
     options = {"slo": "25tps", "gpu": "gb200", "gpus": 72, "model": "qwen3-235b-a22b-fp8", "search": "exhaustive"}
     options |= {"input_len": 32_000, "output_len": 4000, "conversations": 2500, "cache_hit": 0.97}
-    own = optimize(Problem(**options, attention_ffn=True))
-    assert own.attention_ffn.ordinary_tok_s == pytest.approx(optimize(Problem(**options)).tok_s, rel=0.01)
-    assert "Twice the memory capacity" not in [other.name for other in own.explanation.upgrades]
+    plan = optimize(Problem(**options, attention_ffn=True))
+    assert plan.attention_ffn.ordinary_tok_s == pytest.approx(optimize(Problem(**options)).tok_s, rel=0.01)
+    assert "Twice the memory capacity" not in [other.name for other in plan.explanation.upgrades]
 
 
 def test_the_gain_of_expert_gpus_is_also_given_without_cpu_overhead():
     options = {"model": "gpt-oss-120b", "gpu": "gb300", "gpus": 24, "slo": "140tps", "search": "exhaustive"}
-    own = optimize(Problem(**options, input_len=1000, output_len=1000, attention_ffn=True))
-    assert own.attention_ffn.ordinary_ahead_tok_s > 2 * own.attention_ffn.ordinary_tok_s
-    assert "CPU overhead" in plan_report(own)
+    plan = optimize(Problem(**options, input_len=1000, output_len=1000, attention_ffn=True))
+    assert plan.attention_ffn.ordinary_ahead_tok_s > 2 * plan.attention_ffn.ordinary_tok_s
+    assert "CPU overhead" in plan_report(plan)

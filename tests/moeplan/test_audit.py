@@ -61,30 +61,29 @@ def applied(line, flags):
 
 
 def test_a_low_batch_limit_is_found_and_each_change_gives_what_it_says():
-    line, options = (
-        f"{SERVE} --tp 2 --max-running-requests 16 --frobnicate 3",
-        {"gpu": "h200", "slo": "30ms", **TRAFFIC},
-    )
+    line = f"{SERVE} --tp 2 --max-running-requests 16 --frobnicate 3"
+    options = {"gpu": "h200", "slo": "30ms", **TRAFFIC}
     audit = moeplan.audit(script(line), **options)
     assert (audit.limited_by.by, audit.pools[0].batch_per_gpu, audit.unread_flags) == (
         "batch_limit",
         8,
         ["--frobnicate"],
     )
-    changes = {own.change: own for own in audit.advice}
+    changes = {advice.change: advice for advice in audit.advice}
     assert changes["the batch limit"].gain > 1 and changes["the batch limit"].chance > 0.9
-    assert len({repr(own.pools) for own in audit.advice}) == len(audit.advice)
+    assert len({repr(advice.pools) for advice in audit.advice}) == len(audit.advice)
     assert "quality" in changes["FP8 KV cache"].note
-    for own in audit.advice:
-        if own.pools[0].instances == 1 and own.flags and "experts" not in own.change:
-            assert moeplan.audit(script(applied(line, own.flags)), **options).tok_s == pytest.approx(
-                own.tok_s, rel=0.02
-            ), own
+    for advice in audit.advice:
+        if advice.pools[0].instances == 1 and advice.flags and "experts" not in advice.change:
+            assert moeplan.audit(script(applied(line, advice.flags)), **options).tok_s == pytest.approx(
+                advice.tok_s, rel=0.02
+            ), advice
 
 
 @pytest.mark.parametrize(("slowdown", "verdict"), [(1.0, "usual"), (2.0, "slower")])
 def test_the_metrics_give_the_load_and_calibrate_the_capacity(slowdown, verdict):
-    launch, tpot_ms = script(f"{SERVE} --tp 2"), slowdown * usual_tpot_ms(32)
+    launch = script(f"{SERVE} --tp 2")
+    tpot_ms = slowdown * usual_tpot_ms(32)
     audit = moeplan.audit(launch, gpu="h200", slo=f"{tpot_ms}ms", metrics=scrape(32, tpot_ms))
     assert (audit.workload.input_len, audit.workload.output_len, audit.workload.cache_hit) == (2000, 500, 0)
     assert (audit.measured.tpot_ms, audit.measured.tok_s) == pytest.approx((tpot_ms, 32e3 / tpot_ms))
@@ -142,7 +141,7 @@ def test_a_benchmark_calibrates_it_too():
 
 def test_the_wrong_ratio_is_named_with_the_pool_that_limits():
     audit = moeplan.audit(split(1, 5), gpu="h200", slo="30ms", input_len=16_000, output_len=100)
-    ratio = next(own for own in audit.advice if "ratio" in own.change)
+    ratio = next(advice for advice in audit.advice if "ratio" in advice.change)
     assert audit.limited_by.pool == "prefill" and ratio.gain > 1
     assert ratio.pools[0].instances > 3 and sum(pool.instances for pool in ratio.pools) <= 6
 
@@ -155,7 +154,7 @@ def test_one_phase_alone_gets_advice_but_no_plan():
 def test_a_deployment_that_cannot_keep_the_slo_is_told_what_would():
     audit = moeplan.audit(split(0, 8), gpu="h200", slo="5ms", **TRAFFIC | {"input_len": 30_000})
     assert (audit.tok_s, audit.limited_by.by) == (0, "tpot")
-    assert audit.advice and all(own.gain is None and own.pools[0].tpot_ms <= 5 for own in audit.advice)
+    assert audit.advice and all(advice.gain is None and advice.pools[0].tpot_ms <= 5 for advice in audit.advice)
 
 
 def test_checkpoint_order_is_compared_with_our_placement():
@@ -229,7 +228,8 @@ def test_what_the_files_leave_open_is_asked_for(cli, line, arguments, message):
 
 
 def test_hits_must_fit_the_cache_unless_they_were_measured():
-    launch, options = split(1, 3), {"gpu": "h100", "slo": "50ms", "host_cache_gib": 0}
+    launch = split(1, 3)
+    options = {"gpu": "h100", "slo": "50ms", "host_cache_gib": 0}
     assumed = moeplan.audit(launch, **options, **TRAFFIC | {"output_len": 2000, "cache_hit": 0.9})
     assert assumed.workload.cache_hit < 0.8
 

@@ -83,7 +83,9 @@ def test_slow_runs_of_one_node_are_the_headline_and_say_little_about_wide_ep(cli
     said = " ".join(cli("calibrate", "slow.csv").stdout.split())
     assert said.startswith("3 of 3 measurements are far outside the 80% interval: up to 3.0 times slower")
     wide = pl.DataFrame({"gpu": ["h200"], "gpus": 32, "batch_per_gpu": 96})
-    before, after = (moeplan.estimate(wide, calibration=own).row(0, named=True) for own in (None, "moeplan-out"))
+    before, after = (
+        moeplan.estimate(wide, calibration=profile).row(0, named=True) for profile in (None, "moeplan-out")
+    )
     assert 0.7 * before["tok_s_per_gpu"] < after["tok_s_per_gpu"] < before["tok_s_per_gpu"] < after["high"]
     assert after["high"] / after["low"] > 1.3 * before["high"] / before["low"]
 

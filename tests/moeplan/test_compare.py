@@ -39,10 +39,10 @@ def test_lower_precisions_are_those_that_run_and_have_none_below_them(options, l
 
 def test_each_row_is_the_plan_of_its_precision_and_a_lower_one_says_its_risks(tmp_path):
     result = moeplan.compare(**SMALL, gpus=2, gpu="b200")
-    lower, own = json.loads(result.to_json())["plans"]
-    assert (own["label"], own["lower_precision"], own["risks"]) == ("b200", None, [])
+    lower, original = json.loads(result.to_json())["plans"]
+    assert (original["label"], original["lower_precision"], original["risks"]) == ("b200", None, [])
     assert (lower["label"], lower["risks"]) == ("b200 (lower precision)", list(RISKS.values()))
-    for row in (own, lower):
+    for row in (original, lower):
         alone = moeplan.optimize(Problem(**SMALL, gpus=2, gpu="b200", **row["lower_precision"] or {}))
         assert json.loads(alone.to_json()).items() <= row.items()
     assert result.ranking["lower_precision"].to_list() == [True, False]

@@ -27,7 +27,8 @@ def test_a_missing_column_is_a_plans_cache_and_a_blank_cell_a_benchmarks(cli, op
         pl.DataFrame(row | cache).write_csv("rows.csv")
         return cli("estimate", option, "rows.csv", "--json")
 
-    missing, blank = scored(), scored(kv_dtype=None)
+    missing = scored()
+    blank = scored(kv_dtype=None)
     assert missing.stdout == scored(kv_dtype="bf16").stdout != blank.stdout == scored(kv_dtype="fp8").stdout
     assert not missing.stderr
     assert "fp8 on b200" in blank.stderr

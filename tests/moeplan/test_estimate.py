@@ -55,9 +55,9 @@ def test_a_row_scores_the_same_alone_as_in_a_table():
 def test_a_draft_model_lets_only_a_model_without_mtp_speculate(cli):
     Path("rows.csv").write_text("model,Draft model\nqwen3-30b-a3b,\nqwen3-30b-a3b,Me/Eagle\ndeepseek-v3,Me/Eagle\n")
     instance = ("--gpu", "h200", "--gpus", 1, "--batch-per-gpu", 8, "--draft-tokens", 2, "--json")
-    without, drafted, own = json.loads(cli("estimate", "--points", "rows.csv", *instance).stdout)["rows"]
+    without, drafted, with_mtp = json.loads(cli("estimate", "--points", "rows.csv", *instance).stdout)["rows"]
     assert (without["fits"], drafted["fits"]) == (False, True)
-    assert "its own MTP" in own["error"]
+    assert "its own MTP" in with_mtp["error"]
 
 
 def test_a_file_of_errors_alone_exits_2(cli):
@@ -91,7 +91,8 @@ def test_decode_rows_leave_prefill_alone_and_narrow_their_own_interval(cli):
     slower(1.5).write_csv("rows.csv")
     cli("calibrate", "rows.csv")
     rows = pl.DataFrame({"gpu": "h200", "gpus": 32, "phase": ["prefill", "decode"], "batch_per_gpu": 48})
-    before, after = moeplan.estimate(rows), moeplan.estimate(rows, calibration="moeplan-out/calibration.json")
+    before = moeplan.estimate(rows)
+    after = moeplan.estimate(rows, calibration="moeplan-out/calibration.json")
     assert before.row(0) == after.row(0)
     assert (after["high"] / after["low"])[1] < 0.9 * (before["high"] / before["low"])[1]
 
@@ -129,7 +130,8 @@ def test_cross_validation_never_sees_the_rows_that_it_predicts(cli):
             for r in json.loads(cli("validate", "rows.csv", "--leave-out", "gpu", "--json").stdout)["rows"]
         ]
 
-    plain, changed = predicted(1.0), predicted(1.2)
+    plain = predicted(1.0)
+    changed = predicted(1.2)
     assert plain[:6] == changed[:6]
     assert plain[6:] != changed[6:]
 

@@ -67,9 +67,9 @@ def test_validate_and_calibrate_take_fleets(cli, estimated):
     before, after = (
         {
             g["group"]: g["median_error"]
-            for g in json.loads(cli("validate", "unseen.csv", "--json", *own).stdout)["groups"]
+            for g in json.loads(cli("validate", "unseen.csv", "--json", *flags).stdout)["groups"]
         }
-        for own in ([], ["--calibration", "moeplan-out"])
+        for flags in ([], ["--calibration", "moeplan-out"])
     )
     assert max(after["fleet throughput"], after["fleet TPOT"]) < 0.03 < 0.15 < before["fleet TPOT"]
 
@@ -78,7 +78,9 @@ def test_validate_and_calibrate_take_fleets(cli, estimated):
 def test_the_exported_benchmark_calibrates_its_plan_and_replay_follows(cli, pins):
     plan = moeplan.optimize(moeplan.Problem(slo="30tps", gpus=8, model="qwen3-30b-a3b", gpu="h200", pin=pins))
     plan.save("plan")
-    w, rate, tpot_ms = plan.workload, plan.requests_per_s / 1.5, 1.5 * plan.tpot_ms
+    w = plan.workload
+    rate = plan.requests_per_s / 1.5
+    tpot_ms = 1.5 * plan.tpot_ms
     run = {"duration": 1000 / rate, "completed": 1000, "total_throughput": 1, "mean_tpot_ms": tpot_ms}
     run |= {"total_input_tokens": round(1000 * w.input_len), "total_output_tokens": round(1000 * w.output_len)}
     run |= {"mean_ttft_ms": 1.5 * plan.ttft_ms}
@@ -86,7 +88,7 @@ def test_the_exported_benchmark_calibrates_its_plan_and_replay_follows(cli, pins
     assert "drop --gpus" in cli("calibrate", "--plan", "plan", "benchmark.jsonl", "--gpus", 8, status=2).stderr
     cli("calibrate", "--plan", "plan", "benchmark.jsonl")
     replay = ("replay", "plan", "--requests", 200, "--no-search", "--json", "--out", "replayed")
-    usual, pulled = (json.loads(cli(*replay, *own).stdout) for own in ([], ["--calibration", "moeplan-out"]))
+    usual, pulled = (json.loads(cli(*replay, *flags).stdout) for flags in ([], ["--calibration", "moeplan-out"]))
     assert pulled["saturated_rate"] == pytest.approx(usual["saturated_rate"] / 1.5, rel=0.15)
 
 
@@ -96,7 +98,9 @@ def test_a_paced_run_moves_both_pools_by_its_own_pace(cli, pace):
     pins = ["prefill.gpus=16", "decode.gpus=48"]
     plan = moeplan.optimize(moeplan.Problem(slo="20tps", gpus=136, pin=pins))
     plan.save("plan")
-    w, ttft_ms, tpot_ms = plan.workload, 1.4 * plan.ttft_ms / pace, plan.tpot_ms / pace
+    w = plan.workload
+    ttft_ms = 1.4 * plan.ttft_ms / pace
+    tpot_ms = plan.tpot_ms / pace
     latency_s = (ttft_ms + tpot_ms * w.output_len) / 1e3
     completed = round(5 * plan.requests_per_s * pace * latency_s)
     run = {"duration": 6 * latency_s, "completed": completed, "request_rate": plan.requests_per_s}
@@ -105,7 +109,7 @@ def test_a_paced_run_moves_both_pools_by_its_own_pace(cli, pace):
     cli("calibrate", "--plan", "plan", "benchmark.jsonl")
     fields = {"phase", "gpus", "redundant_experts", "microbatches", "draft_tokens", "batch_per_gpu", "tokens_per_gpu"}
     rows = pl.DataFrame([pool.model_dump(include=fields) | {"input_len": 4383} for pool in plan.pools])
-    usual, pulled = (moeplan.estimate(rows, calibration=own)["tok_s_per_gpu"] for own in (None, "moeplan-out"))
+    usual, pulled = (moeplan.estimate(rows, calibration=profile)["tok_s_per_gpu"] for profile in (None, "moeplan-out"))
     assert (pulled / usual).to_list() == pytest.approx([pace, pace], rel=0.1)
 
 

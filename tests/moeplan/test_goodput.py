@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.filterwarnings("ignore::moeplan.InputWarning"), pytest
 @pytest.fixture(scope="module")
 def trace(tmp_path_factory):
     """Synthetic: 3% of the prompts are too long for one GPU to prefill in time."""
-    rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("goodput") / "trace.jsonl"
+    rng = np.random.default_rng(0)
+    path = tmp_path_factory.mktemp("goodput") / "trace.jsonl"
     prompts = np.where(np.arange(400) % 33 == 0, 24_000, rng.integers(500, 2500, 400))
     rows = zip(rng.exponential(250, 400).cumsum().round().tolist(), prompts.tolist(), strict=True)
     path.write_text("\n".join(json.dumps({"timestamp": t, "input_length": n, "output_length": 60}) for t, n in rows))
@@ -58,7 +59,8 @@ def test_a_second_worker_goes_on_from_the_stored_trials(shared):
 def test_a_demand_is_held_without_a_node_of_either_phase(trace):
     pins = ["prefill.gpus=4", "prefill.attention_tp=4", "decode.gpus=4", "decode.ep=4"]
     options = {**SMALL, "trace": trace, "demand": 60, "attain": 0.99, "trials": 4, "pin": pins}
-    bare, safe = optimize(Problem(**options, prefer="peak")), optimize(Problem(**options, survive=1))
+    bare = optimize(Problem(**options, prefer="peak"))
+    safe = optimize(Problem(**options, survive=1))
     for spared, needed in zip(safe.pools, bare.pools, strict=True):
         assert spared.instances - max(map(spared.nodes.count, spared.nodes)) == needed.instances
     assert bare.sizing.binding_slos == ["ttft"]

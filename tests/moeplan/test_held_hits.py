@@ -18,12 +18,12 @@ def plan(**options):
     return moeplan.optimize(moeplan.Problem(**SMALL_CACHE | options))
 
 
-def running_requests(own, rate):
-    return rate * own.workload.output_len * own.tpot_ms / 1e3
+def running_requests(planned, rate):
+    return rate * planned.workload.output_len * planned.tpot_ms / 1e3
 
 
-def assert_holds_its_hits(own, rate):
-    assert running_requests(own, rate) * own.workload.cache_hit <= 1.03 * own.prefix_cache.prompts
+def assert_holds_its_hits(planned, rate):
+    assert running_requests(planned, rate) * planned.workload.cache_hit <= 1.03 * planned.prefix_cache.prompts
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +61,9 @@ def test_a_cache_that_is_large_enough_changes_nothing():
 
 
 def test_the_default_hit_rate_must_fit_too():
-    own = plan(gpus=8, input_len=None, output_len=None, cache_hit=None)
-    assert own.workload.cache_hit < own.problem.cache_hit - 0.05
-    assert_holds_its_hits(own, own.requests_per_s)
+    planned = plan(gpus=8, input_len=None, output_len=None, cache_hit=None)
+    assert planned.workload.cache_hit < planned.problem.cache_hit - 0.05
+    assert_holds_its_hits(planned, planned.requests_per_s)
 
 
 def test_a_demand_is_served_with_the_hits_that_fit():
@@ -74,12 +74,12 @@ def test_a_demand_is_served_with_the_hits_that_fit():
 def test_the_first_token_is_in_time_with_the_hits_that_fit(ttft_ms):
     pins = ["prefill.gpus=32", "prefill.dp=32", "prefill.redundant_experts=0", "decode.gpus=40", "decode.dp=40"]
     pins += ["decode.redundant_experts=24"]
-    own = plan(
+    planned = plan(
         model="deepseek-v3", gpu="gb200", gpus=72, pin=pins, input_len=30_000, cache_hit=0.95, ttft=f"{ttft_ms}ms"
     )
-    assert own.workload.cache_hit < 0.95
-    assert own.ttft_ms <= ttft_ms
-    assert_holds_its_hits(own, own.requests_per_s)
+    assert planned.workload.cache_hit < 0.95
+    assert planned.ttft_ms <= ttft_ms
+    assert_holds_its_hits(planned, planned.requests_per_s)
 
 
 def test_a_fleet_that_is_picked_keeps_its_hits(short):
@@ -88,12 +88,12 @@ def test_a_fleet_that_is_picked_keeps_its_hits(short):
 
 
 def test_too_few_conversations_for_the_rate_become_as_many_as_it_takes():
-    own = plan(gpus=8, conversations=5)
-    live = own.prefix_cache.conversations
-    assert live == pytest.approx(running_requests(own, own.requests_per_s), rel=0.1)
-    assert own.workload.cache_hit == pytest.approx(0.9 * own.prefix_cache.prompts / live, rel=0.05)
-    assert fleet_run(own).clients * fleet_run(own).client_prefixes == pytest.approx(live, rel=0.05)
-    assert moeplan.replay(own, requests=2000, search=False).cache_hit < 0.5
+    planned = plan(gpus=8, conversations=5)
+    live = planned.prefix_cache.conversations
+    assert live == pytest.approx(running_requests(planned, planned.requests_per_s), rel=0.1)
+    assert planned.workload.cache_hit == pytest.approx(0.9 * planned.prefix_cache.prompts / live, rel=0.05)
+    assert fleet_run(planned).clients * fleet_run(planned).client_prefixes == pytest.approx(live, rel=0.05)
+    assert moeplan.replay(planned, requests=2000, search=False).cache_hit < 0.5
 
 
 def test_a_schedule_pays_for_the_hits_that_do_not_fit():

@@ -28,20 +28,24 @@ def test_long_prompts_are_split_and_replay_agrees():
 
 
 def test_a_lone_prompt_takes_as_long_in_the_plan_the_timeline_and_replay():
-    own = plan(**LONG | {"ttft": "20s"}, pin=["prefill.pp=4", "prefill.gpus=32", "prefill.dp=1"], search="exhaustive")
-    stages = own.explanation.pools[0].pipeline
+    planned = plan(
+        **LONG | {"ttft": "20s"}, pin=["prefill.pp=4", "prefill.gpus=32", "prefill.dp=1"], search="exhaustive"
+    )
+    stages = planned.explanation.pools[0].pipeline
     assert sum(stages.layers) == 61
-    assert stages.start_ms[-1][-1] + stages.length_ms[-1][-1] == pytest.approx(own.ttft_ms, rel=0.1)
-    assert replay(own, requests=200, rate=1e-3, search=False).ttft_ms.p50 == pytest.approx(own.ttft_ms, rel=0.05)
-    assert "One prompt through the pipeline" in plan_report(own)
+    assert stages.start_ms[-1][-1] + stages.length_ms[-1][-1] == pytest.approx(planned.ttft_ms, rel=0.1)
+    assert replay(planned, requests=200, rate=1e-3, search=False).ttft_ms.p50 == pytest.approx(
+        planned.ttft_ms, rel=0.05
+    )
+    assert "One prompt through the pipeline" in plan_report(planned)
 
 
 def test_the_longest_request_must_fit():
     options = {"slo": "20tps", "gpus": 16, "model": "qwen3-235b-a22b-fp8", "search": "exhaustive"}
     with pytest.warns(InputWarning, match="longer context"):
-        own = plan(**options, max_context=1_000_000)
-    assert own.workload.longest == 1_000_000
-    assert all(pool.attention_tp * pool.pp > 1 for pool in own.pools)  # 179 GiB of cache
+        planned = plan(**options, max_context=1_000_000)
+    assert planned.workload.longest == 1_000_000
+    assert all(pool.attention_tp * pool.pp > 1 for pool in planned.pools)  # 179 GiB of cache
     with pytest.raises(InputError, match="less than the mean request"):
         plan(**options, max_context=4000)
 
@@ -68,7 +72,8 @@ def test_no_ttft_under_the_shortest_that_is_named_has_a_plan():
 def test_the_first_token_waits_for_a_slow_receiver():
     options = {"model": "qwen3-235b-a22b-fp8", "gpu": "h200", "gpus": 32, "slo": "20tps", "mode": "disaggregated"}
     options |= {"input_len": 100_000, "output_len": 1000, "cache_hit": 0.98, "conversations": 1}
-    one_nic_ms, one_nic = 100_000 * 94 * 4 * 128 * 2 * 2 / 50e6, ["decode.attention_tp=1"]
+    one_nic_ms = 100_000 * 94 * 4 * 128 * 2 * 2 / 50e6
+    one_nic = ["decode.attention_tp=1"]
     slow = plan(**options, pin=[*one_nic, "prefill.attention_tp=4", "prefill.tokens_per_gpu=512"])
     assert slow.ttft_ms > replay(slow, requests=200, rate=0.01, search=False).ttft_ms.p50 > one_nic_ms
     assert plan(**options, ttft="400ms").ttft_ms <= 400
@@ -85,31 +90,33 @@ def write_trace(path, prompts):
 @pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
 def test_replay_refuses_what_is_longer_than_the_promised_context(tmp_path):
     trace = write_trace(tmp_path / "trace.jsonl", [1000, 1000, 1000, 1000, 20_000] * 100)
-    own = plan(slo="20tps", gpu="h200", gpus=16, trace=trace, max_context=8192)
-    assert replay(own, trace=trace, search=False).completed == 400
+    planned = plan(slo="20tps", gpu="h200", gpus=16, trace=trace, max_context=8192)
+    assert replay(planned, trace=trace, search=False).completed == 400
 
 
 @pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
 def test_aggregated_ranks_wait_for_the_longest_prompt_as_in_replay(tmp_path):
     trace = write_trace(tmp_path / "trace.jsonl", 10 + np.random.default_rng(0).exponential(4000, 4000))
-    own = plan(slo="5tps", gpu="h200", gpus=8, trace=trace, pin=["aggregated.attention_tp=1", "aggregated.pp=1"])
-    assert replay(own, search=False).saturated_rate == pytest.approx(own.requests_per_s, rel=0.1)
+    planned = plan(slo="5tps", gpu="h200", gpus=8, trace=trace, pin=["aggregated.attention_tp=1", "aggregated.pp=1"])
+    assert replay(planned, search=False).saturated_rate == pytest.approx(planned.requests_per_s, rel=0.1)
 
 
 @pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
 def test_ranks_at_different_chunks_of_equal_prompts_wait_for_the_deepest():
     pins = ["prefill.attention_tp=1", "prefill.pp=1", "prefill.cp=1", "prefill.gpus=16"]
-    own = plan(**LONG | {"gpus": 48, "ttft": None, "input_len": 64_000}, pin=pins, search="exhaustive")
-    overloaded = replay(own, rate=3 * own.requests_per_s, requests=20_000, search=False)
-    assert overloaded.tok_s == pytest.approx(own.tok_s, rel=0.1)
-    assert overloaded.saturated_rate == pytest.approx(own.requests_per_s, rel=0.05)
+    planned = plan(**LONG | {"gpus": 48, "ttft": None, "input_len": 64_000}, pin=pins, search="exhaustive")
+    overloaded = replay(planned, rate=3 * planned.requests_per_s, requests=20_000, search=False)
+    assert overloaded.tok_s == pytest.approx(planned.tok_s, rel=0.1)
+    assert overloaded.saturated_rate == pytest.approx(planned.requests_per_s, rel=0.05)
 
 
 @pytest.mark.filterwarnings("ignore::costmodel.errors.InputWarning")
 def test_two_ranks_are_at_any_distance_in_their_prompts_equally_often():
     pins = ["prefill.attention_tp=4", "prefill.pp=1", "prefill.cp=1", "prefill.gpus=8", "prefill.instances=1"]
-    own = plan(model="qwen3-235b-a22b-fp8", slo="none", gpus=16, input_len=64_000, output_len=200, pin=pins)
-    assert replay(own, requests=100, search=False).saturated_rate == pytest.approx(own.requests_per_s, rel=0.015)
+    planned = plan(model="qwen3-235b-a22b-fp8", slo="none", gpus=16, input_len=64_000, output_len=200, pin=pins)
+    assert replay(planned, requests=100, search=False).saturated_rate == pytest.approx(
+        planned.requests_per_s, rel=0.015
+    )
 
 
 def test_a_pipeline_may_have_any_number_of_stages():

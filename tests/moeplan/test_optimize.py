@@ -38,8 +38,10 @@ def assert_sound(plan):
     for point in [plan, *plan.points]:
         served = {}
         for pool in point.pools:
-            system, c = systems[pool.phase], pool.candidate(plan.workload)
-            e, slo = estimate(system, c), Slo(1 / point.tok_s_per_user, plan.problem.ttft_s)
+            system = systems[pool.phase]
+            c = pool.candidate(plan.workload)
+            e = estimate(system, c)
+            slo = Slo(1 / point.tok_s_per_user, plan.problem.ttft_s)
             assert passing([*layout_checks(system, c), *batch_checks(system, c, e, slo)], 1).all()
             assert pool.tok_s_per_gpu == pytest.approx(e.tok_s_per_gpu[0])
             assert pool.memory_gib <= pool.memory_limit_gib
@@ -107,7 +109,8 @@ def test_a_saved_plan_opens_whole(plan, tmp_path):
 
 def test_a_version_1_plan_opens_and_runs_again(cli):
     sample = SAMPLES / "plan-v1" / "plan.json"
-    stored, plan = json.loads(sample.read_text()), moeplan.load_plan(sample)
+    stored = json.loads(sample.read_text())
+    plan = moeplan.load_plan(sample)
     assert plan.tok_s == stored["tok_s"]  # tests/release checks every other value
     assert all(plan.placement(pool).gpus == pool.ep for pool in plan.pools)
     assert (
@@ -118,7 +121,8 @@ def test_a_version_1_plan_opens_and_runs_again(cli):
 @pytest.mark.parametrize("model", [name for name in catalog.names("models") if name != "deepseek-v3"])
 def test_every_preset_model_gets_a_plan(model):
     turn = catalog.names("models").index(model)
-    gpu, engine = ("h200", "b200", "mi355x", "h20")[turn % 4], catalog.names("engines")[turn % 6]
+    gpu = ("h200", "b200", "mi355x", "h20")[turn % 4]
+    engine = catalog.names("engines")[turn % 6]
     gpu = {"amd": "mi355x", "nvidia": "h200"}.get(catalog.engine(engine).vendor, gpu)
     shared_prefix = {"cache_hit": 0.563, "conversations": 1}  # so that all points of the front have the plan's hits
     assert_sound(optimize(Problem(slo="15tps", gpus=64, model=model, gpu=gpu, engine=engine, **shared_prefix)))
@@ -172,7 +176,7 @@ def test_prefill_on_other_gpus_keeps_each_budget():
         pools = [pool for pool in plan.pools if pool.phase == phase]
         assert sum(pool.instances * pool.gpus for pool in pools) <= budget
         assert {pool.memory_limit_gib for pool in pools} == {round(memory - 7.1, 3)}
-    nodes = [node for pool in plan.pools for own in pool.nodes for node in own]
+    nodes = [node for pool in plan.pools for instance_nodes in pool.nodes for node in instance_nodes]
     assert len(set(nodes)) == len(nodes)
 
 

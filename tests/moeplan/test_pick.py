@@ -20,7 +20,8 @@ def fleet(pools):
 
 @pytest.mark.parametrize("number", [0, 5, -1])
 def test_a_point_of_the_front_becomes_a_plan_of_that_fleet(plan, number):
-    point, picked = plan.points[number], moeplan.pick(plan, number % len(plan.points))
+    point = plan.points[number]
+    picked = moeplan.pick(plan, number % len(plan.points))
     assert fleet(picked.pools) == fleet(point.pools)
     assert (picked.tok_s, picked.tok_s_per_user) == pytest.approx((point.tok_s, point.tok_s_per_user), rel=0.01)
     assert len(picked.points) == len(plan.points)
@@ -29,7 +30,8 @@ def test_a_point_of_the_front_becomes_a_plan_of_that_fleet(plan, number):
 def test_a_picked_line_of_the_shortlist_can_be_exported_and_replayed(plan, cli):
     plan.save("all")
     cli("pick", "all", "peak", "--out", "peak")
-    peak, picked = plan.shortlist[0], moeplan.load_plan("peak")
+    peak = plan.shortlist[0]
+    picked = moeplan.load_plan("peak")
     assert fleet(picked.pools) == fleet(peak.pools) != fleet(plan.pools)
     assert (picked.tok_s, picked.node_loss.share) == pytest.approx((peak.tok_s, peak.node_loss.share))
     assert picked.shortlist == plan.shortlist
@@ -39,7 +41,8 @@ def test_a_picked_line_of_the_shortlist_can_be_exported_and_replayed(plan, cli):
 
 def test_a_sized_plans_points_are_for_its_gpus_and_its_shortlist_for_its_demand():
     sized = moeplan.optimize(moeplan.Problem(**SMALL, demand=60))
-    point, line = moeplan.pick(sized, 3), moeplan.pick(sized, "peak")
+    point = moeplan.pick(sized, 3)
+    line = moeplan.pick(sized, "peak")
     assert fleet(point.pools) == fleet(sized.points[3].pools) and point.problem.demand is None
     assert fleet(line.pools) == fleet(sized.shortlist[0].pools) and line.sizing.attainment >= 0.9
 
@@ -72,6 +75,7 @@ def test_a_choice_that_the_plan_lacks_is_refused(plan, cli, choice, message):
 def test_of_a_stored_plan_only_a_fleet_of_equal_instances_can_be_picked(cli):
     assert "mixes sizes" in cli("pick", MIXED, "peak", status=2).stderr
     cli("pick", MIXED, "dependable")
-    picked, stored = moeplan.load_plan("moeplan-out"), moeplan.load_plan(MIXED).shortlist[-1]
+    picked = moeplan.load_plan("moeplan-out")
+    stored = moeplan.load_plan(MIXED).shortlist[-1]
     assert [pool[:5] for pool in fleet(picked.pools)] == [pool[:5] for pool in fleet(stored.pools)]
     assert picked.shortlist[-1].tok_s == picked.tok_s < stored.tok_s  # its unequal TPs need staging buffers

@@ -44,7 +44,9 @@ def test_from_the_plan_and_from_its_fields_as_options_or_columns(cli, name):
     flags = [[f"--{key.replace('_', '-')}={value}" for key, value in row.items() if value is not None] for row in rows]
     assert_met(plan, moeplan.estimate(plan).to_dicts())
     assert_met(plan, moeplan.estimate(pl.DataFrame(rows)).to_dicts(), knows_context=False)
-    assert_met(plan, [json.loads(cli("estimate", *own, "--json").stdout) for own in flags], knows_context=False)
+    assert_met(
+        plan, [json.loads(cli("estimate", *pool_flags, "--json").stdout) for pool_flags in flags], knows_context=False
+    )
 
 
 def test_with_hits_that_follow_from_capacity():

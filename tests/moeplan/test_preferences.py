@@ -20,7 +20,9 @@ def left_without(plan, node):
     served = dict.fromkeys((pool.phase for pool in plan.pools), 0.0)
     for pool in plan.pools:
         per_token = plan.workload.output_len / plan.workload.new_len if pool.phase == "prefill" else 1
-        served[pool.phase] += sum(node not in own for own in pool.nodes) * pool.gpus * pool.tok_s_per_gpu * per_token
+        served[pool.phase] += (
+            sum(node not in nodes for nodes in pool.nodes) * pool.gpus * pool.tok_s_per_gpu * per_token
+        )
     return min(served.values())
 
 
@@ -35,12 +37,13 @@ def left_without(plan, node):
 def test_a_demand_is_met_without_any_node_and_one_node_fewer_fails(options, node):
     options = options | {"prefer": "peak", "headroom": 0} | SAME_HITS
     plan = planned(survive=1, **options)
-    demand, nodes = options["demand"] * plan.workload.output_len, {n for p in plan.pools for o in p.nodes for n in o}
+    demand = options["demand"] * plan.workload.output_len
+    nodes = {n for p in plan.pools for o in p.nodes for n in o}
     assert min(left_without(plan, lost) for lost in nodes) == pytest.approx(plan.surviving_tok_s, rel=1e-4)
     assert plan.surviving_tok_s >= demand
     assert plan.node_loss.tok_s == pytest.approx(plan.tok_s - plan.surviving_tok_s)
-    peak, own, dependable = plan.shortlist
-    assert peak.gpus < own.gpus == plan.gpus.used
+    peak, surviving, dependable = plan.shortlist
+    assert peak.gpus < surviving.gpus == plan.gpus.used
     assert peak.surviving_tok_s < demand <= dependable.surviving_tok_s
     fewer = planned(survive=1, **options | {"demand": None, "headroom": None, "gpus": (len(nodes) - 1) * node})
     assert fewer.surviving_tok_s < demand
@@ -55,7 +58,8 @@ def test_a_budget_that_only_unequal_instances_would_fill_gets_equal_ones():
 @pytest.mark.parametrize("options", [{}, {"survive": 1, "prefer": "peak", "search": "exhaustive"}])
 def test_under_any_preference_the_shortlist_has_the_peak_plan_and_the_gap_bounds_it(options):
     problem = {"gpus": 32, "model": "gpt-oss-120b", "max_instance_gpus": 8}
-    peak, plan = planned(**problem, prefer="peak"), planned(**problem, **options)
+    peak = planned(**problem, prefer="peak")
+    plan = planned(**problem, **options)
     assert plan.node_loss.share < peak.node_loss.share
     assert plan.tok_s < peak.tok_s <= plan.tok_s * (1 + plan.optimality_gap) * (1 + 1e-9)
     assert plan.shortlist[0].tok_s == peak.tok_s
@@ -91,9 +95,10 @@ REMEDIES = {
 def followed(options, remedies):
     for remedy in remedies:
         if pin := re.search(r"Drop --pin (\w+\.\w+)", remedy):
-            options = options | {"pin": [own for own in options["pin"] if not own.startswith(pin[1])]}
+            options = options | {"pin": [text for text in options["pin"] if not text.startswith(pin[1])]}
         else:
-            [change] = (change(match[1]) for words, change in REMEDIES.items() if (match := re.search(words, remedy)))
+            matches = [(re.search(words, remedy), change) for words, change in REMEDIES.items()]
+            [change] = (change(match[1]) for match, change in matches if match)
             options = options | change
     return options
 
@@ -116,7 +121,8 @@ def test_each_remedy_leads_to_a_plan_and_names_only_what_was_given(options, toge
     assert {name.replace("-", "_") for name in re.findall(r"--([\w-]+)", str(caught.value))} <= set(SMALL | options)
     assert len(remedies) >= 2
     assert ("together" in cause) == together
-    for chosen in [remedies] if together else [[remedy] for remedy in remedies]:
+    choices = [remedies] if together else [[remedy] for remedy in remedies]
+    for chosen in choices:
         assert planned(**followed(options, chosen)).tok_s > 0
 
 

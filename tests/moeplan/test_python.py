@@ -48,8 +48,9 @@ def test_a_function_gives_what_its_command_prints_and_writes(cli, plan, capsys, 
     document = json.loads(cli(*command.split(), "--json").stdout)
     assert json.loads(result.to_json()) == document
     for name, value in document.items():
-        if isinstance(own := getattr(result, name), pl.DataFrame):
-            assert len(own) == len(value)
+        attribute = getattr(result, name)
+        if isinstance(attribute, pl.DataFrame):
+            assert len(attribute) == len(value)
     result.save("saved")
     assert names_in("saved") == names_in("moeplan-out")
     assert re.fullmatch(rf"<{type(result).__name__}: .{{10,120}}>", repr(result))
@@ -64,12 +65,14 @@ def test_a_plan_is_one_line_and_a_table_in_a_notebook(plan):
 
 
 def test_a_calibration_is_used_without_a_file(tmp_path):
-    own = moeplan.calibrate(ROWS)
-    own.save(tmp_path)
-    assert moeplan.estimate(ROWS, calibration=own).equals(moeplan.estimate(ROWS, calibration=tmp_path))
-    before, after = (moeplan.validate(ROWS, calibration=profile).groups["mean_error"][0] for profile in (None, own))
+    calibration = moeplan.calibrate(ROWS)
+    calibration.save(tmp_path)
+    assert moeplan.estimate(ROWS, calibration=calibration).equals(moeplan.estimate(ROWS, calibration=tmp_path))
+    before, after = (
+        moeplan.validate(ROWS, calibration=profile).groups["mean_error"][0] for profile in (None, calibration)
+    )
     assert after < before
-    assert moeplan.optimize(moeplan.Problem(**SMALL, gpus=2, calibration=own)).problem.calibration.own_rows == 3
+    assert moeplan.optimize(moeplan.Problem(**SMALL, gpus=2, calibration=calibration)).problem.calibration.own_rows == 3
 
 
 def test_cross_validation_needs_no_progress_callback():
@@ -140,6 +143,6 @@ def test_a_wrong_keyword_is_named_with_its_near_miss_before_any_other_fault(name
 
 
 def test_a_model_without_a_known_checkpoint_exports_and_asks_for_one():
-    own = catalog.model("qwen3-30b-a3b").replace(name="mine", hf_ids=(), aliases=())
-    result = moeplan.export(moeplan.optimize(moeplan.Problem(slo="20tps", gpus=1, model=own)))
+    model = catalog.model("qwen3-30b-a3b").replace(name="mine", hf_ids=(), aliases=())
+    result = moeplan.export(moeplan.optimize(moeplan.Problem(slo="20tps", gpus=1, model=model)))
     assert result.model_path is None and any("--model-path" in note for note in result.notes)

@@ -32,7 +32,8 @@ def plan():
 @pytest.fixture(scope="module")
 def hostile_plan():
     """Aggregated, on one GPU."""
-    model, gpu = catalog.model("qwen3-30b-a3b").replace(name=HOSTILE), catalog.gpu("h100").replace(name=HOSTILE)
+    model = catalog.model("qwen3-30b-a3b").replace(name=HOSTILE)
+    gpu = catalog.gpu("h100").replace(name=HOSTILE)
     return optimize(Problem(slo="20tps", gpus=1, model=model, gpu=gpu))
 
 
@@ -46,7 +47,9 @@ def browser():
 @pytest.fixture
 def show(browser, tmp_path):
     """Opens a page, and checks that it drew every chart, complained of nothing, fetched nothing and ran no name."""
-    tab, complaints, requests = browser.new_page(viewport={"width": 1280, "height": 1000}), [], []
+    tab = browser.new_page(viewport={"width": 1280, "height": 1000})
+    complaints = []
+    requests = []
     tab.set_default_timeout(15_000)
     tab.on("console", lambda message: complaints.append(message.text))
     tab.on("pageerror", lambda error: complaints.append(error))
@@ -78,7 +81,8 @@ def hovered(tab, point):
 
 def test_a_plans_page_draws_everything_and_hover_shows_the_configuration(plan, show):
     tab = show(plan_report(plan), charts=1 + sum(4 + (pool.ep > 1) for pool in plan.pools))
-    text, front = tab.locator("main").text_content(), tab.locator(".chart").first
+    text = tab.locator("main").text_content()
+    front = tab.locator(".chart").first
     expected = [f"{plan.tok_s:,.0f}", f"{plan.cost_per_million_tokens:.3f}", "SLO: 20 tok/s", *plan.assumptions]
     expected += [other.name for other in (*plan.explanation.choices, *plan.explanation.upgrades)]
     assert [phrase for phrase in expected if phrase not in text] == []

@@ -85,7 +85,8 @@ def test_the_seed_decides_the_run_and_the_slos_only_judge_it(replay):
     def run(*args):
         return json.loads(replay("--requests", 500, "--rate", 20, "--no-search", "--json", *args).stdout)
 
-    usual, strict = run(), run("--ttft", "1ms")
+    usual = run()
+    strict = run("--ttft", "1ms")
     assert usual == run() and usual["ttft_ms"] == strict["ttft_ms"] != run("--seed", 1)["ttft_ms"]
     assert (usual["slo_attainment"], strict["slo_attainment"], run("--slo", "0.01ms")["slo_attainment"]) == (1, 0, 0)
 
@@ -130,10 +131,11 @@ def test_an_edited_pool_that_cannot_serve_is_refused(replay, field):
 
 
 def test_a_short_trace_does_not_flatter_and_a_compressed_clock_warns(replay, plans):
-    path, rate = write_trace(*((1000 * n, 1000, 200) for n in range(40))), 0.9 * plans["disaggregated"].requests_per_s
+    path = write_trace(*((1000 * n, 1000, 200) for n in range(40)))
+    rate = 0.9 * plans["disaggregated"].requests_per_s
     options = "--trace", path, "--rate", rate, "--no-search", "--json"
     short, cut, long = (
-        replay(*options, "--scale-trace", "clock", *own) for own in ([], ["--requests", 40], ["--requests", 30_000])
+        replay(*options, "--scale-trace", "clock", *flags) for flags in ([], ["--requests", 40], ["--requests", 30_000])
     )
     usual, flattered, true = (json.loads(result.stdout)["tpot_ms"]["p50"] for result in (short, cut, long))
     assert flattered < 0.8 * usual == pytest.approx(0.8 * true, rel=0.02)
@@ -144,7 +146,7 @@ def test_a_short_trace_does_not_flatter_and_a_compressed_clock_warns(replay, pla
 
 def test_the_default_run_does_not_flatter_a_fleet_that_it_barely_fills(replay, monkeypatch):
     monkeypatch.setattr("moeplan.api.replay_traffic.DEFAULT_REQUESTS", 40)
-    default, long = (replay("--no-search", "--json", *own) for own in ([], ["--requests", 30_000]))
+    default, long = (replay("--no-search", "--json", *flags) for flags in ([], ["--requests", 30_000]))
     assert not default.stderr
     assert json.loads(default.stdout)["tpot_ms"] == pytest.approx(json.loads(long.stdout)["tpot_ms"], rel=0.05)
 

@@ -13,7 +13,8 @@ from moeplan.documents.placement import Placement, read_placement
 from moeplan.files.loads.counts import Loads
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "placement-v1.json"
-ROW, IN_ORDER = [0, 1, 2, 0, 1, 3], [0, 1, 2, 3, 0, 1]
+ROW = [0, 1, 2, 0, 1, 3]
+IN_ORDER = [0, 1, 2, 3, 0, 1]
 SMALL = Placement(
     gpus=2,
     num_experts=4,
