@@ -33,6 +33,7 @@ UNMEASURED_DOUBLINGS = 1.0  # the public rows are likelier with 1 or 2 than with
 # what makes one phase several times slower is more often a setting of that phase.
 OTHER_PHASE_CORRELATION = 0.7
 MODEL_PART = PARTS.index("model")
+UNMEASURED_PART = PARTS.index("unmeasured_layout")
 ENDS = 0.1, 0.9  # the quantiles that bound the 80% interval
 
 # [case, part]: the factor on each part's variance. In the first case, all have their usual size.
@@ -98,6 +99,20 @@ def correlations(model: NDArray[np.str_], layout: Floats, load: Floats, rows: Si
     return [everywhere, 1.0 * is_same, near, alike, alike * near, same_kind, 0 * everywhere]
 
 
+def _assumed_products(parts: Sequence[Floats], variances: Floats) -> list[Floats]:
+    """For each part, a site's deviation times each row's: [..., row]. `parts` are their correlations.
+
+    Looking up the evidence for every candidate would be slow. So a site's parts are taken to be as large as the row's,
+    and its kind of layout to be as unmeasured as that of the nearest row. For a layout that has a row, that is exact.
+    """
+    products = list(variances)
+    if variances.size:
+        deviations = np.sqrt(variances[UNMEASURED_PART])
+        nearest = parts[UNMEASURED_PART].argmax(axis=-1)
+        products[UNMEASURED_PART] = deviations[nearest][..., None] * deviations
+    return products
+
+
 def _across_phases(model: NDArray[np.str_], others: NDArray[np.str_]) -> Floats:
     return OTHER_PHASE_CORRELATION * (_match(_without_phase(model), _without_phase(others)) & ~_match(model, others))
 
@@ -142,7 +157,7 @@ class Posterior:
         errors = np.array([row.error for row in rows])
         covariance = covariances(self.rows, self.variances) + np.diag([row.doubt**2 + 1e-6 for row in rows])
         self.precision, self.pulls, self.chances = weigh_cases(covariance, errors)
-        self._weights = self.variances * ((self.chances[:, None] * CASES).T @ self.pulls)  # [part, row]
+        self._mean_pulls = (self.chances[:, None] * CASES).T @ self.pulls  # [part, row]
 
     def shift(self, model: str, layout: Floats, load: Floats) -> Floats:
         """The mean error, which predictions take on."""
@@ -150,12 +165,11 @@ class Posterior:
         across = _across_phases(np.array(model), self.rows.model) @ (
             self.variances[MODEL_PART] * (self.chances @ self.pulls)
         )
-        _, *parts = correlations(np.array(model), layout, load, self.rows.take(near))
-        return (
-            self._weights[0].sum()
-            + across
-            + sum(part @ weights for part, weights in zip(parts, self._weights[1:, near], strict=True))
-        )
+        cluster = self.variances[0] @ self._mean_pulls[0]  # every row shares it, whatever its model
+        parts = correlations(np.array(model), layout, load, self.rows.take(near))
+        products = _assumed_products(parts, self.variances[:, near])
+        others = ((parts[p] * products[p]) @ self._mean_pulls[p, near] for p in range(1, len(PARTS)))
+        return cluster + across + sum(others)
 
     def quantiles(self, sites: Sites, shares: Sequence[float]) -> Floats:
         """Quantiles of the error at each site: [share, site]."""
@@ -188,15 +202,16 @@ class Posterior:
         """In each case, the mean: [case, site]; each row's weight in it, and the variance that a unit of that weight
         takes away: both [case, site, row].
 
-        The mean is that of `shift`, which for speed takes a site's parts to be as large as the row's. The variance is
-        that of this mean's real error, so it is never too small.
+        The mean is that of `shift`, which assumes the sizes of a site's parts. The variance is that of this mean's
+        real error, so it is never too small.
         """
         if not len(self.rows.model):
             no_weights = np.zeros((len(CASES), len(sites.model), 0))
             return no_weights.sum(axis=-1), no_weights, no_weights
         parts = np.array(np.broadcast_arrays(*correlations(sites.model, sites.layout, sites.load, self.rows)))
         across = _across_phases(sites.model, self.rows.model)
-        assumed = _by_case(parts, self.variances[:, None], across)
+        products = np.array(np.broadcast_arrays(*_assumed_products(list(parts), self.variances)))
+        assumed = _by_case(parts, products, across)
         real = _by_case(parts, np.sqrt(sites.variances(self.sizes)[..., None] * self.variances[:, None]), across)
         return np.einsum("csr,cr->cs", assumed, self.pulls), assumed @ self.precision, 2 * real - assumed
 

@@ -88,3 +88,12 @@ def test_a_row_of_an_exotic_layout_leaves_no_neighbour_surer_than_itself():
     sizes = catalog.profile().error_sizes
     covariance = Posterior(sizes, [row]).covariance(Sites.of([row, *neighbours]))
     assert np.linalg.eigvalsh(covariance).min() > 0 and np.diagonal(covariance).argmin() == 0
+
+
+def test_rows_of_exotic_neighbours_do_not_blur_a_measured_layout():
+    sizes = catalog.profile().error_sizes
+    measured = row(error=0.15)
+    exotic = [row(error=-0.2, doublings=doublings).replace(terms={"other_path": 3}) for doublings in (2.5, 3.5)]
+    alone, among_them = Posterior(sizes, [measured]), Posterior(sizes, [measured, *exotic])
+    assert widths(among_them)[0] <= 1.05 * widths(alone)[0]
+    assert shifts(among_them)[0] == pytest.approx(shifts(alone)[0], abs=0.01)
