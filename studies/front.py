@@ -22,6 +22,7 @@ from optimizer.reach import quickest
 from optimizer.search import Search
 from optimizer.sweep import fastest
 from optimizer.variants import at_hits, refitted
+from studies.held_hits import with_held_hits
 from studies.outlook import Outlook, Promised, outlooks
 from studies.pools import FrontPoint, PoolSummary, describe
 
@@ -92,7 +93,11 @@ def front(search: Search, goal: Goal) -> list[FrontPoint]:
     limits = np.unique(np.geomspace(max(slowest_s, fastest_s), fastest_s, SPEEDS))
     proposals = [best(limit) for limit in limits.tolist()]
     fleets = _with_exact_batches(search, [fleet for fleet in proposals if fleet])
-    deliveries = deliver([fleet.deployment for fleet in fleets], task.traffic, search.seed)
+    deployments = [fleet.deployment for fleet in fleets]
+    with_all_hits = deliver(deployments, task.traffic, search.seed)
+    held = [with_held_hits(*pair, task) for pair in zip(deployments, with_all_hits, strict=True)]
+    fleets = [fleet for fleet, delivery in zip(fleets, held, strict=True) if delivery]
+    deliveries = [delivery for delivery in held if delivery]
     promised = [Promised(f.deployment, d.workload, f.options[-1].slo) for f, d in zip(fleets, deliveries, strict=True)]
     return list(map(point, fleets, deliveries, describe(fleets, deliveries), outlooks(promised)))
 

@@ -48,6 +48,15 @@ def tpot_without_room(outcomes: Iterable[Outcome], task: Task, lost_nodes: int) 
     return max((outcome.delivery.tpot_s for outcome in outcomes if is_short(outcome)), default=None)
 
 
+def with_held_hits(deployment: Deployment, delivery: Delivery, task: Task) -> Delivery | None:
+    """The delivery at full load, with fewer hits if it lacks the room for all. None if it then misses the TTFT."""
+    traffic = task.traffic
+    if traffic.requests_differ or not lacks_room(deployment, delivery, delivery.requests_per_s, traffic):
+        return delivery
+    colder = predict(deployment, traffic.answered_at(delivery.tpot_s))
+    return colder if colder.ttft_s <= task.slo.ttft_s else None
+
+
 def within_ttft(outcome: Outcome, task: Task, lost_nodes: int) -> Outcome:
     """A fleet that could take more, but would then lose hits and miss the TTFT, promises the rate that keeps it."""
     traffic, fleet = task.traffic, outcome.verdict.fleet

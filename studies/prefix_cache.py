@@ -78,6 +78,6 @@ def capacity_tokens(deployment: Deployment, workload: Workload) -> float:
     tokens = 0.0
     for pool in deployment.pools:
         if pool.role.prefills:
-            c = pool.serving(workload)
+            c = pool.instance.serving(workload)
             tokens += pool.count * one(c.gpus * prefix_tokens_per_gpu(pool.system, c, memory(pool.system, c)))
     return tokens

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from costmodel import catalog
 from costmodel.calibration.profile import Profile
 from costmodel.errors import Infeasible
-from costmodel.roles import MODES, Phase
+from costmodel.roles import MODES, Mode, Phase
 from moeplan.api.precision import RISKS, lower_precisions
 from moeplan.documents import tasks
 from moeplan.documents.problem import Problem
@@ -38,8 +38,11 @@ class Change(NamedTuple):
     is_uncertain: bool = False  # the model's error could turn its gain into a loss
 
 
-def advice(problem: Problem, search: Search, goal: Goal, tok_s: float) -> list[Advice]:
-    """Best first. `search` is at full load, `goal` is for the plan's budget, and `tok_s` is the plan's."""
+def advice(problem: Problem, search: Search, goal: Goal, mode: Mode, tok_s: float) -> list[Advice]:
+    """Best first. `goal` is for the plan's budget; `mode` and `tok_s` are the plan's."""
+    if search.task.promise.share:  # replay chose the plan, so another mode's lead at full load means nothing
+        search = search.only(lambda way: way.mode == mode)
+    search = search.at_full_load()
     if not (today := _best(search, goal)):
         return []
     gains = []
@@ -67,7 +70,7 @@ def advice(problem: Problem, search: Search, goal: Goal, tok_s: float) -> list[A
 def _contending_phases(search: Search, goal: Goal, today: Rival) -> set[Phase]:
     """The phases of the modes that a change could make the best. One with no fleet today may get one."""
     phases = set()
-    for mode in search.task.modes:
+    for mode in {way.mode for way in search.arrangements}:
         ways = [way for way in search.arrangements if way.mode == mode]
         fleet = replace(search, arrangements=ways).propose(goal)
         if not fleet or fleet.rate() >= CONTENDING * today.fleet.rate():
@@ -85,7 +88,8 @@ def _best(search: Search, goal: Goal) -> Rival | None:
 
 def _of_system(problem: Problem, search: Search, goal: Goal, phases: set[Phase]) -> Iterator[Change]:
     def searched(options: str, note: str, is_uncertain: bool, **changes: Any) -> Iterator[Change]:
-        other, task = problem.replace(**changes), search.task
+        other = problem.replace(**changes)
+        task = search.task
         systems = tasks.systems(other, task.traffic.workload)
         if any(system.kv_dtype != other.kv_dtype for system in systems.values()):  # it would lower the precision too
             return
@@ -127,8 +131,11 @@ def _as_measured_on(engine: str, problem: Problem) -> Profile:
 
 
 def _of_budget(problem: Problem, search: Search, goal: Goal) -> Iterator[Change]:
-    """A whole node more or fewer, where instances make that unusually good."""
-    if problem.demand:
+    """A whole node more or fewer, where instances make that unusually good.
+
+    Under --attain the counts of instances are not those of full load, so this would be about another fleet.
+    """
+    if problem.demand or problem.attain:
         return
     main, *others = goal.budget.supplies
     whole = main.gpus // main.node_gpus

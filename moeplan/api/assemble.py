@@ -29,20 +29,23 @@ from studies.shortlist import Label, Outcome, label_of
 
 def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Label, Outcome]) -> Plan:
     """Whatever the goal, the plan's front and rivals are for its budget at full load."""
-    task, label = search.task, label_of(goal.preference)
+    task = search.task
+    label = label_of(goal.preference)
     outcome = outcomes[label]
-    fleet, delivery = outcome.verdict.fleet, outcome.delivery
-    compared = intervals.outlooks_of(task, [(own.verdict.fleet, own.delivery) for own in outcomes.values()])
+    fleet = outcome.verdict.fleet
+    delivery = outcome.delivery
+    compared = intervals.outlooks_of(task, [(listed.verdict.fleet, listed.delivery) for listed in outcomes.values()])
     outlook = compared[list(outcomes).index(label)]
     shortlist = {entry.label: entry for entry in intervals.shortlisted(outcomes, compared, bool(problem.demand))}
     pools = shortlist[label].pools
-    goodput = outcome.goodput and intervals.with_interval(outcome.goodput, outlook, search, goal.lost_nodes)
-    if goodput:
+    goodput = None
+    if outcome.goodput:
+        goodput = intervals.with_interval(outcome.goodput, outlook, search, goal.lost_nodes, delivery.requests_per_s)
         shortlist["goodput"] = shortlist[label].replace(label="goodput", goodput=goodput)
 
-    full_load, in_budget = search.at_full_load(), Goal(fleet.budget, goal.preference)
-    own = Rival(fleet, delivery, outcome.surviving_tok_s or delivery.tok_s)
-    rivals = Rivals(full_load, in_budget, own)
+    full_load = search.at_full_load()
+    in_budget = Goal(fleet.budget, goal.preference)
+    rivals = Rivals(full_load, in_budget, Rival(fleet, delivery, outcome.surviving_tok_s or delivery.tok_s))
     alternatives = Alternatives(full_load.only(lambda way: way.mode == fleet.mode), in_budget, fleet, delivery.tok_s)
     chosen = point(fleet, delivery, pools, outlook)
     by_mode = rivals.by_mode()
@@ -91,9 +94,12 @@ def assemble(problem: Problem, search: Search, goal: Goal, outcomes: Mapping[Lab
 def _planned(fleet: Fleet, pools: Sequence[PoolSummary], placements: Sequence[str]) -> list[PlannedPool]:
     return [
         PlannedPool(
-            **dict(pool), placement=name, nodes=[at.nodes for at in own], first_gpu=[at.first_gpu for at in own]
+            **dict(pool),
+            placement=name,
+            nodes=[location.nodes for location in locations],
+            first_gpu=[location.first_gpu for location in locations],
         )
-        for pool, name, own in zip(pools, placements, fleet.locations(), strict=True)
+        for pool, name, locations in zip(pools, placements, fleet.locations(), strict=True)
     ]
 
 
@@ -121,7 +127,7 @@ def _sizing(outcome: Outcome, pools: Sequence[PoolSummary], outlook: Outlook, de
 
 
 def _idle_slo_misses(task: Task, fleet: Fleet, rate: float, seed: int) -> float | None:
-    """Of a plan that was replayed."""
+    """The share of the requests that miss an SLO on an idle fleet, if the plan was replayed."""
     if not (task.traffic.requests_differ or task.promise.share):
         return None
     from optimizer.replay import Simulation

@@ -23,8 +23,11 @@ def gpus_needed(outlook: Outlook, fleet: Fleet, demand: float) -> tuple[int, int
     return outlook.gpus_needed(loads, spare)
 
 
-def with_interval(goodput: Goodput, outlook: Outlook, search: Search, lost_nodes: int) -> Goodput:
-    """The goodput with its interval, from a short replay of the deployment at each end."""
+def with_interval(goodput: Goodput, outlook: Outlook, search: Search, lost_nodes: int, capacity: float) -> Goodput:
+    """The goodput with its interval, from a short replay of the deployment at each end.
+
+    `capacity` is the requests per second at full load. The goodput's interval ends no higher than that one's.
+    """
     from optimizer.replay import Attainment, Simulation
 
     def rate_at(slow: bool, near: float) -> float:
@@ -35,9 +38,9 @@ def with_interval(goodput: Goodput, outlook: Outlook, search: Search, lost_nodes
 
     rate = goodput.requests_per_s
     low, high = outlook.interval()
-    return goodput.replace(
-        low=min(rate_at(True, rate * max(low, 0.1)), rate), high=max(rate_at(False, rate * high), rate)
-    )
+    slow_rate = rate_at(slow=True, near=rate * max(low, 0.1))
+    fast_rate = min(rate_at(slow=False, near=rate * high), capacity * high)
+    return goodput.replace(low=min(slow_rate, rate), high=max(fast_rate, rate))
 
 
 def shortlisted(outcomes: Mapping[Label, Outcome], compared: Sequence[Outlook], per_gpu: bool) -> list[Shortlisted]:

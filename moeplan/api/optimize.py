@@ -71,8 +71,8 @@ def finished(
     # 4. Put the chosen one in a plan, beside its rivals, its front and the advice.
     plan = assemble(problem, search, goal, outcomes)
     if advises:
-        in_budget = Goal(outcomes[label_of(goal.preference)].verdict.fleet.budget, goal.preference)
-        plan = plan.replace(advice=advice(problem, search.at_full_load(), in_budget, plan.tok_s))
+        fleet = outcomes[label_of(goal.preference)].verdict.fleet
+        plan = plan.replace(advice=advice(problem, search, Goal(fleet.budget, goal.preference), fleet.mode, plan.tok_s))
     plan._inputs = given.input_files
 
     # 5. Warn of what looks wrong in the problem.

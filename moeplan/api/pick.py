@@ -45,7 +45,7 @@ def pick(plan: Plan | str | Path, choice: str | int) -> Plan:
     if not plan.max_context:  # its other fleets' figures no longer hold
         return picked.replace(assumptions=[PICKED, *picked.assumptions])
     same_question = not text.isdecimal() and problem.survive == plan.problem.survive
-    return _beside_the_others(_with_limits_of(pools, picked), plan, pools, same_question)
+    return _with_shortlist_and_front(_with_limits_of(pools, picked), plan, pools, same_question)
 
 
 def _pins(plan: Plan, pools: Sequence[PoolSummary]) -> tuple[str, ...]:
@@ -64,7 +64,7 @@ def _with_limits_of(pools: Sequence[PoolSummary], picked: Plan) -> Plan:
     return picked.replace(pools=planned, sizing=sizing, assumptions=[PICKED, *picked.assumptions])
 
 
-def _beside_the_others(picked: Plan, plan: Plan, pools: Sequence[PoolSummary], same_question: bool) -> Plan:
+def _with_shortlist_and_front(picked: Plan, plan: Plan, pools: Sequence[PoolSummary], same_question: bool) -> Plan:
     """With the first plan's shortlist and front, as far as they answer the new plan's question."""
     if same_question:
         lines = {line.label: line for line in plan.shortlist}
@@ -75,8 +75,8 @@ def _beside_the_others(picked: Plan, plan: Plan, pools: Sequence[PoolSummary], s
     picked = picked.replace(shortlist=list(lines.values()))
     if picked.problem.demand and picked.gpus.budget != plan.gpus.budget:
         return picked
-    own = FrontPoint(**picked.model_dump(include=FrontPoint.model_fields.keys() - {"pools"}), pools=pools)
-    return picked.replace(points=undominated([own, *(point for point in plan.points if point.pools != pools)]))
+    picked_point = FrontPoint(**picked.model_dump(include=FrontPoint.model_fields.keys() - {"pools"}), pools=pools)
+    return picked.replace(points=undominated([picked_point, *(point for point in plan.points if point.pools != pools)]))
 
 
 def _shortlisted(plan: Plan, label: str) -> Fleet:

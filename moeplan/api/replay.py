@@ -227,8 +227,8 @@ def _percentiles(times_s: Floats) -> Percentiles:
 def _cache_notes(simulated: bool, cache_hit: float) -> list[str]:
     if simulated:
         return [
-            "Each attention rank keeps an LRU cache, and a prompt goes to the rank that has its prefix. Below the "
-            "plan's rate, as many conversations are taken to be live as at that rate."
+            "Each attention rank keeps an LRU cache, and a prompt goes to the rank that has its prefix. The "
+            "number of live conversations stays the same at rates below the plan's."
         ]
     return ["Every request has the plan's cache hits, at any rate."] if cache_hit else []
 

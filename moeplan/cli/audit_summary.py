@@ -7,13 +7,14 @@ from pathlib import Path
 from moeplan.api.auditing.changes import AuditAdvice
 from moeplan.api.auditing.health import Pace, Speed
 from moeplan.api.auditing.outcome import Audit
-from moeplan.api.auditing.proposals import BEST_FOLDER
+from moeplan.api.auditing.proposals import BATCH_LIMIT, BEST_FOLDER
 from moeplan.cli.common import WIDTH, listed, paragraphs, table, wrapped
+from moeplan.documents import remarks
 from moeplan.documents.tuning_words import instance_text
 from moeplan.documents.units import NO_SLO
 from moeplan.documents.wording import chance_text, figure_text, plural
 
-CHANGES_SHOWN = 2  # without --verbose; the best plan is shown as well
+CHANGES_SHOWN = 2  # without --verbose; the batch limit and the best plan are shown as well
 INDENT = " " * 5
 LIMITS = {
     "batch_limit": "its batch limit",
@@ -104,19 +105,23 @@ def _changes(audit: Audit, out: Path, verbose: bool) -> str:
     if not audit.advice:
         return "No change is predicted to give 2% more."
     shown = [
-        advice for rank, advice in enumerate(audit.advice) if verbose or rank < CHANGES_SHOWN or _is_best_plan(advice)
+        advice
+        for rank, advice in enumerate(audit.advice)
+        if verbose or rank < CHANGES_SHOWN or _is_best_plan(advice) or advice.change.startswith(BATCH_LIMIT)
     ]
     lines = ["What to change"]
     for number, advice in enumerate(shown, 1):
         lines += [f"{number:>3}. {_title(advice)}", wrapped(advice.note, INDENT)]
         if _is_best_plan(advice):
+            if audit.best and (caution := remarks.extrapolation_in_short(audit.best)):
+                lines.append(wrapped(caution, INDENT))
             best = shlex.quote(str(out / BEST_FOLDER))
             lines.append(f"{INDENT}Next: moeplan tune --config {best} --out {shlex.quote(str(out / 'tuned'))}")
             lines.append(f"{INDENT}  or: moeplan export {best} --out {best}")
         if verbose or not _is_best_plan(advice) or len(shown) == 1:
             lines += _flags(advice)
-    if not verbose and len(audit.advice) > 1:
-        lines.append(f"--verbose shows the flags of all {plural(len(audit.advice), 'change')}.")
+    if len(shown) < len(audit.advice):
+        lines.append(f"--verbose shows all {plural(len(audit.advice), 'change')}.")
     return "\n".join(lines)
 
 

@@ -44,6 +44,7 @@ def summary(plan: Plan) -> str:
     warning = remarks.slow_end_warning(plan)
     has_many_idle = plan.gpus.idle > MANY_IDLE * plan.gpus.budget
     topics: dict[str, list[str | None]] = {
+        "You need": [_gpus_needed(plan)],
         "Run": [_pool_line(plan, pool) for pool in plan.pools],
         "Assumed": [assumed(plan)],
         "Predicted": _predicted(plan),
@@ -53,10 +54,16 @@ def summary(plan: Plan) -> str:
         "Cache": [remarks.prefix_cache(plan) if remarks.cache_is_notable(plan) else None],
         "Failure": [remarks.failure(plan), remarks.given_up(plan)],
         "Split": [remarks.attention_ffn(plan)],
-        "Caution": [remarks.tail(plan), remarks.extrapolation(plan), *cautions(plan)],
+        "Caution": [remarks.tail(plan), remarks.extrapolation_in_short(plan), *cautions(plan)],
     }
-    advice = {"Advice": [_advice(advice) for advice in plan.advice[:ADVICE_SHOWN]]}
+    advice = {"Advice": [_advice(advice, has_goodput=bool(plan.goodput)) for advice in plan.advice[:ADVICE_SHOWN]]}
     return paragraphs(wrapped(warning or ""), wrapped(headline(plan)), labelled(topics), labelled(advice))
+
+
+def _gpus_needed(plan: Plan) -> str | None:
+    if not plan.problem.demand:
+        return None
+    return f"{plural(plan.gpus.budget, 'GPU')}, on {plural(remarks.node_count(plan), 'node')}"
 
 
 def _pool_line(plan: Plan, pool: PoolSummary) -> str:
@@ -111,9 +118,11 @@ def _limit(plan: Plan) -> str:
     return f"{pool.phase.capitalize()} fills first. Its {batch}" if len(plan.pools) > 1 else f"The {batch}"
 
 
-def _advice(advice: Advice) -> str:
+def _advice(advice: Advice, has_goodput: bool) -> str:
     change = advice.gain or 0.0
     text = f"{advice.options} gives {abs(change):.0%} {'more' if change > 0 else 'fewer'} tok/s"
+    if has_goodput:
+        text += " at full load"
     if advice.chance:
         text += f" (chance of a gain: {chance_text(advice.chance)})"
     return f"{text}. {advice.note}"

@@ -48,7 +48,7 @@ def goodput(plan: PlanDocument) -> str | None:
         text += f" (80% interval {good.low:,.4g} to {good.high:,.4g})"
     text += f" or {good.tok_s:,.0f} tok/s, {good.attainment:.2%} within the SLOs in replay"
     if plan.problem.survive:
-        text += f", after the loss of {plan.problem.survive:,} of each phase's nodes"
+        text += f", with any {plural(plan.problem.survive, 'node')} lost"
     return f"{text}."
 
 
@@ -78,7 +78,7 @@ def demand_served(plan: PlanDocument) -> str | None:
     capacity = (plan.surviving_tok_s or plan.tok_s) / plan.workload.output_len
     text = f"{problem.demand:g} requests/s is {problem.demand / capacity:.0%} of the capacity"
     if problem.survive:
-        text += f" with any {problem.survive:,} of {_node_count(plan):,} nodes lost"
+        text += f" with any {problem.survive:,} of {node_count(plan):,} nodes lost"
     if plan.sizing.attainment is not None and not plan.goodput:
         text += f", and replay keeps {plan.sizing.attainment:.1%} of them within the SLOs"
     low, high = plan.sizing.gpus_low, plan.sizing.gpus_high
@@ -89,12 +89,18 @@ def demand_served(plan: PlanDocument) -> str | None:
 
 
 def tail(plan: PlanDocument) -> str | None:
-    if plan.goodput or not (plan.idle_slo_misses or (plan.problem.trace and not plan.sizing)):
+    """What the SLOs leave out, since they hold only for the mean request."""
+    if plan.goodput:
         return None
-    return (
-        f"The SLOs are met for the mean request. {plan.idle_slo_misses or 0:.1%} of the requests miss one "
-        "even on an idle fleet, and more under load; --attain 0.99 plans for that."
-    )
+    sentences = []
+    if plan.problem.ttft and not plan.sizing:
+        sentences.append("TTFT counts no time in a queue, and near this rate most requests would wait in one.")
+    if plan.idle_slo_misses or (plan.problem.trace and not plan.sizing):
+        sentences.append(
+            f"The SLOs are met for the mean request. {plan.idle_slo_misses or 0:.1%} of the requests miss one "
+            "even on an idle fleet, and more under load."
+        )
+    return " ".join([*sentences, "--attain 0.99 plans for that."]) if sentences else None
 
 
 def other_mode(plan: PlanDocument) -> str | None:
@@ -121,7 +127,7 @@ def prefix_cache(plan: PlanDocument) -> str | None:
     where = "host memory" if any(pool.host_gib_per_gpu for pool in plan.pools) else "GPU memory"
     is_as_given = cache.source == "given" and not _has_fewer_hits(cache)
     hits = f"{cache.hit:.1%} hits (as given)" if is_as_given else f"{cache.hit:.1%} hits"
-    text = f"{hits} take {cache.needed_gib:,.0f} of {cache.capacity_gib:,.0f} GiB in {where}"
+    text = f"For {hits}, the cached prompts take {cache.needed_gib:,.0f} of {cache.capacity_gib:,.0f} GiB in {where}"
     if cache.is_short:
         text += f", which holds only {cache.prompts:,.0f} prompts; do not count on them"
     elif _has_fewer_hits(cache):
@@ -206,7 +212,7 @@ def failure(plan: PlanDocument) -> str:
     for entry in plan.shortlist:
         if entry.label == "dependable" and entry.node_loss.share < share - 0.01:
             return f"{loss} With --prefer dependable it is {entry.node_loss.share:.0%}."
-    could_survive = _node_count(plan) > 1 or plan.problem.demand
+    could_survive = node_count(plan) > 1 or plan.problem.demand
     return f"{loss} {SURVIVE_HINT}" if could_survive else loss
 
 
@@ -224,7 +230,7 @@ def given_up(plan: PlanDocument) -> str | None:
         price = f"takes {plural(chosen.gpus - peak.gpus, 'more GPU')}"
     else:
         return None
-    return f"--prefer peak would lose {peak.node_loss.share:.0%} with a node. This plan {price} to avoid that."
+    return f"--prefer peak would lose {peak.node_loss.share:.0%} then. This plan {price} to avoid that."
 
 
 def _promised_tok_s(entry: Shortlisted) -> float:
@@ -258,12 +264,20 @@ def cost(plan: PlanDocument) -> str | None:
 
 
 def extrapolation(plan: PlanDocument) -> str | None:
-    return f"The interval is wider: {'; '.join(plan.extrapolations)}." if plan.extrapolations else None
+    return (
+        f"The interval is wider than usual, because {'; '.join(plan.extrapolations)}." if plan.extrapolations else None
+    )
+
+
+def extrapolation_in_short(plan: PlanDocument) -> str | None:
+    if not plan.extrapolations:
+        return None
+    return "Public measurements say little about these layouts, so the interval is wider than usual."
 
 
 def _more_or_less(change: float, number_format: str) -> str:
     return f"{abs(change):{number_format}} {'more' if change >= 0 else 'less'}"
 
 
-def _node_count(plan: PlanDocument) -> int:
+def node_count(plan: PlanDocument) -> int:
     return len({node for pool in plan.pools for instance_nodes in pool.nodes for node in instance_nodes})

@@ -96,4 +96,4 @@ def test_rows_of_exotic_neighbours_do_not_blur_a_measured_layout():
     exotic = [row(error=-0.2, doublings=doublings).replace(terms={"other_path": 3}) for doublings in (2.5, 3.5)]
     alone, among_them = Posterior(sizes, [measured]), Posterior(sizes, [measured, *exotic])
     assert widths(among_them)[0] <= 1.05 * widths(alone)[0]
-    assert shifts(among_them)[0] == pytest.approx(shifts(alone)[0], abs=0.01)
+    assert shifts(among_them)[0] == pytest.approx(shifts(alone)[0], abs=sizes.row / 2)

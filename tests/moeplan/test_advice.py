@@ -5,6 +5,9 @@ import pytest
 
 import moeplan
 from moeplan.api.advice import CONTENDING
+from moeplan.api.advice import advice as advice_for
+from moeplan.api.optimize import swept
+from moeplan.documents import tasks
 
 SMALL = {"model": "qwen3-30b-a3b", "gpu": "h200", "slo": "50tps", "input_len": 16_000, "mode": "aggregated"}
 
@@ -43,6 +46,16 @@ def test_a_node_is_advised_only_where_instances_make_it_unusual():
     assert advice_of(nodes=3, **pairs)["--nodes 4"].gain == pytest.approx(1)
     assert advice_of(nodes=3, **pairs)["--nodes 2"].gain == pytest.approx(0)
     assert not [options for options in advice_of(nodes=3, pin=["aggregated.gpus=2"]) if "nodes" in options]
+
+
+def test_under_a_tail_slo_the_advice_is_for_the_mode_that_replay_chose():
+    problem = moeplan.Problem(model="qwen3-30b-a3b", gpu="h200", slo="20tps", gpus=4, input_len=8000, output_len=200)
+    search, goal = swept(problem.replace(attain=0.99)).search, tasks.goal(problem)
+    for mode in ("aggregated", "disaggregated"):
+        found = advice_for(problem.replace(attain=0.99).resolved(), search, goal, mode, 1.0)
+        alone = moeplan.optimize(problem.replace(mode=mode)).advice
+        expected = {entry.options: entry.gain for entry in alone if not entry.options.startswith("--gpus")}
+        assert {entry.options: entry.gain for entry in found} == pytest.approx(expected, abs=0.01)
 
 
 def test_a_slow_cluster_is_not_told_to_change_its_engine():

@@ -101,6 +101,23 @@ def test_an_overloaded_deployment_is_called_so_and_has_no_headroom():
         moeplan.audit(script(f"{SERVE} --tp 2 --max-running-requests 8"), gpu="h200", metrics=metrics)
 
 
+def test_a_prefix_cache_that_is_off_has_no_hits_and_turning_it_on_is_advised():
+    launch = script(f"{SERVE} --tp 2 --disable-radix-cache")
+    options = {"gpu": "h200", "slo": "30ms", "input_len": 16_000, "output_len": 200}
+    cold, repeating = (moeplan.audit(launch, **options, cache_hit=hit) for hit in (0, 0.8))
+    assert (repeating.tok_s, repeating.workload.cache_hit, repeating.plan.workload.cache_hit) == (cold.tok_s, 0, 0)
+    first, *others, _ = repeating.advice
+    assert (first.change, first.flags.remove) == ("the prefix cache", ["--disable-radix-cache"])
+    assert others and not any("--disable-radix-cache" in change.flags.remove for change in others)
+
+
+def test_the_context_length_of_the_flags_counts():
+    launch = script(f"{SERVE} --tp 2 --context-length 4096")
+    fitting, too_long = (moeplan.audit(launch, gpu="h200", input_len=n, output_len=500) for n in (2000, 8000))
+    assert (fitting.findings, fitting.plan.max_context) == ([], 4096)
+    assert "over 4,096 tokens, and these have up to 8,500" in too_long.findings[0]
+
+
 def test_decoding_without_cuda_graphs_is_named_with_its_flag():
     audit = moeplan.audit(script(f"{SERVE} --tp 2 --disable-cuda-graph"), gpu="h200", slo="30ms", **TRAFFIC)
     [finding] = audit.findings

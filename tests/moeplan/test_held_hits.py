@@ -6,6 +6,7 @@ import pytest
 import moeplan
 from moeplan.launch.benchmark.fleet import fleet_run
 from moeplan.report import plan_report
+from studies.front import front
 
 pytestmark = pytest.mark.usefixtures("without_fronts")
 # Each prefill instance is one GPU, which has room for about 35 of these prompts.
@@ -58,6 +59,14 @@ def test_prompts_that_share_one_prefix_keep_their_hits():
 def test_a_cache_that_is_large_enough_changes_nothing():
     ample, shared = (plan(gpus=8, host_cache_gib=1700, conversations=count) for count in (None, 1))
     assert (ample.workload.cache_hit, ample.pools) == (0.9, shared.pools)
+
+
+def test_a_slower_point_of_the_front_has_only_the_hits_that_it_holds(monkeypatch):
+    monkeypatch.setattr("moeplan.api.assemble.front", front)
+    fast = plan(gpus=8, slo="100tps", host_cache_gib=500, pin=[*PINS, "prefill.instances=1"])
+    slowest = moeplan.pick(fast, 0)
+    assert slowest.workload.cache_hit < fast.workload.cache_hit == 0.9
+    assert fast.points[0].tok_s == pytest.approx(slowest.tok_s, rel=0.03)
 
 
 def test_the_default_hit_rate_must_fit_too():

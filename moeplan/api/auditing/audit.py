@@ -68,6 +68,8 @@ def audit(
     runs = seen_in_results(list(map(Path, _listed(results))))
     live, notes = _live(running, _listed(metrics), prometheus, window, _listed(metrics_label))
     seen = live or (runs[-1] if runs else Seen())
+    if seen.cache_hit:  # the engine has a cache, whatever its flags seem to say
+        running = running.with_prefix_cache()
     problem, assumed = problem_of(running.pools, seen, {"slo": NO_SLO} | given, list(map(Path, _listed(paths))))
     for load in runs:
         if load.run:
@@ -103,6 +105,7 @@ def audit(
     today = bench.today
     is_whole = len(bench.pools) == len(MODES[full.fleet.mode])
     best = _best_plan(problem) if is_whole else None
+    with_cache = _workbench(problem, running, turns_cache_on=True) if running.lacks_prefix_cache else None
     placements = placement_changes(bench, full)
     tok_s = today.delivery.tok_s if today else 0.0
     low, high = _interval(today, bench.task.slo)
@@ -123,13 +126,13 @@ def audit(
         measured=health.Speed(tok_s=seen.tok_s, tpot_ms=seen.tpot_ms, ttft_ms=seen.ttft_ms) if live or runs else None,
         load=seen.load,
         pace=pace,
-        findings=[*health.troubles(seen, slo), *health.missing_cuda_graphs(bench)],
+        findings=[*health.troubles(seen, slo), *health.refused_requests(bench), *health.missing_cuda_graphs(bench)],
         tok_s=tok_s,
         tok_s_low=tok_s * low,
         tok_s_high=tok_s * high,
         headroom=health.headroom(today, seen, slo),
         limited_by=limit,
-        advice=advice(bench, best, has_slo),
+        advice=advice(bench, with_cache, best, has_slo),
         placements=[change for change, _ in placements],
         unread_flags=running.unread_flags,
         assumptions=[
@@ -186,10 +189,14 @@ def _live(
     return seen, [*observed.notes, *notes]
 
 
-def _workbench(problem: Problem, running: Running) -> Workbench:
+def _workbench(problem: Problem, running: Running, turns_cache_on: bool = False) -> Workbench:
+    """While the prefix cache is off, no prompt is cached, however many could be."""
     trace = tasks.trace(problem)
-    if trace and not running.pools[0].settings.prefix_cache:
-        trace = replace(trace, cached_len=0 * trace.cached_len, blocks=None)
+    if running.lacks_prefix_cache and not turns_cache_on:
+        if trace:
+            trace = replace(trace, cached_len=0 * trace.cached_len, blocks=None)
+        else:
+            problem = problem.replace(cache_hit=0.0, conversations=None)
     task = tasks.task(problem.replace(mode="auto", pin=()), trace)
     return Workbench.of(problem, with_running_placements(task, problem, running.pools), running.pools)
 

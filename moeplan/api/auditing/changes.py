@@ -25,10 +25,15 @@ class AuditAdvice(Advice):
     flags_of: Phase | None  # the pool that the flags are for. Where two change, each flag starts with its pool.
 
 
-def advice(bench: Workbench, best: Plan | None, has_slo: bool) -> list[AuditAdvice]:
-    """The changes of one setting, best first; and last the best plan, if it beats those that cost nothing."""
+def advice(bench: Workbench, with_cache: Workbench | None, best: Plan | None, has_slo: bool) -> list[AuditAdvice]:
+    """The changes of one setting, best first; and last the best plan, if it beats those that cost nothing.
+
+    `with_cache` is the same deployment with its prefix cache turned on, if that is off today.
+    """
     today_tok_s = bench.today.delivery.tok_s if bench.today else 0.0
     found = list(proposals.single_changes(bench))
+    if with_cache:
+        found += proposals.prefix_caching(bench, with_cache)
     if not has_slo:
         found += proposals.at_a_usual_speed(bench)
     distinct = {(proposal.price, *proposal.pools): proposal for proposal in reversed(found)}
@@ -64,7 +69,7 @@ def _note(bench: Workbench, proposal: Proposal, today_tok_s: float) -> str:
     if today_tok_s and alone > (1 + LEAST_GAIN) * today_tok_s:
         rest = proposal.tok_s / alone - 1
         sentences.append(
-            f"A new batch limit alone gives {alone / today_tok_s - 1:+.0%}, and this adds {rest:.0%} to that."
+            f"A new batch limit alone gives {alone / today_tok_s - 1:+.0%}, and this is {rest:.0%} faster than that."
         )
     return " ".join([*sentences, proposal.price]).strip()
 

@@ -78,6 +78,17 @@ def troubles(seen: Seen, slo: Slo) -> list[str]:
     return missed + queues
 
 
+def refused_requests(bench: Workbench) -> list[str]:
+    limit = bench.context_limit
+    longest = bench.task.traffic.workload.longest
+    if limit is None or longest <= limit:
+        return []
+    return [
+        f"Its flags refuse requests of over {limit:,} tokens, and these have up to {longest:,.0f}. "
+        "The figures assume that you raise its context length."
+    ]
+
+
 def missing_cuda_graphs(bench: Workbench) -> list[str]:
     """The model assumes CUDA graphs, so it cannot put a figure on turning them on."""
     findings = []

@@ -15,6 +15,7 @@ from studies.advice import LEAST_GAIN
 from studies.pools import PoolSummary
 
 BEST_FOLDER = "best"
+BATCH_LIMIT = "the batch limit"
 FOLLOWING = ("node_limited", "comm_sms")  # they follow from how the experts are spread
 USUAL_SLO = "20tps"
 USUAL_TPOT_S = 0.05
@@ -63,7 +64,7 @@ def single_changes(bench: Workbench) -> Iterator[Proposal]:
     for phase in bench.pools:
         yield from _changes_in_pool(bench, phase)
     every_batch = dict.fromkeys(bench.pools, ())
-    batch_alone = max(_tok_s(bench.best_with(every_batch)), _tok_s(bench.today))
+    batch_alone = _with_new_batch_limits(bench)
     counts = dict.fromkeys(bench.pools, ("instances",))
     if len(bench.pools) > 1:
         variant = _if_better(bench.best_with(counts), batch_alone)
@@ -75,12 +76,26 @@ def single_changes(bench: Workbench) -> Iterator[Proposal]:
             yield Proposal.of(variant, change, f"--{name.replace('_', '-')} {dtype}", batch_alone, RISKS[name])
 
 
+def prefix_caching(bench: Workbench, with_cache: Workbench) -> Iterator[Proposal]:
+    batch_alone = _with_new_batch_limits(bench)
+    cached = with_cache.with_hits_that_fit().best_with(dict.fromkeys(bench.pools, ()))
+    if variant := _if_better(cached, batch_alone):
+        yield Proposal.of(
+            variant, "the prefix cache", f"--cache-hit {variant.delivery.workload.cache_hit:.3g}", batch_alone
+        )
+
+
+def _with_new_batch_limits(bench: Workbench) -> float:
+    """The tok/s of the running layouts, at the batch limits that suit them."""
+    return max(_tok_s(bench.best_with(dict.fromkeys(bench.pools, ()))), _tok_s(bench.today))
+
+
 def _changes_in_pool(bench: Workbench, phase: Phase) -> Iterator[Proposal]:
     role = ROLES[phase]
     in_pool = f" in {phase}" if len(bench.pools) > 1 else ""
     refitted = _if_better(bench.best_with({phase: ()}), _tok_s(bench.today))
     if refitted:
-        name = f"the batch limit{in_pool}" if role.decodes else "the prefill chunk"
+        name = BATCH_LIMIT + in_pool if role.decodes else "the prefill chunk"
         yield Proposal.of(refitted, name, _pins(refitted, {phase: [role.batch_field]}))
     batch_alone = _tok_s(refitted or bench.today)
     for setting in SETTINGS:

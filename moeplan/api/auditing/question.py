@@ -33,8 +33,10 @@ def problem_of(
         raise InputError("--prefill-gpu is for files that start both prefill and decode instances. Drop it.")
     from_files = _system(pools)
     notes = []
-    if not (pools[0].settings.prefix_cache or seen.cache_hit) and ROLES[pools[0].settings.phase].prefills:
-        notes.append("The prefix cache is off, so today no prompt counts as cached.")
+    if not pools[0].settings.prefix_cache and ROLES[pools[0].settings.phase].prefills:
+        note = "The prefix cache is off, so today no prompt counts as cached."
+        knows_hits = options.keys() & {"trace", "cache_hit"}
+        notes.append(note if knows_hits else f"{note} Give --cache-hit or --trace to see what it would gain.")
     for name in from_files.keys() & options.keys():
         if str(options[name]).strip().lower() != from_files[name]:
             flag = f"--{name.replace('_', '-')}"

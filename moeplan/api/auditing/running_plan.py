@@ -35,6 +35,9 @@ def running_plan(bench: Workbench, full: Variant, best: Plan | None) -> Plan:
     outcome = Outcome.of(variant.search, Verdict(fleet, fleet.rate()), survive=0)
     plan = assemble(problem.replace(**changes), variant.search, Goal(fleet.budget), {"peak": outcome})
     plan = plan.replace(assumptions=[AS_IT_RUNS, *plan.assumptions])
+    limit = bench.context_limit
+    if limit and plan.max_context and plan.workload.longest <= limit < plan.max_context:
+        plan = plan.replace(max_context=limit)
     if not (best and bench.today):
         return plan
     return plan.replace(

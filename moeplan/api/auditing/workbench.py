@@ -86,6 +86,12 @@ class Workbench:
         task = replace(free, systems=systems, pins=pins, running=frozenset(pools), max_instance_gpus=None)
         return cls(problem, replace(task, promise=Promise(free.slo), attention_ffn=False), pools)
 
+    @property
+    def context_limit(self) -> int | None:
+        """The longest request that the flags allow, if they set a limit."""
+        limits = (pool.settings.max_context for pool in self.pools.values())
+        return min((limit for limit in limits if limit), default=None)
+
     @cached_property
     def today(self) -> Variant | None:
         """The deployment within the SLOs and its batch limits. None if no batch keeps them."""

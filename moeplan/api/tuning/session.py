@@ -168,7 +168,7 @@ class Session:
         asked = len(self.worker.benchmarks)
         most = self.setup.settings.benchmarks
         if asked >= most:
-            return f"--benchmarks allows no more than {most:,}."
+            return f"That was benchmark {asked:,} of {most:,}; raise --benchmarks for more."
         if self.most_gpus and not asked:
             return f"No instance{self._within()} runs this model within the SLOs and tells enough about the plan's."
         return (

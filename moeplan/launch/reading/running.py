@@ -1,9 +1,9 @@
 """A deployment as its launch files describe it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from costmodel.roles import Phase
+from costmodel.roles import ROLES, Phase
 from costmodel.specs import KvDtype, LibraryName, Spec, WeightDtype
 from moeplan.launch.reading.line import Line
 
@@ -57,6 +57,15 @@ class Running:
     pools: list[RunningPool]  # those that prefill come first
     unread_flags: list[str] = field(default_factory=list)  # by name, without their values
     notes: list[str] = field(default_factory=list)  # what was assumed
+
+    @property
+    def lacks_prefix_cache(self) -> bool:
+        first = self.pools[0].settings
+        return ROLES[first.phase].prefills and not first.prefix_cache
+
+    def with_prefix_cache(self) -> "Running":
+        first, *others = self.pools
+        return replace(self, pools=[replace(first, settings=first.settings.replace(prefix_cache=True)), *others])
 
 
 class FlagChanges(Spec):
