@@ -43,6 +43,21 @@ class Traffic:
     def at(self, rate: float) -> Self:
         return replace(self, rate=rate)
 
+    def with_hits(self, share: float) -> Self:
+        """The mean request with another share of its prompt cached."""
+        workload = Workload.fixed(self.workload.input_len, self.workload.output_len, share)
+        return replace(self, workload=workload.replace(longest=self.workload.longest), hit_curve=None)
+
+    @property
+    def needs_routing(self) -> bool:
+        """Whether a prompt has its hits only in the cache that holds its own prefix.
+
+        A shared prefix is in every cache, and a trace without block ids records the hits that it really had.
+        """
+        if self.trace:
+            return self.hit_curve is not None
+        return self.workload.cache_hit > 0 and self.conversations != SHARED_PREFIX
+
     def answered_at(self, tpot_s: float) -> Self:
         """This traffic, with room for the prefix of every request that is being answered at this pace.
 

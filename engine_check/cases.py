@@ -9,6 +9,7 @@ import numpy as np
 
 import moeplan
 from costmodel import catalog
+from costmodel.traffic import SHARED_PREFIX
 from engine_check.engines import ENGINES
 
 GPUS = {"h200": 64, "b200": 64, "gb200": 72}  # with the budget of each
@@ -116,6 +117,8 @@ class Case:
 
     def problem(self, work: Path) -> moeplan.Problem:
         problem = moeplan.Problem(**self.options)
+        if problem.resolved().cache_hit and not problem.conversations:  # so that every layout keeps its prefix cache
+            problem = problem.replace(conversations=SHARED_PREFIX)
         if not self.recorded:
             return problem
         model = problem.model_spec()

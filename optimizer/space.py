@@ -79,14 +79,17 @@ def _serving(system: System, c: Candidates, task: Task) -> Candidates:
 
 
 def router_bars_layouts(task: Task, system: System) -> bool:
-    """Hits that follow from the caches' capacity need a router that reaches each cache."""
-    knows_prefixes = bool(task.traffic.hit_curve) and task.traffic.requests_differ
-    counts_on_router = knows_prefixes and system.role.prefills and not system.allow_unconfirmed
-    return counts_on_router and system.single_gpu_support.follows_prefix_to != "rank"
+    """Whether the traffic's hits need a router that reaches each cache, and the engine's own does not."""
+    if not (task.traffic.needs_routing and system.role.prefills) or system.allow_unconfirmed or task.trusts_router:
+        return False
+    return system.single_gpu_support.follows_prefix_to != "rank"
 
 
 def _keeping_hits(system: System, c: Candidates, task: Task) -> Candidates:
-    """The layouts with one cache per instance, where the router reaches no more. Pins may leave no choice."""
+    """The layouts with one cache per instance, where the router reaches no more.
+
+    Pins may leave none. A trace or conversations then keep their hits, as under Dynamo's router.
+    """
     if not router_bars_layouts(task, system):
         return c
     if system.single_gpu_support.follows_prefix_to == "pool":
@@ -95,7 +98,11 @@ def _keeping_hits(system: System, c: Candidates, task: Task) -> Candidates:
             "has its prefix. Give --mode aggregated, or a later --engine-version."
         )
     one_cache = c.column("dp") == 1
-    return c[one_cache] if one_cache.any() else c
+    if one_cache.any():
+        return c[one_cache]
+    if task.traffic.requests_differ:
+        return c
+    raise Infeasible(f"the router of {system.engine.name} sends no prompt to the DP rank that has its prefix.")
 
 
 def _pairing_checks(system: System, c: Candidates, task: Task) -> list[Check]:

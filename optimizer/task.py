@@ -22,6 +22,7 @@ class Task:
     pins: Mapping[Phase, Pins] = field(default_factory=dict)
     max_instance_gpus: int | None = None
     attention_ffn: bool = False  # also try decode instances whose experts have GPUs of their own
+    trusts_router: bool = False  # it is known to find the prefixes, whatever the engine's own would do
     running: frozenset[Phase] = frozenset()  # their pinned layouts are known to run, whatever our rules say
 
     @property

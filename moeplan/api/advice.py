@@ -6,6 +6,7 @@ Each is searched anew, in the plan's budget and at full load. Its figure is the 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from costmodel import catalog
@@ -22,6 +23,7 @@ from studies.advice import LEAST_GAIN, Advice
 from studies.held_hits import lacks_room
 from studies.outlook import Promised, chances_of_first, outlooks
 from studies.rivals import Rival, Rivals
+from studies.routed_hits import with_routed_hits
 
 LOOSER = 0.9  # of the speed per user
 # A node more is advised if it gives so many times its share of the GPUs; a node fewer, if it gives so many times less.
@@ -99,10 +101,13 @@ def _of_system(problem: Problem, search: Search, goal: Goal, phases: set[Phase])
         task = replace(
             task, systems=systems, promise=Promise(tasks.promise(other).slo), max_instance_gpus=int(most_gpus)
         )
+        if problem.cache_hit and not task.traffic.workload.cache_hit:  # the plan does without them; another may not
+            task = replace(task, traffic=task.traffic.with_hits(problem.cache_hit))
         try:
-            yield Change(options, note, Search.start(task, search.seed).at_full_load(), goal, is_uncertain=is_uncertain)
+            changed = with_routed_hits(task, goal, partial(Search.start, seed=search.seed))
         except Infeasible:
             return
+        yield Change(options, note, changed.at_full_load(), goal, is_uncertain=is_uncertain)
 
     for name, dtype in lower_precisions(problem).items():
         yield from searched(f"--{name.replace('_', '-')} {dtype}", RISKS[name], True, **{name: dtype})

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from costmodel.errors import Infeasible, InputWarning
@@ -21,6 +22,7 @@ from optimizer.search import Search
 from optimizer.storage import open_study
 from optimizer.trials import Trials
 from studies.held_hits import MOST_SEARCHES, tpot_with_a_free_chunk, tpot_without_room, within_ttft
+from studies.routed_hits import with_routed_hits
 from studies.shortlist import Label, Outcome, label_of, shortlist
 
 Narrow = Callable[[Search], Search]
@@ -54,7 +56,8 @@ def swept(given: Problem, goal: Goal | None = None) -> Swept:
     tasks.check_library(task)
 
     # 2. Sweep every layout.
-    return Swept(given, problem, goal, start(task, goal, problem.seed, problem.demand))
+    search = with_routed_hits(task, goal, partial(start, goal=goal, seed=problem.seed, given_demand=problem.demand))
+    return Swept(given, problem, goal, search)
 
 
 def finished(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ from optimizer.search import Search
 from studies.day import Changes, Day, DayGoal, Timetable, best_timetables
 from studies.held_hits import lacks_room
 from studies.pools import PoolSummary, describe
+from studies.routed_hits import with_routed_hits
 
 TOO_LARGE = f"the peak needs more GPUs than the limit of {MAX_GPUS:,}. Give a lower --peak."
 
@@ -85,6 +87,7 @@ def schedule(
     curve, problem = day_of(path, rates, given, settings)
 
     timetables, peak_fleet = _timetables(problem, curve, settings, progress)
+    curve = timetables[0].day  # without the hits that its router would not find
     if tpot_s := _pace_without_room(curve, timetables[0], peak_fleet):
         curve = replace(curve, tpot_s=tpot_s)
         timetables, peak_fleet = _timetables(problem, curve, settings, progress)
@@ -126,9 +129,12 @@ def _timetables(
     task = replace(tasks.task(problem, day.trace), systems=systems, traffic=day.traffic(day.busiest))
     tasks.check_library(task)
     busiest = tasks.goal(problem)
+    search = with_routed_hits(task, busiest, partial(start, goal=busiest, seed=problem.seed))
+    if not (day.trace or search.task.traffic.workload.cache_hit):
+        day = replace(day, cache_hit=0.0)
     changes = Changes(60 * settings.start_minutes, settings.change_cost)
     goal = DayGoal(busiest.budget, busiest.preference, busiest.demand, day=day, changes=changes)
-    with with_trials(start(task, busiest, problem.seed), problem, progress) as search:
+    with with_trials(search, problem, progress) as search:
         timetables = best_timetables(search, goal, progress)
     if not timetables:
         raise Infeasible(_why_none(search, goal))

@@ -191,7 +191,8 @@ class Problem(Spec):
             yield "--trace gives the lengths and cache hits; drop --input-len, --output-len and --cache-hit."
         if self.conversations and self.trace:
             yield "--trace says which prompts share a prefix; drop --conversations."
-        if self.conversations and not self.cache_hit:
+        has_default_hits = all(getattr(self, name) is None for name in LENGTHS)
+        if self.conversations and not (self.cache_hit or has_default_hits):
             yield "--conversations needs --cache-hit: the share of a prompt that its conversation has sent before."
         for name in TRACE_OPTIONS:
             if getattr(self, name) and not self.trace:

@@ -123,7 +123,7 @@ def other_mode(plan: PlanDocument) -> str | None:
 def prefix_cache(plan: PlanDocument) -> str | None:
     cache = plan.prefix_cache
     if not cache:
-        return None
+        return _unrouted_hits(plan)
     where = "host memory" if any(pool.host_gib_per_gpu for pool in plan.pools) else "GPU memory"
     is_as_given = cache.source == "given" and not _has_fewer_hits(cache)
     hits = f"{cache.hit:.1%} hits (as given)" if is_as_given else f"{cache.hit:.1%} hits"
@@ -143,10 +143,22 @@ def prefix_cache(plan: PlanDocument) -> str | None:
     return f"{text}."
 
 
+def _unrouted_hits(plan: PlanDocument) -> str | None:
+    if not plan.problem.cache_hit or plan.workload.cache_hit:
+        return None
+    return (
+        f"The plan counts on no cache hits, as {plan.problem.engine}'s own router would not find the prefixes in "
+        "these instances. If you use Dynamo's or llm-d's, give --allow-unconfirmed. If all prompts share one prefix, "
+        "give --conversations 1."
+    )
+
+
 def cache_is_notable(plan: PlanDocument) -> bool:
     """Whether the plan's hits are anything but those that were given, with room for them."""
     cache = plan.prefix_cache
-    return cache is not None and (cache.source != "given" or cache.is_short or _has_fewer_hits(cache))
+    if not cache:
+        return _unrouted_hits(plan) is not None
+    return cache.source != "given" or cache.is_short or _has_fewer_hits(cache)
 
 
 def _has_fewer_hits(cache: PrefixCache) -> bool:

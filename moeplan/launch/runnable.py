@@ -113,13 +113,20 @@ def as_it_runs(plan: PlanDocument, pool: PlannedPool, system: System) -> tuple[P
     predicted = estimate(system, candidate)
     field = runnable.role.batch_field
     tok_s_per_gpu = one(predicted.tok_s_per_gpu)
+    is_as_fast = abs(tok_s_per_gpu - pool.tok_s_per_gpu) <= SAME_FIGURE * pool.tok_s_per_gpu
+    changes_only_library = len(notes) == 1 and changes == [f"a2a_library {runnable.a2a_library}"]
     if too_large := reasons(batch_checks(lenient, candidate, predicted, Slo()), 1, 0):
         batch = _largest_batch(system, candidate) or _largest_batch(lenient, candidate)
         if not batch:
             raise InputError(f"the {pool.phase} pool would not start at any batch ({too_large}). {PLAN_AGAIN}")
         runnable = runnable.replace(**{field: min(batch, getattr(runnable, field))})
         notes.append(f"The batch is too large ({too_large}), so it gets {field} {getattr(runnable, field):g}.")
-    elif not notes and abs(tok_s_per_gpu - pool.tok_s_per_gpu) > SAME_FIGURE * pool.tok_s_per_gpu:
+    elif is_as_fast and changes_only_library:
+        return runnable, [
+            f"This release of the engine does not run {pool.a2a_library} here, so the pool gets "
+            f"{runnable.a2a_library}, which is predicted to be as fast."
+        ]
+    elif not (notes or is_as_fast):
         notes.append(
             f"The pool is now predicted at {tok_s_per_gpu:,.0f} tok/s per GPU, not {pool.tok_s_per_gpu:,.0f}: "
             "the plan was edited, or made by another release or for another engine version."

@@ -101,7 +101,7 @@ def test_a_traces_hits_follow_from_its_block_ids(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "fix"), [({}, "needs --cache-hit"), ({"trace": "trace.jsonl"}, "drop --conversations")]
+    ("options", "fix"), [({"input_len": 8000}, "needs --cache-hit"), ({"trace": "trace.jsonl"}, "drop --conversations")]
 )
 def test_conversations_need_the_share_that_repeats(options, fix):
     with pytest.raises(InputError, match=fix):

@@ -3,6 +3,7 @@
 import pytest
 
 import moeplan
+from moeplan.cli.details import details
 from moeplan.cli.summary import summary
 from moeplan.documents.wording import shortlist_rows
 
@@ -18,7 +19,8 @@ def pipeline(without_fronts):
 def test_a_pipeline_is_not_named_by_the_size_of_one_stage(pipeline):
     screen = " ".join(summary(pipeline).split())
     assert "1 prefill instance of 8 GPUs: 8 pipeline stages" in screen
-    assert "this prefill pipeline" in screen and "1-GPU" not in screen
+    verbose = " ".join(details(pipeline).split())
+    assert "this prefill pipeline" in verbose and "1-GPU" not in screen + verbose
 
 
 def test_labels_whose_fleets_read_alike_share_a_row(pipeline):

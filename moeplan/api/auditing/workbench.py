@@ -84,7 +84,10 @@ class Workbench:
             )
             pins[phase] = _pins(systems[phase], pool.settings) | {"instances": (instances,)}
         task = replace(free, systems=systems, pins=pins, running=frozenset(pools), max_instance_gpus=None)
-        return cls(problem, replace(task, promise=Promise(free.slo), attention_ffn=False), pools)
+        prefilling = next(iter(pools.values())).settings
+        has_dp_ranks = prefilling.gpus > prefilling.attention_tp * prefilling.pp  # and its hits were reached with them
+        task = replace(task, promise=Promise(free.slo), attention_ffn=False, trusts_router=has_dp_ranks)
+        return cls(problem, task, pools)
 
     @property
     def context_limit(self) -> int | None:

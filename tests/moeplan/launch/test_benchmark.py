@@ -143,7 +143,7 @@ def test_the_fleets_hit_rate_matches_a_simulated_cache(capacity):
 
 
 def test_the_script_gathers_its_clients_results_and_the_engines_hits(planned, exported):
-    fleet = exported(planned("wide", "vllm"))
+    fleet = exported(moeplan.optimize(planned("wide", "vllm").problem.replace(conversations=1)))
     (fleet.root / "bin/vllm").write_text(CLIENT)
     (fleet.root / "bin/curl").write_text(METRICS)
     fleet.run("benchmark.sh")

@@ -190,7 +190,8 @@ def test_mla_pairs_any_attention_tps(first):
 def test_hits_are_planned_only_where_the_router_reaches_the_cache():
     agents = {"gpus": 24, "input_len": 8000, "output_len": 500, "cache_hit": 0.8, "mode": "disaggregated"}
     agents |= {"pin": ("prefill.gpus=8", "decode.gpus=8")}
-    assert plan(**agents, engine="trtllm").pools[0].dp == 8
+    assert plan(**agents, engine="trtllm", conversations=1).pools[0].dp == 8
+    assert plan(**agents, engine="trtllm").pools[0].dp == 1
     assert plan(**agents, engine="trtllm", conversations=3000).pools[0].dp == 1
     with pytest.raises(Infeasible, match=r"sends no prompt to the prefill instance that has its prefix.*for Dynamo"):
         plan(**agents, engine_version="0.5.20", conversations=3000)
