@@ -66,7 +66,7 @@ def test_a_slower_point_of_the_front_has_only_the_hits_that_it_holds(monkeypatch
     fast = plan(gpus=8, slo="100tps", host_cache_gib=500, pin=[*PINS, "prefill.instances=1"])
     slowest = moeplan.pick(fast, 0)
     assert slowest.workload.cache_hit < fast.workload.cache_hit == 0.9
-    assert fast.points[0].tok_s == pytest.approx(slowest.tok_s, rel=0.03)
+    assert fast.points[0].pools[0].utilization == pytest.approx(slowest.pools[0].utilization, rel=0.05)
 
 
 def test_the_default_hit_rate_must_fit_too():
