@@ -49,13 +49,14 @@ class Search:
     trials: Trials | None = None  # without them it is exhaustive: it makes no quick placements
 
     @classmethod
-    def start(cls, task: Task, seed: int = 0) -> Self:
-        """Sweeps every layout, with no placement computed yet."""
+    def start(cls, task: Task, seed: int = 0, unchanged: Iterable[Sweep] = ()) -> Self:
+        """Sweeps every layout, with no placement computed yet. The `unchanged` sweeps are reused."""
+        known = {sweep.space.phase: sweep for sweep in unchanged}
         sweeps = {}
         faults = []
         for phase in task.systems:
             try:
-                sweeps[phase] = Sweep(Space(task, phase))
+                sweeps[phase] = known.get(phase) or Sweep(Space(task, phase))
             except Infeasible as fault:
                 faults.append(fault)
         ways = list(arrangements(sweeps))

@@ -56,7 +56,9 @@ class Space:
         columns = [c.column(name) for name in FAMILY] + [c.ep == c.routed_gpus]
         if self.hit_curve:
             columns.append(c.redundant_experts < c.ep)
-        return np.unique(np.column_stack(columns), axis=0, return_inverse=True)[1].ravel()
+        ranks = [np.unique(np.broadcast_to(column, len(c)), return_inverse=True)[1] for column in columns]
+        codes = np.ravel_multi_index(ranks, [rank.max() + 1 for rank in ranks])  # far quicker to sort than rows
+        return np.unique(codes, return_inverse=True)[1]
 
 
 def _runnable(system: System, c: Candidates, task: Task) -> Candidates:

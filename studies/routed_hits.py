@@ -23,8 +23,9 @@ def with_routed_hits(task: Task, goal: Goal, start: Callable[[Task], Search]) ->
     if not is_barred or task.traffic.requests_differ:
         return start(task)
     without_hits = start(replace(task, traffic=task.traffic.with_hits(0.0)))
+    decoding = [sweep for sweep in without_hits.sweeps.values() if not sweep.space.system.role.prefills]
     try:
-        with_hits = Search.start(task, without_hits.seed)
+        with_hits = Search.start(task, without_hits.seed, unchanged=decoding)
     except Infeasible:
         if not _merit(without_hits, goal) and _merit(start(replace(task, trusts_router=True)), goal):
             return start(task)  # only the router is at fault, and this error says so

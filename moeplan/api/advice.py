@@ -4,7 +4,7 @@ Each is searched anew, in the plan's budget and at full load. Its figure is the 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,12 +13,14 @@ from costmodel import catalog
 from costmodel.calibration.profile import Profile
 from costmodel.errors import Infeasible
 from costmodel.roles import MODES, Mode, Phase
+from costmodel.system import System
 from moeplan.api.precision import RISKS, lower_precisions
 from moeplan.documents import tasks
 from moeplan.documents.problem import Problem
 from optimizer.goal import Goal
 from optimizer.promise import Promise
 from optimizer.search import Search
+from optimizer.task import Task
 from studies.advice import LEAST_GAIN, Advice
 from studies.held_hits import lacks_room
 from studies.outlook import Promised, chances_of_first, outlooks
@@ -29,6 +31,7 @@ LOOSER = 0.9  # of the speed per user
 # A node more is advised if it gives so many times its share of the GPUs; a node fewer, if it gives so many times less.
 UNUSUAL_NODE = 1.5
 CONTENDING = 1 / 3  # a mode is searched again only if it gives this share of the best mode today
+SLACK = 0.05  # a fleet may deliver so much less than the search believes
 
 
 class Change(NamedTuple):
@@ -48,11 +51,13 @@ def advice(problem: Problem, search: Search, goal: Goal, mode: Mode, tok_s: floa
     if not (today := _best(search, goal)):
         return []
     gains = []
+    phases = _contending_phases(search, goal, today)
     for change in (
-        *_of_system(problem, search, goal, _contending_phases(search, goal, today)),
+        *_of_system(problem, search, goal, phases),
+        *_looser_slo(problem, search, goal, phases),
         *_of_budget(problem, search, goal),
     ):
-        other = _best(change.search, change.goal)
+        other = _best(change.search, change.goal) if _may_gain(change, today) else None
         if other and other.surviving_tok_s / today.surviving_tok_s - 1 >= change.least_gain:
             gains.append((change, other))
 
@@ -80,6 +85,15 @@ def _contending_phases(search: Search, goal: Goal, today: Rival) -> set[Phase]:
     return phases
 
 
+def _may_gain(change: Change, today: Rival) -> bool:
+    """Whether the change's best fleet gains enough even with perfect placements. Checking that is quick."""
+    bound = change.search.propose(change.goal)
+    lost_nodes = change.goal.lost_nodes
+    return bound is not None and bound.rate(lost_nodes) >= (1 + change.least_gain - SLACK) * today.fleet.rate(
+        lost_nodes
+    )
+
+
 def _best(search: Search, goal: Goal) -> Rival | None:
     best = Rivals(search, goal, None).best(lambda _: True)
     if best and lacks_room(best.fleet.deployment, best.delivery, best.delivery.requests_per_s, search.task.traffic):
@@ -89,38 +103,52 @@ def _best(search: Search, goal: Goal) -> Rival | None:
 
 
 def _of_system(problem: Problem, search: Search, goal: Goal, phases: set[Phase]) -> Iterator[Change]:
-    def searched(options: str, note: str, is_uncertain: bool, **changes: Any) -> Iterator[Change]:
+    def searched(options: str, note: str, **changes: Any) -> Iterator[Change]:
         other = problem.replace(**changes)
-        task = search.task
-        systems = tasks.systems(other, task.traffic.workload)
+        systems = tasks.systems(other, search.task.traffic.workload)
         if any(system.kv_dtype != other.kv_dtype for system in systems.values()):  # it would lower the precision too
             return
-        systems = {phase: system for phase, system in systems.items() if phase in phases}
-        # Instances that the budget cannot hold need no scoring.
-        most_gpus = min(task.max_instance_gpus or math.inf, max(supply.gpus for supply in goal.budget.supplies))
-        task = replace(
-            task, systems=systems, promise=Promise(tasks.promise(other).slo), max_instance_gpus=int(most_gpus)
-        )
+        task = _at_full_load(other, systems, search, goal, phases)
         if problem.cache_hit and not task.traffic.workload.cache_hit:  # the plan does without them; another may not
             task = replace(task, traffic=task.traffic.with_hits(problem.cache_hit))
         try:
             changed = with_routed_hits(task, goal, partial(Search.start, seed=search.seed))
         except Infeasible:
             return
-        yield Change(options, note, changed.at_full_load(), goal, is_uncertain=is_uncertain)
+        yield Change(options, note, changed.at_full_load(), goal, is_uncertain=True)
 
     for name, dtype in lower_precisions(problem).items():
-        yield from searched(f"--{name.replace('_', '-')} {dtype}", RISKS[name], True, **{name: dtype})
+        yield from searched(f"--{name.replace('_', '-')} {dtype}", RISKS[name], **{name: dtype})
     vendors = {system.vendor for system in search.task.systems.values()}
     for engine in map(catalog.engine, catalog.names("engines")):
         if engine.launcher and engine.name != problem.engine and (not engine.vendor or vendors == {engine.vendor}):
             profile = _as_measured_on(engine.name, problem)
             note = "The model knows each engine only from others' runs, so measure it before you move."
             changes = {"engine": engine.name, "engine_version": None, "calibration": profile}
-            yield from searched(f"--engine {engine.name}", note, True, **changes)
-    if math.isfinite(problem.tpot_s):
-        slo = f"{LOOSER / problem.tpot_s:.3g}tps"
-        yield from searched(f"--slo {slo}", f"Each user gets {1 - LOOSER:.0%} less speed.", False, slo=slo)
+            yield from searched(f"--engine {engine.name}", note, **changes)
+
+
+def _looser_slo(problem: Problem, search: Search, goal: Goal, phases: set[Phase]) -> Iterator[Change]:
+    if math.isinf(problem.tpot_s):
+        return
+    slo = f"{LOOSER / problem.tpot_s:.3g}tps"
+    task = _at_full_load(problem.replace(slo=slo), search.task.systems, search, goal, phases)
+    prefilling = [sweep for sweep in search.sweeps.values() if not sweep.space.system.role.decodes]
+    looser = Search.start(task, search.seed, unchanged=prefilling).at_full_load()
+    yield Change(f"--slo {slo}", f"Each user gets {1 - LOOSER:.0%} less speed.", looser, goal)
+
+
+def _at_full_load(
+    problem: Problem, systems: Mapping[Phase, System], search: Search, goal: Goal, phases: set[Phase]
+) -> Task:
+    """The search's task with these systems and the problem's SLOs, and without instances that exceed the budget."""
+    most_gpus = max(supply.gpus for supply in goal.budget.supplies)
+    return replace(
+        search.task,
+        systems={phase: system for phase, system in systems.items() if phase in phases},
+        promise=Promise(tasks.promise(problem).slo),
+        max_instance_gpus=min(search.task.max_instance_gpus or most_gpus, most_gpus),
+    )
 
 
 def _as_measured_on(engine: str, problem: Problem) -> Profile:
