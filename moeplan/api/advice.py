@@ -50,48 +50,52 @@ def advice(problem: Problem, search: Search, goal: Goal, mode: Mode, tok_s: floa
     search = search.at_full_load()
     if not (today := _best(search, goal)):
         return []
-    gains = []
     phases = _contending_phases(search, goal, today)
-    for change in (
+    changes = (
         *_of_system(problem, search, goal, phases),
         *_looser_slo(problem, search, goal, phases),
         *_of_budget(problem, search, goal),
-    ):
-        other = _best(change.search, change.goal) if _may_gain(change, today) else None
-        if other and other.surviving_tok_s / today.surviving_tok_s - 1 >= change.least_gain:
-            gains.append((change, other))
-
-    rivals = [today, *(other for _, other in gains)]
-    todays, *others = outlooks([Promised(r.fleet.deployment, r.delivery.workload, search.task.slo) for r in rivals])
+    )
+    [todays_outlook] = outlooks([_promised(today, search)])
     found = []
-    for (change, other), outlook in zip(gains, others, strict=True):
+    for change in changes:
+        other = _best(change.search, change.goal) if _may_gain(change, today) else None
+        if not other:
+            continue
         gain = other.surviving_tok_s / today.surviving_tok_s - 1
-        merits = [other.surviving_tok_s, today.surviving_tok_s]
-        chance = chances_of_first([outlook, todays], merits)[1] if change.is_uncertain else None
+        if gain < change.least_gain:
+            continue
+        chance = None
+        if change.is_uncertain:
+            compared = [*outlooks([_promised(other, search)]), todays_outlook]
+            chance = chances_of_first(compared, [other.surviving_tok_s, today.surviving_tok_s])[1]
         found.append(
             Advice(options=change.options, tok_s=tok_s * (1 + gain), gain=gain, chance=chance, note=change.note)
         )
     return sorted(found, key=lambda entry: -entry.tok_s)
 
 
+def _promised(rival: Rival, search: Search) -> Promised:
+    return Promised(rival.fleet.deployment, rival.delivery.workload, search.task.slo)
+
+
 def _contending_phases(search: Search, goal: Goal, today: Rival) -> set[Phase]:
     """The phases of the modes that a change could make the best. One with no fleet today may get one."""
-    phases = set()
-    for mode in {way.mode for way in search.arrangements}:
-        ways = [way for way in search.arrangements if way.mode == mode]
-        fleet = replace(search, arrangements=ways).propose(goal)
-        if not fleet or fleet.rate() >= CONTENDING * today.fleet.rate():
-            phases |= {role.phase for role in MODES[mode]}
-    return phases
+
+    def contends(mode: Mode) -> bool:
+        fleet = search.only(lambda way: way.mode == mode).propose(goal)
+        return not fleet or fleet.rate() >= CONTENDING * today.fleet.rate()
+
+    modes = {way.mode for way in search.arrangements}
+    return {role.phase for mode in modes if contends(mode) for role in MODES[mode]}
 
 
 def _may_gain(change: Change, today: Rival) -> bool:
     """Whether the change's best fleet gains enough even with perfect placements. Checking that is quick."""
-    bound = change.search.propose(change.goal)
     lost_nodes = change.goal.lost_nodes
-    return bound is not None and bound.rate(lost_nodes) >= (1 + change.least_gain - SLACK) * today.fleet.rate(
-        lost_nodes
-    )
+    needed_rate = (1 + change.least_gain - SLACK) * today.fleet.rate(lost_nodes)
+    bound = change.search.propose(change.goal)
+    return bound is not None and bound.rate(lost_nodes) >= needed_rate
 
 
 def _best(search: Search, goal: Goal) -> Rival | None:

@@ -1,13 +1,12 @@
 """`optimize`: from a Problem to a Plan."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from costmodel.errors import Infeasible, InputWarning
+from costmodel.errors import Infeasible, warn
 from moeplan.api.advice import advice
 from moeplan.api.arguments import known_keywords
 from moeplan.api.assemble import assemble
@@ -80,7 +79,7 @@ def finished(
 
     # 5. Warn of what looks wrong in the problem.
     for message in doubts(plan):
-        warnings.warn(message, InputWarning, stacklevel=3)
+        warn(message)
     return plan
 
 

@@ -12,7 +12,7 @@ from moeplan.cli.common import WIDTH, listed, paragraphs, table, wrapped
 from moeplan.documents import remarks
 from moeplan.documents.tuning_words import instance_text
 from moeplan.documents.units import NO_SLO
-from moeplan.documents.wording import chance_text, figure_text, plural
+from moeplan.documents.wording import chance_text, figure_text, more_or_less, plural
 
 CHANGES_SHOWN = 2  # without --verbose; the batch limit and the best plan are shown as well
 INDENT = " " * 5
@@ -84,7 +84,7 @@ def _health(audit: Audit) -> Iterator[str]:
     if audit.headroom == 0:
         capacity += ", and takes no more load"
     elif audit.headroom is not None:
-        capacity += f", which is {abs(audit.headroom):.0%} {'more' if audit.headroom > 0 else 'less'} than its load"
+        capacity += f", which is {more_or_less(audit.headroom)} than its load"
     yield f"{'It' if audit.slo == NO_SLO else 'Within the SLO it'} can deliver {capacity}."
     cause = f"is limited by {LIMITS.get(limit.by, limit.by)}, and most of its time goes to"
     subject = f"The {limit.pool} pool fills first. It" if len(audit.pools) > 1 else "It"
@@ -92,12 +92,10 @@ def _health(audit: Audit) -> Iterator[str]:
 
 
 def _pace(pace: Pace) -> str:
-    def more_or_less(slowdown: float) -> str:
-        return f"{abs(slowdown - 1):.0%} {'more' if slowdown >= 1 else 'less'}"
-
+    measured, low, high = (more_or_less(slowdown - 1) for slowdown in (pace.slowdown, pace.low, pace.high))
     return (
-        f"It takes {more_or_less(pace.slowdown)} time than predicted, going by the {pace.of}. Four clusters in five "
-        f"take between {more_or_less(pace.low)} and {more_or_less(pace.high)}. {PACES[pace.verdict]}"
+        f"It takes {measured} time than predicted, going by the {pace.of}. Four clusters in five take between {low} "
+        f"and {high}. {PACES[pace.verdict]}"
     )
 
 

@@ -7,7 +7,7 @@ import click
 
 from moeplan.cli.common import json_option, out_option, table, warn
 from moeplan.cli.help import Command
-from moeplan.cli.options import text
+from moeplan.cli.options import slurm_options, text
 
 TOPICS = {
     "The model and its clients": ("served_name", "trust_remote_code"),
@@ -48,9 +48,7 @@ TOPICS = {
 @text("--node-selector", "KEY=VALUE", "A label of the GPU nodes; may be repeated.", multiple=True)
 @text("--prefill-node-selector", "KEY=VALUE", "A label of the nodes for prefill.", multiple=True)
 @text("--router-url", "URL", "Where the benchmark finds llm-d's router.")
-@text("--account", "NAME", "The account to charge.")
-@text("--partition", "NAME", "The partition to run in.")
-@text("--prefill-partition", "NAME", "The partition of a plan's --prefill-gpu.")
+@slurm_options
 @text("--time", "HH:MM:SS", "The job's time limit.")
 @out_option
 @json_option

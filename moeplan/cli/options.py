@@ -147,6 +147,12 @@ trace_options = together(
     text("--trace-columns", "ROLE=NAME,...", "The trace's column names, such as time=ts,input=prompt,output=answer."),
 )
 
+slurm_options = together(
+    text("--account", "NAME", "The account to charge."),
+    text("--partition", "NAME", "The partition to run in."),
+    text("--prefill-partition", "NAME", "The partition of a plan's --prefill-gpu."),
+)
+
 problem_options = together(
     text("--config", "FILE", "Take the options from a TOML file or an earlier plan. Those given here win."),
     text("--slo", "SPEED", "The least speed per user (20tps), the most time per token (50ms), or none.  [required]"),

@@ -12,6 +12,7 @@ from moeplan.cli.options import (
     count,
     price_option,
     problem_options,
+    slurm_options,
     storage_options,
     switch,
     text,
@@ -57,9 +58,7 @@ REWORDED = {
 )
 @text("--model-path", "PATH", "The checkpoint on the nodes.  [default: its Hugging Face id]")
 @switch("--trust-remote-code", "Let the engine run the code that comes with the checkpoint.")
-@text("--account", "NAME", "The account to charge.")
-@text("--partition", "NAME", "The partition to run in.")
-@text("--prefill-partition", "NAME", "The partition of a plan's --prefill-gpu.")
+@slurm_options
 @text("--time", "HH:MM:SS", "The time limit of a benchmark.")
 @text("--image", "IMAGE", "The engine's container image.")
 @text("--weights-volume", "FOLDER[:MOUNT]", "A folder to mount in that container.")

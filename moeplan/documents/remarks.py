@@ -1,7 +1,7 @@
 """Sentences about a plan that the screen and the report share. Each function gives None where it has nothing to say."""
 
 from moeplan.documents.plan import PlanDocument
-from moeplan.documents.wording import LEAST_SHOWN, batch_limit_text, chance_text, fleet_text, plural
+from moeplan.documents.wording import LEAST_SHOWN, batch_limit_text, chance_text, fleet_text, more_or_less, plural
 from studies.attention_ffn import AttentionFfn
 from studies.prefix_cache import PrefixCache
 from studies.shortlist import Shortlisted
@@ -111,7 +111,7 @@ def other_mode(plan: PlanDocument) -> str | None:
     other_tok_s = plan.mode_tok_s[other]
     if not other_tok_s:
         return f"{plan.mode}; no {other} plan meets the limits."
-    text = f"{plan.mode} gives {_more_or_less(plan.tok_s / other_tok_s - 1, '.0%')} than {other}"
+    text = f"{plan.mode} gives {more_or_less(plan.tok_s / other_tok_s - 1)} than {other}"
     text += f" ({other_tok_s:,.0f} tok/s)"
     if plan.problem.survive:
         text += ", with no node lost"
@@ -187,7 +187,7 @@ def _against_ordinary(split: AttentionFfn, plan: PlanDocument) -> str:
     if split.gain is None or not why or not split.tok_s:
         return "and no ordinary fleet meets the limits and any pins in this budget."
     text = (
-        f"{_more_or_less(split.gain, '.1%')} than the best ordinary fleet ({split.ordinary_tok_s:,.0f}). "
+        f"{more_or_less(split.gain, '.1%')} than the best ordinary fleet ({split.ordinary_tok_s:,.0f}). "
         f"An attention GPU runs {why.batch:.2f} times the requests at {why.speed:.2f} times the speed, but only "
         f"{why.attention_share:.0%} of the GPUs run attention. The busiest side is the {why.binds}; the less busy "
         f"GPUs wait {why.idle:.0%} of the time."
@@ -285,10 +285,6 @@ def extrapolation_in_short(plan: PlanDocument) -> str | None:
     if not plan.extrapolations:
         return None
     return "Public measurements say little about these layouts, so the interval is wider than usual."
-
-
-def _more_or_less(change: float, number_format: str) -> str:
-    return f"{abs(change):{number_format}} {'more' if change >= 0 else 'less'}"
 
 
 def node_count(plan: PlanDocument) -> int:

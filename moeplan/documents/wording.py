@@ -38,6 +38,10 @@ def chance_text(chance: float) -> str:
     return "under 1%" if chance < 0.01 else f"{chance:.0%}"
 
 
+def more_or_less(change: float, number_format: str = ".0%") -> str:
+    return f"{abs(change):{number_format}} {'more' if change >= 0 else 'less'}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 

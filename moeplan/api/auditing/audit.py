@@ -70,7 +70,7 @@ def audit(
     seen = live or (runs[-1] if runs else Seen())
     if seen.cache_hit:  # the engine has a cache, whatever its flags seem to say
         running = running.with_prefix_cache()
-    problem, assumed = problem_of(running.pools, seen, {"slo": NO_SLO} | given, list(map(Path, _listed(paths))))
+    problem, assumed = problem_of(running, seen, {"slo": NO_SLO} | given, list(map(Path, _listed(paths))))
     for load in runs:
         if load.run:
             check_engine(load.run, problem.engine, "Give a benchmark of this deployment.")

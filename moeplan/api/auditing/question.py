@@ -14,18 +14,19 @@ from moeplan.api.auditing.checkpoints import checkpoint_of
 from moeplan.api.auditing.loads import Seen
 from moeplan.documents import tasks
 from moeplan.documents.problem import BUDGETS, LENGTHS, Problem
-from moeplan.launch.reading.running import RunningPool
+from moeplan.launch.reading.running import Running, RunningPool
 
 GIVE_ONE_DEPLOYMENT = "Give the files of one deployment."
 
 
 def problem_of(
-    pools: Sequence[RunningPool], seen: Seen, options: Mapping[str, Any], paths: Sequence[Path]
+    running: Running, seen: Seen, options: Mapping[str, Any], paths: Sequence[Path]
 ) -> tuple[Problem, list[str]]:
     """The problem, and notes on what was assumed. `paths` are the launch files.
 
     Its budget is the GPUs that run, unless the options give another.
     """
+    pools = running.pools
     roles = {ROLES[pool.settings.phase] for pool in pools}
     if not any(roles <= set(mode_roles) for mode_roles in MODES.values()):
         raise InputError(f"the files start aggregated instances beside prefill or decode ones. {GIVE_ONE_DEPLOYMENT}")
@@ -33,7 +34,7 @@ def problem_of(
         raise InputError("--prefill-gpu is for files that start both prefill and decode instances. Drop it.")
     from_files = _system(pools)
     notes = []
-    if not pools[0].settings.prefix_cache and ROLES[pools[0].settings.phase].prefills:
+    if running.lacks_prefix_cache:
         note = "The prefix cache is off, so today no prompt counts as cached."
         knows_hits = options.keys() & {"trace", "cache_hit"}
         notes.append(note if knows_hits else f"{note} Give --cache-hit or --trace to see what it would gain.")

@@ -416,7 +416,7 @@ def test_a_checkpoint_that_the_engine_may_not_find_gets_a_note(planned, options,
     assert not any(note in text for text in launch_files(planned("plain"), **options | {"model_path": "a/m"}).notes)
 
 
-def test_another_library_that_is_as_fast_leaves_the_figures_standing():
+def test_another_library_that_is_as_fast_leaves_the_figures_standing(without_fronts):
     pins = ["prefill.gpus=8", "decode.gpus=16", "decode.attention_tp=1"]
     plan = moeplan.optimize(moeplan.Problem(slo="20tps", gpu="gb200", gpus=24, pin=pins, search="exhaustive"))
     notes = " ".join(moeplan.export(plan, target="dynamo").notes)
